@@ -1,0 +1,43 @@
+"""What the engine needs of a backend that holds a loaded model."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.core.step import StepPlan, StepResult
+from baton.layout import PageLayout
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    layout: PageLayout
+    page_count: int
+    max_rows: int  # of one step, which also bounds its segments and readouts
+    threads: int
+
+
+class Runner(Protocol):
+    """Runs steps in the order given, away from the caller's thread."""
+
+    @property
+    def numerics_id(self) -> str:
+        """Runners with equal ids and weights give equal bits."""
+
+    @property
+    def weights_id(self) -> str:
+        """A digest of the checkpoint's tensors, the same wherever and however they are stored."""
+
+    @property
+    def pool(self) -> memoryview:
+        """The KV pool's bytes. Page `i` starts at `i * layout.page_stride_bytes`."""
+
+    def submit(self, plan: StepPlan) -> None:
+        """Queue a step and return at once."""
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while finished steps wait to be collected."""
+
+    def collect(self) -> list[StepResult]:
+        """The results of the steps finished since the last call, oldest first. Never blocks."""
+
+    def close(self) -> None:
+        """Stop the threads and give up the memory."""

@@ -1,0 +1,82 @@
+"""What the core asks of a backend, and what comes back.
+
+A step is one forward pass. Its rows are the tokens of its segments, in order.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+def pending_token(readout_index: int) -> int:
+    """Stand in for the token that a readout of the previous step is still choosing.
+
+    The backend fills it in, so a step can be planned before the one ahead of it has ended.
+    """
+    return -1 - readout_index
+
+
+class Sampling(Struct, frozen=True):
+    """How logits become a token: penalties, bias, temperature, top-k, top-p and min-p, in that order."""
+
+    temperature: float = 1.0  # 0 takes the largest logit, and the lowest id among equals
+    top_k: int = -1  # -1 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    frequency_penalty: float = 0.0  # over the output
+    presence_penalty: float = 0.0  # over the output
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+class LogprobOptions(Struct, frozen=True):
+    """Which log probabilities to report beside a token's own."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's own log probabilities at one position, before anything in `Sampling` changes them."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, log probability), likeliest first, then by id
+    requested: tuple[float, ...] = ()  # in the order of `LogprobOptions.token_ids`
+
+
+class Segment(Struct, frozen=True):
+    """Consecutive tokens of one sequence."""
+
+    start: int  # the position of the first token; KV before it is in `pages` already
+    tokens: Sequence[int]  # may end in a `pending_token`
+    pages: Sequence[int]  # the sequence's pages from position 0, at least as far as its last token
+
+
+class Readout(Struct, frozen=True):
+    """One row whose logits are wanted. Rows without a readout skip the output head."""
+
+    row: int
+    sampling: Sampling
+    draw: float = 0.0  # in [0, 1): the point of the cumulative distribution, in id order, to take
+    history: Sequence[int] = ()  # prompt and output so far, if penalties need it; may end in a pending token
+    prompt_length: int = 0  # where the output starts in `history`
+    banned: Sequence[int] = ()
+    allowed: bytes | None = None  # a bit for each token, lowest bit first; None allows all
+    given_token: int | None = None  # score this token instead of choosing one
+    logprobs: LogprobOptions | None = None
+
+
+class StepPlan(Struct, frozen=True):
+    segments: tuple[Segment, ...]
+    readouts: tuple[Readout, ...]
+
+
+class StepResult(Struct, frozen=True):
+    """An entry in each list for each readout."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs | None]

@@ -1,0 +1,15 @@
+"""The two kinds of failure that users see."""
+
+
+class SetupError(Exception):
+    """Baton cannot start as asked. The message is one line: the cause, then the remedy."""
+
+
+class RequestError(Exception):
+    """One request cannot be served. `status` is its HTTP status, and `field` the part at fault."""
+
+    def __init__(self, message: str, *, field: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+        self.status = status
