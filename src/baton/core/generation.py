@@ -1,0 +1,100 @@
+"""A request's progress, which is two counts: tokens known and tokens computed.
+
+Chunked prefill, decode, a cache hit and KV from a peer all just move the second.
+"""
+
+import struct
+from array import array
+from hashlib import blake2b
+
+from baton.core.pages import Lease
+from baton.core.request import FinishReason, Output, PromptReport, Request
+from baton.core.step import LogprobOptions, Logprobs, Readout, Sampling
+
+_SCORING = Sampling(temperature=0)
+
+
+def draw(seed: int, choice: int, position: int) -> float:
+    """A uniform number in [0, 1). It has no state, so any worker at any time draws the same."""
+    digest = blake2b(struct.pack("<QQQ", seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+class Generation:
+    def __init__(
+        self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False
+    ) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt)
+        new_tokens = min(request.max_new_tokens, 1) if first_token_only else request.max_new_tokens
+        self.final_length = len(self.tokens) + new_tokens
+        self.awaits_peer = awaits_peer  # the prompt's KV is to come from a prefill worker
+        self.lease: Lease | None = None
+        self.computed = 0  # tokens whose KV is in the pool
+        self.planned = 0  # the same, once the steps in flight have ended
+        self.retractions = 0
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.report: PromptReport | None = None
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many leading tokens may come from the cache: all but those whose logits are needed."""
+        if self.awaits_peer:
+            return len(self.tokens)
+        unscored = self._unscored_positions()
+        return (unscored.start if unscored else len(self.tokens)) - 1
+
+    @property
+    def will_grow(self) -> bool:
+        """Whether a token that is not yet known will need KV. The very last token never does."""
+        return len(self.tokens) + 1 < self.final_length
+
+    def score_readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
+        """Readouts for the prompt tokens that the rows at positions [start, end) predict."""
+        unscored = self._unscored_positions()
+        options = self.request.logprobs or LogprobOptions()
+        return [
+            Readout(
+                first_row + position - 1 - start,
+                _SCORING,
+                given_token=self.tokens[position],
+                logprobs=options,
+            )
+            for position in range(max(start + 1, unscored.start), min(end + 1, unscored.stop))
+        ]
+
+    def sample_readout(self, row: int, pending: int | None) -> Readout:
+        """The readout for the token after the known ones and `pending`."""
+        request = self.request
+        position = len(self.tokens) + (pending is not None)
+        history = array("i")
+        if request.sampling.has_penalties:
+            history = self.tokens + array("i", () if pending is None else (pending,))
+        return Readout(
+            row,
+            request.sampling,
+            draw=draw(request.seed, request.choice, position) if request.sampling.temperature else 0.0,
+            history=history,
+            prompt_length=len(request.prompt),
+            logprobs=request.logprobs,
+        )
+
+    def accept(self, token: int | None, logprobs: Logprobs | None) -> Output:
+        """Take the next token, from a step or from a peer."""
+        if self.report is None:
+            self.report = PromptReport(self.cached_tokens, 0, self.prompt_logprobs)
+        if token is None or len(self.tokens) == self.final_length:
+            return Output(self.request.id, None, None, "length", self.report, self.retractions)
+        self.tokens.append(token)
+        finish: FinishReason | None = None
+        if token in self.request.stop_token_ids:
+            finish = "stop"
+        elif len(self.tokens) == self.final_length:
+            finish = "length"
+        return Output(self.request.id, token, logprobs, finish, self.report, self.retractions)
+
+    def _unscored_positions(self) -> range:
+        if self.request.score_from is None or self.report is not None:
+            return range(0)
+        return range(self.request.score_from + len(self.prompt_logprobs), len(self.request.prompt))

@@ -1,0 +1,205 @@
+"""Which requests get pages, and which of their tokens each step computes."""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
+
+from baton.core.generation import Generation
+from baton.core.pages import Lease, PagePool
+from baton.core.request import Output
+from baton.core.step import Readout, Segment, StepPlan, StepResult, pending_token
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_running_requests: int
+    chunk_tokens: int  # prompt tokens in one step; rows that decode come on top
+    steps_in_flight: int  # 1 is synchronous, 2 plans each step while the one before it runs
+
+
+class _Part(NamedTuple):
+    """One generation's share of a step."""
+
+    generation: Generation
+    lease: Lease
+    end: int
+    scores: range  # its readouts that score the prompt
+
+
+@dataclass
+class _Step:
+    parts: list[_Part] = field(default_factory=list)
+    samples: dict[Generation, int] = field(default_factory=dict)  # the readout of each new token
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self._pool = pool
+        self._limits = limits
+        self._steps: deque[_Step] = deque()
+        self.waiting: list[Generation] = []
+        self.running: list[Generation] = []  # those with a lease, oldest first
+        self.computed_tokens = 0
+        self.retractions = 0
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._steps)
+
+    def add(self, generation: Generation) -> None:
+        self.waiting.append(generation)
+
+    def find(self, request_id: str) -> Generation | None:
+        return next(
+            (found for found in chain(self.running, self.waiting) if found.request.id == request_id), None
+        )
+
+    def remove(self, generation: Generation) -> None:
+        """Forget a generation, wherever it is. Steps in flight keep its pages until they end."""
+        if generation.lease is not None:
+            self.running.remove(generation)
+            self._pool.release(generation.lease)
+            generation.lease = None
+        elif generation in self.waiting:
+            self.waiting.remove(generation)
+
+    def admit(self) -> list[Generation]:
+        """Give pages to waiting generations, in order, and return those that got them."""
+        if not self.waiting:
+            return []
+        admitted: list[Generation] = []
+        # Admitting no more than the next step can start on lets the others find a fuller cache.
+        backlog_tokens = sum(self._unplanned_prompt_tokens(other) for other in self.running)
+        # A page for each answer under way, or a newcomer would be retracted at once.
+        spare_pages = sum(other.will_grow for other in self.running)
+        for generation in self.waiting:
+            if len(self.running) >= self._limits.max_running_requests:
+                break
+            if backlog_tokens >= self._limits.chunk_tokens and not generation.awaits_peer:
+                break
+            prefix = self._pool.match(generation.tokens, generation.reusable_tokens)
+            cached_tokens = len(prefix) * self._pool.page_size
+            if self._next_page_is_coming(generation, cached_tokens):
+                continue
+            generation.lease = self._pool.lease(prefix, len(generation.tokens), spare_pages)
+            if generation.lease is None:
+                break
+            generation.computed = generation.planned = cached_tokens
+            if not generation.retractions:
+                generation.cached_tokens = cached_tokens
+            backlog_tokens += self._unplanned_prompt_tokens(generation)
+            spare_pages += generation.will_grow
+            self.running.append(generation)
+            admitted.append(generation)
+        if admitted:
+            self.waiting = [generation for generation in self.waiting if generation.lease is None]
+        return admitted
+
+    def plan_step(self) -> StepPlan | None:
+        """The next step, if there is room in flight and anything can be computed."""
+        if len(self._steps) >= self._limits.steps_in_flight:
+            return None
+        step = _Step()
+        segments: list[Segment] = []
+        readouts: list[Readout] = []
+        rows, budget_tokens = 0, self._limits.chunk_tokens
+        for generation in self.running:
+            lease, start = generation.lease, generation.planned
+            assert lease is not None
+            pending = self._pending_token(generation)
+            tokens = array("i", (pending,)) if pending is not None else self._chunk(generation, budget_tokens)
+            end = start + len(tokens)
+            if not tokens or not self._pool.grow(lease, end):
+                continue
+            first_score = len(readouts)
+            if start < len(generation.request.prompt):
+                readouts += generation.score_readouts(start, end, rows)
+            step.parts.append(_Part(generation, lease.hold(), end, range(first_score, len(readouts))))
+            rows += len(tokens)
+            if end >= len(generation.tokens):
+                step.samples[generation] = len(readouts)
+                readouts.append(generation.sample_readout(rows - 1, pending))
+            if len(generation.tokens) - start > 1:
+                budget_tokens -= len(tokens)
+            segments.append(Segment(start, tokens, lease.pages[:]))
+            generation.planned = end
+        if not segments:
+            return None
+        self._steps.append(step)
+        self.computed_tokens += rows
+        return StepPlan(tuple(segments), tuple(readouts))
+
+    def retract(self) -> bool:
+        """When nothing can move for want of pages, take back those of the youngest generation.
+
+        It keeps its tokens and later computes their KV again, so its answer does not change.
+        """
+        stalled = [generation for generation in self.running if not generation.awaits_peer]
+        if self._steps or not stalled:
+            return False
+        youngest = stalled[-1]
+        self.remove(youngest)
+        self.waiting.insert(0, youngest)
+        youngest.retractions += 1
+        self.retractions += 1
+        return True
+
+    def finish_step(
+        self, result: StepResult, on_progress: Callable[[Generation, Output | None], None]
+    ) -> None:
+        """Apply the oldest step's result. `on_progress` sees each generation while it still has its pages."""
+        step = self._steps.popleft()
+        for generation, lease, end, scores in step.parts:
+            if generation.lease is lease:  # or else it ended while the step ran
+                self.mark_computed(generation, end)
+                if scores:
+                    generation.prompt_logprobs += filter(None, result.logprobs[scores.start : scores.stop])
+                output = None
+                if (readout := step.samples.get(generation)) is not None:
+                    output = generation.accept(result.tokens[readout], result.logprobs[readout])
+                on_progress(generation, output)
+                if output is not None and output.finish:
+                    self.remove(generation)
+            self._pool.release(lease)
+
+    def mark_computed(self, generation: Generation, token_count: int) -> None:
+        assert generation.lease is not None
+        generation.computed = token_count
+        generation.planned = max(generation.planned, token_count)
+        self._pool.publish(generation.lease, generation.tokens, token_count)
+
+    def holds(self) -> Iterator[Lease]:
+        yield from (generation.lease for generation in self.running if generation.lease is not None)
+        yield from (part.lease for step in self._steps for part in step.parts)
+
+    def _pending_token(self, generation: Generation) -> int | None:
+        """A stand-in for the generation's next token, if the latest step is choosing it and it needs KV."""
+        if self._steps and generation.planned == len(generation.tokens) and generation.will_grow:
+            readout = self._steps[-1].samples.get(generation)
+            return None if readout is None else pending_token(readout)
+        return None
+
+    @staticmethod
+    def _chunk(generation: Generation, budget_tokens: int) -> "array[int]":
+        """The known tokens to compute next. A lone token, as in decoding, needs no budget."""
+        if generation.awaits_peer:
+            return array("i")
+        start = generation.planned
+        count = 1 if len(generation.tokens) - start == 1 else budget_tokens
+        return generation.tokens[start : start + count]
+
+    @staticmethod
+    def _unplanned_prompt_tokens(generation: Generation) -> int:
+        unplanned = len(generation.tokens) - generation.planned
+        return unplanned if unplanned > 1 and not generation.awaits_peer else 0
+
+    def _next_page_is_coming(self, generation: Generation, cached_tokens: int) -> bool:
+        """Whether a running generation is about to publish the first page that this one lacks."""
+        end = cached_tokens + self._pool.page_size
+        if not self._pool.caching or end > generation.reusable_tokens:
+            return False
+        prefix = generation.tokens[:end]
+        return any(other.computed < end and other.tokens[:end] == prefix for other in self.running)

@@ -1,0 +1,77 @@
+"""The prefix tree: which page holds the KV of which tokens."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+
+class Node:
+    """One full page of tokens that follow those of its parent."""
+
+    __slots__ = ("children", "holders", "key", "page", "parent")
+
+    def __init__(self, parent: "Node | None", key: Hashable, page: int) -> None:
+        self.parent = parent
+        self.key = key
+        self.page = page
+        self.children: dict[Hashable, Node] = {}
+        self.holders = 0
+
+
+class PrefixTree:
+    """A radix tree whose digits are pages, so no node is ever split.
+
+    A holder holds a whole path from the root and lets go of it from the deep end. A node therefore becomes
+    idle after all of its children, and the least recently used idle node is always a leaf.
+    """
+
+    def __init__(self) -> None:
+        self._root = Node(None, None, -1)
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def idle_pages(self) -> int:
+        return len(self._idle)
+
+    def match(self, keys: Iterable[Hashable]) -> list[Node]:
+        """The longest path that spells a prefix of `keys`."""
+        path: list[Node] = []
+        children = self._root.children
+        for key in keys:
+            if (node := children.get(key)) is None:
+                break
+            path.append(node)
+            children = node.children
+        return path
+
+    def extend(self, path: list[Node], key: Hashable, page: int) -> None:
+        """Lengthen a held path by `key`. The tree takes `page` unless it has one for that key already."""
+        parent = path[-1] if path else self._root
+        if (node := parent.children.get(key)) is None:
+            node = parent.children[key] = Node(parent, key, page)
+        self.hold([node])
+        path.append(node)
+
+    def hold(self, path: Sequence[Node]) -> None:
+        for node in path:
+            node.holders += 1
+            self._idle.pop(node, None)
+
+    def release(self, path: Sequence[Node]) -> None:
+        for node in reversed(path):
+            node.holders -= 1
+            if node.holders == 0:
+                self._idle[node] = None
+
+    def evict(self) -> int:
+        """Drop the least recently used idle node and return its page."""
+        node, _ = self._idle.popitem(last=False)
+        assert node.parent is not None and not node.children
+        del node.parent.children[node.key]
+        return node.page
+
+    def nodes(self) -> Iterator[Node]:
+        stack = list(self._root.children.values())
+        while stack:
+            node = stack.pop()
+            stack.extend(node.children.values())
+            yield node

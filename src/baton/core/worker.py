@@ -1,0 +1,162 @@
+"""One worker's core: a scheduler, and the three ways in which a request enters and leaves it."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from baton.core.generation import Generation
+from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, Room, Transfer
+from baton.core.handoff.receiver import Receiver
+from baton.core.handoff.sender import Sender
+from baton.core.pages import OwnershipError, PagePool
+from baton.core.request import Failure, Output, Request
+from baton.core.scheduler import Limits, Scheduler
+from baton.core.step import StepPlan, StepResult
+
+
+@dataclass(frozen=True)
+class CoreStats:
+    running_requests: int
+    waiting_requests: int
+    sending_handoffs: int
+    receiving_handoffs: int
+    steps_in_flight: int
+    used_pages: int
+    cached_pages: int
+    total_pages: int
+    computed_tokens: int  # rows of all steps so far
+    retractions: int
+
+
+class Core:
+    """Feed it events, then ask for steps until it has none, then carry out its effects.
+
+    Every submitted request ends in exactly one finishing `Output` or one `Failure`.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits, vocab_size: int) -> None:
+        self._pool = pool
+        self._effects: list[Effect] = []
+        self._scheduler = Scheduler(pool, limits)
+        self._sender = Sender(self._scheduler, pool, self._effects)
+        self._receiver = Receiver(self._scheduler, pool, self._effects, vocab_size)
+
+    # Requests
+
+    def submit(self, request: Request) -> None:
+        self._scheduler.add(Generation(request))
+
+    def submit_prefill(self, request: Request, room: Room, now: float) -> None:
+        """Compute the prompt for the decode worker that joins `room`, and stop after one token."""
+        self._sender.submit(request, room, now)
+
+    def submit_decode(self, request: Request, peer: str, room: Room, now: float) -> None:
+        """Get the prompt's KV and the first token from `peer`, and go on from there."""
+        self._receiver.submit(Generation(request, awaits_peer=True), peer, room, now)
+
+    def refuse_prefill(self, room: Room, message: str, status: int, now: float) -> None:
+        self._sender.refuse(room, message, status, now)
+
+    def refuse_decode(self, peer: str, room: Room, message: str, status: int) -> None:
+        self._receiver.refuse(peer, room, message, status)
+
+    def abort(self, request_id: str, message: str, status: int, now: float) -> None:
+        """End a request at whatever stage it is. One that has ended already is left alone."""
+        if request_id in self._sender:
+            self._sender.abort(request_id, message, status, now)
+        elif request_id in self._receiver:
+            self._receiver.abort(request_id, message, status)
+        elif generation := self._scheduler.find(request_id):
+            self._scheduler.remove(generation)
+            self._effects.append(Failure(request_id, message, status))
+
+    # Peers
+
+    def peer_message(self, peer: str, message: Message, now: float) -> None:
+        match message:
+            case Join():
+                self._sender.on_join(peer, message, now)
+            case Reserve():
+                self._sender.on_reserve(peer, message, now)
+            case Cancel():  # a connection carries handoffs one way, so only one side knows this peer
+                self._sender.on_cancel(peer, message, now)
+                self._receiver.on_message(peer, message)
+            case _:
+                self._receiver.on_message(peer, message)
+
+    def peer_lost(self, peer: str, reason: str, now: float) -> None:
+        self._sender.peer_lost(peer, reason, now)
+        self._receiver.peer_lost(peer, reason)
+
+    def pages_sent(self, ticket: int) -> None:
+        """A `SendPages` is over. If it failed, `peer_lost` must have come first."""
+        self._sender.pages_sent(ticket)
+
+    def window_closed(self, transfer: Transfer) -> None:
+        self._receiver.window_closed(transfer)
+
+    def expire(self, now: float) -> None:
+        self._sender.expire(now)
+        self._receiver.expire(now)
+
+    # Steps and effects
+
+    def plan_step(self) -> StepPlan | None:
+        while True:
+            for generation in self._scheduler.admit():
+                if generation.awaits_peer:
+                    self._receiver.on_admitted(generation)
+                else:
+                    self._on_progress(generation, None)  # a cached prefix can be sent at once
+            plan = self._scheduler.plan_step()
+            if plan is not None or not self._scheduler.retract():
+                return plan
+
+    def finish_step(self, result: StepResult) -> None:
+        self._scheduler.finish_step(result, self._on_progress)
+
+    def take_effects(self) -> list[Effect]:
+        effects = self._effects.copy()
+        self._effects.clear()
+        return effects
+
+    # Books
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self._scheduler.steps_in_flight
+
+    @property
+    def is_idle(self) -> bool:
+        scheduler = self._scheduler
+        return not (
+            scheduler.running or scheduler.waiting or self.steps_in_flight or self._sender or self._receiver
+        )
+
+    def stats(self) -> CoreStats:
+        scheduler, pool = self._scheduler, self._pool
+        return CoreStats(
+            running_requests=len(scheduler.running),
+            waiting_requests=len(scheduler.waiting),
+            sending_handoffs=len(self._sender),
+            receiving_handoffs=len(self._receiver),
+            steps_in_flight=scheduler.steps_in_flight,
+            used_pages=pool.page_count - pool.available_pages,
+            cached_pages=pool.cached_pages,
+            total_pages=pool.page_count,
+            computed_tokens=scheduler.computed_tokens,
+            retractions=scheduler.retractions,
+        )
+
+    def check_leaks(self) -> None:
+        """At idle nothing may be held. This takes constant time, so a worker does it whenever it idles."""
+        if self.is_idle and (held_pages := self._pool.page_count - self._pool.available_pages):
+            raise OwnershipError(f"{held_pages} KV pages are still held at idle")
+
+    def check_ownership(self) -> None:
+        self._pool.check(chain(self._scheduler.holds(), self._sender.holds(), self._receiver.holds()))
+
+    def _on_progress(self, generation: Generation, output: Output | None) -> None:
+        if generation.request.id in self._sender:
+            self._sender.on_progress(generation, output)
+        elif output is not None:
+            self._effects.append(output)

@@ -1,0 +1,141 @@
+"""What the core does to save work, which the right answers of the simulator's scenarios do not show."""
+
+import random
+
+import pytest
+
+from baton.core.handoff.protocol import MEETING_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
+from baton.core.pages import OwnershipError
+from baton.core.request import Request
+from baton.core.scheduler import Limits
+from tests.simulator.cluster import Cluster
+from tests.simulator.scenario import check_ending
+
+PAGE = 4
+LIMITS = Limits(max_running_requests=16, chunk_tokens=8, steps_in_flight=2)
+
+
+@pytest.fixture
+def cluster():
+    return Cluster(random.Random(0))
+
+
+def request(name, prompt, new_tokens=3):
+    return Request(id=name, prompt=list(prompt), max_new_tokens=new_tokens)
+
+
+def serve(cluster, worker, *requests, prefill=None):
+    for each in requests:
+        if prefill:
+            cluster.submit_split(each, prefill, worker)
+        else:
+            cluster.submit(each, worker)
+    cluster.clock.run()
+    for each in requests:
+        check_ending(each, worker.ends[each.id], may_fail=False)
+    return [worker.ends[each.id][0].prompt for each in requests]
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_requests_behind_one_cold_prefix_compute_it_once(cluster, split):
+    reader = cluster.add_worker(100, PAGE, LIMITS)
+    answerer = cluster.add_worker(100, PAGE, LIMITS) if split else reader
+    requests = [request(f"r{n}", [7] * 40 + [n], 1) for n in range(6)]
+    reports = serve(cluster, answerer, *requests, prefill=reader if split else None)
+    assert reader.core.stats().computed_tokens == 40 + 6
+    assert sum(report.transferred_tokens for report in reports) == (40 + 6 if split else 0)
+
+
+def test_a_long_prompt_is_chunked_and_shares_its_steps_with_decoding(cluster):
+    worker = cluster.add_worker(100, PAGE, LIMITS)
+    serve(cluster, worker, request("stream", [1], 20), request("long", [2] * 32, 1))
+    mixed = [
+        [len(segment.tokens) for segment in plan.segments] for plan in worker.plans if len(plan.segments) > 1
+    ]
+    assert mixed == [[1, 8]] * 4
+
+
+def test_eviction_takes_the_least_recently_used_prefix(cluster):
+    worker = cluster.add_worker(5, PAGE, LIMITS)
+    for number, token in enumerate([1, 2, 1, 3]):
+        serve(cluster, worker, request(f"r{number}", [token] * 9, 1))
+    [kept] = serve(cluster, worker, request("kept", [1] * 9, 1))
+    [evicted] = serve(cluster, worker, request("evicted", [2] * 9, 1))
+    assert (kept.cached_tokens, evicted.cached_tokens) == (8, 0)
+
+
+@pytest.mark.parametrize(("length", "transferred"), [(7, 3), (8, 0), (9, 1), (3, 3)])
+def test_decode_is_sent_only_what_it_lacks_and_computes_no_prompt_token(cluster, length, transferred):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    serve(cluster, decode, request("first", [5] * 8, 1), prefill=prefill)
+    [report] = serve(cluster, decode, request("second", [5] * length, 4), prefill=prefill)
+    assert report.transferred_tokens == transferred
+    assert [segment.start for plan in decode.plans for segment in plan.segments] == [
+        length + n for n in range(3)
+    ]
+
+
+def test_pages_leave_chunk_by_chunk(cluster):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    sends, carry_out = [], prefill._carry_out
+    prefill._carry_out = lambda effect: (sends.append(effect), carry_out(effect))
+    serve(cluster, decode, request("r", [5] * 26), prefill=prefill)
+    assert [len(send.pages) for send in sends if isinstance(send, SendPages)] == [2, 2, 2, 1]
+
+
+def test_a_side_that_is_never_joined_times_out(cluster):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    prefill.timed(prefill.core.submit_prefill, request("lone prefill", [1]), Room(1))
+    decode.timed(
+        decode.core.submit_decode, request("lone decode", [1]), cluster.link(decode, prefill).name, Room(2)
+    )
+    cluster.clock.run()
+    assert decode.core.stats().used_pages == prefill.core.stats().used_pages == 0
+    cluster.expire(MEETING_TIMEOUT_S)
+    assert [prefill.ends["lone prefill"][0].status, decode.ends["lone decode"][0].status] == [504, 504]
+    assert prefill.core.is_idle and decode.core.is_idle
+
+
+def test_two_prompts_in_one_room_fail_both(cluster):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    prefill.timed(prefill.core.submit_prefill, request("r", [1, 2]), Room(1))
+    decode.timed(decode.core.submit_decode, request("r", [1, 3]), cluster.link(decode, prefill).name, Room(1))
+    cluster.clock.run()
+    assert all("different prompts" in worker.ends["r"][0].message for worker in (prefill, decode))
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [Commit(0, 1, None, 0, ())],
+        [Ready(0), Ready(0)],
+        [Ready(0), Commit(0, 10**6, None, 0, ())],
+    ],
+)
+def test_decode_fails_a_handoff_on_a_message_out_of_place(cluster, messages):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    peer = cluster.link(decode, prefill).name
+    decode.timed(decode.core.submit_decode, request("r", [1, 2]), peer, Room(1))
+    for message in messages:
+        decode.timed(decode.core.peer_message, peer, message)
+    cluster.clock.run()
+    assert "broke the handoff protocol" in decode.ends["r"][0].message
+    assert decode.core.is_idle
+
+
+def test_prefill_fails_a_reservation_beyond_the_prompt(cluster):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    cluster.submit_split(request("r", [1, 2]), prefill, decode)
+    send = decode._send
+    decode._send = lambda link, message: send(
+        link, Reserve(0, 9) if isinstance(message, Reserve) else message
+    )
+    cluster.clock.run()
+    assert all("broke the handoff protocol" in worker.ends["r"][0].message for worker in (prefill, decode))
+
+
+def test_the_idle_check_reports_a_leak(cluster):
+    worker = cluster.add_worker(20, PAGE, LIMITS)
+    worker.core._pool.lease([], 5, 0)
+    with pytest.raises(OwnershipError, match="2 KV pages"):
+        worker.core.check_leaks()

@@ -1,0 +1,170 @@
+"""Real cores on a fake clock and network. Page ownership is checked after every event."""
+
+import heapq
+from collections import defaultdict
+from functools import partial
+from itertools import count
+
+from baton.core.handoff.protocol import CloseWindow, OpenWindow, Room, Send, SendPages
+from baton.core.pages import PagePool
+from baton.core.request import Failure, Output
+from baton.core.worker import Core
+from tests.simulator.model import VOCAB_SIZE, FakeRunner
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+        self._events = []
+        self._order = count()
+
+    def at(self, time, action):
+        heapq.heappush(self._events, (time, next(self._order), action))
+
+    def after(self, delay, action):
+        self.at(self.now + delay, action)
+
+    def run(self):
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class Link:
+    """One connection between a decode and a prefill worker: ordered each way, until it breaks."""
+
+    def __init__(self, name, decode, prefill):
+        self.name = name
+        self.other = {decode: prefill, prefill: decode}
+        self.last_arrival = {decode: 0.0, prefill: 0.0}
+        self.broken = False
+        self.noticed_by = set()
+
+
+class Worker:
+    def __init__(self, cluster, page_count, page_size, limits, caching=True):
+        self.cluster = cluster
+        self.clock = cluster.clock
+        self.core = Core(PagePool(page_count, page_size, caching=caching), limits, VOCAB_SIZE)
+        self.runner = FakeRunner(page_count, page_size)
+        self.plans = []
+        self.windows = {}
+        self.ends = defaultdict(list)  # request id -> its outputs and failure
+        self._busy_until = 0.0
+
+    def handle(self, event, *arguments):
+        event(*arguments)
+        self.core.check_ownership()
+        while plan := self.core.plan_step():
+            self.plans.append(plan)
+            self._busy_until = max(self._busy_until, self.clock.now) + self.cluster.delay()
+            self.clock.at(self._busy_until, partial(self._run_step, plan))
+        for effect in self.core.take_effects():
+            self._carry_out(effect)
+        self.core.check_ownership()
+        self.core.check_leaks()
+
+    def timed(self, event, *arguments):
+        self.handle(event, *arguments, self.clock.now)
+
+    def notice_break(self, link):
+        if self not in link.noticed_by:
+            link.noticed_by.add(self)
+            self.timed(self.core.peer_lost, link.name, "the link broke")
+
+    def _run_step(self, plan):
+        self.handle(self.core.finish_step, self.runner.run(plan))
+
+    def _carry_out(self, effect):
+        match effect:
+            case Output() | Failure():
+                self.ends[effect.request_id].append(effect)
+            case Send():
+                self._send(self.cluster.links[effect.peer], effect.message)
+            case SendPages():
+                self.clock.after(self.cluster.delay(), partial(self._write_pages, effect))
+            case OpenWindow():
+                self.windows[effect.transfer] = effect.pages
+            case CloseWindow():  # as with a remote write, pages go on landing for a while
+                self.clock.after(self.cluster.delay(), partial(self._close_window, effect.transfer))
+
+    def _send(self, link, message):
+        receiver = link.other[self]
+
+        def deliver():
+            if not link.broken:
+                receiver.timed(receiver.core.peer_message, link.name, message)
+
+        link.last_arrival[receiver] = max(link.last_arrival[receiver], self.clock.now + self.cluster.delay())
+        self.clock.at(link.last_arrival[receiver], deliver)
+
+    def _write_pages(self, effect):
+        link = self.cluster.links[effect.transfer.peer]
+        receiver = link.other[self]
+        if (window := receiver.windows.get(effect.transfer)) is not None:
+            for place, page in enumerate(effect.pages, effect.window_page):
+                receiver.runner.pages[window[place]] = self.runner.pages[page].copy()
+        if link.broken:
+            self.notice_break(link)
+        self.handle(self.core.pages_sent, effect.ticket)
+
+    def _close_window(self, transfer):
+        del self.windows[transfer]
+        self.handle(self.core.window_closed, transfer)
+
+
+class Cluster:
+    def __init__(self, rng):
+        self.rng = rng
+        self.clock = Clock()
+        self.workers = []
+        self.links = {}
+        self._rooms = count()
+
+    def delay(self):
+        """Mostly short, now and then long enough to reorder many events."""
+        return self.rng.expovariate(100) * (20 if self.rng.random() < 0.05 else 1)
+
+    def add_worker(self, *arguments, **options):
+        self.workers.append(Worker(self, *arguments, **options))
+        return self.workers[-1]
+
+    def link(self, decode, prefill):
+        for link in self.links.values():
+            if link.other.get(decode) is prefill and decode not in link.noticed_by:
+                return link
+        link = Link(f"link{len(self.links)}", decode, prefill)
+        return self.links.setdefault(link.name, link)
+
+    def break_link(self, link):
+        link.broken = True
+        for worker in link.other:
+            self.clock.after(self.delay(), partial(worker.notice_break, link))
+
+    def submit(self, request, worker):
+        worker.handle(worker.core.submit, request)
+
+    def submit_split(self, request, prefill, decode, refuser=None):
+        """Give both workers the request, as a router does: at about the same time, in either order."""
+        room = Room(next(self._rooms))
+
+        def reach_prefill():
+            if refuser is prefill:
+                prefill.timed(prefill.core.refuse_prefill, room, "refused", 400)
+            else:
+                prefill.timed(prefill.core.submit_prefill, request, room)
+
+        def reach_decode():
+            peer = self.link(decode, prefill).name
+            if refuser is decode:
+                decode.handle(decode.core.refuse_decode, peer, room, "refused", 400)
+            else:
+                decode.timed(decode.core.submit_decode, request, peer, room)
+
+        self.clock.after(self.delay(), reach_prefill)
+        self.clock.after(self.delay(), reach_decode)
+
+    def expire(self, after_s):
+        for worker in self.workers:
+            self.clock.after(after_s, partial(worker.timed, worker.core.expire))
+        self.clock.run()

@@ -1,0 +1,71 @@
+"""A fake model whose KV is a hash of the prefix, so one misplaced or stale page changes the answer."""
+
+from baton.core.generation import draw
+from baton.core.step import Logprobs, StepResult
+
+VOCAB_SIZE = 11
+GARBAGE = -1
+
+
+def kv_after(earlier_kv, token):
+    return hash((*earlier_kv, token))
+
+
+def choose(kv, draw_value, history):
+    return hash((kv, draw_value, *history)) % VOCAB_SIZE
+
+
+def score(kv, token):
+    return Logprobs(-(hash((kv, token)) % 1000) / 100)
+
+
+class FakeRunner:
+    def __init__(self, page_count, page_size):
+        self.page_size = page_size
+        self.pages = [[GARBAGE] * page_size for _ in range(page_count)]
+        self.last_tokens = []
+
+    def run(self, plan):
+        row_kv = []
+        for segment in plan.segments:
+            kv = [self.pages[page][slot] for page, slot in self._slots(segment, range(segment.start))]
+            positions = range(segment.start, segment.start + len(segment.tokens))
+            for token, (page, slot) in zip(segment.tokens, self._slots(segment, positions), strict=True):
+                kv.append(kv_after(kv, self._resolve(token)))
+                self.pages[page][slot] = kv[-1]
+                row_kv.append(kv[-1])
+        tokens, logprobs = [], []
+        for readout in plan.readouts:
+            kv, token = row_kv[readout.row], readout.given_token
+            if token is None:
+                token = choose(kv, readout.draw, map(self._resolve, readout.history))
+            tokens.append(token)
+            logprobs.append(score(kv, token) if readout.logprobs else None)
+        self.last_tokens = tokens
+        return StepResult(tokens, logprobs)
+
+    def _resolve(self, token):
+        return token if token >= 0 else self.last_tokens[-1 - token]
+
+    def _slots(self, segment, positions):
+        return [
+            (segment.pages[position // self.page_size], position % self.page_size) for position in positions
+        ]
+
+
+def reference_answer(request):
+    """The new tokens with their log probabilities, and the prompt's scores, worked out with no core."""
+    tokens, kv, answer = list(request.prompt), [], []
+    for token in tokens:
+        kv.append(kv_after(kv, token))
+    first_scored = len(tokens) if request.score_from is None else request.score_from
+    scores = [score(kv[position - 1], tokens[position]) for position in range(first_scored, len(tokens))]
+    while len(answer) < request.max_new_tokens:
+        draw_value = draw(request.seed, request.choice, len(tokens)) if request.sampling.temperature else 0.0
+        token = choose(kv[-1], draw_value, tokens if request.sampling.has_penalties else ())
+        answer.append((token, score(kv[-1], token) if request.logprobs else None))
+        if token in request.stop_token_ids:
+            break
+        tokens.append(token)
+        kv.append(kv_after(kv, token))
+    return answer, scores

@@ -1,0 +1,39 @@
+import pytest
+
+from baton.core.handoff.receiver import Receiver
+from baton.core.pages import Lease, OwnershipError
+from tests.simulator.scenario import run_scenario
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+def test_no_wrong_token_leak_or_hang(first_seed):
+    retractions = 0
+    for seed in range(first_seed, first_seed + 50):
+        try:
+            cluster = run_scenario(seed)
+        except Exception as error:
+            error.add_note(f"replay with run_scenario({seed})")
+            raise
+        retractions += sum(worker.core.stats().retractions for worker in cluster.workers)
+    assert retractions > 0
+
+
+def test_the_ownership_check_catches_a_hold_that_is_not_counted(monkeypatch):
+    monkeypatch.setattr(Lease, "hold", lambda lease: lease)
+    with pytest.raises(OwnershipError):
+        run_scenario(0)
+
+
+def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
+    forget, close = Receiver._forget, Receiver.window_closed
+
+    def forget_and_free_early(receiver, handoff):
+        forget(receiver, handoff)
+        if handoff.transfer in receiver._windows:
+            close(receiver, handoff.transfer)
+
+    monkeypatch.setattr(Receiver, "_forget", forget_and_free_early)
+    monkeypatch.setattr(Receiver, "window_closed", lambda receiver, transfer: None)
+    with pytest.raises(AssertionError):
+        for seed in range(1000):
+            run_scenario(seed)
