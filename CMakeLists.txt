@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(baton LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# A compiler that is free to fuse a multiply and an add may do so in one copy of a loop and not in another,
+# and a row's bits would then depend on its batch.
+set(BATON_OPTIONS -O3 -ffp-contract=off -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+    csrc/batch.cpp
+    csrc/instruction_sets.cpp
+    csrc/matrix.cpp
+    csrc/module.cpp
+    csrc/ops.cpp
+    csrc/plan.cpp
+    csrc/program.cpp
+    csrc/sampler.cpp
+    csrc/thread_pool.cpp
+)
+target_compile_options(_native PRIVATE ${BATON_OPTIONS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Compiles the kernels into namespace baton::<name>, over csrc/kernels/vector_<name>.h, with the flags given.
+function(add_instruction_set name)
+    add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
+    target_compile_definitions(kernels_${name} PRIVATE BATON_ISA=${name} BATON_VECTOR_HEADER="vector_${name}.h")
+    target_compile_options(kernels_${name} PRIVATE ${BATON_OPTIONS} ${ARGN})
+    target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+    add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION baton/backends/cpu)

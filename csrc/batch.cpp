@@ -1,0 +1,71 @@
+#include "batch.h"
+
+#include <algorithm>
+
+#include "common.h"
+
+namespace baton {
+namespace {
+
+constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position without overflow
+
+bool all_within(std::span<const int32_t> values, int first, int end) {
+    return std::all_of(values.begin(), values.end(),
+                       [=](int value) { return value >= first && value < end; });
+}
+
+}  // namespace
+
+void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t> new_tokens,
+                        std::span<const int32_t> sequence_pages) {
+    require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
+    require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
+    const int count = new_tokens.size();
+    const size_t page_count = divide_up(start + count, limits.page_size);
+    require(sequence_pages.size() >= page_count, "a segment has too few pages");
+    const auto used_pages = sequence_pages.first(page_count);
+    require(all_within(used_pages, 0, limits.page_count), "a page lies outside the pool");
+
+    for (int done = 0; done < count; done += kSpanTokens) {
+        spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size()});
+    }
+    for (int i = 0; i < count; i++) positions.push_back(start + i);
+    tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
+    pages.insert(pages.end(), used_pages.begin(), used_pages.end());
+}
+
+void Batch::add_readout(const Limits& limits, Readout readout) {
+    require(int(readouts.size()) < limits.max_rows, "the step has too many readouts");
+    require(readout.row >= 0 && readout.row < int(tokens.size()), "a readout's row lies outside the step");
+    require(readout.prompt_length >= 0, "a readout's prompt length is negative");
+    require(!readout.allowed || readout.allowed->size() * 8 >= size_t(limits.vocab_size),
+            "a mask of allowed tokens is shorter than the vocabulary");
+    readouts.push_back(std::move(readout));
+}
+
+void Batch::check_tokens(const Limits& limits, int previous_readouts) const {
+    const auto check = [&](std::span<const int32_t> ids, int pending = 0) {
+        require(all_within(ids, -pending, limits.vocab_size),
+                "a token is neither in the vocabulary nor a readout of the previous step");
+    };
+    check(tokens, previous_readouts);
+    for (const Readout& readout : readouts) {
+        check(readout.history, previous_readouts);
+        check(readout.banned);
+        for (const TokenValue& bias : readout.sampling.logit_bias) check({&bias.first, 1});
+        if (readout.given_token) check({&*readout.given_token, 1});
+        if (readout.logprob_options) check(readout.logprob_options->token_ids);
+    }
+}
+
+void Batch::fill_pending_tokens(std::span<const int32_t> previous_tokens) {
+    const auto fill = [&](std::vector<int32_t>& ids) {
+        for (int32_t& id : ids) {
+            if (id < 0) id = previous_tokens[-1 - id];
+        }
+    };
+    fill(tokens);
+    for (Readout& readout : readouts) fill(readout.history);
+}
+
+}  // namespace baton

@@ -1,0 +1,74 @@
+// One step's inputs and results. baton/core/step.py documents the fields that it shares with them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace baton {
+
+using TokenValue = std::pair<int32_t, float>;
+
+struct Sampling {
+    double temperature, top_p;
+    int64_t top_k;
+    float min_p, repetition_penalty, frequency_penalty, presence_penalty;
+    std::vector<TokenValue> logit_bias;
+};
+
+struct LogprobOptions {
+    int top;
+    std::vector<int32_t> token_ids;
+};
+
+struct Logprobs {
+    float chosen;
+    std::vector<TokenValue> top;
+    std::vector<float> requested;
+};
+
+struct Readout {
+    int row;
+    Sampling sampling;
+    double draw;
+    std::vector<int32_t> history;
+    int prompt_length;
+    std::vector<int32_t> banned;
+    std::optional<std::string> allowed;
+    std::optional<int32_t> given_token;
+    std::optional<LogprobOptions> logprob_options;
+
+    int32_t token = 0;
+    std::optional<Logprobs> logprobs;
+};
+
+struct Limits {
+    int max_rows, vocab_size, page_size, page_count;
+};
+
+struct Batch {
+    static constexpr int kSpanTokens = 16;
+
+    // Consecutive rows of one segment: the unit of work for attention.
+    struct Span {
+        int first_row, tokens;
+        size_t first_page;  // where the segment's pages start in `pages`
+    };
+
+    std::vector<int32_t> tokens, positions, pages;
+    std::vector<Span> spans;
+    std::vector<Readout> readouts;
+
+    // These throw for anything that would send a kernel outside its memory.
+    void add_segment(const Limits&, int start, std::span<const int32_t> tokens,
+                     std::span<const int32_t> pages);
+    void add_readout(const Limits&, Readout);
+    void check_tokens(const Limits&, int previous_readouts) const;
+
+    void fill_pending_tokens(std::span<const int32_t> previous_tokens);
+};
+
+}  // namespace baton

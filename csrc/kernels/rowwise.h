@@ -1,0 +1,100 @@
+// Kernels that take one row at a time.
+#pragma once
+
+#include "vector.h"
+
+namespace baton::BATON_ISA {
+
+inline void widen(WeightFormat format, const uint16_t* source, ptrdiff_t stride, int count, float* output) {
+    for (int first = 0; first < count; first += kLanes) {
+        const int lanes = lesser(kLanes, count - first);
+        uint16_t halves[kLanes] = {};
+        Bits shifted{};
+        for (int lane = 0; lane < lanes; lane++) {
+            halves[lane] = source[(first + lane) * stride];
+            shifted[lane] = uint32_t(halves[lane]) << 16;
+        }
+        const Vec wide = format == WeightFormat::bfloat16 ? Vec(shifted) : load(halves);
+        __builtin_memcpy(output + first, &wide, lanes * sizeof(float));
+    }
+}
+
+inline void rms_norm(const float* input, const float* scale, float epsilon, int width, float* output) {
+    Vec squares{};
+    for (int i = 0; i < width; i += kLanes) {
+        const Vec x = load_first(input + i, width - i);
+        squares = fma(x, x, squares);
+    }
+    const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
+    for (int i = 0; i < width; i++) output[i] = input[i] * inverse * scale[i];
+}
+
+// `angles` is a head's cosines, then its sines. Value i of a head turns together with value i + head_dim / 2.
+inline void rotate(const float* input, const float* angles, int head_dim, int width,
+                   float* __restrict output) {
+    const int half = head_dim / 2;
+    for (int head = 0; head < width; head += head_dim) {
+        for (int i = 0; i < half; i++) {
+            const float a = input[head + i], b = input[head + half + i];
+            output[head + i] = a * angles[i] - b * angles[half + i];
+            output[head + half + i] = b * angles[i] + a * angles[half + i];
+        }
+    }
+}
+
+inline void make_finite(float* values, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+        store(values + i, first_lanes_or(clamp(load(values + i), kLargestFloat), count - i, -kInfinity));
+    }
+}
+
+// The lowest index among equals.
+inline int argmax(const float* values, int count) {
+    Vec peaks = broadcast(-kInfinity);
+    Bits starts{};
+    for (int i = 0; i < count; i += kLanes) {
+        const Vec x = load(values + i);
+        starts = x > peaks ? Bits{} + uint32_t(i) : starts;
+        peaks = max(x, peaks);
+    }
+    const float peak = max_lanes(peaks);
+    int best = count;
+    for (int lane = 0; lane < kLanes; lane++) {
+        if (peaks[lane] == peak) best = lesser(best, starts[lane] + lane);
+    }
+    return best;
+}
+
+// Stores `weight_at(i)` for each vector. Short float sums go into a double, so that the tail is not lost.
+template <class WeightAt>
+BATON_INLINE double store_and_sum(float* weights, int count, WeightAt weight_at) {
+    constexpr int kStretch = 16 * kLanes;
+    double total = 0;
+    for (int first = 0; first < count; first += kStretch) {
+        Vec sum{};
+        for (int i = first; i < lesser(count, first + kStretch); i += kLanes) {
+            const Vec weight = weight_at(i);
+            store(weights + i, weight);
+            sum += weight;
+        }
+        total += sum_lanes(sum);
+    }
+    return total;
+}
+
+inline double exponentiate(const float* logits, int count, float peak, float scale, float floor,
+                           float* weights) {
+    return store_and_sum(weights, count, [&](int i) {
+        const Vec logit = load(logits + i);
+        return logit >= broadcast(floor) ? exp_nonpositive((logit - peak) * scale) : Vec{};
+    });
+}
+
+inline double truncate(float* weights, int count, float floor) {
+    return store_and_sum(weights, count, [&](int i) {
+        const Vec weight = load(weights + i);
+        return weight >= broadcast(floor) ? weight : Vec{};
+    });
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,92 @@
+// The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, float16 `load` and
+// `store`, and `max` and `min`, which return their second argument if either is NaN. The rest is built here.
+#pragma once
+
+#include BATON_VECTOR_HEADER
+
+#define BATON_INLINE inline __attribute__((always_inline))
+#define BATON_INLINE_LAMBDA __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define BATON_UNROLL _Pragma("GCC unroll 16")
+
+namespace baton::BATON_ISA {
+
+static_assert(kLanes <= kMaxLanes && kPassRows <= kMaxPassRows);
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLargestFloat = __FLT_MAX__;
+
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int multiple) { return divide_up(a, multiple) * multiple; }
+
+inline Vec load(const float* source) {
+    Vec x;
+    __builtin_memcpy(&x, source, sizeof x);
+    return x;
+}
+
+inline void store(float* target, Vec x) { __builtin_memcpy(target, &x, sizeof x); }
+
+// Loads up to a vector, with zeros after it, so that a tail gets the same arithmetic as the body.
+inline Vec load_first(const float* source, int count) {
+    if (count >= kLanes) return load(source);
+    Vec x{};
+    __builtin_memcpy(&x, source, count * sizeof(float));
+    return x;
+}
+
+inline Vec first_lanes_or(Vec x, int count, float fill) {
+    Vec index;
+    BATON_UNROLL
+    for (int lane = 0; lane < kLanes; lane++) index[lane] = lane;
+    return index < broadcast(count) ? x : broadcast(fill);
+}
+
+// NaN becomes `-limit`.
+inline Vec clamp(Vec x, float limit) { return min(max(x, broadcast(-limit)), broadcast(limit)); }
+
+// Combines all lanes pairwise, in a fixed tree.
+template <int Distance = kLanes / 2, class Combine>
+BATON_INLINE float reduce(Vec x, Combine combine) {
+    if constexpr (Distance == 0) {
+        return x[0];
+    } else {
+        Vec partner;
+        BATON_UNROLL
+        for (int lane = 0; lane < kLanes; lane++) partner[lane] = x[lane ^ Distance];
+        return reduce<Distance / 2>(combine(x, partner), combine);
+    }
+}
+
+inline float sum_lanes(Vec x) {
+    return reduce(x, [](Vec a, Vec b) { return a + b; });
+}
+
+inline float max_lanes(Vec x) {
+    return reduce(x, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// e^x for x <= 0. It is exactly 1 at 0, and exactly 0 for NaN and below -87, where subnormals would begin.
+BATON_INLINE Vec exp_nonpositive(Vec x) {
+    // Adding this leaves round(x / ln 2), biased as an exponent is, in the lowest bits.
+    const Vec shifter = broadcast(0x1.8p23f + 127);
+    const Vec shifted = fma(x, broadcast(1.44269504f), shifter);
+    const Vec n = shifted - shifter;
+    // ln 2 in two parts, of which the first is short enough for its product to be exact.
+    const Vec r = fma(n, broadcast(-1.42860677e-6f), fma(n, broadcast(-0x1.62e4p-1f), x));
+    constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    Vec series = broadcast(1.0f / 720);
+    BATON_UNROLL
+    for (const float coefficient : kTaylor) series = fma(series, r, broadcast(coefficient));
+    return x > broadcast(-87) ? series * Vec(Bits(shifted) << 23) : Vec{};
+}
+
+BATON_INLINE Vec silu(Vec x) {
+    const Vec decay = exp_nonpositive(min(x, -x));
+    return (x < Vec{} ? x * decay : x) / (decay + 1.0f);
+}
+
+}  // namespace baton::BATON_ISA

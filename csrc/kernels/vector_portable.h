@@ -1,0 +1,45 @@
+// Four lanes in the compiler's own vector types, for any processor.
+#pragma once
+
+#include "kernels.h"
+
+namespace baton::portable {
+
+constexpr char kName[] = "portable";
+constexpr int kLanes = 4;
+constexpr int kPassRows = 4;
+using Vec = float __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+using Halves = uint16_t __attribute__((vector_size(8)));
+
+inline Vec broadcast(float x) { return Vec{x, x, x, x}; }
+// Rounds twice: without the instruction, a true fused multiply-add is a slow library call.
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+// The conversions are for finite values, which is all that weights and the pool hold.
+constexpr uint32_t kExponentGap = (127 - 15) << 23;
+constexpr float kSmallestNormalHalf = 0x1p-14f;
+
+inline Vec load(const uint16_t* halves) {
+    Halves narrow;
+    __builtin_memcpy(&narrow, halves, sizeof narrow);
+    const Words bits = __builtin_convertvector(narrow, Words);
+    const Vec normal = Vec(((bits & 0x7fff) << 13) + kExponentGap);
+    // A subnormal was read as (1 + fraction) * 2^-15, and is fraction * 2^-14.
+    const Vec size = normal < kSmallestNormalHalf ? normal * 2.0f - kSmallestNormalHalf : normal;
+    return Vec(Words(size) | (bits & 0x8000) << 16);
+}
+
+inline void store(uint16_t* halves, Vec x) {
+    const Words size = Words(x) & 0x7fffffff;
+    const Words normal = (size - kExponentGap + 0xfff + (size >> 13 & 1)) >> 13;  // ties go to even
+    // Floats from 0.5 up are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+    const Words subnormal = Words(Vec(size) + 0.5f) - Words(broadcast(0.5f));
+    const Words bits = (Vec(size) < kSmallestNormalHalf ? subnormal : normal) | (Words(x) >> 16 & 0x8000);
+    const Halves narrow = __builtin_convertvector(bits, Halves);
+    __builtin_memcpy(halves, &narrow, sizeof narrow);
+}
+
+}  // namespace baton::portable

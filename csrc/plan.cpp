@@ -1,0 +1,92 @@
+#include "plan.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <string_view>
+
+namespace nb = nanobind;
+
+namespace baton {
+namespace {
+
+template <class T>
+T field(nb::handle owner, const char* name) {
+    return nb::cast<T>(owner.attr(name));
+}
+
+// An array('i') is copied in one piece, and any other sequence item by item.
+std::vector<int32_t> int_field(nb::handle owner, const char* name) {
+    const nb::object source = owner.attr(name);
+    if (PyObject_CheckBuffer(source.ptr())) {
+        Py_buffer view;
+        if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_FORMAT | PyBUF_ND) != 0) throw nb::python_error();
+        const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+        if (std::string_view(view.format) == "i") {
+            const auto* first = static_cast<const int32_t*>(view.buf);
+            return {first, first + view.len / sizeof(int32_t)};
+        }
+    }
+    return nb::cast<std::vector<int32_t>>(source);
+}
+
+Sampling read_sampling(nb::handle sampling) {
+    return {
+        .temperature = field<double>(sampling, "temperature"),
+        .top_p = field<double>(sampling, "top_p"),
+        .top_k = field<int64_t>(sampling, "top_k"),
+        .min_p = field<float>(sampling, "min_p"),
+        .repetition_penalty = field<float>(sampling, "repetition_penalty"),
+        .frequency_penalty = field<float>(sampling, "frequency_penalty"),
+        .presence_penalty = field<float>(sampling, "presence_penalty"),
+        .logit_bias = field<std::vector<TokenValue>>(sampling, "logit_bias"),
+    };
+}
+
+Readout read_readout(nb::handle source) {
+    Readout readout;
+    readout.row = field<int>(source, "row");
+    readout.sampling = read_sampling(source.attr("sampling"));
+    readout.draw = field<double>(source, "draw");
+    readout.history = int_field(source, "history");
+    readout.prompt_length = field<int>(source, "prompt_length");
+    readout.banned = int_field(source, "banned");
+    readout.given_token = field<std::optional<int32_t>>(source, "given_token");
+    if (const nb::object allowed = source.attr("allowed"); !allowed.is_none()) {
+        const auto mask = nb::cast<nb::bytes>(allowed);
+        readout.allowed.emplace(mask.c_str(), mask.size());
+    }
+    if (const nb::object options = source.attr("logprobs"); !options.is_none()) {
+        readout.logprob_options = {field<int>(options, "top"), int_field(options, "token_ids")};
+    }
+    return readout;
+}
+
+}  // namespace
+
+Batch read_plan(nb::handle plan, const Limits& limits) {
+    Batch batch;
+    for (const nb::handle segment : plan.attr("segments")) {
+        batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
+                          int_field(segment, "pages"));
+    }
+    for (const nb::handle readout : plan.attr("readouts")) batch.add_readout(limits, read_readout(readout));
+    return batch;
+}
+
+nb::tuple write_results(const Batch& batch) {
+    nb::list tokens, logprobs;
+    for (const Readout& readout : batch.readouts) {
+        tokens.append(readout.token);
+        if (const auto& found = readout.logprobs) {
+            logprobs.append(nb::make_tuple(found->chosen, found->top, found->requested));
+        } else {
+            logprobs.append(nb::none());
+        }
+    }
+    return nb::make_tuple(tokens, logprobs);
+}
+
+}  // namespace baton

@@ -1,0 +1,15 @@
+// Between the structs of baton/core/step.py and a Batch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "batch.h"
+
+namespace baton {
+
+Batch read_plan(nanobind::handle plan, const Limits& limits);
+
+// (tokens, log probabilities), each of the latter None or (chosen, top, requested).
+nanobind::tuple write_results(const Batch& batch);
+
+}  // namespace baton

@@ -1,0 +1,84 @@
+#include "program.h"
+
+#include "common.h"
+
+namespace baton {
+
+// A phase for each op, and a last one, without tiles, that keeps the sampled tokens for the next step.
+class Program::Step : public Job {
+  public:
+    using Clock = std::chrono::steady_clock;
+
+    Step(Program& program, Batch batch) : batch(std::move(batch)), program_(program), ops_(program.ops_) {
+        if (program.is_timed) phase_starts.resize(ops_.size() + 1);
+    }
+
+    int phase_count() const override { return ops_.size() + 1; }
+
+    int open_phase(int phase) override {
+        if (!phase_starts.empty()) phase_starts[phase] = Clock::now();
+        if (phase == 0) batch.fill_pending_tokens(program_.sampled_tokens_);
+        if (phase < int(ops_.size())) return ops_[phase]->tile_count(batch);
+        program_.sampled_tokens_.clear();
+        for (const Readout& readout : batch.readouts) program_.sampled_tokens_.push_back(readout.token);
+        return 0;
+    }
+
+    void run_tile(int phase, int tile, Worker worker) override { ops_[phase]->run_tile(batch, tile, worker); }
+
+    std::span<const char> read_after(int phase, Worker worker) const override {
+        const Op* next = ops_[phase]->next_to_stream;
+        return next ? next->first_weights(batch, worker) : std::span<const char>();
+    }
+
+    Batch batch;
+    std::vector<Clock::time_point> phase_starts;
+
+  private:
+    Program& program_;
+    const std::vector<OpPointer>& ops_;
+};
+
+Program::Program(const Kernels& kernels, Limits limits, int threads)
+    : kernels_(kernels), limits_(limits), threads_(threads) {
+    require(threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 &&
+                limits.page_count > 0,
+            "threads and limits must be positive");
+    pool_ = std::make_unique<ThreadPool>(threads);
+}
+
+ThreadPool& Program::pool() const {
+    require(pool_ != nullptr, "the program is closed");
+    return *pool_;
+}
+
+void Program::append(OpPointer op) {
+    if (op->streams_weights()) {
+        for (auto earlier = ops_.rbegin(); earlier != ops_.rend() && !(*earlier)->next_to_stream; ++earlier) {
+            (*earlier)->next_to_stream = op.get();
+        }
+    }
+    ops_.push_back(std::move(op));
+    op_seconds_.push_back(0);
+}
+
+void Program::submit(Batch batch) {
+    batch.check_tokens(limits_, submitted_readouts_);
+    submitted_readouts_ = batch.readouts.size();
+    pool().submit(std::make_unique<Step>(*this, std::move(batch)));
+}
+
+std::vector<Batch> Program::collect() {
+    std::vector<Batch> batches;
+    for (const auto& job : pool().take_finished()) {
+        Step& step = static_cast<Step&>(*job);
+        for (size_t op = 0; op + 1 < step.phase_starts.size(); op++) {
+            op_seconds_[op] +=
+                std::chrono::duration<double>(step.phase_starts[op + 1] - step.phase_starts[op]).count();
+        }
+        batches.push_back(std::move(step.batch));
+    }
+    return batches;
+}
+
+}  // namespace baton

@@ -1,0 +1,49 @@
+// A model's ops, recorded once and replayed for each step away from Python.
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ops.h"
+
+namespace baton {
+
+class Program {
+  public:
+    Program(const Kernels& kernels, Limits limits, int threads);
+
+    const Kernels& kernels() const { return kernels_; }
+    const Limits& limits() const { return limits_; }
+    int threads() const { return threads_; }
+
+    // All ops are appended before the first step is submitted.
+    void append(OpPointer op);
+
+    void submit(Batch batch);
+    int fileno() const { return pool().fileno(); }
+    std::vector<Batch> collect();
+    // Waits for the tiles in hand and drops the rest.
+    void close() { pool_.reset(); }
+
+    // The wall time spent in each op, over the steps collected so far.
+    const std::vector<double>& op_seconds() const { return op_seconds_; }
+    bool is_timed = false;
+
+  private:
+    class Step;
+
+    ThreadPool& pool() const;
+
+    const Kernels& kernels_;
+    const Limits limits_;
+    const int threads_;
+    std::vector<OpPointer> ops_;
+    std::vector<double> op_seconds_;
+    int submitted_readouts_ = 0;           // of the latest step; Python's side
+    std::vector<int32_t> sampled_tokens_;  // by the latest step to end; the pool's side
+    std::unique_ptr<ThreadPool> pool_;     // last, so that its threads stop before the rest goes
+};
+
+}  // namespace baton

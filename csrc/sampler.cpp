@@ -1,0 +1,169 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "common.h"
+
+namespace baton {
+namespace {
+
+// The model's logits are kept finite, and -inf is left to mean "forbidden". So however bad the logits are, a
+// forbidden token is chosen only if there is no other.
+constexpr float kForbidden = -std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kSmallest = std::numeric_limits<float>::min();
+
+float finite(float x) { return x > -kLargest ? std::min(x, kLargest) : -kLargest; }
+
+// An integer that sorts as the float does.
+uint32_t sort_key(float x) {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+}  // namespace
+
+Sampler::Sampler(const Kernels& kernels, int vocab_size)
+    : kernels_(kernels),
+      vocab_size_(vocab_size),
+      padded_size_(round_up(vocab_size, kernels.lanes)),
+      raw_logits_(padded_size_),
+      weights_(padded_size_),
+      candidates_(padded_size_),
+      counts_(vocab_size) {}
+
+void Sampler::sample(float* logits, Readout& readout) {
+    kernels_.make_finite(logits, vocab_size_);
+    if (readout.logprob_options) std::copy_n(logits, padded_size_, raw_logits_.begin());
+    readout.token = readout.given_token ? *readout.given_token : choose(logits, readout);
+    if (readout.logprob_options) {
+        readout.logprobs = report(raw_logits_.data(), readout.token, *readout.logprob_options);
+    }
+}
+
+int Sampler::choose(float* logits, const Readout& readout) {
+    penalize(logits, readout);
+    for (const auto& [token, bias] : readout.sampling.logit_bias)
+        logits[token] = finite(logits[token] + bias);
+    for (const int token : readout.banned) logits[token] = kForbidden;
+    if (readout.allowed) {
+        const char* mask = readout.allowed->data();
+        for (int token = 0; token < vocab_size_; token++) {
+            if (!(mask[token / 8] >> token % 8 & 1)) logits[token] = kForbidden;
+        }
+    }
+    const int best = kernels_.argmax(logits, padded_size_);
+    const bool is_random = readout.sampling.temperature > 0 && logits[best] != kForbidden;
+    return is_random ? draw(logits, logits[best], readout) : best;
+}
+
+void Sampler::penalize(float* logits, const Readout& readout) {
+    const Sampling& sampling = readout.sampling;
+    // A count is 1 for a token in the history, plus the number of times that it was output.
+    for (size_t i = 0; i < readout.history.size(); i++) {
+        int32_t& count = counts_[readout.history[i]];
+        count = std::max(count, 1) + (i >= size_t(readout.prompt_length));
+    }
+    for (const int token : readout.history) {
+        const int outputs = std::exchange(counts_[token], 0) - 1;
+        if (outputs < 0) continue;
+        float logit = logits[token];
+        logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+        if (outputs > 0) logit -= sampling.frequency_penalty * outputs + sampling.presence_penalty;
+        logits[token] = finite(logit);
+    }
+}
+
+int Sampler::draw(const float* logits, float peak, const Readout& readout) {
+    const Sampling& sampling = readout.sampling;
+    const bool has_top_k = sampling.top_k > 0 && sampling.top_k < vocab_size_;
+    const float least_logit = has_top_k ? kth_largest(logits, sampling.top_k) : -kLargest;
+    const float scale = std::clamp<double>(1 / sampling.temperature, kSmallest, kLargest);
+    float* weights = weights_.data();
+    double total = kernels_.exponentiate(logits, padded_size_, peak, scale, least_logit, weights);
+
+    float least_weight = std::min(sampling.min_p, 1.0f);  // the likeliest token weighs 1
+    if (sampling.top_p < 1) {
+        // Tokens lighter than this cannot fill what top-p drops even all together, so none of them is kept.
+        const float negligible = std::min((1 - sampling.top_p) * total / vocab_size_ / 2, 1.0);
+        least_weight =
+            std::max(least_weight, threshold(weights, negligible, Measure::mass, sampling.top_p * total));
+    }
+    if (least_weight > 0) total = kernels_.truncate(weights, padded_size_, least_weight);
+
+    const double point = readout.draw * total;
+    double passed = 0;
+    for (int token = 0; token < vocab_size_; token++) {
+        passed += weights[token];
+        if (passed > point && weights[token] > 0) return token;
+    }
+    // Rounding put the point past the end.
+    int last = vocab_size_ - 1;
+    while (last > 0 && weights[last] == 0) last--;
+    return last;
+}
+
+Logprobs Sampler::report(const float* logits, int token, const LogprobOptions& options) {
+    const float peak = logits[kernels_.argmax(logits, padded_size_)];
+    const double log_total =
+        std::log(kernels_.exponentiate(logits, padded_size_, peak, 1, -kLargest, weights_.data()));
+    const auto logprob = [&](int id) { return finite(logits[id] - peak - log_total); };
+
+    Logprobs result{logprob(token), {}, {}};
+    for (const int id : options.token_ids) result.requested.push_back(logprob(id));
+    if (const int count = std::min(options.top, vocab_size_); count > 0) {
+        const float least = kth_largest(logits, count);
+        for (int id = 0; id < vocab_size_; id++) {
+            if (logits[id] >= least) result.top.emplace_back(id, logprob(id));
+        }
+        std::partial_sort(
+            result.top.begin(), result.top.begin() + count, result.top.end(), [&](auto a, auto b) {
+                return std::pair(-logits[a.first], a.first) < std::pair(-logits[b.first], b.first);
+            });
+        result.top.resize(count);
+    }
+    return result;
+}
+
+float Sampler::kth_largest(const float* values, int k) {
+    // Each of k stretches has a value as large as the least of their peaks, which rules out most of the rest.
+    const int stretch = padded_size_ / k / kernels_.lanes * kernels_.lanes;
+    float at_least = stretch > 0 ? kLargest : kForbidden;
+    for (int first = 0; first < k * stretch; first += stretch) {
+        at_least = std::min(at_least, values[first + kernels_.argmax(values + first, stretch)]);
+    }
+    return threshold(values, at_least, Measure::count, k);
+}
+
+// The largest value such that it and those above it measure `target`, found a byte at a time from the top.
+// The caller knows it to be `at_least` or more.
+float Sampler::threshold(const float* values, float at_least, Measure measure, double target) {
+    float* candidates = candidates_.data();
+    int count = 0;
+    for (int i = 0; i < vocab_size_; i++) {
+        candidates[count] = values[i];
+        count += values[i] >= at_least;
+    }
+    for (int shift = 24; shift >= 0 && count > 1; shift -= 8) {
+        const auto digit_of = [shift](float x) { return int(sort_key(x) >> shift & 0xff); };
+        std::array<double, 256> sizes{};
+        int lowest = 255;
+        for (int i = 0; i < count; i++) {
+            sizes[digit_of(candidates[i])] += measure == Measure::mass ? candidates[i] : 1;
+            lowest = std::min(lowest, digit_of(candidates[i]));
+        }
+        int digit = 255;
+        for (; digit > lowest && (sizes[digit] == 0 || sizes[digit] < target); digit--)
+            target -= sizes[digit];
+        count =
+            std::remove_if(candidates, candidates + count, [&](float x) { return digit_of(x) != digit; }) -
+            candidates;
+    }
+    return candidates[0];
+}
+
+}  // namespace baton

@@ -1,0 +1,88 @@
+// Runs jobs one after another. A job is a list of phases, and a phase is tiles that may run in any order.
+//
+// There is no leader. Any thread runs any tile, and the one that finishes a phase opens the next. A thread
+// that waits holds nothing, so the others need not wait for it when it is asleep or has lost its core.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+namespace baton {
+
+// The thread that runs a tile. Lane i of a phase is part i of its tiles.
+struct Worker {
+    int lane, lanes;
+};
+
+class Job {
+  public:
+    virtual ~Job() = default;
+    virtual int phase_count() const = 0;
+    // Called once for each phase, after the one before it has ended. Returns its number of tiles.
+    virtual int open_phase(int phase) = 0;
+    virtual void run_tile(int phase, int tile, Worker) = 0;
+    // Memory that the worker will read soon after this phase, and may fetch while it waits.
+    virtual std::span<const char> read_after(int phase, Worker) const = 0;
+};
+
+class ThreadPool {
+  public:
+    explicit ThreadPool(int threads);
+    ~ThreadPool();
+
+    void submit(std::unique_ptr<Job> job);
+    // Readable while `take_finished` has something to give.
+    int fileno() const { return pipe_[0]; }
+    std::vector<std::unique_ptr<Job>> take_finished();
+
+  private:
+    // The unclaimed tiles of one lane. Its owner takes them from the front and thieves from the back, so the
+    // owner's reads stay consecutive.
+    class alignas(128) Lane {
+      public:
+        void fill(uint32_t first, uint32_t end);
+        int claim(bool from_front);  // -1 if none is left
+
+      private:
+        std::atomic<uint64_t> range_{0};
+    };
+
+    static constexpr int kNotStarted = -1;
+
+    void stop();
+    void work(Worker);
+    int claim(Worker);
+    void advance(Worker);
+    void start(Job&);
+    void finish_job();
+    void publish(int tiles);
+    void wake_all();
+    void wait(uint64_t seen_epoch, std::span<const char> ahead);
+
+    std::vector<Lane> lanes_;
+    // These two change only between phases, so a thread may read them for as long as it has unreported tiles.
+    alignas(128) Job* job_ = nullptr;
+    int phase_ = kNotStarted;
+    alignas(128) std::atomic<int> unreported_tiles_{0};
+    alignas(128) std::atomic<uint64_t> epoch_{0};  // moves on when there are new tiles
+    std::atomic<int> sleepers_{0};
+    std::atomic<bool> stopping_{false};
+
+    alignas(128) std::mutex sleep_mutex_;
+    std::condition_variable wakeup_;
+
+    std::mutex queue_mutex_;
+    std::deque<std::unique_ptr<Job>> queue_;  // the front one is running
+    std::vector<std::unique_ptr<Job>> finished_;
+    int pipe_[2];
+    std::vector<std::thread> threads_;
+};
+
+}  // namespace baton
