@@ -1,0 +1,63 @@
+"""Gives each intermediate result its memory, reusing that of results which no later op reads."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.backends.cpu.places import TensorPlace
+from baton.backends.memory import reserve
+
+_FLOAT_BYTES = 4
+_LINE_FLOATS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """The output of one op."""
+
+    width: int
+    per_readout: bool
+
+    @property
+    def stride_floats(self) -> int:
+        """Room for whole panels, in an odd number of cache lines so that rows fall in different cache sets."""
+        return (-(-self.width // _LINE_FLOATS) + 1 | 1) * _LINE_FLOATS
+
+
+@dataclass(frozen=True)
+class View:
+    """Some columns of a buffer: what a model holds as a tensor."""
+
+    buffer: Buffer
+    first_column: int
+    width: int
+
+    @property
+    def per_readout(self) -> bool:
+        return self.buffer.per_readout
+
+
+class Activations:
+    def __init__(self, buffers_by_op: Sequence[Sequence[Buffer]], max_rows: int) -> None:
+        last_use = {buffer: index for index, buffers in enumerate(buffers_by_op) for buffer in buffers}
+        free_offsets_by_stride: defaultdict[int, list[int]] = defaultdict(list)
+        self._offsets_bytes: dict[Buffer, int] = {}
+        size_bytes = 0
+        for index, buffers in enumerate(buffers_by_op):
+            for buffer in buffers:
+                if buffer in self._offsets_bytes:
+                    continue
+                if free_offsets := free_offsets_by_stride[buffer.stride_floats]:
+                    self._offsets_bytes[buffer] = free_offsets.pop()  # the latest is likeliest to be cached
+                else:
+                    self._offsets_bytes[buffer] = size_bytes
+                    # A view that starts inside a row may be read to a panel's end, past the last row.
+                    size_bytes += (max_rows + 1) * buffer.stride_floats * _FLOAT_BYTES
+            for buffer in dict.fromkeys(buffers):
+                if last_use[buffer] == index:
+                    free_offsets_by_stride[buffer.stride_floats].append(self._offsets_bytes[buffer])
+        self.memory = reserve(size_bytes, "activations")
+
+    def place(self, view: View) -> TensorPlace:
+        offset_bytes = self._offsets_bytes[view.buffer] + view.first_column * _FLOAT_BYTES
+        return TensorPlace(offset_bytes, view.buffer.stride_floats, view.width, view.per_readout)

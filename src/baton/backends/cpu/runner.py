@@ -1,0 +1,105 @@
+"""Turns a model into a native program, and passes steps to it."""
+
+import os
+from collections import defaultdict
+
+import numpy as np
+
+from baton.backends.cpu import _native
+from baton.backends.cpu.activations import Activations, View
+from baton.backends.cpu.packing import Arena, Bias, Matrix
+from baton.backends.cpu.recorder import Call, Recorder
+from baton.backends.memory import reserve
+from baton.backends.ops import Model, Weight
+from baton.backends.runner import RunnerOptions
+from baton.core.step import Logprobs, StepPlan, StepResult
+from baton.errors import SetupError
+from baton.models.tensors import WeightReader
+
+
+def choose_instruction_set() -> str:
+    """The fastest that this processor runs, unless BATON_CPU_ISA names another."""
+    supported = list(_native.instruction_sets())
+    name = os.environ.get("BATON_CPU_ISA") or supported[0]
+    if name not in supported:
+        raise SetupError(
+            f"BATON_CPU_ISA is {name!r}, which this processor does not run. "
+            f"Unset it, or choose from {', '.join(supported)}."
+        )
+    return name
+
+
+class CpuRunner:
+    def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
+        instruction_set = choose_instruction_set()
+        layout = options.layout
+        pool_bytes = options.page_count * layout.page_stride_bytes
+        pool = reserve(pool_bytes + _native.OVERREAD_BYTES, "the KV pool")
+
+        self._calls: list[Call] = []
+        recorder = Recorder(layout, self._calls)
+        recorder.sample(model.forward(recorder))
+        arguments = [call.arguments for call in self._calls]
+        matrices = (item for items in arguments for item in items if isinstance(item, Matrix))
+        arena = Arena(matrices, reader, instruction_set, options.threads)
+        buffers_by_op = [[item.buffer for item in items if isinstance(item, View)] for items in arguments]
+        activations = Activations(buffers_by_op, options.max_rows)
+
+        def resolve(argument: object) -> object:
+            match argument:
+                case View():
+                    return activations.place(argument)
+                case Matrix():
+                    return arena.places[argument]
+                case Bias():
+                    return arena.bias_values(argument)
+                case Weight():
+                    return reader.read(argument).astype(np.float32)
+            return argument
+
+        self._machine = _native.Machine(
+            instruction_set=instruction_set,
+            threads=options.threads,
+            max_rows=options.max_rows,
+            vocab_size=model.vocab_size,
+            page_size=layout.page_size,
+            page_count=options.page_count,
+            page_stride_bytes=layout.page_stride_bytes,
+            kv_is_float16=layout.dtype == "float16",
+            weights=arena.memory,
+            activations=activations.memory,
+            pool=pool,
+        )
+        for call in self._calls:
+            getattr(self._machine, call.op)(*map(resolve, call.arguments))
+
+        self.pool = pool[:pool_bytes].data
+        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/w16/kv-{layout.dtype}"
+        self.weights_id = reader.digest()
+
+    def submit(self, plan: StepPlan) -> None:
+        self._machine.submit(plan)
+
+    def fileno(self) -> int:
+        return self._machine.fileno()
+
+    def collect(self) -> list[StepResult]:
+        return [
+            StepResult(tokens, [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2])) for raw in logprobs])
+            for tokens, logprobs in self._machine.collect()
+        ]
+
+    def close(self) -> None:
+        self._machine.close()
+        self.pool = memoryview(b"")
+
+    def start_timing(self) -> None:
+        self._machine.start_timing()
+
+    def op_seconds(self) -> dict[str, float]:
+        """The wall time in each kind of op since `start_timing`. Products are told apart by shape."""
+        totals: defaultdict[str, float] = defaultdict(float)
+        for call, seconds in zip(self._calls, self._machine.op_seconds(), strict=True):
+            shapes = [f"{item.depth}x{item.outputs}" for item in call.arguments if isinstance(item, Matrix)]
+            totals[" ".join([call.op, *shapes])] += seconds
+        return dict(totals)

@@ -1,0 +1,34 @@
+"""Large allocations, which cost nothing until they are touched."""
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.errors import SetupError
+
+Memory = NDArray[np.uint8]
+
+_HUGE_PAGE_BYTES = 2 << 20
+# Python names the flag only from 3.13 on.
+_MAP_NORESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def reserve(size_bytes: int, purpose: str) -> Memory:
+    """Zeroed memory that starts on a huge page. It is unmapped when the last view of it goes."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    try:
+        mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=flags)
+    except (OSError, OverflowError) as error:
+        raise SetupError(
+            f"Cannot reserve {size_bytes / 2**30:.1f} GiB for {purpose}. "
+            "Use a smaller model or --max-total-tokens, or raise the memory limit."
+        ) from error
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without huge pages is slower, no more
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE_BYTES
+    return memory[start : start + size_bytes]

@@ -1,0 +1,1 @@
+"""The reference backend: each op in plain float32 PyTorch."""

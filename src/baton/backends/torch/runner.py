@@ -1,0 +1,96 @@
+"""Runs the model's Python for each step, on a thread of its own."""
+
+import os
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from baton.backends.memory import reserve
+from baton.backends.ops import Model, Weight
+from baton.backends.runner import RunnerOptions
+from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.sampler import sample
+from baton.core.step import Segment, StepPlan, StepResult
+from baton.models.tensors import WeightReader
+
+
+class TorchRunner:
+    def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
+        self._model = model
+        self._reader = reader
+        self._layout = layout = options.layout
+        self._weights: dict[Weight, torch.Tensor] = {}
+        self._sampled_tokens: list[int] = []
+        pool = reserve(options.page_count * layout.page_stride_bytes, "the KV pool")
+        self._pages = torch.from_numpy(pool).view(options.page_count, -1)
+        self._steps: deque[Future[StepResult]] = deque()
+        self._thread = ThreadPoolExecutor(1, "baton-torch", torch.set_num_threads, (options.threads,))
+
+        # One token through the model reads every weight, and is then wiped from its page.
+        self._thread.submit(self._run, StepPlan((Segment(0, [0], [0]),), ())).result()
+        self._pages[0] = 0
+
+        self._pipe = os.pipe()
+        for end in self._pipe:
+            os.set_blocking(end, False)
+        self._is_open = True
+        self.pool = pool.data
+        self.numerics_id = f"torch/cpu/{torch.__version__}/w32/kv-{layout.dtype}"
+        self.weights_id = reader.digest()
+
+    def submit(self, plan: StepPlan) -> None:
+        # The caller may go on to change the arrays that it passed.
+        segments = tuple(Segment(each.start, list(each.tokens), list(each.pages)) for each in plan.segments)
+        readouts = tuple(replace(readout, history=list(readout.history)) for readout in plan.readouts)
+        step = self._thread.submit(self._run, StepPlan(segments, readouts))
+        self._steps.append(step)
+        step.add_done_callback(self._signal)
+
+    def fileno(self) -> int:
+        return self._pipe[0]
+
+    def collect(self) -> list[StepResult]:
+        with suppress(BlockingIOError):
+            os.read(self._pipe[0], 65536)
+        results = []
+        while self._steps and self._steps[0].done():
+            results.append(self._steps.popleft().result())
+        return results
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._thread.shutdown(cancel_futures=True)
+        for end in self._pipe:
+            os.close(end)
+        self._weights.clear()
+        self._pages = torch.empty(0)
+        self.pool = memoryview(b"")
+
+    def _signal(self, _: Future[StepResult]) -> None:
+        with suppress(BlockingIOError):  # a full pipe is readable already
+            os.write(self._pipe[1], b"\0")
+
+    def _weight(self, weight: Weight) -> torch.Tensor:
+        if weight not in self._weights:
+            self._weights[weight] = torch.from_numpy(self._reader.read(weight).astype(np.float32))
+        return self._weights[weight]
+
+    def _fill_pending(self, tokens: Sequence[int]) -> list[int]:
+        return [token if token >= 0 else self._sampled_tokens[-1 - token] for token in tokens]
+
+    def _run(self, plan: StepPlan) -> StepResult:
+        segments = tuple(replace(each, tokens=self._fill_pending(each.tokens)) for each in plan.segments)
+        readouts = tuple(replace(each, history=self._fill_pending(each.history)) for each in plan.readouts)
+        samples = []
+        if segments:
+            ops = TorchOps(StepPlan(segments, readouts), self._weight, self._pages, self._layout)
+            samples = list(map(sample, self._model.forward(ops), readouts))
+        self._sampled_tokens = [token for token, _ in samples]
+        return StepResult(list(self._sampled_tokens), [logprobs for _, logprobs in samples])

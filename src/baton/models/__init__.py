@@ -1,0 +1,1 @@
+"""Architectures, one file each, and the reading of checkpoints."""

@@ -1,0 +1,82 @@
+"""All that can be known of a model without reading its weights."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton.backends.ops import Model
+from baton.errors import SetupError
+from baton.layout import AttentionState
+from baton.models.config import Config, ConfigValue
+from baton.models.hub import find_folder
+from baton.models.registry import build_model
+from baton.models.tensors import MappedReader, StoredTensor, WeightReader, find_tensors
+
+_LOADED_WEIGHT_BYTES = 2
+_GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "repetition_penalty": float,
+    "max_new_tokens": int,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    architecture: str
+    model_type: str
+    vocab_size: int
+    context_length: int
+    layer_states: tuple[AttentionState, ...] = field(repr=False)
+    weight_bytes: int  # once loaded, at 16 bits
+    shape: dict[str, ConfigValue]  # every config value that affects the arithmetic
+    stop_token_ids: frozenset[int]
+    generation_defaults: dict[str, float | int]
+    model: Model = field(repr=False)
+    tensors: dict[str, StoredTensor] = field(repr=False)
+
+    def reader(self) -> WeightReader:
+        return MappedReader(self.tensors)
+
+
+def open_checkpoint(model_path: str) -> Checkpoint:
+    """Open a folder or a hub name, downloading if need be. Whatever is wrong with it raises `SetupError`."""
+    folder = find_folder(model_path)
+    if not (folder / "config.json").exists():
+        raise SetupError(
+            f"{folder} has no config.json. Give the folder of a model in the transformers format."
+        )
+    config = Config.read(folder / "config.json")
+    architecture, model = build_model(config)
+    tensors = find_tensors(folder, model.weights())
+    generation_path = folder / "generation_config.json"
+    generation = Config.read(generation_path) if generation_path.exists() else Config({}, generation_path)
+    stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
+    return Checkpoint(
+        folder=folder,
+        architecture=architecture,
+        model_type=config.text("model_type", architecture),
+        vocab_size=model.vocab_size,
+        context_length=model.context_length,
+        layer_states=model.layer_states,
+        weight_bytes=_LOADED_WEIGHT_BYTES * sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        shape=model.shape,
+        stop_token_ids=frozenset(token for token in stop_token_ids if 0 <= token < model.vocab_size),
+        generation_defaults=_generation_defaults(generation),
+        model=model,
+        tensors=tensors,
+    )
+
+
+def _generation_defaults(generation: Config) -> dict[str, float | int]:
+    defaults: dict[str, float | int] = {}
+    for name, kind in _GENERATION_DEFAULTS.items():
+        if (value := generation.values.get(name)) is None:
+            continue
+        if type(value) not in (int, kind) or not math.isfinite(value):
+            raise generation.invalid(name, "an integer" if kind is int else "a number")
+        defaults[name] = kind(value)
+    return defaults

@@ -1,0 +1,98 @@
+"""From what the user typed to a folder on this disk."""
+
+import re
+from glob import escape
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.models.config import Config
+from baton.models.registry import build_model
+from baton.models.tensors import INDEX_FILE, no_safetensors, weight_file_names
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SMALL_FILES = [
+    INDEX_FILE,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def find_folder(model_path: str) -> Path:
+    try:
+        path = Path(model_path).expanduser()
+        if model_path and path.is_dir():
+            return path
+        if path.is_file():
+            raise SetupError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    except (OSError, RuntimeError) as error:
+        raise SetupError(
+            f"Cannot open {model_path!r} ({error}). Check the path and its permissions."
+        ) from error
+    if not _HUB_NAME.fullmatch(model_path):
+        raise SetupError(
+            f"There is no folder {model_path!r}. Give a model's folder, or a hub name such as owner/model."
+        )
+    return _find_cached(model_path) or _download(model_path)
+
+
+def _find_cached(name: str) -> Path | None:
+    """Look in the hub's cache directly: its client takes longer to import than a small model to load."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+    needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *weight_file_names(folder)]
+    return folder if all((folder / file).exists() for file in needed) else None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        build_model(Config.read(Path(hf_hub_download(name, "config.json"))))  # refuse before the long wait
+        # Weights come last, so that a cached copy which has them has the optional files too.
+        folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        files = weight_file_names(folder)
+        snapshot_download(name, revision=folder.name, allow_patterns=[escape(file) for file in files])
+    except SetupError:
+        raise
+    except Exception as error:  # the client lets those of its HTTP library through, and has changed libraries
+        raise _explain(name, error) from error
+    if not any((folder / file).exists() for file in files):
+        raise no_safetensors(name)
+    return folder
+
+
+def _explain(name: str, error: Exception) -> SetupError:
+    from huggingface_hub import errors
+
+    # A refusal may come wrapped in "not in the cache either".
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    status = getattr(response, "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return SetupError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN."
+        )
+    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        return SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return SetupError(
+            f"{name} is neither a folder nor a model that the hub will give out. "
+            "Check the spelling, and set HF_TOKEN if it is private."
+        )
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return SetupError(
+            f"{name} is not in the cache, and the hub cannot be reached. "
+            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+        )
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return SetupError(
+        f"The download of {name} failed ({cause}). Check the network and the disk, and try again."
+    )
