@@ -96,11 +96,13 @@ def find_tensors(folder: Path, weights: Iterable[Weight]) -> dict[str, StoredTen
     for name, shape in weights:
         if (tensor := stored.get(name)) is None:
             raise SetupError(
-                f"The weights in {folder} lack the tensor {name}. Check that config.json belongs to them, or download the model again."
+                f"The weights in {folder} lack the tensor {name}. "
+                "Check that config.json belongs to them, or download the model again."
             )
         if tensor.dtype not in _DTYPES:
             raise SetupError(
-                f"In {tensor.path}, {name} has the dtype {tensor.dtype}. Use the model's bfloat16, float16 or float32 checkpoint."
+                f"In {tensor.path}, {name} has the dtype {tensor.dtype}. "
+                "Use the model's bfloat16, float16 or float32 checkpoint."
             )
         if tensor.shape != shape:
             raise SetupError(

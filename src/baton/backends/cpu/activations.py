@@ -20,8 +20,8 @@ class Buffer:
 
     @property
     def stride_floats(self) -> int:
-        """Room for whole panels, in an odd number of cache lines so that rows fall in different cache sets."""
-        return (-(-self.width // _LINE_FLOATS) + 1 | 1) * _LINE_FLOATS
+        """Room for whole panels, in an odd number of cache lines so that rows use different cache sets."""
+        return ((-(-self.width // _LINE_FLOATS) + 1) | 1) * _LINE_FLOATS
 
 
 @dataclass(frozen=True)

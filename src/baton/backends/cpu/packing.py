@@ -55,7 +55,7 @@ class Bias:
 
 
 class Arena:
-    """All matrices in one piece of memory. A tied embedding and head are equal matrices, and are kept once."""
+    """All matrices in one piece of memory. A tied embedding and head are equal, and so are kept once."""
 
     def __init__(
         self, matrices: Iterable[Matrix], reader: WeightReader, instruction_set: str, threads: int

@@ -15,9 +15,9 @@ def view_pages(pool: Tensor, layout: PageLayout, layer: int) -> tuple[Tensor, Te
     """One layer's keys and values in `pool`, [page][byte], each seen as [page][slot][head][dim]."""
     state = layout.layers[layer]
     start, end = layout.layer_offsets_bytes[layer : layer + 2]
-    heads = pool[:, start:end].view(getattr(torch, layout.dtype)).unflatten(1, (state.kv_heads, 2, -1))
-    keys = heads[:, :, 0].unflatten(2, (state.head_dim, layout.page_size))
-    values = heads[:, :, 1].unflatten(2, (layout.page_size, state.head_dim))
+    heads = pool[:, start:end].view(getattr(torch, layout.dtype)).view(len(pool), state.kv_heads, 2, -1)
+    keys = heads[:, :, 0].view(len(pool), -1, state.head_dim, layout.page_size)
+    values = heads[:, :, 1].view(len(pool), -1, layout.page_size, state.head_dim)
     return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
 
 

@@ -1,0 +1,76 @@
+"""Drives runners directly, without the engine."""
+
+import select
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends import Runner, RunnerOptions, load_runner
+from baton.backends.ops import Ops, Weight
+from baton.core.step import LogprobOptions, Readout, Sampling, StepPlan, StepResult
+from baton.layout import AttentionState, PageLayout
+from baton.models.checkpoint import Checkpoint
+
+GREEDY = Sampling(temperature=0)
+
+
+@dataclass
+class Sketch:
+    """A model made of one function, and the reader of its weights."""
+
+    forward: Callable[[Ops[Any]], Any]
+    vocab_size: int
+    tensors: Mapping[str, NDArray[Any]]
+    layer_states: tuple[AttentionState, ...] = (AttentionState(1, 2),)
+
+    def read(self, weight: Weight) -> NDArray[Any]:
+        return self.tensors[weight.name]
+
+    def digest(self) -> str:
+        return "sketch"
+
+
+def options_for(
+    layers: tuple[AttentionState, ...],
+    *,
+    page_size: int = 16,
+    kv_dtype: Any = "float16",
+    pool_tokens: int = 2048,
+    max_rows: int = 512,
+    threads: int = 2,
+) -> RunnerOptions:
+    return RunnerOptions(PageLayout(layers, page_size, kv_dtype), pool_tokens // page_size, max_rows, threads)
+
+
+@contextmanager
+def open_runner(backend: Any, checkpoint: Checkpoint, **options: Any) -> Iterator[Runner]:
+    with closing(load_runner(backend, checkpoint, options_for(checkpoint.layer_states, **options))) as runner:
+        yield runner
+
+
+def fill_with_nan(runner: Runner) -> None:
+    np.frombuffer(runner.pool, np.uint8).fill(0xFF)
+
+
+def run(runner: Runner, *plans: StepPlan) -> list[StepResult]:
+    """Queue all the steps at once, then wait for them."""
+    for plan in plans:
+        runner.submit(plan)
+    results: list[StepResult] = []
+    while len(results) < len(plans):
+        assert select.select([runner], [], [], 120)[0], "a step did not finish"
+        results += runner.collect()
+    return results
+
+
+def read_logprobs(rows: Sequence[int], token_ids: Sequence[int]) -> tuple[Readout, ...]:
+    options = LogprobOptions(token_ids=tuple(token_ids))
+    return tuple(Readout(row, GREEDY, logprobs=options) for row in rows)
+
+
+def requested_logprobs(results: Sequence[StepResult]) -> NDArray[np.float64]:
+    return np.array([found.requested for result in results for found in result.logprobs if found])
