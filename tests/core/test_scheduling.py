@@ -49,9 +49,7 @@ def test_requests_behind_one_cold_prefix_compute_it_once(cluster, split):
 def test_a_long_prompt_is_chunked_and_shares_its_steps_with_decoding(cluster):
     worker = cluster.add_worker(100, PAGE, LIMITS)
     serve(cluster, worker, request("stream", [1], 20), request("long", [2] * 32, 1))
-    mixed = [
-        [len(segment.tokens) for segment in plan.segments] for plan in worker.plans if len(plan.segments) > 1
-    ]
+    mixed = [[len(segment.tokens) for segment in plan.segments] for plan in worker.plans if len(plan.segments) > 1]
     assert mixed == [[1, 8]] * 4
 
 
@@ -70,9 +68,7 @@ def test_decode_is_sent_only_what_it_lacks_and_computes_no_prompt_token(cluster,
     serve(cluster, decode, request("first", [5] * 8, 1), prefill=prefill)
     [report] = serve(cluster, decode, request("second", [5] * length, 4), prefill=prefill)
     assert report.transferred_tokens == transferred
-    assert [segment.start for plan in decode.plans for segment in plan.segments] == [
-        length + n for n in range(3)
-    ]
+    assert [segment.start for plan in decode.plans for segment in plan.segments] == [length + n for n in range(3)]
 
 
 def test_pages_leave_chunk_by_chunk(cluster):
@@ -86,9 +82,7 @@ def test_pages_leave_chunk_by_chunk(cluster):
 def test_a_side_that_is_never_joined_times_out(cluster):
     prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
     prefill.timed(prefill.core.submit_prefill, request("lone prefill", [1]), Room(1))
-    decode.timed(
-        decode.core.submit_decode, request("lone decode", [1]), cluster.link(decode, prefill).name, Room(2)
-    )
+    decode.timed(decode.core.submit_decode, request("lone decode", [1]), cluster.link(decode, prefill).name, Room(2))
     cluster.clock.run()
     assert decode.core.stats().used_pages == prefill.core.stats().used_pages == 0
     cluster.expire(MEETING_TIMEOUT_S)
@@ -127,9 +121,7 @@ def test_prefill_fails_a_reservation_beyond_the_prompt(cluster):
     prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
     cluster.submit_split(request("r", [1, 2]), prefill, decode)
     send = decode._send
-    decode._send = lambda link, message: send(
-        link, Reserve(0, 9) if isinstance(message, Reserve) else message
-    )
+    decode._send = lambda link, message: send(link, Reserve(0, 9) if isinstance(message, Reserve) else message)
     cluster.clock.run()
     assert all("broke the handoff protocol" in worker.ends["r"][0].message for worker in (prefill, decode))
 

@@ -48,9 +48,7 @@ class FakeRunner:
         return token if token >= 0 else self.last_tokens[-1 - token]
 
     def _slots(self, segment, positions):
-        return [
-            (segment.pages[position // self.page_size], position % self.page_size) for position in positions
-        ]
+        return [(segment.pages[position // self.page_size], position % self.page_size) for position in positions]
 
 
 def reference_answer(request):

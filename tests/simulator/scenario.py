@@ -83,9 +83,7 @@ def run_scenario(seed):
             clock.at(start + 10 * cluster.delay(), abort)
         may_fail = aborted or refuser is not None or (links_break and len(workers) == 2)
         expectations += [
-            (request, worker, may_fail, worker is not workers[-1])
-            for worker in workers
-            if worker is not refuser
+            (request, worker, may_fail, worker is not workers[-1]) for worker in workers if worker is not refuser
         ]
 
     def break_a_link():

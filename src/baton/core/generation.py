@@ -21,9 +21,7 @@ def draw(seed: int, choice: int, position: int) -> float:
 
 
 class Generation:
-    def __init__(
-        self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False
-    ) -> None:
+    def __init__(self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False) -> None:
         self.request = request
         self.tokens = array("i", request.prompt)
         new_tokens = min(request.max_new_tokens, 1) if first_token_only else request.max_new_tokens

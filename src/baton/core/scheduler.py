@@ -53,9 +53,7 @@ class Scheduler:
         self.waiting.append(generation)
 
     def find(self, request_id: str) -> Generation | None:
-        return next(
-            (found for found in chain(self.running, self.waiting) if found.request.id == request_id), None
-        )
+        return next((found for found in chain(self.running, self.waiting) if found.request.id == request_id), None)
 
     def remove(self, generation: Generation) -> None:
         """Forget a generation, wherever it is. Steps in flight keep its pages until they end."""
@@ -147,9 +145,7 @@ class Scheduler:
         self.retractions += 1
         return True
 
-    def finish_step(
-        self, result: StepResult, on_progress: Callable[[Generation, Output | None], None]
-    ) -> None:
+    def finish_step(self, result: StepResult, on_progress: Callable[[Generation, Output | None], None]) -> None:
         """Apply the oldest step's result. `on_progress` sees each generation while it still has its pages."""
         step = self._steps.popleft()
         for generation, lease, end, scores in step.parts:

@@ -128,9 +128,7 @@ class Core:
     @property
     def is_idle(self) -> bool:
         scheduler = self._scheduler
-        return not (
-            scheduler.running or scheduler.waiting or self.steps_in_flight or self._sender or self._receiver
-        )
+        return not (scheduler.running or scheduler.waiting or self.steps_in_flight or self._sender or self._receiver)
 
     def stats(self) -> CoreStats:
         scheduler, pool = self._scheduler, self._pool

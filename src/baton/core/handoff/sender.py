@@ -123,9 +123,7 @@ class Sender:
     def on_progress(self, generation: Generation, output: Output | None) -> None:
         """Send the pages that have become final: the full ones, and at the end the last."""
         handoff = self._by_request[generation.request.id]
-        assert (
-            generation.lease is not None and handoff.transfer is not None and handoff.first_page is not None
-        )
+        assert generation.lease is not None and handoff.transfer is not None and handoff.first_page is not None
         handoff.output = output
         computed = generation.computed
         end_page = computed // self._pool.page_size if output is None else self._pool.pages_for(computed)
@@ -133,9 +131,7 @@ class Sender:
             ticket = next(self._tickets)
             self._sends[ticket] = (handoff, generation.lease.hold())
             pages = generation.lease.pages[handoff.next_page : end_page]
-            self._effects.append(
-                SendPages(handoff.transfer, handoff.next_page - handoff.first_page, pages, ticket)
-            )
+            self._effects.append(SendPages(handoff.transfer, handoff.next_page - handoff.first_page, pages, ticket))
             handoff.next_page = end_page
             handoff.sends_in_flight += 1
         self._commit_if_complete(handoff)
@@ -169,9 +165,7 @@ class Sender:
         if handoff.generation is None or handoff.transfer is None:
             return
         if handoff.digest and handoff.digest != prompt_digest(handoff.generation):
-            self._cancel(
-                handoff, "the prefill and decode workers have different prompts for one room", 400, now
-            )
+            self._cancel(handoff, "the prefill and decode workers have different prompts for one room", 400, now)
             return
         handoff.deadline = now + QUEUE_TIMEOUT_S
         self._effects.append(Send(handoff.transfer.peer, Ready(handoff.transfer.number)))
@@ -182,17 +176,13 @@ class Sender:
             return
         assert handoff.transfer is not None
         peer, number = handoff.transfer
-        commit = Commit(
-            number, output.token, output.logprobs, output.prompt.cached_tokens, output.prompt.logprobs
-        )
+        commit = Commit(number, output.token, output.logprobs, output.prompt.cached_tokens, output.prompt.logprobs)
         self._effects += [Send(peer, commit), output]
         self._forget(handoff)
 
     def _cancel(self, handoff: _Handoff, message: str, status: int, now: float) -> None:
         if handoff.transfer is not None:
-            self._effects.append(
-                Send(handoff.transfer.peer, Cancel(handoff.transfer.number, message, status))
-            )
+            self._effects.append(Send(handoff.transfer.peer, Cancel(handoff.transfer.number, message, status)))
         self._fail(handoff, message, status, now)
 
     def _fail(self, handoff: _Handoff, message: str, status: int, now: float) -> None:

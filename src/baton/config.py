@@ -1,0 +1,107 @@
+"""Every launch option, declared once: the command line's flags and their help are made from these."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.errors import SetupError
+from baton.layout import KVDtype
+
+Positive = Annotated[int, Meta(ge=1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(gt=0)]
+Policy = Literal["random", "round_robin"]
+Role = Literal["unified", "prefill", "decode"]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The model and how it is run. None means: worked out from the model and the machine."""
+
+    model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder")]
+    served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)")] = None
+    backend: Annotated[Literal["cpu", "torch"], _help("native kernels, or the plain PyTorch reference")] = "cpu"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, _help("compute threads (default: the usable cores)")
+    ] = None
+    context_length: Annotated[
+        Positive | None, _help("most tokens in a prompt and its answer (default: the model's)")
+    ] = None
+    page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a KV page")] = 16
+    kv_cache_dtype: Annotated[KVDtype, _help("precision of the KV cache")] = "float16"
+    max_total_tokens: Annotated[Positive | None, _help("tokens in the KV pool (default: from free memory)")] = None
+    max_running_requests: Annotated[
+        Annotated[int, Meta(ge=1, le=65536)] | None,
+        _help("most requests in a batch (default: from the pool)"),
+    ] = None
+    chunked_prefill_size: Annotated[
+        Annotated[int, Meta(ge=-1)] | None,
+        _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads)"),
+    ] = None
+    disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
+    disable_overlap_schedule: Annotated[bool, _help("plan a step only when the one before has ended")] = False
+    watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step ends the worker")] = 300.0
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+
+class ServerConfig(Struct, frozen=True, kw_only=True):
+    """What workers and routers have in common as servers."""
+
+    host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
+    port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("least level to log")] = "info"
+
+
+class RoleConfig(Struct, frozen=True, kw_only=True):
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"], _help("the phase to serve; null serves both")
+    ] = "null"
+    disaggregation_bootstrap_port: Annotated[
+        Port, _help("where a prefill worker is found, and where a decode worker looks by default")
+    ] = 8998
+
+    @property
+    def role(self) -> Role:
+        return "unified" if self.disaggregation_mode == "null" else self.disaggregation_mode
+
+
+class RouterConfig(Struct, frozen=True, kw_only=True):
+    policy: Annotated[Policy, _help("how to pick a worker")] = "round_robin"
+    handoff: Annotated[
+        Literal["auto", "always"], _help("always: split every request, and never use a unified worker")
+    ] = "auto"
+    request_timeout_secs: Annotated[Seconds, _help("longest that a worker may take to send anything")] = 1800.0
+
+    def check_roles(self, roles: Collection[Role], unified_flag: str) -> None:
+        if ("prefill" in roles) != ("decode" in roles):
+            raise SetupError("one role cannot serve without the other; give both --prefill and --decode workers")
+        if self.handoff == "always" and "decode" not in roles:
+            raise SetupError("--handoff always has no workers to split between; give --prefill and --decode workers")
+        if not roles:
+            raise SetupError(f"there are no workers; give --prefill and --decode, or {unified_flag}")
+
+
+Config = TypeVar("Config", bound=Struct)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def make_config(kind: type[Config], values: dict[str, Any]) -> Config:
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        if located := re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error)):
+            problem, field = located.groups()
+            raise SetupError(f"{flag_name(field)} is not valid: {problem}; give a value that fits") from None
+        raise SetupError(f"{error}; see `baton serve --help` for the options") from None

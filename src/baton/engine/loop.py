@@ -1,0 +1,98 @@
+"""The one loop. It runs on the event loop's thread, between HTTP handlers, while steps run on the backend's."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from baton.backends.runner import Runner
+from baton.core.request import Failure, Output
+from baton.core.worker import Core
+from baton.engine.link import Hello
+from baton.engine.peers import Peers
+from baton.errors import RequestError
+from baton.layout import PageLayout
+
+logger = logging.getLogger(__name__)
+
+Listener = Callable[[Output | Failure], None]
+
+_TICK_S = 0.5
+
+
+class EngineLoop:
+    def __init__(self, core: Core, runner: Runner, layout: PageLayout, hello: Hello, watchdog_s: float) -> None:
+        self.core = core
+        self.peers = Peers(core, runner.pool, layout, hello, self.advance_soon)
+        self._runner = runner
+        self._watchdog_s = watchdog_s
+        self._listeners: dict[str, Listener] = {}
+        self._loop = asyncio.get_running_loop()
+        self._advance_is_due = False
+        self._ticks_in_step = 0
+        self.stopped: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
+        self._loop.add_reader(runner.fileno(), self._advance)
+        self._next_tick = self._loop.call_later(_TICK_S, self._tick)
+
+    def listen(self, request_id: str, listener: Listener) -> None:
+        """Have `listener` hear the outputs of a request that the caller submits to the core next."""
+        if self.stopped.done():
+            raise RequestError(self.stopped.result(), status=503)
+        self._listeners[request_id] = listener
+        self.advance_soon()
+
+    def abort(self, request_id: str, message: str, status: int) -> None:
+        if request_id in self._listeners:
+            self.core.abort(request_id, message, status, time.monotonic())
+            self.advance_soon()
+
+    def advance_soon(self) -> None:
+        """Called after each event. Events that come together are answered by one plan."""
+        if not self._advance_is_due:
+            self._advance_is_due = True
+            self._loop.call_soon(self._advance)
+
+    def stop(self, reason: str) -> None:
+        """Fail every request and take no more."""
+        if not self.stopped.done():
+            self.stopped.set_result(reason)
+            self._loop.remove_reader(self._runner.fileno())
+            self._next_tick.cancel()
+            while self._listeners:
+                request_id, listener = self._listeners.popitem()
+                listener(Failure(request_id, reason, 503))
+
+    def _advance(self) -> None:
+        self._advance_is_due = False
+        if self.stopped.done():
+            return
+        try:
+            self._run_core()
+        except Exception as error:  # the books can no longer be trusted, and a wrong answer is worse than none
+            logger.exception("the engine failed")
+            self.stop(f"the engine failed: {error}")
+
+    def _run_core(self) -> None:
+        core = self.core
+        for result in self._runner.collect():
+            core.finish_step(result)
+            self._ticks_in_step = 0
+        while plan := core.plan_step():
+            self._runner.submit(plan)
+        for effect in core.take_effects():
+            if isinstance(effect, Output) and not effect.finish:
+                self._listeners[effect.request_id](effect)
+            elif isinstance(effect, Output | Failure):
+                self._listeners.pop(effect.request_id)(effect)
+            else:
+                self.peers.carry_out(effect)
+        core.check_leaks()
+
+    def _tick(self) -> None:
+        self._next_tick = self._loop.call_later(_TICK_S, self._tick)
+        self.core.expire(time.monotonic())
+        # Ticks, not seconds: a process that was suspended has not been stuck.
+        self._ticks_in_step += self.core.steps_in_flight > 0
+        self._advance()
+        if (self._ticks_in_step - 1) * _TICK_S >= self._watchdog_s:
+            self.stop(f"a step has run for over {self._watchdog_s:g} s; if that is expected, raise --watchdog-timeout")

@@ -1,0 +1,53 @@
+"""Everything that a worker loads before it can serve."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from baton.backends import load_runner
+from baton.backends.runner import Runner, RunnerOptions
+from baton.config import EngineConfig
+from baton.engine.sizing import Sizes, work_out_sizes
+from baton.fingerprint import Fingerprint
+from baton.models.checkpoint import Checkpoint, open_checkpoint
+from baton.text.template import ChatTemplate
+from baton.text.tokenizer import Tokenizer
+
+_HANDOFF_PROTOCOL = 1
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    config: EngineConfig
+    checkpoint: Checkpoint
+    sizes: Sizes
+    runner: Runner
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        return self.checkpoint.stop_token_ids | self.tokenizer.eos_token_ids
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Coarsest first, so that the first difference is the one worth naming."""
+        return {
+            "handoff protocol": _HANDOFF_PROTOCOL,
+            "model architecture": self.checkpoint.architecture,
+            **{f"model {name}": value for name, value in self.checkpoint.shape.items()},
+            "weights": self.runner.weights_id,
+            "kv_cache_dtype": self.sizes.layout.dtype,
+            "page_size": self.sizes.layout.page_size,
+        }
+
+
+def load_model(config: EngineConfig) -> LoadedModel:
+    checkpoint = open_checkpoint(config.model_path)
+    sizes = work_out_sizes(config, checkpoint)
+    max_rows = sizes.chunk_tokens + sizes.max_running_requests
+    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads)
+    with ThreadPoolExecutor(1) as beside:
+        runner = beside.submit(load_runner, config.backend, checkpoint, options)
+        tokenizer = Tokenizer(checkpoint.folder)
+        template = ChatTemplate(checkpoint.folder, tokenizer)
+    return LoadedModel(config, checkpoint, sizes, runner.result(), tokenizer, template)

@@ -1,0 +1,114 @@
+"""A worker as its front ends see it: give it choices to make, and read them as they grow."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from baton import net, web
+from baton.config import RoleConfig
+from baton.core.pages import PagePool
+from baton.core.request import Failure, Output
+from baton.core.scheduler import Limits
+from baton.core.worker import Core
+from baton.engine.bootstrap import BootstrapService, Registration
+from baton.engine.choice import Choice, Meeting
+from baton.engine.link import Hello, Link
+from baton.engine.loop import EngineLoop, Listener
+from baton.engine.model import LoadedModel
+from baton.errors import RequestError
+from baton.fingerprint import describe_mismatch
+
+
+class Worker:
+    def __init__(self, model: LoadedModel, role: RoleConfig) -> None:
+        self.model = model
+        self.role = role.role
+        self.bootstrap_port = role.disaggregation_bootstrap_port
+        config, sizes = model.config, model.sizes
+        pool = PagePool(sizes.page_count, sizes.layout.page_size, caching=not config.disable_radix_cache)
+        limits = Limits(sizes.max_running_requests, sizes.chunk_tokens, 1 if config.disable_overlap_schedule else 2)
+        self.core = Core(pool, limits, model.checkpoint.vocab_size)
+        self._hello = Hello(model.fingerprint, model.runner.numerics_id)
+        self.loop = EngineLoop(self.core, model.runner, sizes.layout, self._hello, config.watchdog_timeout)
+
+    @asynccontextmanager
+    async def running(self, host: str) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.loop.peers.close)
+            stack.callback(self.loop.stop, "the worker is shutting down")
+            if self.role == "prefill":
+                service_socket = net.bind(host, self.bootstrap_port, "--disaggregation-bootstrap-port")
+                self.bootstrap_port = service_socket.getsockname()[1]
+                rank_socket = net.bind(host, 0)
+                self.loop.peers.accept_on(rank_socket)
+                rank_ip, rank_port = rank_socket.getsockname()[:2]
+                service = BootstrapService(Registration(rank_ip, rank_port, page_size=self.model.config.page_size))
+                await stack.enter_async_context(web.serving(service.app(), service_socket))
+            yield
+
+    async def generate(
+        self, choices: Sequence[Choice], meetings: Sequence[Meeting] = ()
+    ) -> AsyncGenerator[tuple[Choice, str], None]:
+        """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
+        outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
+        unfinished: dict[str, Choice] = {}
+        ending = RequestError("the client has gone", status=499)
+        try:
+            for choice in choices:
+                await self._submit(choice, meetings[choice.index] if meetings else None, outputs.put_nowait)
+                unfinished[choice.request.id] = choice
+            while unfinished:
+                output = await outputs.get()
+                if output.request_id not in unfinished:  # it ran on a little past its stop string
+                    continue
+                if isinstance(output, Failure):
+                    raise RequestError(output.message, status=output.status)
+                choice = unfinished[output.request_id]
+                text = choice.push(output)
+                if choice.finish:
+                    del unfinished[output.request_id]
+                    self.loop.abort(output.request_id, "a stop string has ended the answer", 200)
+                yield choice, text
+        except RequestError as error:
+            ending = error
+            raise
+        finally:
+            for request_id in unfinished:
+                self.loop.abort(request_id, ending.message, ending.status)
+
+    def refuse(self, meeting: Meeting, error: RequestError) -> None:
+        """Tell the other worker of a split request why this one will not serve it, or it would wait."""
+        if self.role == "prefill":
+            self.core.refuse_prefill(meeting.room, error.message, error.status, time.monotonic())
+            self.loop.advance_soon()
+        else:
+            self.loop.peers.spawn(self._refuse_remotely(meeting, error))
+
+    async def _submit(self, choice: Choice, meeting: Meeting | None, listener: Listener) -> None:
+        request = choice.request
+        link = await self._paired_link(meeting) if meeting and self.role == "decode" else None
+        self.loop.listen(request.id, listener)
+        if meeting is None:
+            self.core.submit(request)
+        elif link is None:
+            self.core.submit_prefill(request, meeting.room, time.monotonic())
+        else:
+            self.core.submit_decode(request, link.name, meeting.room, time.monotonic())
+
+    async def _link(self, meeting: Meeting) -> Link:
+        return await self.loop.peers.link_to(meeting.host, meeting.port or self.bootstrap_port)
+
+    async def _paired_link(self, meeting: Meeting) -> Link:
+        link = await self._link(meeting)
+        if mismatch := describe_mismatch(link.peer_hello.fingerprint, self._hello.fingerprint):
+            error = RequestError(mismatch, status=502)
+            self.refuse(meeting, error)
+            raise error
+        return link
+
+    async def _refuse_remotely(self, meeting: Meeting, error: RequestError) -> None:
+        with suppress(RequestError):  # a prefill worker that cannot be reached is not waiting
+            link = await self._link(meeting)
+            self.core.refuse_decode(link.name, meeting.room, error.message, error.status)
+            self.loop.advance_soon()

@@ -1,0 +1,84 @@
+"""Addresses and listening sockets."""
+
+import asyncio
+import errno
+import os
+import socket
+from urllib.parse import urlsplit
+
+from baton.errors import SetupError
+
+_BACKLOG = 2048
+
+
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """Claim an address before the slow part of starting, so that a busy one is reported at once."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise SetupError(f"{host!r} is not an address; pass one of this machine's as --host") from None
+    sock = socket.socket(family, socket.SOCK_STREAM)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        sock.bind(address)
+    except OSError as error:
+        sock.close()
+        raise _cannot_listen(host, port, flag, error) from None
+    return sock
+
+
+def listen(sock: socket.socket) -> None:
+    try:
+        sock.listen(_BACKLOG)
+    except OSError as error:  # two processes may bind one port, and the second learns of it only here
+        host, port = sock.getsockname()[:2]
+        raise _cannot_listen(host, port, "port", error) from None
+    sock.setblocking(False)
+
+
+async def connect(host: str, port: int) -> socket.socket:
+    loop = asyncio.get_running_loop()
+    family, _, _, _, address = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+    sock = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        await loop.sock_connect(sock, address)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts.hostname
+    except ValueError:
+        pass
+    raise SetupError(f"{url!r} is not a server's URL; write it like http://127.0.0.1:30000")
+
+
+def local_url(sock: socket.socket) -> str:
+    """The URL at which this machine reaches a listener."""
+    host, port = sock.getsockname()[:2]
+    return http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def describe(error: BaseException) -> str:
+    """A short reason for a failed connection."""
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return str(error) or type(error).__name__
+
+
+def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> SetupError:
+    if error.errno == errno.EADDRINUSE:
+        return SetupError(f"port {port} on {host} is already in use; stop what uses it, or pass another {flag}")
+    return SetupError(f"cannot listen on {host} port {port}: {describe(error)}; pass another --host or {flag}")

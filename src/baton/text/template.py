@@ -1,0 +1,68 @@
+"""A model's own chat template, run in a sandbox with the helpers that transformers gives it."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.errors import RequestError, SetupError
+from baton.text.tokenizer import Tokenizer, read_settings
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self._special_tokens = tokenizer.special_tokens
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+        }
+        try:
+            source = _find_source(folder, tokenizer)
+            self._template = None if source is None else environment.from_string(source)
+        except (jinja2.TemplateError, OSError, ValueError, TypeError, KeyError) as error:
+            raise SetupError(f"the chat template in {folder} is damaged: {error}; download it again") from None
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        if self._template is None:
+            raise RequestError("this model has no chat template for messages; use /v1/completions", field="messages")
+        try:
+            return self._template.render(self._special_tokens, messages=messages, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may fail in any way on input it dislikes
+            raise RequestError(f"the model's chat template refused the messages: {error}", field="messages") from None
+
+
+def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text("utf-8-sig")
+    source = (tokenizer.settings | read_settings(folder / "chat_template.json")).get("chat_template")
+    if isinstance(source, list):
+        source = {named["name"]: named["template"] for named in source}.get("default")
+    return source if isinstance(source, str) else None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which would change the prompt."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for trainers. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

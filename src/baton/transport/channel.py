@@ -1,0 +1,115 @@
+"""One ordered connection that carries typed messages, each of which may be followed by raw bytes."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from baton.net import describe
+
+_LENGTH_BYTES = 4
+_MAX_MESSAGE_BYTES = 64 * 2**20
+_MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
+
+
+class ChannelError(Exception):
+    """The connection is lost, or the peer does not speak the protocol."""
+
+
+class Channel:
+    """Raw bytes go from the sender's memory to the receiver's with no copy in Python."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[memoryview] = deque()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+        self._readable = asyncio.Event()
+        self._loop.add_reader(sock.fileno(), self._readable.set)
+        self._failure: str | None = None
+        self.received_bytes = 0
+
+    def send(self, message: msgspec.Struct, payload: Sequence[memoryview] = ()) -> None:
+        """Never waits and never raises: a failure shows in `receive` and `flush`."""
+        if self._failure is None:
+            encoded = msgspec.msgpack.encode(message)
+            self._unsent += [memoryview(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded), *payload]
+            if self._flushed.is_set():
+                self._write()
+
+    async def flush(self) -> None:
+        """Wait until the payloads given so far are no longer read."""
+        await self._flushed.wait()
+        self._raise_if_failed()
+
+    async def receive(self, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
+        size_bytes = int.from_bytes(await self._receive_bytes(_LENGTH_BYTES), "little")
+        if size_bytes > _MAX_MESSAGE_BYTES:
+            raise ChannelError("the peer sent a message that is too large")
+        try:
+            return decoder.decode(await self._receive_bytes(size_bytes))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ChannelError(f"the peer sent a malformed message: {error}") from None
+
+    async def receive_into(self, target: memoryview, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Fill `target` with the next raw bytes. From the moment they are not wanted, drop them instead."""
+        while target:
+            self._raise_if_failed()
+            try:
+                count = self._socket.recv_into(target if is_wanted() else bytearray(len(target)))
+            except BlockingIOError:
+                self._readable.clear()
+                await self._readable.wait()
+                continue
+            except OSError as error:
+                raise ChannelError(describe(error)) from None
+            if count == 0:
+                raise ChannelError("the connection was closed")
+            self.received_bytes += count
+            target = target[count:]
+
+    def close(self, reason: str) -> None:
+        if self._failure is None:
+            self._failure = reason
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._unsent.clear()
+            self._flushed.set()
+            self._readable.set()
+
+    async def _receive_bytes(self, count: int) -> bytearray:
+        data = bytearray(count)
+        await self.receive_into(memoryview(data))
+        return data
+
+    def _write(self) -> None:
+        while self._unsent:
+            try:
+                count = self._socket.sendmsg(islice(self._unsent, _MAX_BUFFERS_PER_SEND))
+            except BlockingIOError:
+                if self._flushed.is_set():
+                    self._flushed.clear()
+                    self._loop.add_writer(self._socket.fileno(), self._write)
+                return
+            except OSError as error:
+                self.close(describe(error))
+                return
+            while self._unsent and count >= len(self._unsent[0]):
+                count -= len(self._unsent.popleft())
+            if count:
+                self._unsent[0] = self._unsent[0][count:]
+        if not self._flushed.is_set():
+            self._loop.remove_writer(self._socket.fileno())
+            self._flushed.set()
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise ChannelError(self._failure)

@@ -1,0 +1,75 @@
+import asyncio
+import random
+import socket
+from contextlib import asynccontextmanager
+
+import msgspec
+import pytest
+
+from baton.transport.channel import Channel, ChannelError
+from baton.transport.tcp import TcpTransport, Write
+from baton.transport.windows import Piece, Place, Region
+
+MB = 2**20
+WRITES = msgspec.msgpack.Decoder(Write)
+
+
+@asynccontextmanager
+async def channels():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = Channel(socket.create_connection(listener.getsockname())), Channel(listener.accept()[0])
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            end.close("done")
+
+
+def test_pieces_land_in_their_regions_and_nowhere_else():
+    source, target = random.Random(0).randbytes(8 * MB), bytearray(9 * MB)
+
+    async def run():
+        async with channels() as (near, far):
+            receiver = TcpTransport(far, memoryview(target))
+            receiver.open_window(1, [Region(MB, 8 * MB), Region(10, 20)])
+            pieces = [Piece(3, Place(1, 5, 10)), Piece(0, Place(0, 0, 8 * MB))]
+            writing = asyncio.create_task(TcpTransport(near, memoryview(source)).write(1, pieces))
+            await receiver.on_message(await far.receive(WRITES))
+            await writing
+
+    asyncio.run(run())
+    assert target == bytes(15) + source[3:13] + bytes(MB - 25) + source
+
+
+def test_nothing_lands_after_a_window_is_closed_in_the_middle_of_a_piece():
+    target = bytearray(64 * MB)
+
+    async def run():
+        async with channels() as (near, far):
+            receiver = TcpTransport(far, memoryview(target))
+            receiver.open_window(1, [Region(0, len(target))])
+            near.send(Write(1, [Place(0, 0, len(target))]), [memoryview(b"x" * len(target))])
+            near.send(Write(2, []))
+            receiving = asyncio.create_task(receiver.on_message(await far.receive(WRITES)))
+            while not target[0]:
+                await asyncio.sleep(0)
+            receiver.close_window(1)
+            landed = target.count(b"x")
+            await receiving
+            assert target.count(b"x") == landed < len(target)
+            assert await far.receive(WRITES) == Write(2, [])
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("place", [Place(1, 0, 1), Place(0, 5, 6), Place(0, -1, 1)])
+def test_a_write_outside_the_window_ends_the_link(place):
+    async def run():
+        async with channels() as (near, far):
+            receiver = TcpTransport(far, memoryview(bytearray(100)))
+            receiver.open_window(1, [Region(10, 10)])
+            near.send(Write(1, [place]))
+            await receiver.on_message(await far.receive(WRITES))
+
+    with pytest.raises(ChannelError, match=r"outside its window|malformed"):
+        asyncio.run(run())
