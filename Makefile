@@ -1,0 +1,45 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PORT ?= 8000
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE_SOURCES := $(shell find csrc -type f)
+
+.PHONY: run test test-system lint format constraints
+
+run: .venv/base
+	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
+
+test: .venv/test
+	$(BIN)/pytest -m "not system"
+
+test-system: .venv/test
+	$(BIN)/pytest -m system
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/test
+	$(BIN)/ruff check --fix --quiet . || true
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Pins what is installed now. Upgrade in .venv, pass the tests, then run this.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
+	@echo "Installing Baton and compiling its kernels..."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/test: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
+	$(INSTALL) --editable ".[test]" --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	@touch .venv/base $@

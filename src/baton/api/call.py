@@ -1,0 +1,142 @@
+"""One API call on its way to the engine: prompts and options are checked, and become choices."""
+
+import asyncio
+import secrets
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.api import limits
+from baton.api.params import GenerationParams
+from baton.core.request import Request
+from baton.core.step import LogprobOptions, Sampling
+from baton.engine.choice import Choice, TextOptions
+from baton.engine.model import LoadedModel
+from baton.errors import RequestError
+
+_GREEDY_BELOW = 1e-6
+_INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
+
+
+class TokenLimit(NamedTuple):
+    field: str  # its name in this dialect
+    asked: int | None
+    default: int | None = None  # None is as many as fit
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    field: str  # its name in this dialect
+    params: GenerationParams
+    limit: TokenLimit
+    logprobs: LogprobOptions | None = None
+    score_from: int | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    model: LoadedModel
+    id: str
+    default_seed: int | None = None
+    prompt_only: bool = False  # another worker writes the answer
+
+    async def tokenize(
+        self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        """Prompts that are token ids already pass through."""
+        tokenizer, context_length = self.model.tokenizer, self.model.sizes.context_length
+        if not 1 <= len(prompts) <= limits.MAX_CHOICES:
+            raise RequestError(f"{field} must hold 1 to {limits.MAX_CHOICES} prompts", field=field)
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        longest_chars = max(map(len, texts), default=0)
+        if longest_chars > context_length and longest_chars > context_length * tokenizer.longest_token_chars:
+            message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
+            raise RequestError(message, field=field)
+        if sum(map(len, texts)) <= _INLINE_TOKENIZER_CHARS:
+            encoded = tokenizer.encode(texts, add_special_tokens=add_special_tokens) if texts else []
+        else:
+            encoded = await asyncio.to_thread(tokenizer.encode, texts, add_special_tokens=add_special_tokens)
+        remaining = iter(encoded)
+        return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
+        """Ordered by prompt, and then by sample."""
+        if sum(prompt.params.n or 1 for prompt in prompts) > limits.MAX_CHOICES:
+            raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
+        choices: list[Choice] = []
+        for prompt in prompts:
+            params = prompt.params
+            self._check_tokens(prompt)
+            max_new_tokens, sampling = self._max_new_tokens(prompt), self._sampling(params)
+            seed = next(seed for seed in (params.seed, self.default_seed, secrets.randbits(63)) if seed is not None)
+            stop_token_ids = frozenset(params.stop_token_ids or ())
+            for sample in range(params.n or 1):
+                request = Request(
+                    id=f"{self.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
+                    prompt=prompt.tokens,
+                    max_new_tokens=max_new_tokens,
+                    sampling=sampling,
+                    seed=seed,
+                    choice=sample,
+                    stop_token_ids=stop_token_ids if params.ignore_eos else stop_token_ids | self.model.stop_token_ids,
+                    logprobs=prompt.logprobs,
+                    score_from=prompt.score_from,
+                )
+                choices.append(Choice(len(choices), request, _text_options(params), self.model.tokenizer))
+        return choices
+
+    def check_vocabulary(self, tokens: Iterable[int], field: str) -> None:
+        vocab_size = self.model.checkpoint.vocab_size
+        if (largest := max(tokens, default=0)) >= vocab_size:
+            raise RequestError(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
+
+    def _check_tokens(self, prompt: Prompt) -> None:
+        if not prompt.tokens:
+            raise RequestError(f"{prompt.field} is empty", field=prompt.field)
+        self.check_vocabulary(prompt.tokens, prompt.field)
+        self.check_vocabulary(prompt.params.stop_token_ids or (), "stop_token_ids")
+        self.check_vocabulary(prompt.params.logit_bias or (), "logit_bias")
+        self.check_vocabulary(prompt.logprobs.token_ids if prompt.logprobs else (), "token_ids_logprob")
+
+    def _max_new_tokens(self, prompt: Prompt) -> int:
+        sizes, length, (limit_field, asked, default) = self.model.sizes, len(prompt.tokens), prompt.limit
+        context = f"the context length of {sizes.context_length} tokens"
+        pool = f"the KV pool of {sizes.pool_tokens} tokens (--max-total-tokens)"
+        context_room = sizes.context_length - length
+        pool_room = sizes.pool_tokens - length + 1  # the last token needs no KV
+        if context_room < (0 if asked == 0 else 1) or pool_room < 1:
+            bound = context if context_room < 1 else pool
+            raise RequestError(f"{prompt.field} has {length} tokens, too many for {bound}", field=prompt.field)
+        # An answer that may stop by itself may fit the pool, so it is tried, and cut where the pool ends.
+        must_fit_pool = prompt.params.ignore_eos and not self.prompt_only
+        if asked is not None and (asked > context_room or (asked > pool_room and must_fit_pool)):
+            bound = context if asked > context_room else pool
+            message = f"{limit_field} of {asked} and the prompt's {length} tokens are over {bound}"
+            raise RequestError(message, field=limit_field)
+        return min(
+            limit for limit in (default if asked is None else asked, context_room, pool_room) if limit is not None
+        )
+
+    def _sampling(self, params: GenerationParams) -> Sampling:
+        def chosen(name: str, fallback: float) -> float:
+            value: float | None = getattr(params, name)
+            return self.model.checkpoint.generation_defaults.get(name, fallback) if value is None else value
+
+        temperature = chosen("temperature", 1.0)
+        return Sampling(
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_k=int(chosen("top_k", -1)) or -1,
+            top_p=chosen("top_p", 1.0),
+            min_p=chosen("min_p", 0.0),
+            repetition_penalty=chosen("repetition_penalty", 1.0),
+            frequency_penalty=params.frequency_penalty or 0.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            logit_bias=tuple((params.logit_bias or {}).items()),
+        )
+
+
+def _text_options(params: GenerationParams) -> TextOptions:
+    stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    return TextOptions(tuple(filter(None, stops)), bool(params.no_stop_trim), params.skip_special_tokens is not False)

@@ -1,0 +1,46 @@
+"""The fields that routers add to any request, and which say nothing of what to generate."""
+
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from baton.api.params import Name
+from baton.config import Port
+from baton.core.handoff.protocol import Room
+from baton.engine.choice import Meeting
+from baton.errors import RequestError
+
+RoomNumber = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Value = TypeVar("Value")
+
+# SGLang's health checks name this host to mean "no peer". It is a public address, and must never be dialled.
+_NO_PEER = "2.2.2.2"
+
+
+class Envelope(Struct, kw_only=True):
+    bootstrap_host: Name | list[Name | None] | None = None
+    bootstrap_port: Port | list[Port | None] | None = None
+    bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
+    default_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
+
+    def meetings(self, choice_count: int) -> list[Meeting]:
+        """One for each choice, or none if the request is not split."""
+        host, room = _entry(self.bootstrap_host, 0, 1), _entry(self.bootstrap_room, 0, 1)
+        if host == _NO_PEER or (host is None and room is None):
+            return []
+        return [self._meeting(index, choice_count) for index in range(choice_count)]
+
+    def _meeting(self, index: int, count: int) -> Meeting:
+        host, room = _entry(self.bootstrap_host, index, count), _entry(self.bootstrap_room, index, count)
+        if not host or host == _NO_PEER:
+            raise RequestError("bootstrap_host is required with bootstrap_room", field="bootstrap_host")
+        if room is None:
+            raise RequestError("bootstrap_room is required with bootstrap_host", field="bootstrap_room")
+        return Meeting(host, _entry(self.bootstrap_port, index, count), Room(room, index))
+
+
+def _entry(value: Value | list[Value | None] | None, index: int, count: int) -> Value | None:
+    """Routers send one value, one for each prompt or one for each choice."""
+    if isinstance(value, list):
+        return value[index * len(value) // count] if value else None
+    return value

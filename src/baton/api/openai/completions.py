@@ -1,0 +1,77 @@
+"""`/v1/completions`."""
+
+from baton.api.call import Call, Prompt, TokenLimit
+from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
+from baton.api.params import TokenId, TopCount, split_prompts
+from baton.api.reply import Json
+from baton.core.step import LogprobOptions, Logprobs
+from baton.engine.choice import Choice
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    prompt: str | list[TokenId | str | list[TokenId]]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+
+
+async def prepare(body: CompletionBody, call: Call) -> "CompletionReply":
+    check_model(body.model, call)
+    limit = TokenLimit(*body.token_limit(), _DEFAULT_MAX_TOKENS)
+    logprobs = None if body.logprobs is None else LogprobOptions(body.logprobs)
+    score_from = 1 if body.echo and logprobs else None
+    given = split_prompts(body.prompt, "prompt")
+    prompts = await call.tokenize(given, "prompt")
+    choices = call.choices([Prompt(tokens, "prompt", body, limit, logprobs, score_from) for tokens in prompts])
+    return CompletionReply(body, call, choices, given)
+
+
+class CompletionReply(OpenAIReply):
+    def __init__(self, body: CompletionBody, call: Call, choices: list[Choice], given: list[str | list[int]]) -> None:
+        super().__init__(body, call, choices, "cmpl", "text_completion")
+        self._body = body
+        self._tokenizer = call.model.tokenizer
+        self._given = given
+        self._offsets_chars = [0] * len(choices)
+
+    def events(self, choice: Choice, text: str) -> list[Json]:
+        return [self._chunk(self._part(choice, text, max(len(choice.tokens) - 1, 0)))]
+
+    def whole(self) -> Json:
+        return self._whole([self._part(choice, choice.text, 0) for choice in self.choices])
+
+    def _part(self, choice: Choice, text: str, first_token: int) -> Json:
+        echo = bool(self._body.echo) and first_token == 0
+        if echo:
+            given = self._given[choice.index // (self._body.n or 1)]
+            text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
+        logprobs = None
+        if self._body.logprobs is not None:
+            tokens = [*(choice.request.prompt if echo else ()), *choice.tokens[first_token:]]
+            scores = [*((None, *choice.prompt.logprobs) if echo else ()), *choice.logprobs[first_token:]]
+            logprobs = self._logprobs(choice, tokens, scores)
+        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": choice.finish}
+
+    def _logprobs(self, choice: Choice, tokens: list[int], scores: list[Logprobs | None]) -> Json:
+        texts = [self._tokenizer.token_text(token) for token in tokens]
+        offsets_chars = []
+        for text in texts:
+            offsets_chars.append(self._offsets_chars[choice.index])
+            self._offsets_chars[choice.index] += len(text)
+        return {
+            "tokens": texts,
+            "text_offset": offsets_chars,
+            "token_logprobs": [score.chosen if score else None for score in scores],
+            "top_logprobs": [
+                self._top(score, text) if score else None for score, text in zip(scores, texts, strict=True)
+            ],
+        }
+
+    def _top(self, score: Logprobs, chosen_text: str) -> dict[str, float]:
+        """As at OpenAI, the chosen token is always there. Of tokens that read alike, the likeliest stays."""
+        top: dict[str, float] = {}
+        for token, logprob in score.top:
+            top.setdefault(self._tokenizer.token_text(token), logprob)
+        top.setdefault(chosen_text, score.chosen)
+        return top

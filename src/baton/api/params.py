@@ -1,0 +1,50 @@
+"""The generation options that all dialects share. A null means the same as a missing field."""
+
+from collections.abc import Sequence
+from typing import Annotated, cast
+
+from msgspec import Meta, Struct
+
+from baton.api import limits
+from baton.errors import RequestError
+
+TokenId = Annotated[int, Meta(ge=0)]
+TokenCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+TokenList = Annotated[list[TokenId], Meta(max_length=limits.MAX_LISTED_TOKENS)]
+TopCount = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
+StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class GenerationParams(Struct, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    logit_bias: (
+        Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_LISTED_TOKENS)]
+        | None
+    ) = None
+    seed: int | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: TokenList | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+def split_prompts(value: str | Sequence[int | str | list[int]], field: str) -> list[str | list[int]]:
+    """One text, one list of token ids, or a list of those."""
+    if isinstance(value, str):
+        return [value]
+    token_count = sum(isinstance(item, int) for item in value)
+    if token_count == len(value):
+        return [cast(list[int], value)]
+    if token_count:
+        raise RequestError(f"{field} mixes token ids with prompts", field=field)
+    return cast(list[str | list[int]], value)

@@ -1,0 +1,38 @@
+"""The `baton` command. Each module is one subcommand, and imports the heavy parts only when it runs."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+from baton import __version__
+from baton.cli import chat, route, serve, up
+from baton.errors import SetupError
+
+_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="baton", description="Serve language models with prefill and decode on separate workers.")
+    parser.add_argument("--version", action="version", version=f"baton {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        # An abbreviation that works today would break when a later flag starts the same way.
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_flags(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
+    try:
+        arguments.run(arguments)
+    except SetupError as error:
+        sys.exit(f"baton: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

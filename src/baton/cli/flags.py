@@ -1,0 +1,51 @@
+"""Between configuration types and command-line flags."""
+
+import argparse
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from baton.config import Config, flag_name, make_config
+
+_ALIASES = {"model_path": ["--model"]}
+_PARSERS: dict[type, tuple[type, str]] = {
+    inspect.IntType: (int, "N"),
+    inspect.FloatType: (float, "X"),
+    inspect.StrType: (str, "TEXT"),
+}
+
+
+def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Config], **defaults: Any) -> None:
+    group = parser.add_argument_group(title)
+    described = inspect.type_info(kind)
+    assert isinstance(described, inspect.StructType)
+    for field in described.fields:
+        assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
+        value_type, text = field.type.type, field.type.extra_json_schema["description"]
+        if isinstance(value_type, inspect.UnionType):
+            value_type = value_type.types[0]
+        default = None if field.required else defaults.get(field.name, field.default)
+        options: dict[str, Any] = {
+            "default": default,
+            "help": f"{text} (default: {default})" if default else text,
+        }
+        if isinstance(value_type, inspect.BoolType):
+            options["action"] = "store_true"
+        elif isinstance(value_type, inspect.LiteralType):
+            options["choices"] = value_type.values
+        else:
+            options["type"], options["metavar"] = _PARSERS[type(value_type)]
+        group.add_argument(flag_name(field.name), *_ALIASES.get(field.name, ()), required=field.required, **options)
+
+
+def read_config(arguments: argparse.Namespace, kind: type[Config]) -> Config:
+    return make_config(kind, {name: getattr(arguments, name) for name in kind.__struct_fields__})
+
+
+def to_flags(config: msgspec.Struct) -> list[str]:
+    return [
+        flag_name(name) if value is True else f"{flag_name(name)}={value}"
+        for name, value in msgspec.structs.asdict(config).items()
+        if value is not None and value is not False
+    ]

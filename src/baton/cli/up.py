@@ -1,0 +1,66 @@
+"""Run a router and its workers on this host."""
+
+import argparse
+import json
+import shlex
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton import net
+from baton.cli.flags import add_config_flags, read_config, to_flags
+from baton.cli.service import run_until_signalled, start_logging
+from baton.config import EngineConfig, Role, RouterConfig, ServerConfig
+
+_WorkerCount = Annotated[int, Meta(ge=0, le=256)]
+
+
+class WorkerCounts(Struct, frozen=True, kw_only=True):
+    prefill: Annotated[
+        _WorkerCount | None, Meta(description="prefill workers (default: 1, or 0 with --unified alone)")
+    ] = None
+    decode: Annotated[_WorkerCount | None, Meta(description="decode workers (default: as for --prefill)")] = None
+    unified: Annotated[_WorkerCount, Meta(description="workers that serve both phases")] = 0
+
+    def roles(self) -> list[Role]:
+        usual = 0 if self.unified and not self.prefill and not self.decode else 1
+        counts: dict[Role, int | None] = {
+            "prefill": self.prefill,
+            "decode": self.decode,
+            "unified": self.unified,
+        }
+        return [role for role, count in counts.items() for _ in range(usual if count is None else count)]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser, "model", EngineConfig)
+    add_config_flags(parser, "workers", WorkerCounts)
+    add_config_flags(parser, "routing", RouterConfig)
+    add_config_flags(parser, "server", ServerConfig)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from baton.cluster.local import run_deployment
+    from baton.engine.sizing import work_out_sizes
+    from baton.models.checkpoint import open_checkpoint
+
+    config, routing = read_config(arguments, EngineConfig), read_config(arguments, RouterConfig)
+    server, roles = read_config(arguments, ServerConfig), read_config(arguments, WorkerCounts).roles()
+    routing.check_roles(roles, "--unified")
+    start_logging(server.log_level, "router")
+    sock = net.bind(server.host, server.port)
+    # Here and not in each worker, so that there is one download and memory is shared out once.
+    sizes = work_out_sizes(config, open_checkpoint(config.model_path), len(roles))
+    shared_out = msgspec.structs.replace(config, threads=sizes.threads, max_total_tokens=sizes.pool_tokens)
+    flags = [*to_flags(shared_out), f"--log-level={server.log_level}"]
+
+    def announce() -> None:
+        print(_ready_line(net.local_url(sock)), flush=True)
+
+    run_until_signalled(run_deployment([(role, flags) for role in roles], routing, sock, announce))
+
+
+def _ready_line(url: str) -> str:
+    example = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+    return f"Baton is ready at {url} - try: {shlex.join(['curl', f'{url}/v1/chat/completions', '-d', example])}"

@@ -1,0 +1,61 @@
+"""A small blocking client of any OpenAI-compatible server, for the commands that talk to one."""
+
+import http.client
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from baton import net
+from baton.errors import RequestError, SetupError
+
+_TIMEOUT_S = 1800.0
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        net.host_of(self.url)
+        self._address = urlsplit(self.url)
+
+    def model_name(self) -> str:
+        try:
+            with self._call("GET", "/v1/models") as response:
+                return str(json.load(response)["data"][0]["id"])
+        except RequestError as error:
+            raise SetupError(f"{error.message}; start a server with `baton up`, or pass its --url") from None
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(f"{self.url} lists no model; pass the --url of an OpenAI-compatible server") from None
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._call("POST", path, {**body, "stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data:"):
+                    if (data := line[5:].strip()) == b"[DONE]":
+                        return
+                    if "error" in (event := json.loads(data)):
+                        raise RequestError(_error_message(data), status=500)
+                    yield event
+        raise RequestError(f"the stream from {self.url} broke off", status=502)
+
+    @contextmanager
+    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+        kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
+        try:
+            with closing(kind(self._address.netloc, timeout=_TIMEOUT_S)) as connection:
+                headers = {"Content-Type": "application/json"}
+                connection.request(method, self._address.path + path, json.dumps(body) if body else None, headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise RequestError(_error_message(response.read()), status=response.status)
+                    yield response
+        except (OSError, http.client.HTTPException) as error:
+            raise RequestError(f"cannot talk to {self.url}: {net.describe(error)}", status=502) from None
+
+
+def _error_message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return f"the server answered {body[:200]!r}"

@@ -1,0 +1,52 @@
+"""The router's workers, and which of them get a request."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from baton.config import Role, RouterConfig
+from baton.errors import RequestError
+from baton.fingerprint import describe_mismatch
+from baton.router.member import Member
+from baton.router.policies import make_policy
+
+
+class Placement(NamedTuple):
+    answerer: Member  # a decode or a unified worker
+    prefill: Member | None
+
+
+class Fleet:
+    def __init__(self, members: Sequence[Member], config: RouterConfig) -> None:
+        self.members = list(members)
+        self._always_split = config.handoff == "always"
+        self._pick_answerer = make_policy(config.policy)
+        self._pick_prefill = make_policy(config.policy)
+
+    def answerers(self) -> list[Member]:
+        """The workers that can answer a request now. If there are none, the error says why."""
+        paired = [decode for decode in self._healthy("decode") if self._partners(decode)]
+        if answerers := paired + ([] if self._always_split else self._healthy("unified")):
+            return answerers
+        problems = [
+            *(
+                f"the {member.role} worker at {member.url} is down: {member.problem}"
+                for member in self.members
+                if not member.healthy
+            ),
+            *(_mismatch(prefill, decode) for prefill in self._healthy("prefill") for decode in self._healthy("decode")),
+        ]
+        raise RequestError(f"no worker can serve: {next(filter(None, problems), 'a role has none')}", status=503)
+
+    def place(self) -> Placement:
+        answerer = self._pick_answerer(self.answerers())
+        return Placement(answerer, self._pick_prefill(self._partners(answerer)) if answerer.role == "decode" else None)
+
+    def _healthy(self, role: Role) -> list[Member]:
+        return [member for member in self.members if member.role == role and member.healthy]
+
+    def _partners(self, decode: Member) -> list[Member]:
+        return [prefill for prefill in self._healthy("prefill") if prefill.info.fingerprint == decode.info.fingerprint]
+
+
+def _mismatch(prefill: Member, decode: Member) -> str | None:
+    return describe_mismatch(prefill.info.fingerprint, decode.info.fingerprint)

@@ -1,0 +1,81 @@
+"""One worker, as the router knows it."""
+
+import asyncio
+import logging
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from baton import net
+from baton.config import Role
+from baton.fingerprint import Fingerprint
+
+logger = logging.getLogger(__name__)
+
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_PROBE_INTERVAL_S = 1.0
+_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.1  # a worker that is starting is found soon after it has
+
+
+class WorkerInfo(Struct):
+    """The part of a worker's `/server_info` that the router uses."""
+
+    disaggregation_mode: str = "null"
+    disaggregation_bootstrap_port: int | None = None
+    served_model_name: str = ""
+    pid: int | None = None
+    fingerprint: Fingerprint = {}
+
+
+class Member:
+    def __init__(self, url: str, role: Role, bootstrap_port: int | None = None) -> None:
+        self.url = url.rstrip("/")
+        self.host = net.host_of(url)
+        self.role = role
+        self.info = WorkerInfo()
+        self.problem: str | None = "it has not answered yet"
+        self._given_bootstrap_port = bootstrap_port
+
+    @property
+    def healthy(self) -> bool:
+        return self.problem is None
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        return self._given_bootstrap_port or self.info.disaggregation_bootstrap_port
+
+    def describe(self) -> dict[str, Any]:
+        described = {"url": self.url, "role": self.role, "pid": self.info.pid, "healthy": self.healthy}
+        return described | {
+            "problem": self.problem,
+            "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
+        }
+
+    def mark_down(self, problem: str) -> None:
+        if self.healthy:
+            logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
+        self.problem = problem
+
+    async def watch(self, http: aiohttp.ClientSession) -> None:
+        retry_s = _FIRST_RETRY_S
+        while True:
+            try:
+                await self._probe(http)
+            except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+                self.mark_down(net.describe(error))
+            retry_s = _FIRST_RETRY_S if self.healthy else min(retry_s * _RETRY_GROWTH, _PROBE_INTERVAL_S)
+            await asyncio.sleep(_PROBE_INTERVAL_S if self.healthy else retry_s)
+
+    async def _probe(self, http: aiohttp.ClientSession) -> None:
+        async with http.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as reply:
+            if reply.status != 200:
+                self.mark_down(f"its /health is {reply.status}")
+                return
+        if not self.healthy:  # it may be a new process, with other settings
+            async with http.get(f"{self.url}/server_info", timeout=_PROBE_TIMEOUT, raise_for_status=True) as reply:
+                self.info = msgspec.json.decode(await reply.read(), type=WorkerInfo)
+            mode = self.info.disaggregation_mode
+            wrong_role = self.role != "unified" and mode != self.role
+            self.problem = f"it was started with --disaggregation-mode {mode}" if wrong_role else None

@@ -1,0 +1,201 @@
+"""Real Baton processes for tests, and ways to talk to them."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import psutil
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATON = (sys.executable, "-m", "baton")
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
+
+
+def wait_until(condition, timeout_s=10):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        time.sleep(0.02)
+    return value
+
+
+def together(function, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+class Endpoint:
+    def __init__(self, url):
+        self.url = url
+
+    def open(self, path, body=None, method=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+        try:
+            return urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def send_only(self, path, body):
+        """A connection on which the request has gone out. Closing it is a client that leaves."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", path, json.dumps(body))
+        return closing(connection)
+
+    def call(self, path, body=None, **options):
+        """The status, and the body as JSON if it is."""
+        with self.open(path, body, **options) as reply:
+            content = reply.read()
+            return reply.status, json.loads(content) if "json" in reply.headers.get_content_type() else content.decode()
+
+    def ok(self, path, body=None, **options):
+        status, content = self.call(path, body, **options)
+        assert status == 200, content
+        return content
+
+    def events(self, path, body):
+        with self.open(path, {**body, "stream": True}) as reply:
+            assert reply.status == 200, reply.read()
+            for line in reply:
+                if line == b"data: [DONE]\n":
+                    return
+                if line.strip():
+                    yield json.loads(line.removeprefix(b"data: "))
+        raise AssertionError("the stream ended without [DONE]")
+
+    def generate(self, prompt, **params):
+        key = "text" if isinstance(prompt, str) else "input_ids"
+        return self.ok("/generate", {key: prompt, "sampling_params": params, "return_logprob": True})
+
+    def is_healthy(self):
+        try:
+            return self.call("/health")[0] == 200
+        except OSError:
+            return False
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def stats(self):
+        return self.ok("/server_info")["internal_states"][0]
+
+    def is_idle(self):
+        stats = self.stats()
+        busy = ("running_requests", "waiting_requests", "sending_handoffs", "receiving_handoffs", "used_pages")
+        return not any(stats[name] for name in busy)
+
+    def workers(self, role):
+        return [entry for entry in self.ok("/workers")["workers"] if entry["role"] == role]
+
+    def worker(self, role):
+        return Endpoint(self.workers(role)[0]["url"])
+
+
+class Server(Endpoint):
+    """One `baton` command. As a context manager, it is ready on entry and gone on exit."""
+
+    def __init__(self, *arguments, port=None, command=BATON, **popen_options):
+        self.port = port or free_port()
+        super().__init__(f"http://127.0.0.1:{self.port}")
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments), "--port", str(self.port)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            **popen_options,
+        )
+        self._is_up = arguments[0] == "up"
+
+    @property
+    def log(self):
+        with open(self._log.name, errors="replace") as log:  # noqa: PTH123
+            return log.read()
+
+    def ready(self):
+        def answers():
+            assert self.process.poll() is None, self.log
+            return "is ready at" in self.log if self._is_up else self.is_healthy()
+
+        wait_until(answers, 240)
+        return self
+
+    def stop(self):
+        if self.process.poll() is None:
+            psutil.Process(self.process.pid).resume()
+            self.process.terminate()
+            try:
+                self.process.wait(20)
+            finally:
+                self.process.kill()
+
+    def __enter__(self):
+        try:
+            return self.ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *exception):
+        self.stop()
+        log = self.log
+        self._log.close()
+        assert "Traceback" not in log, log
+
+
+def serve(model, *flags, **options):
+    return Server("serve", "--model-path", model, "--backend", "cpu", *flags, **options)
+
+
+def up(model, *flags, **options):
+    return Server("up", "--model-path", model, "--backend", "cpu", "--handoff", "always", *flags, **options)
+
+
+class Pair:
+    """A prefill and a decode worker with no router, so that a test can play the router's part."""
+
+    def __init__(self, model, prefill_flags=(), decode_flags=(), decode_model=None):
+        self.bootstrap_port = free_port()
+        role = ("--disaggregation-bootstrap-port", self.bootstrap_port, "--disaggregation-mode")
+        self.prefill = serve(model, *role, "prefill", *prefill_flags)
+        self.decode = serve(decode_model or model, *role, "decode", *decode_flags)
+
+    def fields(self):
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": time.time_ns()}
+
+    def call_both(self, path, body):
+        body = self.fields() | body
+        return together(lambda worker: worker.call(path, body), [self.prefill, self.decode])
+
+    def router(self, *flags):
+        return Server(
+            "route", "--prefill", self.prefill.url, "--decode", self.decode.url, "--handoff", "always", *flags
+        )
+
+    def __enter__(self):
+        try:
+            self.prefill.ready(), self.decode.ready()
+        except BaseException:
+            self.prefill.stop(), self.decode.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.decode.stop()
+        self.prefill.__exit__()
+        self.decode.__exit__()

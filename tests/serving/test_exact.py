@@ -1,0 +1,103 @@
+"""The Exact promise on real weights: every way of serving gives the plain worker's bits."""
+
+import random
+
+import pytest
+
+from tests.servers import REAL_MODEL, serve, together, up
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.9, "sampling_seed": 1},
+    {"temperature": 1.2, "top_k": 40, "top_p": 0.9, "min_p": 0.02, "sampling_seed": 2},
+    {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+]
+
+
+def make_cases():
+    rng = random.Random(0)
+    shared = [rng.randrange(1000, 30000) for _ in range(290)]
+    lengths = [(0, 1), (0, 16), (32, 0), (32, 1), (47, 9), (290, 20), (290, 3), (0, 70)]
+    return [
+        (shared[:prefix] + [rng.randrange(1000, 30000) for _ in range(own)], SAMPLINGS[number % len(SAMPLINGS)])
+        for number, (prefix, own) in enumerate(lengths)
+    ]
+
+
+CASES = make_cases()
+
+
+def ask(server, case):
+    prompt, sampling = case
+    return server.generate(prompt, max_new_tokens=40, ignore_eos=True, **sampling)
+
+
+def bits(answers):
+    return [(answer["text"], answer["meta_info"]["output_token_logprobs"]) for answer in answers]
+
+
+def total(answers, count):
+    return sum(answer["meta_info"][count] for answer in answers)
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    answers = [ask(plain, case) for case in CASES]
+    assert total(answers, "completion_tokens") == 40 * len(CASES) and total(answers, "cached_tokens") == 0
+    return bits(answers)
+
+
+def test_batched_overlapped_then_cached(unified, expected):
+    assert bits(together(lambda case: ask(unified, case), CASES)) == expected
+    again = together(lambda case: ask(unified, case), CASES)
+    assert bits(again) == expected
+    assert total(again, "cached_tokens") == sum((len(prompt) - 1) // 16 * 16 for prompt, _ in CASES)
+
+
+def test_split_cold_then_cached(split, expected):
+    cold = together(lambda case: ask(split, case), CASES)
+    assert bits(cold) == expected
+    assert total(cold, "transferred_tokens") >= 290
+    warm = together(lambda case: ask(split, case), CASES)
+    assert bits(warm) == expected
+    assert [answer["meta_info"]["transferred_tokens"] for answer in warm] == [len(p) % 16 for p, _ in CASES]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--chunked-prefill-size 13 --page-size 7 --threads 2",
+        "--page-size 1 --threads 1",
+        "--page-size 64 --threads 3 --disable-overlap-schedule",
+    ],
+)
+def test_chunk_page_and_thread_counts(flags, expected):
+    with serve(REAL_MODEL, *flags.split()) as server:
+        assert bits(together(lambda case: ask(server, case), CASES)) == expected
+
+
+@pytest.mark.parametrize("launch", [serve, up])
+@pytest.mark.parametrize("flags", [(), ("--disable-radix-cache",)])
+def test_retracted(launch, flags, plain):
+    cases = [([1000 + number] * 20, sampling) for number, sampling in enumerate(SAMPLINGS)]
+    with launch(REAL_MODEL, "--max-total-tokens", 128, "--page-size", 4, *flags) as server:
+        answers = together(lambda case: ask(server, case), cases)
+    assert total(answers, "num_retractions") > 0
+    assert (total(answers, "transferred_tokens") > 0) == (launch is up)
+    assert bits(answers) == bits(ask(plain, case) for case in cases)
+
+
+def test_decode_computes_no_prompt_token_that_prefill_sent(split):
+    prefill, decode = split.worker("prefill"), split.worker("decode")
+    before = prefill.stats()["computed_tokens"], decode.stats()["computed_tokens"]
+    answer = split.generate(list(range(40000, 40300)), max_new_tokens=5, ignore_eos=True)
+    assert answer["meta_info"]["transferred_tokens"] == 300
+    assert prefill.stats()["computed_tokens"] - before[0] == 300
+    assert decode.stats()["computed_tokens"] - before[1] == 4  # the first token came with the commit
+
+
+def test_requests_behind_one_cold_prefix_compute_it_once(server, split):
+    reader = split.worker("prefill") if server is split else server
+    before = reader.stats()["computed_tokens"]
+    together(lambda last: server.generate([*range(41000, 41320), last], max_new_tokens=1), range(6))
+    assert reader.stats()["computed_tokens"] - before == 320 + 6
