@@ -25,6 +25,23 @@ uint32_t sort_key(float x) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
+// Returns how many it copied. Most stretches have none, which a loop that the compiler vectorises finds out.
+int copy_at_least(std::span<const float> values, float least, float* output) {
+    constexpr size_t kStretch = 64;
+    int count = 0;
+    for (size_t first = 0; first < values.size(); first += kStretch) {
+        const auto stretch = values.subspan(first, std::min(kStretch, values.size() - first));
+        int found = 0;
+        for (const float value : stretch) found += value >= least;
+        if (found == 0) continue;
+        for (const float value : stretch) {
+            output[count] = value;
+            count += value >= least;
+        }
+    }
+    return count;
+}
+
 }  // namespace
 
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
@@ -143,11 +160,7 @@ float Sampler::kth_largest(const float* values, int k) {
 // The caller knows it to be `at_least` or more.
 float Sampler::threshold(const float* values, float at_least, Measure measure, double target) {
     float* candidates = candidates_.data();
-    int count = 0;
-    for (int i = 0; i < vocab_size_; i++) {
-        candidates[count] = values[i];
-        count += values[i] >= at_least;
-    }
+    int count = copy_at_least({values, size_t(vocab_size_)}, at_least, candidates);
     for (int shift = 24; shift >= 0 && count > 1; shift -= 8) {
         const auto digit_of = [shift](float x) { return int(sort_key(x) >> shift & 0xff); };
         std::array<double, 256> sizes{};
