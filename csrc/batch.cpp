@@ -10,8 +10,7 @@ namespace {
 constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position without overflow
 
 bool all_within(std::span<const int32_t> values, int first, int end) {
-    return std::all_of(values.begin(), values.end(),
-                       [=](int value) { return value >= first && value < end; });
+    return std::all_of(values.begin(), values.end(), [=](int value) { return value >= first && value < end; });
 }
 
 }  // namespace

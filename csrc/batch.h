@@ -63,8 +63,7 @@ struct Batch {
     std::vector<Readout> readouts;
 
     // These throw for anything that would send a kernel outside its memory.
-    void add_segment(const Limits&, int start, std::span<const int32_t> tokens,
-                     std::span<const int32_t> pages);
+    void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages);
     void add_readout(const Limits&, Readout);
     void check_tokens(const Limits&, int previous_readouts) const;
 

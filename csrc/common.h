@@ -14,8 +14,6 @@ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return divide_up(a, multiple) * multiple; }
 
 // Where part `index` starts when `count` things are cut into `parts` that are as equal as can be.
-constexpr int part_start(int count, int parts, int index) {
-    return static_cast<long long>(count) * index / parts;
-}
+constexpr int part_start(int count, int parts, int index) { return static_cast<long long>(count) * index / parts; }
 
 }  // namespace baton

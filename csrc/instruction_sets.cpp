@@ -13,8 +13,8 @@ namespace portable { extern const Kernels kKernels; }
 std::vector<const Kernels*> supported_kernels() {
     std::vector<const Kernels*> sets;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
         sets.push_back(&avx512::kKernels);
     }
     // F16C is older than AVX2 and comes with it. Not every compiler can ask for it by name.

@@ -37,15 +37,12 @@ T* locate(const Memory& memory, size_t offset_bytes, size_t size_bytes) {
 Matrix locate_matrix(const Kernels& kernels, const Memory& arena, MatrixPlace place) {
     const auto [offset_bytes, panels, depth, is_float16] = place;
     require(panels > 0 && depth > 0, "a matrix is empty");
-    Matrix matrix{nullptr, is_float16 ? WeightFormat::float16 : WeightFormat::bfloat16, kernels.lanes, panels,
-                  depth};
+    Matrix matrix{nullptr, is_float16 ? WeightFormat::float16 : WeightFormat::bfloat16, kernels.lanes, panels, depth};
     matrix.data = locate<uint16_t>(arena, offset_bytes, panels * matrix.panel_bytes());
     return matrix;
 }
 
-std::vector<float> copy(const Array<const float>& values) {
-    return {values.data(), values.data() + values.size()};
-}
+std::vector<float> copy(const Array<const float>& values) { return {values.data(), values.data() + values.size()}; }
 
 // A program and the memory that it works in.
 struct Machine {
@@ -68,8 +65,7 @@ struct Machine {
         const auto [offset_bytes, kv_heads, head_dim] = place;
         require(kv_heads > 0 && head_dim > 0, "a layer is empty");
         const Limits& limits = program.limits();
-        LayerPages layer{nullptr,      ptrdiff_t(page_stride_bytes), limits.page_size, kv_heads, head_dim,
-                         kv_is_float16};
+        LayerPages layer{nullptr, ptrdiff_t(page_stride_bytes), limits.page_size, kv_heads, head_dim, kv_is_float16};
         const size_t bytes = (limits.page_count - 1) * page_stride_bytes + kv_heads * layer.head_bytes();
         layer.base = locate<char>(pool, offset_bytes, bytes + kOverreadBytes);
         return layer;
@@ -89,8 +85,8 @@ struct Machine {
     void linear(TensorPlace input, MatrixPlace place, Array<const float> bias, bool gated,
                 std::optional<TensorPlace> add, TensorPlace output) {
         const auto addend = add ? std::optional(tensor(*add)) : std::nullopt;
-        program.append(make_linear(program.kernels(), tensor(input), matrix(place), copy(bias), gated, addend,
-                                   tensor(output)));
+        program.append(
+            make_linear(program.kernels(), tensor(input), matrix(place), copy(bias), gated, addend, tensor(output)));
     }
 
     void rotary_angles(Array<const float> frequencies, TensorPlace output) {
@@ -135,9 +131,8 @@ void construct(Machine* self, std::string_view instruction_set, int threads, int
                int page_size, int page_count, size_t page_stride_bytes, bool kv_is_float16, Memory weights,
                Memory activations, Memory pool) {
     const Limits limits{max_rows, vocab_size, page_size, page_count};
-    new (self)
-        Machine{weights,           activations,   pool,
-                page_stride_bytes, kv_is_float16, Program(kernels_named(instruction_set), limits, threads)};
+    new (self) Machine{weights,           activations,   pool,
+                       page_stride_bytes, kv_is_float16, Program(kernels_named(instruction_set), limits, threads)};
 }
 
 void pack(std::string_view instruction_set, Memory arena, MatrixPlace place, Array<const uint16_t, 2> source,
@@ -169,21 +164,20 @@ NB_MODULE(_native, module) {
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
 
     nb::class_<Machine>(module, "Machine")
-        .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a,
-             "vocab_size"_a, "page_size"_a, "page_count"_a, "page_stride_bytes"_a, "kv_is_float16"_a,
-             "weights"_a.noconvert(), "activations"_a.noconvert(), "pool"_a.noconvert())
+        .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a, "vocab_size"_a,
+             "page_size"_a, "page_count"_a, "page_stride_bytes"_a, "kv_is_float16"_a, "weights"_a.noconvert(),
+             "activations"_a.noconvert(), "pool"_a.noconvert())
         .def("embed", &Machine::embed)
         .def("rms_norm", &Machine::rms_norm)
-        .def("linear", &Machine::linear, "input"_a, "matrix"_a, "bias"_a, "gated"_a, "add"_a.none(),
-             "output"_a)
+        .def("linear", &Machine::linear, "input"_a, "matrix"_a, "bias"_a, "gated"_a, "add"_a.none(), "output"_a)
         .def("rotary_angles", &Machine::rotary_angles)
         .def("rotary", &Machine::rotary)
         .def("store_kv", &Machine::store_kv)
         .def("attend", &Machine::attend)
         .def("readout_rows", &Machine::readout_rows)
         .def("sample", &Machine::sample)
-        .def("submit", [](Machine& self,
-                          nb::handle plan) { self.program.submit(read_plan(plan, self.program.limits())); })
+        .def("submit",
+             [](Machine& self, nb::handle plan) { self.program.submit(read_plan(plan, self.program.limits())); })
         .def("fileno", [](Machine& self) { return self.program.fileno(); })
         .def("collect", &Machine::collect)
         .def("close", &Machine::close)

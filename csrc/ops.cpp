@@ -9,9 +9,7 @@
 namespace baton {
 namespace {
 
-bool same_shape(const Tensor& a, const Tensor& b) {
-    return a.width == b.width && a.per_readout == b.per_readout;
-}
+bool same_shape(const Tensor& a, const Tensor& b) { return a.width == b.width && a.per_readout == b.per_readout; }
 
 // Runs `body(batch, row)` for each row of `output`.
 template <class Body>
@@ -170,8 +168,7 @@ class Attend : public SpanOp {
     void run_span(const Batch::Span& span, int first_position, int head, const PagedHead& pages) override {
         // Shared by all layers, so that it stays in the cache.
         thread_local std::vector<Line> scratch;
-        const size_t bytes =
-            sizeof(float) * kernels_.attention_scratch_floats(span.tokens * group_, layer_.head_dim);
+        const size_t bytes = sizeof(float) * kernels_.attention_scratch_floats(span.tokens * group_, layer_.head_dim);
         scratch.resize(std::max(scratch.size(), bytes / sizeof(Line) + 1));
 
         const int column = head * group_ * layer_.head_dim;
@@ -216,17 +213,15 @@ OpPointer make_embed(const Kernels& kernels, Matrix table, Tensor output) {
     });
 }
 
-OpPointer make_rms_norm(const Kernels& kernels, Tensor input, std::vector<float> scale, float epsilon,
-                        Tensor output) {
-    require(same_shape(input, output) && int(scale.size()) == input.width,
-            "rms_norm: the shapes do not agree");
+OpPointer make_rms_norm(const Kernels& kernels, Tensor input, std::vector<float> scale, float epsilon, Tensor output) {
+    require(same_shape(input, output) && int(scale.size()) == input.width, "rms_norm: the shapes do not agree");
     return for_each_row(output, [=, &kernels](const Batch&, int row) {
         kernels.rms_norm(input.row(row), scale.data(), epsilon, input.width, output.row(row));
     });
 }
 
-OpPointer make_linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias,
-                      bool gated, std::optional<Tensor> add, Tensor output) {
+OpPointer make_linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, bool gated,
+                      std::optional<Tensor> add, Tensor output) {
     require(input.width == matrix.depth && input.per_readout == output.per_readout &&
                 divide_up(output.width, gated ? matrix.lanes : matrix.panel_columns()) == matrix.panels &&
                 (bias.empty() || int(bias.size()) == matrix.panels * matrix.panel_columns()) &&
@@ -250,8 +245,7 @@ OpPointer make_rotary_angles(std::vector<float> frequencies, Tensor output) {
 }
 
 OpPointer make_rotary(const Kernels& kernels, Tensor input, Tensor angles, Tensor output) {
-    require(same_shape(input, output) && input.width % angles.width == 0 &&
-                input.per_readout == angles.per_readout,
+    require(same_shape(input, output) && input.width % angles.width == 0 && input.per_readout == angles.per_readout,
             "rotary: the shapes do not agree");
     return for_each_row(output, [=, &kernels](const Batch&, int row) {
         kernels.rotate(input.row(row), angles.row(row), angles.width, input.width, output.row(row));
@@ -265,9 +259,9 @@ OpPointer make_store_kv(const Kernels& kernels, Tensor keys, Tensor values, Laye
 }
 
 OpPointer make_attend(const Kernels& kernels, Tensor queries, LayerPages layer, Tensor output) {
-    require(same_shape(queries, output) && queries.width % (layer.kv_heads * layer.head_dim) == 0 &&
-                !queries.per_readout,
-            "attend: the shapes do not agree");
+    require(
+        same_shape(queries, output) && queries.width % (layer.kv_heads * layer.head_dim) == 0 && !queries.per_readout,
+        "attend: the shapes do not agree");
     return std::make_unique<Attend>(kernels, queries, layer, output);
 }
 

@@ -41,9 +41,9 @@ class Program::Step : public Job {
 
 Program::Program(const Kernels& kernels, Limits limits, int threads)
     : kernels_(kernels), limits_(limits), threads_(threads) {
-    require(threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 &&
-                limits.page_count > 0,
-            "threads and limits must be positive");
+    require(
+        threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 && limits.page_count > 0,
+        "threads and limits must be positive");
     pool_ = std::make_unique<ThreadPool>(threads);
 }
 
@@ -73,8 +73,7 @@ std::vector<Batch> Program::collect() {
     for (const auto& job : pool().take_finished()) {
         Step& step = static_cast<Step&>(*job);
         for (size_t op = 0; op + 1 < step.phase_starts.size(); op++) {
-            op_seconds_[op] +=
-                std::chrono::duration<double>(step.phase_starts[op + 1] - step.phase_starts[op]).count();
+            op_seconds_[op] += std::chrono::duration<double>(step.phase_starts[op + 1] - step.phase_starts[op]).count();
         }
         batches.push_back(std::move(step.batch));
     }

@@ -64,8 +64,7 @@ void Sampler::sample(float* logits, Readout& readout) {
 
 int Sampler::choose(float* logits, const Readout& readout) {
     penalize(logits, readout);
-    for (const auto& [token, bias] : readout.sampling.logit_bias)
-        logits[token] = finite(logits[token] + bias);
+    for (const auto& [token, bias] : readout.sampling.logit_bias) logits[token] = finite(logits[token] + bias);
     for (const int token : readout.banned) logits[token] = kForbidden;
     if (readout.allowed) {
         const char* mask = readout.allowed->data();
@@ -107,8 +106,7 @@ int Sampler::draw(const float* logits, float peak, const Readout& readout) {
     if (sampling.top_p < 1) {
         // Tokens lighter than this cannot fill what top-p drops even all together, so none of them is kept.
         const float negligible = std::min((1 - sampling.top_p) * total / vocab_size_ / 2, 1.0);
-        least_weight =
-            std::max(least_weight, threshold(weights, negligible, Measure::mass, sampling.top_p * total));
+        least_weight = std::max(least_weight, threshold(weights, negligible, Measure::mass, sampling.top_p * total));
     }
     if (least_weight > 0) total = kernels_.truncate(weights, padded_size_, least_weight);
 
@@ -126,8 +124,7 @@ int Sampler::draw(const float* logits, float peak, const Readout& readout) {
 
 Logprobs Sampler::report(const float* logits, int token, const LogprobOptions& options) {
     const float peak = logits[kernels_.argmax(logits, padded_size_)];
-    const double log_total =
-        std::log(kernels_.exponentiate(logits, padded_size_, peak, 1, -kLargest, weights_.data()));
+    const double log_total = std::log(kernels_.exponentiate(logits, padded_size_, peak, 1, -kLargest, weights_.data()));
     const auto logprob = [&](int id) { return finite(logits[id] - peak - log_total); };
 
     Logprobs result{logprob(token), {}, {}};
@@ -137,10 +134,9 @@ Logprobs Sampler::report(const float* logits, int token, const LogprobOptions& o
         for (int id = 0; id < vocab_size_; id++) {
             if (logits[id] >= least) result.top.emplace_back(id, logprob(id));
         }
-        std::partial_sort(
-            result.top.begin(), result.top.begin() + count, result.top.end(), [&](auto a, auto b) {
-                return std::pair(-logits[a.first], a.first) < std::pair(-logits[b.first], b.first);
-            });
+        std::partial_sort(result.top.begin(), result.top.begin() + count, result.top.end(), [&](auto a, auto b) {
+            return std::pair(-logits[a.first], a.first) < std::pair(-logits[b.first], b.first);
+        });
         result.top.resize(count);
     }
     return result;
@@ -170,11 +166,9 @@ float Sampler::threshold(const float* values, float at_least, Measure measure, d
             lowest = std::min(lowest, digit_of(candidates[i]));
         }
         int digit = 255;
-        for (; digit > lowest && (sizes[digit] == 0 || sizes[digit] < target); digit--)
-            target -= sizes[digit];
+        for (; digit > lowest && (sizes[digit] == 0 || sizes[digit] < target); digit--) target -= sizes[digit];
         count =
-            std::remove_if(candidates, candidates + count, [&](float x) { return digit_of(x) != digit; }) -
-            candidates;
+            std::remove_if(candidates, candidates + count, [&](float x) { return digit_of(x) != digit; }) - candidates;
     }
     return candidates[0];
 }

@@ -53,8 +53,7 @@ ThreadPool::ThreadPool(int threads) : lanes_(threads) {
         fcntl(end, F_SETFD, FD_CLOEXEC);
     }
     try {
-        for (int lane = 0; lane < threads; lane++)
-            threads_.emplace_back([=, this] { work({lane, threads}); });
+        for (int lane = 0; lane < threads; lane++) threads_.emplace_back([=, this] { work({lane, threads}); });
     } catch (...) {
         stop();
         throw;

@@ -130,13 +130,11 @@ class Attention {
         for (int done = 0; done < count; done += run++->tokens) {
             const int position = block_start_ + done, slot = position % page_size;
             const Stored* keys = page_keys<Stored>(head_, position / page_size);
-            const Stored* later =
-                page_keys<Stored>(head_, lesser(position + kKeyBlock, length_ - 1) / page_size);
+            const Stored* later = page_keys<Stored>(head_, lesser(position + kKeyBlock, length_ - 1) / page_size);
             *run = {keys + (page_size + slot) * head_dim, later + slot * head_dim,
                     lesser(page_size - slot, count - done)};
             if (in_place) {
-                for (int t = 0; t < run->tokens; t += kLanes)
-                    key_vectors_[(done + t) / kLanes] = keys + slot + t;
+                for (int t = 0; t < run->tokens; t += kLanes) key_vectors_[(done + t) / kLanes] = keys + slot + t;
                 continue;
             }
             for (int d = 0; d < head_dim; d++) {
@@ -216,8 +214,7 @@ class Attention {
             BATON_UNROLL
             for (int r = 0; r < Height; r++) {
                 BATON_UNROLL
-                for (int v = 0; v < kWidth; v++)
-                    sums[r][v] = load(outputs + r * stride + v * kLanes) * shrink_[r];
+                for (int v = 0; v < kWidth; v++) sums[r][v] = load(outputs + r * stride + v * kLanes) * shrink_[r];
             }
             const Run* run = runs_;
             for (int done = 0; done < keys; done += run++->tokens) {

@@ -71,8 +71,7 @@ struct Kernels {
     void (*make_finite)(float* values, int count);
     int (*argmax)(const float* values, int count);
     // Writes exp((logit - peak) * scale), or 0 for a logit under `floor`, and returns the sum.
-    double (*exponentiate)(const float* logits, int count, float peak, float scale, float floor,
-                           float* weights);
+    double (*exponentiate)(const float* logits, int count, float peak, float scale, float floor, float* weights);
     // Zeroes the weights under `floor` and returns the sum of the rest.
     double (*truncate)(float* weights, int count, float floor);
 };

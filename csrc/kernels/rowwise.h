@@ -30,8 +30,7 @@ inline void rms_norm(const float* input, const float* scale, float epsilon, int 
 }
 
 // `angles` is a head's cosines, then its sines. Value i of a head turns together with value i + head_dim / 2.
-inline void rotate(const float* input, const float* angles, int head_dim, int width,
-                   float* __restrict output) {
+inline void rotate(const float* input, const float* angles, int head_dim, int width, float* __restrict output) {
     const int half = head_dim / 2;
     for (int head = 0; head < width; head += head_dim) {
         for (int i = 0; i < half; i++) {
@@ -82,8 +81,7 @@ BATON_INLINE double store_and_sum(float* weights, int count, WeightAt weight_at)
     return total;
 }
 
-inline double exponentiate(const float* logits, int count, float peak, float scale, float floor,
-                           float* weights) {
+inline double exponentiate(const float* logits, int count, float peak, float scale, float floor, float* weights) {
     return store_and_sum(weights, count, [&](int i) {
         const Vec logit = load(logits + i);
         return logit >= broadcast(floor) ? exp_nonpositive((logit - peak) * scale) : Vec{};

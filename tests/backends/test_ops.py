@@ -43,9 +43,7 @@ class Bench:
     def check(self, forward, width, steps=None, layer=None, **options):
         """Both backends must agree on `forward`'s output and on the bytes that it leaves in the pool."""
         head = Projection(self.constant(np.eye(VOCAB_SIZE, width, dtype=bfloat16)))
-        sketch = Sketch(
-            lambda ops: ops.linear(ops.readout_rows(forward(ops)), head), VOCAB_SIZE, self.tensors
-        )
+        sketch = Sketch(lambda ops: ops.linear(ops.readout_rows(forward(ops)), head), VOCAB_SIZE, self.tensors)
         # The last logit is 0, so subtracting its log probability gives back the others.
         columns = [*range(width), VOCAB_SIZE - 1]
         plans = [

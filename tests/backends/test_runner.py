@@ -54,9 +54,7 @@ def score(checkpoint, steps, *, page_size=16, dirty=False, **options):
     with open_runner("cpu", checkpoint, page_size=page_size, **options) as runner:
         if dirty:
             fill_with_nan(runner)
-        samples = [
-            pair for step in run(runner, *plans) for pair in zip(step.tokens, step.logprobs, strict=True)
-        ]
+        samples = [pair for step in run(runner, *plans) for pair in zip(step.tokens, step.logprobs, strict=True)]
     return dict(zip(places, samples, strict=True))
 
 
@@ -77,15 +75,10 @@ ALL_AT_ONCE = [[(index, len(tokens)) for index, tokens in enumerate(SEQUENCES)]]
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("kv_dtype", ["float16", "float32"])
 @pytest.mark.parametrize(("page_size", "threads"), [(1, 2), (7, 3), (16, 1), (64, 8)])
-def test_bits_do_not_depend_on_batch_chunks_pages_threads_or_stale_memory(
-    checkpoint, page_size, threads, kv_dtype
-):
+def test_bits_do_not_depend_on_batch_chunks_pages_threads_or_stale_memory(checkpoint, page_size, threads, kv_dtype):
     plain = score(checkpoint, ONE_BY_ONE, threads=1, kv_dtype=kv_dtype)
     for steps in (ONE_BY_ONE, ALL_AT_ONCE, random_steps(page_size), random_steps(threads)):
-        assert (
-            score(checkpoint, steps, page_size=page_size, threads=threads, kv_dtype=kv_dtype, dirty=True)
-            == plain
-        )
+        assert score(checkpoint, steps, page_size=page_size, threads=threads, kv_dtype=kv_dtype, dirty=True) == plain
 
 
 @either_backend

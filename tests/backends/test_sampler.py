@@ -25,9 +25,7 @@ def sample(runner_type, rows, readouts, dtype=bfloat16):
     size = len(rows[0])
     table = np.zeros((size, size), dtype)
     table[: len(rows)] = rows
-    sketch = Sketch(
-        lambda ops: ops.readout_rows(ops.embed(Weight("table", table.shape))), size, {"table": table}
-    )
+    sketch = Sketch(lambda ops: ops.readout_rows(ops.embed(Weight("table", table.shape))), size, {"table": table})
     with closing(runner_type(sketch, sketch, options_for(sketch.layer_states))) as runner:
         return run(runner, StepPlan((Segment(0, range(len(rows)), range(8)),), tuple(readouts)))[0]
 
@@ -66,8 +64,7 @@ def test_ties(runner_type):
 def test_only_the_repetition_penalty_counts_the_prompt(runner_type):
     penalties = [{"repetition_penalty": 3.0}, {"presence_penalty": 1.5}, {"frequency_penalty": 1.5}]
     readouts = [
-        Readout(0, Sampling(temperature=0, **penalty), history=[0, 1, 1], prompt_length=1)
-        for penalty in penalties
+        Readout(0, Sampling(temperature=0, **penalty), history=[0, 1, 1], prompt_length=1) for penalty in penalties
     ]
     assert sample(runner_type, [[3, 5, 2]], readouts).tokens == [2, 1, 0]
 

@@ -105,9 +105,7 @@ def test_bad_configs(folder, changes, message):
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", INDEX])
-@pytest.mark.parametrize(
-    ("content", "message"), [(b"{", "valid JSON"), (b"\xff", "valid JSON"), (b"[]", "object")]
-)
+@pytest.mark.parametrize(("content", "message"), [(b"{", "valid JSON"), (b"\xff", "valid JSON"), (b"[]", "object")])
 def test_bad_json(folder, name, content, message):
     (folder / name).write_bytes(content)
     assert_refused(folder, f"{name}.*{message}")

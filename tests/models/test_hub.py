@@ -68,9 +68,7 @@ class Hub(ThreadingHTTPServer):
 
     def open(self, name, **settings):
         """The files of the opened checkpoint, or the refusal."""
-        environment = {
-            key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))
-        }
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         endpoint = f"http://127.0.0.1:{self.server_port}"
         environment |= {
             "HF_ENDPOINT": endpoint,
@@ -116,17 +114,13 @@ def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
     assert not any("safetensors" in path for path in hub.paths)
 
 
-@pytest.mark.parametrize(
-    ("prefix", "message"), [("config", "has no config.json"), ("model", "not read .bin")]
-)
+@pytest.mark.parametrize(("prefix", "message"), [("config", "has no config.json"), ("model", "not read .bin")])
 def test_a_repository_that_lacks_files(hub, prefix, message):
     hub.files = {name: data for name, data in hub.files.items() if not name.startswith(prefix)}
     assert message in hub.open("owner/tiny")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("owner/typo", "Check the spelling"), ("owner/gated", "is gated")]
-)
+@pytest.mark.parametrize(("name", "message"), [("owner/typo", "Check the spelling"), ("owner/gated", "is gated")])
 def test_a_repository_that_is_not_given_out(hub, name, message):
     assert message in hub.open(name)
 

@@ -55,9 +55,7 @@ def test_greedy_tokens_and_logprobs_match_transformers(checkpoint, reference, ru
     plans = []
     for start in range(0, len(prompt), CHUNK_TOKENS):
         chunk, following = prompt[start : start + CHUNK_TOKENS], [*prompt[start + 1 :], None]
-        readouts = [
-            Readout(row, GREEDY, given_token=following[row], logprobs=options) for row in range(len(chunk))
-        ]
+        readouts = [Readout(row, GREEDY, given_token=following[row], logprobs=options) for row in range(len(chunk))]
         plans.append(StepPlan((Segment(start, chunk, pages),), tuple(readouts)))
     for position in range(len(prompt), len(prompt) + NEW_TOKENS):
         segment = Segment(position, [pending_token(len(plans[-1].readouts) - 1)], pages)

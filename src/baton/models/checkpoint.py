@@ -46,9 +46,7 @@ def open_checkpoint(model_path: str) -> Checkpoint:
     """Open a folder or a hub name, downloading if need be. Whatever is wrong with it raises `SetupError`."""
     folder = find_folder(model_path)
     if not (folder / "config.json").exists():
-        raise SetupError(
-            f"{folder} has no config.json. Give the folder of a model in the transformers format."
-        )
+        raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
     config = Config.read(folder / "config.json")
     architecture, model = build_model(config)
     tensors = find_tensors(folder, model.weights())

@@ -75,8 +75,7 @@ class Config:
 
     def unsupported(self, name: str, value: object, supported: str) -> SetupError:
         return SetupError(
-            f"{self.source} has {name} {value!r}, which Baton does not support. "
-            f"Choose a model with {supported}."
+            f"{self.source} has {name} {value!r}, which Baton does not support. Choose a model with {supported}."
         )
 
     def _get(self, name: str, default: object) -> Any:

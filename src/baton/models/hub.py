@@ -29,9 +29,7 @@ def find_folder(model_path: str) -> Path:
         if path.is_file():
             raise SetupError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     except (OSError, RuntimeError) as error:
-        raise SetupError(
-            f"Cannot open {model_path!r} ({error}). Check the path and its permissions."
-        ) from error
+        raise SetupError(f"Cannot open {model_path!r} ({error}). Check the path and its permissions.") from error
     if not _HUB_NAME.fullmatch(model_path):
         raise SetupError(
             f"There is no folder {model_path!r}. Give a model's folder, or a hub name such as owner/model."
@@ -77,9 +75,7 @@ def _explain(name: str, error: Exception) -> SetupError:
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     status = getattr(response, "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return SetupError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN."
-        )
+        return SetupError(f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN.")
     if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
         return SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
@@ -93,6 +89,4 @@ def _explain(name: str, error: Exception) -> SetupError:
             "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
         )
     cause = str(error).partition("\n")[0] or type(error).__name__
-    return SetupError(
-        f"The download of {name} failed ({cause}). Check the network and the disk, and try again."
-    )
+    return SetupError(f"The download of {name} failed ({cause}). Check the network and the disk, and try again.")

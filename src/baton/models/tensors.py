@@ -79,9 +79,7 @@ def weight_file_names(folder: Path) -> list[str]:
         raise index.invalid("weight_map", "an object that gives each tensor's file")
     for name in names:
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-            raise SetupError(
-                f"{index.source} names {name!r}, which is not a safetensors file beside it. {RESTORE}"
-            )
+            raise SetupError(f"{index.source} names {name!r}, which is not a safetensors file beside it. {RESTORE}")
     return sorted(set(names))
 
 
@@ -134,8 +132,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     start_bytes = _HEADER_LENGTH_BYTES + length_bytes
     return {
-        name: StoredTensor(
-            path, start_bytes + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
-        )
+        name: StoredTensor(path, start_bytes + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }

@@ -57,9 +57,7 @@ class Bias:
 class Arena:
     """All matrices in one piece of memory. A tied embedding and head are equal, and so are kept once."""
 
-    def __init__(
-        self, matrices: Iterable[Matrix], reader: WeightReader, instruction_set: str, threads: int
-    ) -> None:
+    def __init__(self, matrices: Iterable[Matrix], reader: WeightReader, instruction_set: str, threads: int) -> None:
         self._reader = reader
         self._instruction_set = instruction_set
         self._lanes = lanes = _native.instruction_sets()[instruction_set]
@@ -89,9 +87,7 @@ class Arena:
             for first in range(0, len(tensor), _ROWS_AT_ONCE):
                 rows = slice(first, first + _ROWS_AT_ONCE)
                 rounded = np.require(tensor[rows], np.float16 if is_float16 else bfloat16, ["ALIGNED"])
-                _native.pack(
-                    self._instruction_set, self.memory, place, rounded.view(np.uint16), columns[rows]
-                )
+                _native.pack(self._instruction_set, self.memory, place, rounded.view(np.uint16), columns[rows])
         return place
 
 

@@ -63,9 +63,7 @@ class Recorder:
     def _product(self, x: View, projections: Sequence[Projection], gated: bool, add: View | None) -> View:
         matrix = Matrix(tuple(projection.weight for projection in projections), gated)
         bias = Bias(matrix, tuple(projection.bias for projection in projections))
-        return self._record(
-            "linear", x, matrix, bias, gated, add, width=matrix.outputs, per_readout=x.per_readout
-        )
+        return self._record("linear", x, matrix, bias, gated, add, width=matrix.outputs, per_readout=x.per_readout)
 
     def _record(self, op: str, *arguments: object, width: int, per_readout: bool = False) -> View:
         output = View(Buffer(width, per_readout), 0, width)

@@ -22,9 +22,7 @@ def view_pages(pool: Tensor, layout: PageLayout, layer: int) -> tuple[Tensor, Te
 
 
 class TorchOps:
-    def __init__(
-        self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PageLayout
-    ) -> None:
+    def __init__(self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PageLayout) -> None:
         self._plan = plan
         self._weight = weight
         self._pool = pool

@@ -25,9 +25,7 @@ def _adjust(logits: Tensor, readout: Readout) -> Tensor:
     history = torch.tensor(list(readout.history), dtype=torch.int64)
     seen = history.bincount(minlength=len(logits)) > 0
     outputs = history[readout.prompt_length :].bincount(minlength=len(logits))
-    repeated = torch.where(
-        logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty
-    )
+    repeated = torch.where(logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty)
     penalties = torch.where(outputs > 0, sampling.frequency_penalty * outputs + sampling.presence_penalty, 0)
     logits = _finite(torch.where(seen, repeated, logits) - penalties)
     for token, bias in sampling.logit_bias:
