@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 # A compiler that is free to fuse a multiply and an add may do so in one copy of a loop and not in another,
 # and a row's bits would then depend on its batch.
-set(BATON_OPTIONS -O3 -ffp-contract=off -Wall -Wextra)
+set(BATON_OPTIONS -O3 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
@@ -28,18 +28,23 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
 target_compile_options(_native PRIVATE ${BATON_OPTIONS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# Compiles the kernels into namespace baton::<name>, over csrc/kernels/vector_<name>.h, with the flags given.
-function(add_instruction_set name)
+# Compiles the kernels into namespace baton::<name>, over csrc/kernels/vector_<layer>.h, with the flags given.
+function(add_instruction_set name layer)
     add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
-    target_compile_definitions(kernels_${name} PRIVATE BATON_ISA=${name} BATON_VECTOR_HEADER="vector_${name}.h")
+    target_compile_definitions(kernels_${name} PRIVATE BATON_ISA=${name} BATON_VECTOR_HEADER="vector_${layer}.h")
     target_compile_options(kernels_${name} PRIVATE ${BATON_OPTIONS} ${ARGN})
     target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_instruction_set(portable)
+add_instruction_set(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-    add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+    set(AVX512_OPTIONS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+    add_instruction_set(avx2 avx2 -mavx2 -mfma -mf16c)
+    add_instruction_set(avx512 avx512 ${AVX512_OPTIONS})
+    add_instruction_set(avx512_vnni avx512 ${AVX512_OPTIONS} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    add_instruction_set(neon neon)
+    add_instruction_set(neon_dotprod neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION baton/backends/cpu)

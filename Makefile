@@ -4,6 +4,8 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu qemu-user
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 .PHONY: run test test-system lint format constraints
@@ -14,7 +16,7 @@ run: .venv/base
 test: .venv/test
 	$(BIN)/pytest -m "not system"
 
-test-system: .venv/test
+test-system: .venv/test .venv/system
 	$(BIN)/pytest -m system
 
 lint: .venv/test
@@ -34,6 +36,11 @@ constraints:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/system: Makefile | $(BIN)/pip
+	dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \
+	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES); }
+	@touch $@
 
 .venv/base: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
 	@echo "Installing Baton and compiling its kernels..."

@@ -2,11 +2,18 @@
 
 #include <stdexcept>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace baton {
 
 // clang-format off
+namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
+namespace neon_dotprod { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
 // clang-format on
 
@@ -15,10 +22,18 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
+        if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&avx512_vnni::kKernels);
         sets.push_back(&avx512::kKernels);
     }
     // F16C is older than AVX2 and comes with it. Not every compiler can ask for it by name.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2::kKernels);
+#elif defined(__aarch64__)
+#if defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon_dotprod::kKernels);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    sets.push_back(&neon_dotprod::kKernels);
+#endif
+    sets.push_back(&neon::kKernels);
 #endif
     sets.push_back(&portable::kKernels);
     return sets;

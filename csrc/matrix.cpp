@@ -2,20 +2,30 @@
 
 #include <algorithm>
 
-#include "common.h"
-
 namespace baton {
 
 uint16_t* Matrix::column(int index) const {
     const int slot = index % panel_columns();
     const int place = format == WeightFormat::bfloat16 ? slot % lanes * 2 + slot / lanes : slot;
-    return panel(index / panel_columns()) + place;
+    return reinterpret_cast<uint16_t*>(panel(index / panel_columns())) + place;
+}
+
+void Matrix::read_column(const Kernels& kernels, int index, float* output) const {
+    if (format == WeightFormat::int8) {
+        kernels.widen_int8(panel(index / panel_columns()), index % panel_columns(), depth, output);
+    } else {
+        kernels.widen(format, column(index), panel_columns(), depth, output);
+    }
+}
+
+void Matrix::pack_int8(const Kernels& kernels, const float* source, std::span<const int32_t> columns) const {
+    for (const int index : columns) {
+        kernels.pack_int8(source, depth, panel(index / panel_columns()), index % panel_columns());
+        source += depth;
+    }
 }
 
 void Matrix::pack(const uint16_t* source, std::span<const int32_t> columns) const {
-    for (const int index : columns) {
-        require(index >= 0 && index < panels * panel_columns(), "a column lies outside the matrix");
-    }
     // A transpose, in blocks that stay in the first-level cache.
     constexpr int kBlockColumns = 32, kBlockDepth = 256;
     const int count = columns.size(), stride = panel_columns();

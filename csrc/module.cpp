@@ -24,7 +24,7 @@ using Memory = Array<uint8_t>;
 
 // The named tuples of baton/backends/cpu/places.py.
 using TensorPlace = std::tuple<size_t, int, int, bool>;
-using MatrixPlace = std::tuple<size_t, int, int, bool>;
+using MatrixPlace = std::tuple<size_t, int, int, WeightFormat>;
 using LayerPlace = std::tuple<size_t, int, int>;
 
 template <class T>
@@ -35,10 +35,10 @@ T* locate(const Memory& memory, size_t offset_bytes, size_t size_bytes) {
 }
 
 Matrix locate_matrix(const Kernels& kernels, const Memory& arena, MatrixPlace place) {
-    const auto [offset_bytes, panels, depth, is_float16] = place;
+    const auto [offset_bytes, panels, depth, format] = place;
     require(panels > 0 && depth > 0, "a matrix is empty");
-    Matrix matrix{nullptr, is_float16 ? WeightFormat::float16 : WeightFormat::bfloat16, kernels.lanes, panels, depth};
-    matrix.data = locate<uint16_t>(arena, offset_bytes, panels * matrix.panel_bytes());
+    Matrix matrix{nullptr, format, kernels.lanes, panels, depth};
+    matrix.data = locate<char>(arena, offset_bytes, panels * matrix.panel_bytes());
     return matrix;
 }
 
@@ -46,7 +46,7 @@ std::vector<float> copy(const Array<const float>& values) { return {values.data(
 
 // A program and the memory that it works in.
 struct Machine {
-    Memory weights, activations, pool;
+    Memory weights, activations, pool, board;
     size_t page_stride_bytes;
     bool kv_is_float16;
     Program program;
@@ -80,6 +80,10 @@ struct Machine {
 
     void rms_norm(TensorPlace input, Array<const float> scale, float epsilon, TensorPlace output) {
         program.append(make_rms_norm(program.kernels(), tensor(input), copy(scale), epsilon, tensor(output)));
+    }
+
+    void quantize(TensorPlace input, TensorPlace output) {
+        program.append(make_quantize(program.kernels(), tensor(input), tensor(output)));
     }
 
     void linear(TensorPlace input, MatrixPlace place, Array<const float> bias, bool gated,
@@ -117,7 +121,7 @@ struct Machine {
 
     void close() {
         program.close();
-        weights = activations = pool = Memory();
+        weights = activations = pool = board = Memory();
     }
 
     nb::list collect() {
@@ -127,21 +131,42 @@ struct Machine {
     }
 };
 
-void construct(Machine* self, std::string_view instruction_set, int threads, int max_rows, int vocab_size,
-               int page_size, int page_count, size_t page_stride_bytes, bool kv_is_float16, Memory weights,
-               Memory activations, Memory pool) {
-    const Limits limits{max_rows, vocab_size, page_size, page_count};
-    new (self) Machine{weights,           activations,   pool,
-                       page_stride_bytes, kv_is_float16, Program(kernels_named(instruction_set), limits, threads)};
+CoreShare core_share(const Memory& board, int slot, int cores) {
+    require(slot >= 0 && slot < 64 && cores > 0, "a slot or a count of cores is out of range");
+    return CoreShare(locate<uint64_t>(board, 0, sizeof(uint64_t)), slot, cores);
 }
 
-void pack(std::string_view instruction_set, Memory arena, MatrixPlace place, Array<const uint16_t, 2> source,
-          Array<const int32_t> columns) {
-    const Matrix matrix = locate_matrix(kernels_named(instruction_set), arena, place);
-    require(source.shape(0) == columns.size() && source.shape(1) == size_t(matrix.depth),
+void construct(Machine* self, std::string_view instruction_set, int threads, int max_rows, int vocab_size,
+               int page_size, int page_count, size_t page_stride_bytes, bool kv_is_float16, Memory weights,
+               Memory activations, Memory pool, Memory board, int slot, int cores) {
+    const Limits limits{max_rows, vocab_size, page_size, page_count};
+    new (self) Machine{weights,
+                       activations,
+                       pool,
+                       board,
+                       page_stride_bytes,
+                       kv_is_float16,
+                       Program(kernels_named(instruction_set), limits, threads, core_share(board, slot, cores))};
+}
+
+// `source` is the bytes of rows in the matrix's own format, or in float32 for int8.
+void pack(std::string_view instruction_set, Memory arena, MatrixPlace place, Array<const uint8_t, 2> source,
+          Array<const int32_t> column_array) {
+    const Kernels& kernels = kernels_named(instruction_set);
+    const Matrix matrix = locate_matrix(kernels, arena, place);
+    const std::span<const int32_t> columns(column_array.data(), column_array.size());
+    const bool is_int8 = matrix.format == WeightFormat::int8;
+    require(source.shape(0) == columns.size() && source.shape(1) == matrix.depth * size_t(is_int8 ? 4 : 2),
             "pack: the shapes do not agree");
+    for (const int index : columns) {
+        require(index >= 0 && index < matrix.panels * matrix.panel_columns(), "a column lies outside the matrix");
+    }
     const nb::gil_scoped_release unlocked;
-    matrix.pack(source.data(), {columns.data(), columns.size()});
+    if (is_int8) {
+        matrix.pack_int8(kernels, reinterpret_cast<const float*>(source.data()), columns);
+    } else {
+        matrix.pack(reinterpret_cast<const uint16_t*>(source.data()), columns);
+    }
 }
 
 nb::dict instruction_sets() {
@@ -160,15 +185,24 @@ NB_MODULE(_native, module) {
 
     module.attr("KERNEL_VERSION") = kKernelVersion;
     module.attr("OVERREAD_BYTES") = kOverreadBytes;
+    module.attr("INT8_BLOCK") = kInt8Block;
+    module.attr("INT8_WEIGHT_BLOCK_BYTES") = kInt8WeightBlockBytes;
+    module.attr("INT8_INPUT_BLOCK_FLOATS") = kInt8InputBlockFloats;
+    nb::enum_<WeightFormat>(module, "WeightFormat")
+        .value("bfloat16", WeightFormat::bfloat16)
+        .value("float16", WeightFormat::float16)
+        .value("int8", WeightFormat::int8);
+    module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
 
     nb::class_<Machine>(module, "Machine")
         .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a, "vocab_size"_a,
              "page_size"_a, "page_count"_a, "page_stride_bytes"_a, "kv_is_float16"_a, "weights"_a.noconvert(),
-             "activations"_a.noconvert(), "pool"_a.noconvert())
+             "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
         .def("embed", &Machine::embed)
         .def("rms_norm", &Machine::rms_norm)
+        .def("quantize", &Machine::quantize)
         .def("linear", &Machine::linear, "input"_a, "matrix"_a, "bias"_a, "gated"_a, "add"_a.none(), "output"_a)
         .def("rotary_angles", &Machine::rotary_angles)
         .def("rotary", &Machine::rotary)

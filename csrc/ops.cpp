@@ -11,6 +11,8 @@ namespace {
 
 bool same_shape(const Tensor& a, const Tensor& b) { return a.width == b.width && a.per_readout == b.per_readout; }
 
+int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
+
 // Runs `body(batch, row)` for each row of `output`.
 template <class Body>
 OpPointer for_each_row(Tensor output, Body body) {
@@ -45,7 +47,7 @@ class Linear : public Op {
           matrix_(matrix),
           bias_(std::move(bias)),
           gated_(gated) {
-        const int rows_that_fit = kBlockBytes / (sizeof(float) * matrix.depth);
+        const int rows_that_fit = kBlockBytes / (sizeof(float) * input.width);
         block_passes_ = std::clamp(rows_that_fit, kMinBlockRows, kMaxBlockRows) / kernels.pass_rows;
     }
 
@@ -72,9 +74,9 @@ class Linear : public Op {
     bool streams_weights() const override { return true; }
 
     std::span<const char> first_weights(const Batch& batch, Worker worker) const override {
-        const int panel = part_start(tile_count(batch), worker.lanes, worker.lane) % matrix_.panels;
+        const int panel = part_start(tile_count(batch), worker.lanes, worker.lane % worker.lanes) % matrix_.panels;
         const size_t bytes = std::min(kWaitingFetchBytes, (matrix_.panels - panel) * matrix_.panel_bytes());
-        return {reinterpret_cast<const char*>(matrix_.panel(panel)), bytes};
+        return {matrix_.panel(panel), bytes};
     }
 
   private:
@@ -208,8 +210,7 @@ class Sample : public Op {
 OpPointer make_embed(const Kernels& kernels, Matrix table, Tensor output) {
     require(output.width == table.depth && !output.per_readout, "embed: the shapes do not agree");
     return for_each_row(output, [=, &kernels](const Batch& batch, int row) {
-        const uint16_t* weights = table.column(batch.tokens[row]);
-        kernels.widen(table.format, weights, table.panel_columns(), table.depth, output.row(row));
+        table.read_column(kernels, batch.tokens[row], output.row(row));
     });
 }
 
@@ -220,9 +221,18 @@ OpPointer make_rms_norm(const Kernels& kernels, Tensor input, std::vector<float>
     });
 }
 
+OpPointer make_quantize(const Kernels& kernels, Tensor input, Tensor output) {
+    require(output.width == quantized_width(input.width) && input.per_readout == output.per_readout,
+            "quantize: the shapes do not agree");
+    return for_each_row(output, [=, &kernels](const Batch&, int row) {
+        kernels.quantize(input.row(row), input.width, output.row(row));
+    });
+}
+
 OpPointer make_linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, bool gated,
                       std::optional<Tensor> add, Tensor output) {
-    require(input.width == matrix.depth && input.per_readout == output.per_readout &&
+    const int input_width = matrix.format == WeightFormat::int8 ? quantized_width(matrix.depth) : matrix.depth;
+    require(input.width == input_width && input.per_readout == output.per_readout &&
                 divide_up(output.width, gated ? matrix.lanes : matrix.panel_columns()) == matrix.panels &&
                 (bias.empty() || int(bias.size()) == matrix.panels * matrix.panel_columns()) &&
                 (!add || (!gated && same_shape(*add, output))),

@@ -52,6 +52,7 @@ using OpPointer = std::unique_ptr<Op>;
 // baton/backends/ops.py says what each computes. They throw if the shapes do not agree.
 OpPointer make_embed(const Kernels&, Matrix table, Tensor output);
 OpPointer make_rms_norm(const Kernels&, Tensor input, std::vector<float> scale, float epsilon, Tensor output);
+OpPointer make_quantize(const Kernels&, Tensor input, Tensor output);  // the input of an int8 product
 OpPointer make_linear(const Kernels&, Tensor input, Matrix, std::vector<float> bias, bool gated,
                       std::optional<Tensor> add, Tensor output);
 OpPointer make_rotary_angles(std::vector<float> frequencies, Tensor output);

@@ -39,12 +39,12 @@ class Program::Step : public Job {
     const std::vector<OpPointer>& ops_;
 };
 
-Program::Program(const Kernels& kernels, Limits limits, int threads)
+Program::Program(const Kernels& kernels, Limits limits, int threads, CoreShare share)
     : kernels_(kernels), limits_(limits), threads_(threads) {
     require(
         threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 && limits.page_count > 0,
         "threads and limits must be positive");
-    pool_ = std::make_unique<ThreadPool>(threads);
+    pool_ = std::make_unique<ThreadPool>(threads, share);
 }
 
 ThreadPool& Program::pool() const {

@@ -12,7 +12,7 @@ namespace baton {
 
 class Program {
   public:
-    Program(const Kernels& kernels, Limits limits, int threads);
+    Program(const Kernels& kernels, Limits limits, int threads, CoreShare share);
 
     const Kernels& kernels() const { return kernels_; }
     const Limits& limits() const { return limits_; }

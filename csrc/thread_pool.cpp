@@ -46,14 +46,14 @@ int ThreadPool::Lane::claim(bool from_front) {
     }
 }
 
-ThreadPool::ThreadPool(int threads) : lanes_(threads) {
+ThreadPool::ThreadPool(int threads, CoreShare share) : share_(share), lanes_(threads) {
     if (pipe(pipe_) != 0) throw std::system_error(errno, std::generic_category(), "pipe");
     for (const int end : pipe_) {
         fcntl(end, F_SETFL, O_NONBLOCK);
         fcntl(end, F_SETFD, FD_CLOEXEC);
     }
     try {
-        for (int lane = 0; lane < threads; lane++) threads_.emplace_back([=, this] { work({lane, threads}); });
+        for (int lane = 0; lane < threads; lane++) threads_.emplace_back([=, this] { work(lane); });
     } catch (...) {
         stop();
         throw;
@@ -66,6 +66,7 @@ void ThreadPool::stop() {
     stopping_ = true;
     wake_all();
     for (std::thread& thread : threads_) thread.join();
+    share_.set_idle();
     for (const int end : pipe_) close(end);
 }
 
@@ -73,6 +74,7 @@ void ThreadPool::submit(std::unique_ptr<Job> job) {
     std::unique_lock lock(queue_mutex_);
     Job& queued = *queue_.emplace_back(std::move(job));
     const bool was_idle = queue_.size() == 1;
+    share_.set_busy();
     lock.unlock();
     if (was_idle) start(queued);
 }
@@ -84,39 +86,39 @@ std::vector<std::unique_ptr<Job>> ThreadPool::take_finished() {
     return std::exchange(finished_, {});
 }
 
-void ThreadPool::work(Worker worker) {
+void ThreadPool::work(int lane) {
     while (true) {
         const uint64_t epoch = epoch_.load();
         if (stopping_) return;
         int done = 0;
-        for (int tile; (tile = claim(worker)) >= 0; done++) {
-            if (phase_ != kNotStarted) job_->run_tile(phase_, tile, worker);
+        for (int tile; has_core(lane) && (tile = claim(lane)) >= 0; done++) {
+            if (phase_ != kNotStarted) job_->run_tile(phase_, tile, {lane, filled_lanes_});
         }
         std::span<const char> ahead;
         if (done > 0) {
-            if (phase_ != kNotStarted) ahead = job_->read_after(phase_, worker);
+            if (phase_ != kNotStarted) ahead = job_->read_after(phase_, {lane, filled_lanes_});
             if (unreported_tiles_.fetch_sub(done, std::memory_order_acq_rel) == done) {
-                advance(worker);
+                advance(lane);
                 continue;
             }
         }
-        wait(epoch, ahead);
+        has_core(lane) ? wait(epoch, ahead) : park(lane);
     }
 }
 
-int ThreadPool::claim(Worker worker) {
-    for (int offset = 0; offset < worker.lanes; offset++) {
-        const int tile = lanes_[(worker.lane + offset) % worker.lanes].claim(offset == 0);
+int ThreadPool::claim(int lane) {
+    for (size_t offset = 0; offset < lanes_.size(); offset++) {
+        const int tile = lanes_[(lane + offset) % lanes_.size()].claim(offset == 0);
         if (tile >= 0) return tile;
     }
     return -1;
 }
 
-void ThreadPool::advance(Worker worker) {
+void ThreadPool::advance(int lane) {
     while (++phase_ < job_->phase_count()) {
         const int tiles = job_->open_phase(phase_);
         if (tiles > 1) return publish(tiles);
-        if (tiles == 1) job_->run_tile(phase_, 0, worker);
+        if (tiles == 1) job_->run_tile(phase_, 0, {lane, filled_lanes_});
     }
     finish_job();
 }
@@ -133,6 +135,7 @@ void ThreadPool::finish_job() {
     finished_.push_back(std::move(queue_.front()));
     queue_.pop_front();
     Job* next = queue_.empty() ? nullptr : queue_.front().get();
+    if (!next) share_.set_idle();
     lock.unlock();
     // The reader that the write wakes may take this core, so the others get the next job first.
     if (next) start(*next);
@@ -141,7 +144,7 @@ void ThreadPool::finish_job() {
 
 void ThreadPool::publish(int tiles) {
     unreported_tiles_.store(tiles, std::memory_order_relaxed);
-    const int lanes = lanes_.size();
+    const int lanes = filled_lanes_ = share_.threads(lanes_.size());
     for (int lane = 0; lane < lanes; lane++) {
         lanes_[lane].fill(part_start(tiles, lanes, lane), part_start(tiles, lanes, lane + 1));
     }
@@ -150,11 +153,22 @@ void ThreadPool::publish(int tiles) {
 
 void ThreadPool::wake_all() {
     epoch_++;
-    if (sleepers_ == 0) return;
-    // Once the lock is free, a thread that saw the old epoch is inside `wakeup_.wait`.
+    const int parked = parked_;
+    const bool unpark = parked > 0 && (stopping_ || has_core(lanes_.size() - parked));
+    if (sleepers_ == 0 && !unpark) return;
+    // Once the lock is free, a thread that saw the old state is inside its wait.
     sleep_mutex_.lock();
     sleep_mutex_.unlock();
     wakeup_.notify_all();
+    if (unpark) core_returned_.notify_all();
+}
+
+// Lane 0 always has a core, and wakes this thread with the first phase that it opens after the core is back.
+void ThreadPool::park(int lane) {
+    std::unique_lock lock(sleep_mutex_);
+    parked_++;
+    core_returned_.wait(lock, [&] { return stopping_ || has_core(lane); });
+    parked_--;
 }
 
 void ThreadPool::wait(uint64_t seen_epoch, std::span<const char> ahead) {

@@ -1,7 +1,8 @@
 // Runs jobs one after another. A job is a list of phases, and a phase is tiles that may run in any order.
 //
 // There is no leader. Any thread runs any tile, and the one that finishes a phase opens the next. A thread
-// that waits holds nothing, so the others need not wait for it when it is asleep or has lost its core.
+// that waits holds nothing, so the others need not wait for it when it is asleep or has lost its core. That is
+// also how cores are lent: a thread beyond the worker's share just stops claiming tiles.
 #pragma once
 
 #include <atomic>
@@ -14,9 +15,11 @@
 #include <thread>
 #include <vector>
 
+#include "core_share.h"
+
 namespace baton {
 
-// The thread that runs a tile. Lane i of a phase is part i of its tiles.
+// The thread that runs a tile. Lane i of a phase is part i of its tiles, cut into `lanes` parts.
 struct Worker {
     int lane, lanes;
 };
@@ -34,7 +37,7 @@ class Job {
 
 class ThreadPool {
   public:
-    explicit ThreadPool(int threads);
+    ThreadPool(int threads, CoreShare share);
     ~ThreadPool();
 
     void submit(std::unique_ptr<Job> job);
@@ -57,26 +60,31 @@ class ThreadPool {
     static constexpr int kNotStarted = -1;
 
     void stop();
-    void work(Worker);
-    int claim(Worker);
-    void advance(Worker);
+    void work(int lane);
+    bool has_core(int lane) const { return lane < share_.threads(lanes_.size()); }
+    int claim(int lane);
+    void advance(int lane);
     void start(Job&);
     void finish_job();
     void publish(int tiles);
     void wake_all();
     void wait(uint64_t seen_epoch, std::span<const char> ahead);
+    void park(int lane);
 
+    CoreShare share_;
     std::vector<Lane> lanes_;
-    // These two change only between phases, so a thread may read them for as long as it has unreported tiles.
+    // These three change only between phases, so a thread may read them for as long as it has unreported tiles.
     alignas(128) Job* job_ = nullptr;
     int phase_ = kNotStarted;
+    int filled_lanes_ = 1;
     alignas(128) std::atomic<int> unreported_tiles_{0};
     alignas(128) std::atomic<uint64_t> epoch_{0};  // moves on when there are new tiles
     std::atomic<int> sleepers_{0};
+    std::atomic<int> parked_{0};  // threads that wait for a core
     std::atomic<bool> stopping_{false};
 
     alignas(128) std::mutex sleep_mutex_;
-    std::condition_variable wakeup_;
+    std::condition_variable wakeup_, core_returned_;
 
     std::mutex queue_mutex_;
     std::deque<std::unique_ptr<Job>> queue_;  // the front one is running

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.servers import REAL_MODEL, serve, up
+from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,9 +16,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain():
-    """The reference: one worker on one thread that takes one whole request at a time and reuses nothing."""
-    flags = "--threads 1 --max-running-requests 1 --chunked-prefill-size -1 --max-total-tokens 8192"
-    with serve(REAL_MODEL, *flags.split(), "--disable-radix-cache", "--disable-overlap-schedule") as server:
+    with serve(REAL_MODEL, *PLAIN_FLAGS) as server:
         yield server
 
 

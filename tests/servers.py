@@ -15,8 +15,14 @@ from contextlib import closing
 import openai
 import psutil
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.checkpoints import REAL_MODEL as REAL_MODEL
+
 BATON = (sys.executable, "-m", "baton")
+# The reference: one worker on one thread that takes one whole request at a time and reuses nothing.
+PLAIN_FLAGS = (
+    *("--threads=1", "--max-running-requests=1", "--chunked-prefill-size=-1", "--max-total-tokens=8192"),
+    *("--disable-radix-cache", "--disable-overlap-schedule"),
+)
 
 
 def free_port():

@@ -1,13 +1,23 @@
 // Compiled once for each instruction set. Nothing included here may use the standard library's functions:
 // see kernels.h.
 #include "attention.h"
+#include "int8.h"
 #include "linear.h"
 #include "rowwise.h"
 
 namespace baton::BATON_ISA {
 
+#define BATON_QUOTE(name) #name
+#define BATON_NAME(name) BATON_QUOTE(name)
+
+static void linear(const LinearTile& tile) {
+    if (tile.format == WeightFormat::int8) return linear_int8(tile);
+    if (tile.format == WeightFormat::bfloat16) return linear_16<WeightFormat::bfloat16>(tile);
+    linear_16<WeightFormat::float16>(tile);
+}
+
 extern const Kernels kKernels = {
-    .name = kName,
+    .name = BATON_NAME(BATON_ISA),
     .lanes = kLanes,
     .pass_rows = kPassRows,
     .linear = linear,
@@ -15,6 +25,9 @@ extern const Kernels kKernels = {
     .attention_scratch_floats = attention_scratch_floats,
     .store_kv = store_kv,
     .widen = widen,
+    .quantize = quantize,
+    .pack_int8 = pack_int8,
+    .widen_int8 = widen_int8,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .make_finite = make_finite,

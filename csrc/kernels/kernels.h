@@ -18,7 +18,12 @@ constexpr int kKeyBlock = 128;
 // Value loads may run past a head's end by this much. Those lanes are thrown away.
 constexpr int kOverreadBytes = 4 * kMaxLanes * sizeof(float);
 
-enum class WeightFormat { bfloat16, float16 };
+// An int8 block is this many values with one scale: a float16 for weights, and two words for inputs.
+constexpr int kInt8Block = 32;
+constexpr int kInt8WeightBlockBytes = kInt8Block + 2;
+constexpr int kInt8InputBlockFloats = kInt8Block / 4 + 2;
+
+enum class WeightFormat { bfloat16, float16, int8 };
 
 // Rows of floats. The stride is in floats.
 struct Rows {
@@ -28,10 +33,10 @@ struct Rows {
 
 // Some rows times one panel of a packed matrix.
 struct LinearTile {
-    Rows input, output, add;  // `add.data` may be null
+    Rows input, output, add;  // `add.data` may be null. For int8, `input` is as `quantize` leaves it
     int rows, depth;
     WeightFormat format;
-    const uint16_t* panel;
+    const void* panel;
     const float* bias;  // may be null
     bool gated;         // the panel is a vector of gate columns, then one of up columns
     const void* ahead;  // the panel this thread will want next
@@ -64,6 +69,9 @@ struct Kernels {
     size_t (*attention_scratch_floats)(int query_rows, int head_dim);
     void (*store_kv)(const PagedHead&, int position, const float* key, const float* value);
     void (*widen)(WeightFormat, const uint16_t* source, ptrdiff_t stride, int count, float* output);
+    void (*quantize)(const float* input, int width, float* output);
+    void (*pack_int8)(const float* weights, int depth, void* panel, int column);
+    void (*widen_int8)(const void* panel, int column, int depth, float* output);
     void (*rms_norm)(const float* input, const float* scale, float epsilon, int width, float* output);
     void (*rotate)(const float* input, const float* angles, int head_dim, int width, float* output);
 

@@ -1,11 +1,9 @@
-// Rows times a panel of 16-bit weights. matrix.h describes the packing.
+// Rows times a panel of 16-bit weights.
 #pragma once
 
-#include "multiply.h"
+#include "panel.h"
 
 namespace baton::BATON_ISA {
-
-constexpr int kPanelColumns = 2 * kLanes;
 
 template <WeightFormat Format>
 BATON_INLINE void load_panel_row(const uint16_t* weights, Vec (&columns)[2]) {
@@ -24,7 +22,7 @@ template <WeightFormat Format, int Height>
 __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row, const char* ahead,
                                            ptrdiff_t ahead_step_bytes) {
     Vec sums[Height][2] = {};
-    const uint16_t* weights = tile.panel;
+    const uint16_t* weights = static_cast<const uint16_t*>(tile.panel);
     const Rows input{tile.input.data + first_row * tile.input.stride, tile.input.stride};
     multiply_add(sums, input, tile.depth, [&](Vec(&columns)[2]) BATON_INLINE_LAMBDA {
         __builtin_prefetch(ahead, 0, 2);
@@ -32,44 +30,13 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
         load_panel_row<Format>(weights, columns);
         weights += kPanelColumns;
     });
-
-    BATON_UNROLL
-    for (int r = 0; r < Height; r++) {
-        Vec low = sums[r][0], high = sums[r][1];
-        if (tile.bias) {
-            low += load(tile.bias);
-            high += load(tile.bias + kLanes);
-        }
-        if (tile.add.data) {
-            const float* add = tile.add.data + (first_row + r) * tile.add.stride;
-            low += load(add);
-            high += load(add + kLanes);
-        }
-        float* output = tile.output.data + (first_row + r) * tile.output.stride;
-        if (tile.gated) {
-            store(output, silu(low) * high);
-        } else {
-            store(output, low);
-            store(output + kLanes, high);
-        }
-    }
+    store_pass(tile, first_row, sums);
 }
 
-inline void linear(const LinearTile& tile) {
-    // Each pass fetches its share of the next panel, so that memory is busy for as long as arithmetic is.
-    const int passes = divide_up(tile.rows, kPassRows);
-    const ptrdiff_t step_bytes = divide_up(kPanelColumns * sizeof(uint16_t), passes);
-    for (int pass = 0; pass < passes; pass++) {
-        const int first = tile.rows * pass / passes, end = tile.rows * (pass + 1) / passes;
-        const char* ahead = static_cast<const char*>(tile.ahead) + pass * step_bytes * tile.depth;
-        with_height(end - first, [&]<int Height>() {
-            if (tile.format == WeightFormat::bfloat16) {
-                linear_pass<WeightFormat::bfloat16, Height>(tile, first, ahead, step_bytes);
-            } else {
-                linear_pass<WeightFormat::float16, Height>(tile, first, ahead, step_bytes);
-            }
-        });
-    }
+template <WeightFormat Format>
+void linear_16(const LinearTile& tile) {
+    for_each_pass<kPassRows>(tile, tile.depth, kPanelColumns * sizeof(uint16_t),
+                             [&]<int Height>(auto... pass) { linear_pass<Format, Height>(tile, pass...); });
 }
 
 }  // namespace baton::BATON_ISA

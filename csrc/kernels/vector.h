@@ -1,5 +1,7 @@
 // The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, float16 `load` and
-// `store`, and `max` and `min`, which return their second argument if either is NaN. The rest is built here.
+// `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints` and
+// `dot4`, which adds to each lane the dot product of that lane's four weight and four input bytes. The inputs are
+// signed, and the weights have `kWeightOffset` added. The rest is built here.
 #pragma once
 
 #include BATON_VECTOR_HEADER
@@ -48,16 +50,22 @@ inline Vec first_lanes_or(Vec x, int count, float fill) {
 // NaN becomes `-limit`.
 inline Vec clamp(Vec x, float limit) { return min(max(x, broadcast(-limit)), broadcast(limit)); }
 
+// Each lane takes the value of the one whose index differs in this bit.
+template <int Distance>
+BATON_INLINE Vec swap_lanes(Vec x) {
+    Vec swapped;
+    BATON_UNROLL
+    for (int lane = 0; lane < kLanes; lane++) swapped[lane] = x[lane ^ Distance];
+    return swapped;
+}
+
 // Combines all lanes pairwise, in a fixed tree.
 template <int Distance = kLanes / 2, class Combine>
 BATON_INLINE float reduce(Vec x, Combine combine) {
     if constexpr (Distance == 0) {
         return x[0];
     } else {
-        Vec partner;
-        BATON_UNROLL
-        for (int lane = 0; lane < kLanes; lane++) partner[lane] = x[lane ^ Distance];
-        return reduce<Distance / 2>(combine(x, partner), combine);
+        return reduce<Distance / 2>(combine(x, swap_lanes<Distance>(x)), combine);
     }
 }
 

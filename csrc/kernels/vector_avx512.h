@@ -1,15 +1,17 @@
+// Serves two sets: with VNNI, and without.
 #pragma once
 
 #include <immintrin.h>
 
 #include "kernels.h"
 
-namespace baton::avx512 {
+namespace baton::BATON_ISA {
 
-constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kPassRows = 12;  // 24 of the 32 registers hold sums
+constexpr int kInt8PassRows = 6;
 using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
 
 // The zero-masking forms compile to the plain instructions, which GCC 12 wrongly warns about.
 constexpr __mmask16 kAll = 0xffff;
@@ -28,4 +30,24 @@ inline void store(uint16_t* halves, Vec x) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(halves), rounded);
 }
 
-}  // namespace baton::avx512
+#if defined(__AVX512VNNI__)
+constexpr int kWeightOffset = 128;  // the instruction takes one side unsigned
+
+// As an intrinsic, GCC 12 copies each sum to another register and back.
+inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+}
+#else
+constexpr int kWeightOffset = 0;
+
+// The instruction takes one side unsigned and saturates, which the weights' magnitudes never make it do.
+inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+    const __mmask64 negative = _mm512_movepi8_mask(__m512i(weights));
+    const __m512i signed_inputs = _mm512_mask_sub_epi8(__m512i(inputs), negative, __m512i{}, __m512i(inputs));
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(weights)), signed_inputs);
+    return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+#endif
+
+}  // namespace baton::BATON_ISA

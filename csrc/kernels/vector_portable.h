@@ -5,9 +5,10 @@
 
 namespace baton::portable {
 
-constexpr char kName[] = "portable";
 constexpr int kLanes = 4;
 constexpr int kPassRows = 4;
+constexpr int kInt8PassRows = 2;
+using Ints = int32_t __attribute__((vector_size(16)));
 using Vec = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(8)));
@@ -40,6 +41,16 @@ inline void store(uint16_t* halves, Vec x) {
     const Words bits = (Vec(size) < kSmallestNormalHalf ? subnormal : normal) | (Words(x) >> 16 & 0x8000);
     const Halves narrow = __builtin_convertvector(bits, Halves);
     __builtin_memcpy(halves, &narrow, sizeof narrow);
+}
+
+constexpr int kWeightOffset = 0;
+
+inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+    // In 16 bits, which every processor multiplies well: the even bytes, then the odd. Two products fit.
+    using Shorts = int16_t __attribute__((vector_size(16)));
+    const Shorts a = Shorts(weights), b = Shorts(inputs);
+    const Ints pairs = Ints((Shorts(Words(a) << 8) >> 8) * (Shorts(Words(b) << 8) >> 8) + (a >> 8) * (b >> 8));
+    return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
 }  // namespace baton::portable

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from baton.backends.runner import Quantization
 from baton.errors import SetupError
 from baton.layout import KVDtype
 
@@ -27,8 +28,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder")]
     served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)")] = None
     backend: Annotated[Literal["cpu", "torch"], _help("native kernels, or the plain PyTorch reference")] = "cpu"
+    quantization: Annotated[Quantization | None, _help("round the weights at load (default: keep 16 bits)")] = None
     threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, _help("compute threads (default: the usable cores)")
+        Annotated[int, Meta(ge=1, le=1024)] | None, _help("most compute threads (default: the usable cores)")
     ] = None
     context_length: Annotated[
         Positive | None, _help("most tokens in a prompt and its answer (default: the model's)")

@@ -69,7 +69,7 @@ def parse(body: bytes, kind: type[Body]) -> Body:
 
 def invalid_field(error: msgspec.ValidationError) -> RequestError:
     problem, _, place = str(error).partition(" - at `")
-    path = place.rpartition("$")[2].strip(".`")
+    path = place.rpartition("$")[2].strip(".`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
         path = f"{path}.{missing[1]}".lstrip(".")
         return RequestError(f"{path} is required", field=path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.ops import Ops, Weight
@@ -31,7 +32,7 @@ class Sketch:
         return self.tensors[weight.name]
 
     def digest(self) -> str:
-        return "sketch"
+        return xxh3_128_hexdigest(b"".join(tensor.tobytes() for tensor in self.tensors.values()))
 
 
 def options_for(
@@ -42,8 +43,11 @@ def options_for(
     pool_tokens: int = 2048,
     max_rows: int = 512,
     threads: int = 2,
+    quantization: Any = None,
 ) -> RunnerOptions:
-    return RunnerOptions(PageLayout(layers, page_size, kv_dtype), pool_tokens // page_size, max_rows, threads)
+    return RunnerOptions(
+        PageLayout(layers, page_size, kv_dtype), pool_tokens // page_size, max_rows, threads, quantization
+    )
 
 
 @contextmanager

@@ -45,7 +45,13 @@ class Bench:
         head = Projection(self.constant(np.eye(VOCAB_SIZE, width, dtype=bfloat16)))
         sketch = Sketch(lambda ops: ops.linear(ops.readout_rows(forward(ops)), head), VOCAB_SIZE, self.tensors)
         # The last logit is 0, so subtracting its log probability gives back the others.
-        columns = [*range(width), VOCAB_SIZE - 1]
+        self.compare(sketch, [*range(width), VOCAB_SIZE - 1], steps, layer, **options)
+
+    def check_int8(self, forward, steps=None):
+        """`forward` gives the logits itself: a head would round them, and two near numbers may round apart."""
+        self.compare(Sketch(forward, VOCAB_SIZE, self.tensors), range(VOCAB_SIZE), steps, None, quantization="int8")
+
+    def compare(self, sketch, columns, steps, layer, **options):
         plans = [
             StepPlan(tuple(step), read_logprobs(range(sum(len(each.tokens) for each in step))[::-1], columns))
             for step in steps or [[self.segment(0, 19)]]
@@ -101,6 +107,30 @@ def test_linear_with_several_projections_biases_and_a_residual(bench):
         return ops.linear(x, *projections, add=residual)
 
     bench.check(forward, 71)
+
+
+@pytest.mark.parametrize("inputs", [1, 37, 64, 130])
+def test_int8_embed_and_linear_at_every_tile_height(bench, inputs):
+    table, projection = bench.weight(VOCAB_SIZE, inputs), bench.projection(VOCAB_SIZE, inputs)
+    steps = [[bench.segment(0, rows)] for rows in [*range(1, 8), 97]]
+    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), projection), steps)
+
+
+def test_int8_with_a_gate_biases_and_a_residual(bench):
+    table = bench.weight(VOCAB_SIZE, 45)
+    gate, up, other = (bench.projection(VOCAB_SIZE, 45, bias=True, dtype=np.float32) for _ in range(3))
+
+    def forward(ops):
+        x = ops.readout_rows(ops.embed(table))
+        return ops.linear(x, other, add=ops.gated_linear(x, gate, up))
+
+    bench.check_int8(forward)
+
+
+def test_int8_blocks_of_zeros_and_of_extremes(bench):
+    signs = bench.random.choice([-1, 1], (VOCAB_SIZE, 96)) * np.repeat([1, 0, 0.5], 32)
+    table, same_signs = bench.constant(signs.astype(bfloat16)), bench.constant((signs / 16).astype(bfloat16))
+    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), Projection(same_signs)))
 
 
 def test_float32_weights_beyond_float16_keep_their_range(bench):

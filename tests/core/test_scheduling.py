@@ -131,3 +131,13 @@ def test_the_idle_check_reports_a_leak(cluster):
     worker.core._pool.lease([], 5, 0)
     with pytest.raises(OwnershipError, match="2 KV pages"):
         worker.core.check_leaks()
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_handoff_that_shares_one_page(cluster):
+    busy, free, decode = (cluster.add_worker(200, PAGE, LIMITS) for _ in range(3))
+    cluster.submit_split(request("long", [1] * 400), busy, decode)
+    ended_before = []
+    cluster.clock.at(0.3, lambda: cluster.submit_split(request("short", [1] * 4 + [2]), free, decode))
+    cluster.clock.at(0.8, lambda: ended_before.extend(decode.ends))
+    cluster.clock.run()
+    assert ended_before == ["short"]

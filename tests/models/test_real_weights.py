@@ -14,9 +14,9 @@ from tests.backends.driving import GREEDY, open_runner, run
 from tests.checkpoints import REAL_MODEL
 
 NEAR_TIE = 0.05
-MEAN_ERROR_LIMIT = 0.002
+MEAN_ERROR_LIMIT, INT8_MEAN_ERROR_LIMIT = 0.002, 0.04
 CHUNK_TOKENS = 256
-NEW_TOKENS = 32
+NEW_TOKENS = 47
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = {
@@ -41,14 +41,8 @@ def reference(checkpoint):
     return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
 
 
-@pytest.fixture(scope="module")
-def runner(checkpoint):
-    with open_runner("cpu", checkpoint) as runner:
-        yield runner
-
-
-@pytest.mark.parametrize("name", PROMPTS)
-def test_greedy_tokens_and_logprobs_match_transformers(checkpoint, reference, runner, name):
+def compare_with_transformers(checkpoint, reference, runner, name):
+    """For each token, the error of its log probability, and how far the reference's best leads our best."""
     prompt = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(PROMPTS[name]).ids[:2000]
     pages, options = range(128), LogprobOptions(top=1)
     # Score the prompt's own tokens, then go on greedily.
@@ -73,5 +67,20 @@ def test_greedy_tokens_and_logprobs_match_transformers(checkpoint, reference, ru
         f"{name}: {len(prompt)} prompt tokens, mean error {errors.mean():.5f}, largest {errors.max():.5f}, "
         f"{np.count_nonzero(leads)} of {len(tokens)} greedy tokens differ, largest lead {leads.max():.5f}"
     )
+    return errors, leads
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_greedy_tokens_and_logprobs_match_transformers(checkpoint, reference, name):
+    with open_runner("cpu", checkpoint) as runner:
+        errors, leads = compare_with_transformers(checkpoint, reference, runner, name)
     assert leads.max() < NEAR_TIE
     assert errors.mean() < MEAN_ERROR_LIMIT
+
+
+def test_int8_logprobs_stay_near(checkpoint, reference):
+    with open_runner("cpu", checkpoint, quantization="int8") as runner:
+        errors = [compare_with_transformers(checkpoint, reference, runner, name)[0] for name in PROMPTS]
+    every, generated = np.concatenate(errors), np.concatenate([each[-NEW_TOKENS - 1 :] for each in errors])
+    print(f"int8: mean error {every.mean():.4f} over all tokens, {generated.mean():.4f} over the generated ones")
+    assert max(every.mean(), generated.mean()) <= INT8_MEAN_ERROR_LIMIT

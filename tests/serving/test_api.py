@@ -75,6 +75,16 @@ def test_each_sampling_option_takes_effect(server):
         assert text(temperature=0, **{penalty: 2}) != greedy
 
 
+def test_unseeded_prompts_of_one_request_draw_apart(server):
+    reply = complete(server, ["Once upon a time"] * 3, temperature=2, max_tokens=10)
+    assert len({choice.text for choice in reply.choices}) == 3
+
+
+def test_text_offsets_count_characters_that_span_tokens_once(server):
+    logprobs = complete(server, "é😀 a", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert (logprobs.tokens[-1], logprobs.text_offset[-1]) == (" a", 2)
+
+
 def test_models_health_and_workers(split, unified):
     for server in (split, unified):
         assert [model.id for model in server.client.models.list()] == [REAL_MODEL]
@@ -99,6 +109,8 @@ def test_models_health_and_workers(split, unified):
         ("/v1/completions", {"prompt": "a", "stop_token_ids": [10**6]}, "stop_token_ids"),
         ("/v1/chat/completions", {"messages": []}, "messages"),
         ("/v1/chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ("/v1/completions", {"prompt": [1] * 8000, "n": 9, "echo": True, "logprobs": 99}, "logprobs"),
+        ("/v1/completions", {"prompt": "a", "logit_bias": {"1": 1000}}, "logit_bias"),
         ("/generate", {}, "text"),
         ("/generate", {"text": "a", "sampling_params": {"min_p": 2}}, "sampling_params.min_p"),
     ],

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.servers import REAL_MODEL, serve, together, up
+from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -101,3 +101,15 @@ def test_requests_behind_one_cold_prefix_compute_it_once(server, split):
     before = reader.stats()["computed_tokens"]
     together(lambda last: server.generate([*range(41000, 41320), last], max_new_tokens=1), range(6))
     assert reader.stats()["computed_tokens"] - before == 320 + 6
+
+
+def test_int8_is_exact_too():
+    int8 = (REAL_MODEL, "--quantization", "int8")
+    with (
+        serve(*int8, *PLAIN_FLAGS) as plain,
+        up(*int8, "--chunked-prefill-size", 50, "--max-total-tokens", 400) as split,
+    ):
+        assert "/int8/" in plain.ok("/server_info")["numerics_id"]
+        answers = together(lambda case: ask(split, case), CASES)
+        assert bits(answers) == bits(ask(plain, case) for case in CASES)
+    assert total(answers, "transferred_tokens") > 0

@@ -75,6 +75,7 @@ def test_the_no_peer_marker_skips_the_transfer():
     [
         (["--page-size", 32], None, "page_size is 16 on prefill and 32 on decode"),
         (["--kv-cache-dtype", "float32"], None, "kv_cache_dtype is 'float16' on prefill and 'float32' on decode"),
+        (["--quantization", "int8"], None, "quantization is 'none' on prefill and 'int8' on decode"),
         ([], {"seed": 1}, "weights is '"),
         ([], {"num_hidden_layers": 3}, "model num_hidden_layers is 2 on prefill and 3 on decode"),
     ],
@@ -88,6 +89,7 @@ def test_workers_that_disagree_are_refused_at_pairing(tiny_model, tmp_path, flag
         try:
             wait_until(lambda: "routing at" in router.log and expected in str(router.call("/health")))
             assert router.call("/generate", SHORT)[0] == 503
+            assert expected in router.workers("decode")[0]["problem"]
         finally:
             router.stop()
 
@@ -130,3 +132,12 @@ def test_policies_spread_requests(tiny_model, policy):
         together(lambda _: router.generate([5], max_new_tokens=1), range(40))
         served = [worker.stats()["computed_tokens"] for worker in (first, second)]
     assert served == [20, 20] if policy == "round_robin" else sum(served) == 40 and min(served) > 0
+
+
+def test_a_router_given_the_wrong_bootstrap_port_says_so(pair):
+    router = Server("route", "--prefill", pair.prefill.url, 1, "--decode", pair.decode.url)
+    try:
+        expected = f"its bootstrap port is {pair.bootstrap_port}, and 1 does not answer"
+        wait_until(lambda: "routing at" in router.log and expected in str(router.call("/health")))
+    finally:
+        router.stop()

@@ -66,11 +66,12 @@ class Call:
         if sum(prompt.params.n or 1 for prompt in prompts) > limits.MAX_CHOICES:
             raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
         choices: list[Choice] = []
-        for prompt in prompts:
+        default_seed = secrets.randbits(63) if self.default_seed is None else self.default_seed
+        for place, prompt in enumerate(prompts):
             params = prompt.params
             self._check_tokens(prompt)
             max_new_tokens, sampling = self._max_new_tokens(prompt), self._sampling(params)
-            seed = next(seed for seed in (params.seed, self.default_seed, secrets.randbits(63)) if seed is not None)
+            seed = default_seed + place if params.seed is None else params.seed
             stop_token_ids = frozenset(params.stop_token_ids or ())
             for sample in range(params.n or 1):
                 request = Request(
@@ -85,6 +86,7 @@ class Call:
                     score_from=prompt.score_from,
                 )
                 choices.append(Choice(len(choices), request, _text_options(params), self.model.tokenizer))
+        _check_score_count(choices)
         return choices
 
     def check_vocabulary(self, tokens: Iterable[int], field: str) -> None:
@@ -135,6 +137,17 @@ class Call:
             presence_penalty=params.presence_penalty or 0.0,
             logit_bias=tuple((params.logit_bias or {}).items()),
         )
+
+
+def _check_score_count(choices: Sequence[Choice]) -> None:
+    count = sum(
+        (len(request.prompt) - request.score_from) * (1 + request.logprobs.top + len(request.logprobs.token_ids))
+        for request in (choice.request for choice in choices)
+        if request.logprobs and request.score_from
+    )
+    if count > limits.MAX_PROMPT_LOGPROBS:
+        message = f"logprobs of the prompts come to {count} values, over the limit of {limits.MAX_PROMPT_LOGPROBS}"
+        raise RequestError(message, field="logprobs")
 
 
 def _text_options(params: GenerationParams) -> TextOptions:

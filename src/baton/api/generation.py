@@ -1,5 +1,6 @@
 """The HTTP handler that every generating route shares."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -38,7 +39,9 @@ def generation_handler(worker: Worker, kind: type[Body], prepare: Callable[[Body
                 return await _stream(request, reply, tokens)
             async for _ in tokens:
                 pass
-            return web.json_response(reply.whole())
+            # Log probabilities can take seconds to spell out, and streams and heartbeats share this thread.
+            is_long = any(choice.request.logprobs for choice in reply.choices)
+            return web.json_response(await asyncio.to_thread(reply.whole) if is_long else reply.whole())
 
     return handle
 
@@ -46,12 +49,16 @@ def generation_handler(worker: Worker, kind: type[Body], prepare: Callable[[Body
 async def _stream(
     request: aiohttp_web.Request, reply: Reply, tokens: AsyncGenerator[tuple[Choice, str], None]
 ) -> aiohttp_web.StreamResponse:
-    first = await anext(tokens)  # before the headers, so that an early failure gets its own status
+    def encoded_events(choice: Choice, text: str) -> bytes:
+        return b"".join(map(web.event, reply.events(choice, text)))
+
+    token: tuple[Choice, str] | None = await anext(tokens)  # before the headers, so an early failure has its status
     response = await web.open_event_stream(request)
     try:
-        await response.write(b"".join(map(web.event, reply.events(*first))))
-        async for choice, text in tokens:
-            await response.write(b"".join(map(web.event, reply.events(choice, text))))
+        while token is not None:
+            is_long = bool(token[0].prompt.logprobs)
+            await response.write(await asyncio.to_thread(encoded_events, *token) if is_long else encoded_events(*token))
+            token = await anext(tokens, None)
         ending = reply.closing_events()
     except RequestError as error:
         ending = [web.error_body(error)]

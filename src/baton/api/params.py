@@ -1,4 +1,4 @@
-"""The generation options that all dialects share. A null means the same as a missing field."""
+"""The generation options that all dialects share. A null takes the default."""
 
 from collections.abc import Sequence
 from typing import Annotated, cast

@@ -1,8 +1,10 @@
 """Large allocations, which cost nothing until they are touched."""
 
 import mmap
+import os
 import sys
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from baton.errors import SetupError
 Memory = NDArray[np.uint8]
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MADV_COLLAPSE = 25  # Linux 6.1
 # Python names the flag only from 3.13 on.
 _MAP_NORESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
@@ -32,3 +35,31 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
+
+
+def map_shared(descriptor: int, size_bytes: int) -> Memory:
+    """Map a memory file, in huge pages where the system allows."""
+    mapping = mmap.mmap(descriptor, size_bytes)
+    with suppress(OSError):
+        _collapse(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+@cache
+def can_share_huge_pages() -> bool:
+    """Without them, a shared copy of the weights is slower to stream than a private one."""
+    if sys.platform != "linux":
+        return False
+    with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
+        os.ftruncate(file.fileno(), _HUGE_PAGE_BYTES)
+        with mmap.mmap(file.fileno(), _HUGE_PAGE_BYTES) as mapping:
+            _collapse(mapping)
+        return True
+    return False
+
+
+def _collapse(mapping: mmap.mmap) -> None:
+    """Most systems give shared memory huge pages only when asked in this way, and only where a page exists."""
+    mapping.madvise(mmap.MADV_HUGEPAGE)
+    mapping[::_HUGE_PAGE_BYTES]
+    mapping.madvise(_MADV_COLLAPSE)

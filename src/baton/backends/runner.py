@@ -1,10 +1,12 @@
 """What the engine needs of a backend that holds a loaded model."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout
+
+Quantization = Literal["int8"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class RunnerOptions:
     page_count: int
     max_rows: int  # of one step, which also bounds its segments and readouts
     threads: int
+    quantization: Quantization | None = None
 
 
 class Runner(Protocol):

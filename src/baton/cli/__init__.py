@@ -1,14 +1,15 @@
 """The `baton` command. Each module is one subcommand, and imports the heavy parts only when it runs."""
 
 import argparse
+import os
 import sys
 from typing import NoReturn
 
 from baton import __version__
-from baton.cli import chat, route, serve, up
+from baton.cli import bench, chat, route, serve, up
 from baton.errors import SetupError
 
-_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat}
+_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat, "bench": bench}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,3 +37,6 @@ def main() -> None:
         sys.exit(f"baton: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

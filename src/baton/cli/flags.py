@@ -24,7 +24,7 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         value_type, text = field.type.type, field.type.extra_json_schema["description"]
         if isinstance(value_type, inspect.UnionType):
-            value_type = value_type.types[0]
+            value_type = value_type.types[0]  # the other is None
         default = None if field.required else defaults.get(field.name, field.default)
         options: dict[str, Any] = {
             "default": default,

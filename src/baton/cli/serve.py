@@ -36,20 +36,21 @@ def run(arguments: argparse.Namespace) -> None:
     )
     start_logging(server.log_level, role.role)
     if arguments.supervised_socket is None:
-        _run(config, role, net.bind(server.host, server.port), logging.INFO)
+        _run(config, role, net.bind(server.host, server.port), is_supervised=False)
         return
     exit_with_parent()
     try:
-        _run(config, role, socket.socket(fileno=arguments.supervised_socket), logging.DEBUG)
+        _run(config, role, socket.socket(fileno=arguments.supervised_socket), is_supervised=True)
     except SetupError as error:
         print(error)  # `baton up` reports it, once for all of its workers
         sys.exit(1)
 
 
-def _run(config: EngineConfig, role: RoleConfig, sock: socket.socket, ready_log_level: int) -> None:
+def _run(config: EngineConfig, role: RoleConfig, sock: socket.socket, *, is_supervised: bool) -> None:
     from baton.engine.model import load_model
 
-    run_until_signalled(_serve(load_model(config), role, sock, ready_log_level))
+    model = load_model(config, memory_is_allotted=is_supervised)
+    run_until_signalled(_serve(model, role, sock, logging.DEBUG if is_supervised else logging.INFO))
 
 
 async def _serve(model: "LoadedModel", role: RoleConfig, sock: socket.socket, ready_log_level: int) -> None:

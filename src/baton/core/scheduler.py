@@ -197,5 +197,9 @@ class Scheduler:
         end = cached_tokens + self._pool.page_size
         if not self._pool.caching or end > generation.reusable_tokens:
             return False
-        prefix = generation.tokens[:end]
-        return any(other.computed < end and other.tokens[:end] == prefix for other in self.running)
+        for other in self.running:
+            # Pages from a peer are published all at once, which is worth the wait only if most are shared.
+            shared_end = max(end, (cached_tokens + len(other.tokens)) // 2) if other.awaits_peer else end
+            if other.computed < end and other.tokens[:shared_end] == generation.tokens[:shared_end]:
+                return True
+        return False

@@ -36,16 +36,17 @@ class LoadedModel:
             "model architecture": self.checkpoint.architecture,
             **{f"model {name}": value for name, value in self.checkpoint.shape.items()},
             "weights": self.runner.weights_id,
+            "quantization": self.config.quantization or "none",
             "kv_cache_dtype": self.sizes.layout.dtype,
             "page_size": self.sizes.layout.page_size,
         }
 
 
-def load_model(config: EngineConfig) -> LoadedModel:
+def load_model(config: EngineConfig, *, memory_is_allotted: bool = False) -> LoadedModel:
     checkpoint = open_checkpoint(config.model_path)
-    sizes = work_out_sizes(config, checkpoint)
+    sizes = work_out_sizes(config, checkpoint, memory_is_allotted=memory_is_allotted)
     max_rows = sizes.chunk_tokens + sizes.max_running_requests
-    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads)
+    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads, config.quantization)
     with ThreadPoolExecutor(1) as beside:
         runner = beside.submit(load_runner, config.backend, checkpoint, options)
         tokenizer = Tokenizer(checkpoint.folder)

@@ -77,4 +77,6 @@ def _generation_defaults(generation: Config) -> dict[str, float | int]:
         if type(value) not in (int, kind) or not math.isfinite(value):
             raise generation.invalid(name, "an integer" if kind is int else "a number")
         defaults[name] = kind(value)
+    if generation.values.get("do_sample") is False:
+        defaults["temperature"] = 0.0
     return defaults

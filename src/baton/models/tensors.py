@@ -44,7 +44,7 @@ class WeightReader(Protocol):
 
 
 class MappedReader:
-    """Hashes each tensor as it is read, so that the files are gone through once."""
+    """Hashes each tensor when it is first read."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
@@ -62,7 +62,8 @@ class MappedReader:
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot read {weight.name} from {path} ({error}). {RESTORE}") from error
         data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
-        self._digests[weight.name] = f"{weight.name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
+        if weight.name not in self._digests:
+            self._digests[weight.name] = f"{weight.name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
         return data.view(_DTYPES[dtype]).reshape(shape)
 
     def digest(self) -> str:

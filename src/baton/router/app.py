@@ -49,7 +49,9 @@ class RouterRoutes:
         return aiohttp_web.Response()
 
     async def _workers(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        return web.json_response({"workers": [member.describe() for member in self._fleet.members]})
+        return web.json_response(
+            {"workers": [member.describe(self._fleet.problem_of(member)) for member in self._fleet.members]}
+        )
 
 
 @asynccontextmanager

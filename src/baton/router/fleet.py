@@ -1,6 +1,7 @@
 """The router's workers, and which of them get a request."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from baton.config import Role, RouterConfig
@@ -41,12 +42,18 @@ class Fleet:
         answerer = self._pick_answerer(self.answerers())
         return Placement(answerer, self._pick_prefill(self._partners(answerer)) if answerer.role == "decode" else None)
 
+    def problem_of(self, member: Member) -> str | None:
+        """Why a worker gets no requests: it is down, or it agrees with no worker of the other role."""
+        prefills, decodes = self._healthy("prefill"), self._healthy("decode")
+        mismatches = [_mismatch(*pair) for pair in product(prefills, decodes) if member in pair]
+        return member.problem or (mismatches[0] if mismatches and all(mismatches) else None)
+
     def _healthy(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role and member.healthy]
 
     def _partners(self, decode: Member) -> list[Member]:
-        return [prefill for prefill in self._healthy("prefill") if prefill.info.fingerprint == decode.info.fingerprint]
+        return [prefill for prefill in self._healthy("prefill") if prefill.identity == decode.identity]
 
 
 def _mismatch(prefill: Member, decode: Member) -> str | None:
-    return describe_mismatch(prefill.info.fingerprint, decode.info.fingerprint)
+    return describe_mismatch(prefill.identity, decode.identity)

@@ -46,12 +46,19 @@ class Member:
     def bootstrap_port(self) -> int | None:
         return self._given_bootstrap_port or self.info.disaggregation_bootstrap_port
 
-    def describe(self) -> dict[str, Any]:
-        described = {"url": self.url, "role": self.role, "pid": self.info.pid, "healthy": self.healthy}
-        return described | {
-            "problem": self.problem,
-            "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
+    @property
+    def identity(self) -> Fingerprint:
+        return {**self.info.fingerprint, "served_model_name": self.info.served_model_name}
+
+    def describe(self, problem: str | None) -> dict[str, Any]:
+        described = {
+            "url": self.url,
+            "role": self.role,
+            "pid": self.info.pid,
+            "healthy": not problem,
+            "problem": problem,
         }
+        return described | ({"bootstrap_port": self.bootstrap_port} if self.role == "prefill" else {})
 
     def mark_down(self, problem: str) -> None:
         if self.healthy:
@@ -76,6 +83,17 @@ class Member:
         if not self.healthy:  # it may be a new process, with other settings
             async with http.get(f"{self.url}/server_info", timeout=_PROBE_TIMEOUT, raise_for_status=True) as reply:
                 self.info = msgspec.json.decode(await reply.read(), type=WorkerInfo)
-            mode = self.info.disaggregation_mode
-            wrong_role = self.role != "unified" and mode != self.role
-            self.problem = f"it was started with --disaggregation-mode {mode}" if wrong_role else None
+            self.problem = await self._misconfiguration(http)
+
+    async def _misconfiguration(self, http: aiohttp.ClientSession) -> str | None:
+        if self.role != "unified" and self.info.disaggregation_mode != self.role:
+            return f"it was started with --disaggregation-mode {self.info.disaggregation_mode}"
+        if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
+            try:  # the port may be a mapping of the worker's own
+                async with http.get(
+                    f"{net.http_url(self.host, port)}/health", timeout=_PROBE_TIMEOUT, raise_for_status=True
+                ):
+                    pass
+            except (aiohttp.ClientError, TimeoutError):
+                return f"its bootstrap port is {self.info.disaggregation_bootstrap_port}, and {port} does not answer"
+        return None

@@ -23,6 +23,7 @@ class Tokenizer:
             raise SetupError(f"cannot read {self.path}: {error}; {_REMEDY}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._bytes_by_token: dict[int, bytes] = {}
         self.settings = read_settings(folder / "special_tokens_map.json") | read_settings(
             folder / "tokenizer_config.json"
         )
@@ -54,6 +55,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
+        if token not in self._bytes_by_token:
+            self._bytes_by_token[token] = self._spell(token)
+        return self._bytes_by_token[token]
+
+    def _spell(self, token: int) -> bytes:
         spelling: str = self._tokenizer.id_to_token(token) or ""
         if token in self._added_tokens:
             return spelling.encode()

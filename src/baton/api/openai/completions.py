@@ -1,5 +1,7 @@
 """`/v1/completions`."""
 
+import codecs
+
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
 from baton.api.params import TokenId, TopCount, split_prompts
@@ -33,7 +35,9 @@ class CompletionReply(OpenAIReply):
         self._body = body
         self._tokenizer = call.model.tokenizer
         self._given = given
+        self._echo = bool(body.echo) and not call.prompt_only
         self._offsets_chars = [0] * len(choices)
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in choices]
 
     def events(self, choice: Choice, text: str) -> list[Json]:
         return [self._chunk(self._part(choice, text, max(len(choice.tokens) - 1, 0)))]
@@ -42,7 +46,7 @@ class CompletionReply(OpenAIReply):
         return self._whole([self._part(choice, choice.text, 0) for choice in self.choices])
 
     def _part(self, choice: Choice, text: str, first_token: int) -> Json:
-        echo = bool(self._body.echo) and first_token == 0
+        echo = self._echo and first_token == 0
         if echo:
             given = self._given[choice.index // (self._body.n or 1)]
             text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
@@ -56,9 +60,11 @@ class CompletionReply(OpenAIReply):
     def _logprobs(self, choice: Choice, tokens: list[int], scores: list[Logprobs | None]) -> Json:
         texts = [self._tokenizer.token_text(token) for token in tokens]
         offsets_chars = []
-        for text in texts:
+        for token in tokens:
             offsets_chars.append(self._offsets_chars[choice.index])
-            self._offsets_chars[choice.index] += len(text)
+            self._offsets_chars[choice.index] += len(
+                self._decoders[choice.index].decode(self._tokenizer.token_bytes(token))
+            )
         return {
             "tokens": texts,
             "text_offset": offsets_chars,

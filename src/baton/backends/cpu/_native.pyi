@@ -1,3 +1,5 @@
+from enum import Enum
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,13 +9,22 @@ from baton.core.step import StepPlan
 
 KERNEL_VERSION: int
 OVERREAD_BYTES: int
+INT8_BLOCK: int
+INT8_WEIGHT_BLOCK_BYTES: int
+INT8_INPUT_BLOCK_FLOATS: int
 
+class WeightFormat(Enum):
+    bfloat16 = 0
+    float16 = 1
+    int8 = 2
+
+def mark_idle(board: Memory, slot: int, /) -> None: ...
 def instruction_sets() -> dict[str, int]: ...
 def pack(
     instruction_set: str,
     arena: Memory,
     place: MatrixPlace,
-    source: NDArray[np.uint16],
+    source: NDArray[np.uint8],
     columns: NDArray[np.int32],
 ) -> None: ...
 
@@ -32,11 +43,15 @@ class Machine:
         weights: Memory,
         activations: Memory,
         pool: Memory,
+        board: Memory,
+        slot: int,
+        cores: int,
     ) -> None: ...
     def embed(self, table: MatrixPlace, output: TensorPlace, /) -> None: ...
     def rms_norm(
         self, input: TensorPlace, scale: NDArray[np.float32], epsilon: float, output: TensorPlace, /
     ) -> None: ...
+    def quantize(self, input: TensorPlace, output: TensorPlace, /) -> None: ...
     def linear(
         self,
         input: TensorPlace,

@@ -3,23 +3,29 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from baton.backends.cpu import _native
+from baton.backends.cpu._native import WeightFormat
+from baton.backends.cpu.host_memory import HostMemory
 from baton.backends.cpu.places import MatrixPlace
-from baton.backends.memory import reserve
+from baton.backends.memory import Memory, can_share_huge_pages
 from baton.backends.ops import Weight
+from baton.backends.runner import RunnerOptions
 from baton.models.tensors import WeightReader
 
-_WEIGHT_BYTES = 2
+_SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
 _LARGEST_FLOAT16 = 65504
-_ROWS_AT_ONCE = 1024  # bounds the copy that a change of format makes
+_ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
+_PATIENCE_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # for another worker that is packing the same weights
 
 
 @dataclass(frozen=True)
@@ -55,18 +61,30 @@ class Bias:
 
 
 class Arena:
-    """All matrices in one piece of memory. A tied embedding and head are equal, and so are kept once."""
+    """All matrices in one piece of memory, which workers with the same weights share.
 
-    def __init__(self, matrices: Iterable[Matrix], reader: WeightReader, instruction_set: str, threads: int) -> None:
+    A tied embedding and head are equal, and so are kept once.
+    """
+
+    def __init__(
+        self, matrices: Iterable[Matrix], reader: WeightReader, instruction_set: str, options: RunnerOptions
+    ) -> None:
         self._reader = reader
         self._instruction_set = instruction_set
-        self._lanes = lanes = _native.instruction_sets()[instruction_set]
+        self._lanes = _native.instruction_sets()[instruction_set]
+        self._is_int8 = options.quantization == "int8"
         distinct = list(dict.fromkeys(matrices))
-        sizes_bytes = (matrix.panels(lanes) * 2 * lanes * matrix.depth * _WEIGHT_BYTES for matrix in distinct)
-        *offsets_bytes, total_bytes = accumulate(sizes_bytes, initial=0)
-        self.memory = reserve(total_bytes, "the weights")
-        with ThreadPoolExecutor(min(threads, _MAX_PACKING_THREADS)) as packers:
-            self.places = dict(zip(distinct, packers.map(self._pack, distinct, offsets_bytes), strict=True))
+        *offsets_bytes, total_bytes = accumulate(map(self._size_bytes, distinct), initial=0)
+        with ThreadPoolExecutor(min(options.threads, _MAX_PACKING_THREADS)) as packers:
+            self.places = dict(zip(distinct, packers.map(self._place, distinct, offsets_bytes), strict=True))
+
+            def fill(memory: Memory) -> None:
+                list(packers.map(partial(self._pack, memory), distinct))
+
+            # Placing has read every matrix, so the digest covers all that the arena is to hold.
+            contents = repr((reader.digest(), instruction_set, _native.KERNEL_VERSION, self.places))
+            name = f"weights/{xxh3_128_hexdigest(contents.encode())}" if can_share_huge_pages() else None
+            self.shared = HostMemory(name, total_bytes, fill, _PATIENCE_S + total_bytes / _SLOWEST_BYTES_PER_S)
 
     def bias_values(self, bias: Bias) -> NDArray[np.float32]:
         """A value for each packed column, or none at all."""
@@ -77,18 +95,29 @@ class Arena:
                 values[bias.matrix.columns(index, self._lanes)] = self._reader.read(part)
         return values
 
-    def _pack(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
+    def _size_bytes(self, matrix: Matrix) -> int:
+        int8_bytes = -(-matrix.depth // _native.INT8_BLOCK) * _native.INT8_WEIGHT_BLOCK_BYTES
+        return matrix.panels(self._lanes) * 2 * self._lanes * (int8_bytes if self._is_int8 else 2 * matrix.depth)
+
+    def _place(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
         tensors = [self._reader.read(part) for part in matrix.parts]
+        if self._is_int8:
+            weight_format = WeightFormat.int8
         # float16 keeps three more bits of a float32 weight than bfloat16 does, if it has the range.
-        is_float16 = any(tensor.dtype != bfloat16 for tensor in tensors) and all(map(_fits_float16, tensors))
-        place = MatrixPlace(offset_bytes, matrix.panels(self._lanes), matrix.depth, is_float16)
-        for index, tensor in enumerate(tensors):
-            columns = matrix.columns(index, self._lanes)
+        elif any(tensor.dtype != bfloat16 for tensor in tensors) and all(map(_fits_float16, tensors)):
+            weight_format = WeightFormat.float16
+        else:
+            weight_format = WeightFormat.bfloat16
+        return MatrixPlace(offset_bytes, matrix.panels(self._lanes), matrix.depth, weight_format)
+
+    def _pack(self, memory: Memory, matrix: Matrix) -> None:
+        place = self.places[matrix]
+        for index, part in enumerate(matrix.parts):
+            tensor, columns = self._reader.read(part), matrix.columns(index, self._lanes)
             for first in range(0, len(tensor), _ROWS_AT_ONCE):
                 rows = slice(first, first + _ROWS_AT_ONCE)
-                rounded = np.require(tensor[rows], np.float16 if is_float16 else bfloat16, ["ALIGNED"])
-                _native.pack(self._instruction_set, self.memory, place, rounded.view(np.uint16), columns[rows])
-        return place
+                source = np.require(tensor[rows], _SOURCE_DTYPES[place.format], ["ALIGNED"])
+                _native.pack(self._instruction_set, memory, place, source.view(np.uint8), columns[rows])
 
 
 def _fits_float16(tensor: NDArray[Any]) -> bool:

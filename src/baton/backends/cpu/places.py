@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from baton.backends.cpu._native import WeightFormat
+
 
 class TensorPlace(NamedTuple):
     offset_bytes: int  # in the activations
@@ -14,7 +16,7 @@ class MatrixPlace(NamedTuple):
     offset_bytes: int  # in the weight arena
     panels: int
     depth: int
-    is_float16: bool  # or else bfloat16
+    format: WeightFormat
 
 
 class LayerPlace(NamedTuple):

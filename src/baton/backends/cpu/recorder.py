@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
 from baton.backends.cpu.packing import Bias, Matrix
 from baton.backends.cpu.places import LayerPlace
@@ -25,6 +26,7 @@ class Call(NamedTuple):
 class Recorder:
     layout: PageLayout
     calls: list[Call]
+    is_int8: bool
 
     def embed(self, table: Weight) -> View:
         return self._record("embed", Matrix((table,)), width=table.shape[1])
@@ -63,6 +65,9 @@ class Recorder:
     def _product(self, x: View, projections: Sequence[Projection], gated: bool, add: View | None) -> View:
         matrix = Matrix(tuple(projection.weight for projection in projections), gated)
         bias = Bias(matrix, tuple(projection.bias for projection in projections))
+        if self.is_int8:
+            width = -(-x.width // _native.INT8_BLOCK) * _native.INT8_INPUT_BLOCK_FLOATS
+            x = self._record("quantize", x, width=width, per_readout=x.per_readout)
         return self._record("linear", x, matrix, bias, gated, add, width=matrix.outputs, per_readout=x.per_readout)
 
     def _record(self, op: str, *arguments: object, width: int, per_readout: bool = False) -> View:

@@ -7,6 +7,7 @@ import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Activations, View
+from baton.backends.cpu.cores import CoreBoard
 from baton.backends.cpu.packing import Arena, Bias, Matrix
 from baton.backends.cpu.recorder import Call, Recorder
 from baton.backends.memory import reserve
@@ -14,6 +15,7 @@ from baton.backends.ops import Model, Weight
 from baton.backends.runner import RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
+from baton.machine import usable_cores
 from baton.models.tensors import WeightReader
 
 
@@ -37,11 +39,13 @@ class CpuRunner:
         pool = reserve(pool_bytes + _native.OVERREAD_BYTES, "the KV pool")
 
         self._calls: list[Call] = []
-        recorder = Recorder(layout, self._calls)
+        recorder = Recorder(layout, self._calls, options.quantization == "int8")
         recorder.sample(model.forward(recorder))
         arguments = [call.arguments for call in self._calls]
         matrices = (item for items in arguments for item in items if isinstance(item, Matrix))
-        arena = Arena(matrices, reader, instruction_set, options.threads)
+        arena = Arena(matrices, reader, instruction_set, options)
+        self._board = CoreBoard()
+        self._shared = [arena.shared, self._board.shared]
         buffers_by_op = [[item.buffer for item in items if isinstance(item, View)] for items in arguments]
         activations = Activations(buffers_by_op, options.max_rows)
 
@@ -66,19 +70,24 @@ class CpuRunner:
             page_count=options.page_count,
             page_stride_bytes=layout.page_stride_bytes,
             kv_is_float16=layout.dtype == "float16",
-            weights=arena.memory,
+            weights=arena.shared.memory,
             activations=activations.memory,
             pool=pool,
+            board=self._board.shared.memory,
+            slot=self._board.shared.slot,
+            cores=usable_cores(),
         )
         for call in self._calls:
             getattr(self._machine, call.op)(*map(resolve, call.arguments))
 
         self.pool = pool[:pool_bytes].data
-        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/w16/kv-{layout.dtype}"
+        precision = options.quantization or "w16"
+        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{layout.dtype}"
         self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
         self._machine.submit(plan)
+        self._board.sweep()
 
     def fileno(self) -> int:
         return self._machine.fileno()
@@ -91,6 +100,8 @@ class CpuRunner:
 
     def close(self) -> None:
         self._machine.close()
+        while self._shared:
+            self._shared.pop().close()
         self.pool = memoryview(b"")
 
     def start_timing(self) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.backends.ops import Projection, Weight
+from baton.backends.torch import int8
 from baton.core.step import StepPlan
 from baton.layout import PageLayout
 
@@ -22,19 +23,25 @@ def view_pages(pool: Tensor, layout: PageLayout, layer: int) -> tuple[Tensor, Te
 
 
 class TorchOps:
-    def __init__(self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PageLayout) -> None:
+    def __init__(
+        self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PageLayout, is_int8: bool
+    ) -> None:
         self._plan = plan
         self._weight = weight
         self._pool = pool
         self._layout = layout
+        self._is_int8 = is_int8
 
     def embed(self, table: Weight) -> Tensor:
-        return self._weight(table)[[token for segment in self._plan.segments for token in segment.tokens]]
+        rows = self._weight(table)[[token for segment in self._plan.segments for token in segment.tokens]]
+        return int8.restore(rows, table.shape[1]) if self._is_int8 else rows
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * self._weight(scale)
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
+        if self._is_int8:
+            x = int8.round_inputs(x)
         outputs = [
             functional.linear(x, self._weight(weight), None if bias is None else self._weight(bias))
             for weight, bias in projections

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from baton.backends.memory import reserve
 from baton.backends.ops import Model, Weight
 from baton.backends.runner import RunnerOptions
+from baton.backends.torch import int8
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.sampler import sample
 from baton.core.step import Segment, StepPlan, StepResult
@@ -24,6 +25,7 @@ class TorchRunner:
         self._model = model
         self._reader = reader
         self._layout = layout = options.layout
+        self._is_int8 = options.quantization == "int8"
         self._weights: dict[Weight, torch.Tensor] = {}
         self._sampled_tokens: list[int] = []
         pool = reserve(options.page_count * layout.page_stride_bytes, "the KV pool")
@@ -40,7 +42,7 @@ class TorchRunner:
             os.set_blocking(end, False)
         self._is_open = True
         self.pool = pool.data
-        self.numerics_id = f"torch/cpu/{torch.__version__}/w32/kv-{layout.dtype}"
+        self.numerics_id = f"torch/cpu/{torch.__version__}/{options.quantization or 'w32'}/kv-{layout.dtype}"
         self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
@@ -79,7 +81,8 @@ class TorchRunner:
 
     def _weight(self, weight: Weight) -> torch.Tensor:
         if weight not in self._weights:
-            self._weights[weight] = torch.from_numpy(self._reader.read(weight).astype(np.float32))
+            values = torch.from_numpy(self._reader.read(weight).astype(np.float32))
+            self._weights[weight] = int8.round_weights(values) if self._is_int8 and values.ndim == 2 else values
         return self._weights[weight]
 
     def _fill_pending(self, tokens: Sequence[int]) -> list[int]:
@@ -90,7 +93,7 @@ class TorchRunner:
         readouts = tuple(replace(each, history=self._fill_pending(each.history)) for each in plan.readouts)
         samples = []
         if segments:
-            ops = TorchOps(StepPlan(segments, readouts), self._weight, self._pages, self._layout)
+            ops = TorchOps(StepPlan(segments, readouts), self._weight, self._pages, self._layout, self._is_int8)
             samples = list(map(sample, self._model.forward(ops), readouts))
         self._sampled_tokens = [token for token, _ in samples]
         return StepResult(list(self._sampled_tokens), [logprobs for _, logprobs in samples])

@@ -1,0 +1,173 @@
+// Products in 8-bit integers. Weights and inputs alike have a scale for each block of 32 along the depth.
+//
+// Both are first turned by a Hadamard matrix, which keeps their dot product but for a factor of 32. It spreads an
+// input's few huge values over their block, where they would otherwise leave the rest a handful of levels.
+//
+// A block's integer sum is exact, and blocks are added in order, so a row's bits depend on that row alone.
+#pragma once
+
+#include "panel.h"
+
+namespace baton::BATON_ISA {
+
+constexpr int kBlockVectors = kInt8Block / kLanes;
+constexpr int kQuads = kInt8Block / 4;
+
+// A block of a panel. Each 32-bit lane is four consecutive weights of one column, plus `kWeightOffset`.
+struct WeightBlock {
+    int32_t quads[kQuads][kPanelColumns];
+    uint16_t scales[kPanelColumns];  // float16
+};
+
+struct InputBlock {
+    int32_t quads[kQuads];
+    float scale;
+    int32_t start;  // what the sum must start from to cancel `kWeightOffset`
+};
+
+static_assert(sizeof(WeightBlock) == kPanelColumns * kInt8WeightBlockBytes);
+static_assert(sizeof(InputBlock) == kInt8InputBlockFloats * sizeof(float));
+
+// Applied twice, it multiplies by 32.
+template <int Distance = 1>
+BATON_INLINE void hadamard(Vec (&x)[kBlockVectors]) {
+    BATON_UNROLL
+    for (int v = 0; v < kBlockVectors; v++) {
+        if constexpr (Distance < kLanes) {
+            Vec signs;
+            BATON_UNROLL
+            for (int lane = 0; lane < kLanes; lane++) signs[lane] = lane & Distance ? -1 : 1;
+            x[v] = fma(x[v], signs, swap_lanes<Distance>(x[v]));
+        } else if (const int partner = v ^ Distance / kLanes; v < partner) {
+            const Vec a = x[v], b = x[partner];
+            x[v] = a + b, x[partner] = a - b;
+        }
+    }
+    if constexpr (2 * Distance < kInt8Block) hadamard<2 * Distance>(x);
+}
+
+// Adding this much leaves no bits for a fraction.
+inline Vec nearest_whole(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+// Weights are rounded once, so it pays to try several scales. Errors are summed as whole numbers, which makes the
+// choice the same in every instruction set.
+BATON_INLINE float best_top_level(const Vec (&x)[kBlockVectors], float largest) {
+    float best_level = 127, least_error = kInfinity;
+    for (float level = 127; level > 119; level -= 0.5f) {
+        Vec errors{};
+        BATON_UNROLL
+        for (int v = 0; v < kBlockVectors; v++) {
+            const Vec scaled = x[v] * (level / largest), miss = scaled - nearest_whole(scaled);
+            errors += nearest_whole(miss * miss * 4096.0f);
+        }
+        const float error = sum_lanes(errors) / (level * level);
+        if (error < least_error) least_error = error, best_level = level;
+    }
+    return best_level;
+}
+
+// `count` may be less than a block, and zeros then fill it.
+template <bool IsWeight = false>
+BATON_INLINE void quantize_block(const float* values, int count, InputBlock& block) {
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    Vec x[kBlockVectors], peak = broadcast(1e-20f), total{};
+    BATON_UNROLL
+    for (int v = 0; v < kBlockVectors; v++) {
+        x[v] = v * kLanes < count ? load_first(values + v * kLanes, count - v * kLanes) : Vec{};
+    }
+    hadamard(x);
+    BATON_UNROLL
+    for (int v = 0; v < kBlockVectors; v++) peak = max(max(x[v], -x[v]), peak);
+    const float largest = max_lanes(peak), top_level = IsWeight ? best_top_level(x, largest) : 127;
+    BATON_UNROLL
+    for (int v = 0; v < kBlockVectors; v++) {
+        const Vec levels = nearest_whole(clamp(x[v] * (top_level / largest), 127));
+        const Bytes bytes = __builtin_convertvector(__builtin_convertvector(levels, Ints), Bytes);
+        __builtin_memcpy(block.quads + v * kLanes / 4, &bytes, sizeof bytes);
+        total += levels;
+    }
+    block.scale = largest * (1 / top_level) * (IsWeight ? 1 : 1.0f / kInt8Block);
+    block.start = -kWeightOffset * int(sum_lanes(total));
+}
+
+inline void quantize(const float* input, int width, float* output) {
+    InputBlock* block = reinterpret_cast<InputBlock*>(output);
+    int first = 0;
+    for (; first + kInt8Block <= width; first += kInt8Block) quantize_block(input + first, kInt8Block, *block++);
+    if (first < width) quantize_block(input + first, width - first, *block);
+}
+
+inline void pack_int8(const float* weights, int depth, void* panel, int column) {
+    WeightBlock* block = static_cast<WeightBlock*>(panel);
+    for (int first = 0; first < depth; first += kInt8Block, block++) {
+        InputBlock quantized;
+        quantize_block<true>(weights + first, depth - first, quantized);
+        for (int q = 0; q < kQuads; q++) block->quads[q][column] = quantized.quads[q] ^ kWeightOffset * 0x01010101u;
+        uint16_t scale[kLanes];
+        store(scale, clamp(broadcast(quantized.scale), 65504));
+        block->scales[column] = scale[0];
+    }
+}
+
+inline void widen_int8(const void* panel, int column, int depth, float* output) {
+    const WeightBlock* block = static_cast<const WeightBlock*>(panel);
+    for (int first = 0; first < depth; first += kInt8Block, block++) {
+        const float scale = load(block->scales + column / kLanes * kLanes)[column % kLanes];
+        Vec x[kBlockVectors];
+        for (int k = 0; k < kInt8Block; k++) {
+            const int8_t level = (block->quads[k / 4][column] >> k % 4 * 8) ^ kWeightOffset;
+            x[k / kLanes][k % kLanes] = level * (scale / kInt8Block);
+        }
+        hadamard(x);
+        __builtin_memcpy(output + first, x, lesser(kInt8Block, depth - first) * sizeof(float));
+    }
+}
+
+template <int Height>
+__attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, const char* ahead,
+                                         ptrdiff_t ahead_step_bytes) {
+    Vec sums[Height][2] = {};
+    const WeightBlock* weights = static_cast<const WeightBlock*>(tile.panel);
+    const InputBlock* inputs[Height];
+    BATON_UNROLL
+    for (int r = 0; r < Height; r++) {
+        inputs[r] = reinterpret_cast<const InputBlock*>(tile.input.data + (first_row + r) * tile.input.stride);
+    }
+
+    for (int b = 0; b < divide_up(tile.depth, kInt8Block); b++, weights++) {
+        for (int done = 0; done < ahead_step_bytes; done += kCacheLineBytes) __builtin_prefetch(ahead + done, 0, 2);
+        ahead += ahead_step_bytes;
+        Ints dots[Height][2];
+        BATON_UNROLL
+        for (int r = 0; r < Height; r++) dots[r][0] = dots[r][1] = Ints{} + inputs[r][b].start;
+        BATON_UNROLL
+        for (int q = 0; q < kQuads; q++) {
+            Ints low, high;
+            __builtin_memcpy(&low, weights->quads[q], sizeof low);
+            __builtin_memcpy(&high, weights->quads[q] + kLanes, sizeof high);
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++) {
+                const Ints quad = Ints{} + inputs[r][b].quads[q];
+                dots[r][0] = dot4(dots[r][0], low, quad);
+                dots[r][1] = dot4(dots[r][1], high, quad);
+            }
+        }
+        BATON_UNROLL
+        for (int v = 0; v < 2; v++) {
+            const Vec scales = load(weights->scales + v * kLanes);
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++) {
+                sums[r][v] = fma(__builtin_convertvector(dots[r][v], Vec), scales * inputs[r][b].scale, sums[r][v]);
+            }
+        }
+    }
+    store_pass(tile, first_row, sums);
+}
+
+inline void linear_int8(const LinearTile& tile) {
+    const int blocks = divide_up(tile.depth, kInt8Block);
+    for_each_pass<kInt8PassRows>(tile, blocks, sizeof(WeightBlock),
+                                 [&]<int Height>(auto... pass) { int8_pass<Height>(tile, pass...); });
+}
+
+}  // namespace baton::BATON_ISA
