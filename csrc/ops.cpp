@@ -116,9 +116,15 @@ class SpanOp : public Op {
 
     int tile_count(const Batch& batch) const override { return batch.spans.size() * layer_.kv_heads; }
 
-    void run_tile(Batch& batch, int tile, Worker) override {
-        const Batch::Span& span = batch.spans[tile % batch.spans.size()];
-        const int head = tile / batch.spans.size();
+  protected:
+    struct Tile {
+        int first_row, tokens, first_position, head;
+        PagedHead pages;
+    };
+
+    Tile tile_at(const Batch& batch, int index) const {
+        const Batch::Span& span = batch.spans[index % batch.spans.size()];
+        const int head = index / batch.spans.size();
         const PagedHead pages{
             .base = layer_.base + head * layer_.head_bytes(),
             .pages = &batch.pages[span.first_page],
@@ -127,11 +133,8 @@ class SpanOp : public Op {
             .head_dim = layer_.head_dim,
             .is_float16 = layer_.is_float16,
         };
-        run_span(span, batch.positions[span.first_row], head, pages);
+        return {span.first_row, span.tokens, batch.positions[span.first_row], head, pages};
     }
-
-  protected:
-    virtual void run_span(const Batch::Span&, int first_position, int head, const PagedHead&) = 0;
 
     const Kernels& kernels_;
     const LayerPages layer_;
@@ -142,15 +145,16 @@ class StoreKV : public SpanOp {
     StoreKV(const Kernels& kernels, Tensor keys, Tensor values, LayerPages layer)
         : SpanOp(kernels, layer), keys_(keys), values_(values) {}
 
-  private:
-    void run_span(const Batch::Span& span, int first_position, int head, const PagedHead& pages) override {
-        const int column = head * layer_.head_dim;
-        for (int i = 0; i < span.tokens; i++) {
-            const int row = span.first_row + i;
-            kernels_.store_kv(pages, first_position + i, keys_.row(row) + column, values_.row(row) + column);
+    void run_tile(Batch& batch, int index, Worker) override {
+        const Tile tile = tile_at(batch, index);
+        const int column = tile.head * layer_.head_dim;
+        for (int i = 0; i < tile.tokens; i++) {
+            const int row = tile.first_row + i;
+            kernels_.store_kv(tile.pages, tile.first_position + i, keys_.row(row) + column, values_.row(row) + column);
         }
     }
 
+  private:
     const Tensor keys_, values_;
 };
 
@@ -162,28 +166,31 @@ class Attend : public SpanOp {
           output_(output),
           group_(queries.width / (layer.kv_heads * layer.head_dim)) {}
 
+    void run_tile(Batch& batch, int index, Worker) override {
+        const Tile tile = tile_at(batch, index), next = tile_at(batch, std::min(index + 1, tile_count(batch) - 1));
+        // Shared by all layers, so that it stays in the cache.
+        thread_local std::vector<Line> scratch;
+        const size_t bytes = sizeof(float) * kernels_.attention_scratch_floats(tile.tokens * group_, layer_.head_dim);
+        scratch.resize(std::max(scratch.size(), bytes / sizeof(Line) + 1));
+
+        const int column = tile.head * group_ * layer_.head_dim;
+        kernels_.attend({
+            .head = tile.pages,
+            .queries = queries_.from(tile.first_row, column),
+            .output = output_.from(tile.first_row, column),
+            .first_position = tile.first_position,
+            .tokens = tile.tokens,
+            .group = group_,
+            .next_head = &next.pages,
+            .next_length = next.first_position + next.tokens,
+            .scratch = reinterpret_cast<float*>(scratch.data()),
+        });
+    }
+
   private:
     struct alignas(kCacheLineBytes) Line {
         float values[kCacheLineBytes / sizeof(float)];
     };
-
-    void run_span(const Batch::Span& span, int first_position, int head, const PagedHead& pages) override {
-        // Shared by all layers, so that it stays in the cache.
-        thread_local std::vector<Line> scratch;
-        const size_t bytes = sizeof(float) * kernels_.attention_scratch_floats(span.tokens * group_, layer_.head_dim);
-        scratch.resize(std::max(scratch.size(), bytes / sizeof(Line) + 1));
-
-        const int column = head * group_ * layer_.head_dim;
-        kernels_.attend({
-            .head = pages,
-            .queries = queries_.from(span.first_row, column),
-            .output = output_.from(span.first_row, column),
-            .first_position = first_position,
-            .tokens = span.tokens,
-            .group = group_,
-            .scratch = reinterpret_cast<float*>(scratch.data()),
-        });
-    }
 
     const Tensor queries_, output_;
     const int group_;

@@ -130,7 +130,11 @@ class Attention {
         for (int done = 0; done < count; done += run++->tokens) {
             const int position = block_start_ + done, slot = position % page_size;
             const Stored* keys = page_keys<Stored>(head_, position / page_size);
-            const Stored* later = page_keys<Stored>(head_, lesser(position + kKeyBlock, length_ - 1) / page_size);
+            // After the last block comes the next tile's first.
+            const int beyond = position + kKeyBlock - length_;
+            const Stored* later =
+                beyond < 0 ? page_keys<Stored>(head_, (position + kKeyBlock) / page_size)
+                           : page_keys<Stored>(*tile_.next_head, lesser(beyond, tile_.next_length - 1) / page_size);
             *run = {keys + (page_size + slot) * head_dim, later + slot * head_dim,
                     lesser(page_size - slot, count - done)};
             if (in_place) {

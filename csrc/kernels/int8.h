@@ -135,7 +135,9 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
     }
 
     for (int b = 0; b < divide_up(tile.depth, kInt8Block); b++, weights++) {
-        for (int done = 0; done < ahead_step_bytes; done += kCacheLineBytes) __builtin_prefetch(ahead + done, 0, 2);
+        for (int done = 0; done < ahead_step_bytes; done += kCacheLineBytes) {
+            fetch_line<Height, kInt8PassRows>(reinterpret_cast<const char*>(weights) + done, ahead + done);
+        }
         ahead += ahead_step_bytes;
         Ints dots[Height][2];
         BATON_UNROLL

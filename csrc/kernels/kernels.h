@@ -56,6 +56,8 @@ struct AttentionTile {
     PagedHead head;
     Rows queries, output;
     int first_position, tokens, group;
+    const PagedHead* next_head;  // of the tile that this thread will want next
+    int next_length;
     float* scratch;  // `attention_scratch_floats` of them, aligned to a cache line
 };
 

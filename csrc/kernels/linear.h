@@ -25,7 +25,7 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     const uint16_t* weights = static_cast<const uint16_t*>(tile.panel);
     const Rows input{tile.input.data + first_row * tile.input.stride, tile.input.stride};
     multiply_add(sums, input, tile.depth, [&](Vec(&columns)[2]) BATON_INLINE_LAMBDA {
-        __builtin_prefetch(ahead, 0, 2);
+        fetch_line<Height, kPassRows>(weights, ahead);
         ahead += ahead_step_bytes;
         load_panel_row<Format>(weights, columns);
         weights += kPanelColumns;

@@ -21,6 +21,18 @@ BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_byte
     }
 }
 
+// So few rows are a tile's only pass, and wait for nothing but memory. They do best to fetch just ahead of their
+// reading, past the outer caches, since no weight is read twice.
+template <int Height, int MaxHeight>
+BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
+    constexpr int kJustAheadBytes = 4096;
+    if constexpr (2 * Height < MaxHeight) {
+        __builtin_prefetch(static_cast<const char*>(reading) + kJustAheadBytes, 0, 0);
+    } else {
+        __builtin_prefetch(ahead, 0, 2);
+    }
+}
+
 // Applies the bias, the residual and the gate while the sums are still in registers.
 template <int Height>
 BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&sums)[Height][2]) {

@@ -31,7 +31,7 @@ def measure(
     probes: Sequence[Probe], workloads: Sequence[str], rounds: int, on_round: Callable[[str], None]
 ) -> list[Measurement]:
     """Servers take turns within each round on the same prompts, so that a machine's drift falls on all alike."""
-    measurements = []
+    measurements: list[Measurement] = []
     for workload in workloads:
         results: dict[Probe, list[Round]] = {probe: [] for probe in probes}
         for _ in range(rounds):

@@ -35,7 +35,7 @@ class Choice:
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         self._keep_stop = options.keep_stop
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, skip_special_tokens=options.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
         self._stops = StopStrings(options.stop, keep_stop=options.keep_stop)
 
     def push(self, output: Output) -> str:

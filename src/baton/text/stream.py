@@ -1,43 +1,24 @@
 """Tokens to text, one token at a time. Whole answers are made this way too, so the two cannot differ."""
 
+import codecs
 from collections.abc import Sequence
 
 from baton.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
-
 
 class Detokenizer:
-    """Decodes each token behind the one before, since spacing may depend on it, and holds back half a character."""
+    """Holds back the first bytes of a character until its last, and replaces bytes that make none."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
-        if self._decode(self._context).endswith(_UNFINISHED):
-            self._context = []
-        self._context_chars = len(self._decode(self._context))
-        self._held: list[int] = []
+        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._held_text()
-        if not text or text.endswith(_UNFINISHED):
-            return ""
-        self._context, self._held = self._held, []
-        self._context_chars = len(self._decode(self._context))
-        return text
+        return "" if token in self._skipped else self._decoder.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
-        """What is held back at the end: bytes that never became a character."""
-        return self._held_text() if self._held else ""
-
-    def _held_text(self) -> str:
-        return self._decode(self._context + self._held)[self._context_chars :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
+        return self._decoder.decode(b"", final=True)
 
 
 class StopStrings:

@@ -61,20 +61,20 @@ class Tokenizer:
 
     def _spell(self, token: int) -> bytes:
         spelling: str = self._tokenizer.id_to_token(token) or ""
-        if token in self._added_tokens:
-            return spelling.encode()
         if self._is_byte_level:
-            return bytes(_BYTE_OF_CHARACTER.get(character, ord("?")) for character in spelling)
+            in_alphabet = all(character in _BYTE_OF_CHARACTER for character in spelling)
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, spelling)) if in_alphabet else spelling.encode()
         if single_byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(single_byte[1])
-        return spelling.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        # Behind another token, since a decoder may treat the first of a text apart, as by dropping its space.
+        return self.decode([token, token]).removeprefix(self.decode([token])).encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
     @cached_property
-    def _added_tokens(self) -> frozenset[int]:
-        return frozenset(self._tokenizer.get_added_tokens_decoder())
+    def special_token_ids(self) -> frozenset[int]:
+        return frozenset(token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special)
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -1,13 +1,12 @@
 """`/v1/completions`."""
 
-import codecs
-
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
 from baton.api.params import TokenId, TopCount, split_prompts
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions, Logprobs
 from baton.engine.choice import Choice
+from baton.text.stream import Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -37,7 +36,7 @@ class CompletionReply(OpenAIReply):
         self._given = given
         self._echo = bool(body.echo) and not call.prompt_only
         self._offsets_chars = [0] * len(choices)
-        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in choices]
+        self._decoders = [Detokenizer(self._tokenizer, skip_special_tokens=False) for _ in choices]
 
     def events(self, choice: Choice, text: str) -> list[Json]:
         return [self._chunk(self._part(choice, text, max(len(choice.tokens) - 1, 0)))]
@@ -63,7 +62,7 @@ class CompletionReply(OpenAIReply):
         for token in tokens:
             offsets_chars.append(self._offsets_chars[choice.index])
             self._offsets_chars[choice.index] += len(
-                self._decoders[choice.index].decode(self._tokenizer.token_bytes(token))
+                self._decoders[choice.index].push(token)
             )
         return {
             "tokens": texts,

@@ -25,7 +25,7 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 class HostMemory:
     def __init__(self, name: str | None, size_bytes: int, fill: Callable[[Memory], None], patience_s: float) -> None:
-        """Join the holders of `name`, or be the first and `fill` it. With no name, or on failure, the memory is private."""
+        """Join the holders of `name`, or be the first and `fill` it. With no name, or on failure, it is private."""
         self._name = f"\0baton/{os.geteuid()}/{name}"
         self._listener: socket.socket | None = None
         self.slot = 0
@@ -62,7 +62,7 @@ class HostMemory:
             self.memory = map_shared(descriptor, size_bytes)
             if not borrowed:
                 fill(self.memory)
-            self._listener = socket.create_server(f"{self._name}/{slot}", family=socket.AF_UNIX)  # type: ignore[arg-type]
+            self._listener = socket.create_server(f"{self._name}/{slot}", family=socket.AF_UNIX)
         except BaseException:
             os.close(descriptor)
             raise
