@@ -1,5 +1,6 @@
 """Large allocations, which cost nothing until they are touched."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -14,9 +15,13 @@ from baton.errors import SetupError
 Memory = NDArray[np.uint8]
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Linux 6.1
 # Python names the flag only from 3.13 on.
 _MAP_NORESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
 
 
 def reserve(size_bytes: int, purpose: str) -> Memory:
@@ -39,27 +44,35 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
 
 def map_shared(descriptor: int, size_bytes: int) -> Memory:
     """Map a memory file, in huge pages where the system allows."""
-    mapping = mmap.mmap(descriptor, size_bytes)
-    with suppress(OSError):
-        _collapse(mapping)
-    return np.frombuffer(mapping, np.uint8)
+    memory = _map_aligned(descriptor, size_bytes)
+    _collapse(memory)
+    return memory
 
 
 @cache
 def can_share_huge_pages() -> bool:
     """Without them, a shared copy of the weights is slower to stream than a private one."""
-    if sys.platform != "linux":
-        return False
-    with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
-        os.ftruncate(file.fileno(), _HUGE_PAGE_BYTES)
-        with mmap.mmap(file.fileno(), _HUGE_PAGE_BYTES) as mapping:
-            _collapse(mapping)
-        return True
+    if sys.platform == "linux":
+        with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
+            os.ftruncate(file.fileno(), _HUGE_PAGE_BYTES)
+            return _collapse(_map_aligned(file.fileno(), _HUGE_PAGE_BYTES))
     return False
 
 
-def _collapse(mapping: mmap.mmap) -> None:
+def _map_aligned(descriptor: int, size_bytes: int) -> Memory:
+    """Python's own `mmap` cannot choose an address, so the file replaces the pages of a reservation."""
+    memory = reserve(size_bytes, "shared memory")
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(*_span(memory), protection, flags, descriptor, ctypes.c_long(0)) != memory.ctypes.data:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    return memory
+
+
+def _collapse(memory: Memory) -> bool:
     """Most systems give shared memory huge pages only when asked in this way, and only where a page exists."""
-    mapping.madvise(mmap.MADV_HUGEPAGE)
-    mapping[::_HUGE_PAGE_BYTES]
-    mapping.madvise(_MADV_COLLAPSE)
+    memory[::_HUGE_PAGE_BYTES].max()
+    return bool(_libc.madvise(*_span(memory), _MADV_COLLAPSE) == 0)
+
+
+def _span(memory: Memory) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    return ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)
