@@ -51,7 +51,7 @@ def map_shared(descriptor: int, size_bytes: int) -> Memory:
 
 @cache
 def can_share_huge_pages() -> bool:
-    """Without them, a shared copy of the weights is slower to stream than a private one."""
+    """Without them, a shared copy of the weights would give up the huge pages that a private one gets."""
     if sys.platform == "linux":
         with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
             os.ftruncate(file.fileno(), _HUGE_PAGE_BYTES)

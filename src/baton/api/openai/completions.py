@@ -61,9 +61,7 @@ class CompletionReply(OpenAIReply):
         offsets_chars = []
         for token in tokens:
             offsets_chars.append(self._offsets_chars[choice.index])
-            self._offsets_chars[choice.index] += len(
-                self._decoders[choice.index].push(token)
-            )
+            self._offsets_chars[choice.index] += len(self._decoders[choice.index].push(token))
         return {
             "tokens": texts,
             "text_offset": offsets_chars,

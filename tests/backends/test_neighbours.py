@@ -1,0 +1,99 @@
+"""Workers on one host: one copy of the weights, and cores that follow the work."""
+
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+
+from baton.backends.cpu import cores, runner
+from baton.backends.cpu.cores import CoreBoard
+from baton.backends.cpu.host_memory import HostMemory
+from baton.backends.memory import can_share_huge_pages
+from baton.core.step import Segment, StepPlan
+from baton.models.checkpoint import open_checkpoint
+from tests.backends.driving import open_runner, run
+from tests.checkpoints import write_tiny_llama
+from tests.servers import wait_until
+
+PROMPT = StepPlan((Segment(0, [1] * 500, range(32)),), ())
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return open_checkpoint(str(write_tiny_llama(tmp_path_factory.mktemp("model"), vocab_size=99)))
+
+
+def test_memory_is_filled_once_and_outlives_its_first_holder():
+    name, fills = uuid.uuid4().hex, []
+
+    def join(_=None):
+        return HostMemory(name, 100, lambda memory: fills.append(memory.fill(7)), 10)
+
+    with ThreadPoolExecutor(4) as pool:
+        holders = sorted(pool.map(join, range(4)), key=lambda holder: holder.slot)
+    holders[3].memory[0] = 9
+    holders[0].close()
+    holders[0] = join()
+    assert [(holder.slot, *holder.memory[:2]) for holder in holders] == [(slot, 9, 7) for slot in range(4)]
+    assert len(fills) == 1
+    for holder in holders:
+        holder.close()
+    with closing(join()) as afresh:
+        assert afresh.memory[0] == 7
+
+
+def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path):
+    other = open_checkpoint(str(write_tiny_llama(tmp_path, vocab_size=99, seed=1)))
+    with open_runner("cpu", checkpoint) as a, open_runner("cpu", checkpoint) as b, open_runner("cpu", other) as c:
+        first, same, different = (each._shared[0].memory for each in (a, b, c))
+        assert np.array_equal(first, same) and not np.array_equal(first, different)
+        first[0] ^= 1
+        assert np.array_equal(first, same) == can_share_huge_pages()
+
+
+def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkpoint, monkeypatch):
+    monkeypatch.setattr(runner, "usable_cores", lambda: 2)
+    process = psutil.Process()
+    before = {thread.id for thread in process.threads()}
+
+    def threads_that_work():
+        def run_times_s():
+            return np.array([thread.user_time for thread in process.threads() if thread.id not in before])
+
+        start = run_times_s()
+        while (spent := run_times_s() - start).sum() < 0.4:
+            run(worker, *[PROMPT] * 10)
+        return np.count_nonzero(spent > 0.02)
+
+    with open_runner("cpu", checkpoint, threads=2) as worker, closing(CoreBoard().shared) as neighbour:
+        board = neighbour.memory.view("u8")
+        assert threads_that_work() == 2
+        board |= np.uint64(1 << neighbour.slot)
+        try:
+            assert threads_that_work() == 1
+        finally:
+            board &= ~np.uint64(1 << neighbour.slot)
+        assert threads_that_work() == 2
+
+
+def test_the_cores_of_a_worker_that_died_at_work_come_back(monkeypatch):
+    monkeypatch.setattr(cores, "_SWEEP_INTERVAL_S", 0)
+    code = """if True:
+        from baton.backends.cpu.cores import CoreBoard
+        shared = CoreBoard().shared
+        shared.memory.view("u8")[0] |= 1 << shared.slot
+        print(shared.slot, flush=True)
+        input()
+    """
+    board = CoreBoard()
+    with closing(board.shared), subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as child:
+        slot = int(child.stdout.readline())
+        board.sweep()
+        assert slot in board.busy_slots
+        child.kill()
+        wait_until(lambda: board.sweep() or slot not in board.busy_slots)

@@ -1,0 +1,49 @@
+"""`baton bench` counts and reports correctly. No test here depends on how fast anything is."""
+
+import json
+import subprocess
+
+import pytest
+
+from baton.bench.measure import percentiles_ms
+from tests.servers import BATON, serve
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny_model):
+    with serve(tiny_model) as server:
+        yield server
+
+
+def bench(*arguments):
+    return subprocess.run([*BATON, "bench", *arguments], capture_output=True, text=True)
+
+
+def test_json_has_each_workloads_figures_and_percentiles(tiny):
+    done = bench("--url", tiny.url, "--rounds", "1", "--workloads", "single,batch,chat,interference", "--json")
+    results = json.loads(done.stdout)["results"]
+    assert [(result["workload"], result["requests"], *result["figures"]) for result in results] == [
+        ("single", 1, "decode_tokens_per_s"),
+        ("batch", 16, "output_tokens_per_s"),
+        ("chat", 24, "output_tokens_per_s"),
+        ("interference", 7, "longest_pause_ms", "long_first_token_s"),
+    ]
+    assert all(0 < result["first_token_ms"]["p50"] <= result["first_token_ms"]["max"] for result in results)
+    assert "100%" in done.stderr
+
+
+def test_two_servers_get_a_ratio(tiny):
+    other_name = tiny.url.replace("127.0.0.1", "localhost")
+    table = bench("--url", tiny.url, "--url", other_name, "--workloads", "single").stdout
+    assert "first /" in table and "p99" in table
+
+
+def test_failures_name_the_workload_and_the_cause(tiny):
+    done = bench("--url", tiny.url, "--workloads", "long_prompt")
+    assert done.returncode == 1 and "long_prompt failed" in done.stderr and "context length" in done.stderr
+    assert "there is no workload 'fast'" in bench("--workloads", "fast").stderr
+
+
+def test_percentiles_are_values_that_were_seen():
+    assert percentiles_ms(range(200, 0, -1)) == {"p50": 100_000, "p90": 180_000, "p99": 198_000, "max": 200_000}
+    assert percentiles_ms([]) == {}
