@@ -1,6 +1,7 @@
 #include "batch.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common.h"
 
@@ -31,6 +32,15 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
     for (int i = 0; i < count; i++) positions.push_back(start + i);
     tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
     pages.insert(pages.end(), used_pages.begin(), used_pages.end());
+}
+
+void Batch::add_embeddings(std::span<const char> rows, int width) {
+    const size_t row_bytes = width * sizeof(float);
+    require(row_bytes > 0 && rows.size() % row_bytes == 0, "a segment's embeddings are not whole rows");
+    embeddings.resize(tokens.size());
+    for (size_t first = 0; first < rows.size(); first += row_bytes) {
+        std::memcpy(embeddings.emplace_back(width).data(), &rows[first], row_bytes);
+    }
 }
 
 void Batch::add_readout(const Limits& limits, Readout readout) {

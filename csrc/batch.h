@@ -22,6 +22,7 @@ struct Sampling {
 struct LogprobOptions {
     int top;
     std::vector<int32_t> token_ids;
+    bool hidden_state;
 };
 
 struct Logprobs {
@@ -43,10 +44,12 @@ struct Readout {
 
     int32_t token = 0;
     std::optional<Logprobs> logprobs;
+    std::vector<float> hidden_state;
 };
 
 struct Limits {
     int max_rows, vocab_size, page_size, page_count;
+    int embedding_width = 0;
 };
 
 struct Batch {
@@ -59,11 +62,14 @@ struct Batch {
     };
 
     std::vector<int32_t> tokens, positions, pages;
+    std::vector<std::vector<float>> embeddings;  // by row, up to the last that brings its own; others are empty
     std::vector<Span> spans;
     std::vector<Readout> readouts;
 
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages);
+    // For the leading rows of the segment that is added next.
+    void add_embeddings(std::span<const char> rows, int width);
     void add_readout(const Limits&, Readout);
     void check_tokens(const Limits&, int previous_readouts) const;
 

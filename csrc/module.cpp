@@ -75,6 +75,7 @@ struct Machine {
         const Matrix table = matrix(place);
         require(table.panels * table.panel_columns() >= program.limits().vocab_size,
                 "embed: the table is smaller than the vocabulary");
+        program.set_embedding_width(table.depth);
         program.append(make_embed(program.kernels(), table, tensor(output)));
     }
 
@@ -112,6 +113,8 @@ struct Machine {
     void readout_rows(TensorPlace input, TensorPlace output) {
         program.append(make_readout_rows(tensor(input), tensor(output)));
     }
+
+    void report_hidden_state(TensorPlace input) { program.append(make_report_hidden_state(tensor(input))); }
 
     void sample(TensorPlace place) {
         const Tensor logits = tensor(place);
@@ -209,6 +212,7 @@ NB_MODULE(_native, module) {
         .def("store_kv", &Machine::store_kv)
         .def("attend", &Machine::attend)
         .def("readout_rows", &Machine::readout_rows)
+        .def("report_hidden_state", &Machine::report_hidden_state)
         .def("sample", &Machine::sample)
         .def("submit",
              [](Machine& self, nb::handle plan) { self.program.submit(read_plan(plan, self.program.limits())); })

@@ -217,7 +217,11 @@ class Sample : public Op {
 OpPointer make_embed(const Kernels& kernels, Matrix table, Tensor output) {
     require(output.width == table.depth && !output.per_readout, "embed: the shapes do not agree");
     return for_each_row(output, [=, &kernels](const Batch& batch, int row) {
-        table.read_column(kernels, batch.tokens[row], output.row(row));
+        if (size_t(row) < batch.embeddings.size() && !batch.embeddings[row].empty()) {
+            std::copy_n(batch.embeddings[row].data(), output.width, output.row(row));
+        } else {
+            table.read_column(kernels, batch.tokens[row], output.row(row));
+        }
     });
 }
 
@@ -287,6 +291,16 @@ OpPointer make_readout_rows(Tensor input, Tensor output) {
             "readout_rows: the shapes do not agree");
     return for_each_row(output, [=](const Batch& batch, int row) {
         std::copy_n(input.row(batch.readouts[row].row), input.width, output.row(row));
+    });
+}
+
+OpPointer make_report_hidden_state(Tensor input) {
+    require(input.per_readout, "report_hidden_state: the input must have a row for each readout");
+    return for_each_row(input, [=](Batch& batch, int row) {
+        Readout& readout = batch.readouts[row];
+        if (readout.logprob_options && readout.logprob_options->hidden_state) {
+            readout.hidden_state.assign(input.row(row), input.row(row) + input.width);
+        }
     });
 }
 

@@ -60,6 +60,7 @@ OpPointer make_rotary(const Kernels&, Tensor input, Tensor angles, Tensor output
 OpPointer make_store_kv(const Kernels&, Tensor keys, Tensor values, LayerPages);
 OpPointer make_attend(const Kernels&, Tensor queries, LayerPages, Tensor output);
 OpPointer make_readout_rows(Tensor input, Tensor output);
+OpPointer make_report_hidden_state(Tensor input);
 OpPointer make_sample(const Kernels&, Tensor logits, int threads);
 
 }  // namespace baton

@@ -59,7 +59,8 @@ Readout read_readout(nb::handle source) {
         readout.allowed.emplace(mask.c_str(), mask.size());
     }
     if (const nb::object options = source.attr("logprobs"); !options.is_none()) {
-        readout.logprob_options = {field<int>(options, "top"), int_field(options, "token_ids")};
+        readout.logprob_options = {field<int>(options, "top"), int_field(options, "token_ids"),
+                                   field<bool>(options, "hidden_state")};
     }
     return readout;
 }
@@ -69,6 +70,9 @@ Readout read_readout(nb::handle source) {
 Batch read_plan(nb::handle plan, const Limits& limits) {
     Batch batch;
     for (const nb::handle segment : plan.attr("segments")) {
+        if (const auto rows = field<nb::bytes>(segment, "embeddings"); rows.size() > 0) {
+            batch.add_embeddings({rows.c_str(), rows.size()}, limits.embedding_width);
+        }
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
                           int_field(segment, "pages"));
     }
@@ -81,7 +85,8 @@ nb::tuple write_results(const Batch& batch) {
     for (const Readout& readout : batch.readouts) {
         tokens.append(readout.token);
         if (const auto& found = readout.logprobs) {
-            logprobs.append(nb::make_tuple(found->chosen, found->top, found->requested));
+            const nb::bytes state(readout.hidden_state.data(), readout.hidden_state.size() * sizeof(float));
+            logprobs.append(nb::make_tuple(found->chosen, found->top, found->requested, state));
         } else {
             logprobs.append(nb::none());
         }

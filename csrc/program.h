@@ -16,6 +16,7 @@ class Program {
 
     const Kernels& kernels() const { return kernels_; }
     const Limits& limits() const { return limits_; }
+    void set_embedding_width(int width) { limits_.embedding_width = width; }
     int threads() const { return threads_; }
 
     // All ops are appended before the first step is submitted.
@@ -37,7 +38,7 @@ class Program {
     ThreadPool& pool() const;
 
     const Kernels& kernels_;
-    const Limits limits_;
+    Limits limits_;
     const int threads_;
     std::vector<OpPointer> ops_;
     std::vector<double> op_seconds_;

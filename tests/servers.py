@@ -46,12 +46,13 @@ def together(function, items):
 
 
 class Endpoint:
-    def __init__(self, url):
+    def __init__(self, url, key=None):
         self.url = url
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     def open(self, path, body=None, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+        request = urllib.request.Request(self.url + path, data, self._headers | (headers or {}), method=method)
         try:
             return urllib.request.urlopen(request, timeout=120)
         except urllib.error.HTTPError as error:

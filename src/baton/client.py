@@ -8,13 +8,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from baton import net
-from baton.errors import RequestError, SetupError
+from baton.errors import RequestError, SetupError, error_message
 
 _TIMEOUT_S = 1800.0
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
         self.url = url.rstrip("/").removesuffix("/v1")
         net.host_of(self.url)
         self._address = urlsplit(self.url)
@@ -24,7 +27,8 @@ class Client:
             with self._call("GET", "/v1/models") as response:
                 return str(json.load(response)["data"][0]["id"])
         except RequestError as error:
-            raise SetupError(f"{error.message}; start a server with `baton up`, or pass its --url") from None
+            remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"
+            raise SetupError(f"{error.message}; {remedy}") from None
         except (ValueError, LookupError, TypeError):
             raise SetupError(f"{self.url} lists no model; pass the --url of an OpenAI-compatible server") from None
 
@@ -35,7 +39,7 @@ class Client:
                     if (data := line[5:].strip()) == b"[DONE]":
                         return
                     if "error" in (event := json.loads(data)):
-                        raise RequestError(_error_message(data), status=500)
+                        raise RequestError(error_message(data), status=500)
                     yield event
         raise RequestError(f"the stream from {self.url} broke off", status=502)
 
@@ -44,18 +48,10 @@ class Client:
         kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
         try:
             with closing(kind(self._address.netloc, timeout=_TIMEOUT_S)) as connection:
-                headers = {"Content-Type": "application/json"}
-                connection.request(method, self._address.path + path, json.dumps(body) if body else None, headers)
+                connection.request(method, self._address.path + path, json.dumps(body) if body else None, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise RequestError(_error_message(response.read()), status=response.status)
+                        raise RequestError(error_message(response.read()), status=response.status)
                     yield response
         except (OSError, http.client.HTTPException) as error:
             raise RequestError(f"cannot talk to {self.url}: {net.describe(error)}", status=502) from None
-
-
-def _error_message(body: bytes) -> str:
-    try:
-        return str(json.loads(body)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return f"the server answered {body[:200]!r}"

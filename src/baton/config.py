@@ -8,12 +8,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.backends.runner import Quantization
+from baton.core.queue import SchedulePolicy
 from baton.errors import SetupError
 from baton.layout import KVDtype
 
 Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
+Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
 Policy = Literal["random", "round_robin"]
 Role = Literal["unified", "prefill", "decode"]
 
@@ -46,6 +48,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=-1)] | None,
         _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads)"),
     ] = None
+    max_queued_requests: Annotated[Positive, _help("most sequences that may wait; more get a 503")] = 4096
+    schedule_policy: Annotated[
+        SchedulePolicy, _help("who goes next: the first come, the longest cached prefix, or the highest priority")
+    ] = "priority"
+    tool_call_parser: Annotated[
+        Literal["hermes", "qwen", "qwen25", "llama3", "mistral"] | None,
+        _help("the form of the model's tool calls (default: from its chat template)"),
+    ] = None
     disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
     disable_overlap_schedule: Annotated[bool, _help("plan a step only when the one before has ended")] = False
     watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step ends the worker")] = 300.0
@@ -61,6 +71,18 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("least level to log")] = "info"
+
+
+class AccessConfig(Struct, frozen=True, kw_only=True):
+    """Secrets. They stay apart from the rest, which is shown and logged."""
+
+    api_key: Annotated[Key | None, _help("the bearer token that clients must send")] = None
+    admin_api_key: Annotated[Key | None, _help("the bearer token for routes that change the server's state")] = None
+
+
+class SessionConfig(Struct, frozen=True, kw_only=True):
+    max_sessions: Annotated[Positive, _help("most open sessions")] = 1024
+    session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
 
 
 class RoleConfig(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """The two kinds of failure that users see."""
 
+import json
+
 
 class SetupError(Exception):
     """Baton cannot start as asked. The message is one line: the cause, then the remedy."""
@@ -13,3 +15,11 @@ class RequestError(Exception):
         self.message = message
         self.field = field
         self.status = status
+
+
+def error_message(body: bytes) -> str:
+    """The message in a server's reply to a request that failed."""
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return f"the server answered {body[:200]!r}"

@@ -14,13 +14,17 @@ from aiohttp.typedefs import Handler
 
 from baton import net
 from baton.errors import RequestError
+from baton.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 * 2**20
+EVENT_STREAM = "text/event-stream"
 END_OF_STREAM = b"data: [DONE]\n\n"
 _SHUTDOWN_GRACE_S = 1.0
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
+_NOT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
 
 Body = TypeVar("Body")
 
@@ -49,35 +53,62 @@ async def read_body(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        return await request.read()
+        body = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except web.RequestPayloadError:
         raise RequestError("the body cannot be read: its encoding is damaged") from None
+    if _is_too_deep(body):
+        raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH}")
+    return body
+
+
+def _is_too_deep(body: bytes) -> bool:
+    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+        return False
+    import numpy as np  # a router needs it for nothing else
+
+    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_MARKS), np.int8)
+    outside_strings = ~np.logical_xor.accumulate(marks == 0)
+    return bool(marks[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH)
 
 
 def parse(body: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
+        raise _invalid_field(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise RequestError("the body's JSON is nested too deeply") from None
 
 
-def invalid_field(error: msgspec.ValidationError) -> RequestError:
+def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
+    """As `parse`, for fields that did not come as JSON."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(error) from None
+
+
+def _invalid_field(error: msgspec.ValidationError) -> RequestError:
     problem, _, place = str(error).partition(" - at `")
     path = place.rpartition("$")[2].strip(".`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
         path = f"{path}.{missing[1]}".lstrip(".")
         return RequestError(f"{path} is required", field=path)
+    if bound := re.fullmatch(r"Expected `\w+` (of length )?<= (.*)", problem):
+        return RequestError(f"{path} is over the limit of {bound[2]}{' in length' * bool(bound[1])}", field=path)
     return RequestError(f"{path or 'the body'} is not valid: {problem}", field=path or None)
 
 
+def body_response(body: bytes, status: int = 200, content_type: str = "application/json") -> web.Response:
+    return web.Response(body=body, status=status, content_type=content_type, headers=_HEADERS_BY_STATUS.get(status))
+
+
 def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+    return body_response(msgspec.json.encode(value), status)
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -86,20 +117,15 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def error_response(error: RequestError) -> web.Response:
-    response = json_response(error_body(error), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
+    return json_response(error_body(error), error.status)
 
 
 def event(value: Any) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
-async def open_event_stream(request: web.Request) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    await response.prepare(request)
-    return response
+def stream_response(content_type: str) -> web.StreamResponse:
+    return web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
 
 
 @web.middleware
@@ -109,7 +135,9 @@ async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except RequestError as error:
         failure = error
     except web.HTTPException as error:
-        failure = RequestError(f"{error.reason}: {request.method} {request.raw_path}", status=error.status)
+        response = error_response(RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status))
+        response.headers.extend({"Allow": error.headers["Allow"]} if "Allow" in error.headers else {})
+        return response
     except ConnectionResetError:  # the client left in the middle of a write
         return web.Response(status=499)
     except Exception:

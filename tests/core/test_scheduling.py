@@ -6,7 +6,8 @@ import pytest
 
 from baton.core.handoff.protocol import MEETING_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
 from baton.core.pages import OwnershipError
-from baton.core.request import Request
+from baton.core.queue import MAX_OVERTAKEN
+from baton.core.request import Namespace, Request
 from baton.core.scheduler import Limits
 from tests.simulator.cluster import Cluster
 from tests.simulator.scenario import check_ending
@@ -20,8 +21,8 @@ def cluster():
     return Cluster(random.Random(0))
 
 
-def request(name, prompt, new_tokens=3):
-    return Request(id=name, prompt=list(prompt), max_new_tokens=new_tokens)
+def request(name, prompt, new_tokens=3, **options):
+    return Request(id=name, prompt=list(prompt), max_new_tokens=new_tokens, **options)
 
 
 def serve(cluster, worker, *requests, prefill=None):
@@ -141,3 +142,39 @@ def test_a_short_prompt_does_not_wait_for_a_long_handoff_that_shares_one_page(cl
     cluster.clock.at(0.8, lambda: ended_before.extend(decode.ends))
     cluster.clock.run()
     assert ended_before == ["short"]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", "abc"), ("lpm", "bac"), ("priority", "cab")])
+def test_each_policy_has_its_order(cluster, policy, order):
+    worker = cluster.add_worker(100, PAGE, Limits(1, 8, 2, policy))
+    serve(cluster, worker, request("warm", [2] * 9))
+    waiting = [request("a", [1] * 9), request("b", [2] * 9), request("c", [3] * 9, priority=5)]
+    serve(cluster, worker, request("running", [4]), *waiting)
+    assert "".join(list(worker.ends)[2:]) == order
+
+
+@pytest.mark.parametrize("policy", ["lpm", "priority"])
+def test_no_policy_starves_a_request(cluster, policy):
+    worker = cluster.add_worker(100, PAGE, Limits(1, 8, 2, policy))
+    favoured = [request(f"r{number}", [2] * 9, 1, priority=9) for number in range(3 * MAX_OVERTAKEN)]
+    serve(cluster, worker, favoured[0], request("plain", [1] * 9), *favoured[1:])
+    assert list(worker.ends).index("plain") == MAX_OVERTAKEN + 1
+
+
+def test_namespaces_share_nothing_with_each_other(cluster):
+    worker = cluster.add_worker(100, PAGE, LIMITS)
+    salted = [request(f"r{n}", [1] * 9, namespace=Namespace(salt)) for n, salt in enumerate(["a", "b", "a", ""])]
+    assert [report.cached_tokens for report in serve(cluster, worker, *salted)] == [0, 0, 8, 0]
+
+
+@pytest.mark.parametrize(("pause", "is_flushed"), [("in_place", False), ("retract", True)])
+def test_a_pause_loses_no_token(cluster, pause, is_flushed):
+    worker, long = cluster.add_worker(100, PAGE, LIMITS), request("r", [1] * 9, 30)
+    cluster.submit(long, worker)
+    cluster.clock.at(0.1, lambda: worker.handle(worker.core.set_pause, pause))
+    cluster.clock.run()
+    assert 0 < len(worker.ends["r"]) < 30
+    assert worker.core.flush_cache() == is_flushed
+    worker.handle(worker.core.set_pause, None)
+    cluster.clock.run()
+    check_ending(long, worker.ends["r"], may_fail=False)

@@ -22,6 +22,7 @@ def random_request(rng, request_id, prefixes):
         prompt=prompt,
         max_new_tokens=rng.randint(0, MAX_TOKENS - len(prompt)),
         sampling=Sampling(temperature=rng.choice([0, 1]), presence_penalty=rng.choice([0, 0, 1])),
+        priority=rng.randrange(2),
         seed=rng.randrange(3),
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
         logprobs=rng.choice([None, LogprobOptions()]),
@@ -32,7 +33,12 @@ def random_request(rng, request_id, prefixes):
 def add_random_worker(cluster, page_size):
     rng = cluster.rng
     least_pages = -(-MAX_TOKENS // page_size)
-    limits = Limits(rng.choice([1, 3, 16]), rng.choice([1, 5, 64]), rng.choice([1, 2, 2, 3]))
+    limits = Limits(
+        rng.choice([1, 3, 16]),
+        rng.choice([1, 5, 64]),
+        rng.choice([1, 2, 2, 3]),
+        rng.choice(["fcfs", "lpm", "priority"]),
+    )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
     return cluster.add_worker(page_count, page_size, limits, caching=rng.random() < 0.8)
 

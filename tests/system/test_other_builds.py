@@ -12,8 +12,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
-# Later PyTorch wheels for Arm bring CUDA with them.
-ARM_WHEELS = ["torch==2.9.1", "numpy", "ml_dtypes", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout"]
+ARM_TORCH = "torch==2.9.1"  # later wheels for Arm bring CUDA with them
+ARM_WHEELS = ["numpy", "ml_dtypes", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout", "sympy"]
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3000)]
 
@@ -73,7 +73,8 @@ def arm_python():
         version = (root / "usr/bin/python3").readlink().name.removeprefix("python")
         platforms = [f"--platform={name}_aarch64" for name in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
         target = ["--only-binary=:all:", f"--python-version={version}", f"--target={ARM_CACHE / 'site'}", *platforms]
-        run(sys.executable, "-m", "pip", "install", "--quiet", *target, *ARM_WHEELS)
+        run(sys.executable, "-m", "pip", "install", "--quiet", *target, *ARM_WHEELS, "typing_extensions")
+        run(sys.executable, "-m", "pip", "install", "--quiet", *target, "--no-deps", ARM_TORCH)  # pip would pick x86's
         done.write_text(version)
     return root, done.read_text()
 

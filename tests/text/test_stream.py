@@ -9,9 +9,9 @@ from baton.text.tokenizer import Tokenizer
 TEXT = st.text() | st.text("ab é😀\n")
 
 
-def stream(tokenizer, tokens, stops=(), prompt=(1,)):
-    request = Request(id="r", prompt=prompt, max_new_tokens=len(tokens))
-    choice = Choice(0, request, TextOptions(tuple(stops), skip_special_tokens=False), tokenizer)
+def stream(tokenizer, tokens, stops=()):
+    request = Request(id="r", prompt=[1], max_new_tokens=len(tokens))
+    choice = Choice(0, request, TextOptions(tuple(stops)), tokenizer)
     pieces = []
     for count, token in enumerate(tokens, 1):
         if not choice.finish:
@@ -46,4 +46,4 @@ def test_a_tokenizer_that_strips_a_leading_space_keeps_the_one_after_the_prompt(
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, "s"))
     words.decoder = tokenizers.decoders.Metaspace()
     words.save(str(tmp_path / "tokenizer.json"))
-    assert stream(Tokenizer(tmp_path), [1, 2, 0], prompt=[0]).text == " twos one"
+    assert stream(Tokenizer(tmp_path), [1, 2, 0]).text == " twos one"

@@ -1,30 +1,101 @@
 """A worker's HTTP routes."""
 
-from aiohttp import web as aiohttp_web
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
-from baton import web
+import prometheus_client
+from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
+
+from baton import openapi, web
+from baton.api import embeddings, shapes, tokens
+from baton.api.call import Call
+from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody
 from baton.api.generation import generation_handler
-from baton.api.info import InfoRoutes
+from baton.api.info import Info
 from baton.api.native import generate
 from baton.api.openai import chat, completions
-from baton.engine.worker import Worker
+from baton.api.openai.common import check_model
+from baton.api.reply import Json, Reply
+from baton.api.service import Service
+from baton.routes import Route, request_id
+from baton.session_routes import session_routes
+
+Body = TypeVar("Body")
 
 
-def worker_app(worker: Worker) -> aiohttp_web.Application:
-    info = InfoRoutes(worker)
-    native = generation_handler(worker, generate.GenerateBody, generate.prepare)
-    app = web.new_app()
-    app.add_routes(
-        [
-            aiohttp_web.post("/v1/chat/completions", generation_handler(worker, chat.ChatBody, chat.prepare)),
-            aiohttp_web.post(
-                "/v1/completions", generation_handler(worker, completions.CompletionBody, completions.prepare)
-            ),
-            aiohttp_web.post("/generate", native),
-            aiohttp_web.put("/generate", native),
-            aiohttp_web.get("/v1/models", info.models),
-            aiohttp_web.get("/health", info.health),
-            aiohttp_web.get("/server_info", info.server_info),
-        ]
-    )
-    return app
+def worker_routes(service: Service) -> list[Route]:
+    info, control = Info(service), Control(service)
+
+    def model_route(
+        methods: str,
+        path: str,
+        summary: str,
+        body: type[Body],
+        prepare: Callable[[Body, Call], Awaitable[Reply]],
+        reply: Any,
+    ) -> Route:
+        handler, streams = (
+            generation_handler(service, body, prepare),
+            "stream" in getattr(body, "__struct_fields__", ()),
+        )
+        return Route(methods, path, handler, summary, body=body, reply=reply, streams=streams)
+
+    def text_route(
+        paths: str, summary: str, body: type[Body], answer: Callable[[Body, Call], Awaitable[Json]], reply: Any
+    ) -> Route:
+        async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
+            call = Call(service.worker.model, service.sessions, request_id(request))
+            return web.json_response(await answer(web.parse(await web.read_body(request), body), call))
+
+        return Route("POST", paths, handle, summary, body=body, reply=reply)
+
+    async def one_model(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        check_model(request.match_info["model"], Call(service.worker.model, service.sessions, request_id(request)))
+        return web.json_response(info.models()["data"][0])
+
+    async def metrics(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
+
+    generated, encoded = shapes.Generated | list[shapes.Generated], shapes.Encoded | list[shapes.Encoded]
+    flush_query = {"timeout": {"type": "number", "minimum": 0, "maximum": MAX_FLUSH_WAIT_S}}
+    routes = [
+        model_route("POST", "/v1/chat/completions", "Chat", chat.ChatBody, chat.prepare, shapes.ChatCompletion),
+        model_route(
+            "POST", "/v1/completions", "Complete", completions.CompletionBody, completions.prepare, shapes.Completion
+        ),
+        model_route(
+            "POST", "/v1/embeddings", "Embed", embeddings.EmbeddingBody, embeddings.prepare_openai, shapes.Embeddings
+        ),
+        model_route("POST PUT", "/generate", "Generate", generate.GenerateBody, generate.prepare, generated),
+        model_route("POST PUT", "/encode", "Embed", embeddings.EncodeBody, embeddings.prepare_native, encoded),
+        text_route("/tokenize /v1/tokenize", "Text to ids", tokens.TokenizeBody, tokens.tokenize, shapes.Tokenized),
+        text_route(
+            "/detokenize /v1/detokenize", "Ids to text", tokens.DetokenizeBody, tokens.detokenize, shapes.Detokenized
+        ),
+        *session_routes(service.sessions),
+        Route("GET", "/v1/models", _json(info.models), "The served model", reply=shapes.Models),
+        Route("GET", "/v1/models/{model:.+}", one_model, "One model", reply=Json),
+        Route("GET", "/model_info /get_model_info", _json(info.model_info), "About the model", reply=Json),
+        Route("GET", "/server_info /get_server_info", _json(info.server_info), "Settings and state", reply=Json),
+        Route("GET", "/v1/loads", _json(info.loads), "The load", reply=shapes.Loads),
+        Route("GET", "/get_load", _json(info.older_loads), "The load, in its older form", reply=list[Json]),
+        Route("GET", "/health", control.health, "Whether requests can be served", "open"),
+        Route("GET", "/health_generate", control.health_generate, "Whether a token can be made", "open"),
+        Route("GET", "/metrics", metrics, "Prometheus metrics", "open", reply=str),
+        Route("POST", "/abort_request", control.abort, "Abort requests", "admin", AbortBody),
+        Route(
+            "GET POST", "/flush_cache", control.flush_cache, "Empty the cache", "admin", reply=str, query=flush_query
+        ),
+        Route("POST", "/pause_generation", control.pause, "Stop stepping", "admin", PauseBody, shapes.Status),
+        Route("POST", "/continue_generation", control.resume, "Step again", "admin", reply=shapes.Status),
+        Route("GET", "/openapi.json", _json(lambda: openapi.describe(routes)), "This document", reply=Json),
+    ]
+    return routes
+
+
+def _json(value: Callable[[], object]) -> Handler:
+    async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        return web.json_response(value())
+
+    return handle

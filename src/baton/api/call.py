@@ -7,13 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.api import limits
+from msgspec import Struct
+
+from baton import limits
 from baton.api.params import GenerationParams
-from baton.core.request import Request
+from baton.core.request import Namespace, Request
 from baton.core.step import LogprobOptions, Sampling
 from baton.engine.choice import Choice, TextOptions
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
+from baton.sessions import Sessions
+from baton.text.grammar import Matcher
 
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
@@ -23,32 +27,43 @@ class TokenLimit(NamedTuple):
     field: str  # its name in this dialect
     asked: int | None
     default: int | None = None  # None is as many as fit
+    least_field: str = ""
+    least: int = 0
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     tokens: list[int]
     field: str  # its name in this dialect
     params: GenerationParams
     limit: TokenLimit
+    id: str  # as the client knows it
     logprobs: LogprobOptions | None = None
     score_from: int | None = None
+    constraint: Matcher | None = None
+    embeddings: bytes = b""
+    namespace: Namespace = Namespace()
+    priority: int = 0
+    markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
 
 
 @dataclass(frozen=True)
 class Call:
     model: LoadedModel
+    sessions: Sessions
     id: str
     default_seed: int | None = None
     prompt_only: bool = False  # another worker writes the answer
+    is_limited: bool = True  # by the limits that protect other callers
 
     async def tokenize(
         self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True
     ) -> list[list[int]]:
         """Prompts that are token ids already pass through."""
         tokenizer, context_length = self.model.tokenizer, self.model.sizes.context_length
-        if not 1 <= len(prompts) <= limits.MAX_CHOICES:
-            raise RequestError(f"{field} must hold 1 to {limits.MAX_CHOICES} prompts", field=field)
+        if not prompts:
+            raise RequestError(f"{field} is empty", field=field)
+        if self.is_limited and len(prompts) > limits.MAX_CHOICES:
+            raise RequestError(f"{field} is over the limit of {limits.MAX_CHOICES} prompts", field=field)
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         longest_chars = max(map(len, texts), default=0)
         if longest_chars > context_length and longest_chars > context_length * tokenizer.longest_token_chars:
@@ -61,32 +76,41 @@ class Call:
         remaining = iter(encoded)
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
 
+    def check_choice_count(self, params_by_prompt: Sequence[GenerationParams]) -> None:
+        if self.is_limited and sum(params.n or 1 for params in params_by_prompt) > limits.MAX_CHOICES:
+            raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
+
     def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
         """Ordered by prompt, and then by sample."""
-        if sum(prompt.params.n or 1 for prompt in prompts) > limits.MAX_CHOICES:
-            raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
         choices: list[Choice] = []
         default_seed = secrets.randbits(63) if self.default_seed is None else self.default_seed
         for place, prompt in enumerate(prompts):
             params = prompt.params
-            self._check_tokens(prompt)
+            self._check(prompt)
             max_new_tokens, sampling = self._max_new_tokens(prompt), self._sampling(params)
             seed = default_seed + place if params.seed is None else params.seed
             stop_token_ids = frozenset(params.stop_token_ids or ())
+            text_options = self._text_options(prompt)
             for sample in range(params.n or 1):
                 request = Request(
-                    id=f"{self.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
+                    id=f"{prompt.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
                     prompt=prompt.tokens,
                     max_new_tokens=max_new_tokens,
+                    min_new_tokens=prompt.limit.least,
                     sampling=sampling,
                     seed=seed,
                     choice=sample,
                     stop_token_ids=stop_token_ids if params.ignore_eos else stop_token_ids | self.model.stop_token_ids,
                     logprobs=prompt.logprobs,
                     score_from=prompt.score_from,
+                    constraint=prompt.constraint and prompt.constraint.copy(),
+                    embeddings=prompt.embeddings,
+                    namespace=prompt.namespace,
+                    priority=prompt.priority,
                 )
-                choices.append(Choice(len(choices), request, _text_options(params), self.model.tokenizer))
-        _check_score_count(choices)
+                choices.append(Choice(len(choices), request, text_options, self.model.tokenizer))
+        if self.is_limited:
+            _check_score_count(choices)
         return choices
 
     def check_vocabulary(self, tokens: Iterable[int], field: str) -> None:
@@ -94,16 +118,22 @@ class Call:
         if (largest := max(tokens, default=0)) >= vocab_size:
             raise RequestError(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
 
-    def _check_tokens(self, prompt: Prompt) -> None:
+    def _check(self, prompt: Prompt) -> None:
         if not prompt.tokens:
             raise RequestError(f"{prompt.field} is empty", field=prompt.field)
+        if prompt.priority and (policy := self.model.config.schedule_policy) != "priority":
+            raise RequestError(f"priority has no effect under --schedule-policy {policy}", field="priority")
         self.check_vocabulary(prompt.tokens, prompt.field)
         self.check_vocabulary(prompt.params.stop_token_ids or (), "stop_token_ids")
         self.check_vocabulary(prompt.params.logit_bias or (), "logit_bias")
         self.check_vocabulary(prompt.logprobs.token_ids if prompt.logprobs else (), "token_ids_logprob")
 
     def _max_new_tokens(self, prompt: Prompt) -> int:
-        sizes, length, (limit_field, asked, default) = self.model.sizes, len(prompt.tokens), prompt.limit
+        sizes, length, (limit_field, asked, default, least_field, least) = (
+            self.model.sizes,
+            len(prompt.tokens),
+            prompt.limit,
+        )
         context = f"the context length of {sizes.context_length} tokens"
         pool = f"the KV pool of {sizes.pool_tokens} tokens (--max-total-tokens)"
         context_room = sizes.context_length - length
@@ -117,8 +147,22 @@ class Call:
             bound = context if asked > context_room else pool
             message = f"{limit_field} of {asked} and the prompt's {length} tokens are over {bound}"
             raise RequestError(message, field=limit_field)
-        return min(
-            limit for limit in (default if asked is None else asked, context_room, pool_room) if limit is not None
+        wanted = asked if asked is not None else context_room if default is None else max(default, least)
+        most = min(wanted, context_room, wanted if self.prompt_only else pool_room)
+        if least > most:
+            raise RequestError(
+                f"{least_field} of {least} is over the {most} tokens that may be made", field=least_field
+            )
+        return most
+
+    def _text_options(self, prompt: Prompt) -> TextOptions:
+        params, tokenizer = prompt.params, self.model.tokenizer
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        skipped = frozenset() if params.skip_special_tokens is False else tokenizer.special_token_ids
+        return TextOptions(
+            tuple(filter(None, stops)),
+            bool(params.no_stop_trim),
+            skipped - set(map(tokenizer.token_id, prompt.markers)),
         )
 
     def _sampling(self, params: GenerationParams) -> Sampling:
@@ -148,8 +192,3 @@ def _check_score_count(choices: Sequence[Choice]) -> None:
     if count > limits.MAX_PROMPT_LOGPROBS:
         message = f"logprobs of the prompts come to {count} values, over the limit of {limits.MAX_PROMPT_LOGPROBS}"
         raise RequestError(message, field="logprobs")
-
-
-def _text_options(params: GenerationParams) -> TextOptions:
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-    return TextOptions(tuple(filter(None, stops)), bool(params.no_stop_trim), params.skip_special_tokens is not False)

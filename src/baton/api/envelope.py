@@ -1,6 +1,6 @@
 """The fields that routers add to any request, and which say nothing of what to generate."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -22,6 +22,8 @@ class Envelope(Struct, kw_only=True):
     bootstrap_port: Port | list[Port | None] | None = None
     bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
     default_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
+    rid: Any = None  # for the log; the dialect checks it
+    log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
 
     def meetings(self, choice_count: int) -> list[Meeting]:
         """One for each choice, or none if the request is not split."""

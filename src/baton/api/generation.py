@@ -1,66 +1,73 @@
-"""The HTTP handler that every generating route shares."""
+"""The HTTP handler that every route which runs the model shares."""
 
 import asyncio
-import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import msgspec
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
-from baton import web
+from baton import frames, web
 from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.reply import Reply
+from baton.api.service import Service, Tokens
 from baton.engine.choice import Choice
-from baton.engine.worker import Worker
 from baton.errors import RequestError
+from baton.routes import request_id
 
 Body = TypeVar("Body")
 
 
-def generation_handler(worker: Worker, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Handler:
+def generation_handler(
+    service: Service, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]
+) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         raw_body = await web.read_body(request)
         envelope = web.parse(raw_body, Envelope)
-        first_meeting = envelope.meetings(1) if worker.role != "unified" else []
-        prompt_only = bool(first_meeting) and worker.role == "prefill"
-        call = Call(worker.model, uuid.uuid4().hex, envelope.default_seed, prompt_only)
+        is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
+        response = web.stream_response(frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
         try:
-            reply = await prepare(web.parse(raw_body, kind), call)
-            meetings = envelope.meetings(len(reply.choices)) if first_meeting else []
+            async with service.answering(
+                request.path, request_id(request), envelope, lambda call: prepare(web.parse(raw_body, kind), call)
+            ) as (reply, tokens):
+                if not (reply.stream or is_framed):
+                    async for _ in tokens:
+                        pass
+                    return aiohttp_web.Response(body=await _whole(reply), content_type="application/json")
+                await _send_tokens(request, response, reply, tokens, is_framed)
+                ending = frames.End(200, _closing_events(reply) if reply.stream else await _whole(reply), reply.turn)
         except RequestError as error:
-            if first_meeting:
-                worker.refuse(first_meeting[0], error)
-            raise
-        async with aclosing(worker.generate(reply.choices, meetings)) as tokens:
-            if reply.stream:
-                return await _stream(request, reply, tokens)
-            async for _ in tokens:
-                pass
-            # Log probabilities can take seconds to spell out, and streams and heartbeats share this thread.
-            is_long = any(choice.request.logprobs for choice in reply.choices)
-            return web.json_response(await asyncio.to_thread(reply.whole) if is_long else reply.whole())
+            if not response.prepared:
+                raise
+            ending = frames.End(error.status, msgspec.json.encode(web.error_body(error)))
+        await response.write_eof(frames.encode(ending) if is_framed else ending.as_events())
+        return response
 
     return handle
 
 
-async def _stream(
-    request: aiohttp_web.Request, reply: Reply, tokens: AsyncGenerator[tuple[Choice, str], None]
-) -> aiohttp_web.StreamResponse:
-    def encoded_events(choice: Choice, text: str) -> bytes:
-        return b"".join(map(web.event, reply.events(choice, text)))
+async def _send_tokens(
+    request: aiohttp_web.Request, response: aiohttp_web.StreamResponse, reply: Reply, tokens: Tokens, is_framed: bool
+) -> None:
+    def encode(choice: Choice, text: str) -> bytes:
+        events = b"".join(map(web.event, reply.events(choice, text))) if reply.stream else b""
+        token = choice.tokens[-1] if choice.first_new_token < len(choice.tokens) else None
+        return frames.encode(frames.Part(choice.index, token, events)) if is_framed else events
 
-    token: tuple[Choice, str] | None = await anext(tokens)  # before the headers, so an early failure has its status
-    response = await web.open_event_stream(request)
-    try:
-        while token is not None:
-            is_long = bool(token[0].prompt.logprobs)
-            await response.write(await asyncio.to_thread(encoded_events, *token) if is_long else encoded_events(*token))
-            token = await anext(tokens, None)
-        ending = reply.closing_events()
-    except RequestError as error:
-        ending = [web.error_body(error)]
-    await response.write_eof(b"".join(map(web.event, ending)) + web.END_OF_STREAM)
-    return response
+    async for choice, text in tokens:
+        if not response.prepared:  # only now, so that an early failure has its own status
+            await response.prepare(request)
+        is_long = reply.stream and choice.prompt.logprobs
+        await response.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
+
+
+def _closing_events(reply: Reply) -> bytes:
+    return b"".join(map(web.event, reply.closing_events())) + web.END_OF_STREAM
+
+
+async def _whole(reply: Reply) -> bytes:
+    # Log probabilities can take seconds to spell out, and streams and heartbeats share this thread.
+    is_long = any(choice.request.logprobs for choice in reply.choices)
+    return msgspec.json.encode(await asyncio.to_thread(reply.whole) if is_long else reply.whole())

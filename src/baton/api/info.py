@@ -1,58 +1,76 @@
-"""Routes that describe a worker."""
+"""What a worker says about itself."""
 
 import os
 import time
 from dataclasses import asdict
+from datetime import UTC, datetime
 
 import msgspec
-from aiohttp import web as aiohttp_web
 
-from baton import __version__, web
-from baton.engine.worker import Worker
-from baton.errors import RequestError
+from baton import __version__
+from baton.api.reply import Json
+from baton.api.service import Service
 
 
-class InfoRoutes:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._created = int(time.time())
+class Info:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._worker = service.worker
+        self._model = service.worker.model
+        self.started_s = time.time()
 
-    async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        stopped = self._worker.loop.stopped
-        if stopped.done():
-            raise RequestError(stopped.result(), status=503)
-        return aiohttp_web.Response()
+    def models(self) -> Json:
+        name = self._model.config.model_name
+        card = {"id": name, "object": "model", "created": int(self.started_s), "owned_by": "baton", "root": name}
+        return {"object": "list", "data": [card | {"max_model_len": self._model.sizes.context_length}]}
 
-    async def models(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        model = self._worker.model
-        card = {
-            "id": model.config.model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "baton",
-            "root": model.config.model_name,
-            "max_model_len": model.sizes.context_length,
+    def model_info(self) -> Json:
+        model = self._model
+        return {
+            "model_path": model.config.model_path,
+            "tokenizer_path": model.config.model_path,
+            "served_model_name": model.config.model_name,
+            "model_type": model.checkpoint.model_type,
+            "architectures": [model.checkpoint.architecture],
+            "is_generation": True,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+            "preferred_sampling_params": None,
+            "weight_version": model.weight_version,
+            "disaggregation_mode": self._worker.disaggregation_mode,
         }
-        return web.json_response({"object": "list", "data": [card]})
 
-    async def server_info(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        worker, model, sizes = self._worker, self._worker.model, self._worker.model.sizes
-        return web.json_response(
-            {
-                **msgspec.structs.asdict(model.config),
-                "served_model_name": model.config.model_name,
-                "threads": sizes.threads,
-                "context_length": sizes.context_length,
-                "max_total_tokens": sizes.pool_tokens,
-                "max_total_num_tokens": sizes.pool_tokens,
-                "max_running_requests": sizes.max_running_requests,
-                "chunked_prefill_size": sizes.chunk_tokens,
-                "disaggregation_mode": "null" if worker.role == "unified" else worker.role,
-                "disaggregation_bootstrap_port": worker.bootstrap_port,
-                "version": __version__,
-                "pid": os.getpid(),
-                "fingerprint": model.fingerprint,
-                "numerics_id": model.runner.numerics_id,
-                "internal_states": [asdict(worker.core.stats())],
-            }
-        )
+    def server_info(self) -> Json:
+        worker, model, sizes = self._worker, self._model, self._model.sizes
+        return {
+            **msgspec.structs.asdict(model.config),
+            "served_model_name": model.config.model_name,
+            "threads": sizes.threads,
+            "context_length": sizes.context_length,
+            "max_total_tokens": sizes.pool_tokens,
+            "max_total_num_tokens": sizes.pool_tokens,
+            "max_running_requests": sizes.max_running_requests,
+            "chunked_prefill_size": sizes.chunk_tokens,
+            "disaggregation_mode": worker.disaggregation_mode,
+            "disaggregation_bootstrap_port": worker.bootstrap_port,
+            **dict.fromkeys(("tp_size", "pp_size", "dp_size"), 1),
+            "version": __version__,
+            "pid": os.getpid(),
+            "fingerprint": model.fingerprint,
+            "numerics_id": model.runner.numerics_id,
+            "internal_states": [asdict(worker.core.stats())],
+        }
+
+    def loads(self) -> Json:
+        timestamp = datetime.now(UTC).isoformat()
+        return {
+            "timestamp": timestamp,
+            "version": __version__,
+            "dp_rank_count": 1,
+            "loads": [self._service.metrics.load()],
+        }
+
+    def older_loads(self) -> list[Json]:
+        load = self._service.metrics.load()
+        counts = {"num_reqs": load["num_total_reqs"], "num_waiting_reqs": load["num_waiting_reqs"]}
+        return [{"dp_rank": 0, **counts, "num_tokens": load["num_total_tokens"]}]

@@ -1,11 +1,12 @@
 """The generation options that all dialects share. A null takes the default."""
 
 from collections.abc import Sequence
-from typing import Annotated, cast
+from functools import cache
+from typing import Annotated, Any, cast
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from baton.api import limits
+from baton import limits
 from baton.errors import RequestError
 
 TokenId = Annotated[int, Meta(ge=0)]
@@ -15,9 +16,26 @@ TopCount = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it is empty.")]
 
 
-class GenerationParams(Struct, kw_only=True):
+class Body(Struct):
+    """An option that is known and cannot be honoured is refused, so that nobody relies on it unawares."""
+
+    def __post_init__(self) -> None:
+        for name in _unsupported_fields(type(self)):
+            value = getattr(self, name)
+            if any(value) if isinstance(value, list) else value:
+                raise RequestError(f"{name} is not supported", field=name)
+
+
+@cache
+def _unsupported_fields(kind: type[Body]) -> list[str]:
+    return [field.name for field in structs.fields(kind) if field.type == Unsupported]
+
+
+class GenerationParams(Body, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
@@ -36,6 +54,13 @@ class GenerationParams(Struct, kw_only=True):
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    stream_interval: Annotated[int, Meta(ge=0, le=1)] | None = None  # every token is sent as it is made
+    structural_tag: Unsupported = None
+    stop_regex: Unsupported = None
+    custom_params: Unsupported = None
 
 
 def split_prompts(value: str | Sequence[int | str | list[int]], field: str) -> list[str | list[int]]:

@@ -30,7 +30,7 @@ class Projection(NamedTuple):
 
 class Ops(Protocol[Tensor]):
     def embed(self, table: Weight) -> Tensor:
-        """The table's row for each token."""
+        """The table's row for each token, or the row that its segment brings."""
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
         """x / sqrt(mean(x^2) + epsilon) * scale, in each row."""
@@ -55,6 +55,9 @@ class Ops(Protocol[Tensor]):
 
     def readout_rows(self, x: Tensor) -> Tensor:
         """The row of each readout."""
+
+    def report_hidden_state(self, x: Tensor) -> None:
+        """Give each readout that asks for it its row of x."""
 
 
 class Model(Protocol):

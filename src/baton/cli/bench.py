@@ -7,6 +7,7 @@ from dataclasses import asdict
 from baton.bench.measure import measure
 from baton.bench.probe import Probe
 from baton.bench.workloads import WORKLOADS
+from baton.cli.flags import add_client_key_flag
 from baton.client import Client
 from baton.errors import SetupError
 
@@ -22,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--rounds", type=int, default=3, metavar="N", help="figures are medians of this many (default: 3)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    add_client_key_flag(parser)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "workloads:\n" + "\n".join(f"  {name:14}{workload.__doc__}" for name, workload in WORKLOADS.items())
 
@@ -37,7 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise SetupError(f"there is no workload {unknown[0]!r}; give --workloads from {', '.join(WORKLOADS)}")
     if arguments.rounds < 1:
         raise SetupError("there is nothing to measure; give --rounds of 1 or more")
-    probes = [Probe(Client(url)) for url in dict.fromkeys(arguments.url or ["http://127.0.0.1:8000"])]
+    probes = [
+        Probe(Client(url, arguments.api_key)) for url in dict.fromkeys(arguments.url or ["http://127.0.0.1:8000"])
+    ]
 
     # Redrawn only between rounds, so that it takes no time from a server on this machine.
     with Progress(console=Console(stderr=True), auto_refresh=False) as progress:

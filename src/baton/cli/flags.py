@@ -1,12 +1,13 @@
 """Between configuration types and command-line flags."""
 
 import argparse
+import os
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from baton.config import Config, flag_name, make_config
+from baton.config import AccessConfig, Config, ServerConfig, SessionConfig, flag_name, make_config
 
 _ALIASES = {"model_path": ["--model"]}
 _PARSERS: dict[type, tuple[type, str]] = {
@@ -30,6 +31,9 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
             "default": default,
             "help": f"{text} (default: {default})" if default else text,
         }
+        if kind is AccessConfig:
+            variable = _variable_name(field.name)
+            options = {"default": os.environ.get(variable) or None, "help": f"{text} (default: ${variable})"}
         if isinstance(value_type, inspect.BoolType):
             options["action"] = "store_true"
         elif isinstance(value_type, inspect.LiteralType):
@@ -49,3 +53,23 @@ def to_flags(config: msgspec.Struct) -> list[str]:
         for name, value in msgspec.structs.asdict(config).items()
         if value is not None and value is not False
     ]
+
+
+def to_environment(access: AccessConfig) -> dict[str, str]:
+    """Secrets reach a child this way, since any user can read a process's flags."""
+    return {_variable_name(name): value or "" for name, value in msgspec.structs.asdict(access).items()}
+
+
+def _variable_name(field: str) -> str:
+    return f"BATON_{field.upper()}"
+
+
+def add_server_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    add_config_flags(parser, "server", ServerConfig, **defaults)
+    add_config_flags(parser, "access", AccessConfig)
+    add_config_flags(parser, "sessions", SessionConfig)
+
+
+def add_client_key_flag(parser: argparse.ArgumentParser) -> None:
+    variable = _variable_name("api_key")
+    parser.add_argument("--api-key", default=os.environ.get(variable), help=f"the server's key (default: ${variable})")

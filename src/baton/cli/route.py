@@ -5,9 +5,9 @@ import asyncio
 import logging
 
 from baton import net
-from baton.cli.flags import add_config_flags, read_config
+from baton.cli.flags import add_config_flags, add_server_flags, read_config
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import RouterConfig, ServerConfig
+from baton.config import AccessConfig, RouterConfig, ServerConfig, SessionConfig
 from baton.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     workers.add_argument("--decode", action="extend", nargs="+", default=[], metavar="URL", help="a decode worker")
     workers.add_argument("--worker-urls", action="extend", nargs="+", default=[], metavar="URL", help="unified workers")
     add_config_flags(parser, "routing", RouterConfig)
-    add_config_flags(parser, "server", ServerConfig)
+    add_server_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from baton.router.app import routing
+    from baton.router.app import RouterSettings, routing
     from baton.router.fleet import Fleet
     from baton.router.member import Member
 
@@ -42,10 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     config.check_roles([member.role for member in members], "--worker-urls")
     start_logging(server.log_level, "router")
+    settings = RouterSettings(config, read_config(arguments, AccessConfig), read_config(arguments, SessionConfig))
     sock = net.bind(server.host, server.port)
 
     async def serve() -> None:
-        async with routing(Fleet(members, config), config, sock):
+        async with routing(Fleet(members, config), settings, sock):
             logger.info("routing at %s to %d workers", net.local_url(sock), len(members))
             await asyncio.Future()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 from typing import Annotated
 
@@ -9,9 +10,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton import net
-from baton.cli.flags import add_config_flags, read_config, to_flags
+from baton.cli.flags import add_config_flags, add_server_flags, read_config, to_environment, to_flags
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import EngineConfig, Role, RouterConfig, ServerConfig
+from baton.config import AccessConfig, EngineConfig, Role, RouterConfig, ServerConfig, SessionConfig
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 
@@ -37,30 +38,34 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "workers", WorkerCounts)
     add_config_flags(parser, "routing", RouterConfig)
-    add_config_flags(parser, "server", ServerConfig)
+    add_server_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from baton.cluster.local import run_deployment
     from baton.engine.sizing import work_out_sizes
     from baton.models.checkpoint import open_checkpoint
+    from baton.router.app import RouterSettings
 
     config, routing = read_config(arguments, EngineConfig), read_config(arguments, RouterConfig)
     server, roles = read_config(arguments, ServerConfig), read_config(arguments, WorkerCounts).roles()
     routing.check_roles(roles, "--unified")
     start_logging(server.log_level, "router")
+    settings = RouterSettings(routing, read_config(arguments, AccessConfig), read_config(arguments, SessionConfig))
     sock = net.bind(server.host, server.port)
     # Here and not in each worker, so that there is one download and memory is shared out once.
     sizes = work_out_sizes(config, open_checkpoint(config.model_path), len(roles))
     shared_out = msgspec.structs.replace(config, threads=sizes.threads, max_total_tokens=sizes.pool_tokens)
+    os.environ |= to_environment(settings.access)
     flags = [*to_flags(shared_out), f"--log-level={server.log_level}"]
 
     def announce() -> None:
-        print(_ready_line(net.local_url(sock)), flush=True)
+        print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)
 
-    run_until_signalled(run_deployment([(role, flags) for role in roles], routing, sock, announce))
+    run_until_signalled(run_deployment([(role, flags) for role in roles], settings, sock, announce))
 
 
-def _ready_line(url: str) -> str:
+def _ready_line(url: str, needs_key: bool) -> str:
     example = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
-    return f"Baton is ready at {url} - try: {shlex.join(['curl', f'{url}/v1/chat/completions', '-d', example])}"
+    command = shlex.join(["curl", f"{url}/v1/chat/completions", "-d", example])
+    return f"Baton is ready at {url} - try: {command}" + ' -H "Authorization: Bearer $BATON_API_KEY"' * needs_key

@@ -5,14 +5,12 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 
-import aiohttp
-
-from baton import net
 from baton.cluster.process import WorkerProcess
-from baton.config import Role, RouterConfig
-from baton.errors import SetupError
-from baton.router.app import routing
+from baton.config import Role
+from baton.errors import RequestError, SetupError
+from baton.router.app import RouterSettings, routing
 from baton.router.fleet import Fleet
+from baton.router.inference import Inference
 from baton.router.member import Member
 
 logger = logging.getLogger(__name__)
@@ -23,7 +21,7 @@ _START_TIMEOUT_S = 1800.0
 
 async def run_deployment(
     workers: Sequence[tuple[Role, Sequence[str]]],
-    config: RouterConfig,
+    settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
 ) -> None:
@@ -32,16 +30,18 @@ async def run_deployment(
     try:
         for role, flags in workers:
             processes.append(await WorkerProcess.start(role, flags))
-        fleet = Fleet([Member(process.url, process.role) for process in processes], config)
-        async with routing(fleet, config, sock):
-            await _supervise(processes, fleet, net.local_url(sock), on_ready)
+        fleet = Fleet([Member(process.url, process.role) for process in processes], settings.routing)
+        async with routing(fleet, settings, sock) as inference:
+            await _supervise(processes, fleet, inference, on_ready)
     finally:
         await asyncio.gather(*(process.stop() for process in processes))
 
 
-async def _supervise(processes: list[WorkerProcess], fleet: Fleet, url: str, on_ready: Callable[[], None]) -> None:
+async def _supervise(
+    processes: list[WorkerProcess], fleet: Fleet, inference: Inference, on_ready: Callable[[], None]
+) -> None:
     endings = [asyncio.create_task(process.ended()) for process in processes]
-    check = asyncio.create_task(_check_serving(fleet, url))
+    check = asyncio.create_task(_check_serving(fleet, inference))
     try:
         first, _ = await asyncio.wait([check, *endings], return_when=asyncio.FIRST_COMPLETED)
         if ended := [ending for ending in endings if ending in first]:
@@ -56,20 +56,16 @@ async def _supervise(processes: list[WorkerProcess], fleet: Fleet, url: str, on_
             task.cancel()
 
 
-async def _check_serving(fleet: Fleet, url: str) -> None:
-    """Wait for every worker, then send real requests through the router until one has been handed over."""
-    request = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
+async def _check_serving(fleet: Fleet, inference: Inference) -> None:
+    """Wait for every worker, then make real requests until one has been handed over."""
     is_split = any(member.role == "decode" for member in fleet.members)
     try:
-        async with asyncio.timeout(_START_TIMEOUT_S), aiohttp.ClientSession() as http:
+        async with asyncio.timeout(_START_TIMEOUT_S):
             while not all(member.healthy for member in fleet.members):
                 await asyncio.sleep(_POLL_S)
-            while True:  # unified workers take their turns too
-                async with http.post(f"{url}/generate", json=request) as reply:
-                    answer = await reply.json()
-                if reply.status != 200:
-                    raise SetupError(f"the first request failed: {answer['error']['message']}")
-                if answer["meta_info"]["transferred_tokens"] or not is_split:
-                    return
+            while not (await inference.make_one_token())["meta_info"]["transferred_tokens"] and is_split:
+                pass  # unified workers take their turns too
+    except RequestError as error:
+        raise SetupError(error.message) from None
     except TimeoutError:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None

@@ -31,6 +31,7 @@ class Generation:
         self.computed = 0  # tokens whose KV is in the pool
         self.planned = 0  # the same, once the steps in flight have ended
         self.retractions = 0
+        self.overtaken = 0  # by later arrivals, while it waited
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.report: PromptReport | None = None
@@ -47,6 +48,10 @@ class Generation:
     def will_grow(self) -> bool:
         """Whether a token that is not yet known will need KV. The very last token never does."""
         return len(self.tokens) + 1 < self.final_length
+
+    def embeddings(self, start: int, end: int) -> bytes:
+        row_bytes = len(self.request.embeddings) // len(self.request.prompt)
+        return self.request.embeddings[start * row_bytes : end * row_bytes]
 
     def score_readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         """Readouts for the prompt tokens that the rows at positions [start, end) predict."""
@@ -75,6 +80,8 @@ class Generation:
             draw=draw(request.seed, request.choice, position) if request.sampling.temperature else 0.0,
             history=history,
             prompt_length=len(request.prompt),
+            banned=tuple(request.stop_token_ids) if position < len(request.prompt) + request.min_new_tokens else (),
+            allowed=request.constraint.allowed() if request.constraint else None,
             logprobs=request.logprobs,
         )
 
@@ -83,10 +90,11 @@ class Generation:
         if self.report is None:
             self.report = PromptReport(self.cached_tokens, 0, self.prompt_logprobs)
         if token is None or len(self.tokens) == self.final_length:
-            return Output(self.request.id, None, None, "length", self.report, self.retractions)
+            return Output(self.request.id, None, logprobs, "length", self.report, self.retractions)
         self.tokens.append(token)
         finish: FinishReason | None = None
-        if token in self.request.stop_token_ids:
+        is_complete = self.request.constraint is not None and self.request.constraint.advance(token)
+        if is_complete or token in self.request.stop_token_ids:
             finish = "stop"
         elif len(self.tokens) == self.final_length:
             finish = "length"

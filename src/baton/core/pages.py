@@ -52,9 +52,9 @@ class PagePool:
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
 
-    def match(self, tokens: "array[int]", token_limit: int) -> list[Node]:
+    def match(self, namespace: Hashable, tokens: "array[int]", token_limit: int) -> list[Node]:
         """The cached pages that lie wholly within the first `token_limit` tokens."""
-        return self._tree.match(self._key(tokens, index) for index in range(token_limit // self.page_size))
+        return self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
 
     def lease(self, prefix: list[Node], token_count: int, spare_pages: int) -> Lease | None:
         """Pages for `token_count` tokens that start with `prefix`, if that leaves `spare_pages`."""
@@ -78,11 +78,11 @@ class PagePool:
             lease.pages.append(self._free.pop() if self._free else self._tree.evict())
         return True
 
-    def publish(self, lease: Lease, tokens: "array[int]", computed_tokens: int) -> None:
+    def publish(self, lease: Lease, namespace: Hashable, tokens: "array[int]", computed_tokens: int) -> None:
         """Offer the lease's full, computed pages to other requests."""
         if self.caching:
             for index in range(len(lease.path), computed_tokens // self.page_size):
-                self._tree.extend(lease.path, self._key(tokens, index), lease.pages[index])
+                self._tree.extend(lease.path, self._key(namespace, tokens, index), lease.pages[index])
 
     def release(self, lease: Lease) -> None:
         """Let go of one hold. The last one gives the pages back."""
@@ -90,6 +90,11 @@ class PagePool:
         if lease.holders == 0:
             self._free.extend(reversed(lease.private_pages()))
             self._tree.release(lease.path)
+
+    def flush(self) -> None:
+        """Forget every cached page that nothing holds."""
+        while self._tree.idle_pages:
+            self._free.append(self._tree.evict())
 
     def check(self, holds: Iterable[Lease]) -> None:
         """Prove that each page has one owner, given every hold that exists. Costs a walk of the pool."""
@@ -106,5 +111,6 @@ class PagePool:
         if sorted([*self._free, *(node.page for node in nodes), *private]) != list(range(self.page_count)):
             raise OwnershipError("a page has no owner, or two")
 
-    def _key(self, tokens: "array[int]", index: int) -> Hashable:
-        return tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()
+    def _key(self, namespace: Hashable, tokens: "array[int]", index: int) -> Hashable:
+        page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()
+        return page_tokens if index else (namespace, page_tokens)

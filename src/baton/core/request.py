@@ -1,13 +1,34 @@
 """The one request type, and what a request gives back."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from baton.core.step import LogprobOptions, Logprobs, Sampling
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
+
+# The status of a `Failure` that was asked for, which clients see as a finish reason and not as an error.
+ABORTED = 499
+
+
+class Namespace(NamedTuple):
+    """Equal tokens share KV only within one of these."""
+
+    cache_salt: str = ""
+    extra_key: str = ""
+    embeddings_digest: bytes = b""
+
+
+class Constraint(Protocol):
+    """A grammar, and one sequence's place in it."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token that may come next."""
+
+    def advance(self, token: int) -> bool:
+        """Take a token, and say whether nothing can follow it."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -16,12 +37,17 @@ class Request(Struct, frozen=True, kw_only=True):
     id: str
     prompt: Sequence[int]
     max_new_tokens: int
+    min_new_tokens: int = 0  # stop tokens are banned until there are this many
     sampling: Sampling = Sampling()
     seed: int = 0
     choice: int = 0  # which of a prompt's samples this is; each has its own draws
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: LogprobOptions | None = None
     score_from: int | None = None  # the first prompt position, from 1, whose log probability is wanted
+    constraint: Constraint | None = None
+    embeddings: bytes = b""  # float32 rows that stand for the prompt's tokens
+    namespace: Namespace = Namespace()
+    priority: int = 0
 
 
 class PromptReport(Struct, frozen=True):
@@ -34,7 +60,7 @@ class PromptReport(Struct, frozen=True):
 
 class Output(Struct, frozen=True):
     request_id: str
-    token: int | None  # None only when no new tokens were asked for
+    token: int | None  # None only when no new tokens were asked for; the next position still has `logprobs`
     logprobs: Logprobs | None
     finish: FinishReason | None
     prompt: PromptReport  # the same in every output of a request

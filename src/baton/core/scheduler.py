@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from baton.core.generation import Generation
 from baton.core.pages import Lease, PagePool
+from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
 from baton.core.step import Readout, Segment, StepPlan, StepResult, pending_token
+from baton.core.tree import Node
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Limits:
     max_running_requests: int
     chunk_tokens: int  # prompt tokens in one step; rows that decode come on top
     steps_in_flight: int  # 1 is synchronous, 2 plans each step while the one before it runs
+    policy: SchedulePolicy = "fcfs"
 
 
 class _Part(NamedTuple):
@@ -33,6 +36,7 @@ class _Part(NamedTuple):
 class _Step:
     parts: list[_Part] = field(default_factory=list)
     samples: dict[Generation, int] = field(default_factory=dict)  # the readout of each new token
+    blocks_planning: bool = False  # a grammar needs its token before it can say what may follow
 
 
 class Scheduler:
@@ -40,7 +44,8 @@ class Scheduler:
         self._pool = pool
         self._limits = limits
         self._steps: deque[_Step] = deque()
-        self.waiting: list[Generation] = []
+        self.waiting = WaitingQueue(limits.policy, lambda generation: len(self._cached_prefix(generation)))
+        self.is_paused = False
         self.running: list[Generation] = []  # those with a lease, oldest first
         self.computed_tokens = 0
         self.retractions = 0
@@ -50,7 +55,7 @@ class Scheduler:
         return len(self._steps)
 
     def add(self, generation: Generation) -> None:
-        self.waiting.append(generation)
+        self.waiting.add(generation)
 
     def find(self, request_id: str) -> Generation | None:
         return next((found for found in chain(self.running, self.waiting) if found.request.id == request_id), None)
@@ -61,24 +66,24 @@ class Scheduler:
             self.running.remove(generation)
             self._pool.release(generation.lease)
             generation.lease = None
-        elif generation in self.waiting:
-            self.waiting.remove(generation)
+        else:
+            self.waiting.discard(generation)
 
     def admit(self) -> list[Generation]:
         """Give pages to waiting generations, in order, and return those that got them."""
-        if not self.waiting:
+        if not self.waiting or self.is_paused or len(self.running) >= self._limits.max_running_requests:
             return []
         admitted: list[Generation] = []
         # Admitting no more than the next step can start on lets the others find a fuller cache.
         backlog_tokens = sum(self._unplanned_prompt_tokens(other) for other in self.running)
         # A page for each answer under way, or a newcomer would be retracted at once.
         spare_pages = sum(other.will_grow for other in self.running)
-        for generation in self.waiting:
+        for generation in self.waiting.in_order():
             if len(self.running) >= self._limits.max_running_requests:
                 break
             if backlog_tokens >= self._limits.chunk_tokens and not generation.awaits_peer:
                 break
-            prefix = self._pool.match(generation.tokens, generation.reusable_tokens)
+            prefix = self._cached_prefix(generation)
             cached_tokens = len(prefix) * self._pool.page_size
             if self._next_page_is_coming(generation, cached_tokens):
                 continue
@@ -92,13 +97,14 @@ class Scheduler:
             spare_pages += generation.will_grow
             self.running.append(generation)
             admitted.append(generation)
-        if admitted:
-            self.waiting = [generation for generation in self.waiting if generation.lease is None]
+        self.waiting.take(admitted)
         return admitted
 
     def plan_step(self) -> StepPlan | None:
         """The next step, if there is room in flight and anything can be computed."""
-        if len(self._steps) >= self._limits.steps_in_flight:
+        if self.is_paused or len(self._steps) >= self._limits.steps_in_flight:
+            return None
+        if self._steps and self._steps[-1].blocks_planning:  # or that answer would get only every other step
             return None
         step = _Step()
         segments: list[Segment] = []
@@ -112,17 +118,19 @@ class Scheduler:
             end = start + len(tokens)
             if not tokens or not self._pool.grow(lease, end):
                 continue
-            first_score = len(readouts)
+            first_score, embeddings = len(readouts), b""
             if start < len(generation.request.prompt):
+                embeddings = generation.embeddings(start, end)
                 readouts += generation.score_readouts(start, end, rows)
             step.parts.append(_Part(generation, lease.hold(), end, range(first_score, len(readouts))))
             rows += len(tokens)
             if end >= len(generation.tokens):
                 step.samples[generation] = len(readouts)
+                step.blocks_planning |= generation.request.constraint is not None
                 readouts.append(generation.sample_readout(rows - 1, pending))
             if len(generation.tokens) - start > 1:
                 budget_tokens -= len(tokens)
-            segments.append(Segment(start, tokens, lease.pages[:]))
+            segments.append(Segment(start, tokens, lease.pages[:], embeddings))
             generation.planned = end
         if not segments:
             return None
@@ -140,7 +148,7 @@ class Scheduler:
             return False
         youngest = stalled[-1]
         self.remove(youngest)
-        self.waiting.insert(0, youngest)
+        self.waiting.put_back(youngest)
         youngest.retractions += 1
         self.retractions += 1
         return True
@@ -165,11 +173,14 @@ class Scheduler:
         assert generation.lease is not None
         generation.computed = token_count
         generation.planned = max(generation.planned, token_count)
-        self._pool.publish(generation.lease, generation.tokens, token_count)
+        self._pool.publish(generation.lease, generation.request.namespace, generation.tokens, token_count)
 
     def holds(self) -> Iterator[Lease]:
         yield from (generation.lease for generation in self.running if generation.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
+
+    def _cached_prefix(self, generation: Generation) -> list[Node]:
+        return self._pool.match(generation.request.namespace, generation.tokens, generation.reusable_tokens)
 
     def _pending_token(self, generation: Generation) -> int | None:
         """A stand-in for the generation's next token, if the latest step is choosing it and it needs KV."""
@@ -200,6 +211,7 @@ class Scheduler:
         for other in self.running:
             # Pages from a peer are published all at once, which is worth the wait only if most are shared.
             shared_end = max(end, (cached_tokens + len(other.tokens)) // 2) if other.awaits_peer else end
-            if other.computed < end and other.tokens[:shared_end] == generation.tokens[:shared_end]:
+            is_computing = other.computed < end and other.request.namespace == generation.request.namespace
+            if is_computing and other.tokens[:shared_end] == generation.tokens[:shared_end]:
                 return True
         return False

@@ -34,10 +34,11 @@ class Sampling(Struct, frozen=True):
 
 
 class LogprobOptions(Struct, frozen=True):
-    """Which log probabilities to report beside a token's own."""
+    """What to report beside a token's own log probability."""
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    hidden_state: bool = False
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -46,6 +47,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     chosen: float
     top: tuple[tuple[int, float], ...] = ()  # (token, log probability), likeliest first, then by id
     requested: tuple[float, ...] = ()  # in the order of `LogprobOptions.token_ids`
+    hidden_state: bytes = b""  # the float32 input of the output head that gave them
 
 
 class Segment(Struct, frozen=True):
@@ -54,6 +56,7 @@ class Segment(Struct, frozen=True):
     start: int  # the position of the first token; KV before it is in `pages` already
     tokens: Sequence[int]  # may end in a `pending_token`
     pages: Sequence[int]  # the sequence's pages from position 0, at least as far as its last token
+    embeddings: bytes = b""  # float32 rows that replace the embeddings of its leading tokens
 
 
 class Readout(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from typing import Literal
 
 from baton.core.generation import Generation
 from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, Room, Transfer
@@ -12,13 +13,21 @@ from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Limits, Scheduler
 from baton.core.step import StepPlan, StepResult
 
+# What becomes of running requests while no step is planned: they keep their pages, or give them up.
+Pause = Literal["in_place", "retract"]
+
 
 @dataclass(frozen=True)
 class CoreStats:
     running_requests: int
     waiting_requests: int
+    waiting_tokens: int
+    retracted_requests: int
+    is_paused: bool
     sending_handoffs: int
+    reserved_sends: int  # those of them for which decode has pages
     receiving_handoffs: int
+    reserved_receives: int
     steps_in_flight: int
     used_pages: int
     cached_pages: int
@@ -39,6 +48,7 @@ class Core:
         self._scheduler = Scheduler(pool, limits)
         self._sender = Sender(self._scheduler, pool, self._effects)
         self._receiver = Receiver(self._scheduler, pool, self._effects, vocab_size)
+        self._pause: Pause | None = None
 
     # Requests
 
@@ -68,6 +78,18 @@ class Core:
         elif generation := self._scheduler.find(request_id):
             self._scheduler.remove(generation)
             self._effects.append(Failure(request_id, message, status))
+
+    def set_pause(self, pause: Pause | None) -> None:
+        self._pause = pause
+        self._scheduler.is_paused = pause is not None
+
+    def flush_cache(self) -> bool:
+        """Empty the prefix cache, unless a request is using it or about to."""
+        stats = self.stats()
+        if stats.used_pages or (stats.waiting_requests and not stats.is_paused):
+            return False
+        self._pool.flush()
+        return True
 
     # Peers
 
@@ -108,7 +130,8 @@ class Core:
                 else:
                     self._on_progress(generation, None)  # a cached prefix can be sent at once
             plan = self._scheduler.plan_step()
-            if plan is not None or not self._scheduler.retract():
+            may_retract = self._pause != "in_place"
+            if plan is not None or not (may_retract and self._scheduler.retract()):
                 return plan
 
     def finish_step(self, result: StepResult) -> None:
@@ -135,8 +158,13 @@ class Core:
         return CoreStats(
             running_requests=len(scheduler.running),
             waiting_requests=len(scheduler.waiting),
+            waiting_tokens=sum(len(generation.tokens) for generation in scheduler.waiting),
+            retracted_requests=sum(generation.retractions > 0 for generation in scheduler.waiting),
+            is_paused=scheduler.is_paused,
             sending_handoffs=len(self._sender),
             receiving_handoffs=len(self._receiver),
+            reserved_sends=self._sender.reserved,
+            reserved_receives=self._receiver.reserved,
             steps_in_flight=scheduler.steps_in_flight,
             used_pages=pool.page_count - pool.available_pages,
             cached_pages=pool.cached_pages,

@@ -12,7 +12,7 @@ from baton.text.tokenizer import Tokenizer
 class TextOptions(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     keep_stop: bool = False  # leave the stop string or token in the text
-    skip_special_tokens: bool = True
+    skipped_tokens: frozenset[int] = frozenset()
 
 
 class Meeting(Struct, frozen=True):
@@ -29,33 +29,43 @@ class Choice:
         self.request = request
         self.text = ""
         self.tokens: list[int] = []
-        self.logprobs: list[Logprobs] = []
+        self.logprobs: list[Logprobs] = []  # for each token; if none was asked for, still for the next position
+        self.outputs = 0
+        self.first_new_token = 0  # of the latest output, which need not have had one
         self.prompt = PromptReport()
         self.retractions = 0
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         self._keep_stop = options.keep_stop
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, options.skipped_tokens)
         self._stops = StopStrings(options.stop, keep_stop=options.keep_stop)
 
     def push(self, output: Output) -> str:
         """Take the next output, and return the text that it adds."""
         self.prompt, self.retractions, self.finish = output.prompt, output.retractions, output.finish
+        self.outputs += 1
+        self.first_new_token = len(self.tokens)
+        if output.logprobs is not None:
+            self.logprobs.append(output.logprobs)
         text = ""
         if output.token is not None:
             self.tokens.append(output.token)
-            if output.logprobs is not None:
-                self.logprobs.append(output.logprobs)
-            if output.finish == "stop":
+            if output.token in self.request.stop_token_ids:
                 self.matched = output.token
-            if output.finish != "stop" or self._keep_stop:
+            if self.matched is None or self._keep_stop:
                 text = self._detokenizer.push(output.token)
         if self.finish:
             text += self._detokenizer.flush()
-        text = self._stops.push(text)
+        text = self._stops.push(text, may_stop=len(self.tokens) >= self.request.min_new_tokens)
         if self._stops.matched is not None:
             self.finish, self.matched = "stop", self._stops.matched
         elif self.finish:
             text += self._stops.flush()
         self.text += text
         return text
+
+    def abort(self) -> str:
+        return self.push(Output(self.request.id, None, None, "abort", self.prompt, self.retractions))
+
+    def scored_tokens(self, first: int = 0) -> list[tuple[int, Logprobs]]:
+        return list(zip(self.tokens[first:], self.logprobs[first:], strict=False))

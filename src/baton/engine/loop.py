@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from baton.backends.runner import Runner
 from baton.core.request import Failure, Output
@@ -45,6 +45,11 @@ class EngineLoop:
         if request_id in self._listeners:
             self.core.abort(request_id, message, status, time.monotonic())
             self.advance_soon()
+
+    @property
+    def request_ids(self) -> Collection[str]:
+        """Of the requests that have not ended."""
+        return self._listeners.keys()
 
     def advance_soon(self) -> None:
         """Called after each event. Events that come together are answered by one plan."""

@@ -9,8 +9,10 @@ from baton.config import EngineConfig
 from baton.engine.sizing import Sizes, work_out_sizes
 from baton.fingerprint import Fingerprint
 from baton.models.checkpoint import Checkpoint, open_checkpoint
+from baton.text.grammar import GrammarCompiler
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
+from baton.text.tool_formats import ToolFormat, find_tool_format
 
 _HANDOFF_PROTOCOL = 1
 
@@ -23,10 +25,10 @@ class LoadedModel:
     runner: Runner
     tokenizer: Tokenizer
     template: ChatTemplate
-
-    @property
-    def stop_token_ids(self) -> frozenset[int]:
-        return self.checkpoint.stop_token_ids | self.tokenizer.eos_token_ids
+    grammars: GrammarCompiler
+    tool_format: ToolFormat
+    stop_token_ids: frozenset[int]
+    weight_version: str = "default"
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -51,4 +53,9 @@ def load_model(config: EngineConfig, *, memory_is_allotted: bool = False) -> Loa
         runner = beside.submit(load_runner, config.backend, checkpoint, options)
         tokenizer = Tokenizer(checkpoint.folder)
         template = ChatTemplate(checkpoint.folder, tokenizer)
-    return LoadedModel(config, checkpoint, sizes, runner.result(), tokenizer, template)
+    stop_token_ids = checkpoint.stop_token_ids | tokenizer.eos_token_ids
+    grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_token_ids)
+    tool_format = find_tool_format(config.tool_call_parser, template.source)
+    return LoadedModel(
+        config, checkpoint, sizes, runner.result(), tokenizer, template, grammars, tool_format, stop_token_ids
+    )

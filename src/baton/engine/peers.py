@@ -32,6 +32,7 @@ class Peers:
         self._layout = layout
         self._hello = hello
         self._on_event = on_event
+        self.on_sent: Callable[[int, float], None] = lambda size_bytes, seconds: None
         self._links: dict[str, Link] = {}
         self._dialled: dict[tuple[str, int], asyncio.Task[Link]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -71,6 +72,9 @@ class Peers:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def release_memory(self) -> None:
+        self._memory = memoryview(b"")
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -143,7 +147,9 @@ class Peers:
         ]
         if link:
             try:
+                started_s = time.monotonic()
                 await link.transport.write(effect.transfer.number, pieces)
+                self.on_sent(len(pieces) * self._layout.page_bytes, time.monotonic() - started_s)
             except ChannelError as error:
                 self._lose(link, str(error))
         self._core.pages_sent(effect.ticket)

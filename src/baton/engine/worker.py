@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from baton import net, web
 from baton.config import RoleConfig
 from baton.core.pages import PagePool
-from baton.core.request import Failure, Output
+from baton.core.request import ABORTED, Failure, Output
 from baton.core.scheduler import Limits
-from baton.core.worker import Core
+from baton.core.worker import Core, Pause
 from baton.engine.bootstrap import BootstrapService, Registration
 from baton.engine.choice import Choice, Meeting
 from baton.engine.link import Hello, Link
@@ -18,6 +18,8 @@ from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
+
+_POLL_S = 0.005
 
 
 class Worker:
@@ -27,10 +29,24 @@ class Worker:
         self.bootstrap_port = role.disaggregation_bootstrap_port
         config, sizes = model.config, model.sizes
         pool = PagePool(sizes.page_count, sizes.layout.page_size, caching=not config.disable_radix_cache)
-        limits = Limits(sizes.max_running_requests, sizes.chunk_tokens, 1 if config.disable_overlap_schedule else 2)
+        limits = Limits(
+            sizes.max_running_requests,
+            sizes.chunk_tokens,
+            1 if config.disable_overlap_schedule else 2,
+            config.schedule_policy,
+        )
         self.core = Core(pool, limits, model.checkpoint.vocab_size)
         self._hello = Hello(model.fingerprint, model.runner.numerics_id)
         self.loop = EngineLoop(self.core, model.runner, sizes.layout, self._hello, config.watchdog_timeout)
+
+    @property
+    def disaggregation_mode(self) -> str:
+        return "null" if self.role == "unified" else self.role
+
+    def close(self) -> None:
+        """Give back the backend's threads and memory, once the loop has stopped."""
+        self.loop.peers.release_memory()
+        self.model.runner.close()
 
     @asynccontextmanager
     async def running(self, host: str) -> AsyncIterator[None]:
@@ -53,7 +69,7 @@ class Worker:
         """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
         outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
         unfinished: dict[str, Choice] = {}
-        ending = RequestError("the client has gone", status=499)
+        ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:
             for choice in choices:
                 await self._submit(choice, meetings[choice.index] if meetings else None, outputs.put_nowait)
@@ -62,10 +78,10 @@ class Worker:
                 output = await outputs.get()
                 if output.request_id not in unfinished:  # it ran on a little past its stop string
                     continue
-                if isinstance(output, Failure):
+                if isinstance(output, Failure) and output.status != ABORTED:
                     raise RequestError(output.message, status=output.status)
                 choice = unfinished[output.request_id]
-                text = choice.push(output)
+                text = choice.abort() if isinstance(output, Failure) else choice.push(output)
                 if choice.finish:
                     del unfinished[output.request_id]
                     self.loop.abort(output.request_id, "a stop string has ended the answer", 200)
@@ -76,6 +92,31 @@ class Worker:
         finally:
             for request_id in unfinished:
                 self.loop.abort(request_id, ending.message, ending.status)
+
+    def abort(self, id_prefix: str) -> None:
+        for request_id in [request_id for request_id in self.loop.request_ids if request_id.startswith(id_prefix)]:
+            self.loop.abort(request_id, "the request was aborted", ABORTED)
+
+    async def pause(self, pause: Pause) -> None:
+        """Return once no step is running. The watchdog bounds the wait."""
+        self.core.set_pause(pause)
+        self.loop.advance_soon()
+        await asyncio.sleep(0)
+        while self.core.steps_in_flight and self.core.stats().is_paused and not self.loop.stopped.done():
+            await asyncio.sleep(_POLL_S)
+
+    def resume(self) -> None:
+        self.core.set_pause(None)
+        self.loop.advance_soon()
+
+    async def flush_cache(self, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for a moment with no request."""
+        deadline = time.monotonic() + timeout_s
+        while not self.core.flush_cache():
+            # The step that runs on past an answer's end holds pages too, and the client cannot know of it.
+            if self.loop.stopped.done() or (self.loop.request_ids and time.monotonic() >= deadline):
+                raise RequestError("the cache was not flushed, because requests are running or waiting")
+            await asyncio.sleep(_POLL_S)
 
     def refuse(self, meeting: Meeting, error: RequestError) -> None:
         """Tell the other worker of a split request why this one will not serve it, or it would wait."""

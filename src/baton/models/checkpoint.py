@@ -38,6 +38,10 @@ class Checkpoint:
     model: Model = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)
 
+    @property
+    def hidden_size(self) -> int:
+        return int(self.shape["hidden_size"])
+
     def reader(self) -> WeightReader:
         return MappedReader(self.tensors)
 

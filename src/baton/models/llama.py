@@ -101,4 +101,6 @@ class Llama:
             x = ops.linear(attended, layer.output, add=x)
             normed = ops.rms_norm(x, layer.mlp_norm, self.epsilon)
             x = ops.linear(ops.gated_linear(normed, layer.gate, layer.up), layer.down, add=x)
-        return ops.linear(ops.rms_norm(x, self.final_norm, self.epsilon), Projection(self.head))
+        x = ops.rms_norm(x, self.final_norm, self.epsilon)
+        ops.report_hidden_state(x)
+        return ops.linear(x, Projection(self.head))

@@ -38,9 +38,12 @@ class Fleet:
         ]
         raise RequestError(f"no worker can serve: {next(filter(None, problems), 'a role has none')}", status=503)
 
-    def place(self) -> Placement:
+    def place(self, needs_decode: bool) -> Placement:
         answerer = self._pick_answerer(self.answerers())
-        return Placement(answerer, self._pick_prefill(self._partners(answerer)) if answerer.role == "decode" else None)
+        if answerer.role != "decode":
+            return Placement(answerer, None)
+        prefill = self._pick_prefill(self._partners(answerer))
+        return Placement(answerer, prefill) if needs_decode else Placement(prefill, None)
 
     def problem_of(self, member: Member) -> str | None:
         """Why a worker gets no requests: it is down, or it agrees with no worker of the other role."""

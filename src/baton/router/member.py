@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import aiohttp
@@ -10,6 +12,7 @@ from msgspec import Struct
 
 from baton import net
 from baton.config import Role
+from baton.errors import RequestError
 from baton.fingerprint import Fingerprint
 
 logger = logging.getLogger(__name__)
@@ -65,23 +68,51 @@ class Member:
             logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
         self.problem = problem
 
-    async def watch(self, http: aiohttp.ClientSession) -> None:
+    async def send(
+        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        with self.blamed():
+            headers = {"Content-Type": "application/json", **headers}
+            return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
+
+    async def fetch(
+        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+    ) -> tuple[int, bytes, str]:
+        """The status, body and content type of a whole reply."""
+        async with await self.send(http, method, path, body, headers) as reply:
+            with self.blamed():
+                return reply.status, await reply.read(), reply.content_type
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turn a failed connection to this worker into the client's error."""
+        try:
+            yield
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reason = net.describe(error) if isinstance(error, OSError) else "the connection was closed"
+            if not isinstance(error, TimeoutError):
+                self.mark_down(reason)
+            raise RequestError(f"lost the {self.role} worker: {reason}", status=502) from None
+
+    async def watch(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         retry_s = _FIRST_RETRY_S
         while True:
             try:
-                await self._probe(http)
+                await self._probe(http, headers)
             except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
                 self.mark_down(net.describe(error))
             retry_s = _FIRST_RETRY_S if self.healthy else min(retry_s * _RETRY_GROWTH, _PROBE_INTERVAL_S)
             await asyncio.sleep(_PROBE_INTERVAL_S if self.healthy else retry_s)
 
-    async def _probe(self, http: aiohttp.ClientSession) -> None:
+    async def _probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         async with http.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as reply:
             if reply.status != 200:
                 self.mark_down(f"its /health is {reply.status}")
                 return
         if not self.healthy:  # it may be a new process, with other settings
-            async with http.get(f"{self.url}/server_info", timeout=_PROBE_TIMEOUT, raise_for_status=True) as reply:
+            async with http.get(
+                f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT, raise_for_status=True
+            ) as reply:
                 self.info = msgspec.json.decode(await reply.read(), type=WorkerInfo)
             self.problem = await self._misconfiguration(http)
 

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, and decoding a stream up to its stop strings."""
+"""Between text and tokens: the tokenizer, chat templates, stop strings, grammars and tool calls."""

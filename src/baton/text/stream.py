@@ -9,9 +9,9 @@ from baton.text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the first bytes of a character until its last, and replaces bytes that make none."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
@@ -30,15 +30,15 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, text: str) -> str:
-        if not self._stops:
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        if not self._stops or not may_stop:
             return text
         text, self._held = self._held + text, ""
         found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
             end, start, self.matched = min(found)
             return text[: end if self._keep_stop else start]
-        safe_chars = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe_chars = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe_chars:]
         return text[:safe_chars]
 
@@ -47,7 +47,7 @@ class StopStrings:
         return held
 
 
-def _start_of_partial(text: str, marker: str) -> int:
+def start_of_partial(text: str, marker: str) -> int:
     """Where the longest ending of `text` that begins `marker` starts, or else the length of `text`."""
     start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while start >= 0 and not marker.startswith(text[start:]):

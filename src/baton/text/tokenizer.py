@@ -41,8 +41,12 @@ class Tokenizer:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        token = self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
+        token = self.token_id(self.special_tokens.get("eos_token", ""))
         return frozenset(() if token is None else (token,))
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(spelling)
+        return token
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
         """Runs without the GIL."""

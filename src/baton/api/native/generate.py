@@ -1,79 +1,165 @@
 """`/generate`: reading the request. In a batch, most fields take one value or a list of one for each prompt."""
 
-from typing import Annotated, TypeVar
+from hashlib import blake2b
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+import numpy as np
+from msgspec import Meta
 
+from baton import limits
 from baton.api.call import Call, Prompt, TokenLimit
-from baton.api.limits import MAX_LISTED_TOKENS
+from baton.api.constraints import compile_form, requested_form
 from baton.api.native.reply import GenerateReply, PromptView
-from baton.api.params import GenerationParams, Name, TokenCount, TokenId, TokenList, TopCount, split_prompts
+from baton.api.params import (
+    Body,
+    GenerationParams,
+    Name,
+    Priority,
+    TokenCount,
+    TokenId,
+    TokenList,
+    TopCount,
+    Unsupported,
+    split_prompts,
+)
+from baton.core.request import Namespace
 from baton.core.step import LogprobOptions
 from baton.errors import RequestError
+from baton.sessions import SessionParams
 
 Value = TypeVar("Value")
 StartLength = Annotated[int, Meta(ge=-1)]
+Float32 = Annotated[float, Meta(ge=-3.4e38, le=3.4e38)]
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 
 
 class SamplingParams(GenerationParams, kw_only=True):
     max_new_tokens: TokenCount | msgspec.UnsetType | None = msgspec.UNSET  # null is as many as fit
+    min_new_tokens: TokenCount | None = None
     sampling_seed: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.sampling_seed is not None:
             self.seed = self.sampling_seed
 
     def token_limit(self) -> TokenLimit:
-        if self.max_new_tokens is msgspec.UNSET:
-            return TokenLimit("max_new_tokens", None, _DEFAULT_MAX_NEW_TOKENS)
-        return TokenLimit("max_new_tokens", self.max_new_tokens)
+        asked, default = (
+            (None, _DEFAULT_MAX_NEW_TOKENS) if self.max_new_tokens is msgspec.UNSET else (self.max_new_tokens, None)
+        )
+        return TokenLimit("max_new_tokens", asked, default, "min_new_tokens", self.min_new_tokens or 0)
 
 
-class GenerateBody(Struct, kw_only=True):
+class GenerateBody(Body, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[TokenId | list[TokenId]] | None = None
+    input_embeds: list[list[Float32 | list[Float32]]] | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None
     rid: Name | list[Name] | None = None
     stream: bool | None = None
+    priority: Priority | None = None
+    cache_salt: Name | list[Name] | None = None
+    extra_key: Name | list[Name] | None = None
+    session_params: SessionParams | None = None
+    session_history: list[TokenId] | None = None  # from a router, which keeps the session itself
     return_logprob: bool | list[bool] | None = None
     logprob_start_len: StartLength | list[StartLength] | None = None
     top_logprobs_num: TopCount | list[TopCount] | None = None
     token_ids_logprob: list[TokenId | TokenList | None] | None = None
     return_text_in_logprobs: bool | None = None
+    return_hidden_states: bool | list[bool] | None = None
+    return_prompt_token_ids: bool | None = None
+    lora_path: Unsupported = None
+    custom_logit_processor: Unsupported = None
+    image_data: Unsupported = None
+    video_data: Unsupported = None
+    audio_data: Unsupported = None
+    return_routed_experts: Unsupported = None
+    return_entropy: Unsupported = None
+    return_bytes: Unsupported = None
+    background: Unsupported = None
+    data_parallel_rank: Unsupported = None
+    routed_dp_rank: Unsupported = None
 
 
 async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
-    if (body.text is None) == (body.input_ids is None):
-        raise RequestError("give exactly one of text and input_ids", field="text")
-    field = "input_ids" if body.text is None else "text"
-    given = split_prompts(body.input_ids or [] if body.text is None else body.text, field)
-    count = len(given)
-    all_params = each(body.sampling_params, count, "sampling_params")
-    wants_logprobs = each(body.return_logprob, count, "return_logprob")
-    start_lengths = each(body.logprob_start_len, count, "logprob_start_len")
-    top_counts = each(body.top_logprobs_num, count, "top_logprobs_num")
-    listed_tokens = _token_lists(body.token_ids_logprob, count)
-    ids = each(body.rid, count, "rid")
+    field, given, is_batch = choose_input(
+        {"text": body.text, "input_ids": body.input_ids, "input_embeds": body.input_embeds}
+    )
+    session = call.sessions.continuation(body.session_params)
+    history = session.history if session else body.session_history
+    if field == "input_embeds":
+        all_embeddings = [_read_embeddings(rows, call) for rows in (given if is_batch else [given])]
+        inputs: list[str | list[int]] = [[0] * len(rows) for rows in (given if is_batch else [given])]
+    else:
+        inputs = split_prompts(given, field)
+        all_embeddings = [b""] * len(inputs)
+    count = len(inputs)
+    all_params = [params or SamplingParams() for params in each(body.sampling_params, count, "sampling_params")]
+    call.check_choice_count(all_params)
+    is_list = is_batch or any((params.n or 1) > 1 for params in all_params)
+    if history is not None and (is_list or field == "input_embeds"):
+        raise RequestError("session_params takes one prompt of text or ids, and one sample", field="session_params")
 
-    prompts: list[Prompt] = []
-    views: list[PromptView] = []
-    for index, tokens in enumerate(await call.tokenize(given, field)):
-        params = all_params[index] or SamplingParams()
-        logprobs, start = None, start_lengths[index]
-        if wants_logprobs[index]:
-            logprobs = LogprobOptions(top_counts[index] or 0, tuple(listed_tokens[index]))
-        if start is not None and start > len(tokens):
-            message = f"logprob_start_len of {start} is beyond the prompt's {len(tokens)} tokens"
-            raise RequestError(message, field="logprob_start_len")
-        score_from = start + 1 if logprobs and start is not None and 0 <= start < len(tokens) else None
-        prompts.append(Prompt(tokens, field, params, params.token_limit(), logprobs, score_from))
-        own_id = ids[index] if isinstance(body.rid, list) else f"{body.rid or call.id}{f'_{index}' * (count > 1)}"
-        views += [PromptView(own_id or call.id, bool(body.return_text_in_logprobs))] * (params.n or 1)
-    is_list = len(views) > 1 or isinstance(body.text, list) or isinstance((body.input_ids or [0])[0], list)
-    return GenerateReply(call, call.choices(prompts), views, stream=bool(body.stream), is_list=is_list)
+    all_tokens = await call.tokenize(inputs, field, add_special_tokens=not history)
+    all_tokens = [(history or []) + tokens for tokens in all_tokens]
+    views = _views(body, call, all_tokens)
+    salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
+    distinct_params = {id(params): params for params in all_params}
+    matchers = {
+        key: await compile_form(requested_form(params), call.model.grammars) for key, params in distinct_params.items()
+    }
+    prompts = [
+        Prompt(
+            tokens,
+            field,
+            params,
+            params.token_limit(),
+            view.id,
+            logprobs=view.options,
+            score_from=view.score_from,
+            constraint=matchers[id(params)],
+            embeddings=embeddings,
+            namespace=Namespace(salt or "", extra_key or "", embeddings and blake2b(embeddings).digest()),
+            priority=body.priority or 0,
+        )
+        for tokens, params, view, embeddings, salt, extra_key in zip(
+            all_tokens, all_params, views, all_embeddings, salts, extra_keys, strict=True
+        )
+    ]
+    choice_views = [view for view, params in zip(views, all_params, strict=True) for _ in range(params.n or 1)]
+    _check_hidden_count(
+        call,
+        [
+            len(tokens) * (params.n or 1)
+            for tokens, params, view in zip(all_tokens, all_params, views, strict=True)
+            if view.with_hidden_states
+        ],
+    )
+    reply = GenerateReply(call, call.choices(prompts), choice_views, stream=bool(body.stream), is_list=is_list)
+    reply.session, reply.is_turn = session, history is not None
+    return reply
+
+
+def choose_input(inputs: dict[str, Any]) -> tuple[str, Any, bool]:
+    """The one input field that is given, its value, and whether that is a batch."""
+    given = [(field, value) for field, value in inputs.items() if value is not None]
+    if len(given) != 1:
+        raise RequestError(f"give exactly one of {', '.join(inputs)}", field="text")
+    field, value = given[0]
+    first = value
+    for _ in range({"text": 0, "input_ids": 1, "input_embeds": 2}[field]):
+        first = first[0] if isinstance(first, list) and first else None
+    return field, value, isinstance(first, list)
+
+
+def prompt_ids(rid: str | list[str] | None, call: Call, count: int) -> list[str]:
+    if isinstance(rid, list):
+        own_ids: list[str | None] = each(rid, count, "rid")
+        return [own or call.id for own in own_ids]
+    return [rid or call.id] if count == 1 else [f"{rid or call.id}_{index}" for index in range(count)]
 
 
 def each(value: Value | list[Value] | None, count: int, field: str) -> list[Value | None]:
@@ -84,6 +170,39 @@ def each(value: Value | list[Value] | None, count: int, field: str) -> list[Valu
     return list(value)
 
 
+def _views(body: GenerateBody, call: Call, prompts: list[list[int]]) -> list[PromptView]:
+    count, views = len(prompts), []
+    for tokens, rid, with_logprobs, start, top, listed, with_states in zip(
+        prompts,
+        prompt_ids(body.rid, call, count),
+        each(body.return_logprob, count, "return_logprob"),
+        each(body.logprob_start_len, count, "logprob_start_len"),
+        each(body.top_logprobs_num, count, "top_logprobs_num"),
+        _token_lists(body.token_ids_logprob, count),
+        each(body.return_hidden_states, count, "return_hidden_states"),
+        strict=True,
+    ):
+        if (start or 0) > len(tokens):
+            message = f"logprob_start_len of {start} is beyond the prompt's {len(tokens)} tokens"
+            raise RequestError(message, field="logprob_start_len")
+        if (top or listed) and not with_logprobs:
+            field = "top_logprobs_num" if top else "token_ids_logprob"
+            raise RequestError(f"{field} needs return_logprob to be true", field=field)
+        views.append(
+            PromptView(
+                id=rid,
+                options=LogprobOptions(top or 0, tuple(listed), bool(with_states))
+                if with_logprobs or with_states
+                else None,
+                with_logprobs=bool(with_logprobs),
+                logprob_start=start if with_logprobs and start is not None and 0 <= start < len(tokens) else None,
+                with_token_text=bool(body.return_text_in_logprobs),
+                with_prompt_ids=bool(body.return_prompt_token_ids),
+            )
+        )
+    return views
+
+
 def _token_lists(value: list[int | list[int] | None] | None, count: int) -> list[list[int]]:
     """One list of ids for all prompts, or a list for each."""
     if not value:
@@ -91,7 +210,23 @@ def _token_lists(value: list[int | list[int] | None] | None, count: int) -> list
     tokens = [item for item in value if isinstance(item, int)]
     if not tokens and len(value) == count:
         return [item if isinstance(item, list) else [] for item in value]
-    if len(tokens) < len(value) or len(tokens) > MAX_LISTED_TOKENS:
-        message = f"token_ids_logprob must be at most {MAX_LISTED_TOKENS} token ids, or such a list for each prompt"
+    if len(tokens) < len(value) or len(tokens) > limits.MAX_LISTED_TOKENS:
+        message = f"token_ids_logprob must be at most {limits.MAX_LISTED_TOKENS} ids, or such a list for each prompt"
         raise RequestError(message, field="token_ids_logprob")
     return [tokens] * count
+
+
+def _read_embeddings(rows: list[Any], call: Call) -> bytes:
+    width = call.model.checkpoint.hidden_size
+    try:
+        if (matrix := np.array(rows, np.float32)).shape == (len(rows), width):
+            return matrix.tobytes()
+    except ValueError:  # rows of unequal lengths
+        pass
+    raise RequestError(f"input_embeds must have a row of {width} numbers for each token", field="input_embeds")
+
+
+def _check_hidden_count(call: Call, prompt_lengths: list[int]) -> None:
+    if call.is_limited and sum(prompt_lengths) * call.model.checkpoint.hidden_size > limits.MAX_HIDDEN_VALUES:
+        message = f"return_hidden_states comes to more than the limit of {limits.MAX_HIDDEN_VALUES} values"
+        raise RequestError(message, field="return_hidden_states")

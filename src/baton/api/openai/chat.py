@@ -1,91 +1,141 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: reading the request."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from baton.api import limits
-from baton.api.call import Call, Prompt, TokenLimit
-from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
-from baton.api.params import TopCount
+from baton import limits
+from baton.api.call import Call
+from baton.api.constraints import Form, check_size, compile_form
+from baton.api.openai.chat_reply import ChatReply, MessageParser
+from baton.api.openai.common import OpenAIBody, check_model
+from baton.api.openai.messages import AllowedTools, Message, NamedTool, Tool, ToolChoice
+from baton.api.params import Name, TopCount, Unsupported
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions
-from baton.engine.choice import Choice
+from baton.engine.model import LoadedModel
 from baton.errors import RequestError
-
-
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-
-    def for_template(self) -> Json:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+from baton.text.grammar import Lark
+from baton.text.parsers import END_THINK, THINK, ReasoningParser, ToolCallParser
+from baton.text.tool_formats import ToolFormat, describe_tools_in_text
 
 
 class ChatBody(OpenAIBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
+    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Name | None = None
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool | None = None
+    modalities: list[Literal["text"]] | None = None
+    verbosity: Literal["medium"] | None = None
+    functions: Unsupported = None
+    function_call: Unsupported = None
+    audio: Unsupported = None
+    store: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: None = None
 
 
-async def prepare(body: ChatBody, call: Call) -> "ChatReply":
+class _Callable(NamedTuple):
+    """The tools that this answer may call."""
+
+    tools: list[Tool]
+    is_required: bool
+    many: bool
+
+
+async def prepare(body: ChatBody, call: Call) -> ChatReply:
     check_model(body.model, call)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
-    text = call.model.template.render([message.for_template() for message in body.messages])
+    model, callable_tools = call.model, _callable_tools(body)
+    text = _render(body, model, callable_tools.tools)
     [tokens] = await call.tokenize([text], "messages", add_special_tokens=False)  # the template has added them
-    default_limit = call.model.checkpoint.generation_defaults.get("max_new_tokens")
-    limit = TokenLimit(*body.token_limit(), None if default_limit is None else int(default_limit))
-    logprobs = LogprobOptions(body.top_logprobs or 0) if body.logprobs else None
-    return ChatReply(body, call, call.choices([Prompt(tokens, "messages", body, limit, logprobs)]))
+    is_reasoning = text.rstrip().endswith(THINK)
+    form = _answer_form(body.form(), callable_tools, model.tool_format, is_reasoning)
+    default_limit = model.checkpoint.generation_defaults.get("max_new_tokens")
+    tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
+    prompt = body.as_prompt(
+        call,
+        tokens,
+        "messages",
+        None if default_limit is None else int(default_limit),
+        logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
+        constraint=await compile_form(form, model.grammars),
+        markers=(THINK, END_THINK, *tool_markers),
+    )
+    names = {tool.function.name for tool in callable_tools.tools}
 
-
-class ChatReply(OpenAIReply):
-    def __init__(self, body: ChatBody, call: Call, choices: list[Choice]) -> None:
-        super().__init__(body, call, choices, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        self._tokenizer = call.model.tokenizer
-
-    def events(self, choice: Choice, text: str) -> list[Json]:
-        latest = max(len(choice.tokens) - 1, 0)
-        deltas: list[tuple[Json, Json | None, str | None]] = []
-        if latest == 0:
-            deltas.append(({"role": "assistant", "content": ""}, None, None))
-        deltas.append(({"content": text}, self._logprobs(choice, latest), None))
-        if choice.finish:
-            deltas.append(({}, None, choice.finish))
-        return [
-            self._chunk({"index": choice.index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})
-            for delta, logprobs, finish in deltas
-        ]
-
-    def whole(self) -> Json:
-        return self._whole(
-            [
-                {
-                    "index": choice.index,
-                    "message": {"role": "assistant", "content": choice.text},
-                    "logprobs": self._logprobs(choice, 0),
-                    "finish_reason": choice.finish,
-                }
-                for choice in self.choices
-            ]
+    def make_parser() -> MessageParser:
+        return MessageParser(
+            None if body.separate_reasoning is False else ReasoningParser(is_open=is_reasoning),
+            ToolCallParser(model.tool_format, names) if names else None,
+            holds_reasoning=body.stream_reasoning is False,
         )
 
-    def _logprobs(self, choice: Choice, first_token: int) -> Json | None:
-        if choice.request.logprobs is None:
-            return None
-        content = [
-            {**self._entry(token, score.chosen), "top_logprobs": [self._entry(*other) for other in score.top]}
-            for token, score in zip(choice.tokens[first_token:], choice.logprobs[first_token:], strict=True)
-        ]
-        return {"content": content}
+    return ChatReply(body, call, call.choices([prompt]), make_parser)
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        token_bytes = self._tokenizer.token_bytes(token)
-        return {"token": token_bytes.decode(errors="replace"), "logprob": logprob, "bytes": list(token_bytes)}
+
+def _callable_tools(body: ChatBody) -> _Callable:
+    tools, many = {tool.function.name: tool for tool in body.tools or ()}, body.parallel_tool_calls is not False
+    if len(tools) < len(body.tools or ()):
+        raise RequestError("tools has two functions of one name", field="tools")
+    match body.tool_choice:
+        case NamedTool(function):
+            names, mode, many = [function.name], "required", False
+        case AllowedTools(subset):
+            names, mode = [tool.function.name for tool in subset.tools], subset.mode
+        case choice:
+            names, mode = [] if choice == "none" else list(tools), choice or "auto"
+    if unknown := [name for name in names if name not in tools]:
+        raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", field="tool_choice")
+    if mode == "required" and not names:
+        raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
+    return _Callable([tools[name] for name in names], mode == "required", many)
+
+
+def _render(body: ChatBody, model: LoadedModel, tools: list[Tool]) -> str:
+    messages, described = [message.for_template() for message in body.messages], [tool.for_template() for tool in tools]
+    if body.continue_final_message and body.messages[-1].role != "assistant":
+        raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
+    variables = _reasoning_variables(body.reasoning_effort, model) | (body.chat_template_kwargs or {})
+    if "tools" not in model.template.variables:
+        messages = describe_tools_in_text(messages, described, model.tool_format)
+    variables = {"tools": described or None, **variables}
+    return model.template.render(messages, variables, continue_last=bool(body.continue_final_message))
+
+
+def _reasoning_variables(effort: str | None, model: LoadedModel) -> Json:
+    offered: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables = {name: value for name, value in offered.items() if effort and name in model.template.variables}
+    if effort and effort != "none" and not variables:
+        raise RequestError("reasoning_effort means nothing to this model's chat template", field="reasoning_effort")
+    return variables
+
+
+def _answer_form(content: Form | None, callable_tools: _Callable, style: ToolFormat, is_reasoning: bool) -> Form | None:
+    """Calls are left to the model unless something about them must hold."""
+    tools, is_required, many = callable_tools
+    is_enforced = bool(tools) and (
+        is_required or not many or bool(content) or any(tool.function.strict for tool in tools)
+    )
+    schemas = {tool.function.name: tool.arguments_schema for tool in tools}
+    if is_enforced:
+        check_size(schemas, "tools")
+    elif content is None:
+        return None
+
+    def expression(lark: Lark) -> str:
+        options = [] if content is None or is_required else [content.expression(lark)]
+        if is_enforced:
+            options.append(style.expression(lark, schemas, many=many, or_text=not is_required and content is None))
+        answer = lark.rule(" | ".join(options))
+        return f'{lark.text_up_to(END_THINK)} "\\n\\n" {answer}' if is_reasoning else answer
+
+    return Form(content.field if content and not is_required else "tools", expression)

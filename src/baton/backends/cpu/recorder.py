@@ -59,6 +59,9 @@ class Recorder:
     def readout_rows(self, x: View) -> View:
         return self._record("readout_rows", x, width=x.width, per_readout=True)
 
+    def report_hidden_state(self, x: View) -> None:
+        self.calls.append(Call("report_hidden_state", (x,)))
+
     def sample(self, logits: View) -> None:
         self.calls.append(Call("sample", (logits,)))
 

@@ -94,7 +94,7 @@ class CpuRunner:
 
     def collect(self) -> list[StepResult]:
         return [
-            StepResult(tokens, [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2])) for raw in logprobs])
+            StepResult(tokens, [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2]), raw[3]) for raw in logprobs])
             for tokens, logprobs in self._machine.collect()
         ]
 

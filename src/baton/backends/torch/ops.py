@@ -31,10 +31,18 @@ class TorchOps:
         self._pool = pool
         self._layout = layout
         self._is_int8 = is_int8
+        self.hidden_states = torch.empty(len(plan.readouts), 0)
 
     def embed(self, table: Weight) -> Tensor:
         rows = self._weight(table)[[token for segment in self._plan.segments for token in segment.tokens]]
-        return int8.restore(rows, table.shape[1]) if self._is_int8 else rows
+        rows = int8.restore(rows, table.shape[1]) if self._is_int8 else rows
+        first_row = 0
+        for segment in self._plan.segments:
+            if segment.embeddings:
+                given = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32).view(-1, table.shape[1])
+                rows[first_row : first_row + len(given)] = given
+            first_row += len(segment.tokens)
+        return rows
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * self._weight(scale)
@@ -92,3 +100,6 @@ class TorchOps:
 
     def readout_rows(self, x: Tensor) -> Tensor:
         return x[[readout.row for readout in self._plan.readouts]]
+
+    def report_hidden_state(self, x: Tensor) -> None:
+        self.hidden_states = x

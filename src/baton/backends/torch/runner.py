@@ -47,7 +47,7 @@ class TorchRunner:
 
     def submit(self, plan: StepPlan) -> None:
         # The caller may go on to change the arrays that it passed.
-        segments = tuple(Segment(each.start, list(each.tokens), list(each.pages)) for each in plan.segments)
+        segments = tuple(replace(each, tokens=list(each.tokens), pages=list(each.pages)) for each in plan.segments)
         readouts = tuple(replace(readout, history=list(readout.history)) for readout in plan.readouts)
         step = self._thread.submit(self._run, StepPlan(segments, readouts))
         self._steps.append(step)
@@ -94,6 +94,7 @@ class TorchRunner:
         samples = []
         if segments:
             ops = TorchOps(StepPlan(segments, readouts), self._weight, self._pages, self._layout, self._is_int8)
-            samples = list(map(sample, self._model.forward(ops), readouts))
+            logits = self._model.forward(ops)
+            samples = list(map(sample, logits, readouts, ops.hidden_states))
         self._sampled_tokens = [token for token, _ in samples]
         return StepResult(list(self._sampled_tokens), [logprobs for _, logprobs in samples])

@@ -1,6 +1,7 @@
 """The reference for sampling. It sorts where the native sampler selects."""
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from baton.core.step import LogprobOptions, Logprobs, Readout
@@ -9,10 +10,13 @@ _LARGEST = torch.finfo(torch.float32).max
 _SMALLEST = torch.finfo(torch.float32).tiny
 
 
-def sample(logits: Tensor, readout: Readout) -> tuple[int, Logprobs | None]:
+def sample(logits: Tensor, readout: Readout, hidden_state: Tensor) -> tuple[int, Logprobs | None]:
     logits = _finite(logits)
     token = _choose(_adjust(logits, readout), readout) if readout.given_token is None else readout.given_token
-    return token, None if readout.logprobs is None else _report(logits, token, readout.logprobs)
+    if readout.logprobs is None:
+        return token, None
+    state_bytes = hidden_state.numpy().tobytes() if readout.logprobs.hidden_state else b""
+    return token, replace(_report(logits, token, readout.logprobs), hidden_state=state_bytes)
 
 
 def _finite(values: Tensor) -> Tensor:

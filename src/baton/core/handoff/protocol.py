@@ -94,4 +94,4 @@ Effect = Output | Failure | Send | SendPages | OpenWindow | CloseWindow
 
 def prompt_digest(generation: Generation) -> bytes:
     """Catches two requests in one room, and workers that turn the same text into different tokens."""
-    return blake2b(generation.tokens, digest_size=16).digest()
+    return blake2b(generation.tokens.tobytes() + repr(generation.request.namespace).encode(), digest_size=16).digest()

@@ -58,6 +58,10 @@ class Receiver:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._by_request
 
+    @property
+    def reserved(self) -> int:
+        return len(self._windows)
+
     def submit(self, generation: Generation, peer: str, room: Room, now: float) -> None:
         handoff = _Handoff(generation, Transfer(peer, next(self._numbers)), now + QUEUE_TIMEOUT_S)
         self._by_request[generation.request.id] = self._by_transfer[handoff.transfer] = handoff

@@ -60,10 +60,14 @@ class Sender:
         self._tickets = count()
 
     def __len__(self) -> int:
-        return len(self._rooms) + len(self._sends)
+        return len({*self._rooms.values(), *(handoff for handoff, _ in self._sends.values())})
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._by_request
+
+    @property
+    def reserved(self) -> int:
+        return sum(handoff.first_page is not None for handoff in self._rooms.values())
 
     def submit(self, request: Request, room: Room, now: float) -> None:
         if refusal := self._refusals.pop(room, None):

@@ -1,0 +1,72 @@
+"""Compiling the grammar of a request, away from the event loop and within limits."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import msgspec
+
+from baton import limits, web
+from baton.api.params import GenerationParams
+from baton.errors import RequestError
+from baton.text import grammar
+from baton.text.grammar import GrammarCompiler, Lark, Matcher
+
+# Threads of their own, so that slow grammars hold up no tokenizing.
+_COMPILERS = ThreadPoolExecutor(2, "baton-grammar")
+
+
+class Form(NamedTuple):
+    """A form that an answer must have."""
+
+    field: str
+    expression: Callable[[Lark], str]
+
+
+def requested_form(params: GenerationParams, response_schema: dict[str, Any] | None = None) -> Form | None:
+    sources = {"response_format": response_schema, "json_schema": params.json_schema}
+    sources |= {"regex": params.regex or None, "ebnf": params.ebnf or None}
+    given = {field: source for field, source in sources.items() if source is not None}
+    if len(given) > 1:
+        raise RequestError(f"{' and '.join(given)} cannot be combined; give one", field=next(iter(given)))
+    if not given:
+        return None
+    [(field, source)] = given.items()
+    check_size(source, field)
+    if isinstance(source, dict) or field == "json_schema":
+        schema = source if isinstance(source, dict) else _parse_schema(source)
+        return Form(field, lambda lark: lark.rule(grammar.json_expression(schema)))
+    text, convert = source, grammar.regex_expression if field == "regex" else grammar.ebnf_expression
+    return Form(field, lambda lark: lark.rule(convert(text)))
+
+
+def check_size(source: object, field: str) -> None:
+    if len(source if isinstance(source, str) else msgspec.json.encode(source)) > limits.MAX_GRAMMAR_CHARS:
+        raise RequestError(f"{field} is over the limit of {limits.MAX_GRAMMAR_CHARS} characters", field=field)
+
+
+async def compile_form(form: Form | None, compiler: GrammarCompiler) -> Matcher | None:
+    if form is None:
+        return None
+    loop, started = asyncio.get_running_loop(), asyncio.Event()
+
+    def run() -> Matcher:
+        loop.call_soon_threadsafe(started.set)
+        lark = Lark(compiler)
+        return lark.compile(form.expression(lark), form.field)
+
+    try:
+        return await asyncio.wait_for(loop.run_in_executor(_COMPILERS, run), limits.MAX_GRAMMAR_SECONDS)
+    except TimeoutError:
+        if not started.is_set():
+            raise RequestError("too many grammars are waiting to be compiled", status=503) from None
+        message = f"{form.field} takes more than the limit of {limits.MAX_GRAMMAR_SECONDS} s to compile"
+        raise RequestError(message, field=form.field) from None
+
+
+def _parse_schema(text: str) -> dict[str, Any]:
+    try:
+        return web.parse(text.encode(), dict[str, Any])
+    except RequestError as error:
+        raise RequestError(error.message.replace("the body", "json_schema"), field="json_schema") from None

@@ -1,0 +1,128 @@
+"""`/v1/embeddings` and `/encode`: a prompt's last hidden states, pooled into one vector of length 1."""
+
+import base64
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from baton.api.call import Call, Prompt, TokenLimit
+from baton.api.native.generate import choose_input, prompt_ids
+from baton.api.openai.common import check_model
+from baton.api.params import Body, GenerationParams, Name, Priority, TokenId, Unsupported, split_prompts
+from baton.api.reply import Json, Reply
+from baton.core.request import Namespace, PromptReport
+from baton.core.step import LogprobOptions
+from baton.engine.choice import Choice
+from baton.errors import RequestError
+
+
+class PoolingBody(Body, kw_only=True):
+    pooling: Literal["last", "mean"] | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    rid: Name | list[Name] | None = None
+    priority: Priority | None = None
+    cache_salt: Name | None = None
+    lora_path: Unsupported = None
+    image_data: Unsupported = None
+
+
+class EmbeddingBody(PoolingBody, kw_only=True):
+    input: str | list[TokenId | str | list[TokenId]]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+
+
+class EncodeBody(PoolingBody, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[TokenId | list[TokenId]] | None = None
+
+
+async def prepare_openai(body: EmbeddingBody, call: Call) -> Reply:
+    check_model(body.model, call)
+    return _OpenAIReply(body, call, await make_choices(body, call, split_prompts(body.input, "input"), "input"))
+
+
+async def prepare_native(body: EncodeBody, call: Call) -> Reply:
+    field, given, is_batch = choose_input({"text": body.text, "input_ids": body.input_ids})
+    choices = await make_choices(body, call, split_prompts(given, field), field)
+    return _NativeReply(body, choices, prompt_ids(body.rid, call, len(choices)), is_batch)
+
+
+async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int]], field: str) -> list[Choice]:
+    if (body.dimensions or 0) > (hidden_size := call.model.checkpoint.hidden_size):
+        raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
+    return call.choices(
+        [
+            Prompt(
+                tokens,
+                field,
+                GenerationParams(temperature=0),
+                TokenLimit(field, 0),
+                rid,
+                logprobs=LogprobOptions(hidden_state=True),
+                score_from=1 if body.pooling == "mean" else None,
+                namespace=Namespace(body.cache_salt or ""),
+                priority=body.priority or 0,
+            )
+            for tokens, rid in zip(
+                await call.tokenize(given, field), prompt_ids(body.rid, call, len(given)), strict=True
+            )
+        ]
+    )
+
+
+class PooledReply(Reply):
+    def __init__(self, body: PoolingBody, choices: list[Choice]) -> None:
+        super().__init__(choices)
+        self._dimensions = body.dimensions
+        self.vectors: dict[int, NDArray[np.float32]] = {}
+
+    def finished(self, choice: Choice) -> None:
+        if choice.finish == "abort":
+            raise RequestError("the request was aborted", status=499)
+        states = [np.frombuffer(each.hidden_state, np.float32) for each in (*choice.prompt.logprobs, *choice.logprobs)]
+        pooled = np.array(states)[:, : self._dimensions].mean(axis=0, dtype=np.float64)
+        self.vectors[choice.index] = (pooled / (np.linalg.norm(pooled) or 1)).astype("<f4")
+        choice.prompt = PromptReport(choice.prompt.cached_tokens)  # a large batch must not keep every token's state
+
+    def whole(self) -> object:
+        return [self.vectors[choice.index].tolist() for choice in self.choices]
+
+
+class _OpenAIReply(PooledReply):
+    def __init__(self, body: EmbeddingBody, call: Call, choices: list[Choice]) -> None:
+        super().__init__(body, choices)
+        self._model_name = call.model.config.model_name
+        self._as_base64 = body.encoding_format == "base64"
+
+    def whole(self) -> Json:
+        tokens = sum(len(choice.request.prompt) for choice in self.choices)
+        data = [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": base64.b64encode(vector.tobytes()).decode() if self._as_base64 else vector.tolist(),
+            }
+            for index, vector in sorted(self.vectors.items())
+        ]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._model_name, "usage": usage}
+
+
+class _NativeReply(PooledReply):
+    def __init__(self, body: EncodeBody, choices: list[Choice], ids: list[str], is_batch: bool) -> None:
+        super().__init__(body, choices)
+        self._ids = ids
+        self._is_batch = is_batch
+
+    def whole(self) -> Json | list[Json]:
+        answers = [
+            {
+                "embedding": self.vectors[choice.index].tolist(),
+                "meta_info": {"id": rid, "prompt_tokens": len(choice.request.prompt)},
+            }
+            for choice, rid in zip(self.choices, self._ids, strict=True)
+        ]
+        return answers if self._is_batch else answers[0]

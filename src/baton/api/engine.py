@@ -1,0 +1,232 @@
+"""`baton.Engine`: a worker inside the caller's process, on a thread of its own."""
+
+import asyncio
+import os
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+from baton import web
+from baton.api import embeddings
+from baton.api.call import Call
+from baton.api.envelope import Envelope
+from baton.api.info import Info
+from baton.api.native import generate
+from baton.api.reply import Json, Reply
+from baton.api.service import Prepare, Service
+from baton.config import EngineConfig, RoleConfig, SessionConfig, make_config
+from baton.engine.model import LoadedModel, load_model
+from baton.engine.worker import Worker
+from baton.errors import RequestError
+from baton.sessions import Sessions
+
+Result = TypeVar("Result")
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+_LONG_BATCH = 8
+
+
+class Engine:
+    """Takes the flags of `baton serve` as keywords, and the fields of `/generate` and `/encode` in its methods.
+
+    It starts no process, and may be used from any thread or event loop.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str], **options: Any) -> None:
+        session_options = {name: options.pop(name) for name in SessionConfig.__struct_fields__ if name in options}
+        sessions = Sessions(make_config(SessionConfig, session_options))
+        model = load_model(make_config(EngineConfig, {"model_path": os.fspath(model_path), **options}))
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
+        thread.start()
+        self._service = asyncio.run_coroutine_threadsafe(_start(model, sessions), self._loop).result()
+        self._stop = weakref.finalize(self, _stop, self._service, self._loop, thread)
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: Json | list[Json] | None = None,
+        *,
+        stream: bool = False,
+        progress: bool | None = None,
+        **fields: Any,
+    ) -> Any:
+        """What `/generate` gives: an answer, a list of them for a batch, or with `stream` an iterator of events.
+
+        `progress` shows a bar. By default a long batch has one, in a terminal or a notebook.
+        """
+        prepare = _generation(prompt, sampling_params, stream, fields)
+        return self._iterate(self._events(prepare)) if stream else self._wait(self._whole(prepare, progress))
+
+    async def async_generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: Json | list[Json] | None = None,
+        *,
+        stream: bool = False,
+        progress: bool | None = None,
+        **fields: Any,
+    ) -> Any:
+        """As `generate`. With `stream`, the result is an asynchronous iterator."""
+        prepare = _generation(prompt, sampling_params, stream, fields)
+        if stream:
+            return self._iterate_async(self._events(prepare))
+        return await asyncio.wrap_future(self._submit(self._whole(prepare, progress)))
+
+    def encode(self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any) -> Any:
+        """What `/encode` gives: `{"embedding", "meta_info"}`, or a list of them for a batch."""
+        return self._wait(self._whole(_encoding(prompt, fields), progress))
+
+    async def async_encode(
+        self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any
+    ) -> Any:
+        return await asyncio.wrap_future(self._submit(self._whole(_encoding(prompt, fields), progress)))
+
+    def open_session(self, capacity_of_str_len: int | None = None, session_id: str | None = None) -> str:
+        """The id to give as `session_params={"id": ...}`. The first argument is SGLang's, and is not needed."""
+        return self._call(lambda: self._service.sessions.open(session_id))
+
+    def close_session(self, session_id: str) -> None:
+        self._call(lambda: self._service.sessions.close(session_id))
+
+    def flush_cache(self) -> None:
+        self._wait(self._service.worker.flush_cache(0))
+
+    def get_server_info(self) -> Json:
+        return self._call(Info(self._service).server_info)
+
+    def shutdown(self) -> None:
+        """Fail what is running, and give back the threads and the memory."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.shutdown()
+
+    # These two run on the engine's thread.
+
+    async def _whole(self, prepare: Prepare, progress: bool | None) -> Any:
+        async with self._service.answering("Engine", uuid.uuid4().hex, Envelope(), prepare) as (reply, tokens):
+            console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
+            if progress is None:
+                progress = len(reply.choices) >= _LONG_BATCH and (console.is_terminal or console.is_jupyter)
+            with Progress(console=console, disable=not progress, redirect_stdout=False, redirect_stderr=False) as bar:
+                task = bar.add_task("Prompts", total=len(reply.choices))
+                async for choice, _ in tokens:
+                    if choice.finish:
+                        bar.advance(task)
+            return reply.whole()
+
+    async def _events(self, prepare: Prepare) -> AsyncGenerator[Json, None]:
+        async with self._service.answering("Engine", uuid.uuid4().hex, Envelope(), prepare) as (reply, tokens):
+            async for choice, text in tokens:
+                for event in reply.events(choice, text):
+                    yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
+
+    # These carry work over to it.
+
+    def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        if not self._stop.alive:
+            work.close()
+            raise RequestError("the engine has been shut down", status=503)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = self._submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # Ctrl-C aborts the request
+
+    def _call(self, function: Callable[[], Result]) -> Result:
+        async def call() -> Result:
+            return function()
+
+        return self._wait(call())
+
+    def _iterate(self, events: AsyncGenerator[Json, None]) -> Generator[Json, None, None]:
+        try:
+            while (event := self._wait(_next(events))) is not None:
+                yield event
+        finally:
+            self._abandon(events)
+
+    async def _iterate_async(self, events: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
+        try:
+            while (event := await asyncio.wrap_future(self._submit(_next(events)))) is not None:
+                yield event
+        finally:
+            self._abandon(events)
+
+    def _abandon(self, events: AsyncGenerator[Json, None]) -> None:
+        async def close() -> None:
+            with suppress(RuntimeError):  # it is being cancelled, which ends it too
+                await events.aclose()
+
+        with suppress(RequestError):
+            self._submit(close())
+
+
+async def _start(model: LoadedModel, sessions: Sessions) -> Service:
+    return Service(Worker(model, RoleConfig()), sessions, is_shared=False)
+
+
+def _stop(service: Service, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    async def wind_down() -> None:
+        service.worker.loop.stop("the engine has been shut down")
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        service.worker.close()
+        loop.call_soon(loop.stop)
+
+    asyncio.run_coroutine_threadsafe(wind_down(), loop)
+    if threading.current_thread() is not thread:
+        thread.join()
+        loop.close()
+
+
+async def _next(events: AsyncGenerator[Json, None]) -> Json | None:
+    return await anext(events, None)
+
+
+def _generation(prompt: object, sampling_params: object, stream: bool, fields: Json) -> Prepare:
+    for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
+        _check_names(params if isinstance(params, dict) else {}, generate.SamplingParams)
+    fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
+    return _preparer(fields, generate.GenerateBody, generate.prepare)
+
+
+def _encoding(prompt: object, fields: Json) -> Prepare:
+    return _preparer({"text": prompt, **fields}, embeddings.EncodeBody, embeddings.prepare_native)
+
+
+def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
+    _check_names(fields, kind)
+    body = web.convert(msgspec.to_builtins(fields, enc_hook=_to_list), kind)
+    return lambda call: prepare(body, call)
+
+
+def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
+    """HTTP must ignore what it does not know. In a program, that is a slip of the pen."""
+    if unknown := [name for name in fields if name not in kind.__struct_fields__]:
+        raise RequestError(f"{unknown[0]} is not an option", field=unknown[0])
+
+
+def _to_list(value: Any) -> Any:
+    """NumPy arrays and tensors."""
+    if not hasattr(value, "tolist"):
+        raise RequestError(f"a {type(value).__name__} cannot be part of a request")
+    return value.tolist()

@@ -1,0 +1,100 @@
+"""The life of one call, the same for HTTP, gRPC and the Python `Engine`."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+
+from baton.api.call import Call
+from baton.api.envelope import Envelope
+from baton.api.metrics import Metrics
+from baton.api.reply import Reply
+from baton.engine.choice import Choice, Meeting
+from baton.engine.worker import Worker
+from baton.errors import RequestError
+from baton.routes import log_request
+from baton.sessions import Sessions
+from baton.text.grammar import Matcher
+
+Prepare = Callable[[Call], Awaitable[Reply]]
+Tokens = AsyncGenerator[tuple[Choice, str], None]
+
+
+class Service:
+    def __init__(self, worker: Worker, sessions: Sessions, *, is_shared: bool = True) -> None:
+        """A service that is not shared has one caller, who needs no protection from large batches."""
+        self.worker = worker
+        self.sessions = sessions
+        self.metrics = Metrics(worker)
+        self._is_shared = is_shared
+
+    @asynccontextmanager
+    async def answering(
+        self, name: str, request_id: str, envelope: Envelope, prepare: Prepare
+    ) -> AsyncIterator[tuple[Reply, Tokens]]:
+        """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
+        started_s, outcome = time.monotonic(), "the client left"
+        try:
+            call, reply, meetings = await self._admit(request_id, envelope, prepare)
+            is_counted = envelope.log_metrics is not False and not call.prompt_only  # or both workers would count it
+            async with aclosing(self._tokens(reply, meetings, started_s, is_counted)) as tokens:
+                yield reply, tokens
+            outcome = _summary(reply.choices)
+        except RequestError as error:
+            outcome = f"{error.status} {error.message!r}"
+            raise
+        finally:
+            if envelope.log_metrics is not False:
+                log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
+
+    async def _admit(self, request_id: str, envelope: Envelope, prepare: Prepare) -> tuple[Call, Reply, list[Meeting]]:
+        worker = self.worker
+        first_meeting = envelope.meetings(1) if worker.role != "unified" else []
+        prompt_only = bool(first_meeting) and worker.role == "prefill"
+        call = Call(worker.model, self.sessions, request_id, envelope.default_seed, prompt_only, self._is_shared)
+        try:
+            self._check_queue(1)
+            reply = await prepare(call)
+            self._check_queue(len(reply.choices))
+            return call, reply, envelope.meetings(len(reply.choices)) if first_meeting else []
+        except (RequestError, asyncio.CancelledError) as error:
+            if first_meeting:
+                gone = RequestError("the request's connection to the other worker was closed", status=502)
+                worker.refuse(first_meeting[0], error if isinstance(error, RequestError) else gone)
+            raise
+
+    def _check_queue(self, arriving: int) -> None:
+        model = self.worker.model
+        limit = model.config.max_queued_requests
+        if self._is_shared and len(self.worker.loop.request_ids) + arriving > model.sizes.max_running_requests + limit:
+            is_hopeless = arriving > model.sizes.max_running_requests + limit
+            message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
+            raise RequestError(message, status=400 if is_hopeless else 503)
+
+    async def _tokens(self, reply: Reply, meetings: Sequence[Meeting], started_s: float, is_counted: bool) -> Tokens:
+        latest_s = [started_s] * len(reply.choices)
+        try:
+            async with aclosing(self.worker.generate(reply.choices, meetings)) as tokens:
+                async for choice, text in tokens:
+                    if is_counted:
+                        now_s = time.monotonic()
+                        self.metrics.count_output(choice, now_s - latest_s[choice.index], now_s - started_s)
+                        latest_s[choice.index] = now_s
+                    if choice.finish:
+                        if isinstance(choice.request.constraint, Matcher):
+                            choice.request.constraint.check()
+                        reply.finished(choice)
+                    yield choice, text
+        except RequestError as error:
+            if meetings and error.status in (502, 504):
+                self.metrics.failed_transfers.inc()
+            raise
+        finally:
+            if is_counted:
+                self.metrics.aborted_requests.inc(sum(choice.finish in (None, "abort") for choice in reply.choices))
+
+
+def _summary(choices: Sequence[Choice]) -> str:
+    endings = ", ".join(sorted({choice.finish or "failed" for choice in choices}))
+    tokens_in = sum(len(choice.request.prompt) for choice in choices)
+    return f"{tokens_in} tokens in, {sum(len(choice.tokens) for choice in choices)} out, {endings}"

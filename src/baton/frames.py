@@ -1,0 +1,42 @@
+"""How a worker answers Baton's own router: the bytes for the client, each with the token behind them."""
+
+import msgspec
+from msgspec import Struct
+
+from baton.sessions import Turn
+from baton.web import END_OF_STREAM
+
+CONTENT_TYPE = "application/x-baton-frames"
+_LENGTH_BYTES = 4
+
+
+class Part(Struct, array_like=True, tag=0):
+    choice: int
+    token: int | None
+    events: bytes  # empty if the client does not stream
+
+
+class End(Struct, array_like=True, tag=1):
+    status: int
+    body: bytes  # an error, the whole answer, or the last events of a stream
+    turn: Turn | None = None  # for the router's session
+
+    def as_events(self) -> bytes:
+        return self.body if self.status == 200 else b"data: %b\n\n%b" % (self.body, END_OF_STREAM)
+
+
+_DECODER = msgspec.msgpack.Decoder(Part | End)
+
+
+def encode(frame: Part | End) -> bytes:
+    encoded = msgspec.msgpack.encode(frame)
+    return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
+
+
+def take(received: bytearray) -> list[Part | End]:
+    """Remove the whole frames from the front of `received`."""
+    frames: list[Part | End] = []
+    while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")):
+        frames.append(_DECODER.decode(received[_LENGTH_BYTES:end]))
+        del received[:end]
+    return frames

@@ -1,0 +1,20 @@
+"""The limits on a request. `docs/api.md` has them as a table, which a test compares with these."""
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_CHOICES = 1024  # prompts times samples
+MAX_SAMPLES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 1024  # stop_token_ids, logit_bias and token_ids_logprob, each
+MAX_TOP_LOGPROBS = 128
+# These two keep a handoff's commit within one message.
+MAX_PROMPT_LOGPROBS = 2**21  # prompt positions times alternatives, over all choices
+MAX_HIDDEN_VALUES = 2**23  # prompt positions times the hidden size, over all choices
+MAX_MESSAGES = 16384
+MAX_TOOLS = 256
+MAX_GRAMMAR_CHARS = 2**18
+MAX_GRAMMAR_SECONDS = 5
+MAX_NAME_CHARS = 256
+MAX_SESSION_TURNS = 256
+MAX_SESSION_TOKENS = 2**18  # over the turns that a session keeps

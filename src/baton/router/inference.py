@@ -1,0 +1,85 @@
+"""The router's routes that run the model."""
+
+import secrets
+import time
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from aiohttp import web as aiohttp_web
+from msgspec import Struct
+
+from baton import frames, web
+from baton.errors import RequestError, error_message
+from baton.router.relay import Outbound, Relay
+from baton.routes import ID_HEADER, log_request, request_id
+from baton.sessions import SessionParams, Sessions
+
+# What only a router may say to a worker.
+_INTERNAL_FIELDS = ("bootstrap_", "session_history", "default_seed")
+_PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
+
+
+class _Noted(Struct):
+    """The fields that matter to the router. The rest pass through unparsed."""
+
+    stream: bool | None = None
+    session_params: SessionParams | None = None
+    rid: Any = None
+
+
+class Inference:
+    def __init__(self, relay: Relay, sessions: Sessions, own_headers: dict[str, str]) -> None:
+        self._relay = relay
+        self._sessions = sessions
+        self._own_headers = own_headers
+
+    async def generate(self, request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
+        started_s, raw_body = time.monotonic(), await web.read_body(request)
+        noted, given = web.parse(raw_body, _Noted), web.parse(raw_body, dict[str, msgspec.Raw])
+        fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
+        fields["default_seed"] = secrets.randbits(63)
+        session = self._sessions.continuation(noted.session_params) if request.path == "/generate" else None
+        if session:
+            fields |= {"session_params": None, "session_history": session.history}
+        needs_decode = request.path not in _PROMPT_ONLY_PATHS
+        outbound = Outbound(request.path, fields, passed_headers(request), needs_decode)
+        response, outcome = web.stream_response(web.EVENT_STREAM), "the client left"
+        try:
+            async with aclosing(self._relay.answer(outbound)) as received:
+                while isinstance(frame := await anext(received), frames.Part):
+                    if noted.stream and needs_decode:
+                        if not response.prepared:
+                            await response.prepare(request)
+                        await response.write(frame.events)
+            outcome = str(frame.status)
+            if session and frame.turn:
+                session.record(frame.turn)
+            if not response.prepared:
+                return web.body_response(frame.body, frame.status)
+            await response.write_eof(frame.as_events())
+            return response
+        finally:
+            log_request(
+                request.path, request_id(request), noted.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
+            )
+
+    async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        await self.make_one_token()
+        return aiohttp_web.Response()
+
+    async def make_one_token(self) -> dict[str, Any]:
+        fields: dict[str, object] = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "log_metrics": False}
+        *_, end = [frame async for frame in self._relay.answer(Outbound("/generate", fields, self._own_headers))]
+        assert isinstance(end, frames.End)
+        if end.status != 200:
+            raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
+        return msgspec.json.decode(end.body, type=dict[str, Any])
+
+
+def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
+    authorization = request.headers.get("Authorization", "")
+    return {
+        ID_HEADER: request_id(request),
+        **({"Authorization": authorization} if authorization.isascii() and authorization else {}),
+    }

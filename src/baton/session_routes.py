@@ -1,0 +1,22 @@
+"""The routes that open and close sessions, on a worker and on a router alike."""
+
+from aiohttp import web as aiohttp_web
+
+from baton import web
+from baton.routes import Route
+from baton.sessions import CloseSession, Name, OpenSession, Sessions
+
+
+def session_routes(sessions: Sessions) -> list[Route]:
+    async def open_session(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        body = web.parse(await web.read_body(request) or b"{}", OpenSession)
+        return web.json_response(sessions.open(body.session_id))
+
+    async def close_session(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        sessions.close(web.parse(await web.read_body(request), CloseSession).session_id)
+        return aiohttp_web.Response()
+
+    return [
+        Route("GET POST", "/open_session", open_session, "Open a session", body=OpenSession, reply=Name),
+        Route("GET POST", "/close_session", close_session, "Close a session", body=CloseSession),
+    ]

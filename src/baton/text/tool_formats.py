@@ -1,0 +1,81 @@
+"""How each family of models writes its tool calls, and the grammar that makes it write one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from baton.text.grammar import ANY_TEXT, Lark, json_expression
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Calls are JSON objects: `opener before CALL between CALL ... after closer`."""
+
+    opener: str
+    closer: str = ""
+    before: str = ""
+    after: str = ""
+    between: str | None = None  # None: each call has an opener and a closer of its own
+    arguments_key: str = "arguments"
+    opener_is_optional: bool = False  # an answer that starts with an object is a call
+
+    def write(self, calls: list[tuple[str, Any]]) -> str:
+        objects = [json.dumps({"name": name, self.arguments_key: value}, ensure_ascii=False) for name, value in calls]
+        groups = objects if self.between is None else [self.between.join(objects)]
+        return "\n".join(f"{self.opener}{self.before}{group}{self.after}{self.closer}" for group in groups)
+
+    def expression(self, lark: Lark, schemas: Mapping[str, dict[str, Any]], *, many: bool, or_text: bool) -> str:
+        """Calls of the tools with these schemas. With `or_text`, the answer may be or begin with plain text."""
+        call = lark.rule(" | ".join(self._call(lark, name, schema) for name, schema in schemas.items()))
+        listed = f"{call} ({lark.marker(self.between)} {call})*" if many and self.between else call
+        opened = lark.rule(f"{lark.marker(self.before)} {listed} {lark.marker(self.after)} {lark.marker(self.closer)}")
+        opener = lark.marker(self.opener)
+        more = f'("\\n" {opener} {opened})*' if many and self.between is None else ""
+        if self.opener_is_optional:
+            return f"{opener}? {opened} | /\\s*[^{{\\s](.|\\n)*/" if or_text else opened
+        return (
+            f"{ANY_TEXT} | {lark.text_up_to(self.opener)} {opened} {more}" if or_text else f"{opener} {opened} {more}"
+        )
+
+    def _call(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:
+        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        return f'{json.dumps(head, ensure_ascii=False)} {lark.rule(json_expression(schema))} "}}"'
+
+
+HERMES = ToolFormat("<tool_call>", "</tool_call>", before="\n", after="\n")
+LLAMA3 = ToolFormat("<|python_tag|>", between="; ", arguments_key="parameters", opener_is_optional=True)
+MISTRAL = ToolFormat("[TOOL_CALLS]", before=" [", after="]", between=", ")
+
+
+def find_tool_format(name: str | None, template_source: str) -> ToolFormat:
+    if name is not None:
+        return {"llama3": LLAMA3, "mistral": MISTRAL}.get(name, HERMES)
+    if MISTRAL.opener in template_source:
+        return MISTRAL
+    return LLAMA3 if "ipython" in template_source and HERMES.opener not in template_source else HERMES
+
+
+def describe_tools_in_text(messages: list[dict[str, Any]], tools: list[Any], form: ToolFormat) -> list[dict[str, Any]]:
+    """For a template that knows no tools: put them, their calls and their results into plain messages."""
+    plain: list[dict[str, Any]] = []
+    for message, previous in zip(messages, [{}, *messages], strict=False):
+        content = message["content"]
+        if calls := [
+            (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())
+        ]:
+            content = f"{content}\n{form.write(calls)}".lstrip()
+        if message["role"] != "tool":
+            plain.append({**message, "content": content})
+        elif previous.get("role") == "tool":
+            plain[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
+        else:
+            plain.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
+    if not tools:
+        return plain
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    example = form.write([("the function's name", {"an argument": "its value"})])
+    description = f"You can call these functions:\n<tools>\n{listing}\n</tools>\nWrite each call like this:\n{example}"
+    if plain[0]["role"] == "system":
+        return [{**plain[0], "content": f"{plain[0]['content']}\n\n{description}"}, *plain[1:]]
+    return [{"role": "system", "content": description}, *plain]

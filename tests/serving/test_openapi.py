@@ -1,0 +1,44 @@
+"""`/openapi.json` is true, and nothing that it suggests breaks the server."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema_rs
+import pytest
+
+from tests.servers import serve, up
+from tests.serving.features import FEATURES
+
+
+def test_real_requests_and_replies_fit_the_document(server):
+    document = server.ok("/openapi.json")
+
+    def check(value, part):
+        jsonschema_rs.validate(
+            part["content"]["application/json"]["schema"] | {"components": document["components"]}, value
+        )
+
+    for path, body in FEATURES.values():
+        operation = document["paths"][path]["post"]
+        check(body, operation["requestBody"])
+        check(server.ok(path, body), operation["responses"]["200"])
+
+
+@pytest.mark.parametrize("launch", [serve, up])
+def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
+    checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
+    options = f"--seed 0 --max-examples 25 --phases examples,fuzzing --checks {checks} --suppress-health-check all"
+    with launch(tiny_model, "--context-length", 64, "--log-level", "warning") as server:
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+            *options.split(),
+        ]
+        # Apart, or every request after it would wait for the pause to end.
+        for selection in ("--exclude-path", "--include-path"):
+            done = subprocess.run(
+                [*command, selection, "/pause_generation"], cwd=tmp_path, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stdout
