@@ -16,7 +16,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
-Policy = Literal["random", "round_robin"]
+Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 Role = Literal["unified", "prefill", "decode"]
 
 
@@ -71,6 +71,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("least level to log")] = "info"
+    drain_timeout: Annotated[
+        Annotated[float, Meta(ge=0)], _help("seconds that requests get to finish after SIGTERM")
+    ] = 60.0
 
 
 class AccessConfig(Struct, frozen=True, kw_only=True):
@@ -78,11 +81,21 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
 
     api_key: Annotated[Key | None, _help("the bearer token that clients must send")] = None
     admin_api_key: Annotated[Key | None, _help("the bearer token for routes that change the server's state")] = None
+    cluster_key: Annotated[Key | None, _help("the secret that workers prove to each other; required off loopback")] = (
+        None
+    )
 
 
 class SessionConfig(Struct, frozen=True, kw_only=True):
     max_sessions: Annotated[Positive, _help("most open sessions")] = 1024
     session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
+
+
+class TransferConfig(Struct, frozen=True, kw_only=True):
+    disaggregation_transfer_backend: Annotated[
+        Literal["auto", "tcp", "shm", "mooncake", "nixl"], _help("how KV moves; auto is shm on one host, or else tcp")
+    ] = "auto"
+    disaggregation_ib_device: Annotated[str | None, _help("the RDMA devices for mooncake or nixl")] = None
 
 
 class RoleConfig(Struct, frozen=True, kw_only=True):
@@ -93,17 +106,44 @@ class RoleConfig(Struct, frozen=True, kw_only=True):
         Port, _help("where a prefill worker is found, and where a decode worker looks by default")
     ] = 8998
 
+    disaggregation_transfer_port: Annotated[Port, _help("where a prefill worker takes links; 0 takes a free one")] = 0
+    disaggregation_advertise_host: Annotated[
+        str | None, _help("the address at which peers reach this worker (default: the one that they used)")
+    ] = None
+    disaggregation_advertise_port: Annotated[
+        Port | None, _help("the port that is mapped to the transfer port (default: that port)")
+    ] = None
+    disaggregation_allowed_hosts: Annotated[
+        str | None, _help("prefill hosts or ranges that any request may name, with commas between")
+    ] = None
+
     @property
     def role(self) -> Role:
         return "unified" if self.disaggregation_mode == "null" else self.disaggregation_mode
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True):
-    policy: Annotated[Policy, _help("how to pick a worker")] = "round_robin"
+    policy: Annotated[Policy, _help("how to pick a worker")] = "cache_aware"
+    prefill_policy: Annotated[Policy | None, _help("the same for prefill workers (default: --policy)")] = None
+    decode_policy: Annotated[Policy | None, _help("the same for decode workers (default: --policy)")] = None
+    cache_threshold: Annotated[
+        Annotated[float, Meta(ge=0, le=1)], _help("cache_aware follows a match of more than this share of a prompt")
+    ] = 0.3
+    balance_abs_threshold: Annotated[
+        Annotated[int, Meta(ge=0)], _help("unless that worker has this many more requests than another")
+    ] = 8
+    balance_rel_threshold: Annotated[Annotated[float, Meta(ge=1)], _help("and this many times as many")] = 1.5
     handoff: Annotated[
-        Literal["auto", "always"], _help("always: split every request, and never use a unified worker")
+        Literal["auto", "always"], _help("always: split even short prompts, and fail if a role has no worker")
     ] = "auto"
+    handoff_threshold: Annotated[
+        Annotated[int, Meta(ge=0)], _help("under auto, decode itself reads up to this many uncached tokens")
+    ] = 32
+    retry_max_retries: Annotated[
+        Annotated[int, Meta(ge=0)], _help("further tries after those that reach a worker and make no token")
+    ] = 3
     request_timeout_secs: Annotated[Seconds, _help("longest that a worker may take to send anything")] = 1800.0
+    log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
 
     def check_roles(self, roles: Collection[Role], unified_flag: str) -> None:
         if ("prefill" in roles) != ("decode" in roles):

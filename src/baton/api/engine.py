@@ -24,8 +24,9 @@ from baton.api.info import Info
 from baton.api.native import generate
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare, Service
-from baton.config import EngineConfig, RoleConfig, SessionConfig, make_config
+from baton.config import EngineConfig, SessionConfig, make_config
 from baton.engine.model import LoadedModel, load_model
+from baton.engine.peers import PeerSettings
 from baton.engine.worker import Worker
 from baton.errors import RequestError
 from baton.sessions import Sessions
@@ -182,7 +183,7 @@ class Engine:
 
 
 async def _start(model: LoadedModel, sessions: Sessions) -> Service:
-    return Service(Worker(model, RoleConfig()), sessions, is_shared=False)
+    return Service(Worker(model, PeerSettings()), sessions, is_shared=False)
 
 
 def _stop(service: Service, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:

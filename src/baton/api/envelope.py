@@ -21,6 +21,7 @@ class Envelope(Struct, kw_only=True):
     bootstrap_host: Name | list[Name | None] | None = None
     bootstrap_port: Port | list[Port | None] | None = None
     bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
+    bootstrap_signature: Name | None = None
     default_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
     rid: Any = None  # for the log; the dialect checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
@@ -38,7 +39,7 @@ class Envelope(Struct, kw_only=True):
             raise RequestError("bootstrap_host is required with bootstrap_room", field="bootstrap_host")
         if room is None:
             raise RequestError("bootstrap_room is required with bootstrap_host", field="bootstrap_room")
-        return Meeting(host, _entry(self.bootstrap_port, index, count), Room(room, index))
+        return Meeting(host, _entry(self.bootstrap_port, index, count), Room(room, index), self.bootstrap_signature)
 
 
 def _entry(value: Value | list[Value | None] | None, index: int, count: int) -> Value | None:

@@ -8,8 +8,9 @@ import socket
 from baton import net, web
 from baton.api.app import worker_routes
 from baton.api.service import Service
-from baton.config import AccessConfig, RoleConfig, SessionConfig
+from baton.config import AccessConfig, SessionConfig
 from baton.engine.model import LoadedModel
+from baton.engine.peers import PeerSettings
 from baton.engine.worker import Worker
 from baton.routes import Guard, make_app
 from baton.sessions import Sessions
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 async def serve(
     model: LoadedModel,
-    role: RoleConfig,
+    peers: PeerSettings,
     access: AccessConfig,
     sessions: SessionConfig,
     sock: socket.socket,
@@ -29,7 +30,7 @@ async def serve(
 ) -> None:
     """Serve until cancelled. If the engine fails, end the process."""
     host, url = sock.getsockname()[0], net.local_url(sock)
-    worker = Worker(model, role)
+    worker = Worker(model, peers)
     service, guard = Service(worker, Sessions(sessions)), Guard(access, host)
     if grpc:
         from baton.api import grpc_service
@@ -37,7 +38,7 @@ async def serve(
         front_end, url = grpc_service.serving(service, guard, sock), url.replace("http", "grpc", 1)
     else:
         front_end = web.serving(make_app(worker_routes(service), guard), sock)
-    async with worker.running(host), front_end:
+    async with worker.running(), front_end:
         logger.log(
             logging.DEBUG if is_quiet else logging.INFO,
             "serving %s at %s (%s, %d threads, KV for %d tokens)",

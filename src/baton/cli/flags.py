@@ -9,7 +9,7 @@ from msgspec import inspect
 
 from baton.config import AccessConfig, Config, ServerConfig, SessionConfig, flag_name, make_config
 
-_ALIASES = {"model_path": ["--model"]}
+_ALIASES = {"model_path": ["--model"], "request_timeout_secs": ["--timeout"]}
 _PARSERS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "N"),
     inspect.FloatType: (float, "X"),

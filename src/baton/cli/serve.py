@@ -9,13 +9,14 @@ from baton import net
 from baton.cli.flags import add_config_flags, add_server_flags, read_config
 from baton.cli.service import run_until_signalled, start_logging
 from baton.cluster.process import exit_with_parent
-from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig
+from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "role", RoleConfig)
+    add_config_flags(parser, "transfer", TransferConfig)
     add_server_flags(parser, port=30000)
     parser.add_argument(
         "--grpc-mode", action="store_true", help="serve SGLang's gRPC service on the port, and not HTTP"
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _serve(arguments: argparse.Namespace, sock: socket.socket, *, is_supervised: bool) -> None:
     from baton.api.server import serve
     from baton.engine.model import load_model
+    from baton.engine.peers import PeerSettings
 
     role, access, sessions = (
         read_config(arguments, RoleConfig),
@@ -48,5 +50,6 @@ def _serve(arguments: argparse.Namespace, sock: socket.socket, *, is_supervised:
         read_config(arguments, SessionConfig),
     )
     start_logging(arguments.log_level, role.role)
+    peers = PeerSettings(sock.getsockname()[0], role, read_config(arguments, TransferConfig), access.cluster_key)
     model = load_model(read_config(arguments, EngineConfig), memory_is_allotted=is_supervised)
-    run_until_signalled(serve(model, role, access, sessions, sock, grpc=arguments.grpc_mode, is_quiet=is_supervised))
+    run_until_signalled(serve(model, peers, access, sessions, sock, grpc=arguments.grpc_mode, is_quiet=is_supervised))

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from baton import net
 from baton.cli.flags import add_config_flags, add_server_flags, read_config, to_environment, to_flags
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import AccessConfig, EngineConfig, Role, RouterConfig, ServerConfig, SessionConfig
+from baton.config import AccessConfig, EngineConfig, Role, RouterConfig, ServerConfig, SessionConfig, TransferConfig
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 
@@ -37,6 +37,7 @@ class WorkerCounts(Struct, frozen=True, kw_only=True):
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "workers", WorkerCounts)
+    add_config_flags(parser, "transfer", TransferConfig)
     add_config_flags(parser, "routing", RouterConfig)
     add_server_flags(parser)
 
@@ -57,7 +58,11 @@ def run(arguments: argparse.Namespace) -> None:
     sizes = work_out_sizes(config, open_checkpoint(config.model_path), len(roles))
     shared_out = msgspec.structs.replace(config, threads=sizes.threads, max_total_tokens=sizes.pool_tokens)
     os.environ |= to_environment(settings.access)
-    flags = [*to_flags(shared_out), f"--log-level={server.log_level}"]
+    flags = [
+        *to_flags(shared_out),
+        *to_flags(read_config(arguments, TransferConfig)),
+        f"--log-level={server.log_level}",
+    ]
 
     def announce() -> None:
         print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)

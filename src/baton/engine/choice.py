@@ -21,6 +21,7 @@ class Meeting(Struct, frozen=True):
     host: str
     port: int | None
     room: Room
+    signature: str | None = None  # of the address, by a caller that holds the cluster key
 
 
 class Choice:

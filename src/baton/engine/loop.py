@@ -9,7 +9,7 @@ from baton.backends.runner import Runner
 from baton.core.request import Failure, Output
 from baton.core.worker import Core
 from baton.engine.link import Hello
-from baton.engine.peers import Peers
+from baton.engine.peers import Peers, PeerSettings
 from baton.errors import RequestError
 from baton.layout import PageLayout
 
@@ -21,9 +21,11 @@ _TICK_S = 0.5
 
 
 class EngineLoop:
-    def __init__(self, core: Core, runner: Runner, layout: PageLayout, hello: Hello, watchdog_s: float) -> None:
+    def __init__(
+        self, core: Core, runner: Runner, layout: PageLayout, hello: Hello, settings: PeerSettings, watchdog_s: float
+    ) -> None:
         self.core = core
-        self.peers = Peers(core, runner.pool, layout, hello, self.advance_soon)
+        self.peers = Peers(core, runner, layout, hello, settings, self.advance_soon)
         self._runner = runner
         self._watchdog_s = watchdog_s
         self._listeners: dict[str, Listener] = {}

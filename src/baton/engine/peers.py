@@ -5,12 +5,17 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-from baton import net
+from baton import net, web
+from baton.backends.runner import Runner
+from baton.config import Role, RoleConfig, TransferConfig
 from baton.core.handoff.protocol import CloseWindow, Message, OpenWindow, Send, SendPages
 from baton.core.worker import Core
 from baton.engine import bootstrap
+from baton.engine.choice import Meeting
 from baton.engine.link import Hello, Link
 from baton.errors import RequestError
 from baton.layout import PageLayout
@@ -23,12 +28,29 @@ _PAIRING_TIMEOUT_S = 5.0
 _ACCEPT_RETRY_S = 0.1
 
 
+@dataclass(frozen=True)
+class PeerSettings:
+    host: str = "127.0.0.1"  # the address that the worker listens on
+    role: RoleConfig = field(default_factory=RoleConfig)
+    transfer: TransferConfig = field(default_factory=TransferConfig)
+    cluster_key: str | None = field(default=None, repr=False)
+
+
 class Peers:
     def __init__(
-        self, core: Core, memory: memoryview, layout: PageLayout, hello: Hello, on_event: Callable[[], None]
+        self,
+        core: Core,
+        runner: Runner,
+        layout: PageLayout,
+        hello: Hello,
+        settings: PeerSettings,
+        on_event: Callable[[], None],
     ) -> None:
+        self.bootstrap_port = settings.role.disaggregation_bootstrap_port
+        self._settings = settings
+        self._service: AsyncExitStack | None = None
         self._core = core
-        self._memory = memory
+        self._memory = runner.pool
         self._layout = layout
         self._hello = hello
         self._on_event = on_event
@@ -37,12 +59,29 @@ class Peers:
         self._dialled: dict[tuple[str, int], asyncio.Task[Link]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def accept_on(self, listener: socket.socket) -> None:
-        net.listen(listener)
-        self.spawn(self._accept(listener))
+    @property
+    def transport_names(self) -> list[str]:
+        return sorted({link.transport.name for link in self._links.values()})
 
-    async def link_to(self, host: str, port: int) -> Link:
+    async def prepare_for(self, role: Role) -> None:
+        """Get ready to play `role`, at the start or later. What an earlier role needed stays."""
+        if role == "prefill" and self._service is None:
+            host = self._settings.host
+            service_socket = net.bind(host, self.bootstrap_port, "--disaggregation-bootstrap-port")
+            self.bootstrap_port = service_socket.getsockname()[1]
+            rank_socket = net.bind(host, 0)
+            net.listen(rank_socket)
+            self.spawn(self._accept(rank_socket))
+            rank_ip, rank_port = rank_socket.getsockname()[:2]
+            service = bootstrap.BootstrapService(
+                bootstrap.Registration(rank_ip, rank_port, page_size=self._layout.page_size)
+            )
+            self._service = AsyncExitStack()
+            await self._service.enter_async_context(web.serving(service.app(), service_socket))
+
+    async def link_to(self, meeting: Meeting) -> Link:
         """The live link to the prefill worker with this bootstrap address, made on first use."""
+        host, port = meeting.host, meeting.port or self.bootstrap_port
         if (host, port) not in self._dialled:
             self._dialled[host, port] = self.spawn(self._dial(host, port))
         link = await asyncio.shield(self._dialled[host, port])
@@ -80,6 +119,8 @@ class Peers:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._service is not None:
+            await self._service.aclose()
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener:

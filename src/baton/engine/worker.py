@@ -5,17 +5,15 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from baton import net, web
-from baton.config import RoleConfig
 from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output
 from baton.core.scheduler import Limits
 from baton.core.worker import Core, Pause
-from baton.engine.bootstrap import BootstrapService, Registration
 from baton.engine.choice import Choice, Meeting
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel
+from baton.engine.peers import PeerSettings
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
 
@@ -23,10 +21,9 @@ _POLL_S = 0.005
 
 
 class Worker:
-    def __init__(self, model: LoadedModel, role: RoleConfig) -> None:
+    def __init__(self, model: LoadedModel, settings: PeerSettings) -> None:
         self.model = model
-        self.role = role.role
-        self.bootstrap_port = role.disaggregation_bootstrap_port
+        self.role = settings.role.role
         config, sizes = model.config, model.sizes
         pool = PagePool(sizes.page_count, sizes.layout.page_size, caching=not config.disable_radix_cache)
         limits = Limits(
@@ -37,7 +34,7 @@ class Worker:
         )
         self.core = Core(pool, limits, model.checkpoint.vocab_size)
         self._hello = Hello(model.fingerprint, model.runner.numerics_id)
-        self.loop = EngineLoop(self.core, model.runner, sizes.layout, self._hello, config.watchdog_timeout)
+        self.loop = EngineLoop(self.core, model.runner, sizes.layout, self._hello, settings, config.watchdog_timeout)
 
     @property
     def disaggregation_mode(self) -> str:
@@ -49,18 +46,11 @@ class Worker:
         self.model.runner.close()
 
     @asynccontextmanager
-    async def running(self, host: str) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.loop.peers.close)
             stack.callback(self.loop.stop, "the worker is shutting down")
-            if self.role == "prefill":
-                service_socket = net.bind(host, self.bootstrap_port, "--disaggregation-bootstrap-port")
-                self.bootstrap_port = service_socket.getsockname()[1]
-                rank_socket = net.bind(host, 0)
-                self.loop.peers.accept_on(rank_socket)
-                rank_ip, rank_port = rank_socket.getsockname()[:2]
-                service = BootstrapService(Registration(rank_ip, rank_port, page_size=self.model.config.page_size))
-                await stack.enter_async_context(web.serving(service.app(), service_socket))
+            await self.loop.peers.prepare_for(self.role)
             yield
 
     async def generate(
@@ -137,11 +127,8 @@ class Worker:
         else:
             self.core.submit_decode(request, link.name, meeting.room, time.monotonic())
 
-    async def _link(self, meeting: Meeting) -> Link:
-        return await self.loop.peers.link_to(meeting.host, meeting.port or self.bootstrap_port)
-
     async def _paired_link(self, meeting: Meeting) -> Link:
-        link = await self._link(meeting)
+        link = await self.loop.peers.link_to(meeting)
         if mismatch := describe_mismatch(link.peer_hello.fingerprint, self._hello.fingerprint):
             error = RequestError(mismatch, status=502)
             self.refuse(meeting, error)
@@ -150,6 +137,6 @@ class Worker:
 
     async def _refuse_remotely(self, meeting: Meeting, error: RequestError) -> None:
         with suppress(RequestError):  # a prefill worker that cannot be reached is not waiting
-            link = await self._link(meeting)
+            link = await self.loop.peers.link_to(meeting)
             self.core.refuse_decode(link.name, meeting.room, error.message, error.status)
             self.loop.advance_soon()
