@@ -13,9 +13,14 @@
 namespace baton {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // About the cost of sleeping and being woken. A longer wait means that a thread has lost its core, and
 // spinning on would only keep it from ours.
 constexpr auto kSpinTime = std::chrono::microseconds(50);
+// A thread offers its core this often, while it holds no tile. Whatever else must run there would otherwise take
+// the core in the middle of a tile, and every thread would wait for that tile.
+constexpr auto kTurnTime = std::chrono::microseconds(500);
 constexpr int kPollsPerClockRead = 32;
 constexpr int kLinesPerPoll = 4;
 
@@ -87,11 +92,13 @@ std::vector<std::unique_ptr<Job>> ThreadPool::take_finished() {
 }
 
 void ThreadPool::work(int lane) {
+    Clock::time_point turn_end;
     while (true) {
         const uint64_t epoch = epoch_.load();
         if (stopping_) return;
         int done = 0;
-        for (int tile; has_core(lane) && (tile = claim(lane)) >= 0; done++) {
+        bool owes_turn = false;
+        for (int tile; !(owes_turn = Clock::now() >= turn_end) && has_core(lane) && (tile = claim(lane)) >= 0; done++) {
             if (phase_ != kNotStarted) job_->run_tile(phase_, tile, {lane, filled_lanes_});
         }
         std::span<const char> ahead;
@@ -102,7 +109,12 @@ void ThreadPool::work(int lane) {
                 continue;
             }
         }
-        has_core(lane) ? wait(epoch, ahead) : park(lane);
+        if (owes_turn) {
+            std::this_thread::yield();
+            turn_end = Clock::now() + kTurnTime;
+        } else {
+            has_core(lane) ? wait(epoch, ahead) : park(lane);
+        }
     }
 }
 
@@ -172,7 +184,7 @@ void ThreadPool::park(int lane) {
 }
 
 void ThreadPool::wait(uint64_t seen_epoch, std::span<const char> ahead) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = Clock::now() + kSpinTime;
     size_t fetched_bytes = 0;
     do {
         for (int poll = 0; poll < kPollsPerClockRead; poll++) {
@@ -183,7 +195,7 @@ void ThreadPool::wait(uint64_t seen_epoch, std::span<const char> ahead) {
                 fetched_bytes += kCacheLineBytes;
             }
         }
-    } while (std::chrono::steady_clock::now() < deadline);
+    } while (Clock::now() < deadline);
 
     std::unique_lock lock(sleep_mutex_);
     sleepers_++;
