@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
 ARM_TORCH = "torch==2.9.1"  # later wheels for Arm bring CUDA with them
-ARM_WHEELS = ["numpy", "ml_dtypes", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout", "sympy"]
+ARM_WHEELS = ["numpy", "ml_dtypes!=0.7.0", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout", "sympy"]
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3000)]
 
@@ -96,6 +96,6 @@ def test_on_arm_under_qemu(tmp_path):
 
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
-        run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+        run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
     tests = ["tests/backends/test_ops.py", "tests/backends/test_sampler.py", "-k", "neon"]
     run_backend_tests(python("neoverse-n1"), paths, tests)
