@@ -1,10 +1,15 @@
 """SGLang's `SglangScheduler` gRPC service, as a view of the native dialect."""
 
+import asyncio
+import hashlib
+import io
 import socket
 import time
+import zipfile
 from array import array
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -33,6 +38,16 @@ _CODES = {
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _SHUTDOWN_GRACE_S = 1.0
+_CHUNK_BYTES = 1 << 18
+_TOKENIZER_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 _SAME_IN_BOTH = (
     "temperature",
     "min_p",
@@ -96,6 +111,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
         async with (
             self._checked(context),
+            _blaming_the_request(context),
             self._service.answering("Generate", safe_id(request.request_id), envelope, prepare) as (reply, tokens),
         ):
             assert isinstance(reply, GenerateReply)
@@ -149,6 +165,15 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
                 default_sampling_params_json=msgspec.json.encode(model.checkpoint.generation_defaults).decode(),
             )
 
+    async def GetTokenizer(self, request: Any, context: Any) -> AsyncIterator[Any]:
+        """smg asks for this when it cannot open the model's path itself."""
+        async with self._checked(context):
+            archive = await asyncio.to_thread(_zip_tokenizer, self._service.worker.model.checkpoint.folder)
+            for start in range(0, len(archive), _CHUNK_BYTES):
+                end = start + _CHUNK_BYTES
+                digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
+                yield common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest)
+
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
         async with self._checked(context):
             settings = self._info.server_info()
@@ -178,6 +203,13 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
                 return common_pb2.FlushCacheResponse(success=False, message=error.message)
             return common_pb2.FlushCacheResponse(success=True)
 
+    async def _unsupported(self, request: Any, context: Any) -> None:
+        """The generated defaults give the same status, but log a traceback for each of a router's probes."""
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this method is not supported")
+
+    SubscribeKvEvents = StartProfile = StopProfile = _unsupported
+    LoadLoRAAdapter = UnloadLoRAAdapter = ListLoadedLoRAAdapters = _unsupported
+
     @asynccontextmanager
     async def _checked(self, context: Any, access: Access = "inference") -> AsyncIterator[None]:
         try:
@@ -185,6 +217,28 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             yield
         except RequestError as error:
             await context.abort(_CODES.get(error.status, grpc.StatusCode.UNAVAILABLE), error.message)
+
+
+@asynccontextmanager
+async def _blaming_the_request(context: Any) -> AsyncIterator[None]:
+    """Sends the headers ahead of a bad request's status. To sglang-router, a call that fails without them is the
+    worker's fault, and two such requests would make it shun the worker for a minute."""
+    try:
+        yield
+    except RequestError as error:
+        if error.status == 400:
+            with suppress(grpc.aio.UsageError):  # they have gone already
+                await context.send_initial_metadata(())
+        raise
+
+
+def _zip_tokenizer(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in _TOKENIZER_FILES:
+            if (path := folder / name).exists():
+                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
 
 
 def _known(message: Any, values: Json) -> Json:
