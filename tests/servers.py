@@ -107,6 +107,13 @@ class Endpoint:
         busy = ("running_requests", "waiting_requests", "sending_handoffs", "receiving_handoffs", "used_pages")
         return not any(stats[name] for name in busy)
 
+    def wait_until_idle(self, timeout_s=5):
+        try:
+            wait_until(self.is_idle, timeout_s)
+        except AssertionError as error:
+            error.add_note(str(self.ok("/server_info")))
+            raise
+
     def workers(self, role):
         return [entry for entry in self.ok("/workers")["workers"] if entry["role"] == role]
 

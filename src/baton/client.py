@@ -24,13 +24,20 @@ class Client:
 
     def model_name(self) -> str:
         try:
-            with self._call("GET", "/v1/models") as response:
-                return str(json.load(response)["data"][0]["id"])
+            return str(self.get("/v1/models")["data"][0]["id"])
         except RequestError as error:
-            remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"
-            raise SetupError(f"{error.message}; {remedy}") from None
+            raise self.explain(error) from None
         except (ValueError, LookupError, TypeError):
             raise SetupError(f"{self.url} lists no model; pass the --url of an OpenAI-compatible server") from None
+
+    def get(self, path: str) -> Any:
+        with self._call("GET", path) as response:
+            return json.load(response)
+
+    def explain(self, error: RequestError) -> SetupError:
+        """For a first contact that has failed."""
+        remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"
+        return SetupError(f"{error.message}; {remedy}")
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._call("POST", path, {**body, "stream": True}) as response:

@@ -1,7 +1,6 @@
 """Every launch option, declared once: the command line's flags and their help are made from these."""
 
 import re
-from collections.abc import Collection
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -108,7 +107,7 @@ class RoleConfig(Struct, frozen=True, kw_only=True):
 
     disaggregation_transfer_port: Annotated[Port, _help("where a prefill worker takes links; 0 takes a free one")] = 0
     disaggregation_advertise_host: Annotated[
-        str | None, _help("the address at which peers reach this worker (default: the one that they used)")
+        str | None, _help("the address at which peers reach this worker (default: --host)")
     ] = None
     disaggregation_advertise_port: Annotated[
         Port | None, _help("the port that is mapped to the transfer port (default: that port)")
@@ -145,13 +144,12 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     request_timeout_secs: Annotated[Seconds, _help("longest that a worker may take to send anything")] = 1800.0
     log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
 
-    def check_roles(self, roles: Collection[Role], unified_flag: str) -> None:
-        if ("prefill" in roles) != ("decode" in roles):
-            raise SetupError("one role cannot serve without the other; give both --prefill and --decode workers")
-        if self.handoff == "always" and "decode" not in roles:
-            raise SetupError("--handoff always has no workers to split between; give --prefill and --decode workers")
-        if not roles:
-            raise SetupError(f"there are no workers; give --prefill and --decode, or {unified_flag}")
+
+class RouterSettings(Struct, frozen=True):
+    routing: RouterConfig
+    access: AccessConfig
+    sessions: SessionConfig
+    drain_timeout_s: float
 
 
 Config = TypeVar("Config", bound=Struct)

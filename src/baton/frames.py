@@ -1,12 +1,15 @@
 """How a worker answers Baton's own router: the bytes for the client, each with the token behind them."""
 
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from baton.sessions import Turn
 from baton.web import END_OF_STREAM
 
 CONTENT_TYPE = "application/x-baton-frames"
+NEEDS_SPLIT = 409  # the status with which a decode worker declines to read a long prompt itself
 _LENGTH_BYTES = 4
 
 
@@ -14,6 +17,17 @@ class Part(Struct, array_like=True, tag=0):
     choice: int
     token: int | None
     events: bytes  # empty if the client does not stream
+    cached_tokens: int
+    transferred_tokens: int
+
+
+class Resumed(Struct):
+    """What the client has had of one choice, which a router sends with the next try."""
+
+    tokens: list[Annotated[int, Meta(ge=0)]]
+    outputs: int
+    cached_tokens: int
+    transferred_tokens: int
 
 
 class End(Struct, array_like=True, tag=1):

@@ -2,6 +2,8 @@
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
+MAX_TEXT_CHARS = 2**23  # over all prompts
+MAX_TOKEN_IDS = 2**21  # over all prompts
 MAX_CHOICES = 1024  # prompts times samples
 MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64

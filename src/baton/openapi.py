@@ -51,7 +51,7 @@ def describe(routes: Sequence[Route]) -> Json:
                 operation["parameters"].append(
                     {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 )
-            paths[public_path(path)] = {method.lower(): operation for method in route.methods.split()}
+            paths.setdefault(public_path(path), {}).update(dict.fromkeys(route.methods.lower().split(), operation))
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": __version__},

@@ -101,8 +101,10 @@ class Sessions:
         self._sessions.pop(session_id, None)
 
     def continuation(self, params: SessionParams | None) -> Continuation | None:
-        if params is None or params.id is None:
+        if params is None or params == SessionParams():
             return None
+        if params.id is None:
+            raise RequestError("session_params.id is required", field="session_params.id")
         self._expire()
         if (session := self._sessions.get(params.id)) is None:
             message = f"session_params.id {params.id!r} is not an open session; it may have been idle too long"

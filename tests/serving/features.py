@@ -18,9 +18,12 @@ SCORES = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5
 FEATURES = {
     "chat samples": (CHAT, ASK | {"n": 3, "logprobs": True, "top_logprobs": 2, "presence_penalty": 1}),
     "chat schema": (CHAT, ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}),
-    "chat tools": (CHAT, ASK | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 80, "n": 2}),
+    "chat tools": (CHAT, ASK | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 80, "n": 2, "stop": "\n"}),
     "chat stop": (CHAT, ASK | {"stop": ["e ", "s,"], "min_tokens": 4}),
-    "prompt list": (COMPLETE, {"prompt": ["Once", "Twice upon"], "n": 2, "seed": 1, "logprobs": 1, "echo": True}),
+    "prompt list": (
+        COMPLETE,
+        {"prompt": ["Once", "Twice upon"], "n": 2, "sampling_seed": 1, "logprobs": 1, "echo": True},
+    ),
     "scores only": (COMPLETE, {"prompt": "The cat sat on the mat. " * 5, "max_tokens": 0, "logprobs": 3, "echo": True}),
     "bias": (COMPLETE, {"prompt": "Once", "temperature": 0, "logit_bias": {"2": 100}, "min_tokens": 5}),
     "regex": (COMPLETE, {"prompt": "Call", "regex": r"\(\d{3}\) \d{4}", "seed": 2, "frequency_penalty": 1}),

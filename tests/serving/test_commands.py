@@ -75,7 +75,7 @@ class TestFailureToStart:
 
 
 def test_route_and_chat_say_what_is_missing():
-    assert "--decode" in failure_line("route", "--prefill", "http://127.0.0.1:1")
+    assert "--decode" in failure_line("up", "--model", "any", "--decode", 0)
     assert "not a server's URL" in failure_line("route", "--worker-urls", "localhost:1")
     assert "baton up" in failure_line("chat", "--url", "http://127.0.0.1:1", "hello")
 
@@ -93,7 +93,7 @@ def test_a_small_pool_refuses_only_what_can_never_fit(tiny_model):
 def test_the_watchdog_ends_a_worker_whose_step_does_not():
     with serve(REAL_MODEL, "--watchdog-timeout", 0.1, "--chunked-prefill-size", -1, "--threads", 1) as server:
         status, reply = server.call("/generate", {"input_ids": [5] * 8000})
-        assert status == 503 and "--watchdog-timeout" in reply["error"]["message"]
+        assert status == 500 and "--watchdog-timeout" in reply["error"]["message"]
         assert server.process.wait(10) == 1
 
 

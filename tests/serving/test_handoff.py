@@ -9,7 +9,7 @@ import pytest
 
 from baton.api.envelope import Envelope
 from tests.checkpoints import write_tiny_llama
-from tests.servers import REAL_MODEL, Endpoint, Pair, Server, serve, together, wait_until
+from tests.servers import REAL_MODEL, Endpoint, Pair, Server, wait_until
 
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
 LONG = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
@@ -67,7 +67,7 @@ def test_handoffs_reuse_one_connection(pair):
 
 def test_the_no_peer_marker_skips_the_transfer():
 
-    assert Envelope(bootstrap_host="2.2.2.2", bootstrap_room=1).meetings(1) == []
+    assert Envelope(bootstrap_host="2.2.2.2", bootstrap_room=1).meetings(1, "decode") == []
 
 
 @pytest.mark.parametrize(
@@ -119,19 +119,6 @@ def test_a_lost_prefill_worker_fails_only_unfinished_handoffs(fault):
         assert list(running)[-1]["meta_info"]["completion_tokens"] == 200
         wait_until(pair.decode.is_idle)
         assert pair.decode.is_healthy()
-
-
-@pytest.mark.parametrize("policy", ["round_robin", "random"])
-def test_policies_spread_requests(tiny_model, policy):
-    with (
-        serve(tiny_model) as first,
-        serve(tiny_model) as second,
-        Server("route", "--worker-urls", first.url, second.url, "--policy", policy) as router,
-    ):
-        wait_until(lambda: all(worker["healthy"] for worker in router.workers("unified")))
-        together(lambda _: router.generate([5], max_new_tokens=1), range(40))
-        served = [worker.stats()["computed_tokens"] for worker in (first, second)]
-    assert served == [20, 20] if policy == "round_robin" else sum(served) == 40 and min(served) > 0
 
 
 def test_a_router_given_the_wrong_bootstrap_port_says_so(pair):

@@ -36,6 +36,12 @@ def nested(depth):
         (GENERATE, {"input_ids": [[1] * 8000] * 2, "return_hidden_states": True}, "limit of 8388608"),
         (GENERATE, {"input_embeds": [[1.0, 2.0]]}, "input_embeds must have a row of 576"),
         (GENERATE, {"text": ["a", "b"], "rid": ["x"]}, "rid has 1 entries for 2"),
+        (COMPLETE, {"prompt": ["a b " * 150_000] * 20}, "limit of 8388608 characters"),
+        (COMPLETE, {"prompt": ["a b " * 10_000] * 200}, "too many for the context length"),
+        ("/detokenize", {"tokens": [1] * 3_000_000}, "limit of 2097152 token ids"),
+        (CHAT, {"messages": [{"role": "tool", "content": "x" * 900}] * 16000}, "far over the context length"),
+        (COMPLETE, {"prompt": "a", "regex": "a", "min_tokens": 2}, "min_tokens cannot be combined"),
+        (GENERATE, {"text": "a", "session_params": {"rid": "x"}}, "session_params.id is required"),
         (CHAT, ASK | {"regex": "("}, "regex is not a grammar"),
         (CHAT, ASK | {"ebnf": "root ::= missing"}, "ebnf is not a grammar"),
         (CHAT, ASK | {"regex": "a", "ebnf": 'root ::= "a"'}, "regex and ebnf cannot be combined"),
@@ -60,6 +66,16 @@ def nested(depth):
 def test_a_refusal_names_its_cause(server, path, body, words):
     status, reply = server.call(path, body)
     assert status == 400 and words in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("link", [lambda ref: ref, lambda ref: {"items": ref}], ids=["alias", "array"])
+def test_the_longest_chain_of_rules_does_not_overflow_the_stack(unified, link):
+    chain = {f"{n}": link({"$ref": f"#/$defs/{n + 1}"}) for n in range(6000)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {"6000": {"type": "null"}}}
+    assert unified.call(COMPLETE, {"prompt": "a", "json_schema": schema, "max_tokens": 3})[0] in (200, 400)
+    rules = "\n".join(["start: r0", *(f"r{n}: r{n + 1}" for n in range(18000)), 'r18000: "a"'])
+    assert unified.call(COMPLETE, {"prompt": "a", "ebnf": rules})[0] in (200, 400)
+    assert unified.is_healthy()
 
 
 def test_brackets_in_strings_are_not_nesting(server):
@@ -113,6 +129,13 @@ def test_keys_guard_routes_and_show_nowhere(tiny_model, launch):
             ]
             for path in ADMIN_PATHS:
                 assert [each.call(path, {"rid": "x"})[0] for each in (anyone, user, admin)] == [401, 401, 200]
+            for path in (
+                "/drain",
+                "/undrain",
+                "/set_role",
+                *(["/workers", "/remove_worker"] if workers and url == server.url else []),
+            ):
+                assert user.call(path, {})[0] == 401
             assert [anyone.call(path)[0] for path in ("/health_generate", "/metrics", "/server_info")] == [
                 200,
                 200,

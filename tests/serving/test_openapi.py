@@ -29,6 +29,7 @@ def test_real_requests_and_replies_fit_the_document(server):
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
     options = f"--seed 0 --max-examples 25 --phases examples,fuzzing --checks {checks} --suppress-health-check all"
+    # A made-up bootstrap_host must not be dialled either, so the worker that is asked directly is a unified one.
     with launch(tiny_model, "--context-length", 64, "--log-level", "warning") as server:
         command = [
             Path(sys.executable).with_name("schemathesis"),
@@ -36,9 +37,10 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
             f"{server.url}/openapi.json",
             *options.split(),
         ]
-        # Apart, or every request after it would wait for the pause to end.
-        for selection in ("--exclude-path", "--include-path"):
-            done = subprocess.run(
-                [*command, selection, "/pause_generation"], cwd=tmp_path, capture_output=True, text=True
-            )
+        # What takes a worker out of service comes last. Made-up addresses are never given to a router to dial.
+        for selection in (
+            ("--exclude-path-regex", "/(pause_generation|drain|set_role|add_worker|workers)$"),
+            ("--include-path-regex", "/(pause_generation|drain)$"),
+        ):
+            done = subprocess.run([*command, *selection], cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout

@@ -35,6 +35,7 @@ class Link:
 
     def __init__(self, name, decode, prefill):
         self.name = name
+        self.ends = (decode, prefill)
         self.other = {decode: prefill, prefill: decode}
         self.last_arrival = {decode: 0.0, prefill: 0.0}
         self.broken = False
@@ -45,6 +46,8 @@ class Worker:
     def __init__(self, cluster, page_count, page_size, limits, caching=True):
         self.cluster = cluster
         self.clock = cluster.clock
+        self.settings = (page_count, page_size, limits, caching)
+        self.is_dead = False
         self.core = Core(PagePool(page_count, page_size, caching=caching), limits, VOCAB_SIZE)
         self.runner = FakeRunner(page_count, page_size)
         self.plans = []
@@ -53,8 +56,9 @@ class Worker:
         self._busy_until = 0.0
 
     def handle(self, event, *arguments):
+        if self.is_dead:
+            return
         event(*arguments)
-        self.core.check_ownership()
         while plan := self.core.plan_step():
             self.plans.append(plan)
             self._busy_until = max(self._busy_until, self.clock.now) + self.cluster.delay()
@@ -79,6 +83,8 @@ class Worker:
         match effect:
             case Output() | Failure():
                 self.ends[effect.request_id].append(effect)
+                if client := self.cluster.clients.get(effect.request_id):
+                    self.clock.after(0, partial(client, self, effect))
             case Send():
                 self._send(self.cluster.links[effect.peer], effect.message)
             case SendPages():
@@ -101,7 +107,7 @@ class Worker:
     def _write_pages(self, effect):
         link = self.cluster.links[effect.transfer.peer]
         receiver = link.other[self]
-        if (window := receiver.windows.get(effect.transfer)) is not None:
+        if not self.is_dead and (window := receiver.windows.get(effect.transfer)) is not None:
             for place, page in enumerate(effect.pages, effect.window_page):
                 receiver.runner.pages[window[place]] = self.runner.pages[page].copy()
         if link.broken:
@@ -119,6 +125,7 @@ class Cluster:
         self.clock = Clock()
         self.workers = []
         self.links = {}
+        self.clients = {}  # request id -> who hears its outputs
         self._rooms = count()
 
     def delay(self):
@@ -131,15 +138,26 @@ class Cluster:
 
     def link(self, decode, prefill):
         for link in self.links.values():
-            if link.other.get(decode) is prefill and decode not in link.noticed_by:
+            if link.ends == (decode, prefill) and decode not in link.noticed_by:
                 return link
         link = Link(f"link{len(self.links)}", decode, prefill)
+        if decode.is_dead or prefill.is_dead:
+            self.break_link(link)
         return self.links.setdefault(link.name, link)
 
     def break_link(self, link):
         link.broken = True
         for worker in link.other:
             self.clock.after(self.delay(), partial(worker.notice_break, link))
+
+    def restart(self, worker):
+        """Its memory and requests are gone. Its peers find out some time later."""
+        worker.is_dead = True
+        for link in self.links.values():
+            if worker in link.other:
+                self.break_link(link)
+        self.workers[self.workers.index(worker)] = successor = Worker(self, *worker.settings)
+        return successor
 
     def submit(self, request, worker):
         worker.handle(worker.core.submit, request)

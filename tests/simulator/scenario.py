@@ -3,20 +3,23 @@
 import random
 from functools import partial
 
+from msgspec.structs import replace
+
 from baton.core.handoff.protocol import MEETING_TIMEOUT_S
-from baton.core.request import Failure, Request
+from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Limits
 from baton.core.step import LogprobOptions, Sampling
 from tests.simulator.cluster import Cluster
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
 MAX_TOKENS = 40
-REQUESTS = 24
+REQUEST_COUNTS = (2, 3, 3, 4, 4, 6, 8, 20)
 
 
 def random_request(rng, request_id, prefixes):
     prompt = rng.choice(prefixes)[: rng.randint(0, 24)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(0, 5))
     prompt = prompt or [1]
+    score_from = rng.choice([None, None, None, rng.randint(1, len(prompt))])
     return Request(
         id=request_id,
         prompt=prompt,
@@ -25,8 +28,8 @@ def random_request(rng, request_id, prefixes):
         priority=rng.randrange(2),
         seed=rng.randrange(3),
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
-        logprobs=rng.choice([None, LogprobOptions()]),
-        score_from=rng.choice([None, None, None, rng.randint(1, len(prompt))]),
+        logprobs=LogprobOptions() if score_from or rng.random() < 0.4 else None,
+        score_from=score_from,
     )
 
 
@@ -43,7 +46,7 @@ def add_random_worker(cluster, page_size):
     return cluster.add_worker(page_count, page_size, limits, caching=rng.random() < 0.8)
 
 
-def check_ending(request, effects, may_fail, first_token_only=False):
+def check_ending(request, effects, may_fail):
     """One ending, at the end; before it, only tokens of the right answer."""
     assert effects, f"{request.id} hung"
     *earlier, last = effects
@@ -57,54 +60,125 @@ def check_ending(request, effects, may_fail, first_token_only=False):
         assert made == answer[: len(made)]
     else:
         assert last.finish, f"{request.id} hung"
-        assert made == (answer[:1] if first_token_only else answer)
+        assert made == answer
+
+
+class Client:
+    """One request, behind a router that resumes it from the tokens so far whenever a try is lost."""
+
+    def __init__(self, cluster, request):
+        self.cluster = cluster
+        self.request = request
+        self.made = []
+        self.ending = None
+        self.tries = []  # (request, its workers)
+        self._refuser = None
+
+    def start(self, may_be_refused=False):
+        cluster, rng = self.cluster, self.cluster.rng
+        earlier_output = [token for token, _ in self.made]
+        request = replace(self.request, id=f"{self.request.id}.{len(self.tries)}", earlier_output=earlier_output)
+        workers = rng.sample(cluster.workers, rng.choice([1, 2, 2, 2]))
+        if rng.random() < 0.9:  # or else the two play each other's parts, as around a change of roles
+            workers.sort(key=cluster.workers.index)
+        self.tries.append((request, workers))
+        cluster.clients[request.id] = self._hear
+        self._repeats = bool(earlier_output)
+        if len(workers) == 1:
+            cluster.submit(request, *workers)
+        else:
+            self._refuser = rng.choice(workers) if may_be_refused and rng.random() < 0.1 else None
+            cluster.submit_split(request, *workers, self._refuser)
+            if self._refuser:
+                self._end_try("refused")
+
+    def leave(self):
+        if self.tries and not self.ending:
+            self._end_try("left")
+
+    def on_death(self, worker):
+        if self.tries and not self.ending:
+            request, workers = self.tries[-1]
+            if worker is workers[-1] or (worker in workers and not worker.ends[request.id]):
+                self._end_try(None)
+
+    def _hear(self, worker, effect):
+        request, workers = self.tries[-1]
+        if self.ending or effect.request_id != request.id:
+            return
+        if isinstance(effect, Failure):
+            assert effect.status in (502, 503, 504), effect
+            self._end_try(None)
+        elif worker is workers[-1]:
+            if self._repeats:
+                self._check_replay(effect)
+            elif effect.token is not None:
+                self.made.append((effect.token, effect.logprobs))
+            self.ending = effect.finish
+
+    def _check_replay(self, output):
+        """A resumed try scores the earlier tokens as they were scored, and makes the last of them again."""
+        self._repeats = False
+        assert (output.token, output.logprobs) == self.made[-1]
+        earlier_scores = [score for _, score in self.made[:-1] if score]
+        assert list(output.prompt.logprobs) == reference_answer(self.request)[1] + earlier_scores
+
+    def _end_try(self, ending):
+        """Close both connections, which each worker hears of in its own time."""
+        self.ending = ending
+        request, workers = self.tries[-1]
+        for worker in workers if ending != "refused" else ():
+            abort = partial(worker.timed, worker.core.abort, request.id, "the connection was closed", 502)
+            self.cluster.clock.after(self.cluster.delay(), abort)
+        if not ending:
+            self.start()
 
 
 def run_scenario(seed):
     rng = random.Random(seed)
     cluster = Cluster(rng)
     clock = cluster.clock
-    page_size = rng.choice([1, 3, 4, 8])
-    prefills = [add_random_worker(cluster, page_size) for _ in range(rng.randint(1, 2))]
-    decodes = [add_random_worker(cluster, page_size) for _ in range(rng.randint(1, 2))]
+    page_size = rng.choice([1, 3, 4, 8, 8])
+    for _ in range(rng.randint(2, 4)):
+        add_random_worker(cluster, page_size)
     prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
-    span_s = rng.choice([0.01, 1, 4])
-    links_break = rng.random() < 0.3
+    span_s = rng.choice([0.01, 0.2, 1])
 
-    expectations = []
-    for number in range(REQUESTS):
-        request = random_request(rng, f"r{number}", prefixes)
+    clients = [Client(cluster, random_request(rng, f"r{n}", prefixes)) for n in range(rng.choice(REQUEST_COUNTS))]
+    for client in clients:
         start = rng.uniform(0, span_s)
-        if rng.random() < 0.3:
-            workers, refuser = [rng.choice(cluster.workers)], None
-            clock.at(start, partial(cluster.submit, request, *workers))
-        else:
-            workers = [rng.choice(prefills), rng.choice(decodes)]
-            refuser = rng.choice(workers) if rng.random() < 0.1 else None
-            clock.at(start, partial(cluster.submit_split, request, *workers, refuser))
-        aborted = rng.random() < 0.2
-        if aborted:
-            worker = rng.choice(workers)
-            abort = partial(worker.timed, worker.core.abort, request.id, "aborted", 499)
-            clock.at(start + 10 * cluster.delay(), abort)
-        may_fail = aborted or refuser is not None or (links_break and len(workers) == 2)
-        expectations += [
-            (request, worker, may_fail, worker is not workers[-1]) for worker in workers if worker is not refuser
-        ]
+        clock.at(start, partial(client.start, may_be_refused=True))
+        if rng.random() < 0.2:
+            clock.at(start + 10 * cluster.delay(), client.leave)
 
     def break_a_link():
         if cluster.links:
             cluster.break_link(rng.choice(list(cluster.links.values())))
 
-    for _ in range(3 if links_break else 0):
-        clock.at(rng.uniform(0, span_s + 0.5), break_a_link)
+    def restart_a_worker():
+        cluster.restart(worker := rng.choice(cluster.workers))
+        for client in clients:
+            client.on_death(worker)
+
+    faults = rng.choices([break_a_link, restart_a_worker], k=rng.choice([0, 1, 3]))
+    for fault in faults:
+        clock.at(rng.uniform(0, span_s + 0.3), fault)
 
     clock.run()
-    if links_break:  # a Join lost with its link is the one case that only a timeout can end
+    assert all(client.ending for client in clients), "a request hung"
+    # Only a side whose other half was lost before they met is left to its timeout.
+    if faults or any(client.ending == "left" for client in clients):
         cluster.expire(MEETING_TIMEOUT_S)
-    for request, worker, may_fail, first_token_only in expectations:
-        check_ending(request, worker.ends[request.id], may_fail, first_token_only)
+    for client in clients:
+        answer, scores = reference_answer(client.request)
+        assert client.made == (answer if client.ending in ("stop", "length") else answer[: len(client.made)])
+        first_try, workers = client.tries[0]
+        outputs = [effect for effect in workers[-1].ends[first_try.id] if isinstance(effect, Output)]
+        assert all(list(output.prompt.logprobs) == scores for output in outputs)
     for worker in cluster.workers:
-        assert worker.core.is_idle and not worker.windows
-        assert worker.core.stats().used_pages == 0
+        assert worker.core.is_idle and not worker.windows and worker.core.stats().used_pages == 0
+        for effects in filter(None, worker.ends.values()):
+            assert [isinstance(effect, Failure) or bool(effect.finish) for effect in effects].index(True) == len(
+                effects
+            ) - 1
     return cluster

@@ -5,10 +5,10 @@ from baton.core.pages import Lease, OwnershipError
 from tests.simulator.scenario import run_scenario
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+@pytest.mark.parametrize("first_seed", range(0, 900, 300))
 def test_no_wrong_token_leak_or_hang(first_seed):
     retractions = 0
-    for seed in range(first_seed, first_seed + 50):
+    for seed in range(first_seed, first_seed + 300):
         try:
             cluster = run_scenario(seed)
         except Exception as error:
@@ -35,5 +35,5 @@ def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
     monkeypatch.setattr(Receiver, "_forget", forget_and_free_early)
     monkeypatch.setattr(Receiver, "window_closed", lambda receiver, transfer: None)
     with pytest.raises(AssertionError):
-        for seed in range(1000):
+        for seed in range(5000):
             run_scenario(seed)

@@ -40,7 +40,10 @@ def test_calls_after_text(form):
 def test_calls_as_the_models_write_them():
     assert read_calls(LLAMA3, ['{"name": "f", "parameters": {"a": 1}}']) == ("", [("f", {"a": 1})])
     assert read_calls(MISTRAL, ['[TOOL_CALLS][{"name": "g", "arguments": "{}", "id": "abc"}]']) == ("", [("g", {})])
-    assert read_calls(HERMES, ['<tool_call>{"arguments": {}, "name": "g"}</tool_call> Done']) == ("Done", [("g", {})])
+    assert read_calls(HERMES, ['<tool_call>{"arguments": {}, "name": "g"}</tool_call> [1] Done']) == (
+        "[1] Done",
+        [("g", {})],
+    )
 
 
 @FORMATS

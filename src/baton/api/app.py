@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from baton import openapi, web
 from baton.api import embeddings, shapes, tokens
 from baton.api.call import Call
-from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody
+from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody, RoleBody
 from baton.api.generation import generation_handler
 from baton.api.info import Info
 from baton.api.native import generate
@@ -89,6 +89,8 @@ def worker_routes(service: Service) -> list[Route]:
         ),
         Route("POST", "/pause_generation", control.pause, "Stop stepping", "admin", PauseBody, shapes.Status),
         Route("POST", "/continue_generation", control.resume, "Step again", "admin", reply=shapes.Status),
+        Route("POST", "/drain /undrain", control.drain, "Refuse or take new requests", "admin", reply=shapes.Status),
+        Route("POST", "/set_role", control.set_role, "Change the role", "admin", RoleBody, shapes.Status),
         Route("GET", "/openapi.json", _json(lambda: openapi.describe(routes)), "This document", reply=Json),
     ]
     return routes

@@ -1,15 +1,17 @@
 """One API call on its way to the engine: prompts and options are checked, and become choices."""
 
 import asyncio
+import dataclasses
 import secrets
 import uuid
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from baton import limits
+from baton.api.envelope import Envelope
 from baton.api.params import GenerationParams
 from baton.core.request import Namespace, Request
 from baton.core.step import LogprobOptions, Sampling
@@ -21,6 +23,7 @@ from baton.text.grammar import Matcher
 
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
+_BATCH_CHARS = 2**18
 
 
 class TokenLimit(NamedTuple):
@@ -46,17 +49,17 @@ class Prompt(Struct, frozen=True):
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Call:
     model: LoadedModel
     sessions: Sessions
     id: str
-    default_seed: int | None = None
+    envelope: Envelope = dataclasses.field(default_factory=Envelope)
     prompt_only: bool = False  # another worker writes the answer
     is_limited: bool = True  # by the limits that protect other callers
 
     async def tokenize(
-        self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True
+        self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True, must_fit: bool = True
     ) -> list[list[int]]:
         """Prompts that are token ids already pass through."""
         tokenizer, context_length = self.model.tokenizer, self.model.sizes.context_length
@@ -69,10 +72,19 @@ class Call:
         if longest_chars > context_length and longest_chars > context_length * tokenizer.longest_token_chars:
             message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
             raise RequestError(message, field=field)
-        if sum(map(len, texts)) <= _INLINE_TOKENIZER_CHARS:
-            encoded = tokenizer.encode(texts, add_special_tokens=add_special_tokens) if texts else []
-        else:
-            encoded = await asyncio.to_thread(tokenizer.encode, texts, add_special_tokens=add_special_tokens)
+        if self.is_limited and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
+            raise RequestError(f"{field} is over the limit of {limits.MAX_TEXT_CHARS} characters in all", field=field)
+        encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
+        encoded: list[list[int]] = []
+        for batch in _batches(texts):
+            encoded += (
+                encode(batch)
+                if sum(map(len, batch)) <= _INLINE_TOKENIZER_CHARS
+                else await asyncio.to_thread(encode, batch)
+            )
+            if must_fit and (longest := max(map(len, encoded[-len(batch) :]))) > context_length:
+                message = f"{field} has {longest} tokens, too many for the context length of {context_length} tokens"
+                raise RequestError(message, field=field)
         remaining = iter(encoded)
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
 
@@ -83,7 +95,7 @@ class Call:
     def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
         """Ordered by prompt, and then by sample."""
         choices: list[Choice] = []
-        default_seed = secrets.randbits(63) if self.default_seed is None else self.default_seed
+        default_seed = secrets.randbits(63) if self.envelope.relay_seed is None else self.envelope.relay_seed
         for place, prompt in enumerate(prompts):
             params = prompt.params
             self._check(prompt)
@@ -92,6 +104,7 @@ class Call:
             stop_token_ids = frozenset(params.stop_token_ids or ())
             text_options = self._text_options(prompt)
             for sample in range(params.n or 1):
+                delivered = (self.envelope.relay_resume or {}).get(len(choices))
                 request = Request(
                     id=f"{prompt.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
                     prompt=prompt.tokens,
@@ -107,8 +120,10 @@ class Call:
                     embeddings=prompt.embeddings,
                     namespace=prompt.namespace,
                     priority=prompt.priority,
+                    earlier_output=self._earlier_output(delivered.tokens if delivered else [], prompt, max_new_tokens),
                 )
                 choices.append(Choice(len(choices), request, text_options, self.model.tokenizer))
+                choices[-1].delivered = delivered
         if self.is_limited:
             _check_score_count(choices)
         return choices
@@ -121,6 +136,9 @@ class Call:
     def _check(self, prompt: Prompt) -> None:
         if not prompt.tokens:
             raise RequestError(f"{prompt.field} is empty", field=prompt.field)
+        if prompt.constraint and prompt.limit.least:
+            field = prompt.limit.least_field
+            raise RequestError(f"{field} cannot be combined with a grammar, which decides where to end", field=field)
         if prompt.priority and (policy := self.model.config.schedule_policy) != "priority":
             raise RequestError(f"priority has no effect under --schedule-policy {policy}", field="priority")
         self.check_vocabulary(prompt.tokens, prompt.field)
@@ -155,6 +173,12 @@ class Call:
             )
         return most
 
+    def _earlier_output(self, tokens: list[int], prompt: Prompt, max_new_tokens: int) -> list[int]:
+        self.check_vocabulary(tokens, "relay_resume")
+        if len(tokens) > min(max_new_tokens, self.model.sizes.pool_tokens - len(prompt.tokens) + 1):
+            raise RequestError("the answer so far is more than this worker can hold", status=503)
+        return tokens
+
     def _text_options(self, prompt: Prompt) -> TextOptions:
         params, tokenizer = prompt.params, self.model.tokenizer
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
@@ -181,6 +205,19 @@ class Call:
             presence_penalty=params.presence_penalty or 0.0,
             logit_bias=tuple((params.logit_bias or {}).items()),
         )
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    """Tokenized together, but not so many that a refusal has to wait for them all."""
+    batch: list[str] = []
+    chars = 0
+    for text in texts:
+        batch.append(text)
+        if (chars := chars + len(text)) >= _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
 
 
 def _check_score_count(choices: Sequence[Choice]) -> None:

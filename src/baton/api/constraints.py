@@ -1,6 +1,7 @@
 """Compiling the grammar of a request, away from the event loop and within limits."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from baton.text.grammar import GrammarCompiler, Lark, Matcher
 
 # Threads of their own, so that slow grammars hold up no tokenizing.
 _COMPILERS = ThreadPoolExecutor(2, "baton-grammar")
+# llguidance recurses along a chain of rules, and the longest that the size limit allows must not overflow this.
+_STACK_BYTES = 512 * 2**20
 
 
 class Form(NamedTuple):
@@ -56,8 +59,13 @@ async def compile_form(form: Form | None, compiler: GrammarCompiler) -> Matcher 
         lark = Lark(compiler)
         return lark.compile(form.expression(lark), form.field)
 
+    usual_stack_bytes = threading.stack_size(_STACK_BYTES)  # for a thread that this starts
     try:
-        return await asyncio.wait_for(loop.run_in_executor(_COMPILERS, run), limits.MAX_GRAMMAR_SECONDS)
+        compiling = loop.run_in_executor(_COMPILERS, run)
+    finally:
+        threading.stack_size(usual_stack_bytes)
+    try:
+        return await asyncio.wait_for(compiling, limits.MAX_GRAMMAR_SECONDS)
     except TimeoutError:
         if not started.is_set():
             raise RequestError("too many grammars are waiting to be compiled", status=503) from None

@@ -13,7 +13,8 @@ from baton.api.envelope import Envelope
 from baton.api.native import generate
 from baton.api.params import Name
 from baton.api.service import Service
-from baton.errors import RequestError
+from baton.config import Role
+from baton.errors import RequestError, SetupError
 from baton.routes import request_id
 
 MAX_FLUSH_WAIT_S = 3600
@@ -29,6 +30,10 @@ class PauseBody(Struct):
     mode: Literal["abort", "retract", "in_place"] | None = None
 
 
+class RoleBody(Struct):
+    role: Role
+
+
 class Control:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -37,6 +42,7 @@ class Control:
     async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         if (stopped := self._worker.loop.stopped).done():
             raise RequestError(stopped.result(), status=503)
+        self._service.drain.check()
         return aiohttp_web.Response()
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -84,3 +90,16 @@ class Control:
     async def resume(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         self._worker.resume()
         return web.json_response({"message": "Generation continues.", "status": "ok"})
+
+    async def drain(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        self._service.drain.is_on = request.path == "/drain"
+        message = "The worker takes no new requests." if self._service.drain.is_on else "The worker takes requests."
+        return web.json_response({"message": message, "status": "ok"})
+
+    async def set_role(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        role = web.parse(await web.read_body(request), RoleBody).role
+        try:
+            await self._worker.set_role(role)
+        except SetupError as error:
+            raise RequestError(f"role cannot become {role}: {error}", field="role") from None
+        return web.json_response({"message": f"The role is {role}.", "status": "ok"})

@@ -216,7 +216,10 @@ def _encoding(prompt: object, fields: Json) -> Prepare:
 
 def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
     _check_names(fields, kind)
-    body = web.convert(msgspec.to_builtins(fields, enc_hook=_to_list), kind)
+    try:
+        body = web.parse(msgspec.json.encode(fields, enc_hook=_to_list), kind)
+    except (UnicodeEncodeError, TypeError) as error:
+        raise RequestError(f"the request cannot be written as JSON: {error}") from None
     return lambda call: prepare(body, call)
 
 

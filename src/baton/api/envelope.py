@@ -1,14 +1,15 @@
 """The fields that routers add to any request, and which say nothing of what to generate."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from baton.api.params import Name
-from baton.config import Port
+from baton.config import Port, Role
 from baton.core.handoff.protocol import Room
 from baton.engine.choice import Meeting
 from baton.errors import RequestError
+from baton.frames import Resumed
 
 RoomNumber = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Value = TypeVar("Value")
@@ -22,24 +23,32 @@ class Envelope(Struct, kw_only=True):
     bootstrap_port: Port | list[Port | None] | None = None
     bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
     bootstrap_signature: Name | None = None
-    default_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
+    # From Baton's own router.
+    bootstrap_role: Literal["prefill", "decode"] | None = None  # the worker's role may change while this travels
+    relay_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
+    relay_created: int | None = None
+    relay_resume: dict[int, Resumed] | None = None  # by choice
+    relay_uncached_limit: int | None = None  # decline, if this worker has more prompt tokens than this to compute
     rid: Any = None  # for the log; the dialect checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
 
-    def meetings(self, choice_count: int) -> list[Meeting]:
+    def meetings(self, choice_count: int, role: Role) -> list[Meeting]:
         """One for each choice, or none if the request is not split."""
         host, room = _entry(self.bootstrap_host, 0, 1), _entry(self.bootstrap_room, 0, 1)
-        if host == _NO_PEER or (host is None and room is None):
+        side = self.bootstrap_role or role
+        if side == "unified" or host == _NO_PEER or (host is None and room is None):
             return []
-        return [self._meeting(index, choice_count) for index in range(choice_count)]
+        return [self._meeting(index, choice_count, side) for index in range(choice_count)]
 
-    def _meeting(self, index: int, count: int) -> Meeting:
+    def _meeting(self, index: int, count: int, side: Literal["prefill", "decode"]) -> Meeting:
         host, room = _entry(self.bootstrap_host, index, count), _entry(self.bootstrap_room, index, count)
         if not host or host == _NO_PEER:
             raise RequestError("bootstrap_host is required with bootstrap_room", field="bootstrap_host")
         if room is None:
             raise RequestError("bootstrap_room is required with bootstrap_host", field="bootstrap_room")
-        return Meeting(host, _entry(self.bootstrap_port, index, count), Room(room, index), self.bootstrap_signature)
+        return Meeting(
+            host, _entry(self.bootstrap_port, index, count), Room(room, index), side, self.bootstrap_signature
+        )
 
 
 def _entry(value: Value | list[Value | None] | None, index: int, count: int) -> Value | None:

@@ -49,11 +49,13 @@ class GenerationParams(Body, kw_only=True):
         | None
     ) = None
     seed: int | None = None
+    sampling_seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
     stop_token_ids: TokenList | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None  # as in SGLang, it means nothing to a `tokenizer.json`
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -62,11 +64,21 @@ class GenerationParams(Body, kw_only=True):
     stop_regex: Unsupported = None
     custom_params: Unsupported = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampling_seed is not None:
+            self.seed = self.sampling_seed
+
 
 def split_prompts(value: str | Sequence[int | str | list[int]], field: str) -> list[str | list[int]]:
     """One text, one list of token ids, or a list of those."""
     if isinstance(value, str):
         return [value]
+    if (
+        len(value) > limits.MAX_TOKEN_IDS
+        or sum(len(item) for item in value if type(item) is list) > limits.MAX_TOKEN_IDS
+    ):
+        raise RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)
     token_count = sum(isinstance(item, int) for item in value)
     if token_count == len(value):
         return [cast(list[int], value)]

@@ -24,11 +24,13 @@ async def serve(
     access: AccessConfig,
     sessions: SessionConfig,
     sock: socket.socket,
+    terminated: asyncio.Event,
     *,
+    drain_timeout_s: float,
     grpc: bool,
     is_quiet: bool,
 ) -> None:
-    """Serve until cancelled. If the engine fails, end the process."""
+    """Serve until cancelled, or until `terminated` and drained. If the engine fails, end the process."""
     host, url = sock.getsockname()[0], net.local_url(sock)
     worker = Worker(model, peers)
     service, guard = Service(worker, Sessions(sessions)), Guard(access, host)
@@ -44,8 +46,18 @@ async def serve(
             "serving %s at %s (%s, %d threads, KV for %d tokens)",
             *(model.config.model_name, url, model.runner.numerics_id, model.sizes.threads, model.sizes.pool_tokens),
         )
+        leaving = asyncio.create_task(_drain_when(terminated, service, drain_timeout_s))
         try:
-            logger.error("%s", await asyncio.shield(worker.loop.stopped))
+            await asyncio.wait([leaving, worker.loop.stopped], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if has_failed := worker.loop.stopped.done():
+                logger.error("%s", worker.loop.stopped.result())
         finally:
+            leaving.cancel()
             worker.loop.stop("the worker is shutting down")  # before the server, so that clients hear why
-    os._exit(1)  # the step may still be running, and an orderly exit would wait for it
+    if has_failed:
+        os._exit(1)  # the step may still be running, and an orderly exit would wait for it
+
+
+async def _drain_when(terminated: asyncio.Event, service: Service, timeout_s: float) -> None:
+    await terminated.wait()
+    await service.drain.finish(timeout_s)

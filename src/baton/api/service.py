@@ -9,9 +9,11 @@ from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.metrics import Metrics
 from baton.api.reply import Reply
+from baton.drain import Drain
 from baton.engine.choice import Choice, Meeting
 from baton.engine.worker import Worker
 from baton.errors import RequestError
+from baton.frames import NEEDS_SPLIT
 from baton.routes import log_request
 from baton.sessions import Sessions
 from baton.text.grammar import Matcher
@@ -26,6 +28,7 @@ class Service:
         self.worker = worker
         self.sessions = sessions
         self.metrics = Metrics(worker)
+        self.drain = Drain("worker")
         self._is_shared = is_shared
 
     @asynccontextmanager
@@ -34,29 +37,35 @@ class Service:
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
         started_s, outcome = time.monotonic(), "the client left"
+        is_logged = envelope.log_metrics is not False
+        self.drain.active += 1
         try:
             call, reply, meetings = await self._admit(request_id, envelope, prepare)
-            is_counted = envelope.log_metrics is not False and not call.prompt_only  # or both workers would count it
+            is_counted = is_logged and not call.prompt_only  # or both workers would count it
             async with aclosing(self._tokens(reply, meetings, started_s, is_counted)) as tokens:
                 yield reply, tokens
             outcome = _summary(reply.choices)
         except RequestError as error:
             outcome = f"{error.status} {error.message!r}"
+            is_logged &= error.status != NEEDS_SPLIT  # it is about to come again
             raise
         finally:
-            if envelope.log_metrics is not False:
+            self.drain.active -= 1
+            if is_logged:
                 log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(self, request_id: str, envelope: Envelope, prepare: Prepare) -> tuple[Call, Reply, list[Meeting]]:
-        worker = self.worker
-        first_meeting = envelope.meetings(1) if worker.role != "unified" else []
-        prompt_only = bool(first_meeting) and worker.role == "prefill"
-        call = Call(worker.model, self.sessions, request_id, envelope.default_seed, prompt_only, self._is_shared)
+        worker, role = self.worker, self.worker.role
+        first_meeting = envelope.meetings(1, role)
+        prompt_only = bool(first_meeting) and first_meeting[0].side == "prefill"
+        call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared)
         try:
+            self.drain.check()
             self._check_queue(1)
             reply = await prepare(call)
             self._check_queue(len(reply.choices))
-            return call, reply, envelope.meetings(len(reply.choices)) if first_meeting else []
+            self._check_worth_reading(reply, envelope.relay_uncached_limit)
+            return call, reply, envelope.meetings(len(reply.choices), role)
         except (RequestError, asyncio.CancelledError) as error:
             if first_meeting:
                 gone = RequestError("the request's connection to the other worker was closed", status=502)
@@ -71,12 +80,17 @@ class Service:
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
             raise RequestError(message, status=400 if is_hopeless else 503)
 
+    def _check_worth_reading(self, reply: Reply, limit: int | None) -> None:
+        """Reading a prompt here saves a handoff, and holds up this worker's streams for as long as it takes."""
+        if limit is not None and self.worker.core.uncached_tokens(choice.request for choice in reply.choices) > limit:
+            raise RequestError("the prompt is for a prefill worker to read", status=NEEDS_SPLIT)
+
     async def _tokens(self, reply: Reply, meetings: Sequence[Meeting], started_s: float, is_counted: bool) -> Tokens:
         latest_s = [started_s] * len(reply.choices)
         try:
             async with aclosing(self.worker.generate(reply.choices, meetings)) as tokens:
                 async for choice, text in tokens:
-                    if is_counted:
+                    if is_counted and not choice.is_replaying:
                         now_s = time.monotonic()
                         self.metrics.count_output(choice, now_s - latest_s[choice.index], now_s - started_s)
                         latest_s[choice.index] = now_s

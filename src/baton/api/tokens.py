@@ -23,7 +23,9 @@ class DetokenizeBody(Struct):
 
 async def tokenize(body: TokenizeBody, call: Call) -> Json:
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    tokens = await call.tokenize(texts, "prompt", add_special_tokens=body.add_special_tokens is not False)
+    tokens = await call.tokenize(
+        texts, "prompt", add_special_tokens=body.add_special_tokens is not False, must_fit=False
+    )
     counts = list(map(len, tokens))
     found = (
         {"tokens": tokens[0], "count": counts[0]}

@@ -7,7 +7,16 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from baton.config import AccessConfig, Config, ServerConfig, SessionConfig, flag_name, make_config
+from baton.config import (
+    AccessConfig,
+    Config,
+    RouterConfig,
+    RouterSettings,
+    ServerConfig,
+    SessionConfig,
+    flag_name,
+    make_config,
+)
 
 _ALIASES = {"model_path": ["--model"], "request_timeout_secs": ["--timeout"]}
 _PARSERS: dict[type, tuple[type, str]] = {
@@ -73,3 +82,17 @@ def add_server_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
 def add_client_key_flag(parser: argparse.ArgumentParser) -> None:
     variable = _variable_name("api_key")
     parser.add_argument("--api-key", default=os.environ.get(variable), help=f"the server's key (default: ${variable})")
+
+
+def add_router_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser, "routing", RouterConfig)
+    add_server_flags(parser)
+
+
+def read_router_settings(arguments: argparse.Namespace) -> RouterSettings:
+    return RouterSettings(
+        read_config(arguments, RouterConfig),
+        read_config(arguments, AccessConfig),
+        read_config(arguments, SessionConfig),
+        read_config(arguments, ServerConfig).drain_timeout,
+    )

@@ -3,11 +3,11 @@
 import argparse
 import asyncio
 import logging
+from itertools import cycle
 
 from baton import net
-from baton.cli.flags import add_config_flags, add_server_flags, read_config
+from baton.cli.flags import add_router_flags, read_router_settings
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import AccessConfig, RouterConfig, ServerConfig, SessionConfig
 from baton.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -25,32 +25,45 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     workers.add_argument("--decode", action="extend", nargs="+", default=[], metavar="URL", help="a decode worker")
     workers.add_argument("--worker-urls", action="extend", nargs="+", default=[], metavar="URL", help="unified workers")
-    add_config_flags(parser, "routing", RouterConfig)
-    add_server_flags(parser)
+    workers.add_argument(
+        "--prefill-bootstrap-ports",
+        nargs="+",
+        default=[],
+        metavar="PORT",
+        help="those ports, in the order of --prefill",
+    )
+    add_router_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from baton.router.app import RouterSettings, routing
+    from baton.router.app import routing
     from baton.router.fleet import Fleet
     from baton.router.member import Member
 
-    config, server = read_config(arguments, RouterConfig), read_config(arguments, ServerConfig)
+    settings, prefill_words, ports = (
+        read_router_settings(arguments),
+        arguments.prefill,
+        arguments.prefill_bootstrap_ports,
+    )
+    if ports:
+        if len(ports) not in (1, len(prefill_words)):
+            raise SetupError("--prefill-bootstrap-ports does not match --prefill; give one port, or one for each URL")
+        prefill_words = [word for pair in zip(prefill_words, cycle(ports)) for word in pair]
     members = [
-        *(Member(url, "prefill", port) for url, port in _prefill_addresses(arguments.prefill)),
+        *(Member(url, "prefill", port) for url, port in _prefill_addresses(prefill_words)),
         *(Member(url, "decode") for url in arguments.decode),
         *(Member(url, "unified") for url in arguments.worker_urls),
     ]
-    config.check_roles([member.role for member in members], "--worker-urls")
-    start_logging(server.log_level, "router")
-    settings = RouterSettings(config, read_config(arguments, AccessConfig), read_config(arguments, SessionConfig))
-    sock = net.bind(server.host, server.port)
+    start_logging(arguments.log_level, "router")
+    sock = net.bind(arguments.host, arguments.port)
 
-    async def serve() -> None:
-        async with routing(Fleet(members, config), settings, sock):
+    async def serve(terminated: asyncio.Event) -> None:
+        async with routing(Fleet(members, settings.routing), settings, sock) as inference:
             logger.info("routing at %s to %d workers", net.local_url(sock), len(members))
-            await asyncio.Future()
+            await terminated.wait()
+            await inference.drain.finish(settings.drain_timeout_s)
 
-    run_until_signalled(serve())
+    run_until_signalled(serve)
 
 
 def _prefill_addresses(words: list[str]) -> list[tuple[str, int | None]]:

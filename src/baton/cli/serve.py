@@ -3,6 +3,7 @@
 import argparse
 import socket
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 from baton import net
@@ -50,6 +51,10 @@ def _serve(arguments: argparse.Namespace, sock: socket.socket, *, is_supervised:
         read_config(arguments, SessionConfig),
     )
     start_logging(arguments.log_level, role.role)
-    peers = PeerSettings(sock.getsockname()[0], role, read_config(arguments, TransferConfig), access.cluster_key)
-    model = load_model(read_config(arguments, EngineConfig), memory_is_allotted=is_supervised)
-    run_until_signalled(serve(model, peers, access, sessions, sock, grpc=arguments.grpc_mode, is_quiet=is_supervised))
+    transfer = read_config(arguments, TransferConfig)
+    peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, is_supervised)
+    peers.check(role.role)
+    config = read_config(arguments, EngineConfig)
+    model = load_model(config, memory_is_allotted=is_supervised, shares_pool=peers.shares_pool)
+    options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode, "is_quiet": is_supervised}
+    run_until_signalled(partial(serve, model, peers, access, sessions, sock, **options))

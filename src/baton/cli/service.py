@@ -5,7 +5,7 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -19,14 +19,22 @@ def start_logging(level: str, process_name: str) -> None:
     logging.getLogger("baton").setLevel(level.upper())
 
 
-def run_until_signalled(service: Coroutine[Any, Any, None]) -> None:
-    """SIGINT, SIGTERM or SIGHUP cancels the service, once, so that nothing interrupts its clean-up."""
+def run_until_signalled(service: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
+    """A first SIGTERM sets the service's event, so that it drains. Any other signal cancels it, once."""
 
     async def main() -> None:
-        task = asyncio.create_task(service)
-        for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal_number != signal.SIGHUP or signal.getsignal(signal_number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(signal_number, lambda: task.cancelling() or task.cancel())
+        terminated = asyncio.Event()
+        task = asyncio.create_task(service(terminated))
+
+        def on_signal(number: int) -> None:
+            if number == signal.SIGTERM and not terminated.is_set():
+                terminated.set()
+            elif not task.cancelling():
+                task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         with suppress(asyncio.CancelledError):
             await task
 

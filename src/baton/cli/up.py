@@ -4,15 +4,24 @@ import argparse
 import json
 import os
 import shlex
+from functools import partial
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from baton import net
-from baton.cli.flags import add_config_flags, add_server_flags, read_config, to_environment, to_flags
+from baton.cli.flags import (
+    add_config_flags,
+    add_router_flags,
+    read_config,
+    read_router_settings,
+    to_environment,
+    to_flags,
+)
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import AccessConfig, EngineConfig, Role, RouterConfig, ServerConfig, SessionConfig, TransferConfig
+from baton.config import EngineConfig, Role, TransferConfig
+from baton.errors import SetupError
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 
@@ -38,36 +47,33 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "workers", WorkerCounts)
     add_config_flags(parser, "transfer", TransferConfig)
-    add_config_flags(parser, "routing", RouterConfig)
-    add_server_flags(parser)
+    add_router_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from baton.cluster.local import run_deployment
     from baton.engine.sizing import work_out_sizes
     from baton.models.checkpoint import open_checkpoint
-    from baton.router.app import RouterSettings
 
-    config, routing = read_config(arguments, EngineConfig), read_config(arguments, RouterConfig)
-    server, roles = read_config(arguments, ServerConfig), read_config(arguments, WorkerCounts).roles()
-    routing.check_roles(roles, "--unified")
-    start_logging(server.log_level, "router")
-    settings = RouterSettings(routing, read_config(arguments, AccessConfig), read_config(arguments, SessionConfig))
-    sock = net.bind(server.host, server.port)
+    config, settings = read_config(arguments, EngineConfig), read_router_settings(arguments)
+    roles = read_config(arguments, WorkerCounts).roles()
+    if not roles or ("prefill" in roles) != ("decode" in roles):
+        raise SetupError("these workers cannot serve; give both --prefill and --decode workers, or --unified")
+    if settings.routing.handoff == "always" and "decode" not in roles:
+        raise SetupError("--handoff always has no workers to split between; give --prefill and --decode workers")
+    start_logging(arguments.log_level, "router")
+    sock = net.bind(arguments.host, arguments.port)
     # Here and not in each worker, so that there is one download and memory is shared out once.
     sizes = work_out_sizes(config, open_checkpoint(config.model_path), len(roles))
     shared_out = msgspec.structs.replace(config, threads=sizes.threads, max_total_tokens=sizes.pool_tokens)
     os.environ |= to_environment(settings.access)
-    flags = [
-        *to_flags(shared_out),
-        *to_flags(read_config(arguments, TransferConfig)),
-        f"--log-level={server.log_level}",
-    ]
+    flags = [*to_flags(shared_out), *to_flags(read_config(arguments, TransferConfig))]
+    flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
 
     def announce() -> None:
         print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)
 
-    run_until_signalled(run_deployment([(role, flags) for role in roles], settings, sock, announce))
+    run_until_signalled(partial(run_deployment, roles, flags, settings, sock, announce))
 
 
 def _ready_line(url: str, needs_key: bool) -> str:

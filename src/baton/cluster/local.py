@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from baton.cluster.process import WorkerProcess
-from baton.config import Role
+from baton.config import Role, RouterSettings
 from baton.errors import RequestError, SetupError
-from baton.router.app import RouterSettings, routing
+from baton.router.app import routing
 from baton.router.fleet import Fleet
 from baton.router.inference import Inference
 from baton.router.member import Member
@@ -17,55 +19,80 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.01
 _START_TIMEOUT_S = 1800.0
+_FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.1, 30.0
+_STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
 
 
 async def run_deployment(
-    workers: Sequence[tuple[Role, Sequence[str]]],
+    roles: Sequence[Role],
+    worker_flags: Sequence[str],
     settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
+    terminated: asyncio.Event,
 ) -> None:
-    """Serve until cancelled, or until no worker is left. Each worker is given as its role and its flags."""
-    processes: list[WorkerProcess] = []
+    """Serve until cancelled, or until `terminated` and the requests under way have ended."""
+    processes = [WorkerProcess(role, worker_flags) for role in roles]
+    tasks: list[asyncio.Task[object]] = []
     try:
-        for role, flags in workers:
-            processes.append(await WorkerProcess.start(role, flags))
-        fleet = Fleet([Member(process.url, process.role) for process in processes], settings.routing)
+        for process in processes:
+            await process.start()
+        members = [Member(process.url, process.role) for process in processes]
+        fleet = Fleet(members, settings.routing)
         async with routing(fleet, settings, sock) as inference:
-            await _supervise(processes, fleet, inference, on_ready)
+            tasks = [asyncio.create_task(_supervise(processes, members, inference, on_ready))]
+            tasks.append(asyncio.create_task(terminated.wait()))
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+            await inference.drain.finish(settings.drain_timeout_s)
     finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(process.stop() for process in processes))
 
 
 async def _supervise(
-    processes: list[WorkerProcess], fleet: Fleet, inference: Inference, on_ready: Callable[[], None]
+    processes: list[WorkerProcess], members: list[Member], inference: Inference, on_ready: Callable[[], None]
 ) -> None:
     endings = [asyncio.create_task(process.ended()) for process in processes]
-    check = asyncio.create_task(_check_serving(fleet, inference))
+    check = asyncio.create_task(_check_serving(members, inference))
     try:
         first, _ = await asyncio.wait([check, *endings], return_when=asyncio.FIRST_COMPLETED)
-        if ended := [ending for ending in endings if ending in first]:
-            raise SetupError(ended[0].result())
-        check.result()
-        on_ready()
-        for ending in asyncio.as_completed(endings):
-            logger.error("%s", await ending)
-        raise SetupError("every worker has ended; the lines above say why")
     finally:
         for task in (check, *endings):
             task.cancel()
+        await asyncio.gather(check, *endings, return_exceptions=True)
+    if ended := [ending for ending in endings if ending in first]:
+        raise SetupError(ended[0].result())  # what fails at the start would fail again
+    check.result()
+    on_ready()
+    await asyncio.gather(*map(_keep_alive, processes, members))
 
 
-async def _check_serving(fleet: Fleet, inference: Inference) -> None:
-    """Wait for every worker, then make real requests until one has been handed over."""
-    is_split = any(member.role == "decode" for member in fleet.members)
+async def _check_serving(members: list[Member], inference: Inference) -> None:
     try:
         async with asyncio.timeout(_START_TIMEOUT_S):
-            while not all(member.healthy for member in fleet.members):
+            while not all(member.is_up for member in members):
                 await asyncio.sleep(_POLL_S)
-            while not (await inference.make_one_token())["meta_info"]["transferred_tokens"] and is_split:
-                pass  # unified workers take their turns too
+            await inference.make_one_token(must_split=any(member.role == "decode" for member in members))
     except RequestError as error:
         raise SetupError(error.message) from None
     except TimeoutError:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None
+
+
+async def _keep_alive(process: WorkerProcess, member: Member) -> NoReturn:
+    backoff_s = _FIRST_BACKOFF_S
+    while True:
+        started_s = time.monotonic()
+        reason = await process.ended()
+        member.mark_down("it is being restarted")
+        if time.monotonic() - started_s > _STEADY_S:
+            backoff_s = _FIRST_BACKOFF_S
+        logger.error("%s; restarting it in %.1f s", reason, backoff_s)
+        await asyncio.sleep(backoff_s)
+        backoff_s = min(2 * backoff_s, _MOST_BACKOFF_S)
+        process.role = member.given_role = member.role  # it may have been changed meanwhile
+        await process.start()
+        member.url = process.url

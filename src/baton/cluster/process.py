@@ -14,49 +14,51 @@ from collections.abc import Sequence
 
 from baton import net
 from baton.config import Role
+from baton.errors import SetupError
 
 _STOP_TIMEOUT_S = 5.0
 
 
 class WorkerProcess:
-    def __init__(self, role: Role, url: str, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, role: Role, flags: Sequence[str]) -> None:
         self.role = role
-        self.url = url
-        self._process = process
+        self.url = ""
+        self._flags = flags
+        self._port = 0
+        self._process: asyncio.subprocess.Process | None = None
 
-    @classmethod
-    async def start(cls, role: Role, flags: Sequence[str]) -> "WorkerProcess":
-        with net.bind("127.0.0.1", 0) as sock:
-            process = await asyncio.create_subprocess_exec(
-                *(
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "baton",
-                    "serve",
-                    *flags,
-                    f"--supervised-socket={sock.fileno()}",
-                ),
-                f"--disaggregation-mode={'null' if role == 'unified' else role}",
+    async def start(self) -> None:
+        """Start it, or start it again: at its old address, if that is still free."""
+        try:
+            sock = net.bind("127.0.0.1", self._port)
+        except SetupError:
+            sock = net.bind("127.0.0.1", 0)
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        with sock:
+            self._port, self.url = sock.getsockname()[1], net.local_url(sock)
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "baton", "serve", *self._flags, f"--supervised-socket={sock.fileno()}"),
+                f"--disaggregation-mode={'null' if self.role == 'unified' else self.role}",
                 "--disaggregation-bootstrap-port=0",
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=[sock.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the parent alone, which stops everything in order
             )
-            return cls(role, net.local_url(sock), process)
 
     async def ended(self) -> str:
         """Wait for the process to end, and say why it did."""
-        assert self._process.stdout is not None
+        assert self._process is not None and self._process.stdout is not None
         last_words = (await self._process.stdout.read()).decode(errors="replace").strip()
         code = await self._process.wait()
         how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         return last_words or f"the {self.role} worker {how}"
 
     async def stop(self) -> None:
-        if self._process.returncode is None:
-            self._process.terminate()
+        """At once: the router has done any draining."""
+        if self._process is not None and self._process.returncode is None:
+            self._process.send_signal(signal.SIGINT)
             try:
                 await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S)
             except TimeoutError:

@@ -24,8 +24,12 @@ class Generation:
     def __init__(self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False) -> None:
         self.request = request
         self.tokens = array("i", request.prompt)
-        new_tokens = min(request.max_new_tokens, 1) if first_token_only else request.max_new_tokens
-        self.final_length = len(self.tokens) + new_tokens
+        for token in request.earlier_output[:-1]:
+            self._append(token)
+        self.given_length = len(self.tokens)
+        self.final_length = len(request.prompt) + request.max_new_tokens
+        if first_token_only:
+            self.final_length = min(self.final_length, self.given_length + 1)
         self.awaits_peer = awaits_peer  # the prompt's KV is to come from a prefill worker
         self.lease: Lease | None = None
         self.computed = 0  # tokens whose KV is in the pool
@@ -82,6 +86,9 @@ class Generation:
             prompt_length=len(request.prompt),
             banned=tuple(request.stop_token_ids) if position < len(request.prompt) + request.min_new_tokens else (),
             allowed=request.constraint.allowed() if request.constraint else None,
+            given_token=request.earlier_output[-1]
+            if request.earlier_output and position == self.given_length
+            else None,
             logprobs=request.logprobs,
         )
 
@@ -91,16 +98,20 @@ class Generation:
             self.report = PromptReport(self.cached_tokens, 0, self.prompt_logprobs)
         if token is None or len(self.tokens) == self.final_length:
             return Output(self.request.id, None, logprobs, "length", self.report, self.retractions)
-        self.tokens.append(token)
         finish: FinishReason | None = None
-        is_complete = self.request.constraint is not None and self.request.constraint.advance(token)
-        if is_complete or token in self.request.stop_token_ids:
+        if self._append(token) or token in self.request.stop_token_ids:
             finish = "stop"
         elif len(self.tokens) == self.final_length:
             finish = "length"
         return Output(self.request.id, token, logprobs, finish, self.report, self.retractions)
 
+    def _append(self, token: int) -> bool:
+        """Whether the token completes the request's grammar."""
+        self.tokens.append(token)
+        return self.request.constraint is not None and self.request.constraint.advance(token)
+
     def _unscored_positions(self) -> range:
-        if self.request.score_from is None or self.report is not None:
+        request = self.request
+        if self.report is not None or (request.score_from is None and request.logprobs is None):
             return range(0)
-        return range(self.request.score_from + len(self.prompt_logprobs), len(self.request.prompt))
+        return range((request.score_from or len(request.prompt)) + len(self.prompt_logprobs), self.given_length)

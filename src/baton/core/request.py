@@ -48,6 +48,8 @@ class Request(Struct, frozen=True, kw_only=True):
     embeddings: bytes = b""  # float32 rows that stand for the prompt's tokens
     namespace: Namespace = Namespace()
     priority: int = 0
+    # Made by a worker that was lost. All but the last are read like a prompt, and the last is made again.
+    earlier_output: Sequence[int] = ()
 
 
 class PromptReport(Struct, frozen=True):
@@ -55,7 +57,7 @@ class PromptReport(Struct, frozen=True):
 
     cached_tokens: int = 0
     transferred_tokens: int = 0
-    logprobs: Sequence[Logprobs] = ()  # from `Request.score_from` on
+    logprobs: Sequence[Logprobs] = ()  # from `Request.score_from` on, and then of the earlier output
 
 
 class Output(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -119,7 +119,7 @@ class Scheduler:
             if not tokens or not self._pool.grow(lease, end):
                 continue
             first_score, embeddings = len(readouts), b""
-            if start < len(generation.request.prompt):
+            if start < generation.given_length:
                 embeddings = generation.embeddings(start, end)
                 readouts += generation.score_readouts(start, end, rows)
             step.parts.append(_Part(generation, lease.hold(), end, range(first_score, len(readouts))))
@@ -174,6 +174,13 @@ class Scheduler:
         generation.computed = token_count
         generation.planned = max(generation.planned, token_count)
         self._pool.publish(generation.lease, generation.request.namespace, generation.tokens, token_count)
+
+    def uncached_tokens(self, generations: Iterable[Generation]) -> int:
+        """Prompt tokens that this worker would have to compute with these added, beside those it has already."""
+        backlog = sum(len(other.tokens) - other.computed - 1 for other in self.running if not other.awaits_peer)
+        unstarted = chain(generations, (other for other in self.waiting if not other.awaits_peer))
+        page_size = self._pool.page_size
+        return backlog + sum(len(each.tokens) - len(self._cached_prefix(each)) * page_size for each in unstarted)
 
     def holds(self) -> Iterator[Lease]:
         yield from (generation.lease for generation in self.running if generation.lease is not None)

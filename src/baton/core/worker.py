@@ -1,8 +1,11 @@
 """One worker's core: a scheduler, and the three ways in which a request enters and leaves it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
+
+from msgspec.structs import replace
 
 from baton.core.generation import Generation
 from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, Room, Transfer
@@ -79,6 +82,9 @@ class Core:
             self._scheduler.remove(generation)
             self._effects.append(Failure(request_id, message, status))
 
+    def uncached_tokens(self, requests: Iterable[Request]) -> int:
+        return self._scheduler.uncached_tokens(Generation(replace(request, constraint=None)) for request in requests)
+
     def set_pause(self, pause: Pause | None) -> None:
         self._pause = pause
         self._scheduler.is_paused = pause is not None
@@ -130,8 +136,7 @@ class Core:
                 else:
                     self._on_progress(generation, None)  # a cached prefix can be sent at once
             plan = self._scheduler.plan_step()
-            may_retract = self._pause != "in_place"
-            if plan is not None or not (may_retract and self._scheduler.retract()):
+            if plan is not None or not self._make_room():
                 return plan
 
     def finish_step(self, result: StepResult) -> None:
@@ -180,6 +185,19 @@ class Core:
 
     def check_ownership(self) -> None:
         self._pool.check(chain(self._scheduler.holds(), self._sender.holds(), self._receiver.holds()))
+
+    def _make_room(self) -> bool:
+        """Called when nothing can be planned. Says whether anything has given way."""
+        if self._pause == "in_place" or self.steps_in_flight:
+            return False
+        if self._scheduler.retract():
+            return True
+        # Two workers that swap roles may each hold pages for the other, while the other's prompt waits for pages.
+        owes_prompt = self._sender.reserved and any(each.request.id in self._sender for each in self._scheduler.waiting)
+        if self._pause or not owes_prompt or not self._scheduler.running:
+            return False
+        self._receiver.abort(self._scheduler.running[-1].request.id, "the decode worker is changing its role", 503)
+        return True
 
     def _on_progress(self, generation: Generation, output: Output | None) -> None:
         if generation.request.id in self._sender:

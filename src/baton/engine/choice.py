@@ -1,10 +1,14 @@
 """One answer as it grows: the core's tokens, with their text."""
 
+from typing import Literal
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.core.handoff.protocol import Room
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
+from baton.frames import Resumed
 from baton.text.stream import Detokenizer, StopStrings
 from baton.text.tokenizer import Tokenizer
 
@@ -21,6 +25,7 @@ class Meeting(Struct, frozen=True):
     host: str
     port: int | None
     room: Room
+    side: Literal["prefill", "decode"]  # this worker's part
     signature: str | None = None  # of the address, by a caller that holds the cluster key
 
 
@@ -32,6 +37,7 @@ class Choice:
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []  # for each token; if none was asked for, still for the next position
         self.outputs = 0
+        self.delivered: Resumed | None = None  # what the client has had from a worker that was lost
         self.first_new_token = 0  # of the latest output, which need not have had one
         self.prompt = PromptReport()
         self.retractions = 0
@@ -40,6 +46,25 @@ class Choice:
         self._keep_stop = options.keep_stop
         self._detokenizer = Detokenizer(tokenizer, options.skipped_tokens)
         self._stops = StopStrings(options.stop, keep_stop=options.keep_stop)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the client has had the latest output already."""
+        return self.delivered is not None and self.outputs <= self.delivered.outputs
+
+    def with_replay(self, output: Output) -> list[Output]:
+        """Before a resumed choice's first output come those that it repeats, so that all text state is as it was."""
+        if self.delivered is None:
+            return [output]
+        if self.outputs:
+            return [replace(output, prompt=self.prompt)]
+        earlier, scores = self.request.earlier_output[:-1], list(output.prompt.logprobs)
+        earlier_scores = [scores.pop() if self.request.logprobs else None for _ in earlier][::-1]
+        output = replace(
+            output, prompt=PromptReport(self.delivered.cached_tokens, self.delivered.transferred_tokens, scores)
+        )
+        replayed = zip(earlier, earlier_scores, strict=True)
+        return [*(replace(output, token=token, logprobs=score, finish=None) for token, score in replayed), output]
 
     def push(self, output: Output) -> str:
         """Take the next output, and return the text that it adds."""

@@ -59,7 +59,7 @@ class EngineLoop:
             self._advance_is_due = True
             self._loop.call_soon(self._advance)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, status: int = 503) -> None:
         """Fail every request and take no more."""
         if not self.stopped.done():
             self.stopped.set_result(reason)
@@ -67,7 +67,7 @@ class EngineLoop:
             self._next_tick.cancel()
             while self._listeners:
                 request_id, listener = self._listeners.popitem()
-                listener(Failure(request_id, reason, 503))
+                listener(Failure(request_id, reason, status))
 
     def _advance(self) -> None:
         self._advance_is_due = False
@@ -77,7 +77,7 @@ class EngineLoop:
             self._run_core()
         except Exception as error:  # the books can no longer be trusted, and a wrong answer is worse than none
             logger.exception("the engine failed")
-            self.stop(f"the engine failed: {error}")
+            self.stop(f"the engine failed: {error}", 500)
 
     def _run_core(self) -> None:
         core = self.core
@@ -102,4 +102,6 @@ class EngineLoop:
         self._ticks_in_step += self.core.steps_in_flight > 0
         self._advance()
         if (self._ticks_in_step - 1) * _TICK_S >= self._watchdog_s:
-            self.stop(f"a step has run for over {self._watchdog_s:g} s; if that is expected, raise --watchdog-timeout")
+            self.stop(
+                f"a step has run for over {self._watchdog_s:g} s; if that is expected, raise --watchdog-timeout", 500
+            )

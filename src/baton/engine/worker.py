@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from baton.config import Role
 from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output
 from baton.core.scheduler import Limits
@@ -23,7 +25,8 @@ _POLL_S = 0.005
 class Worker:
     def __init__(self, model: LoadedModel, settings: PeerSettings) -> None:
         self.model = model
-        self.role = settings.role.role
+        self.instance_id = uuid.uuid4().hex
+        self.role = self.launch_role = settings.role.role
         config, sizes = model.config, model.sizes
         pool = PagePool(sizes.page_count, sizes.layout.page_size, caching=not config.disable_radix_cache)
         limits = Limits(
@@ -39,6 +42,11 @@ class Worker:
     @property
     def disaggregation_mode(self) -> str:
         return "null" if self.role == "unified" else self.role
+
+    async def set_role(self, role: Role) -> None:
+        """Each request says which part it wants played, so those under way are not affected."""
+        await self.loop.peers.prepare_for(role)
+        self.role = role
 
     def close(self) -> None:
         """Give back the backend's threads and memory, once the loop has stopped."""
@@ -71,11 +79,14 @@ class Worker:
                 if isinstance(output, Failure) and output.status != ABORTED:
                     raise RequestError(output.message, status=output.status)
                 choice = unfinished[output.request_id]
-                text = choice.abort() if isinstance(output, Failure) else choice.push(output)
-                if choice.finish:
-                    del unfinished[output.request_id]
-                    self.loop.abort(output.request_id, "a stop string has ended the answer", 200)
-                yield choice, text
+                for each in [None] if isinstance(output, Failure) else choice.with_replay(output):
+                    text = choice.abort() if each is None else choice.push(each)
+                    if choice.finish:
+                        del unfinished[output.request_id]
+                        self.loop.abort(output.request_id, "a stop string has ended the answer", 200)
+                    yield choice, text
+                    if choice.finish:
+                        break
         except RequestError as error:
             ending = error
             raise
@@ -110,7 +121,7 @@ class Worker:
 
     def refuse(self, meeting: Meeting, error: RequestError) -> None:
         """Tell the other worker of a split request why this one will not serve it, or it would wait."""
-        if self.role == "prefill":
+        if meeting.side == "prefill":
             self.core.refuse_prefill(meeting.room, error.message, error.status, time.monotonic())
             self.loop.advance_soon()
         else:
@@ -118,7 +129,7 @@ class Worker:
 
     async def _submit(self, choice: Choice, meeting: Meeting | None, listener: Listener) -> None:
         request = choice.request
-        link = await self._paired_link(meeting) if meeting and self.role == "decode" else None
+        link = await self._paired_link(meeting) if meeting and meeting.side == "decode" else None
         self.loop.listen(request.id, listener)
         if meeting is None:
             self.core.submit(request)

@@ -1,62 +1,94 @@
 """The router's workers, and which of them get a request."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from baton.config import Role, RouterConfig
 from baton.errors import RequestError
-from baton.fingerprint import describe_mismatch
+from baton.fingerprint import Fingerprint, describe_mismatch
 from baton.router.member import Member
 from baton.router.policies import make_policy
 
+_SUSPICION_S = 10.0  # for which two workers are not paired after a handoff between them has failed
+
 
 class Placement(NamedTuple):
-    answerer: Member  # a decode or a unified worker
-    prefill: Member | None
+    answerer: Member
+    prefill: Member | None  # None: the answerer reads the prompt too
+
+
+class Wish(NamedTuple):
+    """What one request needs of its placement."""
+
+    chunks: Sequence[bytes] = ()
+    avoided: Collection[Placement] = ()
+    identity: Fingerprint | None = None  # of the model that began its answer
+    must_split: bool = False
 
 
 class Fleet:
     def __init__(self, members: Sequence[Member], config: RouterConfig) -> None:
         self.members = list(members)
         self._always_split = config.handoff == "always"
-        self._pick_answerer = make_policy(config.policy)
-        self._pick_prefill = make_policy(config.policy)
+        self._pick_unified = make_policy(config.policy, config)
+        self._pick_decode = make_policy(config.decode_policy or config.policy, config)
+        self._pick_prefill = make_policy(config.prefill_policy or config.policy, config)
+        self._suspected_until: dict[Placement, float] = {}
+
+    def find(self, url: str) -> Member | None:
+        return next((member for member in self.members if member.url == url.rstrip("/")), None)
+
+    def place(self, wish: Wish) -> Placement | None:
+        if not (options := self._options(wish)):
+            return None
+        pick = self._pick_decode if any(member.role == "decode" for member in options) else self._pick_unified
+        answerer = pick(list(options), wish.chunks)
+        return Placement(answerer, self._pick_prefill(options[answerer], wish.chunks) if options[answerer] else None)
 
     def answerers(self) -> list[Member]:
         """The workers that can answer a request now. If there are none, the error says why."""
-        paired = [decode for decode in self._healthy("decode") if self._partners(decode)]
-        if answerers := paired + ([] if self._always_split else self._healthy("unified")):
-            return answerers
-        problems = [
-            *(
-                f"the {member.role} worker at {member.url} is down: {member.problem}"
-                for member in self.members
-                if not member.healthy
-            ),
-            *(_mismatch(prefill, decode) for prefill in self._healthy("prefill") for decode in self._healthy("decode")),
-        ]
-        raise RequestError(f"no worker can serve: {next(filter(None, problems), 'a role has none')}", status=503)
+        if options := self._options(Wish()):
+            return list(options)
+        problems = (
+            f"the {member.role} worker at {member.url} is out: {problem}"
+            for member in self.members
+            if (problem := self.problem_of(member))
+        )
+        lack = "--handoff always needs a worker of each role" if self.members else "none has been added"
+        raise RequestError(f"no worker can serve: {next(problems, lack)}", status=503)
 
-    def place(self, needs_decode: bool) -> Placement:
-        answerer = self._pick_answerer(self.answerers())
-        if answerer.role != "decode":
-            return Placement(answerer, None)
-        prefill = self._pick_prefill(self._partners(answerer))
-        return Placement(answerer, prefill) if needs_decode else Placement(prefill, None)
+    def suspect(self, placement: Placement) -> None:
+        now = time.monotonic()
+        self._suspected_until = {each: until for each, until in self._suspected_until.items() if until > now}
+        self._suspected_until[placement] = now + _SUSPICION_S
 
     def problem_of(self, member: Member) -> str | None:
-        """Why a worker gets no requests: it is down, or it agrees with no worker of the other role."""
-        prefills, decodes = self._healthy("prefill"), self._healthy("decode")
-        mismatches = [_mismatch(*pair) for pair in product(prefills, decodes) if member in pair]
-        return member.problem or (mismatches[0] if mismatches and all(mismatches) else None)
+        """Why a worker gets no requests: it is down or draining, or agrees with no worker of the other role."""
+        if not member.is_serving:
+            return member.problem or "it is draining"
+        pairs = [pair for pair in product(self._serving("prefill"), self._serving("decode")) if member in pair]
+        mismatches = [describe_mismatch(prefill.identity, decode.identity) for prefill, decode in pairs]
+        return mismatches[0] if mismatches and all(mismatches) else None
 
-    def _healthy(self, role: Role) -> list[Member]:
-        return [member for member in self.members if member.role == role and member.healthy]
+    def _options(self, wish: Wish) -> dict[Member, list[Member]]:
+        """Each worker that may answer, with the prefill workers that may serve it. With none it works alone."""
+        prefills, decodes, now = self._serving("prefill"), self._serving("decode"), time.monotonic()
+        may_work_alone = not (self._always_split or wish.must_split)
+        options: dict[Member, list[Member]] = {}
+        alone = self._serving("unified") + ([] if decodes else prefills)
+        for decode in decodes:
+            partners = [prefill for prefill in prefills if prefill.identity == decode.identity]
+            usable = [prefill for prefill in partners if (decode, prefill) not in wish.avoided]
+            trusted = [prefill for prefill in usable if self._suspected_until.get(Placement(decode, prefill), 0) < now]
+            if trusted or (usable and not may_work_alone):
+                options[decode] = trusted or usable
+            elif partners or not prefills:  # a mismatch is a mistake to report, and not one to work around
+                alone.append(decode)
+        if may_work_alone:
+            options |= {member: [] for member in alone if (member, None) not in wish.avoided}
+        return {member: partners for member, partners in options.items() if wish.identity in (None, member.identity)}
 
-    def _partners(self, decode: Member) -> list[Member]:
-        return [prefill for prefill in self._healthy("prefill") if prefill.identity == decode.identity]
-
-
-def _mismatch(prefill: Member, decode: Member) -> str | None:
-    return describe_mismatch(prefill.identity, decode.identity)
+    def _serving(self, role: Role) -> list[Member]:
+        return [member for member in self.members if member.role == role and member.is_serving]

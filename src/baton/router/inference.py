@@ -1,5 +1,6 @@
 """The router's routes that run the model."""
 
+import asyncio
 import secrets
 import time
 from contextlib import aclosing
@@ -10,13 +11,16 @@ from aiohttp import web as aiohttp_web
 from msgspec import Struct
 
 from baton import frames, web
+from baton.drain import Drain
 from baton.errors import RequestError, error_message
-from baton.router.relay import Outbound, Relay
+from baton.router.attempt import Outbound
+from baton.router.relay import Relay
 from baton.routes import ID_HEADER, log_request, request_id
 from baton.sessions import SessionParams, Sessions
 
 # What only a router may say to a worker.
-_INTERNAL_FIELDS = ("bootstrap_", "session_history", "default_seed")
+_INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
+_HEALTH_TIMEOUT_S = 20.0
 _PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
 
 
@@ -30,6 +34,7 @@ class _Noted(Struct):
 
 class Inference:
     def __init__(self, relay: Relay, sessions: Sessions, own_headers: dict[str, str]) -> None:
+        self.drain = Drain("router")
         self._relay = relay
         self._sessions = sessions
         self._own_headers = own_headers
@@ -38,15 +43,17 @@ class Inference:
         started_s, raw_body = time.monotonic(), await web.read_body(request)
         noted, given = web.parse(raw_body, _Noted), web.parse(raw_body, dict[str, msgspec.Raw])
         fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
-        fields["default_seed"] = secrets.randbits(63)
+        fields |= {"relay_seed": secrets.randbits(63), "relay_created": int(time.time())}
         session = self._sessions.continuation(noted.session_params) if request.path == "/generate" else None
         if session:
             fields |= {"session_params": None, "session_history": session.history}
         needs_decode = request.path not in _PROMPT_ONLY_PATHS
-        outbound = Outbound(request.path, fields, passed_headers(request), needs_decode)
+        outbound = Outbound(request.path, fields, passed_headers(request))
         response, outcome = web.stream_response(web.EVENT_STREAM), "the client left"
+        self.drain.check()
+        self.drain.active += 1
         try:
-            async with aclosing(self._relay.answer(outbound)) as received:
+            async with aclosing(self._relay.answer(outbound, needs_decode=needs_decode)) as received:
                 while isinstance(frame := await anext(received), frames.Part):
                     if noted.stream and needs_decode:
                         if not response.prepared:
@@ -60,21 +67,30 @@ class Inference:
             await response.write_eof(frame.as_events())
             return response
         finally:
+            self.drain.active -= 1
             log_request(
                 request.path, request_id(request), noted.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
             )
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        await self.make_one_token()
+        self.drain.check()
+        try:
+            await asyncio.wait_for(self.make_one_token(), _HEALTH_TIMEOUT_S)
+        except TimeoutError:
+            raise RequestError(f"no token was made in {_HEALTH_TIMEOUT_S:.0f} s", status=503) from None
         return aiohttp_web.Response()
 
-    async def make_one_token(self) -> dict[str, Any]:
+    async def make_one_token(self, *, must_split: bool = False) -> None:
         fields: dict[str, object] = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "log_metrics": False}
-        *_, end = [frame async for frame in self._relay.answer(Outbound("/generate", fields, self._own_headers))]
+        *_, end = [
+            frame
+            async for frame in self._relay.answer(
+                Outbound("/generate", fields, self._own_headers), must_split=must_split
+            )
+        ]
         assert isinstance(end, frames.End)
         if end.status != 200:
             raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
-        return msgspec.json.decode(end.body, type=dict[str, Any])
 
 
 def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:

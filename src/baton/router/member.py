@@ -1,9 +1,9 @@
-"""One worker, as the router knows it."""
+"""One worker, as the router knows it: its health, its load, and the connections to it."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -12,38 +12,63 @@ from msgspec import Struct
 
 from baton import net
 from baton.config import Role
-from baton.errors import RequestError
+from baton.errors import RequestError, error_message
 from baton.fingerprint import Fingerprint
+from baton.router.affinity import Affinity
 
 logger = logging.getLogger(__name__)
 
-_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+# A worker answers from its event loop however long its step is, so only a frozen one misses this.
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _PROBE_INTERVAL_S = 1.0
-_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.1  # a worker that is starting is found soon after it has
+_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
 
 
 class WorkerInfo(Struct):
     """The part of a worker's `/server_info` that the router uses."""
 
-    disaggregation_mode: str = "null"
+    instance_id: str = ""
+    pid: int | None = None
+    role: Role = "unified"
+    launch_role: Role = "unified"
+    is_draining: bool = False
     disaggregation_bootstrap_port: int | None = None
     served_model_name: str = ""
-    pid: int | None = None
     fingerprint: Fingerprint = {}
+    max_total_tokens: int = 0
+    active_calls: int = 0
+    transports: list[str] = []
+    internal_states: list[dict[str, Any]] = []
 
 
 class Member:
-    def __init__(self, url: str, role: Role, bootstrap_port: int | None = None) -> None:
+    def __init__(self, url: str, role: Role | None, bootstrap_port: int | None = None) -> None:
+        """With no `role`, the worker is asked for it."""
         self.url = url.rstrip("/")
         self.host = net.host_of(url)
-        self.role = role
+        self.role: Role = role or "unified"
         self.info = WorkerInfo()
         self.problem: str | None = "it has not answered yet"
+        self.affinity = Affinity()
+        self.in_flight = 0  # requests from this router
+        self._calls_of_others = 0
+        self.given_role = role
         self._given_bootstrap_port = bootstrap_port
+        self._waits: set[asyncio.Timeout] = set()
+        self._is_silent = False
+        self._probe_now = asyncio.Event()
 
     @property
-    def healthy(self) -> bool:
+    def is_up(self) -> bool:
         return self.problem is None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.is_up and not self.info.is_draining
+
+    @property
+    def load(self) -> int:
+        return self.in_flight + self._calls_of_others
 
     @property
     def bootstrap_port(self) -> int | None:
@@ -54,24 +79,29 @@ class Member:
         return {**self.info.fingerprint, "served_model_name": self.info.served_model_name}
 
     def describe(self, problem: str | None) -> dict[str, Any]:
-        described = {
+        return {
             "url": self.url,
             "role": self.role,
             "pid": self.info.pid,
             "healthy": not problem,
             "problem": problem,
+            "load": self.load,
+            "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
+            "instance_id": self.info.instance_id,
+            "transports": self.info.transports,
+            "state": next(iter(self.info.internal_states), None) if self.is_up else None,
         }
-        return described | ({"bootstrap_port": self.bootstrap_port} if self.role == "prefill" else {})
 
     def mark_down(self, problem: str) -> None:
-        if self.healthy:
+        if self.is_up:
             logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
+            self._probe_now.set()  # it may have been one connection, and no more
         self.problem = problem
 
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        with self.blamed():
+        async with self.awaited():
             headers = {"Content-Type": "application/json", **headers}
             return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
 
@@ -79,52 +109,76 @@ class Member:
         self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
     ) -> tuple[int, bytes, str]:
         """The status, body and content type of a whole reply."""
-        async with await self.send(http, method, path, body, headers) as reply:
-            with self.blamed():
-                return reply.status, await reply.read(), reply.content_type
+        async with await self.send(http, method, path, body, headers) as reply, self.awaited():
+            return reply.status, await reply.read(), reply.content_type
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Turn a failed connection to this worker into the client's error."""
+    @asynccontextmanager
+    async def awaited(self) -> AsyncIterator[None]:
+        """Around any wait for this worker. It ends with a `RequestError` if the worker is lost or falls silent."""
         try:
-            yield
-        except (aiohttp.ClientError, TimeoutError) as error:
-            reason = net.describe(error) if isinstance(error, OSError) else "the connection was closed"
-            if not isinstance(error, TimeoutError):
-                self.mark_down(reason)
-            raise RequestError(f"lost the {self.role} worker: {reason}", status=502) from None
+            async with asyncio.timeout(0 if self._is_silent else None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            self.mark_down(net.describe(error))
+            raise RequestError(f"cannot reach the {self.role} worker: {net.describe(error)}", status=503) from None
+        except TimeoutError:
+            raise RequestError(f"lost the {self.role} worker: it has stopped answering", status=502) from None
+        except aiohttp.ClientError:
+            self.mark_down("a connection was closed")
+            raise RequestError(f"lost the {self.role} worker: the connection was closed", status=502) from None
 
     async def watch(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         retry_s = _FIRST_RETRY_S
         while True:
-            try:
-                await self._probe(http, headers)
-            except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-                self.mark_down(net.describe(error))
-            retry_s = _FIRST_RETRY_S if self.healthy else min(retry_s * _RETRY_GROWTH, _PROBE_INTERVAL_S)
-            await asyncio.sleep(_PROBE_INTERVAL_S if self.healthy else retry_s)
+            await self.probe(http, headers)
+            self._probe_now.clear()
+            retry_s = _FIRST_RETRY_S if self.is_up else min(retry_s * _RETRY_GROWTH, _PROBE_INTERVAL_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._probe_now.wait(), _PROBE_INTERVAL_S if self.is_up else retry_s)
 
-    async def _probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
-        async with http.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as reply:
+    async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        try:
+            async with http.get(f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT) as reply:
+                self._is_silent, body = False, await reply.read()
             if reply.status != 200:
-                self.mark_down(f"its /health is {reply.status}")
-                return
-        if not self.healthy:  # it may be a new process, with other settings
-            async with http.get(
-                f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT, raise_for_status=True
-            ) as reply:
-                self.info = msgspec.json.decode(await reply.read(), type=WorkerInfo)
+                self.mark_down(error_message(body))
+            else:
+                await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
+        except TimeoutError:
+            self.mark_down("it has stopped answering")
+            self._is_silent = True
+            for wait in self._waits:
+                if not wait.expired():
+                    wait.reschedule(asyncio.get_running_loop().time())
+        except (aiohttp.ClientError, msgspec.DecodeError) as error:
+            self.mark_down(net.describe(error))
+
+    async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
+        earlier, self.info = self.info, info
+        if info.instance_id != earlier.instance_id:
+            self.affinity = Affinity(info.max_total_tokens)
+        self._calls_of_others = max(info.active_calls - self.in_flight, 0)
+        # Any worker can serve whole requests, so one that was given as unified stays so until it is told otherwise.
+        is_as_given = self.given_role == "unified" and info.role == info.launch_role
+        self.role = "unified" if is_as_given else info.role
+        if not self.is_up:
             self.problem = await self._misconfiguration(http)
+            if self.is_up and earlier.instance_id:
+                logger.info("the %s worker at %s is back", self.role, self.url)
 
     async def _misconfiguration(self, http: aiohttp.ClientSession) -> str | None:
-        if self.role != "unified" and self.info.disaggregation_mode != self.role:
-            return f"it was started with --disaggregation-mode {self.info.disaggregation_mode}"
+        if not self.info.instance_id:
+            return "it is not a Baton worker"
+        if self.given_role not in (None, "unified", self.info.launch_role, self.info.role):
+            return f"it was given as a {self.given_role} worker, and started as a {self.info.launch_role} one"
         if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
             try:  # the port may be a mapping of the worker's own
-                async with http.get(
-                    f"{net.http_url(self.host, port)}/health", timeout=_PROBE_TIMEOUT, raise_for_status=True
-                ):
-                    pass
+                async with http.get(f"{net.http_url(self.host, port)}/health", timeout=_PROBE_TIMEOUT) as reply:
+                    reply.raise_for_status()
             except (aiohttp.ClientError, TimeoutError):
                 return f"its bootstrap port is {self.info.disaggregation_bootstrap_port}, and {port} does not answer"
         return None

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from baton import web
+from baton.drain import Drain
 from baton.errors import RequestError, error_message
 from baton.router.fleet import Fleet
 from baton.router.inference import passed_headers
@@ -19,11 +20,13 @@ from baton.router.member import Member
 
 
 class Overview:
-    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet) -> None:
+    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, drain: Drain) -> None:
+        self._drain = drain
         self._http = http
         self._fleet = fleet
 
     async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        self._drain.check()
         self._fleet.answerers()
         return aiohttp_web.Response()
 
@@ -58,7 +61,7 @@ class Overview:
         return web.json_response([{**load, "worker": member.url} for member, report in reports for load in report])
 
     async def metrics(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        members = [member for member in self._fleet.members if member.healthy]
+        members = [member for member in self._fleet.members if member.is_up]
         replies = await asyncio.gather(*(self._pass_on(request, member) for member in members), return_exceptions=True)
         merged = _MergedMetrics()
         for member, reply in zip(members, replies, strict=True):
@@ -78,7 +81,7 @@ class Overview:
 
     async def _ask_all(self, request: aiohttp_web.Request) -> list[tuple[Member, bytes, str]]:
         await web.read_body(request)  # once, before the copies ask for it
-        if not (members := [member for member in self._fleet.members if member.healthy]):
+        if not (members := [member for member in self._fleet.members if member.is_up]):
             raise RequestError("no worker is up", status=503)
         replies = await asyncio.gather(*(self._pass_on(request, member) for member in members))
         for member, (status, body, _) in zip(members, replies, strict=True):

@@ -1,99 +1,113 @@
-"""Sending one request to its workers, and the answer back to the client."""
+"""Getting a request its whole answer, whatever becomes of the workers.
+
+The router notes the token behind each event. If a try fails, the next one names those tokens as output already
+made. Since answers are exact, the new worker goes on just as the lost one would have.
+"""
 
 import asyncio
-import secrets
-from collections.abc import AsyncGenerator
+import logging
+import time
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-import aiohttp
-import msgspec
+from baton import frames
+from baton.config import RouterConfig
+from baton.errors import RequestError, error_message
+from baton.fingerprint import Fingerprint
+from baton.router.affinity import prompt_chunks
+from baton.router.attempt import Attempts, Frames, Outbound, failure
+from baton.router.fleet import Fleet, Placement, Wish
+from baton.routes import ID_HEADER
 
-from baton import frames, web
-from baton.errors import RequestError
-from baton.router.fleet import Fleet, Placement
-from baton.router.member import Member
+logger = logging.getLogger(__name__)
+
+_UNAVAILABLE = 503  # the worker did not take the request on
+_LOST = (500, 502, 504)  # it did, and then failed
+_WORKER_WAIT_S = 5.0  # time for a worker to be restarted
+_WORKER_POLL_S = 0.02
 
 
-@dataclass(frozen=True)
-class Outbound:
-    """A request as the router passes it on."""
+@dataclass
+class _Progress:
+    choices: dict[int, frames.Resumed] = field(default_factory=dict)
+    parts: int = 0
+    identity: Fingerprint | None = None
 
-    path: str
-    fields: dict[str, object]
-    headers: dict[str, str]
-    needs_decode: bool = True  # or else reading the prompt is all there is to it
+    def note(self, part: frames.Part, placement: Placement) -> None:
+        if (choice := self.choices.get(part.choice)) is None:
+            choice = self.choices[part.choice] = frames.Resumed([], 0, part.cached_tokens, part.transferred_tokens)
+            self.identity = placement.answerer.identity
+        choice.tokens += () if part.token is None else (part.token,)
+        choice.outputs += 1
+        self.parts += 1
 
 
 class Relay:
-    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet) -> None:
-        self._http = http
+    def __init__(self, attempts: Attempts, fleet: Fleet, config: RouterConfig) -> None:
+        self._attempts = attempts
         self._fleet = fleet
-        self._finishing: set[asyncio.Task[frames.End | None]] = set()
+        self._config = config
 
-    async def answer(self, outbound: Outbound) -> AsyncGenerator[frames.Part | frames.End, None]:
+    async def answer(self, outbound: Outbound, *, needs_decode: bool = True, must_split: bool = False) -> Frames:
         """The parts of the answer, and then exactly one end."""
-        try:
-            async with aclosing(self._attempt(outbound, self._fleet.place(outbound.needs_decode))) as received:
-                async for frame in received:
-                    yield frame
-        except RequestError as error:
-            yield _failure(error)
-
-    async def _attempt(
-        self, outbound: Outbound, placement: Placement
-    ) -> AsyncGenerator[frames.Part | frames.End, None]:
-        member, body = placement.answerer, _worker_body(outbound, placement)
-        headers = {**outbound.headers, "Accept": frames.CONTENT_TYPE}
-        opening = asyncio.create_task(member.send(self._http, "POST", outbound.path, body, headers))
-        prefill = asyncio.create_task(self._prefill(placement.prefill, outbound, body))
-        try:
-            # Prefill may fail before decode has joined it, and then only the router can tell the client.
-            await asyncio.wait((opening, prefill), return_when=asyncio.FIRST_COMPLETED)
-            if not opening.done() and (refusal := prefill.result()) is not None:
-                yield refusal
+        progress, chunks = _Progress(), prompt_chunks(outbound.fields)
+        avoided: set[Placement] = set()
+        end: frames.End | None = None
+        fruitless_tries = 0
+        while True:
+            try:
+                placement = await self._place(Wish(chunks, avoided, progress.identity, must_split), avoided)
+            except RequestError as error:
+                yield end or failure(error)
                 return
-            reply, received = await opening, bytearray()
-            with member.blamed():
-                if reply.content_type != frames.CONTENT_TYPE:
-                    yield frames.End(reply.status, await reply.read())
-                    return
-            while True:
-                with member.blamed():
-                    if not (data := await reply.content.readany()):
-                        raise aiohttp.ServerDisconnectedError
-                received += data
-                for frame in frames.take(received):
-                    if isinstance(frame, frames.End) and frame.status == 200 and not prefill.done():
-                        self._finishing.add(prefill)  # its reply is on its way, and closing would waste a connection
-                        prefill.add_done_callback(self._finishing.discard)
+            parts_before = progress.parts
+            resumed = replace(outbound, fields=outbound.fields | {"relay_resume": progress.choices})
+            async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
+                while isinstance(frame := await anext(received), frames.Part):
+                    progress.note(frame, placement)
                     yield frame
-                    if isinstance(frame, frames.End):
-                        return
-        finally:
-            # A closed connection is what tells a worker to abort.
-            if prefill not in self._finishing:
-                prefill.cancel()
-            if not opening.cancel() and not opening.cancelled() and opening.exception() is None:
-                opening.result().release()
+            end = frame
+            if progress.parts > parts_before:
+                avoided.clear()
+            elif end.status in _LOST:
+                fruitless_tries += 1
+            if end.status not in (_UNAVAILABLE, *_LOST) or fruitless_tries > self._config.retry_max_retries:
+                yield end
+                return
+            if end.status == _UNAVAILABLE:
+                avoided.add(placement)
+            else:
+                request_id, reason = outbound.headers.get(ID_HEADER), error_message(end.body)
+                logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
+                if placement.prefill and placement.prefill.is_up and placement.answerer.is_up:
+                    self._fleet.suspect(placement)
 
-    async def _prefill(self, member: Member | None, outbound: Outbound, body: bytes) -> frames.End | None:
-        """Prefill's error, if it has one. Its answer is of no use: decode's has the first token too."""
-        if member is None:
-            return None
-        try:
-            status, content, _ = await member.fetch(self._http, "POST", outbound.path, body, outbound.headers)
-        except RequestError as error:
-            return _failure(error)
-        return None if status == 200 else frames.End(status, content)
+    async def _try(self, outbound: Outbound, placement: Placement, needs_decode: bool, must_split: bool) -> Frames:
+        answerer, prefill = placement
+        tries = [(outbound, placement)]
+        if not needs_decode:
+            tries = [(outbound, Placement(prefill or answerer, None))]
+        elif prefill and self._config.handoff == "auto" and not must_split:
+            # Only the decode worker knows the prompt's tokens and its own cache, so it is asked first.
+            fields = outbound.fields | {"relay_uncached_limit": self._config.handoff_threshold}
+            tries.insert(0, (replace(outbound, fields=fields), Placement(answerer, None)))
+        for each in tries:
+            async with aclosing(self._attempts.run(*each)) as received:
+                async for frame in received:
+                    if isinstance(frame, frames.End) and frame.status == frames.NEEDS_SPLIT:
+                        break
+                    yield frame
 
-
-def _worker_body(outbound: Outbound, placement: Placement) -> bytes:
-    if (prefill := placement.prefill) is None:
-        return msgspec.json.encode(outbound.fields)
-    meeting = {"bootstrap_host": prefill.host, "bootstrap_port": prefill.bootstrap_port}
-    return msgspec.json.encode({**outbound.fields, **meeting, "bootstrap_room": secrets.randbits(63)})
-
-
-def _failure(error: RequestError) -> frames.End:
-    return frames.End(error.status, msgspec.json.encode(web.error_body(error)))
+    async def _place(self, wish: Wish, avoided: set[Placement]) -> Placement:
+        deadline = time.monotonic() + _WORKER_WAIT_S
+        while (placement := self._fleet.place(wish)) is None:
+            try:
+                self._fleet.answerers()
+            except RequestError:
+                if time.monotonic() > deadline or all(member.is_up for member in self._fleet.members):
+                    raise
+            else:
+                raise RequestError("no worker will take the request", status=_UNAVAILABLE)
+            avoided.clear()  # whichever comes back is a new chance
+            await asyncio.sleep(_WORKER_POLL_S)
+        return placement

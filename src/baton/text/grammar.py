@@ -64,7 +64,7 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Its methods are slow, and leave the GIL free: call them away from the event loop."""
+    """Call it away from the event loop. Compiling leaves the GIL free; loading the vocabulary, once, does not."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer

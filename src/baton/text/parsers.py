@@ -66,7 +66,8 @@ class ToolCallParser:
         self._form = form
         self._names = names
         self._markers = [marker for marker in (form.opener, form.closer) if marker]
-        self._filler = re.compile(f"(?:{'|'.join(map(re.escape, self._markers))}|[\\s\\[\\],;])*")
+        punctuation = "".join((form.before, form.after, form.between or ""))
+        self._filler = re.compile(f"(?:{'|'.join(map(re.escape, self._markers))}|[\\s{re.escape(punctuation)}])*")
         self._held = ""
         self._in_calls = form.opener_is_optional
         self._follows_call = False

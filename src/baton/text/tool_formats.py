@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from baton.text.grammar import ANY_TEXT, Lark, json_expression
@@ -59,18 +60,18 @@ def find_tool_format(name: str | None, template_source: str) -> ToolFormat:
 def describe_tools_in_text(messages: list[dict[str, Any]], tools: list[Any], form: ToolFormat) -> list[dict[str, Any]]:
     """For a template that knows no tools: put them, their calls and their results into plain messages."""
     plain: list[dict[str, Any]] = []
-    for message, previous in zip(messages, [{}, *messages], strict=False):
-        content = message["content"]
-        if calls := [
-            (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())
-        ]:
-            content = f"{content}\n{form.write(calls)}".lstrip()
-        if message["role"] != "tool":
-            plain.append({**message, "content": content})
-        elif previous.get("role") == "tool":
-            plain[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
-        else:
-            plain.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in group:
+            calls = [
+                (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())
+            ]
+            plain.append(
+                {**message, "content": f"{message['content']}\n{form.write(calls)}".lstrip()} if calls else message
+            )
     if not tools:
         return plain
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)

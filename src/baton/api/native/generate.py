@@ -38,12 +38,6 @@ _DEFAULT_MAX_NEW_TOKENS = 128
 class SamplingParams(GenerationParams, kw_only=True):
     max_new_tokens: TokenCount | msgspec.UnsetType | None = msgspec.UNSET  # null is as many as fit
     min_new_tokens: TokenCount | None = None
-    sampling_seed: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.sampling_seed is not None:
-            self.seed = self.sampling_seed
 
     def token_limit(self) -> TokenLimit:
         asked, default = (
@@ -91,6 +85,8 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
     session = call.sessions.continuation(body.session_params)
     history = session.history if session else body.session_history
     if field == "input_embeds":
+        if body.return_logprob and body.logprob_start_len not in (None, -1):
+            raise RequestError("logprob_start_len needs tokens to score, not input_embeds", field="logprob_start_len")
         all_embeddings = [_read_embeddings(rows, call) for rows in (given if is_batch else [given])]
         inputs: list[str | list[int]] = [[0] * len(rows) for rows in (given if is_batch else [given])]
     else:

@@ -1,5 +1,7 @@
 """`/v1/chat/completions`: reading the request."""
 
+import asyncio
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
@@ -18,6 +20,8 @@ from baton.errors import RequestError
 from baton.text.grammar import Lark
 from baton.text.parsers import END_THINK, THINK, ReasoningParser, ToolCallParser
 from baton.text.tool_formats import ToolFormat, describe_tools_in_text
+
+_INLINE_MESSAGES = 64  # more might keep streams waiting while the template runs
 
 
 class ChatBody(OpenAIBody, kw_only=True):
@@ -55,10 +59,13 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
-    text = _render(body, model, callable_tools.tools)
+    render = partial(_render, body, model, callable_tools.tools)
+    text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
     [tokens] = await call.tokenize([text], "messages", add_special_tokens=False)  # the template has added them
     is_reasoning = text.rstrip().endswith(THINK)
     form = _answer_form(body.form(), callable_tools, model.tool_format, is_reasoning)
+    if callable_tools.is_required:
+        body.stop = None  # a stop string is for prose, and here it could only cut a call in two
     default_limit = model.checkpoint.generation_defaults.get("max_new_tokens")
     tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
     prompt = body.as_prompt(

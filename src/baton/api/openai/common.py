@@ -81,7 +81,7 @@ class OpenAIReply(Reply):
         self._head = {
             "id": body.rid or call.id,
             "object": kind,
-            "created": int(time.time()),
+            "created": call.envelope.relay_created or int(time.time()),
             "model": call.model.config.model_name,
         }
 

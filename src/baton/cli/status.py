@@ -1,0 +1,61 @@
+"""Show the workers of a deployment: roles, queues, pages and transport."""
+
+import argparse
+import json
+from typing import Any
+
+from baton.cli.flags import add_client_key_flag
+from baton.client import Client
+from baton.errors import RequestError, SetupError
+
+_COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="a router or worker (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_client_key_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    client = Client(arguments.url, arguments.api_key)
+    try:
+        workers = _workers(client)
+    except RequestError as error:
+        raise client.explain(error) from None
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"{client.url} is not Baton; pass the --url of a router or a worker") from None
+    rows = [_COLUMNS, *map(_row, workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    print(json.dumps({"workers": workers}, indent=2) if arguments.json else table)
+
+
+def _workers(client: Client) -> list[dict[str, Any]]:
+    try:
+        return list(client.get("/workers")["workers"])
+    except RequestError as error:
+        if error.status != 404:
+            raise
+    info = client.get("/server_info")
+    problem = "it is draining" if info["is_draining"] else None
+    described = {"url": client.url, "healthy": not problem, "problem": problem, "state": info["internal_states"][0]}
+    return [described | {name: info[name] for name in ("role", "pid", "transports")}]
+
+
+def _row(worker: dict[str, Any]) -> tuple[str, ...]:
+    counts: tuple[object, ...] = ("-",) * 4
+    if state := worker["state"]:
+        pages = f"{state['used_pages']}/{state['cached_pages']}/{state['total_pages']}"
+        handoffs = state["sending_handoffs"] + state["receiving_handoffs"]
+        counts = (state["running_requests"], state["waiting_requests"], handoffs, pages)
+    summary = worker["problem"] or ("paused" if state and state["is_paused"] else "serving")
+    cells = (
+        worker["url"],
+        worker["role"],
+        worker["pid"] or "-",
+        *counts,
+        ",".join(worker["transports"]) or "-",
+        summary,
+    )
+    return tuple("".join(filter(str.isprintable, str(cell))) for cell in cells)

@@ -1,0 +1,110 @@
+"""Keeping watch on the fleet, and the routes that change it while it runs."""
+
+import asyncio
+import logging
+from typing import Annotated, Literal, NoReturn
+from urllib.parse import unquote
+
+import aiohttp
+import msgspec
+from aiohttp import web as aiohttp_web
+from msgspec import Meta, Struct
+
+from baton import web
+from baton.config import Role
+from baton.errors import RequestError, SetupError
+from baton.router.fleet import Fleet
+from baton.router.inference import passed_headers
+from baton.router.member import Member
+
+logger = logging.getLogger(__name__)
+
+_MAX_WORKERS = 1024
+
+
+class WorkerBody(Struct):
+    url: Annotated[str, Meta(max_length=2048)]
+
+
+class NewWorkerBody(WorkerBody):
+    worker_type: Literal["prefill", "decode", "regular", "unified"] | None = None  # by default, what it says it is
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+
+class WorkerRoleBody(WorkerBody):
+    role: Role
+
+
+class Membership:
+    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, own_headers: dict[str, str]) -> None:
+        self._http = http
+        self._fleet = fleet
+        self._own_headers = own_headers
+        self._watchers = {member: self._watch(member) for member in fleet.members}
+
+    def close(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.cancel()
+
+    async def log_loads(self, interval_s: float) -> NoReturn:
+        while True:
+            await asyncio.sleep(interval_s)
+            loads = (
+                f"{member.role} {member.url} {member.load if member.is_up else 'down'}"
+                for member in self._fleet.members
+            )
+            logger.info("loads: %s", ", ".join(loads))
+
+    async def add(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        body = await _read(request, NewWorkerBody)
+        try:
+            member = Member(
+                body.url, "unified" if body.worker_type == "regular" else body.worker_type, body.bootstrap_port
+            )
+        except SetupError as error:
+            raise RequestError(f"url: {error}", field="url") from None
+        if self._fleet.find(body.url):
+            raise RequestError(f"url {body.url!r} is a worker already", field="url", status=409)
+        if len(self._fleet.members) >= _MAX_WORKERS:
+            raise RequestError(f"the limit of {_MAX_WORKERS} workers is reached")
+        self._fleet.members.append(member)
+        self._watchers[member] = self._watch(member)
+        return await self._described(member)
+
+    async def remove(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        """It gets no more requests, and finishes those that it has."""
+        named = request.match_info.get("url")
+        member = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
+        self._fleet.members.remove(member)
+        self._watchers[member].cancel()
+        self._watchers[member] = asyncio.create_task(self._watch_until_idle(member))
+        return web.json_response(member.describe("it has been removed"))
+
+    async def tell_one(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        """Pass `/drain`, `/undrain` or `/set_role` to the worker that the body names."""
+        member, body = self._find((await _read(request, WorkerBody)).url), await web.read_body(request)
+        status, reply, _ = await member.fetch(self._http, "POST", request.path, body, passed_headers(request))
+        return await self._described(member) if status == 200 else web.body_response(reply, status)
+
+    def _find(self, url: str) -> Member:
+        if (member := self._fleet.find(url)) is None:
+            raise RequestError(f"url {url!r} is not one of the workers at /workers", field="url", status=404)
+        return member
+
+    async def _described(self, member: Member) -> aiohttp_web.Response:
+        await member.probe(self._http, self._own_headers)
+        return web.json_response(member.describe(self._fleet.problem_of(member)))
+
+    def _watch(self, member: Member) -> asyncio.Task[None]:
+        return asyncio.create_task(member.watch(self._http, self._own_headers))
+
+    async def _watch_until_idle(self, member: Member) -> None:
+        while member.in_flight:
+            await member.probe(self._http, self._own_headers)
+            await asyncio.sleep(1)
+        del self._watchers[member]
+
+
+async def _read(request: aiohttp_web.Request, kind: type[web.Body]) -> web.Body:
+    """SGLang's earlier routers took the URL in the query."""
+    return web.parse(await web.read_body(request) or msgspec.json.encode(dict(request.query)), kind)

@@ -1,0 +1,118 @@
+"""Losing a worker in the middle of an answer changes nothing that the client sees."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
+from tests.serving.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
+
+LONG = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 1, "repetition_penalty": 1.2}
+CASES = {
+    **{name: FEATURES[name] for name in ("chat samples", "chat schema", "chat tools", "prompt list", "batch")},
+    "scored": (GENERATE, {"text": "Once upon", "sampling_params": LONG, "logprob_start_len": 0} | SCORES),
+    "hidden states": (GENERATE, {"text": "Once", "sampling_params": LONG, "return_hidden_states": True}),
+    "held text": (
+        COMPLETE,
+        {"prompt": "1, 2,", "temperature": 0, "max_tokens": 90, "stop": ", 3, 4, 5, 6, 7, 8, 9, 11"},
+    ),
+    "reasoning": (CHAT, ASK | {"regex": r"<think>[a-z😀 ]{20}</think>[é😀]{9}", "max_tokens": 90}),
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with up(REAL_MODEL, "--prefill", 2, "--decode", 2, "--policy", "round_robin") as server:
+        yield server
+
+
+def all_back(server):
+    def is_back(worker):
+        return worker["healthy"] and Endpoint(worker["url"]).is_healthy()
+
+    return wait_until(
+        lambda: (workers := server.ok("/workers")["workers"]) and all(map(is_back, workers)) and workers, 60
+    )
+
+
+def at_work(server, role):
+    """The worker of this role with the most sequences, once any has one."""
+
+    def busiest():
+        counts = {worker["pid"]: Endpoint(worker["url"]).stats()["running_requests"] for worker in server.workers(role)}
+        return max(counts, key=counts.get) if any(counts.values()) else None
+
+    return wait_until(busiest)
+
+
+def test_every_kind_of_stream_survives_the_loss_of_every_decode_worker(cluster, plain):
+    all_back(cluster)
+    expected = [comparable(plain.ok(*case)) for case in CASES.values()]
+    cluster.ok("/pause_generation", {"mode": "in_place"})
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        seen = [[] for _ in CASES]
+
+        def read(events, path, body):
+            for event in cluster.events(path, body | {"stream_options": {"include_usage": True}}):
+                events.append(event)
+
+        readers = [pool.submit(read, events, *case) for events, case in zip(seen, CASES.values(), strict=True)]
+        wait_until(lambda: sum(worker["load"] for worker in cluster.workers("decode")) >= len(CASES))
+        cluster.ok("/continue_generation", b"")
+        wait_until(lambda: all(len(events) >= 3 for events in seen), 60)
+        for worker in cluster.workers("decode"):
+            os.kill(worker["pid"], signal.SIGKILL)
+        for reader in readers:
+            reader.result()
+    assert cluster.log.count("is to be resumed") >= 5
+    for (path, _), events, answer in zip(CASES.values(), seen, expected, strict=True):
+        assert len({(event.get("id"), event.get("created")) for event in events}) == 1
+        assert comparable(from_stream(path, events)) == answer
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_an_answer_that_is_not_streamed_survives_too(cluster, plain, role, fault):
+    all_back(cluster)
+    prompt = [5000 + fault + len(role) * 100] * (600 if role == "prefill" else 5)
+    params = LONG | {"max_new_tokens": 100 if role == "decode" else 3}
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(cluster.generate, prompt, **params)
+        os.kill(pid := at_work(cluster, role), fault)
+        started_s = time.monotonic()
+        wait_until(lambda: not all(worker["healthy"] for worker in cluster.workers(role)))
+        assert time.monotonic() - started_s < 5
+        assert answer.result(60)["meta_info"]["transferred_tokens"] == len(prompt)
+    if fault == signal.SIGSTOP:
+        os.kill(pid, signal.SIGCONT)
+    assert comparable(answer.result()) == comparable(plain.generate(prompt, **params))
+    for worker in all_back(cluster):
+        Endpoint(worker["url"]).wait_until_idle()
+
+
+def test_an_unseeded_answer_and_its_session_go_on(cluster):
+    all_back(cluster)
+    session = {"session_params": {"id": cluster.ok("/open_session", {})}, "return_prompt_token_ids": True}
+    events = cluster.events(
+        GENERATE, {"text": "Go", "sampling_params": {"max_new_tokens": 60, "ignore_eos": True}} | session
+    )
+    first = next(events)
+    os.kill(at_work(cluster, "decode"), signal.SIGKILL)
+    later = list(events)
+    assert [len(event["output_ids"]) for event in (first, *later)] == list(range(1, 61))
+    assert later[-1]["text"].startswith(first["text"])
+    turn = cluster.ok(GENERATE, {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}} | session)
+    assert turn["prompt_token_ids"] == [*first["prompt_token_ids"], *later[-1]["output_ids"], 5]
+
+
+def test_a_request_that_keeps_ending_workers_is_failed():
+    stuck = ("--watchdog-timeout", 1, "--chunked-prefill-size", -1, "--threads", 1)
+    with Server("up", "--model", REAL_MODEL, "--unified", 3, "--retry-max-retries", 1, *stuck) as server:
+        status, reply = server.call(GENERATE, {"input_ids": [5] * 8000})
+        assert status == 500 and "--watchdog-timeout" in reply["error"]["message"]
+        wait_until(lambda: server.log.count("restarting it") == 2)
+        assert all(together(lambda _: server.generate([5], max_new_tokens=1), range(3)))
+        all_back(server)
