@@ -2,13 +2,22 @@
 
 import asyncio
 import errno
+import ipaddress
 import os
 import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from baton.errors import SetupError
 
 _BACKLOG = 2048
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+Result = TypeVar("Result")
 
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -49,8 +58,48 @@ async def connect(host: str, port: int) -> socket.socket:
     return sock
 
 
+async def resolve(host: str) -> list[str]:
+    """The addresses that dialling `host` would reach, each in its plainest form."""
+    entries = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    addresses = (ipaddress.ip_address(entry[4][0]) for entry in entries)
+    ips = (str(getattr(address, "ipv4_mapped", None) or address) for address in addresses)
+    return list(dict.fromkeys(_LOOPBACK_BY_WILDCARD.get(ip, ip) for ip in ips))
+
+
+async def first_to_answer(ips: Sequence[str], dial: Callable[[str], Awaitable[Result]]) -> Result:
+    """Try a host's addresses in turn. If all fail, the error is that of one that was reached, or else the last."""
+    for ip in ips[:-1]:
+        try:
+            return await dial(ip)
+        except OSError as error:
+            if error.errno is None:
+                raise
+    return await dial(ips[-1])
+
+
+def is_loopback(host: str) -> bool:
+    """False for a name, which may resolve to anything."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def is_wildcard(host: str) -> bool:
+    return host in _LOOPBACK_BY_WILDCARD
+
+
+def is_same_user(peer: socket.socket) -> bool:
+    """Of the process at the other end of a Unix socket."""
+    _, uid, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return bool(uid == os.geteuid())
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_and_port(host, port)}"
 
 
 def host_of(url: str) -> str:
@@ -66,7 +115,7 @@ def host_of(url: str) -> str:
 def local_url(sock: socket.socket) -> str:
     """The URL at which this machine reaches a listener."""
     host, port = sock.getsockname()[:2]
-    return http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    return http_url(_LOOPBACK_BY_WILDCARD.get(host, host), port)
 
 
 def describe(error: BaseException) -> str:

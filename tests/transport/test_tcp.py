@@ -1,5 +1,6 @@
+"""What the contract cannot reach from outside: the middle of a piece, and a sender that breaks the rules."""
+
 import asyncio
-import random
 import socket
 from contextlib import asynccontextmanager
 
@@ -8,7 +9,7 @@ import pytest
 
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.tcp import TcpTransport, Write
-from baton.transport.windows import Piece, Place, Region
+from baton.transport.windows import Place, Region
 
 MB = 2**20
 WRITES = msgspec.msgpack.Decoder(Write)
@@ -25,22 +26,6 @@ async def channels():
             end.close("done")
 
 
-def test_pieces_land_in_their_regions_and_nowhere_else():
-    source, target = random.Random(0).randbytes(8 * MB), bytearray(9 * MB)
-
-    async def run():
-        async with channels() as (near, far):
-            receiver = TcpTransport(far, memoryview(target))
-            receiver.open_window(1, [Region(MB, 8 * MB), Region(10, 20)])
-            pieces = [Piece(3, Place(1, 5, 10)), Piece(0, Place(0, 0, 8 * MB))]
-            writing = asyncio.create_task(TcpTransport(near, memoryview(source)).write(1, pieces))
-            await receiver.on_message(await far.receive(WRITES))
-            await writing
-
-    asyncio.run(run())
-    assert target == bytes(15) + source[3:13] + bytes(MB - 25) + source
-
-
 def test_nothing_lands_after_a_window_is_closed_in_the_middle_of_a_piece():
     target = bytearray(64 * MB)
 
@@ -53,7 +38,7 @@ def test_nothing_lands_after_a_window_is_closed_in_the_middle_of_a_piece():
             receiving = asyncio.create_task(receiver.on_message(await far.receive(WRITES)))
             while not target[0]:
                 await asyncio.sleep(0)
-            receiver.close_window(1)
+            await receiver.close_window(1)
             landed = target.count(b"x")
             await receiving
             assert target.count(b"x") == landed < len(target)

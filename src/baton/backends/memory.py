@@ -14,7 +14,7 @@ from baton.errors import SetupError
 
 Memory = NDArray[np.uint8]
 
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Linux 6.1
 # Python names the flag only from 3.13 on.
@@ -28,7 +28,7 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
     """Zeroed memory that starts on a huge page. It is unmapped when the last view of it goes."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     try:
-        mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=flags)
+        mapping = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=flags)
     except (OSError, OverflowError) as error:
         raise SetupError(
             f"Cannot reserve {size_bytes / 2**30:.1f} GiB for {purpose}. "
@@ -38,14 +38,14 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
         with suppress(OSError):  # a kernel without huge pages is slower, no more
             mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE_BYTES
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
 
 
 def map_shared(descriptor: int, size_bytes: int) -> Memory:
     """Map a memory file, in huge pages where the system allows."""
-    memory = _map_aligned(descriptor, size_bytes)
-    _collapse(memory)
+    memory = map_file(descriptor, size_bytes)
+    collapse(memory)
     return memory
 
 
@@ -54,23 +54,23 @@ def can_share_huge_pages() -> bool:
     """Without them, a shared copy of the weights would give up the huge pages that a private one gets."""
     if sys.platform == "linux":
         with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
-            os.ftruncate(file.fileno(), _HUGE_PAGE_BYTES)
-            return _collapse(_map_aligned(file.fileno(), _HUGE_PAGE_BYTES))
+            os.ftruncate(file.fileno(), HUGE_PAGE_BYTES)
+            return collapse(map_file(file.fileno(), HUGE_PAGE_BYTES))
     return False
 
 
-def _map_aligned(descriptor: int, size_bytes: int) -> Memory:
+def map_file(descriptor: int, size_bytes: int, *, writable: bool = True) -> Memory:
     """Python's own `mmap` cannot choose an address, so the file replaces the pages of a reservation."""
     memory = reserve(size_bytes, "shared memory")
-    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE * writable, mmap.MAP_SHARED | _MAP_FIXED
     if _libc.mmap(*_span(memory), protection, flags, descriptor, ctypes.c_long(0)) != memory.ctypes.data:
         raise OSError(ctypes.get_errno(), "cannot map shared memory")
     return memory
 
 
-def _collapse(memory: Memory) -> bool:
+def collapse(memory: Memory) -> bool:
     """Most systems give shared memory huge pages only when asked in this way, and only where a page exists."""
-    memory[::_HUGE_PAGE_BYTES].max()
+    memory[::HUGE_PAGE_BYTES].max()
     return bool(_libc.madvise(*_span(memory), _MADV_COLLAPSE) == 0)
 
 

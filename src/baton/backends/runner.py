@@ -16,6 +16,7 @@ class RunnerOptions:
     max_rows: int  # of one step, which also bounds its segments and readouts
     threads: int
     quantization: Quantization | None = None
+    shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
 
 
 class Runner(Protocol):
@@ -32,6 +33,10 @@ class Runner(Protocol):
     @property
     def pool(self) -> memoryview:
         """The KV pool's bytes. Page `i` starts at `i * layout.page_stride_bytes`."""
+
+    @property
+    def pool_descriptor(self) -> int | None:
+        """The memory file that starts with the pool, if it is shared."""
 
     def submit(self, plan: StepPlan) -> None:
         """Queue a step and return at once."""

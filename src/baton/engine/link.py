@@ -1,7 +1,6 @@
 """One connection between a decode and a prefill worker, shared by all of their handoffs."""
 
 import asyncio
-import socket
 from collections.abc import Callable
 from itertools import count
 
@@ -11,14 +10,14 @@ from msgspec import Struct
 from baton.core.handoff.protocol import Message
 from baton.fingerprint import Fingerprint
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.tcp import TcpTransport, Write
+from baton.transport.protocol import Transport
 
 _HEARTBEAT_S = 1.0
 _MISSED_HEARTBEATS = 3
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """The first message each way."""
+    """What a worker says of its model when a link is made."""
 
     fingerprint: Fingerprint
     numerics_id: str
@@ -28,45 +27,36 @@ class Heartbeat(Struct, frozen=True, tag=True):
     pass
 
 
-_HELLO = msgspec.msgpack.Decoder(Hello)
-_TRAFFIC = msgspec.msgpack.Decoder(Message | Heartbeat | Write)
 _numbers = count(1)
 
 
 class Link:
-    def __init__(self, channel: Channel, memory: memoryview, peer_hello: Hello) -> None:
+    def __init__(self, channel: Channel, transport: Transport, peer_hello: Hello, peer_instance: str) -> None:
         self.name = f"link {next(_numbers)}"
-        self.peer_hello = peer_hello
         self.channel = channel
-        self.transport = TcpTransport(channel, memory)
-
-    @classmethod
-    async def open(cls, sock: socket.socket, memory: memoryview, hello: Hello) -> "Link":
-        channel = Channel(sock)
-        try:
-            channel.send(hello)
-            return cls(channel, memory, await channel.receive(_HELLO))
-        except BaseException:
-            channel.close("the greeting failed")
-            raise
+        self.transport = transport
+        self.peer_hello = peer_hello
+        self.peer_instance = peer_instance
+        self.windows_opened = 0
 
     async def run(self, on_message: Callable[[Message], None]) -> str:
         """Deliver the peer's messages until the link is lost, and say why it was."""
+        decoder = msgspec.msgpack.Decoder(Message | Heartbeat | self.transport.message_type)
         heartbeats = asyncio.create_task(self._beat())
+        reason = "the link was closed"
         try:
             while True:
-                match await self.channel.receive(_TRAFFIC):
-                    case Heartbeat():
-                        pass
-                    case Write() as write:
-                        await self.transport.on_message(write)
-                    case message:
-                        on_message(message)
+                message = await self.channel.receive(decoder)
+                if isinstance(message, Message):
+                    on_message(message)
+                elif not isinstance(message, Heartbeat):
+                    await self.transport.on_message(message)
         except ChannelError as error:
-            return str(error)
+            reason = str(error)
         finally:
             heartbeats.cancel()
-            self.channel.close("the link was closed")
+            self.channel.close(reason)
+        return reason
 
     async def _beat(self) -> None:
         # Counting beats, not seconds, keeps a pause of this process from being blamed on the peer.

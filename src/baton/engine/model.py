@@ -14,7 +14,7 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
 
-_HANDOFF_PROTOCOL = 1
+_HANDOFF_PROTOCOL = 2
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class LoadedModel:
         }
 
 
-def load_model(config: EngineConfig, *, memory_is_allotted: bool = False) -> LoadedModel:
+def load_model(config: EngineConfig, *, memory_is_allotted: bool = False, shares_pool: bool = False) -> LoadedModel:
     checkpoint = open_checkpoint(config.model_path)
     sizes = work_out_sizes(config, checkpoint, memory_is_allotted=memory_is_allotted)
     max_rows = sizes.chunk_tokens + sizes.max_running_requests
-    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads, config.quantization)
+    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads, config.quantization, shares_pool)
     with ThreadPoolExecutor(1) as beside:
         runner = beside.submit(load_runner, config.backend, checkpoint, options)
         tokenizer = Tokenizer(checkpoint.folder)

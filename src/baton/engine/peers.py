@@ -6,34 +6,33 @@ import socket
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from baton import net, web
+from baton import cluster_key, net, web
 from baton.backends.runner import Runner
-from baton.config import Role, RoleConfig, TransferConfig
-from baton.core.handoff.protocol import CloseWindow, Message, OpenWindow, Send, SendPages
+from baton.config import Role
+from baton.core.handoff.protocol import CloseWindow, Message, OpenWindow, Send, SendPages, Transfer
 from baton.core.worker import Core
 from baton.engine import bootstrap
 from baton.engine.choice import Meeting
 from baton.engine.link import Hello, Link
+from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
+from baton.engine.peer_settings import PeerSettings as PeerSettings
 from baton.errors import RequestError
 from baton.layout import PageLayout
 from baton.transport.channel import ChannelError
+from baton.transport.selection import Transports
 from baton.transport.windows import Piece, Place, Region
 
 logger = logging.getLogger(__name__)
 
-_PAIRING_TIMEOUT_S = 5.0
 _ACCEPT_RETRY_S = 0.1
 
 
-@dataclass(frozen=True)
-class PeerSettings:
-    host: str = "127.0.0.1"  # the address that the worker listens on
-    role: RoleConfig = field(default_factory=RoleConfig)
-    transfer: TransferConfig = field(default_factory=TransferConfig)
-    cluster_key: str | None = field(default=None, repr=False)
+class _Destination(NamedTuple):
+    host: str
+    port: int
+    is_vouched_for: bool  # or a caller without the key could use a link that one with the key has had made
 
 
 class Peers:
@@ -50,13 +49,16 @@ class Peers:
         self._settings = settings
         self._service: AsyncExitStack | None = None
         self._core = core
-        self._memory = runner.pool
+        self._transports = Transports(settings.backend, runner.pool, runner.pool_descriptor)
+        self._linker = Linker(hello, settings.cluster_key, self._transports)
+        self._policy = settings.dial_policy()
         self._layout = layout
         self._hello = hello
         self._on_event = on_event
         self.on_sent: Callable[[int, float], None] = lambda size_bytes, seconds: None
         self._links: dict[str, Link] = {}
-        self._dialled: dict[tuple[str, int], asyncio.Task[Link]] = {}
+        self._dialled: dict[_Destination, asyncio.Task[Link]] = {}
+        self._windows: dict[Transfer, Link] = {}  # a window may outlive its link
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
@@ -65,26 +67,22 @@ class Peers:
 
     async def prepare_for(self, role: Role) -> None:
         """Get ready to play `role`, at the start or later. What an earlier role needed stays."""
+        settings = self._settings
+        settings.check(role)
+        if role != "unified":
+            await self._transports.start(settings.advertised_host, settings.transfer.disaggregation_ib_device)
         if role == "prefill" and self._service is None:
-            host = self._settings.host
-            service_socket = net.bind(host, self.bootstrap_port, "--disaggregation-bootstrap-port")
-            self.bootstrap_port = service_socket.getsockname()[1]
-            rank_socket = net.bind(host, 0)
-            net.listen(rank_socket)
-            self.spawn(self._accept(rank_socket))
-            rank_ip, rank_port = rank_socket.getsockname()[:2]
-            service = bootstrap.BootstrapService(
-                bootstrap.Registration(rank_ip, rank_port, page_size=self._layout.page_size)
-            )
-            self._service = AsyncExitStack()
-            await self._service.enter_async_context(web.serving(service.app(), service_socket))
+            await self._open_listeners()
 
     async def link_to(self, meeting: Meeting) -> Link:
         """The live link to the prefill worker with this bootstrap address, made on first use."""
-        host, port = meeting.host, meeting.port or self.bootstrap_port
-        if (host, port) not in self._dialled:
-            self._dialled[host, port] = self.spawn(self._dial(host, port))
-        link = await asyncio.shield(self._dialled[host, port])
+        is_vouched_for = cluster_key.is_signed(
+            meeting.signature, self._settings.cluster_key, "prefill address", meeting.host, meeting.port
+        )
+        destination = _Destination(meeting.host, meeting.port or self.bootstrap_port, is_vouched_for)
+        if destination not in self._dialled:
+            self._dialled[destination] = self.spawn(self._dial(destination))
+        link = await asyncio.shield(self._dialled[destination])
         if link.name not in self._links:
             raise RequestError("lost the prefill worker while pairing", status=502)
         return link
@@ -95,16 +93,12 @@ class Peers:
             case Send() if link:
                 link.channel.send(effect.message)
             case SendPages():
+                logger.debug("%d pages are ready to send at %.6f s", len(effect.pages), time.monotonic())
                 self.spawn(self._send_pages(link, effect))
             case OpenWindow() if link:
-                stride_bytes, page_bytes = self._layout.page_stride_bytes, self._layout.page_bytes
-                regions = [Region(page * stride_bytes, page_bytes) for page in effect.pages]
-                link.transport.open_window(effect.transfer.number, regions)
+                self._open_window(link, effect)
             case CloseWindow():
-                if link:
-                    link.transport.close_window(effect.transfer.number)
-                self._core.window_closed(effect.transfer)
-                self._on_event()
+                self.spawn(self._close_window(effect.transfer))
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -113,50 +107,79 @@ class Peers:
         return task
 
     def release_memory(self) -> None:
-        self._memory = memoryview(b"")
+        self._transports.memory = memoryview(b"")
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self._tasks:  # a link that ends starts a task to close its transport
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
         if self._service is not None:
             await self._service.aclose()
 
+    async def _open_listeners(self) -> None:
+        settings, role = self._settings, self._settings.role
+        async with AsyncExitStack() as stack:  # so that a change of role that fails leaves no port taken
+            service_socket = stack.enter_context(
+                net.bind(settings.host, self.bootstrap_port, "--disaggregation-bootstrap-port")
+            )
+            rank_socket = stack.enter_context(
+                net.bind(settings.host, role.disaggregation_transfer_port, "--disaggregation-transfer-port")
+            )
+            net.listen(rank_socket)
+            rank_port = role.disaggregation_advertise_port or rank_socket.getsockname()[1]
+            rank = bootstrap.Registration(settings.advertised_host, rank_port, page_size=self._layout.page_size)
+            self.bootstrap_port = service_socket.getsockname()[1]
+            service = bootstrap.BootstrapService(rank, settings.cluster_key)
+            await stack.enter_async_context(web.serving(service.app(), service_socket))
+            self._service = stack.pop_all()
+        self.spawn(self._accept(rank_socket))
+
     async def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            while True:
-                try:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-                except OSError as error:  # such as running out of descriptors, which passes
-                    logger.warning("cannot accept a decode worker: %s", net.describe(error))
-                    await asyncio.sleep(_ACCEPT_RETRY_S)
-                else:
-                    self.spawn(self._greet(sock))
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:  # such as running out of descriptors, which passes
+                logger.warning("cannot accept a decode worker: %s", net.describe(error))
+                await asyncio.sleep(_ACCEPT_RETRY_S)
+            else:
+                self.spawn(self._answer(sock))
 
-    async def _greet(self, sock: socket.socket) -> None:
+    async def _answer(self, sock: socket.socket) -> None:
         try:
-            async with asyncio.timeout(_PAIRING_TIMEOUT_S):
-                link = await Link.open(sock, self._memory, self._hello)
+            async with asyncio.timeout(PAIRING_TIMEOUT_S):
+                link = await self._linker.answer(sock)
         except (OSError, ChannelError) as error:
-            logger.warning("dropped a connection that is no decode worker: %s", net.describe(error))
+            logger.warning("dropped a connection to the transfer port: %s", net.describe(error))
         else:
-            self._adopt(link)
+            if link is not None:
+                self._adopt(link)
 
-    async def _dial(self, host: str, port: int) -> Link:
+    async def _dial(self, destination: _Destination) -> Link:
         try:
-            async with asyncio.timeout(_PAIRING_TIMEOUT_S):
-                sock = await net.connect(*await bootstrap.find_rank(host, port))
-                link = await Link.open(sock, self._memory, self._hello)
-        except (OSError, ValueError, ChannelError) as error:
-            del self._dialled[host, port]
-            message = f"cannot reach the prefill worker's bootstrap port {port} on {host!r}: {net.describe(error)}"
-            raise RequestError(message, status=502) from None
-        self._adopt(link).add_done_callback(lambda _: self._dialled.pop((host, port)))
+            async with asyncio.timeout(PAIRING_TIMEOUT_S):
+                link = await self._find_and_call(*destination)
+        except BaseException as error:
+            del self._dialled[destination]
+            if not isinstance(error, OSError | ValueError | ChannelError):
+                raise
+            place = f"bootstrap port {destination.port} on {destination.host!r}"
+            raise RequestError(
+                f"cannot reach the prefill worker's {place}: {net.describe(error)}", status=502
+            ) from None
+        self._adopt(link).add_done_callback(lambda _: self._dialled.pop(destination))
         return link
+
+    async def _find_and_call(self, host: str, port: int, is_vouched_for: bool) -> Link:
+        key = self._settings.cluster_key
+        ips = await self._policy.addresses_of(host, is_vouched_for=is_vouched_for)
+        rank = await net.first_to_answer(ips, lambda ip: bootstrap.find_rank(ip, port, key))
+        rank_ips = await self._policy.addresses_of(rank.host, is_vouched_for=rank.is_signed or rank.host in ips)
+        return await net.first_to_answer(rank_ips, lambda ip: self._linker.call(ip, rank.port))
 
     def _adopt(self, link: Link) -> asyncio.Task[None]:
         self._links[link.name] = link
-        logger.debug("%s is up, over %s", link.name, link.transport.name)
+        logger.debug("%s is up, to instance %s", link.name, link.peer_instance)
         if link.peer_hello.numerics_id != self._hello.numerics_id:
             logger.warning(
                 "%s joins unlike numerics, %r and %r here: answers may differ in their last bits",
@@ -174,12 +197,29 @@ class Peers:
             reason = await link.run(deliver)
         finally:
             self._lose(link, reason)
+            self.spawn(link.transport.close())
 
     def _lose(self, link: Link, reason: str) -> None:
         if self._links.pop(link.name, None):
             logger.debug("%s is down: %s", link.name, reason)
             self._core.peer_lost(link.name, reason, time.monotonic())
             self._on_event()
+
+    def _open_window(self, link: Link, effect: OpenWindow) -> None:
+        link.windows_opened += 1
+        # Under `baton up` the first may be the ready check's, before which nothing is to be printed.
+        if link.windows_opened == 1 + self._settings.is_supervised:
+            logger.info("KV from prefill instance %s comes over %s", link.peer_instance, link.transport.name)
+        stride_bytes, page_bytes = self._layout.page_stride_bytes, self._layout.page_bytes
+        regions = [Region(page * stride_bytes, page_bytes) for page in effect.pages]
+        link.transport.open_window(effect.transfer.number, regions)
+        self._windows[effect.transfer] = link
+
+    async def _close_window(self, transfer: Transfer) -> None:
+        if link := self._windows.pop(transfer, None):
+            await link.transport.close_window(transfer.number)
+        self._core.window_closed(transfer)
+        self._on_event()
 
     async def _send_pages(self, link: Link | None, effect: SendPages) -> None:
         pieces = [

@@ -5,19 +5,26 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
 from baton.net import describe
 
 _LENGTH_BYTES = 4
-_MAX_MESSAGE_BYTES = 64 * 2**20
+_MAX_STRANGER_MESSAGE_BYTES = 512
+_MAX_MESSAGE_BYTES = 256 * 2**20
 _MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
+
+Reply = TypeVar("Reply", bound=msgspec.Struct)
 
 
 class ChannelError(Exception):
     """The connection is lost, or the peer does not speak the protocol."""
+
+
+class _Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
+    reason: str
 
 
 class Channel:
@@ -33,12 +40,21 @@ class Channel:
         self._flushed.set()
         self._readable = asyncio.Event()
         self._loop.add_reader(sock.fileno(), self._readable.set)
-        self._failure: str | None = None
+        self._closed: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
+        self._max_message_bytes = _MAX_STRANGER_MESSAGE_BYTES
         self.received_bytes = 0
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.done()
+
+    def trust(self) -> None:
+        """The peer has passed the greeting's check, so it may have memory set aside for large messages."""
+        self._max_message_bytes = _MAX_MESSAGE_BYTES
 
     def send(self, message: msgspec.Struct, payload: Sequence[memoryview] = ()) -> None:
         """Never waits and never raises: a failure shows in `receive` and `flush`."""
-        if self._failure is None:
+        if not self.is_closed:
             encoded = msgspec.msgpack.encode(message)
             self._unsent += [memoryview(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded), *payload]
             if self._flushed.is_set():
@@ -51,12 +67,29 @@ class Channel:
 
     async def receive(self, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
         size_bytes = int.from_bytes(await self._receive_bytes(_LENGTH_BYTES), "little")
-        if size_bytes > _MAX_MESSAGE_BYTES:
+        if size_bytes > self._max_message_bytes:
             raise ChannelError("the peer sent a message that is too large")
         try:
             return decoder.decode(await self._receive_bytes(size_bytes))
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ChannelError(f"the peer sent a malformed message: {error}") from None
+
+    async def expect(self, kind: type[Reply]) -> Reply:
+        """The next message of a greeting, in which the two ends take turns."""
+        reply: Reply | _Refusal = await self.receive(msgspec.msgpack.Decoder(kind | _Refusal))
+        if isinstance(reply, _Refusal):
+            raise ChannelError(reply.reason)
+        return reply
+
+    def refuse(self, reason: str) -> NoReturn:
+        """End a greeting with the same error at both ends."""
+        self.send(_Refusal(reason))
+        raise ChannelError(reason)
+
+    async def wait_for(self, work: asyncio.Future[Any]) -> None:
+        """Wait for something that depends on the peer, but not past the channel's end. It is never cancelled."""
+        await asyncio.wait([work, self._closed], return_when=asyncio.FIRST_COMPLETED)
+        self._raise_if_failed()
 
     async def receive_into(self, target: memoryview, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """Fill `target` with the next raw bytes. From the moment they are not wanted, drop them instead."""
@@ -75,9 +108,9 @@ class Channel:
             self.received_bytes += count
             target = target[count:]
 
-    def close(self, reason: str) -> None:
-        if self._failure is None:
-            self._failure = reason
+    def close(self, reason: str = "the connection was closed") -> None:
+        if not self.is_closed:
+            self._closed.set_result(reason)
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
@@ -111,5 +144,5 @@ class Channel:
             self._flushed.set()
 
     def _raise_if_failed(self) -> None:
-        if self._failure is not None:
-            raise ChannelError(self._failure)
+        if self.is_closed:
+            raise ChannelError(self._closed.result())

@@ -1,6 +1,6 @@
 """The only memory that a peer can name: the regions that this worker has opened to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
@@ -8,6 +8,8 @@ from msgspec import Meta
 from baton.transport.channel import ChannelError
 
 Count = Annotated[int, Meta(ge=0)]
+
+_MAX_FRAME_PIECES = 512  # Mooncake fails a write of more than its queue holds
 
 
 class Region(NamedTuple):
@@ -26,27 +28,46 @@ class Place(NamedTuple):
 class Piece(NamedTuple):
     """One copy, from the writer's own memory into a window."""
 
-    source_offset_bytes: int
+    source_offset_bytes: Count
     place: Place
 
 
 class Windows:
-    def __init__(self, memory: memoryview) -> None:
-        self._memory = memory
+    def __init__(self) -> None:
         self._regions: dict[int, Sequence[Region]] = {}
 
     def __contains__(self, window: int) -> bool:
         return window in self._regions
 
+    def __len__(self) -> int:
+        return len(self._regions)
+
     def open(self, window: int, regions: Sequence[Region]) -> None:
         self._regions[window] = regions
 
     def close(self, window: int) -> None:
-        del self._regions[window]
+        self._regions.pop(window, None)
 
-    def view(self, window: int, place: Place) -> memoryview:
+    def locate(self, window: int, place: Place) -> slice:
+        """Where a place in an open window lies in the receiver's memory."""
         regions = self._regions[window]
         if place.region >= len(regions) or place.offset_bytes + place.size_bytes > regions[place.region].size_bytes:
-            raise ChannelError("the peer tried to write outside its window")
+            raise ChannelError("the sender tried to write outside its window")
         start = regions[place.region].offset_bytes + place.offset_bytes
-        return self._memory[start : start + place.size_bytes]
+        return slice(start, start + place.size_bytes)
+
+
+def in_frames(pieces: Sequence[Piece], frame_bytes: int) -> Iterator[list[Piece]]:
+    """Group small pieces and cut large ones, so that other work gets its turn between frames of about this size."""
+    frame: list[Piece] = []
+    filled_bytes = 0
+    for source, (region, offset_bytes, size_bytes) in pieces:
+        for done_bytes in range(0, size_bytes, frame_bytes):
+            place = Place(region, offset_bytes + done_bytes, min(frame_bytes, size_bytes - done_bytes))
+            frame.append(Piece(source + done_bytes, place))
+            filled_bytes += place.size_bytes
+            if filled_bytes >= frame_bytes or len(frame) == _MAX_FRAME_PIECES:
+                yield frame
+                frame, filled_bytes = [], 0
+    if frame:
+        yield frame

@@ -7,7 +7,6 @@ Each holder listens on a numbered slot of the name, and passes the memory's desc
 import errno
 import os
 import socket
-import struct
 import sys
 import threading
 import time
@@ -15,12 +14,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from baton.backends.memory import Memory, map_shared, reserve
+from baton.net import is_same_user
 
 SLOTS = 64
 
 _ANSWER_TIMEOUT_S = 1.0
 _LOCK_POLL_S = 0.005
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class HostMemory:
@@ -73,7 +72,7 @@ class HostMemory:
     def _borrow(self, slot: int) -> int | None:
         with socket.socket(socket.AF_UNIX) as holder, suppress(OSError):
             holder.settimeout(_ANSWER_TIMEOUT_S)
-            if self._connect(holder, slot) is None and _is_same_user(holder):
+            if self._connect(holder, slot) is None and is_same_user(holder):
                 return next(iter(socket.recv_fds(holder, 1, 1)[1]), None)
         return None
 
@@ -103,11 +102,6 @@ def _offer(listener: socket.socket, descriptor: int) -> None:
     with listener, suppress(OSError):
         while True:
             with listener.accept()[0] as asker, suppress(OSError):
-                if _is_same_user(asker):
+                if is_same_user(asker):
                     socket.send_fds(asker, [b"!"], [descriptor])
     os.close(descriptor)
-
-
-def _is_same_user(peer: socket.socket) -> bool:
-    _, uid, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(uid == os.geteuid())

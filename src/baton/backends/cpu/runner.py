@@ -10,8 +10,8 @@ from baton.backends.cpu.activations import Activations, View
 from baton.backends.cpu.cores import CoreBoard
 from baton.backends.cpu.packing import Arena, Bias, Matrix
 from baton.backends.cpu.recorder import Call, Recorder
-from baton.backends.memory import reserve
 from baton.backends.ops import Model, Weight
+from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
@@ -36,7 +36,7 @@ class CpuRunner:
         instruction_set = choose_instruction_set()
         layout = options.layout
         pool_bytes = options.page_count * layout.page_stride_bytes
-        pool = reserve(pool_bytes + _native.OVERREAD_BYTES, "the KV pool")
+        self._pool = PoolMemory(options, _native.OVERREAD_BYTES)
 
         self._calls: list[Call] = []
         recorder = Recorder(layout, self._calls, options.quantization == "int8")
@@ -72,7 +72,7 @@ class CpuRunner:
             kv_is_float16=layout.dtype == "float16",
             weights=arena.shared.memory,
             activations=activations.memory,
-            pool=pool,
+            pool=self._pool.memory,
             board=self._board.shared.memory,
             slot=self._board.shared.slot,
             cores=usable_cores(),
@@ -80,12 +80,14 @@ class CpuRunner:
         for call in self._calls:
             getattr(self._machine, call.op)(*map(resolve, call.arguments))
 
-        self.pool = pool[:pool_bytes].data
+        self.pool = self._pool.memory[:pool_bytes].data
+        self.pool_descriptor = self._pool.descriptor
         precision = options.quantization or "w16"
         self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{layout.dtype}"
         self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
+        self._pool.prepare_for(plan)
         self._machine.submit(plan)
         self._board.sweep()
 
@@ -102,6 +104,7 @@ class CpuRunner:
         self._machine.close()
         while self._shared:
             self._shared.pop().close()
+        self._pool.close()
         self.pool = memoryview(b"")
 
     def start_timing(self) -> None:

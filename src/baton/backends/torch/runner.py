@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from baton.backends.memory import reserve
 from baton.backends.ops import Model, Weight
+from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch import int8
 from baton.backends.torch.ops import TorchOps
@@ -28,8 +28,8 @@ class TorchRunner:
         self._is_int8 = options.quantization == "int8"
         self._weights: dict[Weight, torch.Tensor] = {}
         self._sampled_tokens: list[int] = []
-        pool = reserve(options.page_count * layout.page_stride_bytes, "the KV pool")
-        self._pages = torch.from_numpy(pool).view(options.page_count, -1)
+        self._pool = PoolMemory(options)
+        self._pages = torch.from_numpy(self._pool.memory).view(options.page_count, -1)
         self._steps: deque[Future[StepResult]] = deque()
         self._thread = ThreadPoolExecutor(1, "baton-torch", torch.set_num_threads, (options.threads,))
 
@@ -41,11 +41,13 @@ class TorchRunner:
         for end in self._pipe:
             os.set_blocking(end, False)
         self._is_open = True
-        self.pool = pool.data
+        self.pool = self._pool.memory.data
+        self.pool_descriptor = self._pool.descriptor
         self.numerics_id = f"torch/cpu/{torch.__version__}/{options.quantization or 'w32'}/kv-{layout.dtype}"
         self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
+        self._pool.prepare_for(plan)
         # The caller may go on to change the arrays that it passed.
         segments = tuple(replace(each, tokens=list(each.tokens), pages=list(each.pages)) for each in plan.segments)
         readouts = tuple(replace(readout, history=list(readout.history)) for readout in plan.readouts)
@@ -73,6 +75,7 @@ class TorchRunner:
             os.close(end)
         self._weights.clear()
         self._pages = torch.empty(0)
+        self._pool.close()
         self.pool = memoryview(b"")
 
     def _signal(self, _: Future[StepResult]) -> None:

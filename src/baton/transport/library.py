@@ -1,0 +1,89 @@
+"""What Baton needs of a library that writes straight into another process's memory."""
+
+import asyncio
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol, TypeVar
+
+_POLL_S = 0.0001
+_POLL_TURN_S = 0.02
+_MAX_PAUSE_S = 0.5
+
+Result = TypeVar("Result")
+
+
+class LibraryError(Exception):
+    """A call has failed. If it was a write, some of its bytes may land yet."""
+
+
+class RemoteCopy(NamedTuple):
+    source_address: int
+    target_address: int
+    size_bytes: int
+
+
+class Endpoint(Protocol):
+    """One link's use of the library. Any call may block, and all come from one thread."""
+
+    @property
+    def contact(self) -> bytes:
+        """What the peer's library needs in order to write here."""
+
+    def start_write(self, contact: bytes, copies: list[RemoteCopy]) -> Callable[[], bool]:
+        """Returns a function that tells whether every byte has landed. Both may raise `LibraryError`."""
+
+    @property
+    def take_in(self) -> Callable[[], None] | None:
+        """What must be called again and again for the peer's writes to land, if anything."""
+
+    def close(self) -> None: ...
+
+
+class Library(Protocol):
+    """A library with the worker's memory registered."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open_endpoint(self) -> Endpoint: ...
+
+
+class EndpointThread:
+    """Keeps a library's calls off the event loop. Each link has its own, so a frozen peer holds up no other."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "transfer")
+
+    async def call(self, function: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, function)
+
+    async def poll(self, is_done: Callable[[], bool]) -> None:
+        """The libraries' own waits spin, and give up with the write still under way. This does neither."""
+        started_s = time.monotonic()
+        while not await self.call(lambda: _poll_for_a_turn(is_done)):
+            await asyncio.sleep(min((time.monotonic() - started_s) / 20, _MAX_PAUSE_S))  # the peer may be frozen
+
+    async def repeat(self, function: Callable[[], None]) -> None:
+        """Until cancelled."""
+        while True:
+            await self.call(lambda: _poll_for_a_turn(function))
+
+    def close(self, endpoint: Endpoint) -> None:
+        self._executor.submit(endpoint.close)
+        self._executor.shutdown(wait=False)
+
+
+def _poll_for_a_turn(is_done: Callable[[], bool | None]) -> bool:
+    """A thread cannot be cancelled, so it works in short turns."""
+    deadline_s = time.monotonic() + _POLL_TURN_S
+    while not is_done():
+        if time.monotonic() > deadline_s:
+            return False
+        time.sleep(_POLL_S)
+    return True
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

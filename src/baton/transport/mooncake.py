@@ -1,0 +1,76 @@
+"""Mooncake's transfer engine, with no metadata server: the link carries the peer's name."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Self
+
+from baton import net
+from baton.errors import SetupError
+from baton.transport.library import LibraryError, RemoteCopy, address_of
+
+logger = logging.getLogger(__name__)
+
+_PENDING, _DONE = 0, 1
+_PATIENCE_S = 3600
+
+
+class Mooncake:
+    """One engine serves every link, so this is its own endpoint."""
+
+    name = "mooncake"
+    take_in = None  # it has threads for that
+
+    def __init__(self, memory: memoryview, host: str, devices: str | None) -> None:
+        os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+        os.environ.setdefault("MC_DISABLE_METACACHE", "1")  # a restarted peer may come back on the same port
+        # A write that Mooncake gives up on may land at any later time. So it is to wait out a frozen peer.
+        for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
+            os.environ.setdefault(name, str(_PATIENCE_S))
+        if not devices:
+            os.environ.setdefault("MC_FORCE_TCP", "1")
+        if ":" in host:
+            os.environ.setdefault("MC_USE_IPV6", "1")
+        try:
+            from mooncake.engine import TransferEngine
+        except ImportError as error:
+            raise SetupError(f"Mooncake does not load ({error}); it needs libibverbs1, libnuma1 and libcurl4") from None
+        self._memory = memory  # kept mapped for as long as peers can write to it
+        self._engine = TransferEngine()
+        protocol = "rdma" if devices else "tcp"
+        if self._engine.initialize(net.host_and_port(host, 0), "P2PHANDSHAKE", protocol, devices or ""):
+            raise SetupError(f"Mooncake cannot start over {protocol}; check --disaggregation-ib-device")
+        if self._engine.register_memory(address_of(memory), len(memory)):
+            raise SetupError("Mooncake cannot register the KV pool; raise `ulimit -l`, or lower --max-total-tokens")
+        self.contact = net.host_and_port(host, self._engine.get_rpc_port()).encode()
+        logger.warning(
+            "Mooncake listens on all interfaces and asks for no key: whoever reaches its two ports can read and "
+            "write the KV pool, so keep this worker behind a firewall"
+        )
+
+    def open_endpoint(self) -> Self:
+        return self
+
+    def start_write(self, contact: bytes, copies: list[RemoteCopy]) -> Callable[[], bool]:
+        # One submission for each copy, because Mooncake's poll of a batch looks only at its first.
+        peer = contact.decode(errors="replace")
+        pending = []
+        for copy in copies:
+            pending.append(self._engine.transfer_submit_write(peer, *copy))
+            if pending[-1] in (0, 2**64 - 1):
+                raise LibraryError(f"cannot reach {peer}")
+
+        def is_done() -> bool:
+            while pending:
+                status = self._engine.transfer_check_status(pending[-1])
+                if status == _PENDING:
+                    return False
+                if status != _DONE:
+                    raise LibraryError(f"status {status} from {peer}")
+                pending.pop()
+            return True
+
+        return is_done
+
+    def close(self) -> None:
+        """The engine stays, for the other links."""

@@ -1,0 +1,179 @@
+"""The transport for libraries in which the sender does the writing.
+
+Nothing that the receiver does can stop such a write, and a timeout does not stop it either. So a window is closed
+only when the sender says that its writes have drained. If the link is lost first, the window stays out of use
+until the sender is known, in some other way, to have stopped.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from baton.transport.channel import Channel, ChannelError
+from baton.transport.library import Endpoint, EndpointThread, LibraryError, RemoteCopy
+from baton.transport.windows import Piece, Region, Windows, in_frames
+
+_FRAME_BYTES = 16 * 2**20  # the most that is still written after a window's closing is heard of
+
+
+class Target(Struct, frozen=True, tag=True):
+    """How to write to the receiver."""
+
+    contact: bytes
+    base_address: int
+
+
+class Opened(Struct, frozen=True, tag=True):
+    window: int
+    regions: Sequence[Region]
+
+
+class Closing(Struct, frozen=True, tag=True):
+    window: int
+
+
+class Drained(Struct, frozen=True, tag=True):
+    window: int
+
+
+class RemoteReceiver:
+    message_type = Drained
+
+    def __init__(
+        self,
+        name: str,
+        channel: Channel,
+        endpoint: Endpoint,
+        thread: EndpointThread,
+        until_sender_stops: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.name = name
+        self._channel = channel
+        self._endpoint = endpoint
+        self._thread = thread
+        self._until_sender_stops = until_sender_stops
+        self._drained: dict[int, asyncio.Future[None]] = {}  # for each window in which a write may land
+        self._taking_in: asyncio.Task[None] | None = None
+        self._sender_stopped = asyncio.Event()
+
+    def open_window(self, window: int, regions: Sequence[Region]) -> None:
+        if self._channel.is_closed:  # the sender will never hear of it
+            return
+        self._drained[window] = asyncio.get_running_loop().create_future()
+        self._channel.send(Opened(window, regions))
+        if self._taking_in is None and (take_in := self._endpoint.take_in):
+            self._taking_in = asyncio.create_task(self._thread.repeat(take_in))
+
+    async def close_window(self, window: int) -> None:
+        if drained := self._drained.get(window):
+            self._channel.send(Closing(window))
+            try:
+                await self._channel.wait_for(drained)
+            except ChannelError:
+                await self._sender_stopped.wait()
+
+    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+        raise ChannelError("this end of the link only receives")
+
+    async def on_message(self, message: Drained) -> None:
+        if drained := self._drained.pop(message.window, None):
+            drained.set_result(None)
+        if not self._drained:
+            self._rest()
+
+    async def close(self) -> None:
+        try:
+            if self._drained:
+                await self._until_sender_stops()
+            self._sender_stopped.set()
+        finally:
+            self._rest()
+            self._thread.close(self._endpoint)
+
+    def _rest(self) -> None:
+        if self._taking_in is not None:
+            self._taking_in.cancel()
+            self._taking_in = None
+
+
+class RemoteSender:
+    message_type = Opened | Closing
+
+    def __init__(
+        self,
+        name: str,
+        channel: Channel,
+        endpoint: Endpoint,
+        thread: EndpointThread,
+        base_address: int,
+        target: Target,
+        on_stopped: Callable[[], object],
+    ) -> None:
+        """`on_stopped` is called once the link is closed and none of its writes can land any more."""
+        self.name = name
+        self._channel = channel
+        self._endpoint = endpoint
+        self._thread = thread
+        self._base_address = base_address
+        self._target = target
+        self._on_stopped = on_stopped
+        self._windows = Windows()
+        self._turn = asyncio.Lock()  # held while the library has a write under way
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_failed = False
+
+    def open_window(self, window: int, regions: Sequence[Region]) -> None:
+        raise ChannelError("this end of the link only sends")
+
+    async def close_window(self, window: int) -> None:
+        raise ChannelError("this end of the link only sends")
+
+    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+        # A task of its own, since the write must be followed to its end even when nobody waits for it any more.
+        await self._channel.wait_for(self._spawn(self._write(window, pieces)))
+
+    async def on_message(self, message: Opened | Closing) -> None:
+        if isinstance(message, Opened):
+            self._windows.open(message.window, message.regions)
+        else:
+            self._windows.close(message.window)
+            self._spawn(self._confirm_drained(message.window))
+
+    async def close(self) -> None:
+        try:
+            await asyncio.gather(*self._tasks)
+            if not self._has_failed:
+                self._on_stopped()
+        finally:
+            self._thread.close(self._endpoint)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _write(self, window: int, pieces: Sequence[Piece]) -> None:
+        try:
+            for frame in in_frames(pieces, _FRAME_BYTES):
+                async with self._turn:
+                    if self._channel.is_closed or window not in self._windows:
+                        return
+                    copies = [self._copy_of(window, piece) for piece in frame]
+                    start = partial(self._endpoint.start_write, self._target.contact, copies)
+                    await self._thread.poll(await self._thread.call(start))
+        except ChannelError as error:
+            self._channel.close(str(error))
+        except LibraryError as error:
+            self._has_failed = True
+            self._channel.close(f"a {self.name} write failed: {error}")
+
+    def _copy_of(self, window: int, piece: Piece) -> RemoteCopy:
+        target_address = self._target.base_address + self._windows.locate(window, piece.place).start
+        return RemoteCopy(self._base_address + piece.source_offset_bytes, target_address, piece.place.size_bytes)
+
+    async def _confirm_drained(self, window: int) -> None:
+        async with self._turn:  # a write that fails closes the channel before this gets its turn
+            self._channel.send(Drained(window))

@@ -1,0 +1,130 @@
+"""One end of a link in a process of its own, so that a test can kill or freeze it. The test sees its memory."""
+
+import asyncio
+import json
+import mmap
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from baton import net
+from baton.backends.pool import sealed_file
+from baton.core.handoff.protocol import Ready
+from baton.engine.link import Hello
+from baton.engine.linker import Linker
+from baton.transport.channel import ChannelError
+from baton.transport.selection import Transports
+from baton.transport.windows import Piece, Place, Region
+
+MEMORY_BYTES = 48 * 2**20
+
+
+class End:
+    """The test's handle. `start` sends a command to `_Commands`, and `result` waits for its reply."""
+
+    def __init__(self, backend):
+        descriptor = sealed_file(MEMORY_BYTES)
+        self.memory = mmap.mmap(descriptor, MEMORY_BYTES)
+        self._socket, far = socket.socketpair()
+        command = [sys.executable, __file__, backend, str(descriptor), str(far.fileno())]
+        self.process = subprocess.Popen(command, pass_fds=[descriptor, far.fileno()])
+        os.close(descriptor)
+        far.close()
+
+    def start(self, command, *arguments):
+        self._socket.sendall(json.dumps([command, *arguments]).encode() + b"\n")
+
+    def result(self, timeout_s=60):
+        self._socket.settimeout(timeout_s)
+        line = self._socket.recv(4096)
+        assert line.endswith(b"\n"), "the process has ended"
+        return json.loads(line)
+
+    def do(self, command, *arguments):
+        self.start(command, *arguments)
+        return self.result()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self._socket.close()
+
+
+class _Commands:
+    def __init__(self, transports):
+        self._linker = Linker(Hello({}, "test"), "key", transports)
+        self._tasks = []
+        self._answered = asyncio.Queue()
+
+    async def listen(self):
+        listener = net.bind("127.0.0.1", 0)
+        net.listen(listener)
+        self._tasks.append(asyncio.create_task(self._accept(listener)))
+        return listener.getsockname()[1]
+
+    async def call(self, port):
+        self._adopt(await self._linker.call("127.0.0.1", port))
+        return self._link.transport.name
+
+    async def answer(self):
+        self._adopt(await self._answered.get())
+
+    async def open(self, window, regions):
+        self._link.transport.open_window(window, [Region(*region) for region in regions])
+        await self.tell()
+
+    async def close(self, window):
+        await self._link.transport.close_window(window)
+
+    async def write(self, window, pieces):
+        await self._link.transport.write(window, [Piece(source, Place(*place)) for source, place in pieces])
+        await self.tell()
+
+    async def tell(self):
+        self._link.channel.send(Ready(0))
+
+    async def hear(self):
+        await self._messages.get()
+
+    async def why_lost(self):
+        return await self._running
+
+    async def hang_up(self):
+        self._link.channel.close()
+
+    async def _accept(self, listener):
+        while True:
+            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            with suppress(ChannelError):
+                if link := await self._linker.answer(sock):
+                    self._answered.put_nowait(link)
+
+    def _adopt(self, link):
+        async def run():
+            reason = await link.run(self._messages.put_nowait)
+            self._tasks.append(asyncio.create_task(link.transport.close()))
+            return reason
+
+        self._link, self._messages = link, asyncio.Queue()
+        self._running = asyncio.create_task(run())
+        self._tasks.append(self._running)
+
+
+async def _obey(backend, descriptor, control):
+    transports = Transports(backend, memoryview(mmap.mmap(descriptor, MEMORY_BYTES)), descriptor)
+    await transports.start("127.0.0.1", None)
+    commands = _Commands(transports)
+    reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=control), limit=2**24)
+    async for line in reader:
+        command, *arguments = json.loads(line)
+        try:
+            result = await getattr(commands, command)(*arguments)
+        except ChannelError as error:
+            result = f"failed: {error}"
+        writer.write(json.dumps(result).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(_obey(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))
