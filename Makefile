@@ -8,7 +8,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 qemu-user
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: run test test-system lint format constraints
+.PHONY: run test test-system chaos lint format constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
@@ -18,6 +18,9 @@ test: .venv/test
 
 test-system: .venv/test .venv/system
 	$(BIN)/pytest -m system
+
+chaos: .venv/test
+	$(BIN)/python -m tests.chaos $(CHAOS_FLAGS)
 
 lint: .venv/test
 	$(BIN)/ruff check .
