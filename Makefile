@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 qemu-user
+SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 .PHONY: run test test-system chaos lint format constraints
@@ -40,9 +40,12 @@ constraints:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/system: Makefile | $(BIN)/pip
+# NIXL goes in without its dependencies, which are a second CUDA variant of itself and PyTorch.
+.venv/system: Makefile .venv/test
 	dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \
 	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES); }
+	$(INSTALL) mooncake-transfer-engine-non-cuda==0.3.13.post1
+	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	@touch $@
 
 .venv/base: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip

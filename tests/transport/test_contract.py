@@ -14,7 +14,7 @@ from tests.transport.end import MEMORY_BYTES, End
 SOURCE = random.Random(0).randbytes(MEMORY_BYTES)
 EVERYTHING = [(0, MEMORY_BYTES)]
 ALL_OF_IT = [(0, (0, 0, MEMORY_BYTES))]
-LONG_WRITE = ALL_OF_IT * 8
+LONG_WRITE = ALL_OF_IT * 20  # still under way when the test next acts
 
 
 class Ends:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.windows import Piece, Region, Windows, in_frames
 
-_FRAME_BYTES = 4 * 2**20
+_FRAME_BYTES = 16 * 2**20  # about a millisecond of the event loop's time
 
 
 class Copy(Struct, frozen=True, tag=True):

@@ -61,13 +61,20 @@ def in_frames(pieces: Sequence[Piece], frame_bytes: int) -> Iterator[list[Piece]
     """Group small pieces and cut large ones, so that other work gets its turn between frames of about this size."""
     frame: list[Piece] = []
     filled_bytes = 0
-    for source, (region, offset_bytes, size_bytes) in pieces:
-        for done_bytes in range(0, size_bytes, frame_bytes):
-            place = Place(region, offset_bytes + done_bytes, min(frame_bytes, size_bytes - done_bytes))
-            frame.append(Piece(source + done_bytes, place))
-            filled_bytes += place.size_bytes
+    for whole in pieces:
+        for piece in (whole,) if whole.place.size_bytes <= frame_bytes else _cut(whole, frame_bytes):
+            frame.append(piece)
+            filled_bytes += piece.place.size_bytes
             if filled_bytes >= frame_bytes or len(frame) == _MAX_FRAME_PIECES:
                 yield frame
                 frame, filled_bytes = [], 0
     if frame:
         yield frame
+
+
+def _cut(piece: Piece, most_bytes: int) -> Iterator[Piece]:
+    source, (region, offset_bytes, size_bytes) = piece
+    for done_bytes in range(0, size_bytes, most_bytes):
+        yield Piece(
+            source + done_bytes, Place(region, offset_bytes + done_bytes, min(most_bytes, size_bytes - done_bytes))
+        )
