@@ -169,7 +169,7 @@ class Server(Endpoint):
         self.stop()
         log = self.log
         self._log.close()
-        assert "Traceback" not in log, log
+        assert "Traceback" not in log, log[max(log.find("Traceback") - 500, 0) :][:3000]
 
 
 def serve(model, *flags, **options):

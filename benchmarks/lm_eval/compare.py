@@ -11,10 +11,10 @@ TASK = "baton_facts"
 TOLERANCE = 0.01
 
 
-def log_likelihoods(model: str, **model_args: object) -> list[float]:
+def log_likelihoods(client: str, **model_args: object) -> list[float]:
     tasks = TaskManager(include_path=str(Path(__file__).parent), include_defaults=False)
     results = lm_eval.simple_evaluate(
-        model, model_args, tasks=[TASK], task_manager=tasks, device="cpu", bootstrap_iters=0
+        client, model_args, tasks=[TASK], task_manager=tasks, device="cpu", bootstrap_iters=0
     )
     return [score for sample in results["samples"][TASK] for score, _ in sample["filtered_resps"]]
 
