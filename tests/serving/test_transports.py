@@ -159,6 +159,11 @@ def test_a_frozen_peer_is_noticed_and_taken_back(tiny_model):
         hand_over(pair)
 
 
+def test_a_worker_in_a_long_step_is_not_taken_for_dead():
+    with Pair(REAL_MODEL, ["--threads=1", "--chunked-prefill-size=-1"]) as pair:
+        hand_over(pair, SHORT | {"input_ids": [9] * 3000})  # one step, longer than a link may be silent
+
+
 def test_a_peer_that_never_answers_holds_up_nothing_else(tiny_model):
     with Pair(tiny_model) as pair, socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor(1) as pool:
         fields = pair.fields() | {"bootstrap_port": mute.getsockname()[1]}

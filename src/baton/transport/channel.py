@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
@@ -15,6 +15,7 @@ _LENGTH_BYTES = 4
 _MAX_STRANGER_MESSAGE_BYTES = 512
 _MAX_MESSAGE_BYTES = 256 * 2**20
 _MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
+_ENOUGH_BYTES_PER_SEND = 256 * 2**10  # calls of megabytes measured a quarter slower
 
 Reply = TypeVar("Reply", bound=msgspec.Struct)
 
@@ -126,7 +127,7 @@ class Channel:
     def _write(self) -> None:
         while self._unsent:
             try:
-                count = self._socket.sendmsg(islice(self._unsent, _MAX_BUFFERS_PER_SEND))
+                count = self._socket.sendmsg(self._next_buffers())
             except BlockingIOError:
                 if self._flushed.is_set():
                     self._flushed.clear()
@@ -142,6 +143,13 @@ class Channel:
         if not self._flushed.is_set():
             self._loop.remove_writer(self._socket.fileno())
             self._flushed.set()
+
+    def _next_buffers(self) -> Iterator[memoryview]:
+        size_bytes = 0
+        for buffer in islice(self._unsent, _MAX_BUFFERS_PER_SEND):
+            yield buffer
+            if (size_bytes := size_bytes + len(buffer)) >= _ENOUGH_BYTES_PER_SEND:
+                return
 
     def _raise_if_failed(self) -> None:
         if self.is_closed:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from baton.transport.channel import Channel
 from baton.transport.windows import Piece, Place, Region, Windows, in_frames
 
-_FRAME_BYTES = 2 * 2**20
+_FRAME_BYTES = 4 * 2**20
 
 
 class Write(Struct, frozen=True, tag=True):
