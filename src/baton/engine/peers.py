@@ -82,6 +82,8 @@ class Peers:
         destination = _Destination(meeting.host, meeting.port or self.bootstrap_port, is_vouched_for)
         if destination not in self._dialled:
             self._dialled[destination] = self.spawn(self._dial(destination))
+            # Every request that wanted it may have left by the time it fails, which asyncio would log as a fault.
+            self._dialled[destination].add_done_callback(lambda task: task.cancelled() or task.exception())
         link = await asyncio.shield(self._dialled[destination])
         if link.name not in self._links:
             raise RequestError("lost the prefill worker while pairing", status=502)
