@@ -178,3 +178,28 @@ def test_a_pause_loses_no_token(cluster, pause, is_flushed):
     worker.handle(worker.core.set_pause, None)
     cluster.clock.run()
     check_ending(long, worker.ends["r"], may_fail=False)
+
+
+def test_full_pools_and_opposite_orders_need_no_timeout(cluster):
+    prefill, decode = (cluster.add_worker(5, PAGE, LIMITS) for _ in range(2))
+    requests = [(request(f"r{number}", [number] * 17), Room(number)) for number in range(6)]
+    for each, room in requests:
+        prefill.timed(prefill.core.submit_prefill, each, room)
+    for each, room in reversed(requests):
+        decode.timed(decode.core.submit_decode, each, cluster.link(decode, prefill).name, room)
+    cluster.clock.run()
+    for each, _ in requests:
+        check_ending(each, decode.ends[each.id], may_fail=False)
+
+
+def test_a_prefix_that_decode_has_claimed_cannot_be_evicted_under_it(cluster):
+    prefill, decode = cluster.add_worker(20, PAGE, LIMITS), cluster.add_worker(6, PAGE, LIMITS)
+    serve(cluster, decode, request("first", [5] * 9, 1), prefill=prefill)
+    prefill.handle(prefill.core.set_pause, "in_place")
+    cluster.submit_split(claimant := request("claimant", [5] * 12), prefill, decode)
+    cluster.clock.run()
+    serve(cluster, decode, *(request(f"r{number}", [number] * 8, 1) for number in range(3)))
+    prefill.handle(prefill.core.set_pause, None)
+    cluster.clock.run()
+    check_ending(claimant, decode.ends["claimant"], may_fail=False)
+    assert decode.ends["claimant"][0].prompt.transferred_tokens == 4

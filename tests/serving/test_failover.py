@@ -116,3 +116,60 @@ def test_a_request_that_keeps_ending_workers_is_failed():
         wait_until(lambda: server.log.count("restarting it") == 2)
         assert all(together(lambda _: server.generate([5], max_new_tokens=1), range(3)))
         all_back(server)
+
+
+def test_a_begun_answer_moves_to_a_worker_whose_queue_is_full():
+    small = ("--max-running-requests", 1, "--max-queued-requests", 1)
+    with Server("up", "--model", REAL_MODEL, "--unified", 2, *small) as server:
+        events = server.events(GENERATE, {"text": "Go", "sampling_params": LONG | {"max_new_tokens": 150}})
+        next(events)
+        pid = at_work(server, "unified")
+        [survivor] = (Endpoint(worker["url"]) for worker in server.workers("unified") if worker["pid"] != pid)
+        survivor.ok("/pause_generation", b"")
+        with survivor.send_only(COMPLETE, {"prompt": "a", "n": 2}):
+            wait_until(lambda: survivor.stats()["waiting_requests"] == 2)
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda: survivor.stats()["waiting_requests"] == 3)
+        survivor.ok("/continue_generation", b"")
+        assert list(events)[-1]["meta_info"]["completion_tokens"] == 150
+
+
+def test_a_frozen_worker_costs_no_try_and_no_other_route(tiny_model):
+    with up(tiny_model, "--prefill", 2, "--decode", 2, "--retry-max-retries", 0, "--policy", "round_robin") as server:
+        for role in ("prefill", "decode"):
+            os.kill(pid := all_back(server) and server.workers(role)[0]["pid"], signal.SIGSTOP)
+            try:
+                asks = [(GENERATE, {"text": "Go"})] * 4 + [("/v1/models",), ("/server_info",)]
+                assert [status for status, _ in together(lambda ask: server.call(*ask), asks)] == [200] * 6
+            finally:
+                os.kill(pid, signal.SIGCONT)
+
+
+def test_an_abort_that_a_frozen_worker_misses_is_not_resumed(cluster):
+    all_back(cluster)
+    events = cluster.events(GENERATE, {"text": "Go", "rid": "job", "sampling_params": LONG | {"max_new_tokens": 4000}})
+    next(events)
+    os.kill(pid := at_work(cluster, "decode"), signal.SIGSTOP)
+    try:
+        cluster.ok("/abort_request", {"rid": "job"})
+        assert list(events)[-1]["error"]["message"] == "the request was aborted"
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_long_step_is_not_taken_for_death_and_the_timeout_is_final():
+    with up(REAL_MODEL, "--chunked-prefill-size", -1, "--threads", 1) as server:
+        assert server.generate([7] * 4000, max_new_tokens=1)["meta_info"]["transferred_tokens"] == 4000
+        assert "WARNING" not in server.log
+        with Server("route", "--worker-urls", server.worker("decode").url, "--timeout", 0.5) as impatient:
+            server.ok("/pause_generation", b"")
+            status, reply = impatient.call(GENERATE, {"text": "Go"})
+            assert status == 504 and "--request-timeout-secs" in reply["error"]["message"]
+            assert "resumed" not in impatient.log
+
+
+def test_a_worker_that_keeps_dying_is_restarted_ever_more_slowly(tiny_model):
+    with Server("up", "--model", tiny_model, "--unified", 1) as server:
+        for delay in ("0.1", "0.2", "0.4"):
+            os.kill(all_back(server)[0]["pid"], signal.SIGKILL)
+            wait_until(lambda: f"restarting it in {delay} s" in server.log)  # noqa: B023

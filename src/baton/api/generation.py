@@ -53,17 +53,22 @@ async def _send_tokens(
 ) -> None:
     def encode(choice: Choice, text: str) -> bytes:
         events = b"".join(map(web.event, reply.events(choice, text))) if reply.stream else b""
-        if choice.is_replaying:  # the events were made only to bring the parsers up to date
-            return b""
         token = choice.tokens[-1] if choice.first_new_token < len(choice.tokens) else None
         part = frames.Part(choice.index, token, events, choice.prompt.cached_tokens, choice.prompt.transferred_tokens)
         return frames.encode(part) if is_framed else events
 
+    if is_framed:  # the headers tell the router that the request has reached this worker
+        await response.prepare(request)
     async for choice, text in tokens:
         if not response.prepared:  # only now, so that an early failure has its own status
             await response.prepare(request)
-        is_long = reply.stream and choice.prompt.logprobs and (choice.outputs == 1 or not choice.is_replaying)
-        await response.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
+        if choice.is_replaying:
+            if reply.stream:
+                reply.events(choice, text)  # only to bring the parsers up to date
+            await asyncio.sleep(0)
+        else:
+            is_long = reply.stream and choice.prompt.logprobs
+            await response.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
 
 
 def _closing_events(reply: Reply) -> bytes:

@@ -61,9 +61,9 @@ class Service:
         call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared)
         try:
             self.drain.check()
-            self._check_queue(1)
+            self._check_queue(1, envelope)
             reply = await prepare(call)
-            self._check_queue(len(reply.choices))
+            self._check_queue(len(reply.choices), envelope)
             self._check_worth_reading(reply, envelope.relay_uncached_limit)
             return call, reply, envelope.meetings(len(reply.choices), role)
         except (RequestError, asyncio.CancelledError) as error:
@@ -72,7 +72,9 @@ class Service:
                 worker.refuse(first_meeting[0], error if isinstance(error, RequestError) else gone)
             raise
 
-    def _check_queue(self, arriving: int) -> None:
+    def _check_queue(self, arriving: int, envelope: Envelope) -> None:
+        if envelope.relay_resume:  # its client is in the middle of an answer, and survivors are full just when it comes
+            return
         model = self.worker.model
         limit = model.config.max_queued_requests
         if self._is_shared and len(self.worker.loop.request_ids) + arriving > model.sizes.max_running_requests + limit:

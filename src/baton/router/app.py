@@ -55,6 +55,10 @@ def _routes(inference: Inference, overview: Overview, membership: Membership, se
         own["components"]["schemas"] |= workers["components"]["schemas"]
         return web.json_response(own)
 
+    async def abort(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        await inference.note_abort(request)
+        return await overview.tell_all(request)
+
     described = dict[str, Any]
     routes = [
         Route("POST", "/v1/chat/completions /v1/completions /v1/embeddings", inference.generate),
@@ -71,7 +75,8 @@ def _routes(inference: Inference, overview: Overview, membership: Membership, se
         Route("GET", "/health", overview.health, access="open"),
         Route("GET", "/health_generate", inference.health_generate, access="open"),
         Route("GET", "/metrics", overview.metrics, access="open"),
-        Route("POST", "/abort_request /pause_generation /continue_generation", overview.tell_all, access="admin"),
+        Route("POST", "/pause_generation /continue_generation", overview.tell_all, access="admin"),
+        Route("POST", "/abort_request", abort, access="admin"),
         Route("GET POST", "/flush_cache", overview.tell_all, access="admin"),
         Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, described),
         Route("POST", "/remove_worker", membership.remove, "Remove a worker", "admin", WorkerBody, described),

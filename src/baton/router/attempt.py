@@ -30,58 +30,40 @@ class Attempts:
     def __init__(self, http: aiohttp.ClientSession, key: str | None) -> None:
         self._http = http
         self._key = key
-        self._finishing: set[asyncio.Task[frames.End | None]] = set()
+        self._finishing: set[asyncio.Task[frames.End]] = set()
 
     async def run(self, outbound: Outbound, placement: Placement) -> Frames:
         """The parts of the answer, and then exactly one end."""
-        placement.answerer.in_flight += 1
-        try:
-            async with aclosing(self._run(outbound, placement)) as received:
-                async for frame in received:
-                    yield frame
-        except RequestError as error:
-            yield failure(error)
-        finally:
-            placement.answerer.in_flight -= 1
-
-    async def _run(self, outbound: Outbound, placement: Placement) -> Frames:
-        member, headers = placement.answerer, {**outbound.headers, "Accept": frames.CONTENT_TYPE}
         fields = outbound.fields | self._meeting(placement.prefill)
-        body = msgspec.json.encode(fields | {"bootstrap_role": "decode"})
-        opening = asyncio.create_task(member.send(self._http, "POST", outbound.path, body, headers))
-        prefill = asyncio.create_task(self._prefill(placement.prefill, outbound, fields))
+        answering = _Leg(self._http, placement.answerer, outbound, fields | {"bootstrap_role": "decode"})
+        legs, prefill = [answering], None
+        if placement.prefill:
+            legs.append(
+                _Leg(self._http, placement.prefill, outbound, fields | {"bootstrap_role": "prefill", "stream": False})
+            )
+            prefill = asyncio.create_task(legs[1].ending())
+        first = asyncio.create_task(anext(answering.frames))
         try:
             # Prefill may fail before decode has joined it, and then only the router can tell.
-            await asyncio.wait((opening, prefill), return_when=asyncio.FIRST_COMPLETED)
-            if not opening.done() and (refusal := prefill.result()) is not None:
-                yield refusal
-                return
-            async with aclosing(_read_frames(member, await opening)) as received:
-                async for frame in received:
-                    if isinstance(frame, frames.End) and frame.status == 200 and not prefill.done():
-                        self._finishing.add(prefill)  # its reply is on its way, and closing would waste a connection
-                        prefill.add_done_callback(self._finishing.discard)
-                    yield frame
+            await asyncio.wait(filter(None, (first, prefill)), return_when=asyncio.FIRST_COMPLETED)
+            has_prefill_failed = prefill and not first.done() and prefill.result().status != 200
+            frame = prefill.result() if prefill and has_prefill_failed else await first
+            while isinstance(frame, frames.Part):
+                yield frame
+                frame = await anext(answering.frames)
+            if frame.status == 200 and prefill:  # its reply is on its way, and closing would waste a connection
+                self._finishing.add(prefill)
+                prefill.add_done_callback(self._finishing.discard)
+            reporter = legs[1] if has_prefill_failed else answering
+            if frame.status == 502 and reporter.is_accepted and not all(leg.is_accepted for leg in legs):
+                frame.status = 503  # one worker only tells of the other, which the request never reached
+            yield frame
         finally:
             # A closed connection is what tells a worker to abort.
-            if prefill not in self._finishing:
+            if prefill and prefill not in self._finishing:
                 prefill.cancel()
-            if not opening.cancel() and not opening.cancelled() and opening.exception() is None:
-                opening.result().release()
-
-    async def _prefill(self, member: Member | None, outbound: Outbound, fields: dict[str, object]) -> frames.End | None:
-        """Prefill's error, if it has one. Its answer is of no use: decode's has the first token too."""
-        if member is None:
-            return None
-        body = msgspec.json.encode(fields | {"bootstrap_role": "prefill", "stream": False})
-        member.in_flight += 1
-        try:
-            status, content, _ = await member.fetch(self._http, "POST", outbound.path, body, outbound.headers)
-        except RequestError as error:
-            return failure(error)
-        finally:
-            member.in_flight -= 1
-        return None if status == 200 else frames.End(status, content)
+            if not first.cancel():
+                await answering.frames.aclose()
 
     def _meeting(self, prefill: Member | None) -> dict[str, object]:
         if prefill is None:
@@ -100,19 +82,39 @@ def failure(error: RequestError) -> frames.End:
     return frames.End(error.status, msgspec.json.encode(web.error_body(error)))
 
 
-async def _read_frames(member: Member, reply: aiohttp.ClientResponse) -> Frames:
-    if reply.content_type != frames.CONTENT_TYPE:  # it failed before its first token
-        async with member.awaited():
-            body = await reply.read()
-        yield frames.End(reply.status, body)
-        return
-    received = bytearray()
-    while True:
-        async with member.awaited():
-            if not (data := await reply.content.readany()):
-                raise aiohttp.ServerDisconnectedError
-        received += data
-        for frame in frames.take(received):
-            yield frame
-            if isinstance(frame, frames.End):
-                return
+class _Leg:
+    """The request to one worker."""
+
+    def __init__(
+        self, http: aiohttp.ClientSession, member: Member, outbound: Outbound, fields: dict[str, object]
+    ) -> None:
+        self.is_accepted = False
+        self._member = member
+        self.frames = self._run(http, outbound, msgspec.json.encode(fields))
+
+    async def ending(self) -> frames.End:
+        async with aclosing(self.frames):
+            while isinstance(frame := await anext(self.frames), frames.Part):
+                pass
+        return frame
+
+    async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, body: bytes) -> Frames:
+        member, headers, received = self._member, {**outbound.headers, "Accept": frames.CONTENT_TYPE}, bytearray()
+        member.in_flight += 1
+        try:
+            async with await member.send(http, "POST", outbound.path, body, headers) as reply:
+                self.is_accepted = reply.content_type == frames.CONTENT_TYPE
+                while self.is_accepted:
+                    async with member.awaited():
+                        if not (data := await reply.content.readany()):
+                            raise aiohttp.ServerDisconnectedError
+                    received += data
+                    for frame in frames.take(received):
+                        yield frame
+                async with member.awaited():
+                    refusal = frames.End(reply.status, await reply.read())
+                yield refusal
+        except RequestError as error:
+            yield failure(error)
+        finally:
+            member.in_flight -= 1

@@ -31,11 +31,16 @@ class Wish(NamedTuple):
 class Fleet:
     def __init__(self, members: Sequence[Member], config: RouterConfig) -> None:
         self.members = list(members)
+        self.leaving: list[Member] = []  # removed, and still finishing their requests
         self._always_split = config.handoff == "always"
         self._pick_unified = make_policy(config.policy, config)
         self._pick_decode = make_policy(config.decode_policy or config.policy, config)
         self._pick_prefill = make_policy(config.prefill_policy or config.policy, config)
         self._suspected_until: dict[Placement, float] = {}
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(self._options(Wish()))
 
     def find(self, url: str) -> Member | None:
         return next((member for member in self.members if member.url == url.rstrip("/")), None)

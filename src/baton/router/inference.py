@@ -32,6 +32,11 @@ class _Noted(Struct):
     rid: Any = None
 
 
+class _Abort(Struct):
+    rid: str | None = None
+    abort_all: bool | None = None
+
+
 class Inference:
     def __init__(self, relay: Relay, sessions: Sessions, own_headers: dict[str, str]) -> None:
         self.drain = Drain("router")
@@ -50,10 +55,11 @@ class Inference:
         needs_decode = request.path not in _PROMPT_ONLY_PATHS
         outbound = Outbound(request.path, fields, passed_headers(request))
         response, outcome = web.stream_response(web.EVENT_STREAM), "the client left"
+        ids = [str(rid or request_id(request)) for rid in (noted.rid if isinstance(noted.rid, list) else [noted.rid])]
         self.drain.check()
         self.drain.active += 1
         try:
-            async with aclosing(self._relay.answer(outbound, needs_decode=needs_decode)) as received:
+            async with aclosing(self._relay.answer(outbound, ids, needs_decode=needs_decode)) as received:
                 while isinstance(frame := await anext(received), frames.Part):
                     if noted.stream and needs_decode:
                         if not response.prepared:
@@ -71,6 +77,11 @@ class Inference:
             log_request(
                 request.path, request_id(request), noted.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
             )
+
+    async def note_abort(self, request: aiohttp_web.Request) -> None:
+        body = web.parse(await web.read_body(request), _Abort)
+        if body.abort_all or body.rid:
+            self._relay.abort("" if body.abort_all else body.rid or "")
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         self.drain.check()

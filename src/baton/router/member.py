@@ -101,7 +101,7 @@ class Member:
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        async with self.awaited():
+        async with self.awaited(silence_status=503):  # it has not taken the request on
             headers = {"Content-Type": "application/json", **headers}
             return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
 
@@ -113,7 +113,7 @@ class Member:
             return reply.status, await reply.read(), reply.content_type
 
     @asynccontextmanager
-    async def awaited(self) -> AsyncIterator[None]:
+    async def awaited(self, silence_status: int = 502) -> AsyncIterator[None]:
         """Around any wait for this worker. It ends with a `RequestError` if the worker is lost or falls silent."""
         try:
             async with asyncio.timeout(0 if self._is_silent else None) as wait:
@@ -125,8 +125,14 @@ class Member:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             self.mark_down(net.describe(error))
             raise RequestError(f"cannot reach the {self.role} worker: {net.describe(error)}", status=503) from None
+        except aiohttp.SocketTimeoutError:
+            raise RequestError(
+                f"the {self.role} worker sent nothing within --request-timeout-secs", status=504
+            ) from None
         except TimeoutError:
-            raise RequestError(f"lost the {self.role} worker: it has stopped answering", status=502) from None
+            raise RequestError(
+                f"lost the {self.role} worker: it has stopped answering", status=silence_status
+            ) from None
         except aiohttp.ClientError:
             self.mark_down("a connection was closed")
             raise RequestError(f"lost the {self.role} worker: the connection was closed", status=502) from None

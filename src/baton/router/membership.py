@@ -76,15 +76,21 @@ class Membership:
         named = request.match_info.get("url")
         member = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
         self._fleet.members.remove(member)
+        self._fleet.leaving.append(member)
         self._watchers[member].cancel()
         self._watchers[member] = asyncio.create_task(self._watch_until_idle(member))
         return web.json_response(member.describe("it has been removed"))
 
     async def tell_one(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         """Pass `/drain`, `/undrain` or `/set_role` to the worker that the body names."""
-        member, body = self._find((await _read(request, WorkerBody)).url), await web.read_body(request)
-        status, reply, _ = await member.fetch(self._http, "POST", request.path, body, passed_headers(request))
-        return await self._described(member) if status == 200 else web.body_response(reply, status)
+        body = await _read(request, WorkerRoleBody if request.path == "/set_role" else WorkerBody)
+        member, headers = self._find(body.url), passed_headers(request)
+        status, reply, _ = await member.fetch(self._http, "POST", request.path, msgspec.json.encode(body), headers)
+        if status != 200:
+            return web.body_response(reply, status)
+        if isinstance(body, WorkerRoleBody):
+            member.given_role = None  # from now on it is whatever it says
+        return await self._described(member)
 
     def _find(self, url: str) -> Member:
         if (member := self._fleet.find(url)) is None:
@@ -102,6 +108,7 @@ class Membership:
         while member.in_flight:
             await member.probe(self._http, self._own_headers)
             await asyncio.sleep(1)
+        self._fleet.leaving.remove(member)
         del self._watchers[member]
 
 

@@ -1,6 +1,7 @@
 """The router's routes that ask one worker, or all of them."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -17,6 +18,8 @@ from baton.errors import RequestError, error_message
 from baton.router.fleet import Fleet
 from baton.router.inference import passed_headers
 from baton.router.member import Member
+
+_Reply = tuple[int, bytes, str]  # status, body and content type
 
 
 class Overview:
@@ -35,7 +38,7 @@ class Overview:
         return web.json_response({"workers": [member.describe(fleet.problem_of(member)) for member in fleet.members]})
 
     async def ask_any(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        status, body, content_type = await self._pass_on(request, self._fleet.answerers()[0])
+        status, body, content_type = await self._ask_first(request)
         return web.body_response(body, status, content_type)
 
     async def tell_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -61,33 +64,50 @@ class Overview:
         return web.json_response([{**load, "worker": member.url} for member, report in reports for load in report])
 
     async def metrics(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        members = [member for member in self._fleet.members if member.is_up]
-        replies = await asyncio.gather(*(self._pass_on(request, member) for member in members), return_exceptions=True)
         merged = _MergedMetrics()
-        for member, reply in zip(members, replies, strict=True):
-            if isinstance(reply, tuple) and reply[0] == 200:  # a lost worker must not blank the dashboard
-                merged.add(member.url, reply[1].decode())
+        for member, (status, body, _) in await self._replies(request):
+            if status == 200:
+                merged.add(member.url, body.decode())
         return aiohttp_web.Response(text=prometheus_client.generate_latest(merged).decode())
 
     async def worker_document(self, request: aiohttp_web.Request) -> dict[str, Any]:
-        status, body, _ = await self._pass_on(request, self._fleet.answerers()[0])
+        status, body, _ = await self._ask_first(request)
         if status != 200:
             raise RequestError(error_message(body), status=status)
         return msgspec.json.decode(body, type=dict[str, Any])
 
-    async def _pass_on(self, request: aiohttp_web.Request, member: Member) -> tuple[int, bytes, str]:
+    async def _pass_on(self, request: aiohttp_web.Request, member: Member) -> _Reply:
         body = await web.read_body(request)
         return await member.fetch(self._http, request.method, request.raw_path, body, passed_headers(request))
 
-    async def _ask_all(self, request: aiohttp_web.Request) -> list[tuple[Member, bytes, str]]:
+    async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
+        """The reply of the first worker that is not lost meanwhile."""
+        *others, last = self._fleet.answerers()
+        await web.read_body(request)  # so that a bad body is not taken for a lost worker
+        for member in others:
+            with suppress(RequestError):
+                return await self._pass_on(request, member)
+        return await self._pass_on(request, last)
+
+    async def _replies(self, request: aiohttp_web.Request) -> list[tuple[Member, _Reply]]:
+        """Of every worker that is up, and is not lost meanwhile."""
+
+        async def ask(member: Member) -> tuple[Member, _Reply] | None:
+            with suppress(RequestError):
+                return member, await self._pass_on(request, member)
+            return None
+
         await web.read_body(request)  # once, before the copies ask for it
-        if not (members := [member for member in self._fleet.members if member.is_up]):
+        members = [member for member in (*self._fleet.members, *self._fleet.leaving) if member.is_up]
+        return list(filter(None, await asyncio.gather(*map(ask, members))))
+
+    async def _ask_all(self, request: aiohttp_web.Request) -> list[tuple[Member, bytes, str]]:
+        if not (replies := await self._replies(request)):
             raise RequestError("no worker is up", status=503)
-        replies = await asyncio.gather(*(self._pass_on(request, member) for member in members))
-        for member, (status, body, _) in zip(members, replies, strict=True):
+        for member, (status, body, _) in replies:
             if status != 200:
                 raise RequestError(f"{error_message(body)} (at the {member.role} worker {member.url})", status=status)
-        return [(member, body, content_type) for member, (_, body, content_type) in zip(members, replies, strict=True)]
+        return [(member, body, content_type) for member, (_, body, content_type) in replies]
 
     async def _json_of_all(self, request: aiohttp_web.Request) -> list[tuple[Member, Any]]:
         return [(member, msgspec.json.decode(body)) for member, body, _ in await self._ask_all(request)]

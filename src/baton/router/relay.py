@@ -7,11 +7,13 @@ made. Since answers are exact, the new worker goes on just as the lost one would
 import asyncio
 import logging
 import time
-from contextlib import aclosing
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
 from baton import frames
 from baton.config import RouterConfig
+from baton.core.request import ABORTED
 from baton.errors import RequestError, error_message
 from baton.fingerprint import Fingerprint
 from baton.router.affinity import prompt_chunks
@@ -22,16 +24,24 @@ from baton.routes import ID_HEADER
 logger = logging.getLogger(__name__)
 
 _UNAVAILABLE = 503  # the worker did not take the request on
-_LOST = (500, 502, 504)  # it did, and then failed
+_LOST = (500, 502)  # it did, and then failed
+_MAX_REFUSED_TRIES = 32
 _WORKER_WAIT_S = 5.0  # time for a worker to be restarted
 _WORKER_POLL_S = 0.02
 
 
-@dataclass
+@dataclass(eq=False)
 class _Progress:
+    ids: Sequence[str]
     choices: dict[int, frames.Resumed] = field(default_factory=dict)
     parts: int = 0
     identity: Fingerprint | None = None
+    is_aborted: bool = False
+    last_end: frames.End | None = None
+    # These three are since the last token.
+    avoided: set[Placement] = field(default_factory=set)
+    fruitless_tries: int = 0
+    refused_tries: int = 0
 
     def note(self, part: frames.Part, placement: Placement) -> None:
         if (choice := self.choices.get(part.choice)) is None:
@@ -47,40 +57,65 @@ class Relay:
         self._attempts = attempts
         self._fleet = fleet
         self._config = config
+        self._live: set[_Progress] = set()
+        self._last_try = asyncio.Lock()
 
-    async def answer(self, outbound: Outbound, *, needs_decode: bool = True, must_split: bool = False) -> Frames:
+    def abort(self, id_prefix: str) -> None:
+        """The workers end what they are running. This keeps it from being tried again."""
+        for progress in self._live:
+            progress.is_aborted |= any(rid.startswith(id_prefix) for rid in progress.ids)
+
+    async def answer(
+        self, outbound: Outbound, ids: Sequence[str] = (), *, needs_decode: bool = True, must_split: bool = False
+    ) -> Frames:
         """The parts of the answer, and then exactly one end."""
-        progress, chunks = _Progress(), prompt_chunks(outbound.fields)
-        avoided: set[Placement] = set()
-        end: frames.End | None = None
-        fruitless_tries = 0
-        while True:
-            try:
-                placement = await self._place(Wish(chunks, avoided, progress.identity, must_split), avoided)
-            except RequestError as error:
-                yield end or failure(error)
-                return
-            parts_before = progress.parts
-            resumed = replace(outbound, fields=outbound.fields | {"relay_resume": progress.choices})
-            async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
-                while isinstance(frame := await anext(received), frames.Part):
-                    progress.note(frame, placement)
+        progress, chunks = _Progress(ids), prompt_chunks(outbound.fields)
+        resumed = replace(outbound, fields=outbound.fields | {"relay_resume": progress.choices})
+        self._live.add(progress)
+        try:
+            while True:
+                async with AsyncExitStack() as first_token:
+                    if 0 < progress.fruitless_tries == self._config.retry_max_retries:
+                        # Last tries take turns, or a request that kills workers would take its neighbours' with it.
+                        await first_token.enter_async_context(self._last_try)
+                    placement = await self._place(
+                        Wish(chunks, progress.avoided, progress.identity, must_split), progress
+                    )
+                    parts_before = progress.parts
+                    async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
+                        frame = await anext(received)
+                        await first_token.aclose()
+                        while isinstance(frame, frames.Part):
+                            progress.note(frame, placement)
+                            yield frame
+                            frame = await anext(received)
+                progress.last_end = frame
+                if not self._should_retry(outbound, placement, progress, progress.parts > parts_before):
                     yield frame
-            end = frame
-            if progress.parts > parts_before:
-                avoided.clear()
-            elif end.status in _LOST:
-                fruitless_tries += 1
-            if end.status not in (_UNAVAILABLE, *_LOST) or fruitless_tries > self._config.retry_max_retries:
-                yield end
-                return
-            if end.status == _UNAVAILABLE:
-                avoided.add(placement)
-            else:
-                request_id, reason = outbound.headers.get(ID_HEADER), error_message(end.body)
-                logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
-                if placement.prefill and placement.prefill.is_up and placement.answerer.is_up:
-                    self._fleet.suspect(placement)
+                    return
+        except RequestError as error:
+            yield failure(error) if progress.is_aborted or progress.last_end is None else progress.last_end
+        finally:
+            self._live.discard(progress)
+
+    def _should_retry(self, outbound: Outbound, placement: Placement, progress: _Progress, made_tokens: bool) -> bool:
+        end = progress.last_end
+        assert end is not None
+        if made_tokens:
+            progress.avoided.clear()
+            progress.fruitless_tries = progress.refused_tries = 0
+        if end.status == _UNAVAILABLE:
+            progress.avoided.add(placement)
+            progress.refused_tries += 1
+            return progress.refused_tries < _MAX_REFUSED_TRIES
+        progress.fruitless_tries += not made_tokens
+        if end.status not in _LOST or progress.fruitless_tries > self._config.retry_max_retries:
+            return False
+        request_id, reason = outbound.headers.get(ID_HEADER), error_message(end.body)
+        logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
+        if placement.prefill and placement.prefill.is_up and placement.answerer.is_up:
+            self._fleet.suspect(placement)
+        return True
 
     async def _try(self, outbound: Outbound, placement: Placement, needs_decode: bool, must_split: bool) -> Frames:
         answerer, prefill = placement
@@ -98,16 +133,17 @@ class Relay:
                         break
                     yield frame
 
-    async def _place(self, wish: Wish, avoided: set[Placement]) -> Placement:
+    async def _place(self, wish: Wish, progress: _Progress) -> Placement:
         deadline = time.monotonic() + _WORKER_WAIT_S
-        while (placement := self._fleet.place(wish)) is None:
-            try:
-                self._fleet.answerers()
-            except RequestError:
-                if time.monotonic() > deadline or all(member.is_up for member in self._fleet.members):
-                    raise
-            else:
+        while not progress.is_aborted:
+            if placement := self._fleet.place(wish):
+                return placement
+            if self._fleet.can_serve and not progress.parts:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            avoided.clear()  # whichever comes back is a new chance
+            if time.monotonic() > deadline or all(member.is_serving for member in self._fleet.members):
+                self._fleet.answerers()  # raises with the reason, if there is a better one
+                raise RequestError("no worker can go on with the request", status=_UNAVAILABLE)
             await asyncio.sleep(_WORKER_POLL_S)
-        return placement
+            if not self._fleet.can_serve:
+                progress.avoided.clear()  # whichever comes back is a new chance
+        raise RequestError("the request was aborted", status=ABORTED)
