@@ -101,7 +101,8 @@ class Run:
 
     def _strike(self, pool):
         living = [worker for worker in self.workers if not worker.is_out]
-        if self.hosts[0] is not LOOPBACK and len(living) == len(self.workers) and self.rng.random() < 0.4:
+        if self.hosts[0] is not LOOPBACK and self.rng.random() < 0.3:
+            wait_until(lambda: not any(worker.is_out for worker in self.workers), 60)
             self.counts["links cut"] += 1
             self.hosts[1].cut()
             time.sleep(self.rng.uniform(1, 10))
