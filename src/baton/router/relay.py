@@ -105,7 +105,8 @@ class Relay:
             progress.avoided.clear()
             progress.fruitless_tries = progress.refused_tries = 0
         if end.status == _UNAVAILABLE:
-            progress.avoided.add(placement)
+            if all(member.is_serving for member in filter(None, placement)):  # one that is out may come back
+                progress.avoided.add(placement)
             progress.refused_tries += 1
             return progress.refused_tries < _MAX_REFUSED_TRIES
         progress.fruitless_tries += not made_tokens
