@@ -12,10 +12,11 @@ from baton.core.step import StepPlan
 
 class PoolMemory:
     def __init__(self, options: RunnerOptions, slack_bytes: int = 0) -> None:
-        self._stride_bytes = options.layout.page_stride_bytes
-        size_bytes = options.page_count * self._stride_bytes + slack_bytes
+        self._layout = options.pool
+        size_bytes = self._layout.size_bytes + slack_bytes
         self.descriptor: int | None = None
-        self._collapsed_bytes = 0
+        tails_start_bytes = self._layout.start_bytes(0, is_tail=True)
+        self._collapsed_bytes = {False: 0, True: tails_start_bytes - tails_start_bytes % HUGE_PAGE_BYTES}
         self._collapser = ThreadPoolExecutor(1, "huge pages")
         if options.shares_pool and sys.platform == "linux":
             self.descriptor = sealed_file(size_bytes)
@@ -27,16 +28,21 @@ class PoolMemory:
         """A file gets huge pages only on request. Asking as the pool fills keeps its unused end free of cost."""
         if self.descriptor is None:
             return
-        last_page = max((max(segment.pages) for segment in plan.segments), default=-1)
-        while self._collapsed_bytes < (last_page + 1) * self._stride_bytes:
-            self._collapser.submit(collapse, self.memory[self._collapsed_bytes :][:HUGE_PAGE_BYTES])
-            self._collapsed_bytes += HUGE_PAGE_BYTES
+        for segment in plan.segments:
+            self._collapse_through(max(segment.pages), is_tail=False)
+            if segment.tail_pages:
+                self._collapse_through(max(segment.tail_pages), is_tail=True)
 
     def close(self) -> None:
         self._collapser.shutdown(cancel_futures=True)
         if self.descriptor is not None:
             os.close(self.descriptor)
         self.descriptor, self.memory = None, self.memory[:0].copy()
+
+    def _collapse_through(self, page: int, is_tail: bool) -> None:
+        while (start_bytes := self._collapsed_bytes[is_tail]) < self._layout.start_bytes(page + 1, is_tail):
+            self._collapser.submit(collapse, self.memory[start_bytes:][:HUGE_PAGE_BYTES])
+            self._collapsed_bytes[is_tail] += HUGE_PAGE_BYTES
 
 
 def sealed_file(size_bytes: int) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from baton.core.step import StepPlan, StepResult
-from baton.layout import PageLayout
+from baton.layout import PageLayout, PoolLayout
 
 Quantization = Literal["int8"]
 
@@ -17,6 +17,11 @@ class RunnerOptions:
     threads: int
     quantization: Quantization | None = None
     shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
+    tail_count: int = 0
+
+    @property
+    def pool(self) -> PoolLayout:
+        return PoolLayout(self.layout, self.page_count, self.tail_count)
 
 
 class Runner(Protocol):
@@ -32,7 +37,7 @@ class Runner(Protocol):
 
     @property
     def pool(self) -> memoryview:
-        """The KV pool's bytes. Page `i` starts at `i * layout.page_stride_bytes`."""
+        """The KV pool's bytes, laid out as `RunnerOptions.pool` says."""
 
     @property
     def pool_descriptor(self) -> int | None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+NO_PAGE = -1
+
 
 def pending_token(readout_index: int) -> int:
     """Stand in for the token that a readout of the previous step is still choosing.
@@ -57,6 +59,11 @@ class Segment(Struct, frozen=True):
     tokens: Sequence[int]  # may end in a `pending_token`
     pages: Sequence[int]  # the sequence's pages from position 0, at least as far as its last token
     embeddings: bytes = b""  # float32 rows that replace the embeddings of its leading tokens
+    # In step with `pages`, for a model that has them, with `NO_PAGE` wherever one is not needed. A windowed layer
+    # finds one for every token that the segment's first can see, and for each of its own. A recurrent layer goes on
+    # from the page of token `start - 1`. It saves its state into the page of each of the segment's tokens that has
+    # one, and the last token's always has.
+    tail_pages: Sequence[int] = ()
 
 
 class Readout(Struct, frozen=True):

@@ -1,49 +1,141 @@
-"""What each layer keeps for a token, and where that lies in a page."""
+"""What each layer keeps of a sequence, and where that lies in the pool.
+
+A **page** holds `page_size` tokens for every layer that keeps them all. Layers that need only a sequence's end,
+the windowed and the recurrent, share a **tail page** instead. Either is ordered by layer and then by head, so it
+moves between workers in one piece, and between ranks in a piece for each layer.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Literal
 
 KVDtype = Literal["float16", "float32"]
+RecurrentDtype = Literal["float32", "bfloat16", "float16"]
 
-_VALUE_BYTES: dict[KVDtype, int] = {"float16": 2, "float32": 4}
+_VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
 class AttentionState:
-    """One layer's keys and values. Heads are the axis along which ranks may share it out."""
+    """A head is its keys as [head_dim][page_size], so that one vector load serves many tokens' scores, and then
+    its values as [page_size][head_dim]."""
 
-    kv_heads: int
+    heads: int  # of keys and values
     head_dim: int
+    window: int | None = None  # how many tokens a query sees, itself among them
+
+
+@dataclass(frozen=True)
+class LatentState:
+    """One head for all queries, as [page_size][rank + rotary_dim]. A row is the key, and starts with the value."""
+
+    rank: int
+    rotary_dim: int
+    heads: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """The state after the page's last token so far.
+
+    A head is the convolution's latest inputs, oldest first, as [taps - 1][channels] in float32, and then its
+    matrices as [values_per_head][key_dim][value_dim].
+    """
+
+    heads: int  # of queries and keys
+    values_per_head: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """A head's query, key and values, side by side."""
+        return 2 * self.key_dim + self.values_per_head * self.value_dim
+
+    @property
+    def convolution_bytes(self) -> int:
+        return (self.taps - 1) * self.channels * _VALUE_BYTES["float32"]
+
+
+LayerState = AttentionState | LatentState | RecurrentState
+
+
+def reach_tokens(state: LayerState) -> int | None:
+    """How far behind a token lies the oldest one whose page it reads. None for a layer that reads them all."""
+    if isinstance(state, AttentionState) and state.window is not None:
+        return state.window - 1
+    return 1 if isinstance(state, RecurrentState) else None
+
+
+def is_in_tail(state: LayerState) -> bool:
+    return reach_tokens(state) is not None
 
 
 @dataclass(frozen=True)
 class PageLayout:
-    """A page holds `page_size` tokens for every layer, so that it moves between workers in one piece.
-
-    Inside, it is ordered by layer and then by head. A head is its keys as [head_dim][page_size], which lets
-    one vector load serve many tokens' scores, followed by its values as [page_size][head_dim].
-    """
-
-    layers: tuple[AttentionState, ...]
+    layers: tuple[LayerState, ...]
     page_size: int
     dtype: KVDtype
+    recurrent_dtype: RecurrentDtype = "float32"
 
-    def head_bytes(self, layer: AttentionState) -> int:
-        return 2 * layer.head_dim * self.page_size * _VALUE_BYTES[self.dtype]
+    def head_bytes(self, state: LayerState) -> int:
+        match state:
+            case AttentionState():
+                return 2 * state.head_dim * self.page_size * _VALUE_BYTES[self.dtype]
+            case LatentState():
+                return (state.rank + state.rotary_dim) * self.page_size * _VALUE_BYTES[self.dtype]
+            case RecurrentState():
+                values = state.values_per_head * state.key_dim * state.value_dim
+                return _round_up(state.convolution_bytes + values * _VALUE_BYTES[self.recurrent_dtype], 4)
+
+    def offset_bytes(self, layer: int) -> int:
+        """Where a layer starts in its kind of page."""
+        return self._size_bytes(self.layers[:layer], is_in_tail(self.layers[layer]))
 
     @cached_property
-    def layer_offsets_bytes(self) -> tuple[int, ...]:
-        """Where each layer starts in a page, and last, where the page ends."""
-        return (0, *accumulate(layer.kv_heads * self.head_bytes(layer) for layer in self.layers))
-
-    @property
     def page_bytes(self) -> int:
-        return self.layer_offsets_bytes[-1]
+        return self._size_bytes(self.layers, is_tail=False)
+
+    @cached_property
+    def tail_bytes(self) -> int:
+        return self._size_bytes(self.layers, is_tail=True)
 
     @cached_property
     def page_stride_bytes(self) -> int:
-        """An odd number of cache lines, or one head's pieces of all pages would share a few cache sets."""
-        return (-(-self.page_bytes // _CACHE_LINE_BYTES) | 1) * _CACHE_LINE_BYTES
+        return _stride_bytes(self.page_bytes)
+
+    @cached_property
+    def tail_stride_bytes(self) -> int:
+        return _stride_bytes(self.tail_bytes)
+
+    def _size_bytes(self, states: tuple[LayerState, ...], is_tail: bool) -> int:
+        return sum(state.heads * self.head_bytes(state) for state in states if is_in_tail(state) == is_tail)
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    """All pages, and then all tail pages. Each kind is numbered from 0."""
+
+    pages: PageLayout
+    page_count: int
+    tail_count: int = 0
+
+    def start_bytes(self, page: int, is_tail: bool) -> int:
+        if is_tail:
+            return self.page_count * self.pages.page_stride_bytes + page * self.pages.tail_stride_bytes
+        return page * self.pages.page_stride_bytes
+
+    @property
+    def size_bytes(self) -> int:
+        return self.start_bytes(self.tail_count, is_tail=True)
+
+
+def _round_up(size_bytes: int, unit_bytes: int) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes
+
+
+def _stride_bytes(size_bytes: int) -> int:
+    """An odd number of cache lines, or one head's pieces of all pages would share a few cache sets."""
+    return _round_up(size_bytes, _CACHE_LINE_BYTES) | _CACHE_LINE_BYTES

@@ -89,12 +89,12 @@ class Llama:
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         angles = ops.rotary_angles(self.frequencies)
-        x = ops.embed(self.embedding)
+        x, d = ops.embed(self.embedding), 2 * len(self.frequencies)
         for index, layer in enumerate(self.layers):
             qkv = (layer.query, layer.key, layer.value)
             normed = ops.rms_norm(x, layer.attention_norm, self.epsilon)
             q, k, v = ops.split(ops.linear(normed, *qkv), [projection.outputs for projection in qkv])
-            attended = ops.attention(ops.rotary(q, angles), ops.rotary(k, angles), v, index)
+            attended = ops.attention(ops.rotary(q, angles, d), ops.rotary(k, angles, d), v, index, d**-0.5)
             if layer is self.layers[-1]:
                 # All keys and values are stored by now, so other rows have nothing left to give.
                 x, attended = ops.readout_rows(x), ops.readout_rows(attended)

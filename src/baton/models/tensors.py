@@ -64,7 +64,7 @@ class MappedReader:
         data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
         if weight.name not in self._digests:
             self._digests[weight.name] = f"{weight.name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
-        return data.view(_DTYPES[dtype]).reshape(shape)
+        return weight.arrange(data.view(_DTYPES[dtype]).reshape(shape))
 
     def digest(self) -> str:
         return xxh3_128("\n".join(sorted(self._digests.values())).encode()).hexdigest()
@@ -92,7 +92,8 @@ def find_tensors(folder: Path, weights: Iterable[Weight]) -> dict[str, StoredTen
             raise no_safetensors(str(folder))
         stored |= _read_header(folder / name)
     needed = {}
-    for name, shape in weights:
+    for weight in weights:
+        name, shape = weight.name, weight.stored_shape
         if (tensor := stored.get(name)) is None:
             raise SetupError(
                 f"The weights in {folder} lack the tensor {name}. "

@@ -47,12 +47,12 @@ class Recorder:
     def rotary_angles(self, frequencies: Sequence[float]) -> View:
         return self._record("rotary_angles", np.array(frequencies, np.float32), width=2 * len(frequencies))
 
-    def rotary(self, x: View, angles: View) -> View:
+    def rotary(self, x: View, angles: View, head_dim: int) -> View:
         return self._record("rotary", x, angles, width=x.width)
 
-    def attention(self, queries: View, keys: View, values: View, layer: int) -> View:
+    def attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
         state = self.layout.layers[layer]
-        place = LayerPlace(self.layout.layer_offsets_bytes[layer], state.kv_heads, state.head_dim)
+        place = LayerPlace(self.layout.offset_bytes(layer), state.heads, state.head_dim)
         self.calls.append(Call("store_kv", (keys, values, place)))
         return self._record("attend", queries, place, width=queries.width)
 

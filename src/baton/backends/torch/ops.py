@@ -1,41 +1,39 @@
 """The ops for one step. They are written to be plainly right, since every kernel is tested against them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.backends.ops import Projection, Weight
+from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch import int8
+from baton.backends.torch.state import LayerPages
 from baton.core.step import StepPlan
-from baton.layout import PageLayout
+from baton.layout import PoolLayout
 
-
-def view_pages(pool: Tensor, layout: PageLayout, layer: int) -> tuple[Tensor, Tensor]:
-    """One layer's keys and values in `pool`, [page][byte], each seen as [page][slot][head][dim]."""
-    state = layout.layers[layer]
-    start, end = layout.layer_offsets_bytes[layer : layer + 2]
-    heads = pool[:, start:end].view(getattr(torch, layout.dtype)).view(len(pool), state.kv_heads, 2, -1)
-    keys = heads[:, :, 0].view(len(pool), -1, state.head_dim, layout.page_size)
-    values = heads[:, :, 1].view(len(pool), -1, layout.page_size, state.head_dim)
-    return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 class TorchOps:
     def __init__(
-        self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PageLayout, is_int8: bool
+        self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PoolLayout, is_int8: bool
     ) -> None:
         self._plan = plan
         self._weight = weight
         self._pool = pool
         self._layout = layout
         self._is_int8 = is_int8
+        self._positions = [segment.start + i for segment in plan.segments for i in range(len(segment.tokens))]
         self.hidden_states = torch.empty(len(plan.readouts), 0)
 
-    def embed(self, table: Weight) -> Tensor:
-        rows = self._weight(table)[[token for segment in self._plan.segments for token in segment.tokens]]
-        rows = int8.restore(rows, table.shape[1]) if self._is_int8 else rows
+    def embed(self, table: Weight, scale: float = 1.0) -> Tensor:
+        rows = self._rows_of(table, [token for segment in self._plan.segments for token in segment.tokens]) * scale
         first_row = 0
         for segment in self._plan.segments:
             if segment.embeddings:
@@ -44,11 +42,18 @@ class TorchOps:
             first_row += len(segment.tokens)
         return rows
 
+    def embed_positions(self, table: Weight) -> Tensor:
+        return self._rows_of(table, self._positions)
+
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * self._weight(scale)
+        runs = x.unflatten(1, (-1, scale.shape[0]))
+        return (runs * torch.rsqrt(runs.square().mean(dim=2, keepdim=True) + epsilon) * self._weight(scale)).flatten(1)
+
+    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, scale.shape, self._weight(scale), self._weight(bias), epsilon)
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
-        if self._is_int8:
+        if self._is_rounded(projections[0].weight):
             x = int8.round_inputs(x)
         outputs = [
             functional.linear(x, self._weight(weight), None if bias is None else self._weight(bias))
@@ -57,49 +62,96 @@ class TorchOps:
         y = torch.cat(outputs, dim=1)
         return y if add is None else y + add
 
-    def gated_linear(self, x: Tensor, gate: Projection, up: Projection) -> Tensor:
-        return functional.silu(self.linear(x, gate)) * self.linear(x, up)
+    def gated_linear(self, x: Tensor, gate: Projection, up: Projection, activation: Activation = "silu") -> Tensor:
+        return self.gate(self.linear(x, up), self.linear(x, gate), activation)
+
+    def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
+        by_head = self._weight(weight).unflatten(0, (heads, -1))
+        return torch.einsum("rhi,hoi->rho", x.unflatten(1, (heads, -1)), by_head).flatten(1)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](x)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return x * self.activate(gates, activation)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
 
-    def rotary_angles(self, frequencies: Sequence[float]) -> Tensor:
-        positions = [segment.start + i for segment in self._plan.segments for i in range(len(segment.tokens))]
-        angles = torch.outer(torch.tensor(positions, dtype=torch.float32), torch.tensor(frequencies))
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Tensor:
+        angles = torch.outer(torch.tensor(self._positions, dtype=torch.float32), torch.tensor(frequencies))
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
-    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         cos, sin = angles[:, None].chunk(2, dim=2)
-        a, b = x.reshape(len(x), -1, angles.shape[1]).chunk(2, dim=2)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).flatten(1)
+        half = cos.shape[2]
+        a, b, rest = x.unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], dim=2)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int) -> Tensor:
-        key_pages, value_pages = view_pages(self._pool, self._layout, layer)
-        page_size, head_dim = self._layout.page_size, self._layout.layers[layer].head_dim
-        queries, keys, values = (x.reshape(len(x), -1, head_dim) for x in (queries, keys, values))
-        limit = torch.finfo(key_pages.dtype).max
-        outputs = []
-        first_row = 0
-        for segment in self._plan.segments:
-            rows = slice(first_row, first_row + len(segment.tokens))
-            first_row = rows.stop
-            positions = torch.arange(segment.start + len(segment.tokens))
-            pages, slots = torch.tensor(list(segment.pages))[positions // page_size], positions % page_size
-            new = slice(segment.start, None)
-            key_pages[pages[new], slots[new]] = keys[rows].clamp(-limit, limit).to(key_pages.dtype)
-            value_pages[pages[new], slots[new]] = values[rows].clamp(-limit, limit).to(value_pages.dtype)
-            attended = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1)[None],
-                key_pages[pages, slots].float().transpose(0, 1)[None],
-                value_pages[pages, slots].float().transpose(0, 1)[None],
-                attn_mask=positions <= positions[new, None],
-                enable_gqa=True,
-            )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
+        return self._by_segment(partial(LayerPages.attend, scale=scale), layer, queries, keys, values)
+
+    def latent_attention(
+        self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
+    ) -> Tensor:
+        attend = partial(LayerPages.attend_to_latents, scale=scale)
+        return self._by_segment(attend, layer, queries, rotary_queries, latents, rotary_keys)
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+        merits = scores if routing.bias is None else scores + self._weight(routing.bias)
+        groups = merits.unflatten(1, (routing.groups, -1))
+        best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
+        handicaps = torch.full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
+        chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
+        weights = scores.gather(1, chosen)
+        if routing.normalizes:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        return torch.cat([chosen.float(), weights * routing.scale], dim=1)
+
+    def experts(self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, first: int = 0) -> Tensor:
+        chosen, weights = routes.chunk(2, dim=1)
+        total = add.clone()
+        for index, (gate, up, down) in enumerate(experts, first):
+            rows, places = torch.where(chosen == index)
+            if len(rows):
+                output = self.linear(self.gated_linear(x[rows], Projection(gate), Projection(up)), Projection(down))
+                total[rows] += output * weights[rows, places, None]
+        return total
+
+    def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
+        return self._by_segment(partial(LayerPages.convolve, weight=self._weight(weight)), layer, x)
+
+    def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
+        decays = torch.exp(-self._weight(rate).exp() * functional.softplus(step + self._weight(bias)))
+        return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.sigmoid(), decays)
 
     def readout_rows(self, x: Tensor) -> Tensor:
         return x[[readout.row for readout in self._plan.readouts]]
 
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x
+
+    def _is_rounded(self, matrix: Weight) -> bool:
+        return self._is_int8 and not matrix.keeps_precision
+
+    def _rows_of(self, table: Weight, rows: list[int]) -> Tensor:
+        found = self._weight(table)[rows]
+        return int8.restore(found, table.shape[1]) if self._is_rounded(table) else found
+
+    def _by_segment(self, op: Callable[..., Tensor], layer: int, *inputs: Tensor) -> Tensor:
+        segments = self._plan.segments
+        pieces = [x.split([len(segment.tokens) for segment in segments]) for x in inputs]
+        return torch.cat(
+            [
+                op(LayerPages(self._pool, self._layout, layer, segment), *rows)
+                for segment, *rows in zip(segments, *pieces, strict=True)
+            ]
+        )
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    return merits.sort(descending=True, stable=True).indices[:, :count]

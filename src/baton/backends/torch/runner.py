@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from baton.backends.ops import Model, Weight
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
+from baton.backends.survey import weights_of
 from baton.backends.torch import int8
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.sampler import sample
-from baton.core.step import Segment, StepPlan, StepResult
+from baton.core.step import StepPlan, StepResult
 from baton.models.tensors import WeightReader
 
 
@@ -24,18 +25,16 @@ class TorchRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         self._model = model
         self._reader = reader
-        self._layout = layout = options.layout
+        self._layout, layout = options.pool, options.layout
         self._is_int8 = options.quantization == "int8"
         self._weights: dict[Weight, torch.Tensor] = {}
         self._sampled_tokens: list[int] = []
         self._pool = PoolMemory(options)
-        self._pages = torch.from_numpy(self._pool.memory).view(options.page_count, -1)
+        self._pages = torch.from_numpy(self._pool.memory)
         self._steps: deque[Future[StepResult]] = deque()
         self._thread = ThreadPoolExecutor(1, "baton-torch", torch.set_num_threads, (options.threads,))
 
-        # One token through the model reads every weight, and is then wiped from its page.
-        self._thread.submit(self._run, StepPlan((Segment(0, [0], [0]),), ())).result()
-        self._pages[0] = 0
+        self._thread.submit(lambda: [self._weight(weight) for weight in weights_of(model)]).result()
 
         self._pipe = os.pipe()
         for end in self._pipe:
@@ -49,7 +48,10 @@ class TorchRunner:
     def submit(self, plan: StepPlan) -> None:
         self._pool.prepare_for(plan)
         # The caller may go on to change the arrays that it passed.
-        segments = tuple(replace(each, tokens=list(each.tokens), pages=list(each.pages)) for each in plan.segments)
+        segments = tuple(
+            replace(each, tokens=list(each.tokens), pages=list(each.pages), tail_pages=list(each.tail_pages))
+            for each in plan.segments
+        )
         readouts = tuple(replace(readout, history=list(readout.history)) for readout in plan.readouts)
         step = self._thread.submit(self._run, StepPlan(segments, readouts))
         self._steps.append(step)
@@ -84,8 +86,9 @@ class TorchRunner:
 
     def _weight(self, weight: Weight) -> torch.Tensor:
         if weight not in self._weights:
-            values = torch.from_numpy(self._reader.read(weight).astype(np.float32))
-            self._weights[weight] = int8.round_weights(values) if self._is_int8 and values.ndim == 2 else values
+            values = torch.from_numpy(self._reader.read(weight).astype(np.float32, order="C"))
+            is_rounded = self._is_int8 and values.ndim == 2 and not weight.keeps_precision
+            self._weights[weight] = int8.round_weights(values) if is_rounded else values
         return self._weights[weight]
 
     def _fill_pending(self, tokens: Sequence[int]) -> list[int]:

@@ -1,0 +1,117 @@
+"""The ops that keep state in the pool, for one segment at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.core.step import NO_PAGE, Segment
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
+
+
+class LayerPages:
+    """One layer's part of the pool, as one sequence sees it."""
+
+    def __init__(self, pool: Tensor, layout: PoolLayout, layer: int, segment: Segment) -> None:
+        self._layout = pages = layout.pages
+        self._state = state = pages.layers[layer]
+        is_tail = is_in_tail(state)
+        count = layout.tail_count if is_tail else layout.page_count
+        all_pages = pool[layout.start_bytes(0, is_tail) : layout.start_bytes(count, is_tail)].view(count, -1)
+        own_bytes = all_pages[:, pages.offset_bytes(layer) :][:, : state.heads * pages.head_bytes(state)]
+        self._heads = own_bytes.view(count, state.heads, -1)  # [page][head][byte]
+        self._table = torch.tensor(list(segment.tail_pages if is_tail else segment.pages))
+        self._start, self._end = segment.start, segment.start + len(segment.tokens)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        state, page_size = self._state, self._layout.page_size
+        assert isinstance(state, AttentionState)
+        key_pages, value_pages = self._heads.view(getattr(torch, self._layout.dtype)).chunk(2, dim=2)
+        key_pages = key_pages.unflatten(2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
+        value_pages = value_pages.unflatten(2, (page_size, -1)).permute(0, 2, 1, 3)
+        queries, keys, values = (x.unflatten(1, (-1, state.head_dim)) for x in (queries, keys, values))
+        window = state.window or self._end
+        keys, values = self._extend(key_pages, keys, window), self._extend(value_pages, values, window)
+        return _attend(queries, keys, values, window, scale)
+
+    def attend_to_latents(
+        self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, scale: float
+    ) -> Tensor:
+        state = self._state
+        assert isinstance(state, LatentState)
+        pages = self._heads.view(getattr(torch, self._layout.dtype)).unflatten(2, (self._layout.page_size, -1))
+        keys = self._extend(pages.transpose(1, 2), torch.cat([latents, rotary_keys], dim=1)[:, None], self._end)
+        halves = [queries.unflatten(1, (-1, state.rank)), rotary_queries.unflatten(1, (-1, state.rotary_dim))]
+        return _attend(torch.cat(halves, dim=2), keys, keys[:, :, : state.rank], self._end, scale)
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        state = self._state
+        assert isinstance(state, RecurrentState)
+        kept = self._heads[:, :, : state.convolution_bytes].view(torch.float32).unflatten(2, (-1, state.channels))
+        inputs = torch.cat([self._resume(kept).transpose(0, 1).flatten(1), x])
+        for row, page in self._saving_rows().items():
+            kept[page] = inputs[row + 1 : row + state.taps].unflatten(1, (state.heads, -1)).transpose(0, 1)
+        return functional.silu((inputs.unfold(0, state.taps, 1) * weight.T).sum(dim=2))
+
+    def apply_delta_rule(self, x: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
+        state = self._state
+        assert isinstance(state, RecurrentState)
+        shape = (state.values_per_head, state.key_dim, state.value_dim)
+        kept = self._heads[:, :, state.convolution_bytes :].view(getattr(torch, self._layout.recurrent_dtype))
+        kept = kept[:, :, : shape[0] * shape[1] * shape[2]].unflatten(2, shape)
+        # All are [row][head][value head][1][dim], and a size of 1 where they have no such axis.
+        heads = x.reshape(len(x), state.heads, 1, 1, -1)
+        queries, keys, values = heads.split([state.key_dim, state.key_dim, shape[0] * shape[2]], dim=4)
+        queries, keys = (y * torch.rsqrt(y.square().sum(dim=4, keepdim=True) + 1e-6) for y in (queries, keys))
+        values, strengths, decays = (
+            y.reshape(len(x), state.heads, shape[0], 1, -1) for y in (values, strengths, decays)
+        )
+        matrices, saving_rows, outputs = self._resume(kept).float(), self._saving_rows(), []
+        for row in range(len(x)):
+            matrices = matrices * decays[row]
+            matrices = matrices + keys[row].mT * ((values[row] - keys[row] @ matrices) * strengths[row])
+            matrices = _round(matrices, kept.dtype).float()
+            outputs.append((queries[row] * state.key_dim**-0.5 @ matrices).flatten())
+            if row in saving_rows:
+                kept[saving_rows[row]] = matrices.to(kept.dtype)
+        return torch.stack(outputs)
+
+    def _extend(self, pages: Tensor, rows: Tensor, window: int) -> Tensor:
+        """Store the new rows, and read them back after those before them that the first can see."""
+        positions = torch.arange(max(self._start - window + 1, 0), self._end)
+        table, slots = self._table[positions // self._layout.page_size], positions % self._layout.page_size
+        pages[table[-len(rows) :], slots[-len(rows) :]] = _round(rows, pages.dtype)
+        return pages[table, slots].float()
+
+    def _resume(self, kept: Tensor) -> Tensor:
+        if self._start == 0:
+            return torch.zeros_like(kept[0])
+        return kept[self._table[(self._start - 1) // self._layout.page_size]]
+
+    def _saving_rows(self) -> dict[int, int]:
+        """The tail page that takes the state after each of these rows."""
+        page_size = self._layout.page_size
+        return {
+            min((index + 1) * page_size, self._end) - 1 - self._start: int(self._table[index])
+            for index in range(self._start // page_size, (self._end - 1) // page_size + 1)
+            if self._table[index] != NO_PAGE
+        }
+
+
+def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return x.clamp(-limit, limit).to(dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
+    """All are [token][head][dim], and the queries belong to the last keys."""
+    positions = torch.arange(len(keys))
+    ages = positions[-len(queries) :, None] - positions
+    attended = functional.scaled_dot_product_attention(
+        queries.transpose(0, 1)[None],
+        keys.transpose(0, 1)[None],
+        values.transpose(0, 1)[None],
+        attn_mask=(ages >= 0) & (ages < window),
+        scale=scale,
+        enable_gqa=True,
+    )
+    return attended[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,97 @@
+"""How a model names its weights: a tensor of the checkpoint, and the rearrangements that the ops need of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Reshape:
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class _Transpose:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Take:
+    axis: int
+    indices: range | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Shift:
+    amount: float
+
+
+@dataclass(frozen=True)
+class Weight:
+    """It holds no values. The methods are NumPy's, put off until a backend reads it."""
+
+    name: str
+    stored_shape: Shape
+    keeps_precision: bool = False  # int8 leaves it, and the inputs that it multiplies, alone
+    steps: tuple[_Reshape | _Transpose | _Take | _Shift, ...] = ()
+
+    def reshape(self, *shape: int) -> "Weight":
+        known = -prod(shape)
+        return self._then(_Reshape(tuple(prod(self.shape) // known if size == -1 else size for size in shape)))
+
+    def transpose(self, *axes: int) -> "Weight":
+        return self._then(_Transpose(axes))
+
+    def take(self, indices: Sequence[int], axis: int = 0) -> "Weight":
+        return self._then(_Take(axis, indices if isinstance(indices, range) else tuple(indices)))
+
+    def plus(self, amount: float) -> "Weight":
+        return self._then(_Shift(amount))
+
+    @cached_property
+    def shape(self) -> Shape:
+        shape = self.stored_shape
+        for step in self.steps:
+            match step:
+                case _Reshape():
+                    shape = step.shape
+                case _Transpose():
+                    shape = tuple(shape[axis] for axis in step.axes)
+                case _Take():
+                    shape = (*shape[: step.axis], len(step.indices), *shape[step.axis + 1 :])
+        return shape
+
+    def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From the stored tensor to this weight. The result may be a view with any strides."""
+        for step in self.steps:
+            match step:
+                case _Reshape(shape):
+                    values = values.reshape(shape)
+                case _Transpose(axes):
+                    values = values.transpose(axes)
+                case _Take(axis, range() as run):
+                    values = values[(*[slice(None)] * axis, slice(run.start, run.stop, run.step))]
+                case _Take(axis, indices):
+                    values = values.take(indices, axis)
+                case _Shift(amount):
+                    values = values.astype(np.float32) + np.float32(amount)
+        return values
+
+    def _then(self, step: _Reshape | _Transpose | _Take | _Shift) -> "Weight":
+        return replace(self, steps=(*self.steps, step))
+
+
+class Projection(NamedTuple):
+    weight: Weight  # [outputs, inputs]
+    bias: Weight | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
