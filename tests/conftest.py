@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from hypothesis import settings
 
@@ -12,6 +14,13 @@ def tiny_model(tmp_path_factory):
     from tests.checkpoints import write_tiny_llama
 
     return write_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    from tests.checkpoints import write_tiny
+
+    return cache(lambda family: write_tiny(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

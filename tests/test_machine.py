@@ -74,4 +74,4 @@ def test_a_model_too_large_for_memory(monkeypatch):
 def test_a_tight_machine_gets_a_pool_shorter_than_the_context(monkeypatch):
     sizes = sizes_with(monkeypatch, 17 * GB)
     assert 0 < sizes.pool_tokens < sizes.context_length
-    assert sizes.page_count * sizes.layout.page_stride_bytes < 0.8 * GB
+    assert sizes.pool.size_bytes < 0.8 * GB

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from baton.backends.runner import Quantization
 from baton.core.queue import SchedulePolicy
 from baton.errors import SetupError
-from baton.layout import KVDtype
+from baton.layout import KVDtype, RecurrentDtype
 
 Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -39,6 +39,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a KV page")] = 16
     kv_cache_dtype: Annotated[KVDtype, _help("precision of the KV cache")] = "float16"
     max_total_tokens: Annotated[Positive | None, _help("tokens in the KV pool (default: from free memory)")] = None
+    swa_full_tokens_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _help("tokens that windowed layers keep, for each one that full layers keep (default: 0.5)"),
+    ] = None
+    mamba_ssm_dtype: Annotated[RecurrentDtype | None, _help("precision of recurrent state (default: float32)")] = None
+    max_mamba_cache_size: Annotated[
+        Annotated[int, Meta(ge=3)] | None,
+        _help("recurrent states in the pool; a request needs up to 3 (default: about as much memory as the KV has)"),
+    ] = None
     max_running_requests: Annotated[
         Annotated[int, Meta(ge=1, le=65536)] | None,
         _help("most requests in a batch (default: from the pool)"),

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from baton.core.handoff.protocol import MEETING_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
-from baton.core.pages import OwnershipError
+from baton.core.pages import OwnershipError, Prefix, Spare
 from baton.core.queue import MAX_OVERTAKEN
 from baton.core.request import Namespace, Request
 from baton.core.scheduler import Limits
@@ -129,7 +129,7 @@ def test_prefill_fails_a_reservation_beyond_the_prompt(cluster):
 
 def test_the_idle_check_reports_a_leak(cluster):
     worker = cluster.add_worker(20, PAGE, LIMITS)
-    worker.core._pool.lease([], 5, 0)
+    worker.core._pool.lease(Prefix([], 0), 5, None, Spare())
     with pytest.raises(OwnershipError, match="2 KV pages"):
         worker.core.check_leaks()
 

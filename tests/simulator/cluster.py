@@ -8,6 +8,7 @@ from itertools import count
 from baton.core.handoff.protocol import CloseWindow, OpenWindow, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
+from baton.core.tails import TailPool
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeRunner
 
@@ -43,13 +44,14 @@ class Link:
 
 
 class Worker:
-    def __init__(self, cluster, page_count, page_size, limits, caching=True):
+    def __init__(self, cluster, page_count, page_size, limits, caching=True, tail_shape=None, tail_count=0):
         self.cluster = cluster
         self.clock = cluster.clock
-        self.settings = (page_count, page_size, limits, caching)
+        self.settings = (page_count, page_size, limits, caching, tail_shape, tail_count)
         self.is_dead = False
-        self.core = Core(PagePool(page_count, page_size, caching=caching), limits, VOCAB_SIZE)
-        self.runner = FakeRunner(page_count, page_size)
+        tails = tail_shape and TailPool(tail_shape, tail_count)
+        self.core = Core(PagePool(page_count, page_size, caching=caching, tails=tails), limits, VOCAB_SIZE)
+        self.runner = FakeRunner(page_count, page_size, tail_shape, tail_count)
         self.plans = []
         self.windows = {}
         self.ends = defaultdict(list)  # request id -> its outputs and failure
@@ -90,7 +92,9 @@ class Worker:
             case SendPages():
                 self.clock.after(self.cluster.delay(), partial(self._write_pages, effect))
             case OpenWindow():
-                self.windows[effect.transfer] = effect.pages
+                pages, tail_pages = self.runner.pages, self.runner.tail_pages
+                window = [pages[page] for page in effect.pages] + [tail_pages[page] for page in effect.tail_pages]
+                self.windows[effect.transfer] = window
             case CloseWindow():  # as with a remote write, pages go on landing for a while
                 self.clock.after(self.cluster.delay(), partial(self._close_window, effect.transfer))
 
@@ -109,7 +113,7 @@ class Worker:
         receiver = link.other[self]
         if not self.is_dead and (window := receiver.windows.get(effect.transfer)) is not None:
             for place, page in enumerate(effect.pages, effect.window_page):
-                receiver.runner.pages[window[place]] = self.runner.pages[page].copy()
+                window[place][:] = (self.runner.tail_pages if effect.are_tails else self.runner.pages)[page]
         if link.broken:
             self.notice_break(link)
         self.handle(self.core.pages_sent, effect.ticket)

@@ -1,14 +1,17 @@
-"""A fake model whose KV is a hash of the prefix, so one misplaced or stale page changes the answer."""
+"""A fake model whose KV is a hash of the prefix, so one misplaced or stale page changes the answer.
+
+With tail pages, it keeps a second copy of recent KV in them, and a wrong copy changes the answer too.
+"""
 
 from baton.core.generation import draw
-from baton.core.step import Logprobs, StepResult
+from baton.core.step import NO_PAGE, Logprobs, StepResult
 
 VOCAB_SIZE = 11
 GARBAGE = -1
 
 
-def kv_after(earlier_kv, token):
-    return hash((*earlier_kv, token))
+def kv_after(earlier_kv, token, tail=()):
+    return hash((*earlier_kv, token, *tail))
 
 
 def choose(kv, draw_value, history):
@@ -20,8 +23,10 @@ def score(kv, token):
 
 
 class FakeRunner:
-    def __init__(self, page_count, page_size):
+    def __init__(self, page_count, page_size, tail_shape=None, tail_count=0):
         self.page_size = page_size
+        self.tail_shape = tail_shape
+        self.tail_pages = [[GARBAGE] * page_size for _ in range(tail_count)]
         self.pages = [[GARBAGE] * page_size for _ in range(page_count)]
         self.last_tokens = []
 
@@ -30,10 +35,13 @@ class FakeRunner:
         for segment in plan.segments:
             kv = [self.pages[page][slot] for page, slot in self._slots(segment, range(segment.start))]
             positions = range(segment.start, segment.start + len(segment.tokens))
+            faults = self._tail_faults(segment, kv) if self.tail_shape else ()
             for token, (page, slot) in zip(segment.tokens, self._slots(segment, positions), strict=True):
-                kv.append(kv_after(kv, self._resolve(token)))
+                kv.append(kv_after(kv, self._resolve(token), faults))
                 self.pages[page][slot] = kv[-1]
                 row_kv.append(kv[-1])
+                if self.tail_shape:
+                    self._write_tail(segment, len(kv) - 1, kv[-1])
         tokens, logprobs = [], []
         for readout in plan.readouts:
             kv, token = row_kv[readout.row], readout.given_token
@@ -43,6 +51,23 @@ class FakeRunner:
             logprobs.append(score(kv, token) if readout.logprobs else None)
         self.last_tokens = tokens
         return StepResult(tokens, logprobs)
+
+    def _tail_faults(self, segment, kv):
+        positions = range(max(segment.start - self.tail_shape.reach_tokens, 0), segment.start)
+        places = [self._tail_place(segment, position) for position in positions]
+        assert all(page != NO_PAGE for page, _ in places)
+        return [p for p, (page, slot) in zip(positions, places, strict=True) if self.tail_pages[page][slot] != kv[p]]
+
+    def _write_tail(self, segment, position, value):
+        page, slot = self._tail_place(segment, position)
+        if page != NO_PAGE:
+            self.tail_pages[page][slot] = value
+        else:
+            assert self.tail_shape.is_recurrent and position < segment.start + len(segment.tokens) - 1
+
+    def _tail_place(self, segment, position):
+        index, slot = divmod(position, self.page_size)
+        return segment.tail_pages[index], 0 if self.tail_shape.is_recurrent else slot
 
     def _resolve(self, token):
         return token if token >= 0 else self.last_tokens[-1 - token]

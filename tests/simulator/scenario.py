@@ -9,6 +9,7 @@ from baton.core.handoff.protocol import MEETING_TIMEOUT_S
 from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Limits
 from baton.core.step import LogprobOptions, Sampling
+from baton.core.tails import TailShape
 from tests.simulator.cluster import Cluster
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
@@ -33,7 +34,7 @@ def random_request(rng, request_id, prefixes):
     )
 
 
-def add_random_worker(cluster, page_size):
+def add_random_worker(cluster, page_size, tail_shape):
     rng = cluster.rng
     least_pages = -(-MAX_TOKENS // page_size)
     limits = Limits(
@@ -43,7 +44,8 @@ def add_random_worker(cluster, page_size):
         rng.choice(["fcfs", "lpm", "priority"]),
     )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
-    return cluster.add_worker(page_count, page_size, limits, caching=rng.random() < 0.8)
+    tail_count = tail_shape and int(tail_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))
+    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, tail_shape, tail_count or 0)
 
 
 def check_ending(request, effects, may_fail):
@@ -139,8 +141,10 @@ def run_scenario(seed):
     cluster = Cluster(rng)
     clock = cluster.clock
     page_size = rng.choice([1, 3, 4, 8, 8])
+    window, recurrent = TailShape(page_size, rng.choice([0, 1, 4, 11]), False), TailShape(page_size, 1, True)
+    tail_shape = rng.choice([None, window, recurrent])
     for _ in range(rng.randint(2, 4)):
-        add_random_worker(cluster, page_size)
+        add_random_worker(cluster, page_size, tail_shape)
     prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
     span_s = rng.choice([0.01, 0.2, 1])
 

@@ -155,7 +155,7 @@ class Call:
         context = f"the context length of {sizes.context_length} tokens"
         pool = f"the KV pool of {sizes.pool_tokens} tokens (--max-total-tokens)"
         context_room = sizes.context_length - length
-        pool_room = sizes.pool_tokens - length + 1  # the last token needs no KV
+        pool_room = sizes.sequence_tokens - length + 1  # the last token needs no KV
         if context_room < (0 if asked == 0 else 1) or pool_room < 1:
             bound = context if context_room < 1 else pool
             raise RequestError(f"{prompt.field} has {length} tokens, too many for {bound}", field=prompt.field)
@@ -175,7 +175,7 @@ class Call:
 
     def _earlier_output(self, tokens: list[int], prompt: Prompt, max_new_tokens: int) -> list[int]:
         self.check_vocabulary(tokens, "relay_resume")
-        if len(tokens) > min(max_new_tokens, self.model.sizes.pool_tokens - len(prompt.tokens) + 1):
+        if len(tokens) > min(max_new_tokens, self.model.sizes.sequence_tokens - len(prompt.tokens) + 1):
             raise RequestError("the answer so far is more than this worker can hold", status=503)
         return tokens
 

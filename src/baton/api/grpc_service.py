@@ -157,7 +157,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             return pb.GetModelInfoResponse(
                 **_known(pb.GetModelInfoResponse, self._info.model_info()),
                 max_context_length=model.sizes.context_length,
-                max_req_input_len=min(model.sizes.context_length - 1, model.sizes.pool_tokens),
+                max_req_input_len=min(model.sizes.context_length - 1, model.sizes.sequence_tokens),
                 vocab_size=model.checkpoint.vocab_size,
                 eos_token_ids=sorted(model.stop_token_ids),
                 pad_token_id=special.get("pad_token"),

@@ -76,7 +76,8 @@ class Metrics(Collector):
     def load(self) -> Json:
         """One entry of `/v1/loads`."""
         worker, stats, sizes = self._worker, self._worker.core.stats(), self._worker.model.sizes
-        used_tokens, now_s = stats.used_pages * sizes.layout.page_size, time.monotonic()
+        fuller_share = max(stats.used_pages / stats.total_pages, stats.used_tail_pages / max(stats.total_tail_pages, 1))
+        used_tokens, now_s = round(fuller_share * sizes.pool_tokens), time.monotonic()
         first_second = int(now_s) - _THROUGHPUT_WINDOW_S
         recent_tokens = sum(count for second, count in self._recent_tokens if second >= first_second)
         recent_prompt_tokens = sum(length for _, length in self._recent_prompts)
@@ -121,7 +122,7 @@ class Metrics(Collector):
             "cache_hit_rate": ("Share of recent prompt tokens that were cached.", load["cache_hit_rate"]),
             "utilization": ("The fuller of the batch and the KV pool.", load["utilization"]),
             "page_size": ("Tokens in a page.", sizes.layout.page_size),
-            "num_pages": ("Pages in the KV pool.", sizes.page_count),
+            "num_pages": ("Pages in the KV pool.", sizes.pool.page_count),
             "num_prefill_bootstrap_queue_reqs": (
                 "Prompts that wait for decode.",
                 queues["prefill_prealloc_queue_reqs"],

@@ -47,6 +47,8 @@ def _row(worker: dict[str, Any]) -> tuple[str, ...]:
     counts: tuple[object, ...] = ("-",) * 4
     if state := worker["state"]:
         pages = f"{state['used_pages']}/{state['cached_pages']}/{state['total_pages']}"
+        if state["total_tail_pages"]:
+            pages += f" (tail {state['used_tail_pages']}/{state['total_tail_pages']})"
         handoffs = state["sending_handoffs"] + state["receiving_handoffs"]
         counts = (state["running_requests"], state["waiting_requests"], handoffs, pages)
     summary = worker["problem"] or ("paused" if state and state["is_paused"] else "serving")

@@ -49,6 +49,11 @@ class Generation:
         return (unscored.start if unscored else len(self.tokens)) - 1
 
     @property
+    def resume_at(self) -> int | None:
+        """Where this worker starts to compute, unless that is right after its cached prefix."""
+        return len(self.tokens) if self.awaits_peer else None
+
+    @property
     def will_grow(self) -> bool:
         """Whether a token that is not yet known will need KV. The very last token never does."""
         return len(self.tokens) + 1 < self.final_length

@@ -3,7 +3,9 @@
 from array import array
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
+from baton.core.tails import Tail, TailPool
 from baton.core.tree import Node, PrefixTree
 
 
@@ -11,14 +13,29 @@ class OwnershipError(Exception):
     """The books of the pool do not add up, which is a fault in Baton."""
 
 
+class Prefix(NamedTuple):
+    """What the cache has of a sequence."""
+
+    path: list[Node]  # as far as it can be resumed
+    known_pages: int  # which goes further if tail pages are missing
+
+
+class Spare(NamedTuple):
+    """What must stay available after a lease is made."""
+
+    pages: int = 0
+    tail_pages: int = 0
+
+
 class Lease:
     """One sequence's pages. Its request, its running steps and its transfers each hold it."""
 
-    __slots__ = ("holders", "pages", "path")
+    __slots__ = ("holders", "pages", "path", "tail")
 
     def __init__(self, path: list[Node]) -> None:
         self.path = path  # the tree's nodes for the leading full pages
         self.pages = array("i", [node.page for node in path])
+        self.tail = Tail()
         self.holders = 1
 
     def hold(self) -> "Lease":
@@ -32,10 +49,11 @@ class Lease:
 
 
 class PagePool:
-    def __init__(self, page_count: int, page_size: int, *, caching: bool = True) -> None:
+    def __init__(self, page_count: int, page_size: int, *, caching: bool = True, tails: TailPool | None = None) -> None:
         self.page_count = page_count
         self.page_size = page_size
         self.caching = caching
+        self.tails = tails
         self._tree = PrefixTree()
         # A stack, so that memory which was touched before is used before memory which was not.
         self._free = array("i", reversed(range(page_count)))
@@ -49,23 +67,53 @@ class PagePool:
     def available_pages(self) -> int:
         return len(self._free) + self._tree.idle_pages
 
+    @property
+    def used_tail_pages(self) -> int:
+        return self.tails.page_count - self.tails.available_pages if self.tails else 0
+
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
 
-    def match(self, namespace: Hashable, tokens: "array[int]", token_limit: int) -> list[Node]:
-        """The cached pages that lie wholly within the first `token_limit` tokens."""
-        return self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
+    def tail_span(self, first_page: int, token_count: int) -> range:
+        """Which tail pages, from `first_page` on, a sequence needs in order to go on after `token_count` tokens."""
+        if not self.tails:
+            return range(0)
+        return range(max(first_page, self.tails.shape.first_needed(token_count)), self.pages_for(token_count))
 
-    def lease(self, prefix: list[Node], token_count: int, spare_pages: int) -> Lease | None:
-        """Pages for `token_count` tokens that start with `prefix`, if that leaves `spare_pages`."""
-        revived_pages = sum(node.holders == 0 for node in prefix)
-        new_pages = self.pages_for(token_count) - len(prefix)
-        if revived_pages + new_pages + spare_pages > self.available_pages:
+    def match(self, namespace: Hashable, tokens: "array[int]", token_limit: int, resume_at: int | None) -> Prefix:
+        """The cached pages that lie wholly within the first `token_limit` tokens.
+
+        `resume_at` is where computing will start, if the pages between the prefix and there are to come from a peer.
+        """
+        path = self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
+        return Prefix(path[: self.tails.resumable(path, resume_at)] if self.tails else path, len(path))
+
+    def lease(self, prefix: Prefix, token_count: int, resume_at: int | None, spare: Spare) -> Lease | None:
+        """Pages for `token_count` tokens that start with `prefix`, if that leaves enough to spare.
+
+        Tail pages come later, as they are needed, so `spare` counts those of this sequence too.
+        """
+        path, tails = prefix.path, self.tails
+        revived_pages = sum(node.holders == 0 for node in path)
+        if revived_pages + self.pages_for(token_count) - len(path) + spare.pages > self.available_pages:
             return None
-        self._tree.hold(prefix)
-        lease = Lease(prefix)
+        lease = Lease(path)
+        if tails:
+            first_tail = tails.shape.first_needed(resume_at or len(path) * self.page_size)
+            if spare.tail_pages - tails.in_use(path[first_tail:]) > tails.available_pages:
+                return None
+            if self.caching:  # where it starts, where it leaves the tree, and where it would go on if it came again
+                lease.tail.resume_points = (len(path), prefix.known_pages, (token_count - 1) // self.page_size)
+            tails.adopt(lease.tail, path, first_tail)
+            if resume_at and (span := self.tail_span(len(path), resume_at)):
+                tails.cover(lease.tail, span.start * self.page_size, resume_at)
+        self._tree.hold(path)
         self.grow(lease, token_count)
         return lease
+
+    def prepare(self, lease: Lease, start: int, end: int) -> bool:
+        """Give the lease all that a step over the tokens at [start, end) writes, or report that the pool cannot."""
+        return self.grow(lease, end) and (self.tails is None or self.tails.cover(lease.tail, start, end))
 
     def grow(self, lease: Lease, token_count: int) -> bool:
         """Make the lease cover `token_count` tokens, or report that the pool cannot."""
@@ -75,14 +123,19 @@ class PagePool:
         if missing_pages > self.available_pages:
             return False
         for _ in range(missing_pages):
-            lease.pages.append(self._free.pop() if self._free else self._tree.evict())
+            lease.pages.append(self._free.pop() if self._free else self._evict())
         return True
 
     def publish(self, lease: Lease, namespace: Hashable, tokens: "array[int]", computed_tokens: int) -> None:
-        """Offer the lease's full, computed pages to other requests."""
+        """Offer the lease's full, computed pages to other requests, and let go of the tail pages that it has passed."""
+        full_pages = computed_tokens // self.page_size
         if self.caching:
-            for index in range(len(lease.path), computed_tokens // self.page_size):
+            for index in range(len(lease.path), full_pages):
                 self._tree.extend(lease.path, self._key(namespace, tokens, index), lease.pages[index])
+                if self.tails and index >= lease.tail.first:
+                    self.tails.publish(lease.path[index], lease.tail.pages[index])
+        if self.tails:  # the sequence may end at any token, and its next turn would go on from the last page edge
+            self.tails.move_on(lease.tail, full_pages * self.page_size if self.caching else computed_tokens)
 
     def release(self, lease: Lease) -> None:
         """Let go of one hold. The last one gives the pages back."""
@@ -90,11 +143,13 @@ class PagePool:
         if lease.holders == 0:
             self._free.extend(reversed(lease.private_pages()))
             self._tree.release(lease.path)
+            if self.tails:
+                self.tails.release(lease.tail)
 
     def flush(self) -> None:
         """Forget every cached page that nothing holds."""
         while self._tree.idle_pages:
-            self._free.append(self._tree.evict())
+            self._free.append(self._evict())
 
     def check(self, holds: Iterable[Lease]) -> None:
         """Prove that each page has one owner, given every hold that exists. Costs a walk of the pool."""
@@ -110,6 +165,14 @@ class PagePool:
         private = [page for lease in leases for page in lease.private_pages()]
         if sorted([*self._free, *(node.page for node in nodes), *private]) != list(range(self.page_count)):
             raise OwnershipError("a page has no owner, or two")
+        if self.tails and not self.tails.is_in_order((lease.tail for lease in leases), nodes):
+            raise OwnershipError("a tail page's count differs from its holders")
+
+    def _evict(self) -> int:
+        node = self._tree.evict()
+        if self.tails:
+            self.tails.drop(node)
+        return node.page
 
     def _key(self, namespace: Hashable, tokens: "array[int]", index: int) -> Hashable:
         page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()

@@ -8,11 +8,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from baton.core.generation import Generation
-from baton.core.pages import Lease, PagePool
+from baton.core.pages import Lease, PagePool, Prefix, Spare
 from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
 from baton.core.step import Readout, Segment, StepPlan, StepResult, pending_token
-from baton.core.tree import Node
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Scheduler:
         self._pool = pool
         self._limits = limits
         self._steps: deque[_Step] = deque()
-        self.waiting = WaitingQueue(limits.policy, lambda generation: len(self._cached_prefix(generation)))
+        self.waiting = WaitingQueue(limits.policy, lambda generation: len(self._cached_prefix(generation).path))
         self.is_paused = False
         self.running: list[Generation] = []  # those with a lease, oldest first
         self.computed_tokens = 0
@@ -78,16 +77,20 @@ class Scheduler:
         backlog_tokens = sum(self._unplanned_prompt_tokens(other) for other in self.running)
         # A page for each answer under way, or a newcomer would be retracted at once.
         spare_pages = sum(other.will_grow for other in self.running)
+        spare_tails = (
+            sum(self._missing_tails(other, other.planned) for other in self.running) if self._pool.tails else 0
+        )
         for generation in self.waiting.in_order():
             if len(self.running) >= self._limits.max_running_requests:
                 break
             if backlog_tokens >= self._limits.chunk_tokens and not generation.awaits_peer:
                 break
             prefix = self._cached_prefix(generation)
-            cached_tokens = len(prefix) * self._pool.page_size
-            if self._next_page_is_coming(generation, cached_tokens):
+            if any(self._page_is_coming(generation, index) for index in {len(prefix.path), prefix.known_pages}):
                 continue
-            generation.lease = self._pool.lease(prefix, len(generation.tokens), spare_pages)
+            cached_tokens = len(prefix.path) * self._pool.page_size
+            spare = Spare(spare_pages, spare_tails + self._missing_tails(generation, cached_tokens))
+            generation.lease = self._pool.lease(prefix, len(generation.tokens), generation.resume_at, spare)
             if generation.lease is None:
                 break
             generation.computed = generation.planned = cached_tokens
@@ -95,6 +98,7 @@ class Scheduler:
                 generation.cached_tokens = cached_tokens
             backlog_tokens += self._unplanned_prompt_tokens(generation)
             spare_pages += generation.will_grow
+            spare_tails += self._missing_tails(generation, cached_tokens)
             self.running.append(generation)
             admitted.append(generation)
         self.waiting.take(admitted)
@@ -116,7 +120,7 @@ class Scheduler:
             pending = self._pending_token(generation)
             tokens = array("i", (pending,)) if pending is not None else self._chunk(generation, budget_tokens)
             end = start + len(tokens)
-            if not tokens or not self._pool.grow(lease, end):
+            if not tokens or not self._pool.prepare(lease, start, end):
                 continue
             first_score, embeddings = len(readouts), b""
             if start < generation.given_length:
@@ -130,7 +134,7 @@ class Scheduler:
                 readouts.append(generation.sample_readout(rows - 1, pending))
             if len(generation.tokens) - start > 1:
                 budget_tokens -= len(tokens)
-            segments.append(Segment(start, tokens, lease.pages[:], embeddings))
+            segments.append(Segment(start, tokens, lease.pages[:], embeddings, lease.tail.pages[:]))
             generation.planned = end
         if not segments:
             return None
@@ -180,14 +184,24 @@ class Scheduler:
         backlog = sum(len(other.tokens) - other.computed - 1 for other in self.running if not other.awaits_peer)
         unstarted = chain(generations, (other for other in self.waiting if not other.awaits_peer))
         page_size = self._pool.page_size
-        return backlog + sum(len(each.tokens) - len(self._cached_prefix(each)) * page_size for each in unstarted)
+        return backlog + sum(len(each.tokens) - len(self._cached_prefix(each).path) * page_size for each in unstarted)
 
     def holds(self) -> Iterator[Lease]:
         yield from (generation.lease for generation in self.running if generation.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
 
-    def _cached_prefix(self, generation: Generation) -> list[Node]:
-        return self._pool.match(generation.request.namespace, generation.tokens, generation.reusable_tokens)
+    def _cached_prefix(self, generation: Generation) -> Prefix:
+        namespace = generation.request.namespace
+        return self._pool.match(namespace, generation.tokens, generation.reusable_tokens, generation.resume_at)
+
+    def _missing_tails(self, generation: Generation, planned: int) -> int:
+        """How many more tail pages the generation may need at once, before it has a new token's."""
+        if not self._pool.tails:
+            return 0
+        known = len(generation.tokens)
+        step_tokens = 1 if generation.awaits_peer else min(max(known - planned, 1), self._limits.chunk_tokens)
+        most = self._pool.tails.shape.most_pages(known + generation.will_grow, step_tokens)
+        return max(most - (generation.lease.tail.held if generation.lease else 0), 0)
 
     def _pending_token(self, generation: Generation) -> int | None:
         """A stand-in for the generation's next token, if the latest step is choosing it and it needs KV."""
@@ -210,8 +224,9 @@ class Scheduler:
         unplanned = len(generation.tokens) - generation.planned
         return unplanned if unplanned > 1 and not generation.awaits_peer else 0
 
-    def _next_page_is_coming(self, generation: Generation, cached_tokens: int) -> bool:
-        """Whether a running generation is about to publish the first page that this one lacks."""
+    def _page_is_coming(self, generation: Generation, index: int) -> bool:
+        """Whether a running generation is about to publish this page of a waiting one."""
+        cached_tokens = index * self._pool.page_size
         end = cached_tokens + self._pool.page_size
         if not self._pool.caching or end > generation.reusable_tokens:
             return False

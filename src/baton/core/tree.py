@@ -3,16 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from baton.core.step import NO_PAGE
+
 
 class Node:
     """One full page of tokens that follow those of its parent."""
 
-    __slots__ = ("children", "holders", "key", "page", "parent")
+    __slots__ = ("children", "holders", "key", "page", "parent", "tail_page")
 
     def __init__(self, parent: "Node | None", key: Hashable, page: int) -> None:
         self.parent = parent
         self.key = key
         self.page = page
+        self.tail_page = NO_PAGE
         self.children: dict[Hashable, Node] = {}
         self.holders = 0
 
@@ -62,12 +65,12 @@ class PrefixTree:
             if node.holders == 0:
                 self._idle[node] = None
 
-    def evict(self) -> int:
-        """Drop the least recently used idle node and return its page."""
+    def evict(self) -> Node:
+        """Drop the least recently used idle node."""
         node, _ = self._idle.popitem(last=False)
         assert node.parent is not None and not node.children
         del node.parent.children[node.key]
-        return node.page
+        return node
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self._root.children.values())

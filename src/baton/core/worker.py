@@ -35,6 +35,8 @@ class CoreStats:
     used_pages: int
     cached_pages: int
     total_pages: int
+    used_tail_pages: int
+    total_tail_pages: int
     computed_tokens: int  # rows of all steps so far
     retractions: int
 
@@ -174,13 +176,16 @@ class Core:
             used_pages=pool.page_count - pool.available_pages,
             cached_pages=pool.cached_pages,
             total_pages=pool.page_count,
+            used_tail_pages=pool.used_tail_pages,
+            total_tail_pages=pool.tails.page_count if pool.tails else 0,
             computed_tokens=scheduler.computed_tokens,
             retractions=scheduler.retractions,
         )
 
     def check_leaks(self) -> None:
         """At idle nothing may be held. This takes constant time, so a worker does it whenever it idles."""
-        if self.is_idle and (held_pages := self._pool.page_count - self._pool.available_pages):
+        pool = self._pool
+        if self.is_idle and (held_pages := pool.page_count - pool.available_pages + pool.used_tail_pages):
             raise OwnershipError(f"{held_pages} KV pages are still held at idle")
 
     def check_ownership(self) -> None:

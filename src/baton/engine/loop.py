@@ -11,7 +11,7 @@ from baton.core.worker import Core
 from baton.engine.link import Hello
 from baton.engine.peers import Peers, PeerSettings
 from baton.errors import RequestError
-from baton.layout import PageLayout
+from baton.layout import PoolLayout
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _TICK_S = 0.5
 
 class EngineLoop:
     def __init__(
-        self, core: Core, runner: Runner, layout: PageLayout, hello: Hello, settings: PeerSettings, watchdog_s: float
+        self, core: Core, runner: Runner, layout: PoolLayout, hello: Hello, settings: PeerSettings, watchdog_s: float
     ) -> None:
         self.core = core
         self.peers = Peers(core, runner, layout, hello, settings, self.advance_soon)

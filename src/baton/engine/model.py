@@ -14,7 +14,7 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
 
-_HANDOFF_PROTOCOL = 2
+_HANDOFF_PROTOCOL = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class LoadedModel:
             "weights": self.runner.weights_id,
             "quantization": self.config.quantization or "none",
             "kv_cache_dtype": self.sizes.layout.dtype,
+            "mamba_ssm_dtype": self.sizes.layout.recurrent_dtype,
             "page_size": self.sizes.layout.page_size,
         }
 
@@ -48,7 +49,15 @@ def load_model(config: EngineConfig, *, memory_is_allotted: bool = False, shares
     checkpoint = open_checkpoint(config.model_path)
     sizes = work_out_sizes(config, checkpoint, memory_is_allotted=memory_is_allotted)
     max_rows = sizes.chunk_tokens + sizes.max_running_requests
-    options = RunnerOptions(sizes.layout, sizes.page_count, max_rows, sizes.threads, config.quantization, shares_pool)
+    options = RunnerOptions(
+        sizes.layout,
+        sizes.pool.page_count,
+        max_rows,
+        sizes.threads,
+        config.quantization,
+        shares_pool,
+        sizes.pool.tail_count,
+    )
     with ThreadPoolExecutor(1) as beside:
         runner = beside.submit(load_runner, config.backend, checkpoint, options)
         tokenizer = Tokenizer(checkpoint.folder)

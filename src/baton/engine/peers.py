@@ -19,7 +19,7 @@ from baton.engine.link import Hello, Link
 from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
 from baton.engine.peer_settings import PeerSettings as PeerSettings
 from baton.errors import RequestError
-from baton.layout import PageLayout
+from baton.layout import PoolLayout
 from baton.transport.channel import ChannelError
 from baton.transport.selection import Transports
 from baton.transport.windows import Piece, Place, Region
@@ -40,7 +40,7 @@ class Peers:
         self,
         core: Core,
         runner: Runner,
-        layout: PageLayout,
+        layout: PoolLayout,
         hello: Hello,
         settings: PeerSettings,
         on_event: Callable[[], None],
@@ -130,7 +130,7 @@ class Peers:
             )
             net.listen(rank_socket)
             rank_port = role.disaggregation_advertise_port or rank_socket.getsockname()[1]
-            rank = bootstrap.Registration(settings.advertised_host, rank_port, page_size=self._layout.page_size)
+            rank = bootstrap.Registration(settings.advertised_host, rank_port, page_size=self._layout.pages.page_size)
             self.bootstrap_port = service_socket.getsockname()[1]
             service = bootstrap.BootstrapService(rank, settings.cluster_key)
             await stack.enter_async_context(web.serving(service.app(), service_socket))
@@ -212,8 +212,11 @@ class Peers:
         # Under `baton up` the first may be the ready check's, before which nothing is to be printed.
         if link.windows_opened == 1 + self._settings.is_supervised:
             logger.info("KV from prefill instance %s comes over %s", link.peer_instance, link.transport.name)
-        stride_bytes, page_bytes = self._layout.page_stride_bytes, self._layout.page_bytes
-        regions = [Region(page * stride_bytes, page_bytes) for page in effect.pages]
+        regions = [
+            Region(self._layout.start_bytes(page, is_tail), self._layout.page_bytes(is_tail))
+            for is_tail, pages in ((False, effect.pages), (True, effect.tail_pages))
+            for page in pages
+        ]
         link.transport.open_window(effect.transfer.number, regions)
         self._windows[effect.transfer] = link
 
@@ -224,15 +227,16 @@ class Peers:
         self._on_event()
 
     async def _send_pages(self, link: Link | None, effect: SendPages) -> None:
+        page_bytes = self._layout.page_bytes(effect.are_tails)
         pieces = [
-            Piece(page * self._layout.page_stride_bytes, Place(region, 0, self._layout.page_bytes))
+            Piece(self._layout.start_bytes(page, effect.are_tails), Place(region, 0, page_bytes))
             for region, page in enumerate(effect.pages, effect.window_page)
         ]
-        if link:
+        if link and page_bytes:
             try:
                 started_s = time.monotonic()
                 await link.transport.write(effect.transfer.number, pieces)
-                self.on_sent(len(pieces) * self._layout.page_bytes, time.monotonic() - started_s)
+                self.on_sent(len(pieces) * page_bytes, time.monotonic() - started_s)
             except ChannelError as error:
                 self._lose(link, str(error))
         self._core.pages_sent(effect.ticket)

@@ -1,12 +1,16 @@
 """Turn the options that the user left open into sizes that suit the model and the machine."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from baton import machine
 from baton.backends.memory import can_share_huge_pages
-from baton.config import EngineConfig
+from baton.config import EngineConfig, flag_name
+from baton.core.tails import TailShape
 from baton.errors import SetupError
-from baton.layout import PageLayout
+from baton.layout import PageLayout, PoolLayout, RecurrentState, reach_tokens
 from baton.models.checkpoint import Checkpoint
 
 _PROCESS_BYTES = 200 * 10**6  # Python, the tokenizer and a step's activations
@@ -16,20 +20,33 @@ _INT8_SHARE = 34 / 64  # of 16-bit weights: 32 bytes and a scale for 64
 _MAX_RUNNING_REQUESTS = 256
 # Long enough to run at full speed, and no longer: streams pause for the length of a chunk.
 _CHUNK_TOKENS_PER_THREAD, _LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 96, 192, 2048
+_WINDOW_PAGES_PER_PAGE = 0.5
+_RECURRENT_BYTES_PER_PAGE_BYTE, _LEAST_RECURRENT_STATES = 0.9, 8
+_EMPTY_PAGES_PER_TAIL_PAGE = 4
 
 
 @dataclass(frozen=True)
 class Sizes:
-    layout: PageLayout
+    pool: PoolLayout
+    tail_shape: TailShape | None
+    pool_tokens: int  # what --max-total-tokens is, or would be
     threads: int
     context_length: int
-    page_count: int
     max_running_requests: int
     chunk_tokens: int
 
     @property
-    def pool_tokens(self) -> int:
-        return self.page_count * self.layout.page_size
+    def layout(self) -> PageLayout:
+        return self.pool.pages
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most tokens of one sequence that the pool can compute."""
+        pool, tail = self.pool, self.tail_shape
+        tokens = pool.page_count * self.layout.page_size
+        if tail and tail.most_pages(tokens, self.chunk_tokens) > pool.tail_count:
+            return pool.tail_count * self.layout.page_size
+        return tokens
 
 
 def work_out_sizes(
@@ -44,24 +61,66 @@ def work_out_sizes(
         )
     if config.chunked_prefill_size == 0:
         raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
-    layout = PageLayout(checkpoint.layer_states, config.page_size, config.kv_cache_dtype)
+    page_size = config.page_size
+    layout = PageLayout(checkpoint.layer_states, page_size, config.kv_cache_dtype, config.mamba_ssm_dtype or "float32")
+    tail_shape = _tail_shape(config, layout)
     # Native workers lend each other their cores, so each has threads for all of them.
     threads = config.threads or max(machine.usable_cores() // (1 if config.backend == "cpu" else workers), 1)
-    if memory_is_allotted and config.max_total_tokens:
-        page_count = config.max_total_tokens // layout.page_size
-    else:
-        page_count = _page_count(config, checkpoint, layout, context_length, workers)
     chunk_tokens = config.chunked_prefill_size or min(
         max(_CHUNK_TOKENS_PER_THREAD * threads, _LEAST_CHUNK_TOKENS), _MOST_CHUNK_TOKENS
     )
+    chunk_tokens = context_length if chunk_tokens == -1 else chunk_tokens
+    pool_of = partial(_pool_of, config, layout, tail_shape, context_length, chunk_tokens)
+    if memory_is_allotted and config.max_total_tokens:
+        page_count = config.max_total_tokens // page_size
+    else:
+        page_count = _page_count(config, checkpoint, pool_of, context_length, workers)
+    pool = pool_of(page_count)
+    if (
+        tail_shape
+        and not tail_shape.is_recurrent
+        and (room_tokens := tail_shape.longest_step(pool.tail_count)) >= page_size
+    ):
+        chunk_tokens = min(chunk_tokens, room_tokens)  # so that the window can slide within the pool
     return Sizes(
-        layout=layout,
+        pool=pool,
+        tail_shape=tail_shape,
+        pool_tokens=page_count * page_size,
         threads=threads,
         context_length=context_length,
-        page_count=page_count,
         max_running_requests=config.max_running_requests or min(_MAX_RUNNING_REQUESTS, page_count),
-        chunk_tokens=min(context_length if chunk_tokens == -1 else chunk_tokens, page_count * config.page_size),
+        chunk_tokens=min(chunk_tokens, page_count * page_size),
     )
+
+
+def _tail_shape(config: EngineConfig, layout: PageLayout) -> TailShape | None:
+    reaches = [reach for state in layout.layers if (reach := reach_tokens(state)) is not None]
+    recurrent_layers = sum(isinstance(state, RecurrentState) for state in layout.layers)
+    for field, applies, layers in (
+        ("mamba_ssm_dtype", recurrent_layers, "recurrent layers"),
+        ("max_mamba_cache_size", recurrent_layers, "recurrent layers"),
+        ("swa_full_tokens_ratio", recurrent_layers < len(reaches) < len(layout.layers), "windowed and full layers"),
+    ):
+        if getattr(config, field) is not None and not applies:
+            raise SetupError(f"{flag_name(field)} does nothing for this model; it is for those with {layers}")
+    return TailShape(layout.page_size, max(reaches), recurrent_layers == len(reaches)) if reaches else None
+
+
+def _pool_of(
+    config: EngineConfig, layout: PageLayout, tail: TailShape | None, context_length: int, chunk_tokens: int, pages: int
+) -> PoolLayout:
+    """The pool that `--max-total-tokens` of this many pages stands for."""
+    if tail is None:
+        return PoolLayout(layout, pages)
+    if tail.is_recurrent:
+        even_share = int(_RECURRENT_BYTES_PER_PAGE_BYTE * pages * layout.page_bytes / layout.tail_bytes)
+        wanted = config.max_mamba_cache_size or max(even_share, _LEAST_RECURRENT_STATES)
+    elif layout.page_bytes:
+        share = int((config.swa_full_tokens_ratio or _WINDOW_PAGES_PER_PAGE) * pages)
+        wanted = max(share, tail.most_pages(context_length, chunk_tokens))
+    else:  # every layer has a window, so pages are empty, and only stand for their tokens in the prefix tree
+        return PoolLayout(layout, _EMPTY_PAGES_PER_TAIL_PAGE * pages + context_length // layout.page_size + 1, pages)
+    return PoolLayout(layout, pages, min(wanted, pages))
 
 
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int) -> int:
@@ -72,28 +131,37 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int) ->
 
 
 def _page_count(
-    config: EngineConfig, checkpoint: Checkpoint, layout: PageLayout, context_length: int, workers: int
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    pool_of: Callable[[int], PoolLayout],
+    context_length: int,
+    workers: int,
 ) -> int:
-    available_bytes = machine.available_memory_bytes()
+    available_bytes, page_size = machine.available_memory_bytes(), config.page_size
     needed_bytes = _weight_bytes(config, checkpoint, workers) + workers * _PROCESS_BYTES
-    spare_pages = (available_bytes - needed_bytes) // workers // layout.page_stride_bytes
-    if spare_pages < 1:
+    spare_bytes = (available_bytes - needed_bytes) // workers
+
+    def pages_within(size_bytes: float) -> int:
+        return bisect_right(range(1, 2**31), size_bytes, key=lambda pages: pool_of(pages).size_bytes)
+
+    if not pages_within(spare_bytes):
         raise SetupError(
             f"the model needs {needed_bytes / 1e9:.1f} GB of memory and {available_bytes / 1e9:.1f} GB is "
             f"available; choose a smaller model{', run fewer workers' * (workers > 1)} or free some memory"
         )
     if config.max_total_tokens is None:
-        context_pages = -(-context_length // layout.page_size)
-        wanted_pages = max(_POOL_SHARE * spare_pages, min(context_pages, _MOST_POOL_SHARE * spare_pages), 1)
-        return min(int(wanted_pages), context_pages * (config.max_running_requests or _MAX_RUNNING_REQUESTS))
-    page_count = config.max_total_tokens // layout.page_size
+        context_pages = -(-context_length // page_size)
+        for_one_context = min(context_pages, pages_within(_MOST_POOL_SHARE * spare_bytes))
+        wanted_pages = max(pages_within(_POOL_SHARE * spare_bytes), for_one_context, 1)
+        return min(wanted_pages, context_pages * (config.max_running_requests or _MAX_RUNNING_REQUESTS))
+    page_count = config.max_total_tokens // page_size
     if page_count == 0:
         raise SetupError(
-            f"--max-total-tokens {config.max_total_tokens} is less than one page; pass at least {layout.page_size}"
+            f"--max-total-tokens {config.max_total_tokens} is less than one page; pass at least {page_size}"
         )
-    if page_count > spare_pages:
+    if page_count > pages_within(spare_bytes):
         raise SetupError(
-            f"--max-total-tokens {config.max_total_tokens} needs {page_count * layout.page_stride_bytes / 1e9:.1f} "
-            f"GB of memory, more than is available; pass at most {spare_pages * layout.page_size}"
+            f"--max-total-tokens {config.max_total_tokens} needs {pool_of(page_count).size_bytes / 1e9:.1f} "
+            f"GB of memory, more than is available; pass at most {pages_within(spare_bytes) * page_size}"
         )
     return page_count

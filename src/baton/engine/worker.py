@@ -10,6 +10,7 @@ from baton.config import Role
 from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output
 from baton.core.scheduler import Limits
+from baton.core.tails import TailPool
 from baton.core.worker import Core, Pause
 from baton.engine.choice import Choice, Meeting
 from baton.engine.link import Hello, Link
@@ -28,7 +29,8 @@ class Worker:
         self.instance_id = uuid.uuid4().hex
         self.role = self.launch_role = settings.role.role
         config, sizes = model.config, model.sizes
-        pool = PagePool(sizes.page_count, sizes.layout.page_size, caching=not config.disable_radix_cache)
+        tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
+        pool = PagePool(sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails)
         limits = Limits(
             sizes.max_running_requests,
             sizes.chunk_tokens,
@@ -37,7 +39,7 @@ class Worker:
         )
         self.core = Core(pool, limits, model.checkpoint.vocab_size)
         self._hello = Hello(model.fingerprint, model.runner.numerics_id)
-        self.loop = EngineLoop(self.core, model.runner, sizes.layout, self._hello, settings, config.watchdog_timeout)
+        self.loop = EngineLoop(self.core, model.runner, sizes.pool, self._hello, settings, config.watchdog_timeout)
 
     @property
     def disaggregation_mode(self) -> str:

@@ -127,6 +127,9 @@ class PoolLayout:
             return self.page_count * self.pages.page_stride_bytes + page * self.pages.tail_stride_bytes
         return page * self.pages.page_stride_bytes
 
+    def page_bytes(self, is_tail: bool) -> int:
+        return self.pages.tail_bytes if is_tail else self.pages.page_bytes
+
     @property
     def size_bytes(self) -> int:
         return self.start_bytes(self.tail_count, is_tail=True)

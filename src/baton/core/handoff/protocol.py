@@ -73,14 +73,16 @@ class SendPages(Struct, frozen=True):
     transfer: Transfer
     window_page: int  # the place in the window of the first of them
     pages: Sequence[int]
+    are_tails: bool
     ticket: int
 
 
 class OpenWindow(Struct, frozen=True):
-    """Let the peer write these pages, and no others."""
+    """Let the peer write these pages, and no others. In the window, the tail pages follow the rest."""
 
     transfer: Transfer
     pages: Sequence[int]
+    tail_pages: Sequence[int]
 
 
 class CloseWindow(Struct, frozen=True):

@@ -80,8 +80,9 @@ class Receiver:
         assert generation.lease is not None
         handoff.state = _State.RECEIVING
         first_page = generation.computed // self._pool.page_size
-        self._windows[handoff.transfer] = generation.lease.hold()
-        self._effects.append(OpenWindow(handoff.transfer, generation.lease.pages[first_page:]))
+        lease = self._windows[handoff.transfer] = generation.lease.hold()
+        tails = self._pool.tail_span(first_page, len(generation.tokens))
+        self._effects.append(OpenWindow(handoff.transfer, lease.pages[first_page:], lease.tail.pages[tails.start :]))
         self._effects.append(Send(handoff.transfer.peer, Reserve(handoff.transfer.number, first_page)))
 
     def on_message(self, peer: str, message: Ready | Commit | Cancel) -> None:

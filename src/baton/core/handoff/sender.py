@@ -1,6 +1,6 @@
 """The prefill side of handoffs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -132,12 +132,13 @@ class Sender:
         computed = generation.computed
         end_page = computed // self._pool.page_size if output is None else self._pool.pages_for(computed)
         if end_page > handoff.next_page:
-            ticket = next(self._tickets)
-            self._sends[ticket] = (handoff, generation.lease.hold())
-            pages = generation.lease.pages[handoff.next_page : end_page]
-            self._effects.append(SendPages(handoff.transfer, handoff.next_page - handoff.first_page, pages, ticket))
+            lease, start_page = generation.lease, handoff.next_page
+            self._send(handoff, lease, start_page - handoff.first_page, lease.pages[start_page:end_page], False)
+            tails = self._pool.tail_span(handoff.first_page, generation.given_length)
+            if tails and (start_page := max(start_page, tails.start)) < end_page:
+                window_page = tails.stop - handoff.first_page + start_page - tails.start
+                self._send(handoff, lease, window_page, lease.tail.pages[start_page:end_page], True)
             handoff.next_page = end_page
-            handoff.sends_in_flight += 1
         self._commit_if_complete(handoff)
 
     def pages_sent(self, ticket: int) -> None:
@@ -173,6 +174,13 @@ class Sender:
             return
         handoff.deadline = now + QUEUE_TIMEOUT_S
         self._effects.append(Send(handoff.transfer.peer, Ready(handoff.transfer.number)))
+
+    def _send(self, handoff: _Handoff, lease: Lease, window_page: int, pages: Sequence[int], are_tails: bool) -> None:
+        assert handoff.transfer is not None
+        ticket = next(self._tickets)
+        self._sends[ticket] = (handoff, lease.hold())
+        self._effects.append(SendPages(handoff.transfer, window_page, pages, are_tails, ticket))
+        handoff.sends_in_flight += 1
 
     def _commit_if_complete(self, handoff: _Handoff) -> None:
         output = handoff.output

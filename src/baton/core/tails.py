@@ -1,0 +1,164 @@
+"""Tail pages: the state of layers that need only a sequence's end, a window of it or a recurrent summary.
+
+A sequence has a place for one beside each of its pages, fills those near its end, and lets go of them as it moves
+on. A full one hangs on its page's node in the prefix tree, but is evicted on its own. So a cached prefix can be
+resumed only where the tail pages before that point have survived.
+"""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from baton.core.step import NO_PAGE
+from baton.core.tree import Node
+
+
+class TailShape(NamedTuple):
+    page_size: int
+    reach_tokens: int  # a token reads the tail pages of this many before it
+    is_recurrent: bool  # a step needs no tail page for the pages that it passes over
+
+    def first_needed(self, position: int) -> int:
+        return max(position - self.reach_tokens, 0) // self.page_size
+
+    def most_pages(self, token_count: int, step_tokens: int) -> int:
+        """The most that a sequence holds during a step: what its last page edge needs, and what lies after that."""
+        after_edge = self._pages_for(self.page_size - 1 + step_tokens)
+        held = self._pages_for(self.reach_tokens) + (min(after_edge, 2) if self.is_recurrent else after_edge)
+        return min(held, self._pages_for(token_count))
+
+    def longest_step(self, page_count: int) -> int:
+        """The most tokens that a step may have, at any position, for a window to get by with so many pages."""
+        return (page_count - self._pages_for(self.reach_tokens) - 1) * self.page_size + 1
+
+    def _pages_for(self, token_count: int) -> int:
+        return -(-token_count // self.page_size)
+
+
+class Tail:
+    """One sequence's tail pages."""
+
+    __slots__ = ("first", "held", "pages", "resume_points")
+
+    def __init__(self, resume_points: Sequence[int] = ()) -> None:
+        self.pages = array("i")  # in step with the sequence's pages
+        self.first = 0  # those before it are let go
+        self.held = 0
+        self.resume_points = resume_points  # page counts at which another request is likely to go on
+
+
+class TailPool:
+    def __init__(self, shape: TailShape, page_count: int) -> None:
+        self.shape = shape
+        self.page_count = page_count
+        self._free = array("i", reversed(range(page_count)))
+        self._holders = array("i", [0]) * page_count
+        self._nodes: dict[int, Node] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def cached_pages(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available_pages(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def resumable(self, path: Sequence[Node], position: int | None) -> int:
+        """The most nodes of `path` that have what a token at `position`, or else right after them, needs of them."""
+        best = gap_end = 0
+        for count, node in enumerate(path, 1):
+            if node.tail_page == NO_PAGE:
+                gap_end = count
+            if gap_end <= self.shape.first_needed(position or count * self.shape.page_size):
+                best = count
+        return best
+
+    def in_use(self, nodes: Sequence[Node]) -> int:
+        return sum(self._holders[node.tail_page] > 0 for node in nodes)
+
+    def adopt(self, tail: Tail, path: Sequence[Node], first: int) -> None:
+        """Start a tail with the cached pages of `path[first:]`."""
+        tail.first, tail.held = first, len(path[first:])
+        tail.pages = array("i", [NO_PAGE]) * min(first, len(path))
+        for node in path[first:]:
+            self._holders[node.tail_page] += 1
+            self._idle.pop(node.tail_page, None)
+            tail.pages.append(node.tail_page)
+
+    def cover(self, tail: Tail, start: int, end: int) -> bool:
+        """Give the tail the pages that the tokens at [start, end) write, or report that the pool cannot."""
+        first, last = start // self.shape.page_size, (end - 1) // self.shape.page_size
+        tail.pages.extend([NO_PAGE] * (last + 1 - len(tail.pages)))
+        written = range(last if self.shape.is_recurrent else first, last + 1)
+        missing = [index for index in written if tail.pages[index] == NO_PAGE]
+        if len(missing) > self.available_pages:
+            return False
+        snapshots = [point - 1 for point in tail.resume_points if first < point <= last]
+        for index in missing + snapshots:
+            if tail.pages[index] == NO_PAGE and self.available_pages:
+                tail.pages[index] = self._take()
+                tail.held += 1
+        return True
+
+    def publish(self, node: Node, page: int) -> None:
+        if page != NO_PAGE and node.tail_page == NO_PAGE:
+            node.tail_page, self._nodes[page] = page, node
+
+    def move_on(self, tail: Tail, position: int) -> None:
+        """Let go of what a token at `position` does not need."""
+        while tail.first < self.shape.first_needed(position):
+            page = self._let_go(tail)
+            if page not in self._idle or self._serves_a_resume_point(tail, tail.first - 1):
+                continue
+            if tail.first < max(tail.resume_points):
+                self._idle.move_to_end(page, last=False)  # or one long prompt would push out every other's end
+            else:  # nobody branches off in the middle of an answer
+                self.drop(self._nodes[page])
+
+    def release(self, tail: Tail) -> None:
+        while tail.held:
+            self._let_go(tail)
+
+    def drop(self, node: Node) -> None:
+        """Free the idle page that hangs on `node`, if one does."""
+        if (page := node.tail_page) != NO_PAGE:
+            del self._idle[page], self._nodes[page]
+            node.tail_page = NO_PAGE
+            self._free.append(page)
+
+    def is_in_order(self, tails: Iterable[Tail], nodes: Iterable[Node]) -> bool:
+        """Whether each page is free, cached or held by just these tails."""
+        held = Counter(page for tail in tails for page in tail.pages if page != NO_PAGE)
+        hanging = {node.tail_page: node for node in nodes if node.tail_page != NO_PAGE}
+        return (
+            list(self._holders) == [held[page] for page in range(self.page_count)]
+            and hanging == self._nodes
+            and all(page in hanging for page, count in held.items() if count > 1)
+            and self._idle.keys() == hanging.keys() - held.keys()
+            and sorted([*self._free, *self._idle, *held]) == list(range(self.page_count))
+        )
+
+    def _take(self) -> int:
+        if not self._free:
+            self.drop(self._nodes[next(iter(self._idle))])
+        page = self._free.pop()
+        self._holders[page] = 1
+        return page
+
+    def _let_go(self, tail: Tail) -> int:
+        page, tail.pages[tail.first] = tail.pages[tail.first], NO_PAGE
+        tail.first += 1
+        if page != NO_PAGE:
+            tail.held -= 1
+            self._holders[page] -= 1
+            if self._holders[page] == 0 and page in self._nodes:
+                self._idle[page] = None
+            elif self._holders[page] == 0:
+                self._free.append(page)
+        return page
+
+    def _serves_a_resume_point(self, tail: Tail, index: int) -> bool:
+        shape = self.shape
+        return any(shape.first_needed(point * shape.page_size) <= index < point for point in tail.resume_points)

@@ -1,0 +1,77 @@
+"""What the core holds, sends and reuses of windowed and recurrent state."""
+
+import random
+
+import pytest
+
+from baton.core.handoff.protocol import SendPages
+from baton.core.scheduler import Limits
+from baton.core.step import NO_PAGE
+from baton.core.tails import TailShape
+from tests.core.test_scheduling import PAGE, request, serve
+from tests.simulator.cluster import Cluster
+
+WINDOW, RECURRENT = TailShape(PAGE, 9, is_recurrent=False), TailShape(PAGE, 1, is_recurrent=True)
+both_kinds = pytest.mark.parametrize("shape", [WINDOW, RECURRENT], ids=["window", "recurrent"])
+
+
+@pytest.fixture
+def cluster():
+    return Cluster(random.Random(0))
+
+
+def worker_with(cluster, shape, tail_count=100, chunk_tokens=8):
+    return cluster.add_worker(500, PAGE, Limits(16, chunk_tokens, 2), tail_shape=shape, tail_count=tail_count)
+
+
+def tail_pages_of(worker):
+    return [set(segment.tail_pages) - {NO_PAGE} for plan in worker.plans for segment in plan.segments]
+
+
+@both_kinds
+def test_a_long_sequence_fits_a_pool_of_one_window(cluster, shape):
+    worker = worker_with(cluster, shape, tail_count=shape.most_pages(400, 8))
+    serve(cluster, worker, request("long", range(200), 200))
+    assert worker.core.stats().retractions == 0
+
+
+@both_kinds
+def test_an_answer_touches_no_new_memory_once_past_the_window(cluster, shape):
+    worker = worker_with(cluster, shape)
+    serve(cluster, worker, request("long", [1], 400))
+    assert len(set().union(*tail_pages_of(worker))) <= shape.most_pages(400, 1) + 1
+
+
+@pytest.mark.parametrize(("shape", "expected"), [(WINDOW, 3), (RECURRENT, 1)])
+def test_what_lies_behind_the_window_is_not_sent(cluster, shape, expected):
+    prefill, decode = worker_with(cluster, shape), worker_with(cluster, shape)
+    sends, carry_out = [], prefill._carry_out
+    prefill._carry_out = lambda effect: (sends.append(effect), carry_out(effect))
+    serve(cluster, decode, request("split", range(102)), prefill=prefill)
+    assert sum(len(each.pages) for each in sends if isinstance(each, SendPages) and each.are_tails) == expected
+
+
+@both_kinds
+def test_a_second_turn_goes_on_from_the_end_of_the_answer_or_of_the_prompt(cluster, shape):
+    worker = worker_with(cluster, shape, chunk_tokens=64)
+    serve(cluster, worker, request("first", range(50), 41))
+    answer = [output.token for output in worker.ends["first"]]
+    [report] = serve(cluster, worker, request("second", [*range(50), *answer, 1, 2, 3]))
+    assert report.cached_tokens == 88
+    [report] = serve(cluster, worker, request("reworded", [*range(50), *range(30)]))
+    assert report.cached_tokens == 48
+
+
+def test_a_snapshot_is_taken_where_two_prompts_part(cluster):
+    worker = worker_with(cluster, RECURRENT, chunk_tokens=64)
+    prompts = [[*range(30), *[number] * 20] for number in range(3)]
+    reports = [serve(cluster, worker, request(str(prompt[-1]), prompt))[0] for prompt in prompts]
+    assert [report.cached_tokens for report in reports] == [0, 0, 28]
+
+
+@both_kinds
+def test_one_long_prompt_does_not_push_out_the_end_of_another(cluster, shape):
+    worker = worker_with(cluster, shape, tail_count=16)
+    serve(cluster, worker, request("short", range(50)))
+    serve(cluster, worker, request("long", range(1000, 1900)))
+    assert serve(cluster, worker, request("again", range(50)))[0].cached_tokens == 48
