@@ -109,8 +109,8 @@ def test_an_interrupted_download_is_completed(hub, files):
 
 
 def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
-    hub.files["config.json"] = b'{"architectures": ["GPT2LMHeadModel"]}'
-    assert "architecture 'GPT2LMHeadModel'" in hub.open("owner/tiny")
+    hub.files["config.json"] = b'{"architectures": ["BertModel"]}'
+    assert "architecture 'BertModel'" in hub.open("owner/tiny")
     assert not any("safetensors" in path for path in hub.paths)
 
 

@@ -1,1 +1,1 @@
-"""Architectures, one file each, and the reading of checkpoints."""
+"""Architectures, made of shared blocks, and the reading of checkpoints."""

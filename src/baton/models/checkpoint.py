@@ -4,13 +4,16 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from baton.backends.ops import Model
+from baton.backends.survey import weights_of
 from baton.errors import SetupError
-from baton.layout import AttentionState
+from baton.layout import LayerState
+from baton.models import fp8
 from baton.models.config import Config, ConfigValue
+from baton.models.decoder import Decoder
 from baton.models.hub import find_folder
-from baton.models.registry import build_model
-from baton.models.tensors import MappedReader, StoredTensor, WeightReader, find_tensors
+from baton.models.registry import find_architecture
+from baton.models.spelling import StoredTensor
+from baton.models.tensors import MappedReader, WeightReader, find_tensors
 
 _LOADED_WEIGHT_BYTES = 2
 _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
@@ -30,20 +33,21 @@ class Checkpoint:
     model_type: str
     vocab_size: int
     context_length: int
-    layer_states: tuple[AttentionState, ...] = field(repr=False)
+    layer_states: tuple[LayerState, ...] = field(repr=False)
     weight_bytes: int  # once loaded, at 16 bits
     shape: dict[str, ConfigValue]  # every config value that affects the arithmetic
     stop_token_ids: frozenset[int]
     generation_defaults: dict[str, float | int]
-    model: Model = field(repr=False)
+    model: Decoder = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)
+    fp8_block: fp8.Block | None
 
     @property
     def hidden_size(self) -> int:
-        return int(self.shape["hidden_size"])
+        return self.model.hidden_size
 
     def reader(self) -> WeightReader:
-        return MappedReader(self.tensors)
+        return MappedReader(self.tensors, self.fp8_block)
 
 
 def open_checkpoint(model_path: str) -> Checkpoint:
@@ -52,24 +56,27 @@ def open_checkpoint(model_path: str) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
     config = Config.read(folder / "config.json")
-    architecture, model = build_model(config)
-    tensors = find_tensors(folder, model.weights())
+    architecture = find_architecture(config)
+    model, fp8_block = architecture.build(config), fp8.read_block(config)
+    weights = weights_of(model)
+    tensors = find_tensors(folder, weights, fp8_block)
     generation_path = folder / "generation_config.json"
     generation = Config.read(generation_path) if generation_path.exists() else Config({}, generation_path)
     stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
     return Checkpoint(
         folder=folder,
-        architecture=architecture,
-        model_type=config.text("model_type", architecture),
+        architecture=architecture.name,
+        model_type=config.unnoted.text("model_type", architecture.model_type),
         vocab_size=model.vocab_size,
         context_length=model.context_length,
         layer_states=model.layer_states,
-        weight_bytes=_LOADED_WEIGHT_BYTES * sum(math.prod(tensor.shape) for tensor in tensors.values()),
-        shape=model.shape,
+        weight_bytes=_LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights),
+        shape=config.used,
         stop_token_ids=frozenset(token for token in stop_token_ids if 0 <= token < model.vocab_size),
         generation_defaults=_generation_defaults(generation),
         model=model,
         tensors=tensors,
+        fp8_block=fp8_block,
     )
 
 

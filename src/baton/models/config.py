@@ -2,23 +2,31 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from baton.errors import SetupError
 
 ConfigValue = int | float | str | bool
+_Value = TypeVar("_Value", bound=ConfigValue)
 
 RESTORE = "Restore the file, or delete the model's folder and download it again."
 
 
 @dataclass(frozen=True)
 class Config:
-    """A JSON object. A null counts as absent, and a value with no default must be there."""
+    """A JSON object. A null counts as absent, and a value with no default must be there.
+
+    It notes each value that is read, so whatever a model's arithmetic depends on is in `used` without being listed.
+    """
 
     values: dict[str, Any]
     source: Path
+    spellings: dict[str, str] = field(default_factory=dict)
+    used: dict[str, ConfigValue] = field(default_factory=dict)  # shared by every view of one file
+    label: str = ""  # goes before names in `used`
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -32,35 +40,83 @@ class Config:
             raise SetupError(f"{path} does not hold a JSON object. {RESTORE}")
         return cls(values, path)
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def with_defaults(self, **defaults: object) -> "Config":
+        """For names that the file lacks. A null stays, since it may turn off what is on by default."""
+        return replace(self, values=defaults | self.values)
+
+    def with_values(self, **values: object) -> "Config":
+        return replace(self, values=self.values | values)
+
+    def with_spellings(self, **spellings: str) -> "Config":
+        """Read each name from another, if the file has that one."""
+        return replace(self, spellings=self.spellings | spellings)
+
+    @property
+    def unnoted(self) -> "Config":
+        """For an older way to say what a noted value says, so that `used` is the same for both."""
+        return replace(self, used={})
+
+    def section(self, name: str, label: str = "") -> "Config":
+        value = self._get(name, {})
+        if not isinstance(value, dict):
+            raise self.invalid(name, "an object")
+        return Config(value, self.source, used=self.used, label=self.label + label)
+
+    def has(self, name: str) -> bool:
+        return self._get(name, None) is not None
+
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._get(name, default)
-        if type(value) is not int or value <= 0:
-            raise self.invalid(name, "a positive integer")
+        if type(value) is not int or value < least:
+            raise self.invalid(name, "a positive integer" if least == 1 else f"an integer from {least} on")
+        return self._note(name, value)
+
+    def divisor(self, name: str, whole: str, default: int | None = None) -> int:
+        value = self.count(name, default)
+        if self.count(whole) % value:
+            raise self.invalid(name, f"a divisor of {self._spelled(whole)}")
         return value
 
     def positive(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.invalid(name, "a positive number")
-        return float(value)
+        return self._note(name, float(value))
 
     def flag(self, name: str, default: bool) -> bool:
         value = self._get(name, default)
         if not isinstance(value, bool):
             raise self.invalid(name, "true or false")
-        return value
+        return self._note(name, value)
 
     def text(self, name: str, default: str) -> str:
         value = self._get(name, default)
         if not isinstance(value, str):
             raise self.invalid(name, "a string")
-        return value
+        return self._note(name, value)
 
-    def section(self, name: str) -> "Config":
-        value = self._get(name, {})
-        if not isinstance(value, dict):
-            raise self.invalid(name, "an object")
-        return Config(value, self.source)
+    def choice(self, name: str, *supported: _Value) -> _Value:
+        """The first is the default."""
+        value: _Value = self._get(name, supported[0])
+        self._check_choice(name, value, supported)
+        return self._note(name, value)
+
+    def choices(self, name: str, default: Sequence[str], supported: Collection[str]) -> Sequence[str]:
+        """A list as long as `default`."""
+        values: Sequence[str] = self._get(name, list(default))
+        if not isinstance(values, list) or len(values) != len(default):
+            raise self.invalid(name, f"a list of {len(default)} strings")
+        for value in values:
+            self._check_choice(name, value, supported)
+        self._note(name, " ".join(values))
+        return values
+
+    def integers(self, name: str, default: Sequence[int] = ()) -> Sequence[int]:
+        values: Sequence[int] = self._get(name, list(default))
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.invalid(name, "a list of integers")
+        self._note(name, str(values))
+        return values
 
     def token_ids(self, name: str) -> list[int]:
         value = self._get(name, [])
@@ -69,15 +125,34 @@ class Config:
             raise self.invalid(name, "a token id or a list of them")
         return ids
 
+    def refuse(self, *names: str) -> None:
+        """These would change the arithmetic in ways that Baton lacks."""
+        for name in names:
+            if value := self._get(name, None):
+                raise self.unsupported(name, value, f"no {name}")
+
     def invalid(self, name: str, expected: str) -> SetupError:
-        found = "missing" if self.values.get(name) is None else json.dumps(self.values[name])[:80]
-        return SetupError(f"In {self.source}, {name} is {found} but must be {expected}. {RESTORE}")
+        found = json.dumps(self._get(name, None))[:80] if self.has(name) else "missing"
+        return SetupError(f"In {self.source}, {self._spelled(name)} is {found} but must be {expected}. {RESTORE}")
 
     def unsupported(self, name: str, value: object, supported: str) -> SetupError:
         return SetupError(
-            f"{self.source} has {name} {value!r}, which Baton does not support. Choose a model with {supported}."
+            f"{self.source} has {self._spelled(name)} {value!r:.80}, which Baton does not support. "
+            f"Choose a model with {supported}."
         )
 
+    def _check_choice(self, name: str, value: object, supported: Collection[ConfigValue]) -> None:
+        if not any(value == each for each in supported):
+            raise self.unsupported(name, value, f"{self._spelled(name)} {' or '.join(map(repr, supported))}")
+
+    def _spelled(self, name: str) -> str:
+        other = self.spellings.get(name, name)
+        return other if other in self.values or name not in self.values else name
+
     def _get(self, name: str, default: object) -> Any:
-        value = self.values.get(name)
+        value = self.values.get(self._spelled(name))
         return default if value is None else value
+
+    def _note(self, name: str, value: _Value) -> _Value:
+        self.used[self.label + name] = value
+        return value

@@ -5,8 +5,9 @@ from glob import escape
 from pathlib import Path
 
 from baton.errors import SetupError
+from baton.models import fp8
 from baton.models.config import Config
-from baton.models.registry import build_model
+from baton.models.registry import find_architecture
 from baton.models.tensors import INDEX_FILE, no_safetensors, weight_file_names
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -54,7 +55,10 @@ def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
-        build_model(Config.read(Path(hf_hub_download(name, "config.json"))))  # refuse before the long wait
+        # Whatever the config asks for in vain is refused before the long wait.
+        config = Config.read(Path(hf_hub_download(name, "config.json")))
+        find_architecture(config).build(config)
+        fp8.read_block(config)
         # Weights come last, so that a cached copy which has them has the optional files too.
         folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
         files = weight_file_names(folder)

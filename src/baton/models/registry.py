@@ -1,43 +1,53 @@
 """The architectures that Baton runs, under their names in config.json."""
 
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-from baton.backends.ops import Model, Weight
 from baton.errors import SetupError
-from baton.models.config import Config, ConfigValue
-from baton.models.llama import Llama
+from baton.models.config import Config
+from baton.models.decoder import Decoder
+from baton.models.families.deepseek import deepseek_v2, deepseek_v3
+from baton.models.families.gemma3 import gemma3, gemma3_without_images
+from baton.models.families.gpt2 import gpt2
+from baton.models.families.llama import llama
+from baton.models.families.mistral import mistral
+from baton.models.families.mixtral import mixtral
+from baton.models.families.qwen2 import qwen2
+from baton.models.families.qwen3 import qwen3
+from baton.models.families.qwen3_moe import qwen3_moe
+from baton.models.families.qwen3_next import qwen3_next
 
 
-class Architecture(Model, Protocol):
-    @property
-    def context_length(self) -> int: ...
-
-    @property
-    def shape(self) -> dict[str, ConfigValue]:
-        """Every config value that affects the arithmetic."""
-
-    def weights(self) -> Iterable[Weight]:
-        """Every tensor that `forward` uses."""
+class Architecture(NamedTuple):
+    name: str
+    model_type: str  # identifies it in a config that names no architecture
+    build: Callable[[Config], Decoder]
 
 
-ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {"LlamaForCausalLM": Llama}
-_BY_MODEL_TYPE = {"llama": "LlamaForCausalLM"}  # for a config that names no architecture
+ARCHITECTURES = (
+    Architecture("LlamaForCausalLM", "llama", llama),
+    Architecture("Qwen2ForCausalLM", "qwen2", qwen2),
+    Architecture("Qwen3ForCausalLM", "qwen3", qwen3),
+    Architecture("GPT2LMHeadModel", "gpt2", gpt2),
+    Architecture("MistralForCausalLM", "mistral", mistral),
+    Architecture("Gemma3ForCausalLM", "gemma3_text", gemma3),
+    Architecture("Gemma3ForConditionalGeneration", "gemma3", gemma3_without_images),
+    Architecture("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe),
+    Architecture("MixtralForCausalLM", "mixtral", mixtral),
+    Architecture("DeepseekV2ForCausalLM", "deepseek_v2", deepseek_v2),
+    Architecture("DeepseekV3ForCausalLM", "deepseek_v3", deepseek_v3),
+    Architecture("Qwen3NextForCausalLM", "qwen3_next", qwen3_next),
+)
 
 
-def build_model(config: Config) -> tuple[str, Architecture]:
-    """The architecture's name and the model, or a refusal that needs no weights to be at hand."""
-    model_type = config.text("model_type", "unknown")
-    names = config.values.get("architectures") or [_BY_MODEL_TYPE.get(model_type, model_type)]
-    name = str(names[0] if isinstance(names, list) else names)
-    if name not in ARCHITECTURES:
-        raise SetupError(
-            f"{config.source} has the architecture {name!r}, which Baton does not support. "
-            f"Choose a model with one of these: {', '.join(ARCHITECTURES)}."
-        )
-    if config.values.get("quantization_config"):
-        raise SetupError(
-            f"{config.source} has a quantization_config, and Baton reads only unquantized weights. "
-            "Use the model's bfloat16, float16 or float32 checkpoint."
-        )
-    return name, ARCHITECTURES[name](config)
+def find_architecture(config: Config) -> Architecture:
+    names = config.values.get("architectures")
+    name = str(names[0] if isinstance(names, list) else names) if names else None
+    model_type = config.unnoted.text("model_type", "unknown")
+    for architecture in ARCHITECTURES:
+        if architecture.name == name or (name is None and architecture.model_type == model_type):
+            return architecture
+    raise SetupError(
+        f"{config.source} has the architecture {name or model_type!r}, which Baton does not support. "
+        f"Choose a model with one of these: {', '.join(each.name for each in ARCHITECTURES)}."
+    )

@@ -2,10 +2,9 @@
 
 import json
 import mmap
-from collections.abc import Iterable, Mapping
-from math import prod
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -15,29 +14,25 @@ from xxhash import xxh3_128
 
 from baton.backends.ops import Weight
 from baton.errors import SetupError
+from baton.models import fp8
 from baton.models.config import RESTORE, Config
+from baton.models.spelling import StoredTensor, respell
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES: dict[str, np.dtype[Any]] = {
+_PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(bfloat16),
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
 }
+_DTYPES = {**_PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
 _HEADER_LENGTH_BYTES = 8
-
-
-class StoredTensor(NamedTuple):
-    path: Path
-    offset_bytes: int
-    dtype: str
-    shape: tuple[int, ...]
 
 
 class WeightReader(Protocol):
     def read(self, weight: Weight) -> NDArray[Any]:
-        """A read-only view in the stored dtype, which takes memory only while it is held."""
+        """Values that take memory only while they are held: in the stored dtype, or float32 if they are computed."""
 
     def digest(self) -> str:
         """Identifies the tensors read so far, whatever their order and their files."""
@@ -46,28 +41,34 @@ class WeightReader(Protocol):
 class MappedReader:
     """Hashes each tensor when it is first read."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], block: fp8.Block | None) -> None:
         self._tensors = tensors
+        self._block = block
         self._digests: dict[str, str] = {}
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        path, offset_bytes, dtype, shape = self._tensors[weight.name]
-        lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
-        length_bytes = lead_bytes + prod(shape) * _DTYPES[dtype].itemsize
-        try:
-            with path.open("rb") as file:
-                mapping = mmap.mmap(
-                    file.fileno(), length_bytes, access=mmap.ACCESS_READ, offset=offset_bytes - lead_bytes
-                )
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read {weight.name} from {path} ({error}). {RESTORE}") from error
-        data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
-        if weight.name not in self._digests:
-            self._digests[weight.name] = f"{weight.name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
-        return weight.arrange(data.view(_DTYPES[dtype]).reshape(shape))
+        values = self._map(weight.name)
+        if self._block and self._tensors[weight.name].dtype == fp8.DTYPE:
+            values = fp8.dequantize(values, self._map(weight.name + fp8.SCALES_SUFFIX), self._block)
+        return weight.arrange(values)
 
     def digest(self) -> str:
         return xxh3_128("\n".join(sorted(self._digests.values())).encode()).hexdigest()
+
+    def _map(self, name: str) -> NDArray[Any]:
+        stored_name, path, offset_bytes, size_bytes, dtype, shape = self._tensors[name]
+        lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
+        try:
+            with path.open("rb") as file:
+                mapping = mmap.mmap(
+                    file.fileno(), lead_bytes + size_bytes, access=mmap.ACCESS_READ, offset=offset_bytes - lead_bytes
+                )
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {stored_name} from {path} ({error}). {RESTORE}") from error
+        data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
+        if name not in self._digests:
+            self._digests[name] = f"{name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
+        return data.view(_DTYPES[dtype]).reshape(shape)
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -84,32 +85,39 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def find_tensors(folder: Path, weights: Iterable[Weight]) -> dict[str, StoredTensor]:
-    """Check from the headers alone that each weight is there as the config describes it."""
+def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | None) -> dict[str, StoredTensor]:
+    """Check from the headers alone that each weight is there as the config describes it, with its scales if any."""
     stored: dict[str, StoredTensor] = {}
-    for name in weight_file_names(folder):
-        if name == SINGLE_FILE and not (folder / name).exists():
+    for file_name in weight_file_names(folder):
+        if file_name == SINGLE_FILE and not (folder / file_name).exists():
             raise no_safetensors(str(folder))
-        stored |= _read_header(folder / name)
+        stored.update(respell(_read_header(folder / file_name)))
     needed = {}
-    for weight in weights:
-        name, shape = weight.name, weight.stored_shape
+
+    def find(name: str, shape: tuple[int, ...], dtypes: Container[str]) -> StoredTensor:
         if (tensor := stored.get(name)) is None:
             raise SetupError(
                 f"The weights in {folder} lack the tensor {name}. "
                 "Check that config.json belongs to them, or download the model again."
             )
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in dtypes:
             raise SetupError(
-                f"In {tensor.path}, {name} has the dtype {tensor.dtype}. "
-                "Use the model's bfloat16, float16 or float32 checkpoint."
+                f"In {tensor.path}, {tensor.name} has the dtype {tensor.dtype}. Use the model's bfloat16, float16 or "
+                "float32 checkpoint, or a block-scaled fp8 one with its quantization_config."
             )
         if tensor.shape != shape:
             raise SetupError(
-                f"In {tensor.path}, {name} has the shape {list(tensor.shape)}, but config.json implies "
+                f"In {tensor.path}, {tensor.name} has the shape {list(tensor.shape)}, but config.json implies "
                 f"{list(shape)}. Use the config.json that belongs to these weights."
             )
         needed[name] = tensor
+        return tensor
+
+    for weight in weights:
+        name, shape = weight.name, weight.stored_shape
+        tensor = find(name, shape, _DTYPES if block and len(shape) == 2 else _PLAIN_DTYPES)
+        if block and tensor.dtype == fp8.DTYPE:
+            find(name + fp8.SCALES_SUFFIX, block.grid(shape), _PLAIN_DTYPES)
     return needed
 
 
@@ -120,7 +128,7 @@ def no_safetensors(where: str) -> SetupError:
     )
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _read_header(path: Path) -> Iterator[StoredTensor]:
     try:
         # The library checks the header against the file, but does not tell where a tensor starts.
         with path.open("rb") as file, safe_open(path, framework="numpy"):
@@ -133,7 +141,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         raise SetupError(f"{path} is damaged or cut short ({cause}). {RESTORE}") from error
     header.pop("__metadata__", None)
     start_bytes = _HEADER_LENGTH_BYTES + length_bytes
-    return {
-        name: StoredTensor(path, start_bytes + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
-    }
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        yield StoredTensor(name, path, start_bytes + first, end - first, entry["dtype"], tuple(entry["shape"]))

@@ -1,0 +1,52 @@
+"""Dense feed-forward blocks."""
+
+from dataclasses import dataclass
+
+from baton.backends.ops import Activation, Ops, Projection, Tensor
+from baton.models.blocks.linear import Output
+from baton.models.blocks.norm import Norm
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+
+_ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")}
+
+
+@dataclass(frozen=True)
+class MLP:
+    gate: Projection | None
+    up: Projection
+    output: Output
+    activation: Activation
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
+        return self.output(ops, self.inner(ops, x), residual)
+
+    def inner(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        if self.gate is None:
+            return ops.activate(ops.linear(x, self.up), self.activation)
+        return ops.gated_linear(x, self.gate, self.up, *{self.activation} - {"silu"})
+
+
+def gated_mlp(
+    layer: Scope,
+    name: str = "mlp",
+    *,
+    inner: int | None = None,
+    has_bias: bool = False,
+    activation: Activation | None = None,
+    output_norm: Norm | None = None,
+) -> MLP:
+    config, scope = layer.config, layer / name
+    hidden, inner = config.count("hidden_size"), inner or config.count("intermediate_size")
+    return MLP(
+        gate=scope.projection("gate_proj", inner, hidden, has_bias),
+        up=scope.projection("up_proj", inner, hidden, has_bias),
+        output=Output(scope.projection("down_proj", hidden, inner, has_bias), output_norm),
+        activation=activation or read_activation(config, "hidden_act", "silu"),
+    )
+
+
+def read_activation(config: Config, name: str, activation: Activation) -> Activation:
+    """The family's activation, if the config names it or none."""
+    config.choice(name, *_ACTIVATION_NAMES[activation])
+    return activation

@@ -1,0 +1,50 @@
+"""Normalisation. A norm is as wide as the residual stream, unless it is given a width."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.backends.ops import Ops, Tensor, Weight
+from baton.models.blocks.scope import Scope
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    scale: Weight
+    epsilon: float
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.scale, self.epsilon)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    scale: Weight
+    bias: Weight
+    epsilon: float
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.scale, self.bias, self.epsilon)
+
+
+Norm = RMSNorm | LayerNorm
+
+
+class NormKind(Protocol):
+    def __call__(self, scope: Scope, width: int | None = None) -> Norm: ...
+
+
+def rms_norm(scope: Scope, width: int | None = None) -> RMSNorm:
+    scale = scope.weight("weight", width or scope.config.count("hidden_size"))
+    return RMSNorm(scale, scope.config.positive("rms_norm_eps", 1e-6))
+
+
+def zero_centred_rms_norm(scope: Scope, width: int | None = None) -> RMSNorm:
+    """Its scale is stored less 1."""
+    norm = rms_norm(scope, width)
+    return RMSNorm(norm.scale.plus(1), norm.epsilon)
+
+
+def layer_norm(scope: Scope, width: int | None = None) -> LayerNorm:
+    width = width or scope.config.count("hidden_size")
+    epsilon = scope.config.positive("layer_norm_epsilon", 1e-5)
+    return LayerNorm(scope.weight("weight", width), scope.weight("bias", width), epsilon)

@@ -1,0 +1,37 @@
+"""Names weights, and picks rows out of those that a checkpoint stores fused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.backends.ops import Projection, Weight
+from baton.models.config import Config
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the checkpoint's tree of names, such as `layer / "self_attn"`."""
+
+    config: Config
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return Scope(self.config, f"{self.prefix}{name}.")
+
+    def weight(self, name: str, *shape: int, keeps_precision: bool = False) -> Weight:
+        return Weight(self.prefix + name, shape, keeps_precision)
+
+    def projection(
+        self, name: str, outputs: int, inputs: int, has_bias: bool = False, *, keeps_precision: bool = False
+    ) -> Projection:
+        weight = self.weight(f"{name}.weight", outputs, inputs, keeps_precision=keeps_precision)
+        return Projection(weight, self.weight(f"{name}.bias", outputs) if has_bias else None)
+
+
+def head_rows(projection: Projection, heads: int, rows: Sequence[int]) -> Projection:
+    """The projection onto these outputs of each head."""
+
+    def pick(weight: Weight) -> Weight:
+        inputs = weight.shape[1:]
+        return weight.reshape(heads, -1, *inputs).take(rows, axis=1).reshape(-1, *inputs)
+
+    return Projection(pick(projection.weight), projection.bias and pick(projection.bias))

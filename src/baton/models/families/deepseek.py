@@ -1,0 +1,77 @@
+"""DeepSeek-V2 and V3: latent attention and experts. They differ in how they choose the experts.
+
+V3's checkpoint has one more layer, which predicts a second token in training. It is not read.
+"""
+
+from collections.abc import Callable
+
+from baton.backends.ops import Routing
+from baton.models.blocks.experts import experts
+from baton.models.blocks.latent_attention import latent_attention
+from baton.models.blocks.mlp import gated_mlp
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
+
+
+def deepseek_v2(config: Config) -> Decoder:
+    config = config.with_defaults(max_position_embeddings=2048, first_k_dense_replace=0, n_shared_experts=2)
+    config.refuse("norm_topk_prob")  # DeepSeek's code and transformers disagree on its meaning
+    config.choice("scoring_func", "softmax")
+
+    def routing(scope: Scope) -> Routing:
+        scale = config.positive("routed_scaling_factor", 1)
+        greedy = Routing(config.count("num_experts_per_tok"), normalizes=False, scale=scale)
+        is_grouped = config.choice("topk_method", "greedy", "group_limited_greedy") != "greedy"
+        return _within_groups(greedy, scope.config) if is_grouped else greedy
+
+    return _deepseek(config, routing, is_interleaved=True, has_mlp_bias=config.flag("mlp_bias", False))
+
+
+def deepseek_v3(config: Config) -> Decoder:
+    config = config.with_defaults(
+        max_position_embeddings=4096, first_k_dense_replace=3, n_shared_experts=1, n_group=8, topk_group=4
+    )
+    config = config.with_defaults(norm_topk_prob=True, rope_interleave=True)
+    config.choice("scoring_func", "sigmoid")
+    config.choice("topk_method", "noaux_tc")
+
+    def routing(scope: Scope) -> Routing:
+        biased = Routing(
+            config.count("num_experts_per_tok", 8),
+            scoring="sigmoid",
+            normalizes=config.flag("norm_topk_prob", False),
+            scale=config.positive("routed_scaling_factor", 2.5),
+            bias=scope.weight("mlp.gate.e_score_correction_bias", scope.config.count("num_experts")),
+            scores_per_group=2,
+        )
+        return _within_groups(biased, scope.config)
+
+    return _deepseek(config, routing, is_interleaved=config.flag("rope_interleave", False), has_mlp_bias=False)
+
+
+def _deepseek(config: Config, routing: Callable[[Scope], Routing], is_interleaved: bool, has_mlp_bias: bool) -> Decoder:
+    config = config.with_spellings(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536)
+    config.choice("moe_layer_freq", 1)
+
+    def feed_forward(scope: Scope, index: int) -> FeedForward:
+        if index < config.count("first_k_dense_replace", least=0):
+            return gated_mlp(scope, has_bias=has_mlp_bias)
+        inner, shared = config.count("moe_intermediate_size"), None
+        if shared_count := config.count("n_shared_experts", 0, least=0):
+            shared = gated_mlp(scope, "mlp.shared_experts", inner=shared_count * inner, has_bias=has_mlp_bias)
+        return experts(scope, routing(scope), inner=inner, shared=shared)
+
+    def make_layer(scope: Scope, index: int) -> Layer:
+        return layer(scope, latent_attention(scope, is_interleaved=is_interleaved), feed_forward(scope, index))
+
+    return decoder(config, make_layer)
+
+
+def _within_groups(routing: Routing, config: Config) -> Routing:
+    groups, top_groups = config.divisor("n_group", "num_experts"), config.count("topk_group")
+    if config.count("num_experts") < groups * routing.scores_per_group:
+        raise config.invalid("n_group", f"small enough for {routing.scores_per_group} experts in each group")
+    if top_groups > groups:
+        raise config.invalid("topk_group", "at most n_group")
+    return routing._replace(groups=groups, top_groups=top_groups)

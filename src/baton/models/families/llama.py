@@ -1,0 +1,15 @@
+"""Llama 1 to 3, and models that share their architecture, such as SmolLM2."""
+
+from baton.models.blocks.attention import attention
+from baton.models.blocks.mlp import gated_mlp
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, Layer, decoder, layer
+
+
+def llama(config: Config) -> Decoder:
+    def make_layer(scope: Scope, index: int) -> Layer:
+        mixer = attention(scope, has_bias=config.flag("attention_bias", False))
+        return layer(scope, mixer, gated_mlp(scope, has_bias=config.flag("mlp_bias", False)))
+
+    return decoder(config.with_defaults(max_position_embeddings=2048), make_layer)

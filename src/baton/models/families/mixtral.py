@@ -1,0 +1,21 @@
+"""Mixtral: Mistral with experts."""
+
+from baton.backends.ops import Routing
+from baton.models.blocks.attention import attention, sliding_window
+from baton.models.blocks.experts import experts
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, Layer, decoder, layer
+
+
+def mixtral(config: Config) -> Decoder:
+    config = config.with_spellings(num_experts="num_local_experts").with_defaults(
+        max_position_embeddings=131_072, num_key_value_heads=8, num_experts=8, rms_norm_eps=1e-5, rope_theta=1e6
+    )
+    routing = Routing(config.count("num_experts_per_tok", 2))
+
+    def make_layer(scope: Scope, index: int) -> Layer:
+        mixer = attention(scope, window=sliding_window(config))
+        return layer(scope, mixer, experts(scope, routing, inner=config.count("intermediate_size")))
+
+    return decoder(config, make_layer)

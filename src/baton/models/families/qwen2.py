@@ -1,0 +1,29 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+from baton.models.blocks.attention import attention, layer_windows
+from baton.models.blocks.mlp import gated_mlp
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, Layer, decoder, layer
+
+
+def qwen2(config: Config) -> Decoder:
+    config = with_qwen_defaults(config)
+    windows = qwen_windows(config)
+
+    def make_layer(scope: Scope, index: int) -> Layer:
+        mixer = attention(scope, window=windows[index], has_bias=True, has_output_bias=False)
+        return layer(scope, mixer, gated_mlp(scope))
+
+    return decoder(config, make_layer)
+
+
+def with_qwen_defaults(config: Config) -> Config:
+    """Published configs state a window that they do not use."""
+    config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096)
+    return config if config.unnoted.flag("use_sliding_window", False) else config.with_values(sliding_window=None)
+
+
+def qwen_windows(config: Config) -> list[int | None]:
+    first = config.unnoted.count("max_window_layers", 28, least=0)
+    return layer_windows(config, slides=lambda index: config.has("sliding_window") and index >= first)

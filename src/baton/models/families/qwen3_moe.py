@@ -1,0 +1,33 @@
+"""Qwen3 with experts in some layers, or in all."""
+
+from baton.backends.ops import Routing
+from baton.models.blocks.attention import attention, sliding_window
+from baton.models.blocks.experts import experts
+from baton.models.blocks.mlp import MLP, gated_mlp
+from baton.models.blocks.norm import rms_norm
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
+from baton.models.families.qwen2 import with_qwen_defaults
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    config = config.with_spellings(num_experts="num_local_experts")
+    config = with_qwen_defaults(config.with_defaults(num_key_value_heads=4, num_experts=128, num_experts_per_tok=8))
+    window, has_bias = sliding_window(config), config.flag("attention_bias", False)
+
+    def make_layer(scope: Scope, index: int) -> Layer:
+        mixer = attention(scope, window=window, has_bias=has_bias, head_norm=rms_norm)
+        return layer(scope, mixer, qwen_feed_forward(scope, index))
+
+    return decoder(config, make_layer)
+
+
+def qwen_feed_forward(scope: Scope, index: int, shared: MLP | None = None) -> FeedForward:
+    config = scope.config
+    is_in_step = (index + 1) % config.count("decoder_sparse_step", 1) == 0
+    if not is_in_step or index in config.integers("mlp_only_layers") or not config.count("num_experts", least=0):
+        return gated_mlp(scope)
+    routing = Routing(config.count("num_experts_per_tok"), normalizes=config.flag("norm_topk_prob", False))
+    inner = config.count("moe_intermediate_size")
+    return experts(scope, routing, inner=inner, shared=shared, gates_shared=shared is not None)

@@ -1,0 +1,43 @@
+"""Qwen3-Next: recurrent layers, with gated attention in every few, and experts in all."""
+
+from baton.models.blocks.attention import FULL, attention, head_dim
+from baton.models.blocks.delta import gated_delta
+from baton.models.blocks.mlp import gated_mlp
+from baton.models.blocks.norm import zero_centred_rms_norm as norm
+from baton.models.blocks.rotary import read_rotary
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder, Layer, Mixer, decoder, layer
+from baton.models.families.qwen3_moe import qwen_feed_forward
+
+_RECURRENT = "linear_attention"
+_DEFAULTS = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+}
+
+
+def qwen3_next(config: Config) -> Decoder:
+    config = config.with_spellings(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
+    interval = config.unnoted.count("full_attention_interval", 4)
+    usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
+    kinds = config.choices("layer_types", usual, [FULL, _RECURRENT])
+    rotary = read_rotary(config, head_dim(config), may_be_partial=True)
+    has_bias = config.flag("attention_bias", False)
+
+    def mixer(scope: Scope, index: int) -> Mixer:
+        if kinds[index] == _RECURRENT:
+            return gated_delta(scope)
+        return attention(scope, has_bias=has_bias, head_norm=norm, is_gated=True, rotary=rotary)
+
+    def make_layer(scope: Scope, index: int) -> Layer:
+        shared = gated_mlp(scope, "mlp.shared_expert", inner=config.count("shared_expert_intermediate_size"))
+        return layer(scope, mixer(scope, index), qwen_feed_forward(scope, index, shared), norm)
+
+    return decoder(config, make_layer, norm)

@@ -1,0 +1,58 @@
+"""One prompt's log probabilities, from a runner and from float32 transformers."""
+
+import json
+import random
+from contextlib import closing
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton.backends import RunnerOptions, load_runner
+from baton.core.step import Segment, StepPlan
+from baton.layout import PageLayout
+from baton.models.checkpoint import open_checkpoint
+from tests.backends.driving import read_logprobs, requested_logprobs, run
+
+BACKENDS = ["cpu", "torch"]
+VOCAB_SIZE = 211
+TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=150)
+TIGHT = 1e-4  # with float32 KV, where only the order of sums differs
+
+_CHUNKS = [(0, 100), (100, 148), (148, 149), (149, 150)]
+_PAGES = range(10)
+
+
+def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None, tokens=TOKENS):
+    checkpoint = open_checkpoint(str(folder))
+    layout = PageLayout(checkpoint.layer_states, 16, kv_dtype)
+    options = RunnerOptions(layout, len(_PAGES), 128, 1, quantization, tail_count=len(_PAGES))
+    plans = [
+        StepPlan(
+            (Segment(start, tokens[start:end], _PAGES, tail_pages=_PAGES[::-1]),),
+            read_logprobs(range(end - start), range(VOCAB_SIZE)),
+        )
+        for start, end in _CHUNKS
+    ]
+    with closing(load_runner(backend, checkpoint, options)) as runner:
+        return requested_logprobs(run(runner, *plans))
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def reference_logprobs(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1).numpy()
+
+
+def assert_near(found, expected, limit=TIGHT):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=limit)
+
+
+def edit_config(folder, *removed, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    for name in removed:
+        del config[name]
+    (folder / "config.json").write_text(json.dumps(config | changes))

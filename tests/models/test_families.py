@@ -1,0 +1,165 @@
+"""Every family on both backends against float32 transformers, on tiny random checkpoints."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from baton.backends.survey import weights_of
+from baton.layout import AttentionState, LatentState, RecurrentState
+from baton.models.checkpoint import open_checkpoint
+from tests.backends.driving import open_runner
+from tests.checkpoints import FAMILIES, WINDOW_TOKENS, randomize, write_tiny
+from tests.models.reference import (
+    BACKENDS,
+    VOCAB_SIZE,
+    assert_near,
+    baton_logprobs,
+    load_reference,
+    reference_logprobs,
+)
+
+FLOAT16_KV_LIMIT = 0.02
+# Random weights magnify rounding, and a near tie between experts may then fall the other way. The median of a model
+# with one layer wrong is about 1.
+INT8_MEDIAN_LIMIT = 0.15
+
+LINEAR = {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 512}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW_TOKENS}
+VARIANTS = {
+    "llama": {
+        "float16": {"dtype": "float16"},
+        "tied and sharded": {"tie_word_embeddings": True, "sharded": True},
+        "biases": {"attention_bias": True, "mlp_bias": True},
+        "no grouping": {"num_key_value_heads": 4},
+        "own head_dim": {"head_dim": 26, "num_key_value_heads": 1},
+        "large epsilon": {"rms_norm_eps": 0.1},
+        "linear rope": {"rope_parameters": LINEAR},
+        "llama3 rope": {"rope_parameters": LLAMA3},
+    },
+    "qwen2": {
+        "unused window": {"sliding_window": WINDOW_TOKENS, "max_window_layers": 0},
+        "late window": {**QWEN_WINDOW, "max_window_layers": 1},
+        "listed window": {**QWEN_WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    },
+    "qwen3": {
+        "biases and window": {"attention_bias": True, **QWEN_WINDOW, "max_window_layers": 1},
+        "yarn": {"rope_parameters": YARN},
+        "yarn untruncated": {"rope_parameters": {**YARN, "truncate": False, "beta_fast": 16, "beta_slow": 2}},
+        "yarn attention_factor": {"rope_parameters": {**YARN, "attention_factor": 0.9}},
+        "yarn without factor": {"rope_parameters": {**YARN, "factor": None}},
+        "yarn mscales": {"rope_parameters": {**YARN, "mscale": 1.5, "mscale_all_dim": 0.7}},
+    },
+    "gpt2": {
+        "untied": {"tie_word_embeddings": False, "n_inner": 72, "layer_norm_epsilon": 0.1},
+        "scaled by layer": {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu_fast"},
+        "unscaled": {"scale_attn_weights": False, "num_attention_heads": 16},
+    },
+    "mistral": {
+        "no window": {"sliding_window": None, "head_dim": 24},
+        "listed window": {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 16},
+    },
+    "gemma3": {
+        "scaled rope": {"rope_parameters": {"full_attention": LINEAR}, "attention_bias": True},
+        "window as long as the context": {"sliding_window": 2048},
+    },
+    "qwen3_moe": {
+        "some dense layers": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        "plain scores and window": {"norm_topk_prob": False, **QWEN_WINDOW},
+    },
+    "mixtral": {"window": {"sliding_window": WINDOW_TOKENS}},
+    "deepseek_v2": {
+        "query latent and biases": {"q_lora_rank": 24, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
+        "groups": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0},
+        "yarn": {"rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707}},
+    },
+    "deepseek_v3": {
+        "yarn": {"rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5}},
+        "rotary by halves": {"rope_interleave": False, "q_lora_rank": None, "norm_topk_prob": False},
+    },
+    "qwen3_next": {
+        "recurrent last": {"num_hidden_layers": 3, "mlp_only_layers": [1], "attention_bias": True},
+        "other heads": {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2, "rope_parameters": YARN},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"), [(family, name) for family in FAMILIES for name in ["plain", *VARIANTS.get(family, {})]]
+)
+def test_logprobs_match_transformers(tmp_path, family, variant):
+    write_tiny(family, tmp_path, vocab_size=VOCAB_SIZE, **VARIANTS.get(family, {}).get(variant, {}))
+    expected = reference_logprobs(load_reference(tmp_path))
+    for backend in BACKENDS:
+        assert_near(baton_logprobs(backend, tmp_path), expected)
+        assert_near(baton_logprobs(backend, tmp_path, kv_dtype="float16"), expected, FLOAT16_KV_LIMIT)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int8_stays_near(tiny, family):
+    expected = reference_logprobs(load_reference(tiny(family)))
+    for backend in BACKENDS:
+        errors = np.abs(baton_logprobs(backend, tiny(family), "float16", "int8") - expected)
+        assert 1e-3 < np.median(errors) < INT8_MEDIAN_LIMIT
+
+
+def test_float32_weights(tmp_path):
+    reference = load_reference(write_tiny("llama", tmp_path, vocab_size=VOCAB_SIZE, dtype="float32"))
+    assert_near(baton_logprobs("torch", tmp_path), reference_logprobs(reference))
+    with torch.no_grad():
+        for parameter in reference.parameters():
+            if parameter.dim() == 2:
+                parameter.copy_(parameter.half())  # as the cpu backend keeps matrices
+    assert_near(baton_logprobs("cpu", tmp_path), reference_logprobs(reference))
+
+
+@pytest.mark.parametrize("has_published_names", [True, False])
+def test_the_text_part_of_a_gemma_that_reads_images(tmp_path, has_published_names):
+    text = {**FAMILIES["gemma3"], "vocab_size": VOCAB_SIZE}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    )
+    randomize(model.model.language_model, seed=0)
+    model.save_pretrained(tmp_path, save_original_format=has_published_names)
+    assert_near(baton_logprobs("torch", tmp_path), reference_logprobs(model.eval()))
+
+
+def test_what_layers_keep(tiny):
+    def states(family):
+        return open_checkpoint(str(tiny(family))).layer_states
+
+    assert states("mistral") == (AttentionState(2, 16, WINDOW_TOKENS),) * 2
+    assert states("gemma3") == (AttentionState(2, 32, WINDOW_TOKENS), AttentionState(2, 32)) * 2
+    assert states("deepseek_v3") == (LatentState(rank=32, rotary_dim=8),) * 2
+    assert states("qwen3_next") == (RecurrentState(2, 2, 16, 24, taps=4), AttentionState(2, 32)) * 2
+
+
+def test_int8_leaves_small_and_sensitive_matrices_alone(tiny):
+    def precise(family):
+        weights = weights_of(open_checkpoint(str(tiny(family))).model)
+        return {weight.name.split(".")[-2] for weight in weights if weight.keeps_precision}
+
+    assert precise("llama") == set()
+    assert precise("gpt2") == {"wpe"}
+    assert precise("deepseek_v3") == {"gate", "kv_b_proj"}
+    assert precise("qwen3_next") == {"gate", "shared_expert_gate", "in_proj_ba", "conv1d"}
+
+
+def test_weights_id_follows_the_values_and_not_the_files(tmp_path):
+    def weights_id(name, **options):
+        folder = write_tiny("llama", tmp_path / name, vocab_size=VOCAB_SIZE, **options)
+        with open_runner("cpu", open_checkpoint(str(folder))) as runner:
+            return runner.weights_id
+
+    assert weights_id("single") == weights_id("sharded", sharded=True) != weights_id("other", seed=1)
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 1
