@@ -122,7 +122,7 @@ def test_a_lost_prefill_worker_fails_only_unfinished_handoffs(fault):
 
 
 def test_a_router_given_the_wrong_bootstrap_port_says_so(pair):
-    router = Server("route", "--prefill", pair.prefill.url, 1, "--decode", pair.decode.url)
+    router = Server("route", "--prefill", pair.prefill.url, 1, "--decode", pair.decode.url, "--handoff=always")
     try:
         expected = f"its bootstrap port is {pair.bootstrap_port}, and 1 does not answer"
         wait_until(lambda: "routing at" in router.log and expected in str(router.call("/health")))

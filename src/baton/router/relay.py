@@ -37,7 +37,7 @@ class _Progress:
     parts: int = 0
     identity: Fingerprint | None = None
     is_aborted: bool = False
-    last_end: frames.End | None = None
+    telling_end: frames.End | None = None  # the loss of a worker says more than the refusals that follow it
     # These three are since the last token.
     avoided: set[Placement] = field(default_factory=set)
     fruitless_tries: int = 0
@@ -89,18 +89,19 @@ class Relay:
                             progress.note(frame, placement)
                             yield frame
                             frame = await anext(received)
-                progress.last_end = frame
-                if not self._should_retry(outbound, placement, progress, progress.parts > parts_before):
+                if progress.telling_end is None or frame.status != _UNAVAILABLE:
+                    progress.telling_end = frame
+                if not self._should_retry(outbound, placement, progress, frame, progress.parts > parts_before):
                     yield frame
                     return
         except RequestError as error:
-            yield failure(error) if progress.is_aborted or progress.last_end is None else progress.last_end
+            yield failure(error) if progress.is_aborted or progress.telling_end is None else progress.telling_end
         finally:
             self._live.discard(progress)
 
-    def _should_retry(self, outbound: Outbound, placement: Placement, progress: _Progress, made_tokens: bool) -> bool:
-        end = progress.last_end
-        assert end is not None
+    def _should_retry(
+        self, outbound: Outbound, placement: Placement, progress: _Progress, end: frames.End, made_tokens: bool
+    ) -> bool:
         if made_tokens:
             progress.avoided.clear()
             progress.fruitless_tries = progress.refused_tries = 0
