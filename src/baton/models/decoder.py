@@ -39,8 +39,8 @@ class Decoder:
     positions: Weight | None = None
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        angles = {rotary: ops.rotary_angles(rotary.frequencies, *{rotary.scale} - {1}) for rotary in self._rotaries}
-        x = ops.embed(self.embedding, *{self.embedding_scale} - {1})
+        angles = {rotary: ops.rotary_angles(rotary.frequencies, rotary.scale) for rotary in self._rotaries}
+        x = ops.embed(self.embedding, self.embedding_scale)
         if self.positions:
             x = ops.add(x, ops.embed_positions(self.positions))
         for index, layer in enumerate(self.layers):

@@ -24,7 +24,7 @@ class MLP:
     def inner(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         if self.gate is None:
             return ops.activate(ops.linear(x, self.up), self.activation)
-        return ops.gated_linear(x, self.gate, self.up, *{self.activation} - {"silu"})
+        return ops.gated_linear(x, self.gate, self.up, self.activation)
 
 
 def gated_mlp(
@@ -47,6 +47,6 @@ def gated_mlp(
 
 
 def read_activation(config: Config, name: str, activation: Activation) -> Activation:
-    """The family's activation, if the config names it or none."""
-    config.choice(name, *_ACTIVATION_NAMES[activation])
+    """The family's activation, if the config gives one of its names or none."""
+    config.unnoted.choice(name, *_ACTIVATION_NAMES[activation])
     return activation
