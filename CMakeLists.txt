@@ -17,14 +17,23 @@ set(BATON_OPTIONS -O3 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
     csrc/instruction_sets.cpp
+    csrc/machine.cpp
     csrc/matrix.cpp
     csrc/module.cpp
-    csrc/ops.cpp
+    csrc/ops/attention.cpp
+    csrc/ops/experts.cpp
+    csrc/ops/linear.cpp
+    csrc/ops/op.cpp
+    csrc/ops/readout.cpp
+    csrc/ops/recurrent.cpp
+    csrc/ops/routing.cpp
+    csrc/ops/rowwise.cpp
     csrc/plan.cpp
     csrc/program.cpp
     csrc/sampler.cpp
     csrc/thread_pool.cpp
 )
+target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE ${BATON_OPTIONS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

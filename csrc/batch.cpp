@@ -8,24 +8,43 @@
 namespace baton {
 namespace {
 
-constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position without overflow
-
 bool all_within(std::span<const int32_t> values, int first, int end) {
     return std::all_of(values.begin(), values.end(), [=](int value) { return value >= first && value < end; });
+}
+
+void check_tail_pages(const Limits& limits, int start, int end, std::span<const int32_t> table) {
+    require(all_within(table, kNoPage, limits.tail_count), "a tail page lies outside the pool");
+    const auto require_pages = [&](int first_position, int last_position) {
+        for (int index = first_position / limits.page_size; index <= last_position / limits.page_size; index++) {
+            require(table[index] != kNoPage, "a segment lacks a tail page that it needs");
+        }
+    };
+    if (limits.widest_window > 0) require_pages(std::max(0, start + 1 - limits.widest_window), end - 1);
+    if (limits.is_recurrent && start > 0) require_pages(start - 1, start - 1);
+    require_pages(end - 1, end - 1);
 }
 
 }  // namespace
 
 void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t> new_tokens,
-                        std::span<const int32_t> sequence_pages) {
+                        std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_tail_pages) {
     require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
     require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
     const int count = new_tokens.size();
+    if (count == 0) return;
+    require(start + count <= limits.position_count, "a segment goes beyond the model's last position");
     const size_t page_count = divide_up(start + count, limits.page_size);
     require(sequence_pages.size() >= page_count, "a segment has too few pages");
     const auto used_pages = sequence_pages.first(page_count);
     require(all_within(used_pages, 0, limits.page_count), "a page lies outside the pool");
+    if (limits.needs_tail_pages()) {
+        require(sequence_tail_pages.size() >= page_count, "a segment has too few tail pages");
+        const auto table = sequence_tail_pages.first(page_count);
+        check_tail_pages(limits, start, start + count, table);
+        tail_pages.insert(tail_pages.end(), table.begin(), table.end());
+    }
 
+    segments.push_back({int(tokens.size()), count, pages.size()});
     for (int done = 0; done < count; done += kSpanTokens) {
         spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size()});
     }

@@ -47,27 +47,38 @@ struct Readout {
     std::vector<float> hidden_state;
 };
 
+constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position without overflow
+constexpr int32_t kNoPage = -1;
+
 struct Limits {
-    int max_rows, vocab_size, page_size, page_count;
+    int max_rows, vocab_size, page_size, page_count, tail_count;
+    // The rest follow from the program's ops.
     int embedding_width = 0;
+    int position_count = kMaxPosition;  // rows of the table of positions
+    int widest_window = 0;
+    bool is_recurrent = false;
+
+    bool needs_tail_pages() const { return widest_window > 0 || is_recurrent; }
 };
 
 struct Batch {
     static constexpr int kSpanTokens = 16;
 
-    // Consecutive rows of one segment: the unit of work for attention.
+    // Consecutive rows of one segment.
     struct Span {
         int first_row, tokens;
-        size_t first_page;  // where the segment's pages start in `pages`
+        size_t first_page;  // where the segment's pages start in `pages`, and in `tail_pages`
     };
 
-    std::vector<int32_t> tokens, positions, pages;
+    std::vector<int32_t> tokens, positions, pages, tail_pages;
     std::vector<std::vector<float>> embeddings;  // by row, up to the last that brings its own; others are empty
-    std::vector<Span> spans;
+    std::vector<Span> segments;
+    std::vector<Span> spans;  // the same rows, cut to `kSpanTokens`: the unit of work for attention
     std::vector<Readout> readouts;
 
     // These throw for anything that would send a kernel outside its memory.
-    void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages);
+    void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,
+                     std::span<const int32_t> tail_pages);
     // For the leading rows of the segment that is added next.
     void add_embeddings(std::span<const char> rows, int width);
     void add_readout(const Limits&, Readout);

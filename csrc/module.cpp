@@ -1,5 +1,4 @@
-// baton.backends.cpu._native. Python owns all large memory and names places in it by offset. Offsets are
-// checked here, where they become pointers.
+// baton.backends.cpu._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -9,8 +8,9 @@
 
 #include "common.h"
 #include "instruction_sets.h"
+#include "machine.h"
+#include "ops/ops.h"
 #include "plan.h"
-#include "program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -18,138 +18,42 @@ using namespace nb::literals;
 namespace baton {
 namespace {
 
-template <class T, size_t Dimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Memory = Array<uint8_t>;
-
-// The named tuples of baton/backends/cpu/places.py.
-using TensorPlace = std::tuple<size_t, int, int, bool>;
-using MatrixPlace = std::tuple<size_t, int, int, WeightFormat>;
-using LayerPlace = std::tuple<size_t, int, int>;
-
+// What Python passes for an op's argument of each type.
 template <class T>
-T* locate(const Memory& memory, size_t offset_bytes, size_t size_bytes) {
-    require(offset_bytes <= memory.size() && size_bytes <= memory.size() - offset_bytes,
-            "a place lies outside its memory");
-    return reinterpret_cast<T*>(memory.data() + offset_bytes);
-}
+struct Passed : std::type_identity<T> {};
+template <>
+struct Passed<Tensor> : std::type_identity<TensorPlace> {};
+template <>
+struct Passed<std::optional<Tensor>> : std::type_identity<std::optional<TensorPlace>> {};
+template <>
+struct Passed<Matrix> : std::type_identity<MatrixPlace> {};
+template <>
+struct Passed<std::vector<Matrix>> : std::type_identity<std::vector<MatrixPlace>> {};
+template <>
+struct Passed<LayerPages> : std::type_identity<LayerPlace> {};
+template <>
+struct Passed<std::vector<float>> : std::type_identity<Array<const float>> {};
 
-Matrix locate_matrix(const Kernels& kernels, const Memory& arena, MatrixPlace place) {
-    const auto [offset_bytes, panels, depth, format] = place;
-    require(panels > 0 && depth > 0, "a matrix is empty");
-    Matrix matrix{nullptr, format, kernels.lanes, panels, depth};
-    matrix.data = locate<char>(arena, offset_bytes, panels * matrix.panel_bytes());
-    return matrix;
-}
-
-std::vector<float> copy(const Array<const float>& values) { return {values.data(), values.data() + values.size()}; }
-
-// A program and the memory that it works in.
-struct Machine {
-    Memory weights, activations, pool, board;
-    size_t page_stride_bytes;
-    bool kv_is_float16;
-    Program program;
-
-    Tensor tensor(TensorPlace place) const {
-        const auto [offset_bytes, stride, width, per_readout] = place;
-        const int padded_width = round_up(width, 2 * program.kernels().lanes);
-        require(width > 0 && stride >= padded_width, "a tensor's rows have no room for whole panels");
-        const size_t floats = size_t(program.limits().max_rows - 1) * stride + padded_width;
-        return {locate<float>(activations, offset_bytes, floats * sizeof(float)), stride, width, per_readout};
-    }
-
-    Matrix matrix(MatrixPlace place) const { return locate_matrix(program.kernels(), weights, place); }
-
-    LayerPages layer(LayerPlace place) const {
-        const auto [offset_bytes, kv_heads, head_dim] = place;
-        require(kv_heads > 0 && head_dim > 0, "a layer is empty");
-        const Limits& limits = program.limits();
-        LayerPages layer{nullptr, ptrdiff_t(page_stride_bytes), limits.page_size, kv_heads, head_dim, kv_is_float16};
-        const size_t bytes = (limits.page_count - 1) * page_stride_bytes + kv_heads * layer.head_bytes();
-        layer.base = locate<char>(pool, offset_bytes, bytes + kOverreadBytes);
-        return layer;
-    }
-
-    void embed(MatrixPlace place, TensorPlace output) {
-        const Matrix table = matrix(place);
-        require(table.panels * table.panel_columns() >= program.limits().vocab_size,
-                "embed: the table is smaller than the vocabulary");
-        program.set_embedding_width(table.depth);
-        program.append(make_embed(program.kernels(), table, tensor(output)));
-    }
-
-    void rms_norm(TensorPlace input, Array<const float> scale, float epsilon, TensorPlace output) {
-        program.append(make_rms_norm(program.kernels(), tensor(input), copy(scale), epsilon, tensor(output)));
-    }
-
-    void quantize(TensorPlace input, TensorPlace output) {
-        program.append(make_quantize(program.kernels(), tensor(input), tensor(output)));
-    }
-
-    void linear(TensorPlace input, MatrixPlace place, Array<const float> bias, bool gated,
-                std::optional<TensorPlace> add, TensorPlace output) {
-        const auto addend = add ? std::optional(tensor(*add)) : std::nullopt;
-        program.append(
-            make_linear(program.kernels(), tensor(input), matrix(place), copy(bias), gated, addend, tensor(output)));
-    }
-
-    void rotary_angles(Array<const float> frequencies, TensorPlace output) {
-        program.append(make_rotary_angles(copy(frequencies), tensor(output)));
-    }
-
-    void rotary(TensorPlace input, TensorPlace angles, TensorPlace output) {
-        program.append(make_rotary(program.kernels(), tensor(input), tensor(angles), tensor(output)));
-    }
-
-    void store_kv(TensorPlace keys, TensorPlace values, LayerPlace place) {
-        program.append(make_store_kv(program.kernels(), tensor(keys), tensor(values), layer(place)));
-    }
-
-    void attend(TensorPlace queries, LayerPlace place, TensorPlace output) {
-        program.append(make_attend(program.kernels(), tensor(queries), layer(place), tensor(output)));
-    }
-
-    void readout_rows(TensorPlace input, TensorPlace output) {
-        program.append(make_readout_rows(tensor(input), tensor(output)));
-    }
-
-    void report_hidden_state(TensorPlace input) { program.append(make_report_hidden_state(tensor(input))); }
-
-    void sample(TensorPlace place) {
-        const Tensor logits = tensor(place);
-        require(logits.width == program.limits().vocab_size, "sample: logits must span the vocabulary");
-        program.append(make_sample(program.kernels(), logits, program.threads()));
-    }
-
-    void close() {
-        program.close();
-        weights = activations = pool = board = Memory();
-    }
-
-    nb::list collect() {
-        nb::list results;
-        for (const Batch& batch : program.collect()) results.append(write_results(batch));
-        return results;
-    }
-};
-
-CoreShare core_share(const Memory& board, int slot, int cores) {
-    require(slot >= 0 && slot < 64 && cores > 0, "a slot or a count of cores is out of range");
-    return CoreShare(locate<uint64_t>(board, 0, sizeof(uint64_t)), slot, cores);
+// The method that appends the op which `make` makes.
+template <class... Arguments>
+auto appender(OpPointer (*make)(OpContext&, Arguments...)) {
+    return [make](Machine& self, typename Passed<Arguments>::type... arguments) {
+        self.program.append(make(self.program.context(), self.resolve(std::move(arguments))...));
+    };
 }
 
 void construct(Machine* self, std::string_view instruction_set, int threads, int max_rows, int vocab_size,
-               int page_size, int page_count, size_t page_stride_bytes, bool kv_is_float16, Memory weights,
-               Memory activations, Memory pool, Memory board, int slot, int cores) {
-    const Limits limits{max_rows, vocab_size, page_size, page_count};
-    new (self) Machine{weights,
-                       activations,
-                       pool,
-                       board,
-                       page_stride_bytes,
-                       kv_is_float16,
+               int page_size, int page_count, int tail_count, Memory weights, Memory activations, Memory pool,
+               Memory board, int slot, int cores) {
+    const Limits limits{max_rows, vocab_size, page_size, page_count, tail_count};
+    new (self) Machine{weights, activations, pool, board,
                        Program(kernels_named(instruction_set), limits, threads, core_share(board, slot, cores))};
+}
+
+nb::list collect(Machine& self) {
+    nb::list results;
+    for (const Batch& batch : self.program.collect()) results.append(write_results(batch));
+    return results;
 }
 
 // `source` is the bytes of rows in the matrix's own format, or in float32 for int8.
@@ -195,29 +99,49 @@ NB_MODULE(_native, module) {
         .value("bfloat16", WeightFormat::bfloat16)
         .value("float16", WeightFormat::float16)
         .value("int8", WeightFormat::int8);
+    nb::enum_<StateFormat>(module, "StateFormat")
+        .value("float32", StateFormat::float32)
+        .value("float16", StateFormat::float16)
+        .value("bfloat16", StateFormat::bfloat16);
+    nb::enum_<Activation>(module, "Activation")
+        .value("silu", Activation::silu)
+        .value("gelu", Activation::gelu)
+        .value("sigmoid", Activation::sigmoid);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
 
     nb::class_<Machine>(module, "Machine")
         .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a, "vocab_size"_a,
-             "page_size"_a, "page_count"_a, "page_stride_bytes"_a, "kv_is_float16"_a, "weights"_a.noconvert(),
-             "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
-        .def("embed", &Machine::embed)
-        .def("rms_norm", &Machine::rms_norm)
-        .def("quantize", &Machine::quantize)
-        .def("linear", &Machine::linear, "input"_a, "matrix"_a, "bias"_a, "gated"_a, "add"_a.none(), "output"_a)
-        .def("rotary_angles", &Machine::rotary_angles)
-        .def("rotary", &Machine::rotary)
-        .def("store_kv", &Machine::store_kv)
-        .def("attend", &Machine::attend)
-        .def("readout_rows", &Machine::readout_rows)
-        .def("report_hidden_state", &Machine::report_hidden_state)
-        .def("sample", &Machine::sample)
+             "page_size"_a, "page_count"_a, "tail_count"_a, "weights"_a.noconvert(), "activations"_a.noconvert(),
+             "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
+        .def("embed", appender(make_embed))
+        .def("embed_positions", appender(make_embed_positions))
+        .def("rms_norm", appender(make_rms_norm))
+        .def("layer_norm", appender(make_layer_norm))
+        .def("add", appender(make_add))
+        .def("activate", appender(make_activate))
+        .def("gate", appender(make_gate))
+        .def("rotary_angles", appender(make_rotary_angles))
+        .def("rotary", appender(make_rotary))
+        .def("quantize", appender(make_quantize))
+        .def("linear", appender(make_linear))
+        .def("head_linear", appender(make_head_linear))
+        .def("store_kv", appender(make_store_kv))
+        .def("attend", appender(make_attend))
+        .def("route", appender(make_route))
+        .def("group_by_expert", appender(make_group_by_expert))
+        .def("expert_linear", appender(make_expert_linear))
+        .def("combine_experts", appender(make_combine_experts))
+        .def("short_convolution", appender(make_short_convolution))
+        .def("gated_delta", appender(make_gated_delta))
+        .def("readout_rows", appender(make_readout_rows))
+        .def("report_hidden_state", appender(make_report_hidden_state))
+        .def("sample", appender(make_sample))
         .def("submit",
              [](Machine& self, nb::handle plan) { self.program.submit(read_plan(plan, self.program.limits())); })
         .def("fileno", [](Machine& self) { return self.program.fileno(); })
-        .def("collect", &Machine::collect)
+        .def("collect", collect)
         .def("close", &Machine::close)
         .def("start_timing", [](Machine& self) { self.program.is_timed = true; })
         .def("op_seconds", [](Machine& self) { return self.program.op_seconds(); });

@@ -73,8 +73,9 @@ Batch read_plan(nb::handle plan, const Limits& limits) {
         if (const auto rows = field<nb::bytes>(segment, "embeddings"); rows.size() > 0) {
             batch.add_embeddings({rows.c_str(), rows.size()}, limits.embedding_width);
         }
+        const auto tail_pages = limits.needs_tail_pages() ? int_field(segment, "tail_pages") : std::vector<int32_t>();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
-                          int_field(segment, "pages"));
+                          int_field(segment, "pages"), tail_pages);
     }
     for (const nb::handle readout : plan.attr("readouts")) batch.add_readout(limits, read_readout(readout));
     return batch;

@@ -18,7 +18,10 @@ class Program::Step : public Job {
     int open_phase(int phase) override {
         if (!phase_starts.empty()) phase_starts[phase] = Clock::now();
         if (phase == 0) batch.fill_pending_tokens(program_.sampled_tokens_);
-        if (phase < int(ops_.size())) return ops_[phase]->tile_count(batch);
+        if (phase < int(ops_.size())) {
+            ops_[phase]->prepare(batch);
+            return ops_[phase]->tile_count(batch);
+        }
         program_.sampled_tokens_.clear();
         for (const Readout& readout : batch.readouts) program_.sampled_tokens_.push_back(readout.token);
         return 0;
@@ -40,7 +43,7 @@ class Program::Step : public Job {
 };
 
 Program::Program(const Kernels& kernels, Limits limits, int threads, CoreShare share)
-    : kernels_(kernels), limits_(limits), threads_(threads) {
+    : context_{kernels, limits, threads, nullptr} {
     require(
         threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 && limits.page_count > 0,
         "threads and limits must be positive");
@@ -63,7 +66,7 @@ void Program::append(OpPointer op) {
 }
 
 void Program::submit(Batch batch) {
-    batch.check_tokens(limits_, submitted_readouts_);
+    batch.check_tokens(limits(), submitted_readouts_);
     submitted_readouts_ = batch.readouts.size();
     pool().submit(std::make_unique<Step>(*this, std::move(batch)));
 }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops.h"
+#include "ops/op.h"
 
 namespace baton {
 
@@ -14,10 +14,8 @@ class Program {
   public:
     Program(const Kernels& kernels, Limits limits, int threads, CoreShare share);
 
-    const Kernels& kernels() const { return kernels_; }
-    const Limits& limits() const { return limits_; }
-    void set_embedding_width(int width) { limits_.embedding_width = width; }
-    int threads() const { return threads_; }
+    OpContext& context() { return context_; }
+    const Limits& limits() const { return context_.limits; }
 
     // All ops are appended before the first step is submitted.
     void append(OpPointer op);
@@ -37,9 +35,7 @@ class Program {
 
     ThreadPool& pool() const;
 
-    const Kernels& kernels_;
-    Limits limits_;
-    const int threads_;
+    OpContext context_;
     std::vector<OpPointer> ops_;
     std::vector<double> op_seconds_;
     int submitted_readouts_ = 0;           // of the latest step; Python's side

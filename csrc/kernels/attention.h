@@ -1,7 +1,7 @@
 // Causal attention over pages, with a running softmax. `Stored` is float, or uint16_t for float16.
 //
 // A query's bits do not depend on its tile: blocks of keys start at fixed positions, and a key that lies in
-// its future gets a weight of exactly 0 on a finite value, which leaves every sum as it was.
+// its future or behind its window gets a weight of exactly 0 on a finite value, which leaves every sum as it was.
 #pragma once
 
 #include "multiply.h"
@@ -15,10 +15,11 @@ static_assert(kKeyBlock % (kWidestTile * kLanes) == 0);
 // A few rows take more vectors at once, or there would be too few sums to hide the latency of fma.
 constexpr int tile_width(int height) { return 3 * height <= kPassRows ? kWidestTile : 2; }
 constexpr int head_stride(int head_dim) { return round_up(head_dim, kWidestTile * kLanes); }
+constexpr int key_dim(const PagedHead& head) { return head.head_dim + head.rotary_dim; }
 
-inline size_t attention_scratch_floats(int query_rows, int head_dim) {
-    return kPassRows * kScoreStride + size_t(head_dim) * kKeyBlock +
-           size_t(query_rows) * (2 * head_stride(head_dim) + 2 * kLanes);
+inline size_t attention_scratch_floats(int query_rows, const PagedHead& head) {
+    const size_t stride = head_stride(key_dim(head));
+    return kPassRows * kScoreStride + stride * kKeyBlock + query_rows * (2 * stride + 2 * kLanes);
 }
 
 template <class Stored>
@@ -27,20 +28,25 @@ Stored* page_keys(const PagedHead& head, int page_index) {
 }
 
 template <class Stored>
-void store_kv_as(const PagedHead& head, int position, const float* key, const float* value) {
+BATON_INLINE void store_rounded(const float* source, int count, Stored* target, ptrdiff_t stride) {
     constexpr float kLimit = sizeof(Stored) == 2 ? 65504 : kLargestFloat;
+    for (int first = 0; first < count; first += kLanes) {
+        Stored rounded[kLanes];
+        store(rounded, clamp(load_first(source + first, count - first), kLimit));
+        for (int i = 0; i < lesser(kLanes, count - first); i++) target[(first + i) * stride] = rounded[i];
+    }
+}
+
+template <class Stored>
+void store_kv_as(const PagedHead& head, int position, const float* key, const float* value) {
     const int slot = position % head.page_size, page_size = head.page_size, head_dim = head.head_dim;
     Stored* keys = page_keys<Stored>(head, position / page_size);
-    Stored* values = keys + (page_size + slot) * head_dim;
-    for (int first = 0; first < head_dim; first += kLanes) {
-        const int count = lesser(kLanes, head_dim - first);
-        Stored rounded_key[kLanes], rounded_value[kLanes];
-        store(rounded_key, clamp(load_first(key + first, count), kLimit));
-        store(rounded_value, clamp(load_first(value + first, count), kLimit));
-        for (int i = 0; i < count; i++) {
-            keys[(first + i) * page_size + slot] = rounded_key[i];
-            values[first + i] = rounded_value[i];
-        }
+    if (head.is_latent) {
+        store_rounded(value, head_dim, keys + slot * key_dim(head), 1);
+        store_rounded(key, head.rotary_dim, keys + slot * key_dim(head) + head_dim, 1);
+    } else {
+        store_rounded(key, head_dim, keys + slot, page_size);
+        store_rounded(value, head_dim, keys + (page_size + slot) * head_dim, 1);
     }
 }
 
@@ -55,12 +61,14 @@ class Attention {
     explicit Attention(const AttentionTile& tile)
         : tile_(tile),
           head_(tile.head),
-          rows_(tile.tokens * tile.group),
-          stride_(head_stride(head_.head_dim)),
+          rows_(tile.tokens * tile.query_heads),
+          key_dim_(key_dim(head_)),
+          stride_(head_stride(key_dim_)),
+          oldest_(greater(0, tile.first_position + 1 - tile.window)),
           length_(tile.first_position + tile.tokens),
           scores_(tile.scratch),
           gathered_keys_(scores_ + kPassRows * kScoreStride),
-          queries_(gathered_keys_ + head_.head_dim * kKeyBlock),
+          queries_(gathered_keys_ + stride_ * kKeyBlock),
           outputs_(queries_ + rows_ * stride_),
           peaks_(outputs_ + rows_ * stride_),
           totals_(peaks_ + rows_ * kLanes) {}
@@ -68,7 +76,7 @@ class Attention {
     void run() {
         start_rows();
         const int passes = divide_up(rows_, kPassRows);
-        for (block_start_ = 0; block_start_ < length_; block_start_ += kKeyBlock) {
+        for (block_start_ = oldest_ / kKeyBlock * kKeyBlock; block_start_ < length_; block_start_ += kKeyBlock) {
             locate_block();
             for (int pass = 0; pass < passes; pass++) {
                 const int first = rows_ * pass / passes, end = rows_ * (pass + 1) / passes;
@@ -92,19 +100,23 @@ class Attention {
         int tokens;
     };
 
-    int visible_keys(int row) const {
-        return lesser(kKeyBlock, tile_.first_position + row / tile_.group + 1 - block_start_);
-    }
+    // From the block's first key to the row's own.
+    int keys_through(int row) const { return tile_.first_position + row / tile_.query_heads + 1 - block_start_; }
+    int visible_keys(int row) const { return lesser(kKeyBlock, keys_through(row)); }
 
-    float* head_of(Rows rows, int row) const {
-        return rows.data + row / tile_.group * rows.stride + row % tile_.group * head_.head_dim;
+    float* head_of(Rows rows, int row, int width) const {
+        return rows.data + row / tile_.query_heads * rows.stride + row % tile_.query_heads * width;
     }
 
     void start_rows() {
-        const float scale = 1 / __builtin_sqrtf(head_.head_dim);
+        const auto copy_scaled = [&, scale = tile_.scale](Rows source, int row, int width, float* target) {
+            const float* query = head_of(source, row, width);
+            for (int d = 0; d < width; d++) target[d] = query[d] * scale;
+        };
         for (int row = 0; row < rows_; row++) {
-            const float* query = head_of(tile_.queries, row);
-            for (int d = 0; d < head_.head_dim; d++) queries_[row * stride_ + d] = query[d] * scale;
+            float* query = queries_ + row * stride_;
+            copy_scaled(tile_.queries, row, head_.head_dim, query);
+            if (head_.is_latent) copy_scaled(tile_.rotary_queries, row, head_.rotary_dim, query + head_.head_dim);
             for (int d = 0; d < stride_; d += kLanes) store(outputs_ + row * stride_ + d, Vec{});
             store(peaks_ + row * kLanes, broadcast(-kLargestFloat));
             store(totals_ + row * kLanes, Vec{});
@@ -114,55 +126,95 @@ class Attention {
     void finish_rows() {
         for (int row = 0; row < rows_; row++) {
             const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
-            float* output = head_of(tile_.output, row);
+            float* output = head_of(tile_.output, row, head_.head_dim);
             for (int d = 0; d < head_.head_dim; d++) output[d] = outputs_[row * stride_ + d] * scale;
         }
     }
 
-    // Finds the block's keys and values. Keys are copied only if a vector of them could span two pages.
+    // Finds the block's keys and values. Keys are copied only if a vector of them does not lie in one piece.
     void locate_block() {
-        const int page_size = head_.page_size, head_dim = head_.head_dim;
-        const int count = lesser(kKeyBlock, length_ - block_start_);
-        const bool in_place = page_size % kLanes == 0;
-        Stored* gathered = reinterpret_cast<Stored*>(gathered_keys_);
-        key_stride_ = in_place ? page_size : kKeyBlock;
+        const int page_size = head_.page_size;
+        const bool in_place = page_size % kLanes == 0 && !head_.is_latent;
+        skipped_ = greater(0, oldest_ - block_start_);
+        count_ = lesser(kKeyBlock, length_ - block_start_);
+        key_stride_ = in_place ? page_size : kLanes;
         Run* run = runs_;
-        for (int done = 0; done < count; done += run++->tokens) {
+        for (int done = skipped_; done < count_; done += run++->tokens) {
             const int position = block_start_ + done, slot = position % page_size;
             const Stored* keys = page_keys<Stored>(head_, position / page_size);
-            // After the last block comes the next tile's first.
-            const int beyond = position + kKeyBlock - length_;
-            const Stored* later =
-                beyond < 0 ? page_keys<Stored>(head_, (position + kKeyBlock) / page_size)
-                           : page_keys<Stored>(*tile_.next_head, lesser(beyond, tile_.next_length - 1) / page_size);
-            *run = {keys + (page_size + slot) * head_dim, later + slot * head_dim,
-                    lesser(page_size - slot, count - done)};
+            *run = {keys + (head_.is_latent ? slot : page_size + slot) * key_dim_,
+                    page_after(position) + slot * key_dim_, lesser(page_size - slot, count_ - done)};
             if (in_place) {
-                for (int t = 0; t < run->tokens; t += kLanes) key_vectors_[(done + t) / kLanes] = keys + slot + t;
-                continue;
-            }
-            for (int d = 0; d < head_dim; d++) {
-                for (int t = 0; t < run->tokens; t++)
-                    gathered[d * kKeyBlock + done + t] = keys[d * page_size + slot + t];
+                for (int t = -(done % kLanes); t < run->tokens; t += kLanes)
+                    key_vectors_[(done + t) / kLanes] = keys + slot + t;
+            } else if (!head_.is_latent) {
+                gather_keys(keys + slot, done, run->tokens);
             }
         }
-        // Scores past the last key are masked, so any readable memory will do for them.
-        for (int v = in_place ? divide_up(count, kLanes) : 0; v < kKeyBlock / kLanes; v++) {
-            key_vectors_[v] = in_place ? key_vectors_[0] : gathered + v * kLanes;
+        if (head_.is_latent) gather_latents();
+        // Scores outside the tile's keys are masked, so any readable memory will do for them.
+        for (int v = 0; v < kKeyBlock / kLanes; v++) {
+            if (!in_place) {
+                key_vectors_[v] = gathered(v * kLanes);
+            } else if (v < skipped_ / kLanes || v * kLanes >= count_) {
+                key_vectors_[v] = key_vectors_[skipped_ / kLanes];
+            }
+        }
+    }
+
+    // The page a block further on. After the last block comes the next tile's first.
+    const Stored* page_after(int position) const {
+        const int beyond = position + kKeyBlock - length_;
+        if (beyond < 0) return page_keys<Stored>(head_, (position + kKeyBlock) / head_.page_size);
+        const int next_position = lesser(tile_.next_oldest + beyond, tile_.next_length - 1);
+        return page_keys<Stored>(*tile_.next_head, next_position / head_.page_size);
+    }
+
+    // Where a key of the block is copied to. Its values lie a vector apart.
+    Stored* gathered(int key) const {
+        return reinterpret_cast<Stored*>(gathered_keys_) + key / kLanes * kLanes * stride_ + key % kLanes;
+    }
+
+    void gather_keys(const Stored* keys, int first_key, int count) {
+        const ptrdiff_t page_size = head_.page_size, depth = key_dim_;
+        for (int t = 0; t < count; t++) {
+            Stored* target = gathered(first_key + t);
+            for (int d = 0; d < depth; d++) target[d * kLanes] = keys[d * page_size + t];
+        }
+    }
+
+    // A latent head's keys are its rows of values, so they are turned a square of vectors at a time.
+    void gather_latents() {
+        const Stored* keys[kKeyBlock];
+        int found = 0;
+        for (const Run* run = runs_; found < count_; run++) {
+            for (int t = 0; t < run->tokens; t++) keys[found++] = run->values + t * key_dim_;
+        }
+        while (found % kLanes != 0) keys[found++] = keys[0];
+        for (int first = 0; first < found; first += kLanes) {
+            Stored* target = gathered(first);
+            for (int d = 0; d < key_dim_; d += kLanes) {
+                Vec square[kLanes];
+                BATON_UNROLL
+                for (int i = 0; i < kLanes; i++) square[i] = load(keys[first + i] + d);
+                transpose(square);
+                BATON_UNROLL
+                for (int i = 0; i < kLanes; i++) store(target + (d + i) * kLanes, square[i]);
+            }
         }
     }
 
     template <int Height>
     __attribute__((noinline)) void score(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
-        const ptrdiff_t key_stride = key_stride_, keys_to_values = head_.head_dim * head_.page_size;
-        for (int first = 0; first < keys; first += kWidth * kLanes) {
+        const ptrdiff_t key_stride = key_stride_, keys_to_values = head_.is_latent ? 0 : key_dim_ * head_.page_size;
+        for (int first = skipped_ / (kWidth * kLanes) * (kWidth * kLanes); first < keys; first += kWidth * kLanes) {
             Vec sums[Height][kWidth] = {};
             const Stored* sources[kWidth];
             BATON_UNROLL
             for (int v = 0; v < kWidth; v++) sources[v] = key_vectors_[first / kLanes + v];
             const Rows queries{queries_ + first_row * stride_, stride_};
-            multiply_add(sums, queries, head_.head_dim, [&](Vec(&right)[kWidth]) BATON_INLINE_LAMBDA {
+            multiply_add(sums, queries, key_dim_, [&](Vec(&right)[kWidth]) BATON_INLINE_LAMBDA {
                 BATON_UNROLL
                 for (int v = 0; v < kWidth; v++) {
                     __builtin_prefetch(sources[v] + keys_to_values);
@@ -186,6 +238,10 @@ class Attention {
             float* scores = scores_ + r * kScoreStride;
             for (int k = visible > 0 ? visible / kLanes * kLanes : 0; k < keys; k += kLanes) {
                 store(scores + k, first_lanes_or(load(scores + k), visible - k, -kInfinity));
+            }
+            const int behind = lesser(keys, keys_through(row) - tile_.window);
+            for (int k = 0; k < behind; k += kLanes) {
+                store(scores + k, lane_indices() < broadcast(behind - k) ? broadcast(-kInfinity) : load(scores + k));
             }
             const Vec old_peak = load(peaks_ + row * kLanes);
             Vec peak = old_peak;
@@ -211,7 +267,7 @@ class Attention {
     template <int Height>
     __attribute__((noinline)) void mix_values(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
-        const ptrdiff_t head_dim = head_.head_dim, stride = stride_;
+        const ptrdiff_t head_dim = head_.head_dim, stride = stride_, value_stride = key_dim_;
         for (int first = 0; first < head_dim; first += kWidth * kLanes) {
             float* outputs = outputs_ + first_row * stride + first;
             Vec sums[Height][kWidth];
@@ -221,7 +277,7 @@ class Attention {
                 for (int v = 0; v < kWidth; v++) sums[r][v] = load(outputs + r * stride + v * kLanes) * shrink_[r];
             }
             const Run* run = runs_;
-            for (int done = 0; done < keys; done += run++->tokens) {
+            for (int done = skipped_; done < keys; done += run++->tokens) {
                 const Stored *values = run->values + first, *ahead = run->ahead + first;
                 const int tokens = lesser(run->tokens, keys - done);
                 multiply_add(sums, {scores_ + done, kScoreStride}, tokens,
@@ -232,8 +288,8 @@ class Attention {
                                          __builtin_prefetch(ahead + v * kLanes);
                                      right[v] = load(values + v * kLanes);
                                  }
-                                 values += head_dim;
-                                 ahead += head_dim;
+                                 values += value_stride;
+                                 ahead += value_stride;
                              });
             }
             BATON_UNROLL
@@ -246,11 +302,13 @@ class Attention {
 
     const AttentionTile& tile_;
     const PagedHead& head_;
-    const int rows_, stride_, length_;
+    const int rows_, key_dim_, stride_;
+    const int oldest_, length_;  // the tile reads keys from the one position up to the other
     float *const scores_, *const gathered_keys_, *const queries_, *const outputs_;
     float *const peaks_, *const totals_;  // a vector for each row
 
     int block_start_, key_stride_;
+    int skipped_, count_;  // the block's keys before `oldest_`, which may have no page, and before `length_`
     const Stored* key_vectors_[kKeyBlock / kLanes];
     Run runs_[kKeyBlock];
     Vec shrink_[kPassRows];

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "int8.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace baton::BATON_ISA {
@@ -24,12 +25,16 @@ extern const Kernels kKernels = {
     .attend = attend,
     .attention_scratch_floats = attention_scratch_floats,
     .store_kv = store_kv,
+    .convolve = convolve,
+    .apply_delta_rule = apply_delta_rule,
     .widen = widen,
     .quantize = quantize,
     .pack_int8 = pack_int8,
     .widen_int8 = widen_int8,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .rotate = rotate,
+    .activate = activate_row,
     .make_finite = make_finite,
     .argmax = argmax,
     .exponentiate = exponentiate,

@@ -8,15 +8,19 @@
 namespace baton {
 
 // Raise this with any change to the bits of a result. It is part of the numerics id.
-constexpr int kKernelVersion = 1;
+constexpr int kKernelVersion = 2;
 
 constexpr int kCacheLineBytes = 64;
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPassRows = 12;
+// A product with only a few rows fetches this far ahead of the weights that it reads.
+constexpr int kJustAheadBytes = 4096;
 // Attention walks keys in blocks of this many, counted from position 0.
 constexpr int kKeyBlock = 128;
 // Value loads may run past a head's end by this much. Those lanes are thrown away.
 constexpr int kOverreadBytes = 4 * kMaxLanes * sizeof(float);
+// The most columns of a recurrent matrix that are worked on at once.
+constexpr int kDeltaStripFloats = 4 * kMaxLanes;
 
 // An int8 block is this many values with one scale: a float16 for weights, and two words for inputs.
 constexpr int kInt8Block = 32;
@@ -24,6 +28,8 @@ constexpr int kInt8WeightBlockBytes = kInt8Block + 2;
 constexpr int kInt8InputBlockFloats = kInt8Block / 4 + 2;
 
 enum class WeightFormat { bfloat16, float16, int8 };
+enum class StateFormat { float32, float16, bfloat16 };
+enum class Activation { silu, gelu, sigmoid };
 
 // Rows of floats. The stride is in floats.
 struct Rows {
@@ -37,9 +43,10 @@ struct LinearTile {
     int rows, depth;
     WeightFormat format;
     const void* panel;
-    const float* bias;  // may be null
-    bool gated;         // the panel is a vector of gate columns, then one of up columns
-    const void* ahead;  // the panel this thread will want next
+    const float* bias;      // may be null
+    bool gated;             // the panel is a vector of gate columns, then one of up columns
+    Activation activation;  // of the gate
+    const void* ahead;      // the panel this thread will want next
 };
 
 // One KV head of one layer of one sequence.
@@ -48,17 +55,31 @@ struct PagedHead {
     const int32_t* pages;
     ptrdiff_t page_stride_bytes;
     int page_size, head_dim;
-    bool is_float16;
+    int rotary_dim;  // what a latent head's key has after its value
+    bool is_latent, is_float16;
 };
 
-// Consecutive tokens of one sequence, for the query heads that share one KV head.
+// Consecutive tokens of one sequence, for query heads that share one KV head.
 struct AttentionTile {
     PagedHead head;
-    Rows queries, output;
-    int first_position, tokens, group;
+    Rows queries, rotary_queries, output;  // only a latent head has rotary queries
+    int first_position, tokens, query_heads;
+    int window;  // how many keys a query sees at most
+    float scale;
     const PagedHead* next_head;  // of the tile that this thread will want next
-    int next_length;
+    int next_oldest, next_length;
     float* scratch;  // `attention_scratch_floats` of them, aligned to a cache line
+};
+
+// Consecutive tokens of one sequence, for one matrix of recurrent state.
+struct DeltaTile {
+    Rows queries, keys, values, output;
+    const float *decays, *strengths;  // one for each token
+    int tokens, key_dim, value_dim;
+    StateFormat format;
+    const char* source;  // the matrix before the first token, or null for zeros
+    char* target;        // takes the matrix after the last token, and may be `source`
+    float* scratch;      // `key_dim * kDeltaStripFloats` of them
 };
 
 struct Kernels {
@@ -68,16 +89,23 @@ struct Kernels {
 
     void (*linear)(const LinearTile&);
     void (*attend)(const AttentionTile&);
-    size_t (*attention_scratch_floats)(int query_rows, int head_dim);
+    size_t (*attention_scratch_floats)(int query_rows, const PagedHead&);
+    // For a latent head, `key` is the rotary key and `value` the latent.
     void (*store_kv)(const PagedHead&, int position, const float* key, const float* value);
+    // silu of the sum of inputs[tap][i] * weights[tap][i].
+    void (*convolve)(const float* const* inputs, Rows weights, int taps, int width, float* output);
+    void (*apply_delta_rule)(const DeltaTile&);
     void (*widen)(WeightFormat, const uint16_t* source, ptrdiff_t stride, int count, float* output);
     void (*quantize)(const float* input, int width, float* output);
     void (*pack_int8)(const float* weights, int depth, void* panel, int column);
     void (*widen_int8)(const void* panel, int column, int depth, float* output);
     void (*rms_norm)(const float* input, const float* scale, float epsilon, int width, float* output);
-    void (*rotate)(const float* input, const float* angles, int head_dim, int width, float* output);
+    void (*layer_norm)(const float* input, const float* scale, const float* bias, float epsilon, int width,
+                       float* output);
+    void (*rotate)(const float* input, const float* angles, int pairs, int head_dim, int width, float* output);
+    void (*activate)(Activation, const float* input, int width, float* output);
 
-    // For sampling. Counts are whole vectors, but for `make_finite`, which pads its row to that with -inf.
+    // For sampling and routing. Counts are whole vectors, but for `make_finite`, which pads its row to that with -inf.
     void (*make_finite)(float* values, int count);
     int (*argmax)(const float* values, int count);
     // Writes exp((logit - peak) * scale), or 0 for a logit under `floor`, and returns the sum.

@@ -25,7 +25,6 @@ BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_byte
 // reading, past the outer caches, since no weight is read twice.
 template <int Height, int MaxHeight>
 BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
-    constexpr int kJustAheadBytes = 4096;
     if constexpr (2 * Height < MaxHeight) {
         __builtin_prefetch(static_cast<const char*>(reading) + kJustAheadBytes, 0, 0);
     } else {
@@ -50,7 +49,7 @@ BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&
         }
         float* output = tile.output.data + (first_row + r) * tile.output.stride;
         if (tile.gated) {
-            store(output, silu(low) * high);
+            store(output, activate(tile.activation, low) * high);
         } else {
             store(output, low);
             store(output + kLanes, high);

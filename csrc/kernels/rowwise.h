@@ -19,25 +19,46 @@ inline void widen(WeightFormat format, const uint16_t* source, ptrdiff_t stride,
     }
 }
 
-inline void rms_norm(const float* input, const float* scale, float epsilon, int width, float* output) {
+inline float sum_of_squares(const float* values, int count) {
     Vec squares{};
-    for (int i = 0; i < width; i += kLanes) {
-        const Vec x = load_first(input + i, width - i);
+    for (int i = 0; i < count; i += kLanes) {
+        const Vec x = load_first(values + i, count - i);
         squares = fma(x, x, squares);
     }
-    const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
+    return sum_lanes(squares);
+}
+
+inline void rms_norm(const float* input, const float* scale, float epsilon, int width, float* output) {
+    const float inverse = 1 / __builtin_sqrtf(sum_of_squares(input, width) / width + epsilon);
     for (int i = 0; i < width; i++) output[i] = input[i] * inverse * scale[i];
 }
 
-// `angles` is a head's cosines, then its sines. Value i of a head turns together with value i + head_dim / 2.
-inline void rotate(const float* input, const float* angles, int head_dim, int width, float* __restrict output) {
-    const int half = head_dim / 2;
+inline void layer_norm(const float* input, const float* scale, const float* bias, float epsilon, int width,
+                       float* output) {
+    Vec total{};
+    for (int i = 0; i < width; i += kLanes) total += load_first(input + i, width - i);
+    const float mean = sum_lanes(total) / width;
+    for (int i = 0; i < width; i++) output[i] = input[i] - mean;
+    rms_norm(output, scale, epsilon, width, output);
+    for (int i = 0; i < width; i++) output[i] += bias[i];
+}
+
+// `angles` is the pairs' cosines, then their sines. Value i of a head turns together with value i + pairs.
+inline void rotate(const float* input, const float* angles, int pairs, int head_dim, int width,
+                   float* __restrict output) {
     for (int head = 0; head < width; head += head_dim) {
-        for (int i = 0; i < half; i++) {
-            const float a = input[head + i], b = input[head + half + i];
-            output[head + i] = a * angles[i] - b * angles[half + i];
-            output[head + half + i] = b * angles[i] + a * angles[half + i];
+        for (int i = 0; i < pairs; i++) {
+            const float a = input[head + i], b = input[head + pairs + i];
+            output[head + i] = a * angles[i] - b * angles[pairs + i];
+            output[head + pairs + i] = b * angles[i] + a * angles[pairs + i];
         }
+        for (int i = 2 * pairs; i < head_dim; i++) output[head + i] = input[head + i];
+    }
+}
+
+inline void activate_row(Activation activation, const float* input, int width, float* output) {
+    for (int i = 0; i < width; i += kLanes) {
+        store_first(output + i, activate(activation, load_first(input + i, width - i)), width - i);
     }
 }
 

@@ -4,6 +4,8 @@
 // signed, and the weights have `kWeightOffset` added. The rest is built here.
 #pragma once
 
+#include <utility>
+
 #include BATON_VECTOR_HEADER
 
 #define BATON_INLINE inline __attribute__((always_inline))
@@ -21,6 +23,7 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kLargestFloat = __FLT_MAX__;
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return divide_up(a, multiple) * multiple; }
 
@@ -40,11 +43,20 @@ inline Vec load_first(const float* source, int count) {
     return x;
 }
 
-inline Vec first_lanes_or(Vec x, int count, float fill) {
+inline void store_first(float* target, Vec x, int count) {
+    if (count >= kLanes) return store(target, x);
+    __builtin_memcpy(target, &x, count * sizeof(float));
+}
+
+BATON_INLINE Vec lane_indices() {
     Vec index;
     BATON_UNROLL
     for (int lane = 0; lane < kLanes; lane++) index[lane] = lane;
-    return index < broadcast(count) ? x : broadcast(fill);
+    return index;
+}
+
+inline Vec first_lanes_or(Vec x, int count, float fill) {
+    return lane_indices() < broadcast(count) ? x : broadcast(fill);
 }
 
 // NaN becomes `-limit`.
@@ -57,6 +69,27 @@ BATON_INLINE Vec swap_lanes(Vec x) {
     BATON_UNROLL
     for (int lane = 0; lane < kLanes; lane++) swapped[lane] = x[lane ^ Distance];
     return swapped;
+}
+
+// Takes lanes from `a` and `b` by turns, starting at lane `First` of each.
+template <int First, int... Lane>
+BATON_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+BATON_INLINE void transpose(Vec (&rows)[kLanes]) {
+    constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+    BATON_UNROLL
+    for (int round = 1; round < kLanes; round *= 2) {
+        Vec mixed[kLanes];
+        BATON_UNROLL
+        for (int r = 0; r < kLanes / 2; r++) {
+            mixed[2 * r] = interleave<0>(rows[r], rows[r + kLanes / 2], kEachLane);
+            mixed[2 * r + 1] = interleave<kLanes / 2>(rows[r], rows[r + kLanes / 2], kEachLane);
+        }
+        BATON_UNROLL
+        for (int r = 0; r < kLanes; r++) rows[r] = mixed[r];
+    }
 }
 
 // Combines all lanes pairwise, in a fixed tree.
@@ -92,9 +125,17 @@ BATON_INLINE Vec exp_nonpositive(Vec x) {
     return x > broadcast(-87) ? series * Vec(Bits(shifted) << 23) : Vec{};
 }
 
-BATON_INLINE Vec silu(Vec x) {
-    const Vec decay = exp_nonpositive(min(x, -x));
-    return (x < Vec{} ? x * decay : x) / (decay + 1.0f);
+// x * sigmoid(gate).
+BATON_INLINE Vec times_sigmoid(Vec x, Vec gate) {
+    const Vec decay = exp_nonpositive(min(gate, -gate));
+    return (gate < Vec{} ? x * decay : x) / (decay + 1.0f);
+}
+
+BATON_INLINE Vec activate(Activation activation, Vec x) {
+    // gelu's (1 + tanh(y)) / 2 is sigmoid(2y).
+    const Vec gate =
+        activation == Activation::gelu ? x * fma(x * x, broadcast(0.0713548163f), broadcast(1.59576912f)) : x;
+    return times_sigmoid(activation == Activation::sigmoid ? broadcast(1) : x, gate);
 }
 
 }  // namespace baton::BATON_ISA

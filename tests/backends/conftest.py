@@ -1,6 +1,12 @@
 import pytest
 
 from baton.backends.cpu import _native
+from tests.backends.bench import Bench
+
+
+@pytest.fixture
+def bench() -> Bench:
+    return Bench()
 
 
 @pytest.fixture(params=list(_native.instruction_sets()))

@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.ops import Ops, Weight
 from baton.core.step import LogprobOptions, Readout, Sampling, StepPlan, StepResult
-from baton.layout import AttentionState, PageLayout
+from baton.layout import AttentionState, LayerState, PageLayout, is_in_tail
 from baton.models.checkpoint import Checkpoint
 
 GREEDY = Sampling(temperature=0)
@@ -26,28 +26,29 @@ class Sketch:
     forward: Callable[[Ops[Any]], Any]
     vocab_size: int
     tensors: Mapping[str, NDArray[Any]]
-    layer_states: tuple[AttentionState, ...] = (AttentionState(1, 2),)
+    layer_states: tuple[LayerState, ...] = (AttentionState(1, 2),)
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        return self.tensors[weight.name]
+        return weight.arrange(self.tensors[weight.name])
 
     def digest(self) -> str:
         return xxh3_128_hexdigest(b"".join(tensor.tobytes() for tensor in self.tensors.values()))
 
 
 def options_for(
-    layers: tuple[AttentionState, ...],
+    layers: tuple[LayerState, ...],
     *,
     page_size: int = 16,
     kv_dtype: Any = "float16",
+    recurrent_dtype: Any = "float32",
     pool_tokens: int = 2048,
     max_rows: int = 512,
     threads: int = 2,
     quantization: Any = None,
 ) -> RunnerOptions:
-    return RunnerOptions(
-        PageLayout(layers, page_size, kv_dtype), pool_tokens // page_size, max_rows, threads, quantization
-    )
+    layout, page_count = PageLayout(layers, page_size, kv_dtype, recurrent_dtype), pool_tokens // page_size
+    tail_count = page_count if any(map(is_in_tail, layers)) else 0
+    return RunnerOptions(layout, page_count, max_rows, threads, quantization, tail_count=tail_count)
 
 
 @contextmanager

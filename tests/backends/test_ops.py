@@ -1,77 +1,14 @@
 """Each native op against its torch reference, on shapes that fill no vector or tile."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from baton.backends.cpu.runner import CpuRunner
-from baton.backends.ops import Projection, Weight
-from baton.backends.torch.runner import TorchRunner
-from baton.core.step import Segment, StepPlan
-from baton.layout import AttentionState
-from tests.backends.driving import Sketch, fill_with_nan, options_for, read_logprobs, requested_logprobs, run
+from baton.backends.ops import Projection, Routing
+from baton.core.step import Segment
+from tests.backends.bench import VOCAB_SIZE
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
-
-VOCAB_SIZE = 301
-
-
-class Bench:
-    """Puts an op between a random embedding and a head that passes its output on unchanged."""
-
-    def __init__(self):
-        self.random = np.random.default_rng(0)
-        self.tensors = {}
-
-    def constant(self, values):
-        weight = Weight(f"weight{len(self.tensors)}", values.shape)
-        self.tensors[weight.name] = values
-        return weight
-
-    def weight(self, *shape, scale=1.0, dtype=bfloat16):
-        return self.constant(self.random.normal(0, scale, shape).astype(dtype))
-
-    def projection(self, outputs, inputs, *, bias=False, dtype=bfloat16):
-        weight = self.weight(outputs, inputs, scale=inputs**-0.5, dtype=dtype)
-        return Projection(weight, self.weight(outputs) if bias else None)
-
-    def segment(self, start, length, pages=range(128)):
-        return Segment(start, self.random.integers(VOCAB_SIZE, size=length).tolist(), list(pages))
-
-    def check(self, forward, width, steps=None, layer=None, **options):
-        """Both backends must agree on `forward`'s output and on the bytes that it leaves in the pool."""
-        head = Projection(self.constant(np.eye(VOCAB_SIZE, width, dtype=bfloat16)))
-        sketch = Sketch(lambda ops: ops.linear(ops.readout_rows(forward(ops)), head), VOCAB_SIZE, self.tensors)
-        # The last logit is 0, so subtracting its log probability gives back the others.
-        self.compare(sketch, [*range(width), VOCAB_SIZE - 1], steps, layer, **options)
-
-    def check_int8(self, forward, steps=None):
-        """`forward` gives the logits itself: a head would round them, and two near numbers may round apart."""
-        self.compare(Sketch(forward, VOCAB_SIZE, self.tensors), range(VOCAB_SIZE), steps, None, quantization="int8")
-
-    def compare(self, sketch, columns, steps, layer, **options):
-        plans = [
-            StepPlan(tuple(step), read_logprobs(range(sum(len(each.tokens) for each in step))[::-1], columns))
-            for step in steps or [[self.segment(0, 19)]]
-        ]
-        outputs, pools = [], []
-        for runner_type in (CpuRunner, TorchRunner):
-            runner_options = options_for((layer,) if layer else sketch.layer_states, **options)
-            with closing(runner_type(sketch, sketch, runner_options)) as runner:
-                fill_with_nan(runner)
-                logprobs = requested_logprobs(run(runner, *plans))
-                outputs.append(logprobs[:, :-1] - logprobs[:, -1:])
-                pools.append(np.array(runner.pool))
-        assert np.abs(outputs[1]).max() > 0.1
-        np.testing.assert_allclose(*outputs, rtol=1e-5, atol=1e-5, equal_nan=False)
-        assert np.array_equal(*pools)
-
-
-@pytest.fixture
-def bench():
-    return Bench()
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
@@ -163,40 +100,97 @@ def test_rotary(bench, head_dim):
     table = bench.weight(VOCAB_SIZE, 3 * head_dim)
     frequencies = (0.7 ** np.arange(head_dim // 2)).astype(np.float32).tolist()
     steps = [[bench.segment(0, 5), bench.segment(2001, 9)]]
-    bench.check(lambda ops: ops.rotary(ops.embed(table), ops.rotary_angles(frequencies)), 3 * head_dim, steps)
+    bench.check(lambda ops: ops.rotary(ops.embed(table), ops.rotary_angles(frequencies), head_dim), 3 * head_dim, steps)
 
 
-@pytest.mark.parametrize("kv_dtype", ["float16", "float32"])
+def test_partial_rotary_with_scaled_angles(bench):
+    table = bench.weight(VOCAB_SIZE, 3 * 23)
+    bench.check(lambda ops: ops.rotary(ops.embed(table), ops.rotary_angles([1, 0.5, 0.125], 1.3), 23), 3 * 23)
+
+
+def test_scaled_embeddings_plus_positions(bench):
+    table, positions = bench.weight(VOCAB_SIZE, 37), bench.weight(45, 37)
+    steps = [[bench.segment(0, 5), bench.segment(30, 15)]]
+    bench.check(lambda ops: ops.add(ops.embed(table, 2.5), ops.embed_positions(positions)), 37, steps)
+
+
+def test_rms_norm_of_each_head(bench):
+    table, scale = bench.weight(VOCAB_SIZE, 3 * 22), bench.weight(22).plus(1)
+    bench.check(lambda ops: ops.rms_norm(ops.embed(table), scale, 0.01), 3 * 22)
+
+
+@pytest.mark.parametrize("width", [1, 37, 64])
+def test_layer_norm(bench, width):
+    table = bench.constant(bench.random.normal(3, 1, (VOCAB_SIZE, width)).astype(bfloat16))
+    scale, bias = bench.weight(width), bench.weight(width)
+    bench.check(lambda ops: ops.layer_norm(ops.embed(table), scale, bias, 0.01), width)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "sigmoid"])
+def test_activations(bench, activation):
+    table, gate, up = bench.weight(VOCAB_SIZE, 75, scale=2), bench.projection(37, 37), bench.projection(37, 37)
+
+    def forward(ops):
+        x, gates, one_gate = ops.split(ops.embed(table), [37, 37, 1])
+        gated = ops.add(ops.gate(x, gates, activation), ops.gate(gates, one_gate, activation))
+        return ops.add(ops.add(gated, ops.activate(x, activation)), ops.gated_linear(x, gate, up, activation))
+
+    bench.check(forward, 37)
+
+
+@pytest.mark.parametrize(("heads", "inputs", "outputs"), [(1, 5, 3), (3, 22, 37), (4, 7, 64)])
+def test_head_linear_from_a_transposed_weight(bench, heads, inputs, outputs):
+    table = bench.weight(VOCAB_SIZE, heads * inputs)
+    weight = bench.weight(inputs, heads * outputs, scale=0.3, keeps_precision=True).transpose(1, 0)
+    steps = [[bench.segment(0, rows)] for rows in (1, 13, 211)]
+    bench.check(lambda ops: ops.head_linear(ops.embed(table), weight, heads), heads * outputs, steps)
+
+
+def test_int8_leaves_weights_that_keep_precision(bench):
+    table, weight = (
+        bench.weight(VOCAB_SIZE, 37, keeps_precision=True),
+        bench.weight(VOCAB_SIZE, 37, scale=0.2, keeps_precision=True),
+    )
+    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), Projection(weight)))
+
+
+@pytest.mark.parametrize("is_biased", [False, True])
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "page_size"),
-    [(1, 1, 2, 1), (2, 3, 22, 7), (3, 1, 64, 16), (1, 2, 130, 48), (1, 13, 6, 200)],
+    "routing",
+    [
+        Routing(1),
+        Routing(35, normalizes=False),
+        Routing(4, normalizes=False, scale=2.5, groups=7, top_groups=3),
+        Routing(6, "sigmoid", scale=2.5, groups=5, top_groups=2, scores_per_group=2),
+    ],
 )
-def test_attention(bench, kv_heads, group, head_dim, page_size, kv_dtype):
-    widths = [kv_heads * group * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-    table = bench.weight(VOCAB_SIZE, sum(widths), dtype=np.float16)
-    pages = bench.random.permutation(2048 // page_size).tolist()
-    one, other = pages[::2], pages[1::2]
-    steps = [
-        [bench.segment(0, 1, one), bench.segment(0, 121, other)],
-        [bench.segment(1, 270, one), bench.segment(121, 11, other)],
-        [bench.segment(271, 1, one), bench.segment(132, 1, other)],
-    ]
+def test_route(bench, routing, is_biased):
+    logits = bench.random.normal(0, 1, (VOCAB_SIZE, 35))
+    logits[::3] = logits[::3] > 0  # full of ties
+    table = bench.constant(logits.astype(np.float16))
+    routing = routing._replace(bias=bench.weight(35, scale=0.1, dtype=np.float32) if is_biased else None)
+    bench.check(
+        lambda ops: ops.route(ops.embed(table), routing), 2 * routing.top_k, [[bench.segment(0, 100)]], tolerance=2e-5
+    )
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 7), (2, 3)])
+@pytest.mark.parametrize(("width", "inner"), [(37, 21), (64, 96)])
+def test_experts(bench, width, inner, first, count):
+    table, experts = bench.weight(VOCAB_SIZE, 2 * width + 7), bench.experts(count, width, inner)
 
     def forward(ops):
-        return ops.attention(*ops.split(ops.embed(table), widths), 0)
+        x, residual, logits = ops.split(ops.embed(table), [width, width, 7])
+        return ops.experts(x, ops.route(logits, Routing(3)), experts, residual, first)
 
-    layer = AttentionState(kv_heads, head_dim)
-    bench.check(forward, widths[0], steps, layer, page_size=page_size, kv_dtype=kv_dtype)
+    bench.check(forward, width, [[bench.segment(0, rows)] for rows in (1, 2, 13, 300)])
 
 
-def test_keys_round_to_the_nearest_finite_float16(bench):
-    # A product of two 16-bit values is exact in float32, so both backends round the same numbers.
-    table = bench.weight(VOCAB_SIZE, 1, dtype=np.float16)
-    sizes = bench.constant(np.geomspace(1e-7, 6e4, 50)[:, None].astype(np.float16))
-    zeros, values = bench.constant(np.zeros((50, 1), np.float16)), bench.weight(50, 1)
+def test_int8_experts(bench):
+    table, experts = bench.weight(VOCAB_SIZE, VOCAB_SIZE + 5, keeps_precision=True), bench.experts(5, VOCAB_SIZE, 37)
 
     def forward(ops):
-        q, k, v = (ops.linear(ops.embed(table), Projection(weight)) for weight in (zeros, sizes, values))
-        return ops.attention(q, k, v, 0)
+        x, logits = ops.split(ops.readout_rows(ops.embed(table)), [VOCAB_SIZE, 5])
+        return ops.experts(x, ops.route(logits, Routing(2)), experts, x)
 
-    bench.check(forward, 50, [[bench.segment(0, 300)]], AttentionState(1, 50))
+    bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 7)])

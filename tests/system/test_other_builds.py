@@ -97,5 +97,5 @@ def test_on_arm_under_qemu(tmp_path):
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
         run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
-    tests = ["tests/backends/test_ops.py", "tests/backends/test_sampler.py", "-k", "neon"]
-    run_backend_tests(python("neoverse-n1"), paths, tests)
+    tests = [f"tests/backends/test_{name}.py" for name in ("ops", "state_ops", "sampler")]
+    run_backend_tests(python("neoverse-n1"), paths, [*tests, "-k", "neon"])

@@ -3,7 +3,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.cpu.places import LayerPlace, MatrixPlace, TensorPlace
+from baton.backends.cpu.places import MatrixPlace
 from baton.backends.memory import Memory
 from baton.core.step import StepPlan
 
@@ -18,6 +18,16 @@ class WeightFormat(Enum):
     float16 = 1
     int8 = 2
 
+class StateFormat(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+
+class Activation(Enum):
+    silu = 0
+    gelu = 1
+    sigmoid = 2
+
 def mark_idle(board: Memory, slot: int, /) -> None: ...
 def instruction_sets() -> dict[str, int]: ...
 def pack(
@@ -29,6 +39,8 @@ def pack(
 ) -> None: ...
 
 class Machine:
+    """It also has a method that appends each op of csrc/ops/ops.h, which a `recorder.Call` names."""
+
     def __init__(
         self,
         *,
@@ -38,8 +50,7 @@ class Machine:
         vocab_size: int,
         page_size: int,
         page_count: int,
-        page_stride_bytes: int,
-        kv_is_float16: bool,
+        tail_count: int,
         weights: Memory,
         activations: Memory,
         pool: Memory,
@@ -47,27 +58,6 @@ class Machine:
         slot: int,
         cores: int,
     ) -> None: ...
-    def embed(self, table: MatrixPlace, output: TensorPlace, /) -> None: ...
-    def rms_norm(
-        self, input: TensorPlace, scale: NDArray[np.float32], epsilon: float, output: TensorPlace, /
-    ) -> None: ...
-    def quantize(self, input: TensorPlace, output: TensorPlace, /) -> None: ...
-    def linear(
-        self,
-        input: TensorPlace,
-        matrix: MatrixPlace,
-        bias: NDArray[np.float32],
-        gated: bool,
-        add: TensorPlace | None,
-        output: TensorPlace,
-    ) -> None: ...
-    def rotary_angles(self, frequencies: NDArray[np.float32], output: TensorPlace, /) -> None: ...
-    def rotary(self, input: TensorPlace, angles: TensorPlace, output: TensorPlace, /) -> None: ...
-    def store_kv(self, keys: TensorPlace, values: TensorPlace, layer: LayerPlace, /) -> None: ...
-    def attend(self, queries: TensorPlace, layer: LayerPlace, output: TensorPlace, /) -> None: ...
-    def readout_rows(self, input: TensorPlace, output: TensorPlace, /) -> None: ...
-    def report_hidden_state(self, input: TensorPlace, /) -> None: ...
-    def sample(self, logits: TensorPlace, /) -> None: ...
     def submit(self, plan: StepPlan, /) -> None: ...
     def fileno(self) -> int: ...
     def collect(

@@ -17,11 +17,16 @@ class Buffer:
 
     width: int
     per_readout: bool
+    copies: int = 1  # of each row: one for each expert that it chose
 
     @property
     def stride_floats(self) -> int:
         """Room for whole panels, in an odd number of cache lines so that rows use different cache sets."""
         return ((-(-self.width // _LINE_FLOATS) + 1) | 1) * _LINE_FLOATS
+
+    def size_bytes(self, max_rows: int) -> int:
+        """A view that starts inside a row may be read to a panel's end, past the last row."""
+        return (max_rows * self.copies + 1) * self.stride_floats * _FLOAT_BYTES
 
 
 @dataclass(frozen=True)
@@ -32,32 +37,29 @@ class View:
     first_column: int
     width: int
 
-    @property
-    def per_readout(self) -> bool:
-        return self.buffer.per_readout
-
 
 class Activations:
     def __init__(self, buffers_by_op: Sequence[Sequence[Buffer]], max_rows: int) -> None:
         last_use = {buffer: index for index, buffers in enumerate(buffers_by_op) for buffer in buffers}
-        free_offsets_by_stride: defaultdict[int, list[int]] = defaultdict(list)
+        free_offsets_by_size: defaultdict[int, list[int]] = defaultdict(list)
         self._offsets_bytes: dict[Buffer, int] = {}
         size_bytes = 0
         for index, buffers in enumerate(buffers_by_op):
             for buffer in buffers:
                 if buffer in self._offsets_bytes:
                     continue
-                if free_offsets := free_offsets_by_stride[buffer.stride_floats]:
+                if free_offsets := free_offsets_by_size[buffer.size_bytes(max_rows)]:
                     self._offsets_bytes[buffer] = free_offsets.pop()  # the latest is likeliest to be cached
                 else:
                     self._offsets_bytes[buffer] = size_bytes
-                    # A view that starts inside a row may be read to a panel's end, past the last row.
-                    size_bytes += (max_rows + 1) * buffer.stride_floats * _FLOAT_BYTES
+                    size_bytes += buffer.size_bytes(max_rows)
             for buffer in dict.fromkeys(buffers):
                 if last_use[buffer] == index:
-                    free_offsets_by_stride[buffer.stride_floats].append(self._offsets_bytes[buffer])
+                    free_offsets_by_size[buffer.size_bytes(max_rows)].append(self._offsets_bytes[buffer])
         self.memory = reserve(size_bytes, "activations")
 
     def place(self, view: View) -> TensorPlace:
         offset_bytes = self._offsets_bytes[view.buffer] + view.first_column * _FLOAT_BYTES
-        return TensorPlace(offset_bytes, view.buffer.stride_floats, view.width, view.per_readout)
+        return TensorPlace(
+            offset_bytes, view.buffer.stride_floats, view.width, view.buffer.per_readout, view.buffer.copies
+        )

@@ -34,6 +34,7 @@ class Matrix:
 
     parts: tuple[Weight, ...]
     gated: bool = False  # the parts are gate and up, and each panel has a vector of either
+    heads: int = 1  # equal runs of the one part's rows, each of which starts a panel
 
     @property
     def depth(self) -> int:
@@ -43,15 +44,29 @@ class Matrix:
     def outputs(self) -> int:
         return self.parts[0].shape[0] if self.gated else sum(part.shape[0] for part in self.parts)
 
+    @property
+    def keeps_precision(self) -> bool:
+        return self.parts[0].keeps_precision
+
     def panels(self, lanes: int) -> int:
-        return -(-self.outputs // (lanes if self.gated else 2 * lanes))
+        return self.heads * -(-self.outputs // self.heads // (lanes if self.gated else 2 * lanes))
 
     def columns(self, part_index: int, lanes: int) -> NDArray[np.int32]:
         """The packed column for each row of a part."""
         rows = np.arange(self.parts[part_index].shape[0], dtype=np.int32)
         if self.gated:
             return rows + (rows // lanes + part_index) * lanes
+        if self.heads > 1:
+            head_rows, head_columns = self.outputs // self.heads, self.panels(lanes) // self.heads * 2 * lanes
+            return rows // head_rows * head_columns + rows % head_rows
         return rows + sum(part.shape[0] for part in self.parts[:part_index])
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """One for each expert, all of one shape."""
+
+    each: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True)
@@ -95,13 +110,17 @@ class Arena:
                 values[bias.matrix.columns(index, self._lanes)] = self._reader.read(part)
         return values
 
+    def _is_rounded(self, matrix: Matrix) -> bool:
+        return self._is_int8 and not matrix.keeps_precision
+
     def _size_bytes(self, matrix: Matrix) -> int:
         int8_bytes = -(-matrix.depth // _native.INT8_BLOCK) * _native.INT8_WEIGHT_BLOCK_BYTES
-        return matrix.panels(self._lanes) * 2 * self._lanes * (int8_bytes if self._is_int8 else 2 * matrix.depth)
+        column_bytes = int8_bytes if self._is_rounded(matrix) else 2 * matrix.depth
+        return matrix.panels(self._lanes) * 2 * self._lanes * column_bytes
 
     def _place(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
         tensors = [self._reader.read(part) for part in matrix.parts]
-        if self._is_int8:
+        if self._is_rounded(matrix):
             weight_format = WeightFormat.int8
         # float16 keeps three more bits of a float32 weight than bfloat16 does, if it has the range.
         elif any(tensor.dtype != bfloat16 for tensor in tensors) and all(map(_fits_float16, tensors)):
@@ -116,7 +135,7 @@ class Arena:
             tensor, columns = self._reader.read(part), matrix.columns(index, self._lanes)
             for first in range(0, len(tensor), _ROWS_AT_ONCE):
                 rows = slice(first, first + _ROWS_AT_ONCE)
-                source = np.require(tensor[rows], _SOURCE_DTYPES[place.format], ["ALIGNED"])
+                source = np.require(tensor[rows], _SOURCE_DTYPES[place.format], ["ALIGNED", "C_CONTIGUOUS"])
                 _native.pack(self._instruction_set, memory, place, source.view(np.uint8), columns[rows])
 
 

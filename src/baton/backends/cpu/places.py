@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.backends.cpu._native import WeightFormat
+from baton.backends.cpu._native import StateFormat, WeightFormat
 
 
 class TensorPlace(NamedTuple):
@@ -10,6 +10,7 @@ class TensorPlace(NamedTuple):
     stride_floats: int
     width: int
     per_readout: bool
+    copies: int
 
 
 class MatrixPlace(NamedTuple):
@@ -20,6 +21,9 @@ class MatrixPlace(NamedTuple):
 
 
 class LayerPlace(NamedTuple):
-    offset_bytes: int  # in a page
-    kv_heads: int
-    head_dim: int
+    offset_bytes: int  # in the pool, of its part of page 0
+    page_stride_bytes: int
+    heads: int
+    head_bytes: int
+    format: StateFormat
+    is_tail: bool

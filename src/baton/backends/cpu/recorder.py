@@ -1,7 +1,7 @@
 """Ops that compute nothing, and note which native ops would."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
-from baton.backends.cpu.packing import Bias, Matrix
+from baton.backends.cpu.packing import Bias, Matrices, Matrix
 from baton.backends.cpu.places import LayerPlace
-from baton.backends.ops import Projection, Weight
-from baton.layout import PageLayout
+from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
 
 
 class Call(NamedTuple):
@@ -21,43 +21,104 @@ class Call(NamedTuple):
     op: str
     arguments: tuple[object, ...]
 
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        for argument in self.arguments:
+            if isinstance(argument, Matrix | Matrices):
+                return argument.each if isinstance(argument, Matrices) else (argument,)
+        return ()
+
 
 @dataclass
 class Recorder:
-    layout: PageLayout
+    pool: PoolLayout
     calls: list[Call]
     is_int8: bool
 
-    def embed(self, table: Weight) -> View:
-        return self._record("embed", Matrix((table,)), width=table.shape[1])
+    def embed(self, table: Weight, scale: float = 1.0) -> View:
+        return self._record_into(Buffer(table.shape[1], per_readout=False), "embed", Matrix((table,)), scale)
+
+    def embed_positions(self, table: Weight) -> View:
+        positions, width = table.shape
+        return self._record_into(Buffer(width, per_readout=False), "embed_positions", Matrix((table,)), positions)
 
     def rms_norm(self, x: View, scale: Weight, epsilon: float) -> View:
-        return self._record("rms_norm", x, scale, epsilon, width=x.width, per_readout=x.per_readout)
+        return self._record("rms_norm", x, scale, epsilon)
+
+    def layer_norm(self, x: View, scale: Weight, bias: Weight, epsilon: float) -> View:
+        return self._record("layer_norm", x, scale, bias, epsilon)
 
     def linear(self, x: View, *projections: Projection, add: View | None = None) -> View:
-        return self._product(x, projections, gated=False, add=add)
+        return self._product(x, projections, gate=None, add=add)
 
-    def gated_linear(self, x: View, gate: Projection, up: Projection) -> View:
-        return self._product(x, (gate, up), gated=True, add=None)
+    def gated_linear(self, x: View, gate: Projection, up: Projection, activation: Activation = "silu") -> View:
+        return self._product(x, (gate, up), _native.Activation[activation], add=None)
+
+    def head_linear(self, x: View, weight: Weight, heads: int) -> View:
+        return self._record("head_linear", x, Matrix((weight,), heads=heads), heads, width=weight.shape[0])
+
+    def add(self, x: View, y: View) -> View:
+        return self._record("add", x, y)
+
+    def activate(self, x: View, activation: Activation) -> View:
+        return self._record("activate", x, _native.Activation[activation])
+
+    def gate(self, x: View, gates: View, activation: Activation) -> View:
+        return self._record("gate", x, gates, _native.Activation[activation])
 
     def split(self, x: View, widths: Sequence[int]) -> list[View]:
         starts = accumulate(widths, initial=x.first_column)
         return [View(x.buffer, start, width) for start, width in zip(starts, widths, strict=False)]
 
-    def rotary_angles(self, frequencies: Sequence[float]) -> View:
-        return self._record("rotary_angles", np.array(frequencies, np.float32), width=2 * len(frequencies))
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> View:
+        buffer = Buffer(2 * len(frequencies), per_readout=False)
+        return self._record_into(buffer, "rotary_angles", np.array(frequencies, np.float32), scale)
 
     def rotary(self, x: View, angles: View, head_dim: int) -> View:
-        return self._record("rotary", x, angles, width=x.width)
+        return self._record("rotary", x, angles, head_dim)
 
     def attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
-        state = self.layout.layers[layer]
-        place = LayerPlace(self.layout.offset_bytes(layer), state.heads, state.head_dim)
-        self.calls.append(Call("store_kv", (keys, values, place)))
-        return self._record("attend", queries, place, width=queries.width)
+        state, place = self.pool.pages.layers[layer], self._place(layer)
+        assert isinstance(state, AttentionState)
+        self.calls.append(Call("store_kv", (keys, values, place, state.head_dim, None)))
+        return self._record("attend", queries, None, place, state.head_dim, state.window, scale)
+
+    def latent_attention(
+        self, queries: View, rotary_queries: View, latents: View, rotary_keys: View, layer: int, scale: float
+    ) -> View:
+        state, place = self.pool.pages.layers[layer], self._place(layer)
+        assert isinstance(state, LatentState)
+        self.calls.append(Call("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
+        return self._record("attend", queries, rotary_queries, place, state.rank, None, scale)
+
+    def route(self, logits: View, routing: Routing) -> View:
+        bias = routing.bias or np.zeros(0, np.float32)
+        scoring = (routing.scoring == "softmax", routing.normalizes, routing.scale, bias)
+        grouping = (routing.groups, routing.top_groups, routing.scores_per_group)
+        return self._record("route", logits, *scoring, *grouping, width=2 * routing.top_k)
+
+    def experts(self, x: View, routes: View, experts: Sequence[Expert], add: View, first: int = 0) -> View:
+        widening = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
+        narrowing = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
+        gated, down = widening.each[0], narrowing.each[0]
+        x = self._input_for(gated, x)
+        copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
+        x = self._record_into(copies, "group_by_expert", x, routes, first, len(experts))
+        x = self._record("expert_linear", x, widening, gated.gated, width=gated.outputs)
+        x = self._record("expert_linear", self._input_for(down, x), narrowing, down.gated, width=down.outputs)
+        return self._record_into(replace(add.buffer, width=add.width), "combine_experts", x, routes, add)
+
+    def short_convolution(self, x: View, weight: Weight, layer: int) -> View:
+        return self._record("short_convolution", x, weight, self._place(layer))
+
+    def gated_delta(self, x: View, write: View, step: View, rate: Weight, bias: Weight, layer: int) -> View:
+        state, place = self.pool.pages.layers[layer], self._place(layer)
+        assert isinstance(state, RecurrentState)
+        width = state.heads * state.values_per_head * state.value_dim
+        return self._record("gated_delta", x, write, step, rate, bias, place, state.convolution_bytes, width=width)
 
     def readout_rows(self, x: View) -> View:
-        return self._record("readout_rows", x, width=x.width, per_readout=True)
+        return self._record_into(Buffer(x.width, per_readout=True), "readout_rows", x)
 
     def report_hidden_state(self, x: View) -> None:
         self.calls.append(Call("report_hidden_state", (x,)))
@@ -65,15 +126,36 @@ class Recorder:
     def sample(self, logits: View) -> None:
         self.calls.append(Call("sample", (logits,)))
 
-    def _product(self, x: View, projections: Sequence[Projection], gated: bool, add: View | None) -> View:
-        matrix = Matrix(tuple(projection.weight for projection in projections), gated)
-        bias = Bias(matrix, tuple(projection.bias for projection in projections))
-        if self.is_int8:
-            width = -(-x.width // _native.INT8_BLOCK) * _native.INT8_INPUT_BLOCK_FLOATS
-            x = self._record("quantize", x, width=width, per_readout=x.per_readout)
-        return self._record("linear", x, matrix, bias, gated, add, width=matrix.outputs, per_readout=x.per_readout)
+    def _place(self, layer: int) -> LayerPlace:
+        pages = self.pool.pages
+        state = pages.layers[layer]
+        is_tail = is_in_tail(state)
+        return LayerPlace(
+            offset_bytes=self.pool.start_bytes(0, is_tail) + pages.offset_bytes(layer),
+            page_stride_bytes=pages.tail_stride_bytes if is_tail else pages.page_stride_bytes,
+            heads=state.heads,
+            head_bytes=pages.head_bytes(state),
+            format=_native.StateFormat[pages.recurrent_dtype if isinstance(state, RecurrentState) else pages.dtype],
+            is_tail=is_tail,
+        )
 
-    def _record(self, op: str, *arguments: object, width: int, per_readout: bool = False) -> View:
-        output = View(Buffer(width, per_readout), 0, width)
+    def _product(
+        self, x: View, projections: Sequence[Projection], gate: _native.Activation | None, add: View | None
+    ) -> View:
+        matrix = Matrix(tuple(projection.weight for projection in projections), gated=gate is not None)
+        bias = Bias(matrix, tuple(projection.bias for projection in projections))
+        return self._record("linear", self._input_for(matrix, x), matrix, bias, gate, add, width=matrix.outputs)
+
+    def _input_for(self, matrix: Matrix, x: View) -> View:
+        if not self.is_int8 or matrix.keeps_precision:
+            return x
+        return self._record("quantize", x, width=-(-x.width // _native.INT8_BLOCK) * _native.INT8_INPUT_BLOCK_FLOATS)
+
+    def _record(self, op: str, x: View, *arguments: object, width: int | None = None) -> View:
+        """An op whose output has the rows of x, and its width unless another is given."""
+        return self._record_into(replace(x.buffer, width=width or x.width), op, x, *arguments)
+
+    def _record_into(self, buffer: Buffer, op: str, *arguments: object) -> View:
+        output = View(buffer, 0, buffer.width)
         self.calls.append(Call(op, (*arguments, output)))
         return output

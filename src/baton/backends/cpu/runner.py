@@ -8,7 +8,7 @@ import numpy as np
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Activations, View
 from baton.backends.cpu.cores import CoreBoard
-from baton.backends.cpu.packing import Arena, Bias, Matrix
+from baton.backends.cpu.packing import Arena, Bias, Matrices, Matrix
 from baton.backends.cpu.recorder import Call, Recorder
 from baton.backends.ops import Model, Weight
 from baton.backends.pool import PoolMemory
@@ -35,18 +35,16 @@ class CpuRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         instruction_set = choose_instruction_set()
         layout = options.layout
-        pool_bytes = options.page_count * layout.page_stride_bytes
         self._pool = PoolMemory(options, _native.OVERREAD_BYTES)
 
         self._calls: list[Call] = []
-        recorder = Recorder(layout, self._calls, options.quantization == "int8")
+        recorder = Recorder(options.pool, self._calls, options.quantization == "int8")
         recorder.sample(model.forward(recorder))
-        arguments = [call.arguments for call in self._calls]
-        matrices = (item for items in arguments for item in items if isinstance(item, Matrix))
+        matrices = (matrix for call in self._calls for matrix in call.matrices)
         arena = Arena(matrices, reader, instruction_set, options)
         self._board = CoreBoard()
         self._shared = [arena.shared, self._board.shared]
-        buffers_by_op = [[item.buffer for item in items if isinstance(item, View)] for items in arguments]
+        buffers_by_op = [[item.buffer for item in call.arguments if isinstance(item, View)] for call in self._calls]
         activations = Activations(buffers_by_op, options.max_rows)
 
         def resolve(argument: object) -> object:
@@ -55,10 +53,12 @@ class CpuRunner:
                     return activations.place(argument)
                 case Matrix():
                     return arena.places[argument]
+                case Matrices():
+                    return [arena.places[matrix] for matrix in argument.each]
                 case Bias():
                     return arena.bias_values(argument)
                 case Weight():
-                    return reader.read(argument).astype(np.float32)
+                    return reader.read(argument).astype(np.float32).ravel()
             return argument
 
         self._machine = _native.Machine(
@@ -68,8 +68,7 @@ class CpuRunner:
             vocab_size=model.vocab_size,
             page_size=layout.page_size,
             page_count=options.page_count,
-            page_stride_bytes=layout.page_stride_bytes,
-            kv_is_float16=layout.dtype == "float16",
+            tail_count=options.tail_count,
             weights=arena.shared.memory,
             activations=activations.memory,
             pool=self._pool.memory,
@@ -80,7 +79,7 @@ class CpuRunner:
         for call in self._calls:
             getattr(self._machine, call.op)(*map(resolve, call.arguments))
 
-        self.pool = self._pool.memory[:pool_bytes].data
+        self.pool = self._pool.memory[: options.pool.size_bytes].data
         self.pool_descriptor = self._pool.descriptor
         precision = options.quantization or "w16"
         self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{layout.dtype}"
@@ -114,6 +113,6 @@ class CpuRunner:
         """The wall time in each kind of op since `start_timing`. Products are told apart by shape."""
         totals: defaultdict[str, float] = defaultdict(float)
         for call, seconds in zip(self._calls, self._machine.op_seconds(), strict=True):
-            shapes = [f"{item.depth}x{item.outputs}" for item in call.arguments if isinstance(item, Matrix)]
+            shapes = [f"{item.depth}x{item.outputs}" for item in call.matrices[:1]]
             totals[" ".join([call.op, *shapes])] += seconds
         return dict(totals)

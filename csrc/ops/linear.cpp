@@ -1,0 +1,195 @@
+#include "linear.h"
+
+#include <algorithm>
+
+#include "ops.h"
+
+namespace baton {
+namespace {
+
+constexpr int kMinBlockRows = 48, kMaxBlockRows = 96;
+
+// A block's input should stay in the second-level cache while the panels stream past it.
+int block_rows(const Tensor& input) {
+    constexpr int kBlockBytes = 600 << 10;
+    return std::clamp<int>(kBlockBytes / (sizeof(float) * input.width), kMinBlockRows, kMaxBlockRows);
+}
+
+int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
+
+// A tile is one panel for one block of rows. Consecutive tiles share their rows and walk the panels in order.
+class Linear : public Op {
+  public:
+    Linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, std::optional<Activation> gate,
+           std::optional<Tensor> add, Tensor output)
+        : kernels_(kernels),
+          input_(input),
+          output_(output),
+          add_(add),
+          matrix_(matrix),
+          bias_(std::move(bias)),
+          gate_(gate),
+          block_passes_(block_rows(input) / kernels.pass_rows) {}
+
+    int tile_count(const Batch& batch) const override { return block_count(batch) * matrix_.panels; }
+
+    void run_tile(Batch& batch, int tile, Worker worker) override {
+        const int panel = tile % matrix_.panels, block = tile / matrix_.panels;
+        const int first_row = block_start(batch, block);
+        const int first_column = panel * (gate_ ? matrix_.lanes : matrix_.panel_columns());
+        kernels_.linear({
+            .input = input_.from(first_row, 0),
+            .output = output_.from(first_row, first_column),
+            .add = add_ ? add_->from(first_row, first_column) : Rows{},
+            .rows = block_start(batch, block + 1) - first_row,
+            .depth = matrix_.depth,
+            .format = matrix_.format,
+            .panel = matrix_.panel(panel),
+            .bias = bias_.empty() ? nullptr : &bias_[panel * matrix_.panel_columns()],
+            .gated = gate_.has_value(),
+            .activation = gate_.value_or(Activation::silu),
+            .ahead = panel_after(batch, tile, worker),
+        });
+    }
+
+    bool streams_weights() const override { return true; }
+
+    std::span<const char> first_weights(const Batch& batch, Worker worker) const override {
+        const int panel = part_start(tile_count(batch), worker.lanes, worker.lane % worker.lanes) % matrix_.panels;
+        const size_t bytes = std::min(kWaitingFetchBytes, (matrix_.panels - panel) * matrix_.panel_bytes());
+        return {matrix_.panel(panel), bytes};
+    }
+
+  private:
+    static constexpr size_t kWaitingFetchBytes = 256 << 10;
+
+    int pass_count(const Batch& batch) const { return divide_up(input_.rows(batch), kernels_.pass_rows); }
+    int block_count(const Batch& batch) const { return divide_up(pass_count(batch), block_passes_); }
+
+    int block_start(const Batch& batch, int block) const {
+        const int passes = pass_count(batch);
+        return part_start(input_.rows(batch), passes, part_start(passes, block_count(batch), block));
+    }
+
+    const void* panel_after(const Batch& batch, int tile, Worker worker) const {
+        const int tiles = tile_count(batch);
+        const bool stays_in_lane = tile >= part_start(tiles, worker.lanes, worker.lane) &&
+                                   tile + 1 < part_start(tiles, worker.lanes, worker.lane + 1);
+        if (stays_in_lane || !next_to_stream) return matrix_.panel((tile + 1) % matrix_.panels);
+        return next_to_stream->first_weights(batch, worker).data();
+    }
+
+    const Kernels& kernels_;
+    const Tensor input_, output_;
+    const std::optional<Tensor> add_;
+    const Matrix matrix_;
+    const std::vector<float> bias_;
+    const std::optional<Activation> gate_;
+    const int block_passes_;
+};
+
+class HeadLinear : public GroupedLinear {
+  public:
+    using GroupedLinear::GroupedLinear;
+
+    void prepare(const Batch& batch) override {
+        blocks_.clear();
+        for (int head = 0; head < int(matrices_.size()); head++) {
+            add_blocks({head, 0, input_.rows(batch), head * input_.width, head * output_.width});
+        }
+    }
+};
+
+}  // namespace
+
+bool can_multiply(const Tensor& input, const Matrix& matrix, bool gated, const Tensor& output) {
+    const int input_width = matrix.format == WeightFormat::int8 ? quantized_width(matrix.depth) : matrix.depth;
+    return input.width == input_width && same_rows(input, output) &&
+           divide_up(output.width, gated ? matrix.lanes : matrix.panel_columns()) == matrix.panels;
+}
+
+GroupedLinear::GroupedLinear(const Kernels& kernels, Tensor input, std::vector<Matrix> matrices, bool gated,
+                             Tensor output)
+    : input_(input), output_(output), matrices_(std::move(matrices)), kernels_(kernels), gated_(gated) {
+    const auto fits = [&](const Matrix& matrix) { return can_multiply(input, matrix, gated, output); };
+    require(!matrices_.empty() && std::ranges::all_of(matrices_, fits), "a grouped product's shapes do not agree");
+}
+
+void GroupedLinear::add_blocks(Block group) {
+    const int passes = divide_up(group.rows, kernels_.pass_rows);
+    const int count = divide_up(passes, block_rows(input_) / kernels_.pass_rows);
+    const auto start = [&](int index) { return part_start(group.rows, passes, part_start(passes, count, index)); };
+    for (int index = 0; index < count; index++) {
+        Block& block = blocks_.emplace_back(group);
+        block.first_row += start(index);
+        block.rows = start(index + 1) - start(index);
+    }
+}
+
+const char* GroupedLinear::panel_of(int tile) const {
+    return matrices_[blocks_[tile / panels()].matrix].panel(tile % panels());
+}
+
+void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
+    const Block& block = blocks_[tile / panels()];
+    const Matrix& matrix = matrices_[block.matrix];
+    const int columns = gated_ ? matrix.lanes : matrix.panel_columns(), first_column = tile % panels() * columns;
+    const Rows output = output_.from(block.first_row, block.output_column + first_column);
+    const char* ahead = panel_of(std::min(tile + 1, tile_count(batch) - 1));
+    if (tile % panels() == panels() - 1) {
+        // A kernel with few rows fetches only what follows its own panel, and the next matrix lies elsewhere.
+        const size_t bytes = std::min<size_t>(kJustAheadBytes, matrix.panel_bytes());
+        for (size_t done = 0; done < bytes; done += kCacheLineBytes) __builtin_prefetch(ahead + done, 0, 2);
+    }
+
+    // Kernels write whole panels, and the columns after a group's last may be another group's.
+    const int kept_columns = std::min(columns, output_.width - first_column);
+    float spare[kMaxBlockRows][2 * kMaxLanes];
+    kernels_.linear({
+        .input = input_.from(block.first_row, block.input_column),
+        .output = kept_columns < columns ? Rows{spare[0], 2 * kMaxLanes} : output,
+        .add = {},
+        .rows = block.rows,
+        .depth = matrix.depth,
+        .format = matrix.format,
+        .panel = panel_of(tile),
+        .bias = nullptr,
+        .gated = gated_,
+        .activation = Activation::silu,
+        .ahead = ahead,
+    });
+    if (kept_columns == columns) return;
+    for (int row = 0; row < block.rows; row++) std::copy_n(spare[row], kept_columns, output.data + row * output.stride);
+}
+
+OpPointer make_quantize(OpContext& context, Tensor input, Tensor output) {
+    require(output.width == quantized_width(input.width) && same_rows(input, output),
+            "quantize: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        kernels.quantize(input.row(row), input.width, output.row(row));
+    });
+}
+
+OpPointer make_linear(OpContext& context, Tensor input, Matrix matrix, std::vector<float> bias,
+                      std::optional<Activation> gate, std::optional<Tensor> add, Tensor output) {
+    require(can_multiply(input, matrix, gate.has_value(), output) &&
+                (bias.empty() || int(bias.size()) == matrix.panels * matrix.panel_columns()) &&
+                (!add || (!gate && same_shape(*add, output))),
+            "linear: the shapes do not agree");
+    return std::make_unique<Linear>(context.kernels, input, matrix, std::move(bias), gate, add, output);
+}
+
+OpPointer make_head_linear(OpContext& context, Tensor input, Matrix matrix, int heads, Tensor output) {
+    require(heads > 0 && matrix.panels % heads == 0 && input.width % heads == 0 && output.width % heads == 0,
+            "head_linear: the shapes do not agree");
+    std::vector<Matrix> matrices(heads, matrix);
+    for (int head = 0; head < heads; head++) {
+        matrices[head].panels /= heads;
+        matrices[head].data = matrix.panel(head * matrices[head].panels);
+    }
+    input.width /= heads;
+    output.width /= heads;
+    return std::make_unique<HeadLinear>(context.kernels, input, std::move(matrices), false, output);
+}
+
+}  // namespace baton

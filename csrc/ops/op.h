@@ -1,0 +1,101 @@
+// What the ops of a recorded program share. Each cuts its work on a batch into tiles and hands them to the kernels.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+
+#include "batch.h"
+#include "common.h"
+#include "kernels/kernels.h"
+#include "thread_pool.h"
+
+namespace baton {
+
+// Activations: `copies` rows for each token of the batch, or for each readout. Rows have room for whole panels.
+struct Tensor {
+    float* data;
+    ptrdiff_t stride;
+    int width;
+    bool per_readout;
+    int copies;  // 1, but for rows that are grouped by expert
+
+    int rows(const Batch& batch) const { return copies * (per_readout ? batch.readouts.size() : batch.tokens.size()); }
+    float* row(int index) const { return data + index * stride; }
+    Rows from(int first_row, int first_column) const { return {row(first_row) + first_column, stride}; }
+    bool per_token() const { return !per_readout && copies == 1; }
+};
+
+inline bool same_rows(const Tensor& a, const Tensor& b) {
+    return a.per_readout == b.per_readout && a.copies == b.copies;
+}
+inline bool same_shape(const Tensor& a, const Tensor& b) { return a.width == b.width && same_rows(a, b); }
+
+// One layer's part of the pool. baton/layout says what a head holds.
+struct LayerPages {
+    char* base;
+    ptrdiff_t page_stride_bytes;
+    int heads;
+    size_t head_bytes;
+    StateFormat format;
+    bool is_tail;
+
+    size_t value_bytes() const { return format == StateFormat::float32 ? 4 : 2; }
+    char* head(int page, int index) const { return base + page * page_stride_bytes + index * head_bytes; }
+    const int32_t* table(const Batch& batch, const Batch::Span& span) const {
+        return &(is_tail ? batch.tail_pages : batch.pages)[span.first_page];
+    }
+};
+
+class Op {
+  public:
+    virtual ~Op() = default;
+    // Called once a step, on one thread, after the ops before it have ended.
+    virtual void prepare(const Batch&) {}
+    virtual int tile_count(const Batch&) const = 0;
+    virtual void run_tile(Batch&, int tile, Worker) = 0;
+    // The first weights of the worker's lane, if the op streams any that are known before it is prepared.
+    virtual std::span<const char> first_weights(const Batch&, Worker) const { return {}; }
+    virtual bool streams_weights() const { return false; }
+
+    const Op* next_to_stream = nullptr;
+};
+
+using OpPointer = std::unique_ptr<Op>;
+
+struct ExpertGroups;
+
+// What an op is made with. Making it may narrow the limits that steps are checked against.
+struct OpContext {
+    const Kernels& kernels;
+    Limits limits;
+    int threads;
+    std::shared_ptr<ExpertGroups> expert_groups;  // of the latest `group_by_expert`
+};
+
+// Room for one tile, aligned to a cache line. All ops on a thread share it, so that it stays in the cache.
+float* scratch_floats(size_t count);
+
+// Runs `body(batch, row)` for each row of `output`.
+template <class Body>
+OpPointer for_each_row(Tensor output, Body body) {
+    // A smaller tile would take less time than handing it to another core does.
+    constexpr int kTileRows = 8;
+
+    struct RowOp : Op {
+        RowOp(Tensor output, Body body) : output(output), body(std::move(body)) {}
+
+        int tile_count(const Batch& batch) const override { return divide_up(output.rows(batch), kTileRows); }
+
+        void run_tile(Batch& batch, int tile, Worker) override {
+            const int end = std::min(output.rows(batch), (tile + 1) * kTileRows);
+            for (int row = tile * kTileRows; row < end; row++) body(batch, row);
+        }
+
+        const Tensor output;
+        const Body body;
+    };
+    return std::make_unique<RowOp>(output, std::move(body));
+}
+
+}  // namespace baton

@@ -1,0 +1,56 @@
+// baton/backends/ops.py says what each op computes. They throw if the shapes do not agree.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "matrix.h"
+#include "op.h"
+
+namespace baton {
+
+// rowwise.cpp
+OpPointer make_embed(OpContext&, Matrix table, float scale, Tensor output);
+OpPointer make_embed_positions(OpContext&, Matrix table, int position_count, Tensor output);
+OpPointer make_rms_norm(OpContext&, Tensor input, std::vector<float> scale, float epsilon, Tensor output);
+OpPointer make_layer_norm(OpContext&, Tensor input, std::vector<float> scale, std::vector<float> bias, float epsilon,
+                          Tensor output);
+OpPointer make_add(OpContext&, Tensor a, Tensor b, Tensor output);
+OpPointer make_activate(OpContext&, Tensor input, Activation, Tensor output);
+OpPointer make_gate(OpContext&, Tensor input, Tensor gates, Activation, Tensor output);
+OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output);
+OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Tensor output);
+
+// linear.cpp
+OpPointer make_quantize(OpContext&, Tensor input, Tensor output);  // the input of an int8 product
+OpPointer make_linear(OpContext&, Tensor input, Matrix, std::vector<float> bias, std::optional<Activation> gate,
+                      std::optional<Tensor> add, Tensor output);
+OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor output);  // a head starts a panel
+
+// attention.cpp. A latent head has a `rotary_dim`: its keys are the rotary keys, and its values the latents.
+OpPointer make_store_kv(OpContext&, Tensor keys, Tensor values, LayerPages, int head_dim,
+                        std::optional<int> rotary_dim);
+OpPointer make_attend(OpContext&, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages, int head_dim,
+                      std::optional<int> window, float scale, Tensor output);
+
+// routing.cpp
+OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes, float scale, std::vector<float> bias,
+                     int groups, int top_groups, int scores_per_group, Tensor output);
+
+// experts.cpp. The first gives each row a copy for each of its experts, and the others work on the copies.
+OpPointer make_group_by_expert(OpContext&, Tensor input, Tensor routes, int first_expert, int expert_count,
+                               Tensor output);
+OpPointer make_expert_linear(OpContext&, Tensor input, std::vector<Matrix>, bool gated, Tensor output);
+OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, Tensor add, Tensor output);
+
+// recurrent.cpp
+OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> weights, LayerPages, Tensor output);
+OpPointer make_gated_delta(OpContext&, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
+                           std::vector<float> bias, LayerPages, size_t convolution_bytes, Tensor output);
+
+// readout.cpp
+OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output);
+OpPointer make_report_hidden_state(OpContext&, Tensor input);
+OpPointer make_sample(OpContext&, Tensor logits);
+
+}  // namespace baton

@@ -1,0 +1,101 @@
+// Ops that take one row at a time.
+#include <algorithm>
+#include <cmath>
+
+#include "ops.h"
+
+namespace baton {
+
+OpPointer make_embed(OpContext& context, Matrix table, float scale, Tensor output) {
+    require(output.width == table.depth && output.per_token(), "embed: the shapes do not agree");
+    require(table.panels * table.panel_columns() >= context.limits.vocab_size,
+            "embed: the table is smaller than the vocabulary");
+    context.limits.embedding_width = table.depth;
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch& batch, int row) {
+        float* values = output.row(row);
+        if (size_t(row) < batch.embeddings.size() && !batch.embeddings[row].empty()) {
+            std::copy_n(batch.embeddings[row].data(), output.width, values);
+        } else {
+            table.read_column(kernels, batch.tokens[row], values);
+            for (int i = 0; i < output.width; i++) values[i] *= scale;
+        }
+    });
+}
+
+OpPointer make_embed_positions(OpContext& context, Matrix table, int position_count, Tensor output) {
+    require(output.width == table.depth && output.per_token() && position_count <= table.panels * table.panel_columns(),
+            "embed_positions: the shapes do not agree");
+    context.limits.position_count = std::min(context.limits.position_count, position_count);
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch& batch, int row) {
+        table.read_column(kernels, batch.positions[row], output.row(row));
+    });
+}
+
+OpPointer make_rms_norm(OpContext& context, Tensor input, std::vector<float> scale, float epsilon, Tensor output) {
+    const int run = scale.size();
+    require(same_shape(input, output) && run > 0 && input.width % run == 0, "rms_norm: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        for (int first = 0; first < input.width; first += run) {
+            kernels.rms_norm(input.row(row) + first, scale.data(), epsilon, run, output.row(row) + first);
+        }
+    });
+}
+
+OpPointer make_layer_norm(OpContext& context, Tensor input, std::vector<float> scale, std::vector<float> bias,
+                          float epsilon, Tensor output) {
+    require(same_shape(input, output) && int(scale.size()) == input.width && bias.size() == scale.size(),
+            "layer_norm: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        kernels.layer_norm(input.row(row), scale.data(), bias.data(), epsilon, input.width, output.row(row));
+    });
+}
+
+OpPointer make_add(OpContext&, Tensor a, Tensor b, Tensor output) {
+    require(same_shape(a, output) && same_shape(b, output), "add: the shapes do not agree");
+    return for_each_row(output, [=](const Batch&, int row) {
+        std::transform(a.row(row), a.row(row) + a.width, b.row(row), output.row(row), std::plus());
+    });
+}
+
+OpPointer make_activate(OpContext& context, Tensor input, Activation activation, Tensor output) {
+    require(same_shape(input, output), "activate: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        kernels.activate(activation, input.row(row), input.width, output.row(row));
+    });
+}
+
+OpPointer make_gate(OpContext& context, Tensor input, Tensor gates, Activation activation, Tensor output) {
+    require(same_shape(input, output) && same_rows(input, gates) && (gates.width == input.width || gates.width == 1),
+            "gate: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        float* values = output.row(row);
+        kernels.activate(activation, gates.row(row), gates.width, values);
+        std::fill(values + gates.width, values + output.width, float(values[0]));
+        std::transform(values, values + output.width, input.row(row), values, std::multiplies());
+    });
+}
+
+OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output) {
+    const int pairs = frequencies.size();
+    require(output.width == 2 * pairs && output.per_token(), "rotary_angles: the shapes do not agree");
+    return for_each_row(output, [=](const Batch& batch, int row) {
+        for (int i = 0; i < pairs; i++) {
+            // The angle is rounded to float32 as it was in training. In double, all maths libraries then
+            // agree to far more bits than are kept.
+            const double angle = float(batch.positions[row]) * frequencies[i];
+            output.row(row)[i] = std::cos(angle) * scale;
+            output.row(row)[pairs + i] = std::sin(angle) * scale;
+        }
+    });
+}
+
+OpPointer make_rotary(OpContext& context, Tensor input, Tensor angles, int head_dim, Tensor output) {
+    require(same_shape(input, output) && same_rows(input, angles) && angles.width <= head_dim &&
+                input.width % head_dim == 0,
+            "rotary: the shapes do not agree");
+    return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
+        kernels.rotate(input.row(row), angles.row(row), angles.width / 2, head_dim, input.width, output.row(row));
+    });
+}
+
+}  // namespace baton
