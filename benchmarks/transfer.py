@@ -21,8 +21,9 @@ from baton import net
 from baton.backends.memory import map_shared, reserve
 from baton.backends.pool import sealed_file
 from baton.core.handoff.protocol import Ready
-from baton.engine.link import Hello
+from baton.engine.link import Hello, Purpose
 from baton.engine.linker import Linker
+from baton.layout.parallel import Shard
 from baton.transport.selection import Transports
 from baton.transport.windows import Piece, Place, Region
 from tests.servers import REAL_MODEL, Pair
@@ -51,7 +52,9 @@ async def receive(port, raw):
     """Serve each round as the sender names it, until it hangs up."""
     pool, links = touched_pool(), {}
     for backend in ("tcp", "shm"):
-        links[backend] = await Linker(Hello({}, ""), None, Transports(backend, pool, None)).call("127.0.0.1", port)
+        links[backend] = await Linker(Hello({}, ""), None, Transports(backend, pool, None)).call(
+            "127.0.0.1", port, Purpose(shard=Shard())
+        )
     pages = pages_of(pool, TARGETS)
 
     def receive_raw():

@@ -15,6 +15,7 @@ from contextlib import closing
 import openai
 import psutil
 
+from baton.core.worker import total_of
 from tests.checkpoints import REAL_MODEL as REAL_MODEL
 
 BATON = (sys.executable, "-m", "baton")
@@ -100,7 +101,7 @@ class Endpoint:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def stats(self):
-        return self.ok("/server_info")["internal_states"][0]
+        return total_of(self.ok("/server_info")["internal_states"])
 
     def is_idle(self):
         stats = self.stats()

@@ -12,6 +12,7 @@ from baton.errors import SetupError
 from baton.layout import KVDtype, RecurrentDtype
 
 Positive = Annotated[int, Meta(ge=1)]
+Size = Annotated[int, Meta(ge=1, le=1024)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
@@ -56,6 +57,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=-1)] | None,
         _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads)"),
     ] = None
+    tp_size: Annotated[
+        Size | None, _help("ranks that share each layer (default: 1, or as many as the next two need)")
+    ] = None
+    ep_size: Annotated[Size, _help("groups of those ranks among which the experts are dealt out")] = 1
+    dp_size: Annotated[Size, _help("replicas, each with its own requests and KV pool")] = 1
+    enable_dp_attention: Annotated[
+        bool, _help("make the replicas out of the --tp-size ranks, with one copy of the experts between them")
+    ] = False
+    pp_size: Annotated[Size, _help("stages, each with some of the layers")] = 1
+    nnodes: Annotated[Size, _help("hosts over which the ranks are spread")] = 1
+    node_rank: Annotated[Annotated[int, Meta(ge=0)], _help("which of them this is; 0 serves the API")] = 0
+    dist_init_addr: Annotated[str | None, _help("HOST:PORT at which node 0 waits for the others")] = None
     max_queued_requests: Annotated[Positive, _help("most sequences that may wait; more get a 503")] = 4096
     schedule_policy: Annotated[
         SchedulePolicy, _help("who goes next: the first come, the longest cached prefix, or the highest priority")

@@ -98,6 +98,14 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_address(address: str, flag: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address:
+            return parts.hostname, parts.port
+    raise SetupError(f"{flag} is {address!r}; write it like 10.0.0.1:5000")
+
+
 def http_url(host: str, port: int) -> str:
     return f"http://{host_and_port(host, port)}"
 

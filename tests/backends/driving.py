@@ -53,7 +53,9 @@ def options_for(
 
 @contextmanager
 def open_runner(backend: Any, checkpoint: Checkpoint, **options: Any) -> Iterator[Runner]:
-    with closing(load_runner(backend, checkpoint, options_for(checkpoint.layer_states, **options))) as runner:
+    with closing(
+        load_runner(backend, checkpoint.model, checkpoint.reader(), options_for(checkpoint.layer_states, **options))
+    ) as runner:
         yield runner
 
 

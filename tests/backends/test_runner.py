@@ -177,18 +177,20 @@ def test_numerics_id_names_the_instruction_set(checkpoint, instruction_set):
 def test_an_unknown_instruction_set_is_refused(checkpoint, monkeypatch):
     monkeypatch.setenv("BATON_CPU_ISA", "mmx")
     with pytest.raises(SetupError, match=r"BATON_CPU_ISA is 'mmx'.*portable"):
-        load_runner("cpu", checkpoint, options_for(checkpoint.layer_states))
+        load_runner("cpu", checkpoint.model, checkpoint.reader(), options_for(checkpoint.layer_states))
 
 
 def test_a_pool_beyond_the_address_space_is_refused(checkpoint):
     with pytest.raises(SetupError, match="for the KV pool"):
-        load_runner("cpu", checkpoint, options_for(checkpoint.layer_states, pool_tokens=2**52))
+        load_runner(
+            "cpu", checkpoint.model, checkpoint.reader(), options_for(checkpoint.layer_states, pool_tokens=2**52)
+        )
 
 
 def test_missing_torch_gives_its_install_command(checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SetupError, match=r'pip install "\.\[torch\]"'):
-        load_runner("torch", checkpoint, options_for(checkpoint.layer_states))
+        load_runner("torch", checkpoint.model, checkpoint.reader(), options_for(checkpoint.layer_states))
 
 
 def test_the_cpu_backend_does_not_import_torch():

@@ -34,7 +34,7 @@ def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None, token
         )
         for start, end in _CHUNKS
     ]
-    with closing(load_runner(backend, checkpoint, options)) as runner:
+    with closing(load_runner(backend, checkpoint.model, checkpoint.reader(), options)) as runner:
         return requested_logprobs(run(runner, *plans))
 
 

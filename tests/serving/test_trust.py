@@ -2,7 +2,6 @@
 
 import asyncio
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +11,10 @@ from baton.core.handoff.protocol import Room
 from baton.engine import bootstrap
 from baton.engine.bootstrap import FoundRank
 from baton.engine.choice import Meeting
+from baton.engine.dialler import Dialler
 from baton.engine.link import Hello
-from baton.engine.peers import Peers, PeerSettings
+from baton.engine.linker import Linker
+from baton.engine.peer_settings import PeerSettings
 from baton.errors import RequestError, SetupError
 from tests.servers import BATON, Endpoint, Pair
 
@@ -22,10 +23,9 @@ SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4}}
 NAMES = {"prefill.example": ["192.0.2.7"], "mixed.example": ["198.51.100.1", "192.0.2.8"]}
 
 
-def make_peers(host="127.0.0.1", key=None, allowed=None):
+def make_dialler(host="127.0.0.1", key=None, allowed=None):
     settings = PeerSettings(host, RoleConfig(disaggregation_allowed_hosts=allowed), cluster_key=key)
-    runner = SimpleNamespace(pool=memoryview(b""), pool_descriptor=None)
-    return Peers(None, runner, None, Hello({}, "test"), settings, lambda: None)
+    return Dialler(Linker(Hello({}, "test"), key, None), settings)
 
 
 def signed(host, port=8998, key=KEY):
@@ -42,7 +42,7 @@ def dial(monkeypatch):
         async def resolve(host):
             return NAMES.get(host, [host])
 
-        async def find_rank(ip, port, key):
+        async def find_rank(ip, port, key, shard):
             dialled.append(ip)
             return rank or FoundRank(ip, 1, False)
 
@@ -53,8 +53,9 @@ def dial(monkeypatch):
         monkeypatch.setattr(net, "resolve", resolve)
         monkeypatch.setattr(net, "connect", connect)
         monkeypatch.setattr(bootstrap, "find_rank", find_rank)
+        dialler, meeting = make_dialler(**settings), Meeting(target, 8998, Room(1), "decode", signature)
         with pytest.raises(RequestError) as failure:
-            asyncio.run(make_peers(**settings).link_to(Meeting(target, 8998, Room(1), "decode", signature)))
+            asyncio.run(dialler.dial(dialler.destination(meeting, 0), []))
         return failure.value.status, dialled
 
     return attempt
@@ -102,13 +103,13 @@ def test_addresses_are_checked_in_their_plainest_form():
 
 def test_a_bad_range_is_refused():
     with pytest.raises(SetupError, match="--disaggregation-allowed-hosts has '10/99'"):
-        make_peers(allowed="10/99")
+        make_dialler(allowed="10/99")
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_role_off_loopback_needs_the_key(role):
     with pytest.raises(SetupError, match="--cluster-key"):
-        asyncio.run(make_peers("192.0.2.1").prepare_for(role))
+        PeerSettings("192.0.2.1").check(role)
 
 
 def test_the_key_is_asked_for_before_the_model_is_read():

@@ -42,6 +42,7 @@ def add_random_worker(cluster, page_size, tail_shape):
         rng.choice([1, 5, 64]),
         rng.choice([1, 2, 2, 3]),
         rng.choice(["fcfs", "lpm", "priority"]),
+        is_pipelined=rng.random() < 0.25,
     )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
     tail_count = tail_shape and int(tail_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))

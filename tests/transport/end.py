@@ -12,8 +12,9 @@ from contextlib import suppress
 from baton import net
 from baton.backends.pool import sealed_file
 from baton.core.handoff.protocol import Ready
-from baton.engine.link import Hello
+from baton.engine.link import Hello, Purpose
 from baton.engine.linker import Linker
+from baton.layout.parallel import Shard
 from baton.transport.channel import ChannelError
 from baton.transport.selection import Transports
 from baton.transport.windows import Piece, Place, Region
@@ -65,7 +66,7 @@ class _Commands:
         return listener.getsockname()[1]
 
     async def call(self, port):
-        self._adopt(await self._linker.call("127.0.0.1", port))
+        self._adopt(await self._linker.call("127.0.0.1", port, Purpose(shard=Shard())))
         return self._link.transport.name
 
     async def answer(self):

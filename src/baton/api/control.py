@@ -40,16 +40,16 @@ class Control:
         self._worker = service.worker
 
     async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        if (stopped := self._worker.loop.stopped).done():
+        if (stopped := self._worker.stopped).done():
             raise RequestError(stopped.result(), status=503)
         self._service.drain.check()
         return aiohttp_web.Response()
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        if self._worker.core.stats().is_paused:
+        if self._worker.stats()[0].is_paused:
             raise RequestError("generation is paused", status=503)
         body = generate.GenerateBody(input_ids=[0], sampling_params=generate.SamplingParams(max_new_tokens=1))
-        prepare, computed_before = partial(generate.prepare, body), self._worker.core.stats().computed_tokens
+        prepare, computed_before = partial(generate.prepare, body), self._computed_tokens()
         try:
             async with (
                 asyncio.timeout(_HEALTH_TIMEOUT_S),
@@ -60,7 +60,7 @@ class Control:
             ):
                 await anext(tokens)
         except TimeoutError:
-            if self._worker.core.stats().computed_tokens == computed_before:  # a long queue is no illness
+            if self._computed_tokens() == computed_before:  # a long queue is no illness
                 raise RequestError(f"nothing was computed for {_HEALTH_TIMEOUT_S:.0f} s", status=503) from None
         return aiohttp_web.Response()
 
@@ -103,3 +103,6 @@ class Control:
         except SetupError as error:
             raise RequestError(f"role cannot become {role}: {error}", field="role") from None
         return web.json_response({"message": f"The role is {role}.", "status": "ok"})
+
+    def _computed_tokens(self) -> int:
+        return sum(stats.computed_tokens for stats in self._worker.stats())

@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -25,10 +25,10 @@ from baton.api.native import generate
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare, Service
 from baton.config import EngineConfig, SessionConfig, make_config
-from baton.engine.model import LoadedModel, load_model
-from baton.engine.peers import PeerSettings
-from baton.engine.worker import Worker
-from baton.errors import RequestError
+from baton.engine.peer_settings import PeerSettings
+from baton.engine.worker import Worker, open_worker
+from baton.errors import RequestError, SetupError
+from baton.models.checkpoint import open_checkpoint
 from baton.sessions import Sessions
 
 Result = TypeVar("Result")
@@ -40,18 +40,28 @@ _LONG_BATCH = 8
 class Engine:
     """Takes the flags of `baton serve` as keywords, and the fields of `/generate` and `/encode` in its methods.
 
-    It starts no process, and may be used from any thread or event loop.
+    It starts processes only for further ranks, and may be used from any thread or event loop.
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **options: Any) -> None:
         session_options = {name: options.pop(name) for name in SessionConfig.__struct_fields__ if name in options}
         sessions = Sessions(make_config(SessionConfig, session_options))
-        model = load_model(make_config(EngineConfig, {"model_path": os.fspath(model_path), **options}))
+        config = make_config(EngineConfig, {"model_path": os.fspath(model_path), **options})
+        if config.node_rank:
+            raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
+        settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
+        opening, stack = open_worker(config, open_checkpoint(config.model_path), settings), AsyncExitStack()
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
         thread.start()
-        self._service = asyncio.run_coroutine_threadsafe(_start(model, sessions), self._loop).result()
-        self._stop = weakref.finalize(self, _stop, self._service, self._loop, thread)
+        self._stop = weakref.finalize(self, _stop, stack, self._loop, thread)
+        starting = asyncio.run_coroutine_threadsafe(_start(opening, stack, sessions), self._loop)
+        try:
+            self._service = starting.result()
+        except BaseException:
+            starting.cancel()
+            self._stop()
+            raise
 
     def generate(
         self,
@@ -182,15 +192,16 @@ class Engine:
             self._submit(close())
 
 
-async def _start(model: LoadedModel, sessions: Sessions) -> Service:
-    return Service(Worker(model, PeerSettings()), sessions, is_shared=False)
+async def _start(opening: AbstractAsyncContextManager[Worker], stack: AsyncExitStack, sessions: Sessions) -> Service:
+    worker = await stack.enter_async_context(opening)
+    stack.callback(worker.stop, "the engine has been shut down")
+    return Service(worker, sessions, is_shared=False)
 
 
-def _stop(service: Service, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+def _stop(stack: AsyncExitStack, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     async def wind_down() -> None:
-        service.worker.loop.stop("the engine has been shut down")
+        await stack.aclose()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-        service.worker.close()
         loop.call_soon(loop.stop)
 
     asyncio.run_coroutine_threadsafe(wind_down(), loop)

@@ -12,6 +12,7 @@ from baton.errors import RequestError
 from baton.frames import Resumed
 
 RoomNumber = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Replica = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Value = TypeVar("Value")
 
 # SGLang's health checks name this host to mean "no peer". It is a public address, and must never be dialled.
@@ -23,6 +24,9 @@ class Envelope(Struct, kw_only=True):
     bootstrap_port: Port | list[Port | None] | None = None
     bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
     bootstrap_signature: Name | None = None
+    data_parallel_rank: Replica | None = None
+    routed_dp_rank: Replica | None = None  # its newer name
+    disagg_prefill_dp_rank: Replica | None = None  # tells decode the prefill worker's, where that is another
     # From Baton's own router.
     bootstrap_role: Literal["prefill", "decode"] | None = None  # the worker's role may change while this travels
     relay_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
@@ -31,6 +35,10 @@ class Envelope(Struct, kw_only=True):
     relay_uncached_limit: int | None = None  # decline, if this worker has more prompt tokens than this to compute
     rid: Any = None  # for the log; the dialect checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
+
+    @property
+    def replica(self) -> int | None:
+        return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
 
     def meetings(self, choice_count: int, role: Role) -> list[Meeting]:
         """One for each choice, or none if the request is not split."""
@@ -46,9 +54,9 @@ class Envelope(Struct, kw_only=True):
             raise RequestError("bootstrap_host is required with bootstrap_room", field="bootstrap_host")
         if room is None:
             raise RequestError("bootstrap_room is required with bootstrap_host", field="bootstrap_room")
-        return Meeting(
-            host, _entry(self.bootstrap_port, index, count), Room(room, index), side, self.bootstrap_signature
-        )
+        port = _entry(self.bootstrap_port, index, count)
+        prefill_replica = self.replica if self.disagg_prefill_dp_rank is None else self.disagg_prefill_dp_rank
+        return Meeting(host, port, Room(room, index), side, self.bootstrap_signature, prefill_replica)
 
 
 def _entry(value: Value | list[Value | None] | None, index: int, count: int) -> Value | None:

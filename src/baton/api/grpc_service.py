@@ -26,6 +26,7 @@ from baton.api.native import generate
 from baton.api.native.reply import GenerateReply, PromptView
 from baton.api.reply import Json
 from baton.api.service import Service
+from baton.core.worker import total_of
 from baton.engine.choice import Choice
 from baton.errors import RequestError, SetupError
 from baton.routes import Access, Guard, safe_id
@@ -100,7 +101,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
     async def Generate(self, request: Any, context: Any) -> AsyncIterator[Any]:
         split = request.disaggregated_params
-        envelope = Envelope(rid=request.request_id)
+        envelope = Envelope(rid=request.request_id, data_parallel_rank=max(request.data_parallel_rank, 0) or None)
         if split.bootstrap_host:
             envelope.bootstrap_host, envelope.bootstrap_port = split.bootstrap_host, split.bootstrap_port
             envelope.bootstrap_room = split.bootstrap_room % 2**32
@@ -147,7 +148,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             return pb.AbortResponse(success=True)
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
-        stopped = self._service.worker.loop.stopped
+        stopped = self._service.worker.stopped
         return pb.HealthCheckResponse(healthy=not stopped.done(), message=stopped.result() if stopped.done() else "ok")
 
     async def GetModelInfo(self, request: Any, context: Any) -> Any:
@@ -177,11 +178,11 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
         async with self._checked(context):
             settings = self._info.server_info()
-            [state] = settings.pop("internal_states")
+            state = total_of(settings.pop("internal_states"))
             return pb.GetServerInfoResponse(
                 server_args=settings,
                 scheduler_info=state,
-                active_requests=len(self._service.worker.loop.request_ids),
+                active_requests=self._service.worker.request_count,
                 is_paused=state["is_paused"],
                 uptime_seconds=time.time() - self._info.started_s,
                 start_time={"seconds": int(self._info.started_s)},
@@ -272,7 +273,6 @@ def _generate_fields(request: Any, hidden_size: int) -> Json:
         "image_data": request.mm_inputs.ByteSize(),
         "lora_path": request.lora_id,
         "custom_logit_processor": request.custom_logit_processor,
-        "data_parallel_rank": request.data_parallel_rank,
     }
 
 

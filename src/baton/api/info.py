@@ -52,9 +52,9 @@ class Info:
             "max_running_requests": sizes.max_running_requests,
             "chunked_prefill_size": sizes.chunk_tokens,
             "disaggregation_mode": worker.disaggregation_mode,
-            "disaggregation_bootstrap_port": worker.loop.peers.bootstrap_port,
-            **dict.fromkeys(("tp_size", "pp_size", "dp_size"), 1),
-            "transports": worker.loop.peers.transport_names,
+            "disaggregation_bootstrap_port": worker.reception.bootstrap_port,
+            "tp_size": sizes.parallelism.expert_ranks,
+            "transports": sorted({name for loop in worker.loops for name in loop.peers.transport_names}),
             "version": __version__,
             "pid": os.getpid(),
             "instance_id": worker.instance_id,
@@ -62,21 +62,27 @@ class Info:
             "launch_role": worker.launch_role,
             "is_draining": self._service.drain.is_on,
             "active_calls": self._service.drain.active,
-            "fingerprint": model.fingerprint,
-            "numerics_id": model.runner.numerics_id,
-            "internal_states": [asdict(worker.core.stats())],
+            "fingerprint": worker.hello.fingerprint,
+            "numerics_id": worker.hello.numerics_id,
+            "internal_states": [asdict(stats) for stats in worker.stats()],
         }
 
     def loads(self) -> Json:
-        timestamp = datetime.now(UTC).isoformat()
+        timestamp, loads = datetime.now(UTC).isoformat(), self._service.metrics.loads()
         return {
             "timestamp": timestamp,
             "version": __version__,
-            "dp_rank_count": 1,
-            "loads": [self._service.metrics.load()],
+            "dp_rank_count": len(loads),
+            "loads": loads,
         }
 
     def older_loads(self) -> list[Json]:
-        load = self._service.metrics.load()
-        counts = {"num_reqs": load["num_total_reqs"], "num_waiting_reqs": load["num_waiting_reqs"]}
-        return [{"dp_rank": 0, **counts, "num_tokens": load["num_total_tokens"]}]
+        return [
+            {
+                "dp_rank": load["dp_rank"],
+                "num_reqs": load["num_total_reqs"],
+                "num_waiting_reqs": load["num_waiting_reqs"],
+                "num_tokens": load["num_total_tokens"],
+            }
+            for load in self._service.metrics.loads()
+        ]

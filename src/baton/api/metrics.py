@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.api.reply import Json
+from baton.core.worker import CoreStats
 from baton.engine.choice import Choice
 from baton.engine.worker import Worker
 
@@ -51,7 +52,8 @@ class Metrics(Collector):
             transfer_latency.observe(1000 * seconds)
             transfer_speed.observe(size_bytes / 1e9 / max(seconds, 1e-9))
 
-        worker.loop.peers.on_sent = count_transfer
+        for loop in worker.loops:
+            loop.peers.on_sent = count_transfer
 
     def count_output(self, choice: Choice, gap_s: float, elapsed_s: float) -> None:
         if choice.finish == "abort":
@@ -73,16 +75,35 @@ class Metrics(Collector):
             self._requests.inc()
             self._latency.observe(elapsed_s)
 
-    def load(self) -> Json:
-        """One entry of `/v1/loads`."""
-        worker, stats, sizes = self._worker, self._worker.core.stats(), self._worker.model.sizes
+    def loads(self) -> list[Json]:
+        """The entries of `/v1/loads`."""
+        return [self._load(replica, stats) for replica, stats in enumerate(self._worker.stats())]
+
+    def collect(self) -> Iterator[Metric]:
+        worker, families = self._worker, dict[str, GaugeMetricFamily]()
+        labels = {
+            "model_name": worker.model.config.model_name,
+            "engine_type": worker.role,
+            "tp_rank": "0",
+            "pp_rank": "0",
+        }
+        for load in self.loads():
+            if len(worker.loops) > 1:
+                labels["dp_rank"] = str(load["dp_rank"])
+            for name, (text, value) in self._gauges(load).items():
+                family = families.setdefault(name, GaugeMetricFamily(f"sglang:{name}", text, labels=list(labels)))
+                family.add_metric(list(labels.values()), value)
+        return iter(families.values())
+
+    def _load(self, replica: int, stats: CoreStats) -> Json:
+        worker, sizes = self._worker, self._worker.model.sizes
         fuller_share = max(stats.used_pages / stats.total_pages, stats.used_tail_pages / max(stats.total_tail_pages, 1))
         used_tokens, now_s = round(fuller_share * sizes.pool_tokens), time.monotonic()
         first_second = int(now_s) - _THROUGHPUT_WINDOW_S
         recent_tokens = sum(count for second, count in self._recent_tokens if second >= first_second)
         recent_prompt_tokens = sum(length for _, length in self._recent_prompts)
         return {
-            "dp_rank": 0,
+            "dp_rank": replica,
             "num_running_reqs": stats.running_requests,
             "num_waiting_reqs": stats.waiting_requests,
             "num_waiting_uncached_tokens": stats.waiting_tokens,
@@ -92,7 +113,7 @@ class Metrics(Collector):
             "max_total_num_tokens": sizes.pool_tokens,
             "max_running_requests": sizes.max_running_requests,
             "token_usage": used_tokens / sizes.pool_tokens,
-            "gen_throughput": recent_tokens / (now_s - first_second),
+            "gen_throughput": recent_tokens / (now_s - first_second) / len(worker.loops),
             "cache_hit_rate": sum(cached for cached, _ in self._recent_prompts) / max(recent_prompt_tokens, 1),
             "utilization": max(stats.running_requests / sizes.max_running_requests, used_tokens / sizes.pool_tokens),
             "disaggregation": {
@@ -105,10 +126,9 @@ class Metrics(Collector):
             },
         }
 
-    def collect(self) -> Iterator[Metric]:
-        load, sizes = self.load(), self._worker.model.sizes
-        queues = load["disaggregation"]
-        gauges = {
+    def _gauges(self, load: Json) -> dict[str, tuple[str, float]]:
+        sizes, queues = self._worker.model.sizes, load["disaggregation"]
+        return {
             "num_running_reqs": ("Sequences that hold pages.", load["num_running_reqs"]),
             "num_queue_reqs": ("Sequences that wait for pages.", load["num_waiting_reqs"]),
             "num_retracted_reqs": (
@@ -135,9 +155,3 @@ class Metrics(Collector):
             "num_decode_prealloc_queue_reqs": ("Handoffs without pages yet.", queues["decode_prealloc_queue_reqs"]),
             "num_decode_transfer_queue_reqs": ("Handoffs being received.", queues["decode_transfer_queue_reqs"]),
         }
-        labels = {"model_name": self._worker.model.config.model_name, "engine_type": self._worker.role}
-        labels |= {"tp_rank": "0", "pp_rank": "0"}
-        for name, (text, value) in gauges.items():
-            family = GaugeMetricFamily(f"sglang:{name}", text, labels=list(labels))
-            family.add_metric(list(labels.values()), value)
-            yield family

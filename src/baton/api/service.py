@@ -42,7 +42,7 @@ class Service:
         try:
             call, reply, meetings = await self._admit(request_id, envelope, prepare)
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
-            async with aclosing(self._tokens(reply, meetings, started_s, is_counted)) as tokens:
+            async with aclosing(self._tokens(reply, meetings, envelope.replica, started_s, is_counted)) as tokens:
                 yield reply, tokens
             outcome = _summary(reply.choices)
         except RequestError as error:
@@ -64,12 +64,13 @@ class Service:
             self._check_queue(1, envelope)
             reply = await prepare(call)
             self._check_queue(len(reply.choices), envelope)
-            self._check_worth_reading(reply, envelope.relay_uncached_limit)
-            return call, reply, envelope.meetings(len(reply.choices), role)
+            if not (meetings := envelope.meetings(len(reply.choices), role)):
+                self._check_worth_reading(reply, envelope)
+            return call, reply, meetings
         except (RequestError, asyncio.CancelledError) as error:
             if first_meeting:
                 gone = RequestError("the request's connection to the other worker was closed", status=502)
-                worker.refuse(first_meeting[0], error if isinstance(error, RequestError) else gone)
+                worker.refuse(first_meeting[0], envelope.replica, error if isinstance(error, RequestError) else gone)
             raise
 
     def _check_queue(self, arriving: int, envelope: Envelope) -> None:
@@ -77,20 +78,25 @@ class Service:
             return
         model = self.worker.model
         limit = model.config.max_queued_requests
-        if self._is_shared and len(self.worker.loop.request_ids) + arriving > model.sizes.max_running_requests + limit:
-            is_hopeless = arriving > model.sizes.max_running_requests + limit
+        room = len(self.worker.loops) * model.sizes.max_running_requests + limit
+        if self._is_shared and self.worker.request_count + arriving > room:
+            is_hopeless = arriving > room
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
             raise RequestError(message, status=400 if is_hopeless else 503)
 
-    def _check_worth_reading(self, reply: Reply, limit: int | None) -> None:
+    def _check_worth_reading(self, reply: Reply, envelope: Envelope) -> None:
         """Reading a prompt here saves a handoff, and holds up this worker's streams for as long as it takes."""
-        if limit is not None and self.worker.core.uncached_tokens(choice.request for choice in reply.choices) > limit:
+        requests, limit = [choice.request for choice in reply.choices], envelope.relay_uncached_limit
+        loop = self.worker.loop_for(requests, envelope.replica)  # refuses a rank that there is not
+        if limit is not None and loop.core.uncached_tokens(requests) > limit:
             raise RequestError("the prompt is for a prefill worker to read", status=NEEDS_SPLIT)
 
-    async def _tokens(self, reply: Reply, meetings: Sequence[Meeting], started_s: float, is_counted: bool) -> Tokens:
+    async def _tokens(
+        self, reply: Reply, meetings: Sequence[Meeting], replica: int | None, started_s: float, is_counted: bool
+    ) -> Tokens:
         latest_s = [started_s] * len(reply.choices)
         try:
-            async with aclosing(self.worker.generate(reply.choices, meetings)) as tokens:
+            async with aclosing(self.worker.generate(reply.choices, meetings, replica)) as tokens:
                 async for choice, text in tokens:
                     if is_counted and not choice.is_replaying:
                         now_s = time.monotonic()

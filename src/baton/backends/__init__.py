@@ -3,23 +3,26 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
+from baton.backends.ops import Model
 from baton.backends.runner import Runner, RunnerOptions
 from baton.errors import SetupError
 
 if TYPE_CHECKING:
-    from baton.models.checkpoint import Checkpoint
+    from baton.models.tensors import WeightReader
 
 __all__ = ["Runner", "RunnerOptions", "load_runner"]
 
 
-def load_runner(backend: Literal["cpu", "torch"], checkpoint: "Checkpoint", options: RunnerOptions) -> Runner:
-    """Read the checkpoint's weights and start the backend's threads."""
+def load_runner(
+    backend: Literal["cpu", "torch"], model: Model, reader: "WeightReader", options: RunnerOptions
+) -> Runner:
+    """Read the model's weights and start the backend's threads."""
     if backend == "cpu":
         from baton.backends.cpu.runner import CpuRunner
 
-        return CpuRunner(checkpoint.model, checkpoint.reader(), options)
+        return CpuRunner(model, reader, options)
     if find_spec("torch") is None:
         raise SetupError('The torch backend needs PyTorch. In a clone of Baton, run: pip install ".[torch]"')
     from baton.backends.torch.runner import TorchRunner
 
-    return TorchRunner(checkpoint.model, checkpoint.reader(), options)
+    return TorchRunner(model, reader, options)

@@ -40,8 +40,12 @@ class Expert(NamedTuple):
 
 
 class Ops(Protocol[Tensor]):
-    def embed(self, table: Weight, scale: float = 1.0) -> Tensor:
-        """The table's row for each token times `scale`, or the row that its segment brings."""
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
+        """The table's row for each token times `scale`, or the row that its segment brings.
+
+        The table may be a part of the vocabulary, from `first_token` on. Other tokens then get zeros, and so do rows
+        that a segment brings, unless it is the first part.
+        """
 
     def embed_positions(self, table: Weight) -> Tensor:
         """The table's row for each token's position."""
@@ -91,8 +95,10 @@ class Ops(Protocol[Tensor]):
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         """The chosen experts' indices in rising order, then their weights."""
 
-    def experts(self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, first: int = 0) -> Tensor:
-        """`add`, plus each chosen expert's weighted output in turn.
+    def experts(
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+    ) -> Tensor:
+        """`add` if given, plus each chosen expert's weighted output in turn.
 
         `experts` starts with number `first`, and a chosen expert that is not among them adds nothing.
         """
@@ -122,6 +128,26 @@ class Ops(Protocol[Tensor]):
     def report_hidden_state(self, x: Tensor) -> None:
         """Give each readout that asks for it its row of x."""
 
+    # Between ranks, over their `Groups`. A sum is taken in the order of the members, so all get the same bits.
+
+    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        """The sum of the tensor group's x, plus `add`."""
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """The tensor group's x, which have these widths, side by side."""
+
+    def gather_rows(self, x: Tensor) -> Tensor:
+        """The data group's rows of x, in the order of the members. Each has its own number of them, or none."""
+
+    def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
+        """The sum of the data group's x, in the rows that this rank's `own` went to when it was gathered."""
+
+    def send(self, x: Tensor) -> None:
+        """Give each token's row to the next stage, which may still be busy with earlier steps."""
+
+    def receive(self, width: int) -> Tensor:
+        """What the stage before has sent."""
+
 
 class Model(Protocol):
     """What a backend needs of an architecture. Sampling from the logits is the backend's own last op."""
@@ -132,5 +158,5 @@ class Model(Protocol):
     @property
     def layer_states(self) -> tuple[LayerState, ...]: ...
 
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """The logits of each readout. It must call the same ops every time, as a backend may record them."""
+    def forward(self, ops: Ops[Tensor]) -> Tensor | None:
+        """The logits of each readout, in the last stage. Backends may record its ops, so they never vary."""

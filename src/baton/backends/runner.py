@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from baton.backends.groups import Groups
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
 
@@ -18,6 +19,7 @@ class RunnerOptions:
     quantization: Quantization | None = None
     shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
     tail_count: int = 0
+    groups: Groups = Groups()
 
     @property
     def pool(self) -> PoolLayout:

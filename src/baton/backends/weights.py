@@ -50,6 +50,8 @@ class Weight:
         return self._then(_Transpose(axes))
 
     def take(self, indices: Sequence[int], axis: int = 0) -> "Weight":
+        if indices == range(self.shape[axis]):  # so that a rank with the whole of a weight has that very weight
+            return self
         return self._then(_Take(axis, indices if isinstance(indices, range) else tuple(indices)))
 
     def plus(self, amount: float) -> "Weight":

@@ -18,7 +18,14 @@ from baton.config import (
     make_config,
 )
 
-_ALIASES = {"model_path": ["--model"], "request_timeout_secs": ["--timeout"]}
+_ALIASES = {
+    "model_path": ["--model"],
+    "request_timeout_secs": ["--timeout"],
+    "tp_size": ["--tensor-parallel-size", "--tp"],
+    "pp_size": ["--pipeline-parallel-size"],
+    "dp_size": ["--data-parallel-size", "--dp"],
+    "ep_size": ["--expert-parallel-size", "--ep"],
+}
 _PARSERS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "N"),
     inspect.FloatType: (float, "X"),

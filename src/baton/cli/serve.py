@@ -22,28 +22,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grpc-mode", action="store_true", help="serve SGLang's gRPC service on the port, and not HTTP"
     )
-    parser.add_argument("--supervised-socket", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--inherited-socket", type=int, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    server = read_config(arguments, ServerConfig)
     if arguments.grpc_mode and find_spec("smg_grpc_proto") is None:
         raise SetupError('--grpc-mode needs the grpc extra; in a clone of Baton, run: pip install ".[grpc]"')
-    if arguments.supervised_socket is None:
-        _serve(arguments, net.bind(server.host, server.port), is_supervised=False)
+    if not arguments.supervised:
+        _run(arguments)
         return
     exit_with_parent()
     try:
-        _serve(arguments, socket.socket(fileno=arguments.supervised_socket), is_supervised=True)
+        _run(arguments)
     except SetupError as error:
         print(error)  # `baton up` reports it, once for all of its workers
         sys.exit(1)
 
 
-def _serve(arguments: argparse.Namespace, sock: socket.socket, *, is_supervised: bool) -> None:
+def _run(arguments: argparse.Namespace) -> None:
+    config, server = read_config(arguments, EngineConfig), read_config(arguments, ServerConfig)
+    if config.node_rank:
+        _follow(arguments, config)
+    elif arguments.inherited_socket is None:
+        _serve(arguments, config, net.bind(server.host, server.port))
+    else:
+        _serve(arguments, config, socket.socket(fileno=arguments.inherited_socket))
+
+
+def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.socket) -> None:
     from baton.api.server import serve
-    from baton.engine.model import load_model
-    from baton.engine.peers import PeerSettings
+    from baton.engine.peer_settings import PeerSettings
+    from baton.models.checkpoint import open_checkpoint
 
     role, access, sessions = (
         read_config(arguments, RoleConfig),
@@ -52,9 +62,23 @@ def _serve(arguments: argparse.Namespace, sock: socket.socket, *, is_supervised:
     )
     start_logging(arguments.log_level, role.role)
     transfer = read_config(arguments, TransferConfig)
-    peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, is_supervised)
+    peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    config = read_config(arguments, EngineConfig)
-    model = load_model(config, memory_is_allotted=is_supervised, shares_pool=peers.shares_pool)
-    options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode, "is_quiet": is_supervised}
-    run_until_signalled(partial(serve, model, peers, access, sessions, sock, **options))
+    checkpoint = open_checkpoint(config.model_path)
+    options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode}
+    run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))
+
+
+def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
+    """A node other than the first serves nothing itself, and takes its settings from the first."""
+    from baton.engine.parallelism import work_out_parallelism
+    from baton.engine.ranks import launch
+    from baton.models.checkpoint import open_checkpoint
+
+    start_logging(arguments.log_level, f"node {config.node_rank}")
+    key, checkpoint = read_config(arguments, AccessConfig).cluster_key, open_checkpoint(config.model_path)
+    sizes = work_out_parallelism(config, checkpoint)
+    host, port = launch.meeting_place(config, key)
+    orders = launch.Orders(host, port, key, key, sizes, config.node_rank, str(checkpoint.folder), config.threads)
+    ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
+    run_until_signalled(partial(launch.run_node, orders, ranks, arguments.drain_timeout))

@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.cli.flags import add_client_key_flag
 from baton.client import Client
+from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
 
 _COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")
@@ -39,7 +40,12 @@ def _workers(client: Client) -> list[dict[str, Any]]:
             raise
     info = client.get("/server_info")
     problem = "it is draining" if info["is_draining"] else None
-    described = {"url": client.url, "healthy": not problem, "problem": problem, "state": info["internal_states"][0]}
+    described = {
+        "url": client.url,
+        "healthy": not problem,
+        "problem": problem,
+        "state": total_of(info["internal_states"]),
+    }
     return [described | {name: info[name] for name in ("role", "pid", "transports")}]
 
 

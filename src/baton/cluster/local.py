@@ -4,11 +4,11 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from baton.cluster.process import WorkerProcess
-from baton.config import Role, RouterSettings
+from baton.config import RouterSettings
 from baton.errors import RequestError, SetupError
 from baton.router.app import routing
 from baton.router.fleet import Fleet
@@ -24,15 +24,13 @@ _STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
 
 
 async def run_deployment(
-    roles: Sequence[Role],
-    worker_flags: Sequence[str],
+    processes: list[WorkerProcess],
     settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
     terminated: asyncio.Event,
 ) -> None:
     """Serve until cancelled, or until `terminated` and the requests under way have ended."""
-    processes = [WorkerProcess(role, worker_flags) for role in roles]
     tasks: list[asyncio.Task[object]] = []
     try:
         for process in processes:

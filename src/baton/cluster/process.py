@@ -38,7 +38,8 @@ class WorkerProcess:
         with sock:
             self._port, self.url = sock.getsockname()[1], net.local_url(sock)
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "baton", "serve", *self._flags, f"--supervised-socket={sock.fileno()}"),
+                *(sys.executable, "-P", "-m", "baton", "serve", *self._flags, "--supervised"),
+                f"--inherited-socket={sock.fileno()}",
                 f"--disaggregation-mode={'null' if self.role == 'unified' else self.role}",
                 "--disaggregation-bootstrap-port=0",
                 stdin=asyncio.subprocess.PIPE,

@@ -20,6 +20,8 @@ class Limits:
     chunk_tokens: int  # prompt tokens in one step; rows that decode come on top
     steps_in_flight: int  # 1 is synchronous, 2 plans each step while the one before it runs
     policy: SchedulePolicy = "fcfs"
+    # A step's tokens are then sampled far from where the next one starts, so each has its own share of the answers.
+    is_pipelined: bool = False
 
 
 class _Part(NamedTuple):
@@ -114,13 +116,17 @@ class Scheduler:
         segments: list[Segment] = []
         readouts: list[Readout] = []
         rows, budget_tokens = 0, self._limits.chunk_tokens
+        decode_rows = len(self.running)
+        if self._limits.is_pipelined:
+            decode_rows = -(-sum(not each.awaits_peer for each in self.running) // self._limits.steps_in_flight)
         for generation in self.running:
             lease, start = generation.lease, generation.planned
             assert lease is not None
             pending = self._pending_token(generation)
             tokens = array("i", (pending,)) if pending is not None else self._chunk(generation, budget_tokens)
             end = start + len(tokens)
-            if not tokens or not self._pool.prepare(lease, start, end):
+            is_prompt = len(generation.tokens) - start > 1
+            if not tokens or not (is_prompt or decode_rows) or not self._pool.prepare(lease, start, end):
                 continue
             first_score, embeddings = len(readouts), b""
             if start < generation.given_length:
@@ -130,10 +136,12 @@ class Scheduler:
             rows += len(tokens)
             if end >= len(generation.tokens):
                 step.samples[generation] = len(readouts)
-                step.blocks_planning |= generation.request.constraint is not None
+                step.blocks_planning |= generation.request.constraint is not None and not self._limits.is_pipelined
                 readouts.append(generation.sample_readout(rows - 1, pending))
-            if len(generation.tokens) - start > 1:
+            if is_prompt:
                 budget_tokens -= len(tokens)
+            else:
+                decode_rows -= 1
             segments.append(Segment(start, tokens, lease.pages[:], embeddings, lease.tail.pages[:]))
             generation.planned = end
         if not segments:
@@ -205,6 +213,8 @@ class Scheduler:
 
     def _pending_token(self, generation: Generation) -> int | None:
         """A stand-in for the generation's next token, if the latest step is choosing it and it needs KV."""
+        if self._limits.is_pipelined:
+            return None
         if self._steps and generation.planned == len(generation.tokens) and generation.will_grow:
             readout = self._steps[-1].samples.get(generation)
             return None if readout is None else pending_token(readout)

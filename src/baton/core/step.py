@@ -81,6 +81,8 @@ class Readout(Struct, frozen=True):
 
 
 class StepPlan(Struct, frozen=True):
+    """One with no segments only lends this rank's experts to other replicas. Pending tokens pass over it."""
+
     segments: tuple[Segment, ...]
     readouts: tuple[Readout, ...]
 

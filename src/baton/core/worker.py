@@ -1,6 +1,7 @@
 """One worker's core: a scheduler, and the three ways in which a request enters and leaves it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -39,6 +40,14 @@ class CoreStats:
     total_tail_pages: int
     computed_tokens: int  # rows of all steps so far
     retractions: int
+
+
+def total_of(states: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The stats of several replicas as one."""
+    totals = Counter[str]()
+    for state in states:
+        totals.update(state)
+    return {**totals, "is_paused": bool(totals["is_paused"])}
 
 
 class Core:

@@ -4,7 +4,9 @@ With a cluster key, `/route` first answers 401 with a challenge, and takes the r
 """
 
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
@@ -14,6 +16,7 @@ from msgspec import Struct
 from baton import cluster_key, net, web
 from baton.config import Port
 from baton.errors import RequestError
+from baton.layout.parallel import Shard
 
 _MAX_RANKS = 4096
 _MAX_REPLY_BYTES = 4096
@@ -45,12 +48,13 @@ class _Rank(NamedTuple):
 
 
 class BootstrapService:
-    def __init__(self, own_rank: Registration, key: str | None) -> None:
-        self._own_rank = own_rank
+    def __init__(self, own_ranks: Sequence[Registration], key: str | None) -> None:
+        self._own_rank = own_ranks[0]
         self._key = key
         self._challenges: dict[str, None] = {}  # those not yet answered, oldest first
         self._ranks: dict[_Rank, RankAddress] = {}
-        self._register(own_rank)
+        for rank in own_ranks:
+            self._register(rank)
 
     def app(self) -> aiohttp_web.Application:
         app = web.new_app()
@@ -123,9 +127,9 @@ class FoundRank(NamedTuple):
     is_signed: bool  # by a service that holds the key
 
 
-async def find_rank(ip: str, port: int, key: str | None) -> FoundRank:
-    """Ask the bootstrap service at this address where its first rank listens."""
-    path = "/route?" + "&".join(f"{name}=0" for name in _RANK_QUERY)
+async def find_rank(ip: str, port: int, key: str | None, shard: Shard) -> FoundRank:
+    """Ask the bootstrap service at this address where one of its ranks listens."""
+    path = "/route?" + urlencode(dict(zip(_RANK_QUERY, (shard.index, shard.replica, shard.stage), strict=True)))
     url = net.http_url(ip, port) + path
     reply, body = await _get(url, {})
     if (challenge := reply.headers.get(_CHALLENGE)) is not None:

@@ -27,6 +27,11 @@ class Meeting(Struct, frozen=True):
     room: Room
     side: Literal["prefill", "decode"]  # this worker's part
     signature: str | None = None  # of the address, by a caller that holds the cluster key
+    prefill_replica: int | None = None
+
+    def replica_among(self, count: int, named: int | None) -> int:
+        """The two workers may have unlike numbers of replicas, and are both sent the same choice."""
+        return (self.room.number if named is None else named) % count
 
 
 class Choice:

@@ -12,9 +12,11 @@ from msgspec import Struct
 
 from baton import net
 from baton.engine.greeting import authenticate_as_caller, authenticate_as_listener
-from baton.engine.link import Hello, Link
+from baton.engine.link import Hello, Link, Purpose
 from baton.transport.channel import Channel, ChannelError
+from baton.transport.protocol import Transport
 from baton.transport.selection import Transports
+from baton.transport.tcp import TcpTransport
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ class Call(Struct, frozen=True, tag=True):
     hello: Hello
     instance: str
     link_id: str
+    purpose: Purpose = Purpose()
     is_inquiry: bool = False  # it wants no new link, only to know whether the writes of this lost one have ended
 
 
@@ -37,19 +40,21 @@ class Answer(Struct, frozen=True, tag=True):
 
 class Linker:
     def __init__(self, hello: Hello, key: str | None, transports: Transports) -> None:
-        self._hello = hello
+        self.hello = hello
         self._key = key
         self._transports = transports
         self._instance = secrets.token_hex(8)  # tells this process from an earlier one at the same address
 
-    async def call(self, ip: str, port: int) -> Link:
+    async def call(self, ip: str, port: int, purpose: Purpose) -> Link:
         """A link on which this worker receives."""
         link_id = secrets.token_hex(16)
         with _closed_on_failure(Channel(await net.connect(ip, port))) as channel:
-            answer = await self._ask(channel, Call(self._hello, self._instance, link_id))
+            answer = await self._ask(channel, Call(self.hello, self._instance, link_id, purpose))
+            if purpose.is_control:
+                return Link(channel, purpose, _no_transport(channel), answer.hello, answer.instance)
             until_sender_stops = partial(self._until_sender_stops, ip, port, answer.instance, link_id)
             transport = await self._transports.for_receiving(channel, until_sender_stops)
-            return Link(channel, transport, answer.hello, answer.instance)
+            return Link(channel, purpose, transport, answer.hello, answer.instance)
 
     async def answer(self, sock: socket.socket) -> Link | None:
         """A link on which this worker sends, or None if the caller only had an inquiry."""
@@ -57,11 +62,15 @@ class Linker:
             await authenticate_as_listener(channel, self._key)
             call = await channel.expect(Call)
             if call.is_inquiry:
-                channel.send(Answer(self._hello, self._instance, self._transports.stop_writing(call.link_id)))
+                channel.send(Answer(self.hello, self._instance, self._transports.stop_writing(call.link_id)))
                 channel.close("the inquiry is answered")
                 return None
-            channel.send(Answer(self._hello, self._instance))
-            return Link(channel, await self._transports.for_sending(channel, call.link_id), call.hello, call.instance)
+            channel.send(Answer(self.hello, self._instance))
+            is_control = call.purpose.is_control
+            transport = (
+                _no_transport(channel) if is_control else await self._transports.for_sending(channel, call.link_id)
+            )
+            return Link(channel, call.purpose, transport, call.hello, call.instance)
 
     async def _ask(self, channel: Channel, call: Call) -> Answer:
         await authenticate_as_caller(channel, self._key)
@@ -71,7 +80,7 @@ class Linker:
     async def _until_sender_stops(self, ip: str, port: int, instance: str, link_id: str) -> None:
         """Silence proves nothing: a frozen or cut-off sender goes on writing when it comes back."""
         logger.warning("holding KV pages until the lost prefill worker on %s is gone or has stopped writing", ip)
-        inquiry = Call(self._hello, self._instance, link_id, is_inquiry=True)
+        inquiry = Call(self.hello, self._instance, link_id, is_inquiry=True)
         while True:
             with suppress(OSError, ChannelError):
                 answer = await self._inquire(ip, port, inquiry)
@@ -91,6 +100,11 @@ class Linker:
                 return None
             with closing(channel):
                 return await self._ask(channel, inquiry)
+
+
+def _no_transport(channel: Channel) -> Transport:
+    """With no memory and never a window, it drops whatever is written."""
+    return TcpTransport(channel, memoryview(b""))
 
 
 @contextmanager

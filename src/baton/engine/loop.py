@@ -3,15 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
-from baton.backends.runner import Runner
 from baton.core.request import Failure, Output
+from baton.core.step import StepPlan, StepResult
 from baton.core.worker import Core
-from baton.engine.link import Hello
-from baton.engine.peers import Peers, PeerSettings
+from baton.engine.peers import Peers
 from baton.errors import RequestError
-from baton.layout import PoolLayout
 
 logger = logging.getLogger(__name__)
 
@@ -21,25 +19,32 @@ _TICK_S = 0.5
 
 
 class EngineLoop:
+    """A worker has one for each replica."""
+
     def __init__(
-        self, core: Core, runner: Runner, layout: PoolLayout, hello: Hello, settings: PeerSettings, watchdog_s: float
+        self,
+        core: Core,
+        submit: Callable[[StepPlan], None],
+        make_peers: Callable[[Callable[[], None]], Peers],
+        watchdog_s: float,
+        on_failure: Callable[[str], None],
     ) -> None:
         self.core = core
-        self.peers = Peers(core, runner, layout, hello, settings, self.advance_soon)
-        self._runner = runner
+        self.peers = make_peers(self.advance_soon)
+        self._submit = submit
         self._watchdog_s = watchdog_s
+        self._on_failure = on_failure
         self._listeners: dict[str, Listener] = {}
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
         self._ticks_in_step = 0
-        self.stopped: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
-        self._loop.add_reader(runner.fileno(), self._advance)
+        self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
 
     def listen(self, request_id: str, listener: Listener) -> None:
         """Have `listener` hear the outputs of a request that the caller submits to the core next."""
-        if self.stopped.done():
-            raise RequestError(self.stopped.result(), status=503)
+        if self._stop_reason:
+            raise RequestError(self._stop_reason, status=503)
         self._listeners[request_id] = listener
         self.advance_soon()
 
@@ -57,35 +62,33 @@ class EngineLoop:
         """Called after each event. Events that come together are answered by one plan."""
         if not self._advance_is_due:
             self._advance_is_due = True
-            self._loop.call_soon(self._advance)
+            self._loop.call_soon(self.advance)
 
-    def stop(self, reason: str, status: int = 503) -> None:
+    def stop(self, reason: str, status: int) -> None:
         """Fail every request and take no more."""
-        if not self.stopped.done():
-            self.stopped.set_result(reason)
-            self._loop.remove_reader(self._runner.fileno())
-            self._next_tick.cancel()
-            while self._listeners:
-                request_id, listener = self._listeners.popitem()
-                listener(Failure(request_id, reason, status))
+        self._stop_reason = reason
+        self._next_tick.cancel()
+        while self._listeners:
+            request_id, listener = self._listeners.popitem()
+            listener(Failure(request_id, reason, status))
 
-    def _advance(self) -> None:
+    def advance(self, results: Sequence[StepResult] = ()) -> None:
         self._advance_is_due = False
-        if self.stopped.done():
+        if self._stop_reason:
             return
         try:
-            self._run_core()
+            self._run_core(results)
         except Exception as error:  # the books can no longer be trusted, and a wrong answer is worse than none
             logger.exception("the engine failed")
-            self.stop(f"the engine failed: {error}", 500)
+            self._on_failure(f"the engine failed: {error}")
 
-    def _run_core(self) -> None:
+    def _run_core(self, results: Sequence[StepResult]) -> None:
         core = self.core
-        for result in self._runner.collect():
+        for result in results:
             core.finish_step(result)
             self._ticks_in_step = 0
         while plan := core.plan_step():
-            self._runner.submit(plan)
+            self._submit(plan)
         for effect in core.take_effects():
             if isinstance(effect, Output) and not effect.finish:
                 self._listeners[effect.request_id](effect)
@@ -100,8 +103,8 @@ class EngineLoop:
         self.core.expire(time.monotonic())
         # Ticks, not seconds: a process that was suspended has not been stuck.
         self._ticks_in_step += self.core.steps_in_flight > 0
-        self._advance()
+        self.advance()
         if (self._ticks_in_step - 1) * _TICK_S >= self._watchdog_s:
-            self.stop(
-                f"a step has run for over {self._watchdog_s:g} s; if that is expected, raise --watchdog-timeout", 500
+            self._on_failure(
+                f"a step has run for over {self._watchdog_s:g} s; if that is expected, raise --watchdog-timeout"
             )

@@ -2,16 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from baton import machine
 from baton.backends.memory import can_share_huge_pages
+from baton.backends.survey import weights_of
 from baton.config import EngineConfig, flag_name
 from baton.core.tails import TailShape
+from baton.engine.parallelism import work_out_parallelism
 from baton.errors import SetupError
 from baton.layout import PageLayout, PoolLayout, RecurrentState, reach_tokens
-from baton.models.checkpoint import Checkpoint
+from baton.layout.parallel import Parallelism, Shard
+from baton.models.checkpoint import Checkpoint, loaded_bytes
 
 _PROCESS_BYTES = 200 * 10**6  # Python, the tokenizer and a step's activations
 # The prefix cache fills the pool in time, and the machine has other work. One whole context may take more.
@@ -27,7 +30,8 @@ _EMPTY_PAGES_PER_TAIL_PAGE = 4
 
 @dataclass(frozen=True)
 class Sizes:
-    pool: PoolLayout
+    parallelism: Parallelism
+    pool: PoolLayout  # of a replica, as if it had one rank
     tail_shape: TailShape | None
     pool_tokens: int  # what --max-total-tokens is, or would be
     threads: int
@@ -38,6 +42,10 @@ class Sizes:
     @property
     def layout(self) -> PageLayout:
         return self.pool.pages
+
+    @property
+    def max_rows(self) -> int:
+        return self.chunk_tokens + self.max_running_requests
 
     @property
     def sequence_tokens(self) -> int:
@@ -61,11 +69,13 @@ def work_out_sizes(
         )
     if config.chunked_prefill_size == 0:
         raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
-    page_size = config.page_size
-    layout = PageLayout(checkpoint.layer_states, page_size, config.kv_cache_dtype, config.mamba_ssm_dtype or "float32")
+    page_size, layout = config.page_size, page_layout(config, checkpoint)
+    parallelism = work_out_parallelism(config, checkpoint)
+    local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
     tail_shape = _tail_shape(config, layout)
+    processes = workers * len(local_shards)
     # Native workers lend each other their cores, so each has threads for all of them.
-    threads = config.threads or max(machine.usable_cores() // (1 if config.backend == "cpu" else workers), 1)
+    threads = config.threads or max(machine.usable_cores() // (1 if config.backend == "cpu" else processes), 1)
     chunk_tokens = config.chunked_prefill_size or min(
         max(_CHUNK_TOKENS_PER_THREAD * threads, _LEAST_CHUNK_TOKENS), _MOST_CHUNK_TOKENS
     )
@@ -74,7 +84,7 @@ def work_out_sizes(
     if memory_is_allotted and config.max_total_tokens:
         page_count = config.max_total_tokens // page_size
     else:
-        page_count = _page_count(config, checkpoint, pool_of, context_length, workers)
+        page_count = _page_count(config, checkpoint, pool_of, context_length, workers, local_shards)
     pool = pool_of(page_count)
     if (
         tail_shape
@@ -83,6 +93,7 @@ def work_out_sizes(
     ):
         chunk_tokens = min(chunk_tokens, room_tokens)  # so that the window can slide within the pool
     return Sizes(
+        parallelism=parallelism,
         pool=pool,
         tail_shape=tail_shape,
         pool_tokens=page_count * page_size,
@@ -91,6 +102,11 @@ def work_out_sizes(
         max_running_requests=config.max_running_requests or min(_MAX_RUNNING_REQUESTS, page_count),
         chunk_tokens=min(chunk_tokens, page_count * page_size),
     )
+
+
+def page_layout(config: EngineConfig, checkpoint: Checkpoint) -> PageLayout:
+    recurrent_dtype = config.mamba_ssm_dtype or "float32"
+    return PageLayout(checkpoint.layer_states, config.page_size, config.kv_cache_dtype, recurrent_dtype)
 
 
 def _tail_shape(config: EngineConfig, layout: PageLayout) -> TailShape | None:
@@ -123,11 +139,18 @@ def _pool_of(
     return PoolLayout(layout, pages, min(wanted, pages))
 
 
-def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int) -> int:
+def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
+    """For these shards of each worker. Whole copies are shared on the cpu backend, where the host allows."""
+    sizes = shards[0].sizes
+    shard_bytes = (
+        checkpoint.weight_bytes if sizes.rank_count == 1 else loaded_bytes(weights_of(checkpoint.model.part(shards[0])))
+    )
     if config.backend == "torch":
-        return 2 * workers * checkpoint.weight_bytes  # it keeps float32
-    copies = 1 if can_share_huge_pages() else workers
-    return int(copies * checkpoint.weight_bytes * (_INT8_SHARE if config.quantization else 1))
+        return 2 * workers * len(shards) * shard_bytes  # it keeps float32
+    is_one_copy = can_share_huge_pages() and sizes.rank_count == 1
+    return int(
+        (1 if is_one_copy else workers * len(shards)) * shard_bytes * (_INT8_SHARE if config.quantization else 1)
+    )
 
 
 def _page_count(
@@ -136,13 +159,20 @@ def _page_count(
     pool_of: Callable[[int], PoolLayout],
     context_length: int,
     workers: int,
+    shards: list[Shard],
 ) -> int:
+    """What this host has room for. Any other nodes are taken to be like it."""
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
-    needed_bytes = _weight_bytes(config, checkpoint, workers) + workers * _PROCESS_BYTES
+    needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
     spare_bytes = (available_bytes - needed_bytes) // workers
+    layouts = [shard.layout(pool_of(1).pages) for shard in shards]
+
+    def bytes_for(pages: int) -> int:
+        pool = pool_of(pages)
+        return sum(replace(pool, pages=layout).size_bytes for layout in layouts)
 
     def pages_within(size_bytes: float) -> int:
-        return bisect_right(range(1, 2**31), size_bytes, key=lambda pages: pool_of(pages).size_bytes)
+        return bisect_right(range(1, 2**31), size_bytes, key=bytes_for)
 
     if not pages_within(spare_bytes):
         raise SetupError(
@@ -161,7 +191,7 @@ def _page_count(
         )
     if page_count > pages_within(spare_bytes):
         raise SetupError(
-            f"--max-total-tokens {config.max_total_tokens} needs {pool_of(page_count).size_bytes / 1e9:.1f} "
+            f"--max-total-tokens {config.max_total_tokens} needs {bytes_for(page_count) / 1e9:.1f} "
             f"GB of memory, more than is available; pass at most {pages_within(spare_bytes) * page_size}"
         )
     return page_count

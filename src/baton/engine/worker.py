@@ -3,76 +3,138 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
-from baton.config import Role
+from baton.config import EngineConfig, Role
 from baton.core.pages import PagePool
-from baton.core.request import ABORTED, Failure, Output
+from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.scheduler import Limits
 from baton.core.tails import TailPool
-from baton.core.worker import Core, Pause
+from baton.core.worker import Core, CoreStats, Pause
 from baton.engine.choice import Choice, Meeting
+from baton.engine.dialler import Dialler
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
-from baton.engine.model import LoadedModel
-from baton.engine.peers import PeerSettings
+from baton.engine.model import LoadedModel, load_model
+from baton.engine.peer_settings import PeerSettings
+from baton.engine.peers import Peers
+from baton.engine.ranks.steps import Lockstep, Steps
+from baton.engine.ranks.team import Team, start_team
+from baton.engine.reception import Reception
+from baton.engine.sizing import work_out_sizes
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
+from baton.models.checkpoint import Checkpoint
 
 _POLL_S = 0.005
 
 
+@asynccontextmanager
+async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
+    sizes = work_out_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
+    async with AsyncExitStack() as stack:
+        with ThreadPoolExecutor(1) as beside:
+            model = beside.submit(load_model, config, checkpoint, sizes)
+            team = await stack.enter_async_context(start_team(config, checkpoint, sizes, settings))
+        worker = Worker(model.result(), team, settings)
+        stack.push_async_callback(worker.close)
+        await worker.set_role(worker.role)
+        yield worker
+
+
 class Worker:
-    def __init__(self, model: LoadedModel, settings: PeerSettings) -> None:
+    def __init__(self, model: LoadedModel, team: Team, settings: PeerSettings) -> None:
         self.model = model
         self.instance_id = uuid.uuid4().hex
         self.role = self.launch_role = settings.role.role
+        self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # resolves to the reason
         config, sizes = model.config, model.sizes
-        tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
-        pool = PagePool(sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails)
+        parallelism = sizes.parallelism
+        self.hello = Hello(model.fingerprint(team.weights_id), team.numerics_id, parallelism)
+        self.reception = Reception(team, self.hello, settings, config.page_size, self._on_link)
+        dialler = Dialler(team.members[0].mover.linker, settings)
         limits = Limits(
             sizes.max_running_requests,
             sizes.chunk_tokens,
-            1 if config.disable_overlap_schedule else 2,
+            1 if config.disable_overlap_schedule else max(parallelism.pipeline, 2),
             config.schedule_policy,
+            is_pipelined=parallelism.pipeline > 1,
         )
-        self.core = Core(pool, limits, model.checkpoint.vocab_size)
-        self._hello = Hello(model.fingerprint, model.runner.numerics_id)
-        self.loop = EngineLoop(self.core, model.runner, sizes.pool, self._hello, settings, config.watchdog_timeout)
+        replicas = [team.replica(number) for number in range(parallelism.data)]
+        ranks = [[member.rank for member in members] for members in replicas]
+        steps = Lockstep(ranks, limits.steps_in_flight) if parallelism.shares_experts else Steps(ranks)
+        self.loops: list[EngineLoop] = []
+        for number, members in enumerate(replicas):
+            tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
+            pool = PagePool(
+                sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails
+            )
+            core = Core(pool, limits, model.checkpoint.vocab_size)
+            peers = partial(Peers, core, [member.mover for member in members], dialler, settings.is_supervised)
+            self.loops.append(
+                EngineLoop(core, partial(steps.submit, number), peers, config.watchdog_timeout, team.desk.fail)
+            )
+            steps.listeners[number] = self.loops[-1].advance
+        team.desk.on_results = steps.finish
+        team.desk.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
     @property
     def disaggregation_mode(self) -> str:
         return "null" if self.role == "unified" else self.role
 
+    @property
+    def request_count(self) -> int:
+        return sum(len(loop.request_ids) for loop in self.loops)
+
+    def stats(self) -> list[CoreStats]:
+        return [loop.core.stats() for loop in self.loops]
+
     async def set_role(self, role: Role) -> None:
         """Each request says which part it wants played, so those under way are not affected."""
-        await self.loop.peers.prepare_for(role)
+        await self.reception.prepare_for(role)
         self.role = role
 
-    def close(self) -> None:
-        """Give back the backend's threads and memory, once the loop has stopped."""
-        self.loop.peers.release_memory()
-        self.model.runner.close()
+    def stop(self, reason: str, status: int = 503) -> None:
+        """Fail every request and take no more."""
+        if not self.stopped.done():
+            self.stopped.set_result(reason)
+            for loop in self.loops:
+                loop.stop(reason, status)
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.loop.peers.close)
-            stack.callback(self.loop.stop, "the worker is shutting down")
-            await self.loop.peers.prepare_for(self.role)
-            yield
+    async def close(self) -> None:
+        self.stop("the worker is shutting down")
+        for loop in self.loops:
+            await loop.peers.tasks.close()
+        await self.reception.close()
+
+    def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
+        """For a call that is not split: the named replica, or the least busy, and of those the one with most cached."""
+        if replica is not None and replica >= len(self.loops):
+            message = f"data_parallel_rank is {replica}, and this worker's ranks are 0 to {len(self.loops) - 1}"
+            raise RequestError(message, field="data_parallel_rank")
+        if replica is not None or len(self.loops) == 1:
+            return self.loops[replica or 0]
+        asked = list(requests)
+        return min(self.loops, key=lambda loop: (len(loop.request_ids), loop.core.uncached_tokens(asked)))
 
     async def generate(
-        self, choices: Sequence[Choice], meetings: Sequence[Meeting] = ()
+        self, choices: Sequence[Choice], meetings: Sequence[Meeting] = (), replica: int | None = None
     ) -> AsyncGenerator[tuple[Choice, str], None]:
         """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
         outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
         unfinished: dict[str, Choice] = {}
+        only_loop = None if meetings else self.loop_for((choice.request for choice in choices), replica)
         ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:
             for choice in choices:
-                await self._submit(choice, meetings[choice.index] if meetings else None, outputs.put_nowait)
+                if only_loop:
+                    only_loop.listen(choice.request.id, outputs.put_nowait)
+                    only_loop.core.submit(choice.request)
+                else:
+                    await self._submit_split(choice.request, meetings[choice.index], replica, outputs.put_nowait)
                 unfinished[choice.request.id] = choice
             while unfinished:
                 output = await outputs.get()
@@ -85,7 +147,7 @@ class Worker:
                     text = choice.abort() if each is None else choice.push(each)
                     if choice.finish:
                         del unfinished[output.request_id]
-                        self.loop.abort(output.request_id, "a stop string has ended the answer", 200)
+                        self._end(output.request_id, "a stop string has ended the answer", 200)
                     yield choice, text
                     if choice.finish:
                         break
@@ -94,62 +156,73 @@ class Worker:
             raise
         finally:
             for request_id in unfinished:
-                self.loop.abort(request_id, ending.message, ending.status)
+                self._end(request_id, ending.message, ending.status)
 
     def abort(self, id_prefix: str) -> None:
-        for request_id in [request_id for request_id in self.loop.request_ids if request_id.startswith(id_prefix)]:
-            self.loop.abort(request_id, "the request was aborted", ABORTED)
+        for request_id in [each for loop in self.loops for each in loop.request_ids if each.startswith(id_prefix)]:
+            self._end(request_id, "the request was aborted", ABORTED)
 
     async def pause(self, pause: Pause) -> None:
         """Return once no step is running. The watchdog bounds the wait."""
-        self.core.set_pause(pause)
-        self.loop.advance_soon()
+        self._set_pause(pause)
         await asyncio.sleep(0)
-        while self.core.steps_in_flight and self.core.stats().is_paused and not self.loop.stopped.done():
+        while any(stats.steps_in_flight and stats.is_paused for stats in self.stats()) and not self.stopped.done():
             await asyncio.sleep(_POLL_S)
 
     def resume(self) -> None:
-        self.core.set_pause(None)
-        self.loop.advance_soon()
+        self._set_pause(None)
 
     async def flush_cache(self, timeout_s: float) -> None:
         """Wait up to `timeout_s` for a moment with no request."""
         deadline = time.monotonic() + timeout_s
-        while not self.core.flush_cache():
-            # The step that runs on past an answer's end holds pages too, and the client cannot know of it.
-            if self.loop.stopped.done() or (self.loop.request_ids and time.monotonic() >= deadline):
-                raise RequestError("the cache was not flushed, because requests are running or waiting")
-            await asyncio.sleep(_POLL_S)
+        for loop in self.loops:
+            while not loop.core.flush_cache():
+                # The step that runs on past an answer's end holds pages too, and the client cannot know of it.
+                if self.stopped.done() or (loop.request_ids and time.monotonic() >= deadline):
+                    raise RequestError("the cache was not flushed, because requests are running or waiting")
+                await asyncio.sleep(_POLL_S)
 
-    def refuse(self, meeting: Meeting, error: RequestError) -> None:
+    def refuse(self, meeting: Meeting, replica: int | None, error: RequestError) -> None:
         """Tell the other worker of a split request why this one will not serve it, or it would wait."""
+        loop = self.loops[meeting.replica_among(len(self.loops), replica)]
         if meeting.side == "prefill":
-            self.core.refuse_prefill(meeting.room, error.message, error.status, time.monotonic())
-            self.loop.advance_soon()
+            loop.core.refuse_prefill(meeting.room, error.message, error.status, time.monotonic())
+            loop.advance_soon()
         else:
-            self.loop.peers.spawn(self._refuse_remotely(meeting, error))
+            loop.peers.tasks.spawn(_refuse_remotely(loop, meeting, error))
 
-    async def _submit(self, choice: Choice, meeting: Meeting | None, listener: Listener) -> None:
-        request = choice.request
-        link = await self._paired_link(meeting) if meeting and meeting.side == "decode" else None
-        self.loop.listen(request.id, listener)
-        if meeting is None:
-            self.core.submit(request)
-        elif link is None:
-            self.core.submit_prefill(request, meeting.room, time.monotonic())
-        else:
-            self.core.submit_decode(request, link.name, meeting.room, time.monotonic())
-
-    async def _paired_link(self, meeting: Meeting) -> Link:
-        link = await self.loop.peers.link_to(meeting)
-        if mismatch := describe_mismatch(link.peer_hello.fingerprint, self._hello.fingerprint):
+    async def _submit_split(self, request: Request, meeting: Meeting, replica: int | None, listener: Listener) -> None:
+        loop = self.loops[meeting.replica_among(len(self.loops), replica)]
+        if meeting.side == "prefill":
+            loop.listen(request.id, listener)
+            loop.core.submit_prefill(request, meeting.room, time.monotonic())
+            return
+        link = await loop.peers.link_to(meeting)
+        if mismatch := describe_mismatch(link.peer_hello.fingerprint, self.hello.fingerprint):
             error = RequestError(mismatch, status=502)
-            self.refuse(meeting, error)
+            self.refuse(meeting, replica, error)
             raise error
-        return link
+        loop.listen(request.id, listener)
+        loop.core.submit_decode(request, link.name, meeting.room, time.monotonic())
 
-    async def _refuse_remotely(self, meeting: Meeting, error: RequestError) -> None:
-        with suppress(RequestError):  # a prefill worker that cannot be reached is not waiting
-            link = await self.loop.peers.link_to(meeting)
-            self.core.refuse_decode(link.name, meeting.room, error.message, error.status)
-            self.loop.advance_soon()
+    def _end(self, request_id: str, message: str, status: int) -> None:
+        for loop in self.loops:
+            loop.abort(request_id, message, status)
+
+    def _set_pause(self, pause: Pause | None) -> None:
+        for loop in self.loops:
+            loop.core.set_pause(pause)
+            loop.advance_soon()
+
+    def _on_link(self, link: Link) -> None:
+        if 0 <= link.purpose.replica < len(self.loops):
+            self.loops[link.purpose.replica].peers.adopt(link)
+        else:
+            link.channel.close("there is no such replica")
+
+
+async def _refuse_remotely(loop: EngineLoop, meeting: Meeting, error: RequestError) -> None:
+    with suppress(RequestError):  # a prefill worker that cannot be reached is not waiting
+        link = await loop.peers.link_to(meeting)
+        loop.core.refuse_decode(link.name, meeting.room, error.message, error.status)
+        loop.advance_soon()

@@ -1,10 +1,12 @@
 """All that can be known of a model without reading its weights."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.backends.survey import weights_of
+from baton.backends.weights import Weight
 from baton.errors import SetupError
 from baton.layout import LayerState
 from baton.models import fp8
@@ -13,7 +15,7 @@ from baton.models.decoder import Decoder
 from baton.models.hub import find_folder
 from baton.models.registry import find_architecture
 from baton.models.spelling import StoredTensor
-from baton.models.tensors import MappedReader, WeightReader, find_tensors
+from baton.models.tensors import MappedReader, find_tensors
 
 _LOADED_WEIGHT_BYTES = 2
 _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
@@ -46,7 +48,7 @@ class Checkpoint:
     def hidden_size(self) -> int:
         return self.model.hidden_size
 
-    def reader(self) -> WeightReader:
+    def reader(self) -> MappedReader:
         return MappedReader(self.tensors, self.fp8_block)
 
 
@@ -70,7 +72,7 @@ def open_checkpoint(model_path: str) -> Checkpoint:
         vocab_size=model.vocab_size,
         context_length=model.context_length,
         layer_states=model.layer_states,
-        weight_bytes=_LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights),
+        weight_bytes=loaded_bytes(weights),
         shape=config.used,
         stop_token_ids=frozenset(token for token in stop_token_ids if 0 <= token < model.vocab_size),
         generation_defaults=_generation_defaults(generation),
@@ -78,6 +80,11 @@ def open_checkpoint(model_path: str) -> Checkpoint:
         tensors=tensors,
         fp8_block=fp8_block,
     )
+
+
+def loaded_bytes(weights: Iterable[Weight]) -> int:
+    """At 16 bits."""
+    return _LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights)
 
 
 def _generation_defaults(generation: Config) -> dict[str, float | int]:

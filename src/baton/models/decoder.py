@@ -6,6 +6,7 @@ from functools import cached_property
 
 from baton.backends.ops import Ops, Projection, Tensor, Weight
 from baton.layout import AttentionState, LayerState
+from baton.layout.parallel import Shard
 from baton.models.blocks.attention import Attention
 from baton.models.blocks.delta import GatedDelta
 from baton.models.blocks.experts import Experts
@@ -27,6 +28,9 @@ class Layer:
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
+    def part(self, shard: Shard) -> "Layer":
+        return replace(self, mixer=self.mixer.part(shard), feed_forward=self.feed_forward.part(shard))
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -37,22 +41,31 @@ class Decoder:
     stated_context_tokens: int
     embedding_scale: float = 1.0
     positions: Weight | None = None
+    shard: Shard = Shard()
 
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
+    def forward(self, ops: Ops[Tensor]) -> Tensor | None:
         angles = {rotary: ops.rotary_angles(rotary.frequencies, rotary.scale) for rotary in self._rotaries}
-        x = ops.embed(self.embedding, self.embedding_scale)
-        if self.positions:
-            x = ops.add(x, ops.embed_positions(self.positions))
+        x = self._embed(ops) if self.shard.is_first_stage else ops.receive(self.hidden_size)
         for index, layer in enumerate(self.layers):
             mixed = layer.mixer(ops, layer.mixer_norm(ops, x), index, angles)
-            if layer is self.layers[-1]:
+            if layer is self.layers[-1] and self.shard.is_last_stage:
                 # All state is stored by now, so other rows have nothing left to give.
                 x, mixed = ops.readout_rows(x), ops.readout_rows(mixed)
             x = layer.mixer.output(ops, mixed, residual=x)
             x = layer.feed_forward(ops, layer.feed_forward_norm(ops, x), residual=x)
-        x = self.final_norm(ops, x)
-        ops.report_hidden_state(x)
-        return ops.linear(x, Projection(self.head))
+        if self.shard.is_last_stage:
+            return self._logits(ops, x)
+        ops.send(x)
+        return None
+
+    def part(self, shard: Shard) -> "Decoder":
+        """One rank's part of the whole model, or `IndivisibleError`."""
+        layers = tuple(self.layers[index].part(shard) for index in shard.layers(len(self.layers)))
+        return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, Experts) for layer in self.layers)
 
     @property
     def vocab_size(self) -> int:
@@ -74,6 +87,22 @@ class Decoder:
             return state
 
         return tuple(simplest(layer.mixer.state) for layer in self.layers)
+
+    def _embed(self, ops: Ops[Tensor]) -> Tensor:
+        tokens = self.shard.columns(self.vocab_size)
+        x = ops.embed(self.embedding.take(tokens), self.embedding_scale, tokens.start)
+        if self.shard.sizes.tensor > 1:
+            x = ops.all_reduce(x)
+        return ops.add(x, ops.embed_positions(self.positions)) if self.positions else x
+
+    def _logits(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        x = self.final_norm(ops, x)
+        ops.report_hidden_state(x)
+        logits = ops.linear(x, Projection(self.head.take(self.shard.columns(self.vocab_size))))
+        if (ranks := self.shard.sizes.tensor) == 1:
+            return logits
+        shards = [replace(self.shard, index=index) for index in range(ranks)]
+        return ops.gather_columns(logits, [len(shard.columns(self.vocab_size)) for shard in shards])
 
     @cached_property
     def _rotaries(self) -> list[Rotary]:

@@ -44,7 +44,7 @@ class MappedReader:
     def __init__(self, tensors: Mapping[str, StoredTensor], block: fp8.Block | None) -> None:
         self._tensors = tensors
         self._block = block
-        self._digests: dict[str, str] = {}
+        self.digests: dict[str, str] = {}
 
     def read(self, weight: Weight) -> NDArray[Any]:
         values = self._map(weight.name)
@@ -53,7 +53,7 @@ class MappedReader:
         return weight.arrange(values)
 
     def digest(self) -> str:
-        return xxh3_128("\n".join(sorted(self._digests.values())).encode()).hexdigest()
+        return weights_id(self.digests)
 
     def _map(self, name: str) -> NDArray[Any]:
         stored_name, path, offset_bytes, size_bytes, dtype, shape = self._tensors[name]
@@ -66,9 +66,13 @@ class MappedReader:
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot read {stored_name} from {path} ({error}). {RESTORE}") from error
         data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
-        if name not in self._digests:
-            self._digests[name] = f"{name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
+        if name not in self.digests:
+            self.digests[name] = f"{name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
         return data.view(_DTYPES[dtype]).reshape(shape)
+
+
+def weights_id(digests: Mapping[str, str]) -> str:
+    return xxh3_128("\n".join(sorted(digests.values())).encode()).hexdigest()
 
 
 def weight_file_names(folder: Path) -> list[str]:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from baton import net
 from baton.config import Role
+from baton.core.worker import total_of
 from baton.errors import RequestError, error_message
 from baton.fingerprint import Fingerprint
 from baton.router.affinity import Affinity
@@ -89,7 +90,7 @@ class Member:
             "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
             "instance_id": self.info.instance_id,
             "transports": self.info.transports,
-            "state": next(iter(self.info.internal_states), None) if self.is_up else None,
+            "state": total_of(self.info.internal_states) if self.is_up else None,
         }
 
     def mark_down(self, problem: str) -> None:

@@ -16,6 +16,8 @@ _MAX_STRANGER_MESSAGE_BYTES = 512
 _MAX_MESSAGE_BYTES = 256 * 2**20
 _MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
 _ENOUGH_BYTES_PER_SEND = 256 * 2**10  # calls of megabytes measured a quarter slower
+_HEARTBEAT_S = 1.0
+_MISSED_HEARTBEATS = 3
 
 Reply = TypeVar("Reply", bound=msgspec.Struct)
 
@@ -43,11 +45,26 @@ class Channel:
         self._loop.add_reader(sock.fileno(), self._readable.set)
         self._closed: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
         self._max_message_bytes = _MAX_STRANGER_MESSAGE_BYTES
-        self.received_bytes = 0
+        self._received_bytes = 0
 
     @property
     def is_closed(self) -> bool:
         return self._closed.done()
+
+    @property
+    def own_ip(self) -> str:
+        return str(self._socket.getsockname()[0])
+
+    async def keep_alive(self, beat: msgspec.Struct, *, is_watching: bool = True) -> None:
+        """Send `beat` for as long as the channel is open, and if watching, close it when the peer falls silent."""
+        # Counting beats, not seconds, keeps a pause of this process from being blamed on the peer.
+        missed, received_bytes = 0, self._received_bytes
+        while missed < _MISSED_HEARTBEATS and not self.is_closed:
+            self.send(beat)
+            await asyncio.sleep(_HEARTBEAT_S)
+            missed = missed + 1 if is_watching and self._received_bytes == received_bytes else 0
+            received_bytes = self._received_bytes
+        self.close(f"it has been silent for {missed * _HEARTBEAT_S:.0f} s")
 
     def trust(self) -> None:
         """The peer has passed the greeting's check, so it may have memory set aside for large messages."""
@@ -106,7 +123,7 @@ class Channel:
                 raise ChannelError(describe(error)) from None
             if count == 0:
                 raise ChannelError("the connection was closed")
-            self.received_bytes += count
+            self._received_bytes += count
             target = target[count:]
 
     def close(self, reason: str = "the connection was closed") -> None:

@@ -41,7 +41,7 @@ class Mailbox:
     def map_posted(self) -> memoryview:
         """The posted file's bytes, for reading."""
         try:
-            descriptor = self._collect()
+            descriptor = self.collect()
             try:
                 return map_file(descriptor, os.fstat(descriptor).st_size, writable=False).data.toreadonly()
             finally:
@@ -49,7 +49,7 @@ class Mailbox:
         except (OSError, SetupError) as error:
             raise ChannelError(f"cannot map the sender's memory: {net.describe(error)}") from None
 
-    def _collect(self) -> int:
+    def collect(self) -> int:
         while True:
             with self._listener.accept()[0] as poster:
                 poster.setblocking(False)

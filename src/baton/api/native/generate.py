@@ -10,6 +10,7 @@ from msgspec import Meta
 from baton import limits
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.constraints import compile_form, requested_form
+from baton.api.envelope import Replica
 from baton.api.native.reply import GenerateReply, PromptView
 from baton.api.params import (
     Body,
@@ -74,8 +75,7 @@ class GenerateBody(Body, kw_only=True):
     return_entropy: Unsupported = None
     return_bytes: Unsupported = None
     background: Unsupported = None
-    data_parallel_rank: Unsupported = None
-    routed_dp_rank: Unsupported = None
+    data_parallel_rank: Replica | None = None  # read from the `Envelope`, as its newer name is
 
 
 async def prepare(body: GenerateBody, call: Call) -> GenerateReply:

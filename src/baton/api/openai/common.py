@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.constraints import Form, requested_form
+from baton.api.envelope import Replica
 from baton.api.params import GenerationParams, Name, Priority, TokenCount, Unsupported
 from baton.api.reply import Json, Reply
 from baton.core.request import Namespace
@@ -45,8 +46,7 @@ class OpenAIBody(GenerationParams, kw_only=True):
     return_hidden_states: Unsupported = None
     session_params: Unsupported = None
     custom_logit_processor: Unsupported = None
-    data_parallel_rank: Unsupported = None
-    routed_dp_rank: Unsupported = None
+    data_parallel_rank: Replica | None = None  # read from the `Envelope`, as its newer name is
 
     def form(self) -> Form | None:
         match self.response_format:

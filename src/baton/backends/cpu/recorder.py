@@ -35,7 +35,7 @@ class Recorder:
     calls: list[Call]
     is_int8: bool
 
-    def embed(self, table: Weight, scale: float = 1.0) -> View:
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> View:
         return self._record_into(Buffer(table.shape[1], per_readout=False), "embed", Matrix((table,)), scale)
 
     def embed_positions(self, table: Weight) -> View:

@@ -32,7 +32,7 @@ class TorchOps:
         self._positions = [segment.start + i for segment in plan.segments for i in range(len(segment.tokens))]
         self.hidden_states = torch.empty(len(plan.readouts), 0)
 
-    def embed(self, table: Weight, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
         rows = self._rows_of(table, [token for segment in self._plan.segments for token in segment.tokens]) * scale
         first_row = 0
         for segment in self._plan.segments:

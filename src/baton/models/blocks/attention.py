@@ -1,14 +1,15 @@
 """Attention over keys and values that are kept by head, for all tokens or for a window."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.backends.ops import Ops, Projection, Tensor
 from baton.layout import AttentionState
+from baton.layout.parallel import Shard
 from baton.models.blocks.linear import Output, project
 from baton.models.blocks.norm import Norm, NormKind
 from baton.models.blocks.rotary import Rotary, read_rotary
-from baton.models.blocks.scope import Scope, head_rows
+from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
 from baton.models.config import Config
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -34,6 +35,19 @@ class Attention:
             q, k = (ops.rotary(heads, angles[self.rotary], self.state.head_dim) for heads in (q, k))
         attended = ops.attention(q, k, v, layer, self.scale)
         return ops.gate(attended, gates[0], "sigmoid") if gates else attended
+
+    def part(self, shard: Shard) -> "Attention":
+        dim, kv_heads = self.state.head_dim, shard.heads_of(self.state)
+        query_rows, kv_rows = runs(shard.heads(self.query.outputs // dim), dim), runs(kv_heads, dim)
+        return replace(
+            self,
+            state=replace(self.state, heads=len(kv_heads)),
+            query=some_outputs(self.query, query_rows),
+            key=some_outputs(self.key, kv_rows),
+            value=some_outputs(self.value, kv_rows),
+            gate=self.gate and some_outputs(self.gate, query_rows),
+            output=self.output.part(shard, query_rows),
+        )
 
 
 def attention(

@@ -1,15 +1,16 @@
 """Gated DeltaNet: a short convolution, and then a matrix for each head that every token corrects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.backends.ops import Ops, Projection, Tensor, Weight
 from baton.layout import RecurrentState
+from baton.layout.parallel import Shard
 from baton.models.blocks.linear import Output, project
 from baton.models.blocks.mlp import read_activation
 from baton.models.blocks.norm import RMSNorm, rms_norm
 from baton.models.blocks.rotary import Rotary
-from baton.models.blocks.scope import Scope, head_rows
+from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,22 @@ class GatedDelta:
         channels = ops.short_convolution(channels, self.convolution, layer)
         recalled = ops.gated_delta(channels, write, step, self.rate, self.step_bias, layer)
         return ops.gate(self.norm(ops, recalled), gates, "silu")
+
+    def part(self, shard: Shard) -> "GatedDelta":
+        state, heads = self.state, shard.heads(self.state.heads)
+        channels, value_heads = runs(heads, state.channels), runs(heads, state.values_per_head)
+        return replace(
+            self,
+            state=replace(state, heads=len(heads)),
+            channels=some_outputs(self.channels, channels),
+            gate=some_outputs(self.gate, runs(value_heads, state.value_dim)),
+            write=some_outputs(self.write, value_heads),
+            step=some_outputs(self.step, value_heads),
+            convolution=self.convolution.take(channels, axis=1),
+            rate=self.rate.take(value_heads),
+            step_bias=self.step_bias.take(value_heads),
+            output=self.output.part(shard, runs(value_heads, state.value_dim)),
+        )
 
 
 def gated_delta(layer: Scope) -> GatedDelta:

@@ -5,14 +5,15 @@ result instead lets every head attend to the latents themselves, so only they ar
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.backends.ops import Ops, Projection, Tensor, Weight
 from baton.layout import LatentState
+from baton.layout.parallel import Shard
 from baton.models.blocks.linear import Output, project
 from baton.models.blocks.norm import RMSNorm
 from baton.models.blocks.rotary import Rotary, read_rotary
-from baton.models.blocks.scope import Scope, head_rows
+from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
 
 _EPSILON = 1e-6  # of the latents' norms, whatever rms_norm_eps is
 
@@ -46,6 +47,23 @@ class LatentAttention:
         q = ops.head_linear(q, self.query_to_latent, self.heads)
         attended = ops.latent_attention(q, rotary_q, self.latent_norm(ops, latents), rotary_k, layer, self.scale)
         return ops.head_linear(attended, self.latent_to_value, self.heads)
+
+    def part(self, shard: Shard) -> "LatentAttention":
+        """Every rank makes and keeps the whole latent."""
+        heads = shard.heads(self.heads)
+
+        def rows(weight: Weight) -> range:
+            return runs(heads, weight.shape[0] // self.heads)
+
+        return replace(
+            self,
+            heads=len(heads),
+            query=some_outputs(self.query, rows(self.query.weight)),
+            rotary_query=some_outputs(self.rotary_query, rows(self.rotary_query.weight)),
+            query_to_latent=self.query_to_latent.take(rows(self.query_to_latent)),
+            latent_to_value=self.latent_to_value.take(rows(self.latent_to_value)),
+            output=self.output.part(shard, rows(self.latent_to_value)),
+        )
 
 
 def latent_attention(layer: Scope, *, is_interleaved: bool) -> LatentAttention:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.backends.ops import Ops, Projection, Tensor
+from baton.layout.parallel import Shard
 from baton.models.blocks.norm import Norm
 
 
@@ -18,8 +19,17 @@ class Output:
 
     projection: Projection
     norm: Norm | None = None
+    is_partial: bool = False  # other ranks have the rest of the block
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
-        if self.norm is None:
-            return ops.linear(x, self.projection, add=residual)
-        return ops.add(residual, self.norm(ops, ops.linear(x, self.projection)))
+        add = None if self.norm else residual
+        if self.is_partial:
+            y = ops.all_reduce(ops.linear(x, self.projection), add)
+        else:
+            y = ops.linear(x, self.projection, add=add)
+        return ops.add(residual, self.norm(ops, y)) if self.norm else y
+
+    def part(self, shard: Shard, inputs: range) -> "Output":
+        weight, bias = self.projection
+        projection = Projection(weight.take(inputs, axis=1), None if shard.index else bias)
+        return Output(projection, self.norm, is_partial=shard.sizes.tensor > 1)

@@ -1,11 +1,12 @@
 """Dense feed-forward blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.backends.ops import Activation, Ops, Projection, Tensor
+from baton.layout.parallel import Shard
 from baton.models.blocks.linear import Output
 from baton.models.blocks.norm import Norm
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import Scope, some_outputs
 from baton.models.config import Config
 
 _ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")}
@@ -25,6 +26,11 @@ class MLP:
         if self.gate is None:
             return ops.activate(ops.linear(x, self.up), self.activation)
         return ops.gated_linear(x, self.gate, self.up, self.activation)
+
+    def part(self, shard: Shard) -> "MLP":
+        inner = shard.columns(self.up.outputs)
+        gate, up = self.gate and some_outputs(self.gate, inner), some_outputs(self.up, inner)
+        return replace(self, gate=gate, up=up, output=self.output.part(shard, inner))
 
 
 def gated_mlp(

@@ -35,3 +35,12 @@ def head_rows(projection: Projection, heads: int, rows: Sequence[int]) -> Projec
         return weight.reshape(heads, -1, *inputs).take(rows, axis=1).reshape(-1, *inputs)
 
     return Projection(pick(projection.weight), projection.bias and pick(projection.bias))
+
+
+def runs(heads: range, width: int) -> range:
+    """The rows or columns of these heads."""
+    return range(heads.start * width, heads.stop * width)
+
+
+def some_outputs(projection: Projection, rows: range) -> Projection:
+    return Projection(projection.weight.take(rows), projection.bias and projection.bias.take(rows))

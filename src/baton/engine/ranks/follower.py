@@ -1,0 +1,80 @@
+"""A follower's process. `launch.py` starts it."""
+
+import logging
+import os
+import sys
+import threading
+from dataclasses import replace
+from typing import NoReturn
+
+import msgspec
+import uvloop
+
+from baton import machine
+from baton.engine.peer_settings import PeerSettings
+from baton.engine.ranks import muster
+from baton.engine.ranks.calls import Connection
+from baton.engine.ranks.desk import Desk
+from baton.engine.ranks.launch import Orders
+from baton.engine.ranks.rank import Rank
+from baton.errors import SetupError
+from baton.models.checkpoint import open_checkpoint
+
+
+class Follower:
+    """What a leader may ask of the process itself."""
+
+    def __init__(self, connection: Connection, is_remote: bool) -> None:
+        self._connection = connection
+        self._is_remote = is_remote
+
+    def keep_alive(self) -> None:
+        # A leader on this host cannot vanish unnoticed, and may well be suspended for a while.
+        self._connection.keep_alive(is_watching=self._is_remote)
+
+    def dismiss(self) -> None:
+        _exit("")
+
+
+async def _follow(orders: Orders, number: int) -> str:
+    checkpoint = open_checkpoint(orders.model_path)
+    channel, welcome = await muster.report(orders, number, checkpoint)
+    assignment, role, is_remote = welcome.assignment, welcome.role, orders.node > 0
+    ports = {
+        name: port + number
+        for name in ("disaggregation_transfer_port", "disaggregation_advertise_port")
+        if (port := getattr(role, name))
+    }
+    settings = PeerSettings(welcome.host, msgspec.structs.replace(role, **ports), welcome.transfer, orders.cluster_key)
+    if is_remote:
+        role = msgspec.structs.replace(settings.role, disaggregation_advertise_host=None)
+        settings = replace(settings, host=channel.own_ip, role=role)
+        assignment = replace(assignment, threads=orders.threads or machine.usable_cores())
+    connection = Connection(channel)
+    rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
+    for target in (rank, rank.mover, Follower(connection, is_remote)):
+        connection.offer(target)
+    return f"rank {number} has lost node 0: {await connection.run()}"
+
+
+def _exit(last_words: str) -> NoReturn:
+    """At once: a thread may be waiting for a rank that is gone."""
+    os.write(_last_words, last_words.encode())
+    os._exit(bool(last_words))
+
+
+async def _main(orders: Orders, number: int) -> None:
+    try:
+        _exit(await _follow(orders, number))
+    except SetupError as error:
+        _exit(str(error))
+
+
+if __name__ == "__main__":
+    _last_words = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    logging.basicConfig(format=f"%(asctime)s rank {sys.argv[1]} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("baton").setLevel(int(sys.argv[2]))
+    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    threading.Thread(target=lambda: (os.read(sys.stdin.fileno(), 1), os._exit(1)), daemon=True).start()
+    uvloop.run(_main(given, int(sys.argv[1])))

@@ -1,0 +1,104 @@
+"""Starting the followers of one node, from both ends.
+
+A follower is told its part on its standard input, which keeps the key out of its flags. That pipe then stays open, so
+the follower ends when its parent does, however that happens. Its standard output carries only its last words.
+"""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import msgspec
+
+from baton import net
+from baton.config import EngineConfig
+from baton.errors import SetupError
+from baton.layout.parallel import Parallelism
+
+MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
+_EXIT_TIMEOUT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The same for all followers of a node. What must agree between nodes comes from the leader."""
+
+    leader_host: str
+    leader_port: int
+    key: str | None  # to prove to the leader
+    cluster_key: str | None
+    sizes: Parallelism
+    node: int
+    model_path: str
+    threads: int | None
+
+
+def meeting_place(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:
+    """Where the nodes of a worker meet, once it is clear that they may."""
+    host, port = net.split_address(config.dist_init_addr or "", "--dist-init-addr")
+    if cluster_key is None and not net.is_loopback(host) and host != "localhost":
+        raise SetupError(f"nodes that meet at {host} are open to other hosts; give every node a --cluster-key")
+    if find_spec("torch") is None:
+        raise SetupError('--nnodes needs torch.distributed; in a clone of Baton, run: pip install ".[torch]"')
+    return host, port
+
+
+def ranks_of_node(sizes: Parallelism, node: int, node_count: int) -> range:
+    per_node = sizes.rank_count // node_count
+    return range(node * per_node, (node + 1) * per_node)
+
+
+@asynccontextmanager
+async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[list[asyncio.Task[str]]]:
+    """Gives a task for each, which ends when it does: with the reason, or with "" if its leader dismissed it."""
+    level = logging.getLogger("baton").getEffectiveLevel()
+    processes: list[asyncio.subprocess.Process] = []
+    endings: list[asyncio.Task[str]] = []
+    try:
+        for rank in ranks:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "baton.engine.ranks.follower", str(rank), str(level)),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C goes to the parent alone
+            )
+            processes.append(process)
+            assert process.stdin is not None
+            process.stdin.write(msgspec.json.encode(orders) + b"\n")
+            endings.append(asyncio.create_task(_ended(process, rank)))
+        yield endings
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                process.kill()
+        if endings:
+            await asyncio.wait(endings, timeout=_EXIT_TIMEOUT_S)
+
+
+async def run_node(orders: Orders, ranks: Iterable[int], drain_timeout_s: float, terminated: asyncio.Event) -> None:
+    """A node other than the first. When `terminated`, it stays for as long as the first may take to drain."""
+
+    async def outstay_drain() -> str:
+        await terminated.wait()
+        return await asyncio.sleep(drain_timeout_s, "")
+
+    async with followers(orders, ranks) as endings:
+        leaving = asyncio.create_task(outstay_drain())
+        ended, _ = await asyncio.wait([*endings, leaving], return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+        if reason := max(ending.result() for ending in ended):
+            raise SetupError(reason)
+
+
+async def _ended(process: asyncio.subprocess.Process, rank: int) -> str:
+    assert process.stdout is not None
+    last_words = (await process.stdout.read()).decode(errors="replace").strip()
+    if (code := await process.wait()) == 0:
+        return ""
+    how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    return last_words or f"rank {rank} {how}"

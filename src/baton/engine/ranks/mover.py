@@ -1,0 +1,180 @@
+"""Moves one rank's part of the pages, over a link to each rank of the other worker that shares some of it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from baton import net
+from baton.config import Role
+from baton.engine.link import Hello, Link, Purpose
+from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
+from baton.engine.peer_settings import PeerSettings
+from baton.layout import PageLayout, PoolLayout
+from baton.layout.parallel import Parallelism, Shard, Span, spans
+from baton.tasks import Tasks, all_of
+from baton.transport.channel import ChannelError
+from baton.transport.selection import Transports
+from baton.transport.windows import Piece, Place, Region
+
+logger = logging.getLogger(__name__)
+
+_ACCEPT_RETRY_S = 0.1
+_KNOWN_PEER_RANKS = 4096
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+class Source(NamedTuple):
+    """A rank of a prefill worker."""
+
+    shard: Shard
+    ips: list[str]
+    port: int
+
+
+class Mover:
+    """A pairing names two replicas' links. `ChannelError` means that one of them is lost, and the pairing with it."""
+
+    def __init__(self, pool: PoolLayout, whole: PageLayout, shard: Shard, settings: PeerSettings) -> None:
+        self.on_control_link: Callable[[Link], object] = lambda link: link.channel.close("this rank is no leader")
+        self._transports = Transports(settings.backend, memoryview(b""), None)
+        self._pool = pool
+        self._shard = replace(shard, replica=0)  # all replicas lay their pages out alike
+        self._settings = settings
+        self._spans = lru_cache(_KNOWN_PEER_RANKS)(
+            lambda source, target, is_tail: spans(whole, source, target, is_tail)
+        )
+        self._address: Address | None = None
+        self._incoming: dict[str, dict[Link, asyncio.Task[str]]] = {}
+        self._outgoing: dict[Purpose, Link] = {}
+        self._windows: dict[tuple[str, int], list[Link]] = {}  # a window may outlive its links
+        self._tasks = Tasks()
+
+    def attach(self, memory: memoryview, descriptor: int | None) -> None:
+        self._transports = Transports(self._settings.backend, memory, descriptor)
+
+    def introduce(self, hello: Hello) -> None:
+        self.linker = Linker(hello, self._settings.cluster_key, self._transports)
+
+    async def prepare_for(self, role: Role) -> Address | None:
+        """Get ready to play `role`, and say where this rank listens, if it does. What an earlier role needed stays."""
+        settings = self._settings
+        if role != "unified":
+            await self._transports.start(settings.advertised_host, settings.transfer.disaggregation_ib_device)
+        if role == "prefill" and self._address is None:
+            port = settings.role.disaggregation_transfer_port
+            listener = net.bind(settings.host, port, "--disaggregation-transfer-port")
+            net.listen(listener)
+            advertised_port = settings.role.disaggregation_advertise_port or listener.getsockname()[1]
+            self._address = Address(settings.advertised_host, advertised_port)
+            self._tasks.spawn(self._accept(listener))
+        return self._address
+
+    # Receiving
+
+    async def connect(self, pairing: str, sources: Sequence[Source]) -> list[str]:
+        """Link to those of the sources that have something for this rank, and name the transports."""
+        links = self._incoming[pairing] = {}
+        purpose = Purpose(pairing, shard=self._shard)
+        for shard, ips, port in sources:
+            if self._spans(shard, self._shard, False) or self._spans(shard, self._shard, True):
+                try:
+                    link = await net.first_to_answer(ips, lambda ip: self.linker.call(ip, port, purpose))  # noqa: B023
+                except OSError as error:
+                    raise ChannelError(net.describe(error)) from None
+                links[link] = self._tasks.spawn(self._carry(link))
+                if pairing not in self._incoming:
+                    link.channel.close("the pairing was given up")
+        return [link.transport.name for link in links]
+
+    async def until_lost(self, pairing: str) -> str:
+        if not (links := self._incoming.get(pairing)):
+            return "the link was closed"
+        lost, _ = await asyncio.wait(links.values(), return_when=asyncio.FIRST_COMPLETED)
+        return lost.pop().result()
+
+    def disconnect(self, pairing: str) -> None:
+        for link in self._incoming.pop(pairing, ()):
+            link.channel.close("the link was closed")
+
+    async def open_window(self, pairing: str, window: int, pages: Sequence[int], tail_pages: Sequence[int]) -> None:
+        """Return once the senders may write these pages."""
+        regions = [
+            Region(self._pool.start_bytes(page, is_tail), self._pool.page_bytes(is_tail))
+            for is_tail, some_pages in ((False, pages), (True, tail_pages))
+            for page in some_pages
+        ]
+        links = self._windows[pairing, window] = list(self._incoming.get(pairing, ()))
+        if not links:
+            raise ChannelError("the link was closed")
+        for link in links:
+            link.transport.open_window(window, regions)
+        await all_of(link.until_heard() for link in links)
+
+    async def close_window(self, pairing: str, window: int) -> None:
+        """Return once no write can land any more."""
+        await all_of(link.transport.close_window(window) for link in self._windows.pop((pairing, window), ()))
+
+    # Sending
+
+    async def write(
+        self, pairing: str, peer: Parallelism, window: int, first_region: int, pages: Sequence[int], is_tail: bool
+    ) -> int:
+        """Return how many bytes were sent, once they have landed and nothing reads the pages any more."""
+
+        async def write_to(target: Shard, page_spans: list[Span]) -> int:
+            if (link := self._outgoing.get(Purpose(pairing, shard=target))) is None:
+                raise ChannelError("the link was closed")
+            pieces = [
+                Piece(self._pool.start_bytes(page, is_tail) + source_bytes, Place(region, target_bytes, size_bytes))
+                for region, page in enumerate(pages, first_region)
+                for source_bytes, target_bytes, size_bytes in page_spans
+            ]
+            await link.transport.write(window, pieces)
+            await link.until_heard()
+            return len(pages) * sum(span.size_bytes for span in page_spans)
+
+        owed = {target: self._spans(self._shard, target, is_tail) for target in peer.shards() if not target.replica}
+        return sum(await all_of(write_to(target, page_spans) for target, page_spans in owed.items() if page_spans))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._transports.memory = memoryview(b"")
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                try:
+                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                except OSError as error:  # such as running out of descriptors, which passes
+                    logger.warning("cannot accept a decode worker: %s", net.describe(error))
+                    await asyncio.sleep(_ACCEPT_RETRY_S)
+                else:
+                    self._tasks.spawn(self._answer(sock))
+
+    async def _answer(self, sock: socket.socket) -> None:
+        try:
+            async with asyncio.timeout(PAIRING_TIMEOUT_S):
+                link = await self.linker.answer(sock)
+        except (OSError, ChannelError) as error:
+            logger.warning("dropped a connection to the transfer port: %s", net.describe(error))
+            return
+        if link is not None and link.purpose.is_control:
+            self.on_control_link(link)
+        elif link is not None:
+            self._outgoing[link.purpose] = link
+            await self._carry(link)
+            self._outgoing.pop(link.purpose, None)
+
+    async def _carry(self, link: Link) -> str:
+        try:
+            return await link.run(lambda message: link.channel.close("a rank sent what only a leader may"))
+        finally:
+            self._tasks.spawn(link.transport.close())

@@ -1,0 +1,148 @@
+"""One rank: its shard of the model, and the steps that it runs."""
+
+import asyncio
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from baton.backends import Runner, RunnerOptions, load_runner
+from baton.backends.groups import Group, Groups
+from baton.backends.pool import sealed_file
+from baton.config import EngineConfig
+from baton.core.step import StepPlan, StepResult
+from baton.engine.peer_settings import PeerSettings
+from baton.engine.ranks.mover import Mover
+from baton.engine.sizing import page_layout
+from baton.layout import PoolLayout
+from baton.layout.parallel import Shard
+from baton.models.checkpoint import Checkpoint
+from baton.transport.mailbox import Mailbox, post
+
+
+class Leader(Protocol):
+    """What a rank may ask of its leader."""
+
+    def finish_steps(self, replica: int, results: list[StepResult]) -> None: ...
+
+    def fail(self, reason: str) -> None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+    async def wait_for(self, key: str) -> bytes: ...
+
+
+class Loaded(NamedTuple):
+    numerics_id: str
+    digests: dict[str, str]  # of each tensor that it has read
+
+
+@dataclass(frozen=True)
+class Assignment:
+    shard: Shard
+    config: EngineConfig
+    page_count: int
+    tail_count: int
+    max_rows: int
+    threads: int
+
+
+class Rank:
+    def __init__(
+        self, assignment: Assignment, checkpoint: Checkpoint, settings: PeerSettings, leader: Leader, ip: str
+    ) -> None:
+        """`ip` is where the worker's other ranks reach this one."""
+        self._assignment = assignment
+        self._checkpoint = checkpoint
+        self._settings = settings
+        self._leader = leader
+        self._ip = ip
+        self._loop = asyncio.get_running_loop()
+        self._runner: Runner | None = None
+        self._shard = assignment.shard
+        whole = page_layout(assignment.config, checkpoint)
+        self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.tail_count)
+        self.mover = Mover(self._pool, whole, self._shard, settings)
+
+    async def load(self) -> Loaded:
+        assignment, pool, config = self._assignment, self._pool, self._assignment.config
+        with ExitStack() as descriptors:
+            groups = Groups(*[place and await self._join(*place, descriptors) for place in _group_places(self._shard)])
+            options = RunnerOptions(
+                *(pool.pages, pool.page_count, assignment.max_rows, assignment.threads, config.quantization),
+                shares_pool=self._settings.shares_pool,
+                tail_count=pool.tail_count,
+                groups=groups,
+            )
+            reader = self._checkpoint.reader()
+            model = self._checkpoint.model.part(self._shard)
+            self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)
+        self.mover.attach(runner.pool, runner.pool_descriptor)
+        self._loop.add_reader(runner.fileno(), self._collect, runner)
+        return Loaded(runner.numerics_id, reader.digests)
+
+    def submit(self, plan: StepPlan) -> None:
+        assert self._runner is not None
+        self._runner.submit(plan)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._loop.remove_reader(self._runner.fileno())
+            self._runner.close()
+            self._runner = None
+
+    def _collect(self, runner: Runner) -> None:
+        try:
+            results = runner.collect()
+        except Exception as error:
+            self._leader.fail(f"a step failed: {error}")
+            raise
+        # The last stage's ranks all sample alike, and none can before every rank has done its part.
+        if results and self._shard.is_last_stage and self._shard.index == 0:
+            self._leader.finish_steps(self._shard.replica, results)
+
+    async def _join(self, name: str, member: int, size: int, descriptors: ExitStack) -> Group:
+        """The first member offers the others a memory file. If it reaches them all, they are on one host."""
+        leader = self._leader
+        if member == 0:
+            names = [(await leader.wait_for(f"{name}/mailbox {other}")).decode() for other in range(1, size)]
+            descriptor = sealed_file(0) if sys.platform == "linux" else None
+            is_shared = descriptor is not None and all(post(mailbox, descriptor) for mailbox in names)
+            leader.put(f"{name}/is shared", bytes([is_shared]))
+        else:
+            with Mailbox() as mailbox:
+                leader.put(f"{name}/mailbox {member}", mailbox.name.encode())
+                is_shared = any(await leader.wait_for(f"{name}/is shared"))
+                descriptor = mailbox.collect() if is_shared else None
+        if descriptor is not None:
+            descriptors.callback(os.close, descriptor)
+        return Group(member, size, descriptor if is_shared else None, _Store(name, leader, self._loop), self._ip)
+
+
+def _group_places(shard: Shard) -> list[tuple[str, int, int] | None]:
+    """For each of `Groups`, its name, this rank's place in it, and its size."""
+    sizes, replica, stage, index = shard.sizes, shard.replica, shard.stage, shard.index
+    return [
+        (f"tensor {replica} {stage}", index, sizes.tensor) if sizes.tensor > 1 else None,
+        (f"data {stage} {index}", replica, sizes.data) if sizes.shares_experts else None,
+        None if shard.is_first_stage else (f"pipeline {replica} {stage - 1} {index}", 1, 2),
+        None if shard.is_last_stage else (f"pipeline {replica} {stage} {index}", 0, 2),
+    ]
+
+
+class _Store(NamedTuple):
+    """The leader keeps it. torch.distributed's own would listen on every interface, and take anyone."""
+
+    group: str
+    leader: Leader
+    loop: asyncio.AbstractEventLoop
+
+    def put(self, key: str, value: bytes) -> None:
+        self.loop.call_soon_threadsafe(self.leader.put, f"{self.group}/store/{key}", value)
+
+    def wait_for(self, key: str) -> bytes:
+        async def fetch() -> bytes:
+            return await self.leader.wait_for(f"{self.group}/store/{key}")
+
+        return asyncio.run_coroutine_threadsafe(fetch(), self.loop).result()

@@ -1,0 +1,148 @@
+"""How a worker's ranks share a model out, and which bytes pass between the ranks of two workers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from baton.layout import LatentState, LayerState, PageLayout, is_in_tail
+
+
+class IndivisibleError(Exception):
+    """The model cannot be shared among so many ranks. `size` names the field of `Parallelism` at fault."""
+
+    def __init__(self, size: str, what: str) -> None:
+        super().__init__(what)
+        self.size = size
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    tensor: int = 1  # ranks that share each layer of a replica
+    pipeline: int = 1
+    data: int = 1  # replicas, each with requests and a pool of its own
+    expert: int = 1  # groups among which the routed experts are dealt out
+    shares_experts: bool = False  # the replicas keep one copy of the routed experts, and so step together
+
+    @property
+    def rank_count(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks hold one copy of a layer's routed experts between them."""
+        return self.tensor * (self.data if self.shares_experts else 1)
+
+    def shards(self) -> list["Shard"]:
+        """In the order of the ranks, which keeps together those that talk the most."""
+        places = [(replica, stage) for replica in range(self.data) for stage in range(self.pipeline)]
+        if self.shares_experts:
+            places.sort(key=lambda place: place[1])
+        return [Shard(self, replica, stage, index) for replica, stage in places for index in range(self.tensor)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of the model."""
+
+    sizes: Parallelism = Parallelism()
+    replica: int = 0
+    stage: int = 0
+    index: int = 0  # among the tensor-parallel ranks
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.sizes.pipeline - 1
+
+    def layers(self, count: int) -> range:
+        """The last stage has the output head too, so it is never the one with a layer more."""
+        stages = self.sizes.pipeline
+        if stages > count:
+            raise IndivisibleError("pipeline", f"{count} layers")
+        return range(-(-count * self.stage // stages), -(-count * (self.stage + 1) // stages))
+
+    def heads(self, count: int, *, may_repeat: bool = False) -> range:
+        """With `may_repeat`, ranks that outnumber the heads each take a copy of one."""
+        size = self.sizes.tensor
+        if count % size and not (may_repeat and size % count == 0):
+            raise IndivisibleError("tensor", f"{count} heads")
+        return range(first := count * self.index // size, first + max(count // size, 1))
+
+    def columns(self, count: int) -> range:
+        return _part(count, self.index, self.sizes.tensor, "tensor")
+
+    def experts(self, count: int) -> range:
+        if count % self.sizes.expert:
+            raise IndivisibleError("expert", f"{count} experts")
+        return _part(count, self._expert_rank // self._ranks_per_expert, self.sizes.expert, "expert")
+
+    def expert_columns(self, count: int) -> range:
+        return _part(count, self._expert_rank % self._ranks_per_expert, self._ranks_per_expert, "tensor")
+
+    def states(self, whole: Sequence[LayerState]) -> tuple[LayerState, ...]:
+        """What this rank keeps, given what all of them do. It numbers its layers from 0."""
+        return tuple(
+            state if isinstance(state, LatentState) else replace(state, heads=len(self.heads_of(state)))
+            for state in (whole[layer] for layer in self.layers(len(whole)))
+        )
+
+    def heads_of(self, state: LayerState) -> range:
+        return self.heads(state.heads, may_repeat=True)
+
+    def layout(self, whole: PageLayout) -> PageLayout:
+        return replace(whole, layers=self.states(whole.layers))
+
+    @property
+    def _expert_rank(self) -> int:
+        return (self.replica * self.sizes.tensor + self.index) % self.sizes.expert_ranks
+
+    @property
+    def _ranks_per_expert(self) -> int:
+        return self.sizes.expert_ranks // self.sizes.expert
+
+
+def _part(count: int, index: int, parts: int, size: str) -> range:
+    if parts > count:
+        raise IndivisibleError(size, f"{count} columns")
+    return range(count * index // parts, count * (index + 1) // parts)
+
+
+class Span(NamedTuple):
+    """Bytes of one rank's page that belong in another's."""
+
+    source_bytes: int
+    target_bytes: int
+    size_bytes: int
+
+
+def spans(whole: PageLayout, source: Shard, target: Shard, is_tail: bool) -> list[Span]:
+    """What `source` sends `target` of each page. Over all of a replica's ranks, these fill the target's page once."""
+    merged: list[Span] = []
+    for span in _head_spans(whole, source, target, is_tail):
+        if merged and (last := merged[-1]) and span[:2] == (last[0] + last.size_bytes, last[1] + last.size_bytes):
+            merged[-1] = last._replace(size_bytes=last.size_bytes + span.size_bytes)
+        else:
+            merged.append(span)
+    return merged
+
+
+def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_tail: bool) -> Iterator[Span]:
+    source_layout, source_layers = source.layout(whole), source.layers(len(whole.layers))
+    target_layout, target_layers = target.layout(whole), target.layers(len(whole.layers))
+    for layer in source_layers:
+        state = whole.layers[layer]
+        if layer not in target_layers or is_in_tail(state) != is_tail:
+            continue
+        copies = max(source.sizes.tensor // state.heads, 1)
+        if source.index % copies != target.index % copies:  # the ranks that have one head take turns to send it
+            continue
+        had, wanted, head_bytes = source.heads_of(state), target.heads_of(state), whole.head_bytes(state)
+        if common := range(max(had.start, wanted.start), min(had.stop, wanted.stop)):
+            yield Span(
+                source_layout.offset_bytes(source_layers.index(layer)) + had.index(common.start) * head_bytes,
+                target_layout.offset_bytes(target_layers.index(layer)) + wanted.index(common.start) * head_bytes,
+                len(common) * head_bytes,
+            )

@@ -1,0 +1,62 @@
+"""Background tasks that belong to one owner."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class Tasks:
+    def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
+        """`on_error` hears of each task that fails, once the failure is logged."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._on_error = on_error
+
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def close(self) -> None:
+        while self._tasks:  # one that ends may start another, to clean up
+            self.cancel()
+            await asyncio.wait(self._tasks)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if self._on_error and not task.cancelled() and (error := task.exception()):
+            logger.error("a background task failed", exc_info=error)
+            self._on_error(error)
+
+
+async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Unlike `asyncio.gather`, it raises only when every one has ended, so none still uses what it was given."""
+    if len(pending := list(work)) == 1:  # the usual case needs no task
+        return [await pending[0]]
+    outcomes = await asyncio.gather(*pending, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return cast(list[Result], outcomes)
+
+
+@contextmanager
+def cancelled_by(event: asyncio.Event) -> Iterator[None]:
+    """Cancel the current task if `event` is set within the block."""
+    task, waiting = asyncio.current_task(), asyncio.create_task(event.wait())
+    assert task is not None
+    waiting.add_done_callback(lambda _: waiting.cancelled() or task.cancel())
+    try:
+        yield
+    finally:
+        waiting.cancel()
