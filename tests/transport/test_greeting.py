@@ -9,8 +9,9 @@ import pytest
 from baton import net
 from baton.backends.pool import sealed_file
 from baton.engine import greeting
-from baton.engine.link import Hello
+from baton.engine.link import Hello, Purpose
 from baton.engine.linker import Linker
+from baton.layout.parallel import Shard
 from baton.transport import mailbox, selection
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.selection import Transports
@@ -42,7 +43,7 @@ def meet(sender, call):
     async def run():
         with net.bind("127.0.0.1", 0) as listener:
             net.listen(listener)
-            calling = asyncio.create_task(outcome(call(*listener.getsockname())))
+            calling = asyncio.create_task(outcome(call(*listener.getsockname(), Purpose(shard=Shard()))))
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             return {await outcome(sender.answer(sock)), await calling}
 
@@ -103,7 +104,7 @@ def test_the_key_never_travels(linker, monkeypatch):
 
 
 def test_a_stranger_may_send_only_small_messages(linker):
-    async def call(ip, port):
+    async def call(ip, port, purpose):
         channel = Channel(await net.connect(ip, port))
         channel.send(greeting.Challenge(bytes(1000)))
         try:

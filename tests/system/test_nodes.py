@@ -1,0 +1,86 @@
+"""One worker on two hosts, started by hand."""
+
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.chaos import launch
+from tests.namespaces import two_hosts
+from tests.servers import BATON, PLAIN_FLAGS, free_port, serve, wait_until
+from tests.serving.test_exact import bits, total
+from tests.serving.test_ranks import assert_near
+from tests.serving.test_states import ask_all
+
+pytestmark = pytest.mark.system
+
+KEY = ("--cluster-key", "a-secret-key")
+
+
+@contextmanager
+def second_node(host, *flags):
+    command = [*host.prefix, *BATON, *map(str, flags), "--node-rank=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as node:
+        try:
+            yield node
+        finally:
+            node.kill()
+
+
+def flags_of(model, first, *flags):
+    nodes = ("--nnodes=2", f"--dist-init-addr={first.address}:5000")
+    return "serve", "--model-path", model, "--backend=cpu", "--max-total-tokens=2048", *nodes, *flags
+
+
+@pytest.mark.parametrize("size", ["--tp-size=2", "--pp-size=2"])
+def test_each_node_of_a_prefill_worker_sends_its_own_part(tiny_family, size):
+    model = tiny_family("qwen3_next")
+    with two_hosts() as (first, second), first.entered():
+        role = ("--disaggregation-bootstrap-port", free_port(), "--disaggregation-mode")
+        flags = flags_of(model, first, *KEY, size, *role, "prefill")
+        with (
+            second_node(second, *flags) as node,
+            launch(first, *flags) as prefill,
+            launch(first, "serve", "--model-path", model, *KEY, *role, "decode") as decode,
+            launch(
+                first, "route", "--prefill", prefill.url, "--decode", decode.url, "--handoff=always", *KEY
+            ) as router,
+            serve(model, *PLAIN_FLAGS) as plain,
+        ):
+            answers = ask_all(router)
+            assert total(answers, "transferred_tokens") > 150
+            assert decode.ok("/server_info")["transports"] == ["shm", "tcp"]
+            assert_near(answers, plain)
+            assert size == "--tp-size=2" or bits(answers) == bits(ask_all(plain))
+            prefill.stop()
+            assert node.wait(10) == 0
+
+
+def test_a_cut_between_the_nodes_ends_both(tiny_model):
+    with two_hosts() as (first, second), first.entered():
+        flags = flags_of(tiny_model, first, *KEY, "--tp-size=2")
+        with second_node(second, *flags) as node, launch(first, *flags) as worker:
+            events = worker.events(
+                "/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 1500, "ignore_eos": True}}
+            )
+            next(events)
+            second.cut()
+            assert "lost rank 1" in list(events)[-1]["error"]["message"]
+            assert worker.process.wait(10) == 1
+            assert node.wait(10) == 1 and "has lost node 0" in node.stderr.read()
+
+
+def test_a_node_that_disagrees_is_turned_away(tiny_model):
+    with two_hosts() as (first, second), first.entered():
+        worker = launch(first, *flags_of(tiny_model, first, *KEY, "--tp-size=2"))
+        try:
+            for flags, reason in [
+                ((*KEY, "--pp-size=2"), "the parallel sizes"),
+                (("--cluster-key=another", "--tp-size=2"), "different values of --cluster-key"),
+                (("--tp-size=2",), "give every node a --cluster-key"),
+            ]:
+                with second_node(second, *flags_of(tiny_model, first, *flags)) as node:
+                    assert node.wait(60) == 1 and reason in node.stderr.read()
+            wait_until(lambda: worker.log.count("turned a node away") == 2)
+        finally:
+            worker.stop()
