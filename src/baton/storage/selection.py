@@ -1,0 +1,69 @@
+"""From the storage flags to a store."""
+
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from baton.errors import SetupError
+from baton.storage.file import FileStore
+from baton.storage.protocol import Store
+
+DEFAULT_CAP_BYTES = 10 * 10**9
+
+_BACKEND_FLAG = "--hicache-storage-backend"
+_PATH_FLAG = "--hicache-storage-path"
+_EXAMPLE_URLS = {"redis": "redis://127.0.0.1:6379", "mooncake": "mooncake://127.0.0.1:50051"}
+
+
+def check_store(backend: str, path: str | None) -> None:
+    """Finds what can be found without touching the store."""
+    if backend == "file":
+        if path and "://" in path:
+            raise SetupError(f"{_PATH_FLAG} is a URL, and {_BACKEND_FLAG} is file; pass a folder, or another backend")
+        return
+    if backend not in _EXAMPLE_URLS:
+        raise SetupError(f"{_BACKEND_FLAG} is {backend!r}; pass file, redis or mooncake")
+    if not (path and _is_url_for(backend, path)):  # the path is not shown: a malformed one may hide a password
+        raise SetupError(
+            f"{_BACKEND_FLAG} {backend} needs its server's URL; pass {_PATH_FLAG} {_EXAMPLE_URLS[backend]}"
+        )
+    if find_spec(backend) is None:
+        raise SetupError(
+            f'{_BACKEND_FLAG} {backend} needs an extra; in a clone of Baton, run: pip install ".[{backend}]"'
+        )
+
+
+def open_store(backend: str, path: str | None, size_bytes: int | None, own_host: str) -> Store:
+    """A server that is down is no error: the store connects when it is used. Peers reach this process at `own_host`."""
+    check_store(backend, path)
+    cap_bytes = DEFAULT_CAP_BYTES if size_bytes is None else size_bytes
+    return FileStore(Path(path).expanduser() if path else default_folder(), cap_bytes)
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton", "kv")
+
+
+def shown_path(path: str | None) -> str | None:
+    """Without a URL's user, password and options, since an option can be a password too."""
+    if not path or "://" not in path:
+        return path
+    scheme, _, rest = path.partition("://")
+    before_options = rest.partition("?")[0]
+    if "@" in rest.removeprefix(before_options):  # no telling whether the password holds a ? or an option holds an @
+        return f"{scheme}://..."
+    return f"{scheme}://{before_options.rpartition('@')[2]}"
+
+
+def _is_url_for(backend: str, path: str) -> bool:
+    with suppress(ValueError):
+        url = urlsplit(path)
+        if backend == "mooncake":
+            return bool(url.hostname and url.port and not url.username and path == f"mooncake://{url.netloc}")
+        if url.scheme == "unix":
+            return bool(url.path)
+        database = url.path.strip("/") or "0"
+        return bool(url.scheme in ("redis", "rediss") and url.hostname and url.port != 0 and database.isdecimal())
+    return False
