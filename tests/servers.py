@@ -106,7 +106,7 @@ class Endpoint:
     def is_idle(self):
         stats = self.stats()
         busy = ("running_requests", "waiting_requests", "sending_handoffs", "receiving_handoffs")
-        return not any(stats[name] for name in (*busy, "used_pages", "used_tail_pages"))
+        return not any(stats[name] for name in (*busy, "used_pages", "used_tail_pages", "tier_copies"))
 
     def wait_until_idle(self, timeout_s=5):
         try:

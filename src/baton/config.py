@@ -8,15 +8,18 @@ from msgspec import Meta, Struct
 
 from baton.backends.runner import Quantization
 from baton.core.queue import SchedulePolicy
+from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
 from baton.layout import KVDtype, RecurrentDtype
 
 Positive = Annotated[int, Meta(ge=1)]
 Size = Annotated[int, Meta(ge=1, le=1024)]
+Amount = Annotated[float, Meta(gt=0, le=1e6)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
 Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
+PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
 
 
@@ -78,12 +81,42 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         _help("the form of the model's tool calls (default: from its chat template)"),
     ] = None
     disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
+    cache_salt_from_api_key: Annotated[bool, _help("share cached prompts only among callers with one API key")] = False
+    enable_hierarchical_cache: Annotated[bool, _help("keep prefixes beyond the KV pool")] = False
+    hicache_ratio: Annotated[
+        Amount | None, _help("the host tier's size, in KV pools (default: 2, or none where there is storage)")
+    ] = None
+    hicache_size: Annotated[Amount | None, _help("the same in GB, which overrides the ratio")] = None
+    hicache_write_policy: Annotated[
+        WritePolicy, _help("write pages when they are computed, once they have been hit twice, or when evicted")
+    ] = "write_through"
+    hicache_storage_backend: Annotated[
+        Literal["file", "redis", "mooncake"] | None,
+        _help("the storage tier (default: file, if a path or size is given)"),
+    ] = None
+    hicache_storage_path: Annotated[str | None, _help("its folder or URL (default: the user's cache folder)")] = None
+    hicache_storage_size: Annotated[Amount | None, _help("its cap in GB (default: 10)")] = None
+    hicache_storage_prefetch_policy: Annotated[
+        PrefetchPolicy, _help("wait for a load up to a deadline, only while the worker has other work, or to its end")
+    ] = "timeout"
+    hicache_allow_other_numerics: Annotated[
+        bool, _help("use pages from unlike workers too; answers may then differ in their last bits")
+    ] = False
+    disaggregation_decode_enable_offload_kvcache: Annotated[
+        bool, _help("a decode worker stores the pages of its answers, for the next turn's prefill")
+    ] = False
     disable_overlap_schedule: Annotated[bool, _help("plan a step only when the one before has ended")] = False
     watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step ends the worker")] = 300.0
 
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def storage_backend(self) -> Literal["file", "redis", "mooncake"] | None:
+        return self.hicache_storage_backend or (
+            "file" if self.hicache_storage_path or self.hicache_storage_size else None
+        )
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -100,11 +133,17 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 class AccessConfig(Struct, frozen=True, kw_only=True):
     """Secrets. They stay apart from the rest, which is shown and logged."""
 
-    api_key: Annotated[Key | None, _help("the bearer token that clients must send")] = None
+    api_key: Annotated[Key | None, _help("the bearer token that clients must send, or several with commas between")] = (
+        None
+    )
     admin_api_key: Annotated[Key | None, _help("the bearer token for routes that change the server's state")] = None
     cluster_key: Annotated[Key | None, _help("the secret that workers prove to each other; required off loopback")] = (
         None
     )
+
+    @property
+    def api_keys(self) -> list[str]:
+        return list(filter(None, (self.api_key or "").split(",")))
 
 
 class SessionConfig(Struct, frozen=True, kw_only=True):

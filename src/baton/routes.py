@@ -43,13 +43,13 @@ class Guard:
         self._is_local = ipaddress.ip_address(host).is_loopback
 
     def check(self, access: Access, authorization: str) -> None:
-        api_key, admin_key = self.keys.api_key, self.keys.admin_api_key
+        admin_key = self.keys.admin_api_key
         if access == "admin" and admin_key:
             _require(authorization, [admin_key], "--admin-api-key")
         elif access == "admin" and not self._is_local:
             raise RequestError("this route changes state, so off loopback it needs --admin-api-key", status=403)
-        elif access != "open" and api_key:
-            _require(authorization, [api_key, admin_key or api_key], "--api-key")
+        elif access != "open" and self.keys.api_key:
+            _require(authorization, [*self.keys.api_keys, *filter(None, [admin_key])], "--api-key")
 
 
 def make_app(routes: Sequence[Route], guard: Guard) -> aiohttp_web.Application:
@@ -79,10 +79,14 @@ def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
     logger.info("request %s%s %s: %s", own_id, f" (rid {str(rid)[:1000]!r})" if rid else "", name, outcome)
 
 
-def _require(authorization: str, keys: list[str], flag: str) -> None:
+def bearer_token(authorization: str) -> bytes:
     scheme, _, token = authorization.partition(" ")
-    given = token.strip().encode(errors="replace")
-    if scheme.lower() != "bearer" or not any(hmac.compare_digest(given, key.encode()) for key in keys):
+    return token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _require(authorization: str, keys: list[str], flag: str) -> None:
+    given = bearer_token(authorization)
+    if not any(hmac.compare_digest(given, key.encode()) for key in keys):
         raise RequestError(f"send the server's {flag} as the header `Authorization: Bearer KEY`", status=401)
 
 

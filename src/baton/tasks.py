@@ -27,6 +27,12 @@ class Tasks:
         for task in self._tasks:
             task.cancel()
 
+    async def finish(self, timeout_s: float) -> None:
+        """Give the tasks this long to end by themselves."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
+        await self.close()
+
     async def close(self) -> None:
         while self._tasks:  # one that ends may start another, to clean up
             self.cancel()

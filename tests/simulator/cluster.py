@@ -9,8 +9,10 @@ from baton.core.handoff.protocol import CloseWindow, OpenWindow, Room, Send, Sen
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
 from baton.core.tails import TailPool
+from baton.core.tiers import Load, Look, Save, Tiers
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeRunner
+from tests.simulator.store import FakeStore
 
 
 class Clock:
@@ -44,13 +46,16 @@ class Link:
 
 
 class Worker:
-    def __init__(self, cluster, page_count, page_size, limits, caching=True, tail_shape=None, tail_count=0):
+    def __init__(
+        self, cluster, page_count, page_size, limits, caching=True, tail_shape=None, tail_count=0, write_policy=None
+    ):
         self.cluster = cluster
         self.clock = cluster.clock
-        self.settings = (page_count, page_size, limits, caching, tail_shape, tail_count)
+        self.settings = (page_count, page_size, limits, caching, tail_shape, tail_count, write_policy)
         self.is_dead = False
         tails = tail_shape and TailPool(tail_shape, tail_count)
-        self.core = Core(PagePool(page_count, page_size, caching=caching, tails=tails), limits, VOCAB_SIZE)
+        pool = PagePool(page_count, page_size, caching=caching, tails=tails)
+        self.core = Core(pool, limits, VOCAB_SIZE, Tiers(pool, write_policy) if write_policy and caching else None)
         self.runner = FakeRunner(page_count, page_size, tail_shape, tail_count)
         self.plans = []
         self.windows = {}
@@ -87,6 +92,8 @@ class Worker:
                 self.ends[effect.request_id].append(effect)
                 if client := self.cluster.clients.get(effect.request_id):
                     self.clock.after(0, partial(client, self, effect))
+            case Look() | Load() | Save():
+                self.cluster.store.carry_out(self, effect)
             case Send():
                 self._send(self.cluster.links[effect.peer], effect.message)
             case SendPages():
@@ -129,6 +136,7 @@ class Cluster:
         self.clock = Clock()
         self.workers = []
         self.links = {}
+        self.store = FakeStore(self)
         self.clients = {}  # request id -> who hears its outputs
         self._rooms = count()
 

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Limits
 from baton.core.step import LogprobOptions, Sampling
 from baton.core.tails import TailShape
+from baton.core.tiers import WritePolicy
 from tests.simulator.cluster import Cluster
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
@@ -34,7 +36,7 @@ def random_request(rng, request_id, prefixes):
     )
 
 
-def add_random_worker(cluster, page_size, tail_shape):
+def add_random_worker(cluster, page_size, tail_shape, has_tiers):
     rng = cluster.rng
     least_pages = -(-MAX_TOKENS // page_size)
     limits = Limits(
@@ -45,8 +47,9 @@ def add_random_worker(cluster, page_size, tail_shape):
         is_pipelined=rng.random() < 0.25,
     )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
+    policy = rng.choice(get_args(WritePolicy)) if has_tiers else None
     tail_count = tail_shape and int(tail_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))
-    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, tail_shape, tail_count or 0)
+    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, tail_shape, tail_count or 0, policy)
 
 
 def check_ending(request, effects, may_fail):
@@ -144,8 +147,9 @@ def run_scenario(seed):
     page_size = rng.choice([1, 3, 4, 8, 8])
     window, recurrent = TailShape(page_size, rng.choice([0, 1, 4, 11]), False), TailShape(page_size, 1, True)
     tail_shape = rng.choice([None, window, recurrent])
+    has_tiers, cluster.store.fault_rate = rng.random() < 0.4, rng.choice([0, 0.02, 0.2])
     for _ in range(rng.randint(2, 4)):
-        add_random_worker(cluster, page_size, tail_shape)
+        add_random_worker(cluster, page_size, tail_shape, has_tiers)
     prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
     span_s = rng.choice([0.01, 0.2, 1])
 

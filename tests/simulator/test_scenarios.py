@@ -7,7 +7,7 @@ from tests.simulator.scenario import run_scenario
 
 @pytest.mark.parametrize("first_seed", range(0, 900, 300))
 def test_no_wrong_token_leak_or_hang(first_seed):
-    retractions = 0
+    retractions = loaded_pages = 0
     for seed in range(first_seed, first_seed + 300):
         try:
             cluster = run_scenario(seed)
@@ -15,7 +15,8 @@ def test_no_wrong_token_leak_or_hang(first_seed):
             error.add_note(f"replay with run_scenario({seed})")
             raise
         retractions += sum(worker.core.stats().retractions for worker in cluster.workers)
-    assert retractions > 0
+        loaded_pages += cluster.store.loaded_pages
+    assert retractions > 0 and loaded_pages > 0
 
 
 def test_the_ownership_check_catches_a_hold_that_is_not_counted(monkeypatch):

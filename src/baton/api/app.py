@@ -58,7 +58,10 @@ def worker_routes(service: Service) -> list[Route]:
         return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
 
     generated, encoded = shapes.Generated | list[shapes.Generated], shapes.Encoded | list[shapes.Encoded]
-    flush_query = {"timeout": {"type": "number", "minimum": 0, "maximum": MAX_FLUSH_WAIT_S}}
+    flush_query = {
+        "timeout": {"type": "number", "minimum": 0, "maximum": MAX_FLUSH_WAIT_S},
+        "tier": {"enum": ["device", "host", "storage", "all"]},
+    }
     routes = [
         model_route("POST", "/v1/chat/completions", "Chat", chat.ChatBody, chat.prepare, shapes.ChatCompletion),
         model_route(

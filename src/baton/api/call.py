@@ -57,6 +57,7 @@ class Call:
     envelope: Envelope = dataclasses.field(default_factory=Envelope)
     prompt_only: bool = False  # another worker writes the answer
     is_limited: bool = True  # by the limits that protect other callers
+    tenant: bytes = b""
 
     async def tokenize(
         self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True, must_fit: bool = True
@@ -118,7 +119,7 @@ class Call:
                     score_from=prompt.score_from,
                     constraint=prompt.constraint and prompt.constraint.copy(),
                     embeddings=prompt.embeddings,
-                    namespace=prompt.namespace,
+                    namespace=prompt.namespace._replace(tenant=self.tenant),
                     priority=prompt.priority,
                     earlier_output=self._earlier_output(delivered.tokens if delivered else [], prompt, max_new_tokens),
                 )

@@ -77,7 +77,7 @@ class Control:
             timeout_s = msgspec.convert(request.query.get("timeout", "0"), kind, strict=False)
         except msgspec.ValidationError:
             raise RequestError(f"timeout must be from 0 to {MAX_FLUSH_WAIT_S} seconds", field="timeout") from None
-        await self._worker.flush_cache(timeout_s)
+        await self._worker.flush_cache(timeout_s, self._tiers_named(request.query.get("tier")))
         return aiohttp_web.Response(text="Cache flushed.\n")
 
     async def pause(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -106,3 +106,10 @@ class Control:
 
     def _computed_tokens(self) -> int:
         return sum(stats.computed_tokens for stats in self._worker.stats())
+
+    def _tiers_named(self, name: str | None) -> list[str]:
+        """Storage is shared and dear to fill, so it is cleared only when it is named."""
+        tiers = ["device", *self._worker.tier_stats()]
+        if name not in (None, "all", *tiers):
+            raise RequestError(f"tier must be all, or one that this worker has: {', '.join(tiers)}", field="tier")
+        return ["device", "host"] if name is None else tiers if name == "all" else [name]

@@ -200,9 +200,11 @@ async def _start(opening: AbstractAsyncContextManager[Worker], stack: AsyncExitS
 
 def _stop(stack: AsyncExitStack, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     async def wind_down() -> None:
-        await stack.aclose()
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-        loop.call_soon(loop.stop)
+        try:
+            await stack.aclose()
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        finally:  # as the interpreter exits, no thread takes work any more
+            loop.call_soon(loop.stop)
 
     asyncio.run_coroutine_threadsafe(wind_down(), loop)
     if threading.current_thread() is not thread:

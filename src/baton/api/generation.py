@@ -30,7 +30,11 @@ def generation_handler(
         response = web.stream_response(frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
         try:
             async with service.answering(
-                request.path, request_id(request), envelope, lambda call: prepare(web.parse(raw_body, kind), call)
+                request.path,
+                request_id(request),
+                envelope,
+                lambda call: prepare(web.parse(raw_body, kind), call),
+                request.headers.get("Authorization", ""),
             ) as (reply, tokens):
                 if not (reply.stream or is_framed):
                     async for _ in tokens:

@@ -113,7 +113,9 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
         async with (
             self._checked(context),
             _blaming_the_request(context),
-            self._service.answering("Generate", safe_id(request.request_id), envelope, prepare) as (reply, tokens),
+            self._service.answering(
+                "Generate", safe_id(request.request_id), envelope, prepare, _authorization(context)
+            ) as (reply, tokens),
         ):
             assert isinstance(reply, GenerateReply)
             async for choice, _ in tokens:
@@ -132,7 +134,9 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
         async with (
             self._checked(context),
-            self._service.answering("Embed", safe_id(request.request_id), Envelope(), prepare) as (reply, tokens),
+            self._service.answering(
+                "Embed", safe_id(request.request_id), Envelope(), prepare, _authorization(context)
+            ) as (reply, tokens),
         ):
             await anext(tokens)
             [vector] = reply.whole()
@@ -214,7 +218,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
     @asynccontextmanager
     async def _checked(self, context: Any, access: Access = "inference") -> AsyncIterator[None]:
         try:
-            self._guard.check(access, dict(context.invocation_metadata() or ()).get("authorization", ""))
+            self._guard.check(access, _authorization(context))
             yield
         except RequestError as error:
             await context.abort(_CODES.get(error.status, grpc.StatusCode.UNAVAILABLE), error.message)
@@ -231,6 +235,10 @@ async def _blaming_the_request(context: Any) -> AsyncIterator[None]:
             with suppress(grpc.aio.UsageError):  # they have gone already
                 await context.send_initial_metadata(())
         raise
+
+
+def _authorization(context: Any) -> str:
+    return str(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
 
 def _zip_tokenizer(folder: Path) -> bytes:

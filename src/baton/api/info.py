@@ -10,6 +10,7 @@ import msgspec
 from baton import __version__
 from baton.api.reply import Json
 from baton.api.service import Service
+from baton.storage.selection import shown_path
 
 
 class Info:
@@ -45,6 +46,7 @@ class Info:
         return {
             **msgspec.structs.asdict(model.config),
             "served_model_name": model.config.model_name,
+            "hicache_storage_path": model.config.hicache_storage_path and shown_path(model.config.hicache_storage_path),
             "threads": sizes.threads,
             "context_length": sizes.context_length,
             "max_total_tokens": sizes.pool_tokens,
@@ -64,6 +66,7 @@ class Info:
             "active_calls": self._service.drain.active,
             "fingerprint": worker.hello.fingerprint,
             "numerics_id": worker.hello.numerics_id,
+            "tiers": worker.tier_stats(),
             "internal_states": [asdict(stats) for stats in worker.stats()],
         }
 

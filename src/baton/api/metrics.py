@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.api.reply import Json
@@ -16,6 +16,13 @@ from baton.engine.worker import Worker
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 4, 7)]
 _THROUGHPUT_WINDOW_S = 5
 _HIT_RATE_PROMPTS = 256
+_TIER_METRICS = {
+    "hit_pages": ("hicache_hit_pages_total", "Pages that were loaded from a tier."),
+    "read_bytes": ("hicache_read_bytes_total", "Bytes of those pages."),
+    "written_bytes": ("hicache_written_bytes_total", "Bytes that were written to a tier."),
+    "used_bytes": ("hicache_used_bytes", "Bytes that a tier holds."),
+    "faults": ("hicache_faults_total", "Times that a tier was full, slow or gone."),
+}
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -93,7 +100,13 @@ class Metrics(Collector):
             for name, (text, value) in self._gauges(load).items():
                 family = families.setdefault(name, GaugeMetricFamily(f"sglang:{name}", text, labels=list(labels)))
                 family.add_metric(list(labels.values()), value)
-        return iter(families.values())
+        yield from families.values()
+        for field, (name, text) in _TIER_METRICS.items() if worker.model.config.enable_hierarchical_cache else ():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            by_tier = kind(f"sglang:{name}", text, labels=["model_name", "tier"])
+            for tier, stats in worker.tier_stats().items():
+                by_tier.add_metric([labels["model_name"], tier], stats[field])
+            yield by_tier
 
     def _load(self, replica: int, stats: CoreStats) -> Json:
         worker, sizes = self._worker, self._worker.model.sizes

@@ -21,6 +21,7 @@ from baton.config import (
 _ALIASES = {
     "model_path": ["--model"],
     "request_timeout_secs": ["--timeout"],
+    "enable_hierarchical_cache": ["--enable-hicache"],
     "tp_size": ["--tensor-parallel-size", "--tp"],
     "pp_size": ["--pipeline-parallel-size"],
     "dp_size": ["--data-parallel-size", "--dp"],
@@ -88,7 +89,8 @@ def add_server_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
 
 def add_client_key_flag(parser: argparse.ArgumentParser) -> None:
     variable = _variable_name("api_key")
-    parser.add_argument("--api-key", default=os.environ.get(variable), help=f"the server's key (default: ${variable})")
+    first_key = os.environ.get(variable, "").partition(",")[0]
+    parser.add_argument("--api-key", default=first_key or None, help=f"the server's key (default: ${variable})")
 
 
 def add_router_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
 
 _COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")
+_TIER_COLUMNS = ("WORKER", "TIER", "PAGES HIT", "MB READ", "MB WRITTEN", "MB HELD", "FAULTS")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +28,20 @@ def run(arguments: argparse.Namespace) -> None:
     except (ValueError, LookupError, TypeError):
         raise SetupError(f"{client.url} is not Baton; pass the --url of a router or a worker") from None
     rows = [_COLUMNS, *map(_row, workers)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    print(json.dumps({"workers": workers}, indent=2) if arguments.json else table)
+    tier_rows = [_tier_row(worker["url"], *tier) for worker in workers for tier in worker["tiers"].items()]
+    tables = _table(rows) + (f"\n\n{_table([_TIER_COLUMNS, *tier_rows])}" if tier_rows else "")
+    print(json.dumps({"workers": workers}, indent=2) if arguments.json else tables)
+
+
+def _table(rows: list[tuple[object, ...]]) -> str:
+    cells = [["".join(filter(str.isprintable, str(cell))) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _tier_row(url: str, name: str, stats: dict[str, int]) -> tuple[object, ...]:
+    sizes = (f"{stats[field] / 1e6:.1f}" for field in ("read_bytes", "written_bytes", "used_bytes"))
+    return url, name, stats["hit_pages"], *sizes, stats["faults"]
 
 
 def _workers(client: Client) -> list[dict[str, Any]]:
@@ -46,10 +58,10 @@ def _workers(client: Client) -> list[dict[str, Any]]:
         "problem": problem,
         "state": total_of(info["internal_states"]),
     }
-    return [described | {name: info[name] for name in ("role", "pid", "transports")}]
+    return [described | {name: info[name] for name in ("role", "pid", "transports", "tiers")}]
 
 
-def _row(worker: dict[str, Any]) -> tuple[str, ...]:
+def _row(worker: dict[str, Any]) -> tuple[object, ...]:
     counts: tuple[object, ...] = ("-",) * 4
     if state := worker["state"]:
         pages = f"{state['used_pages']}/{state['cached_pages']}/{state['total_pages']}"
@@ -58,7 +70,7 @@ def _row(worker: dict[str, Any]) -> tuple[str, ...]:
         handoffs = state["sending_handoffs"] + state["receiving_handoffs"]
         counts = (state["running_requests"], state["waiting_requests"], handoffs, pages)
     summary = worker["problem"] or ("paused" if state and state["is_paused"] else "serving")
-    cells = (
+    return (
         worker["url"],
         worker["role"],
         worker["pid"] or "-",
@@ -66,4 +78,3 @@ def _row(worker: dict[str, Any]) -> tuple[str, ...]:
         ",".join(worker["transports"]) or "-",
         summary,
     )
-    return tuple("".join(filter(str.isprintable, str(cell))) for cell in cells)

@@ -2,9 +2,10 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from baton.core.step import NO_PAGE
 from baton.core.tails import Tail, TailPool
 from baton.core.tree import Node, PrefixTree
 
@@ -57,6 +58,7 @@ class PagePool:
         self._tree = PrefixTree()
         # A stack, so that memory which was touched before is used before memory which was not.
         self._free = array("i", reversed(range(page_count)))
+        self._pins = Counter[Node]()  # a node whose page is being copied may leave the tree, and the page stays
 
     @property
     def cached_pages(self) -> int:
@@ -65,7 +67,12 @@ class PagePool:
 
     @property
     def available_pages(self) -> int:
-        return len(self._free) + self._tree.idle_pages
+        pinned_pages = sum(node.holders == 0 and node.parent is not None for node in self._pins) if self._pins else 0
+        return len(self._free) + self._tree.idle_pages - pinned_pages
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
 
     @property
     def used_tail_pages(self) -> int:
@@ -86,7 +93,10 @@ class PagePool:
         `resume_at` is where computing will start, if the pages between the prefix and there are to come from a peer.
         """
         path = self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
-        return Prefix(path[: self.tails.resumable(path, resume_at)] if self.tails else path, len(path))
+        if self.tails is None:
+            return Prefix(path, len(path))
+        resumable_pages = self.tails.shape.resumable((node.tail_page != NO_PAGE for node in path), resume_at)
+        return Prefix(path[:resumable_pages], len(path))
 
     def lease(self, prefix: Prefix, token_count: int, resume_at: int | None, spare: Spare) -> Lease | None:
         """Pages for `token_count` tokens that start with `prefix`, if that leaves enough to spare.
@@ -94,7 +104,7 @@ class PagePool:
         Tail pages come later, as they are needed, so `spare` counts those of this sequence too.
         """
         path, tails = prefix.path, self.tails
-        revived_pages = sum(node.holders == 0 for node in path)
+        revived_pages = sum(node.holders == 0 and node not in self._pins for node in path)
         if revived_pages + self.pages_for(token_count) - len(path) + spare.pages > self.available_pages:
             return None
         lease = Lease(path)
@@ -123,7 +133,9 @@ class PagePool:
         if missing_pages > self.available_pages:
             return False
         for _ in range(missing_pages):
-            lease.pages.append(self._free.pop() if self._free else self._evict())
+            while not self._free:
+                self._evict()
+            lease.pages.append(self._free.pop())
         return True
 
     def publish(self, lease: Lease, namespace: Hashable, tokens: "array[int]", computed_tokens: int) -> None:
@@ -146,12 +158,30 @@ class PagePool:
             if self.tails:
                 self.tails.release(lease.tail)
 
+    def eviction_order(self) -> Iterator[Node]:
+        return self._tree.idle_nodes()
+
+    def pin(self, nodes: Iterable[Node]) -> None:
+        """Keep these nodes' pages from being reused. Unlike a hold, it does not count as a use."""
+        self._pins.update(nodes)
+
+    def is_pinned(self, node: Node) -> bool:
+        return node in self._pins
+
+    def unpin(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._pins[node] -= 1
+            if not self._pins[node]:
+                del self._pins[node]
+                if node.parent is None:
+                    self._free.append(node.page)
+
     def flush(self) -> None:
         """Forget every cached page that nothing holds."""
         while self._tree.idle_pages:
-            self._free.append(self._evict())
+            self._evict()
 
-    def check(self, holds: Iterable[Lease]) -> None:
+    def check(self, holds: Iterable[Lease], saves: Collection[tuple[list[Node], Tail]] = ()) -> None:
         """Prove that each page has one owner, given every hold that exists. Costs a walk of the pool."""
         leases = Counter(holds)
         if any(lease.holders != count for lease, count in leases.items()):
@@ -162,17 +192,22 @@ class PagePool:
             raise OwnershipError("a cached page's count differs from its holders")
         if sum(node.holders == 0 for node in nodes) != self._tree.idle_pages:
             raise OwnershipError("the eviction order is not the set of idle pages")
+        if self._pins != Counter(node for pinned, _ in saves for node in pinned):
+            raise OwnershipError("a page's pins differ from the copies that read it")
         private = [page for lease in leases for page in lease.private_pages()]
+        private += [node.page for node in self._pins if node.parent is None]
+        tails = [*(lease.tail for lease in leases), *(tail for _, tail in saves)]
         if sorted([*self._free, *(node.page for node in nodes), *private]) != list(range(self.page_count)):
             raise OwnershipError("a page has no owner, or two")
-        if self.tails and not self.tails.is_in_order((lease.tail for lease in leases), nodes):
+        if self.tails and not self.tails.is_in_order(tails, nodes):
             raise OwnershipError("a tail page's count differs from its holders")
 
-    def _evict(self) -> int:
+    def _evict(self) -> None:
         node = self._tree.evict()
         if self.tails:
             self.tails.drop(node)
-        return node.page
+        if node not in self._pins:
+            self._free.append(node.page)
 
     def _key(self, namespace: Hashable, tokens: "array[int]", index: int) -> Hashable:
         page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()

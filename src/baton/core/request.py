@@ -19,6 +19,7 @@ class Namespace(NamedTuple):
     cache_salt: str = ""
     extra_key: str = ""
     embeddings_digest: bytes = b""
+    tenant: bytes = b""  # a digest of the caller's API key
 
 
 class Constraint(Protocol):

@@ -12,6 +12,7 @@ from baton.core.pages import Lease, PagePool, Prefix, Spare
 from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
 from baton.core.step import Readout, Segment, StepPlan, StepResult, pending_token
+from baton.core.tiers import Tiers
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, tiers: Tiers | None = None) -> None:
+        self._tiers = tiers
         self._pool = pool
         self._limits = limits
         self._steps: deque[_Step] = deque()
@@ -57,6 +59,8 @@ class Scheduler:
 
     def add(self, generation: Generation) -> None:
         self.waiting.add(generation)
+        if self._tiers:
+            self._tiers.on_queued(generation)
 
     def find(self, request_id: str) -> Generation | None:
         return next((found for found in chain(self.running, self.waiting) if found.request.id == request_id), None)
@@ -64,15 +68,23 @@ class Scheduler:
     def remove(self, generation: Generation) -> None:
         """Forget a generation, wherever it is. Steps in flight keep its pages until they end."""
         if generation.lease is not None:
+            if self._tiers:
+                self._tiers.on_leaving(generation.lease)
             self.running.remove(generation)
             self._pool.release(generation.lease)
             generation.lease = None
         else:
             self.waiting.discard(generation)
+            if self._tiers:
+                self._tiers.forget(generation)
 
     def admit(self) -> list[Generation]:
         """Give pages to waiting generations, in order, and return those that got them."""
-        if not self.waiting or self.is_paused or len(self.running) >= self._limits.max_running_requests:
+        tiers = self._tiers
+        if tiers:
+            tiers.has_written_back(len(self.running))  # ahead of the answers, which do not wait for it
+        is_full = len(self.running) >= self._limits.max_running_requests
+        if not self.waiting or self.is_paused or (is_full and not tiers):
             return []
         admitted: list[Generation] = []
         # Admitting no more than the next step can start on lets the others find a fuller cache.
@@ -82,14 +94,21 @@ class Scheduler:
         spare_tails = (
             sum(self._missing_tails(other, other.planned) for other in self.running) if self._pool.tails else 0
         )
-        for generation in self.waiting.in_order():
-            if len(self.running) >= self._limits.max_running_requests:
+        queue = self.waiting.in_order()
+        if tiers:
+            tiers.start_loads(queue, Spare(spare_pages, spare_tails))
+        for generation in queue:
+            if tiers and tiers.is_fetching(generation):
+                continue
+            if len(self.running) >= self._limits.max_running_requests or (tiers and tiers.awaits_room(generation)):
                 break
             if backlog_tokens >= self._limits.chunk_tokens and not generation.awaits_peer:
                 break
             prefix = self._cached_prefix(generation)
             if any(self._page_is_coming(generation, index) for index in {len(prefix.path), prefix.known_pages}):
                 continue
+            if tiers and not tiers.has_written_back(self._pool.pages_for(len(generation.tokens)) - len(prefix.path)):
+                break
             cached_tokens = len(prefix.path) * self._pool.page_size
             spare = Spare(spare_pages, spare_tails + self._missing_tails(generation, cached_tokens))
             generation.lease = self._pool.lease(prefix, len(generation.tokens), generation.resume_at, spare)
@@ -98,6 +117,8 @@ class Scheduler:
             generation.computed = generation.planned = cached_tokens
             if not generation.retractions:
                 generation.cached_tokens = cached_tokens
+                if tiers:
+                    tiers.on_admitted(generation.lease)
             backlog_tokens += self._unplanned_prompt_tokens(generation)
             spare_pages += generation.will_grow
             spare_tails += self._missing_tails(generation, cached_tokens)
@@ -185,7 +206,10 @@ class Scheduler:
         assert generation.lease is not None
         generation.computed = token_count
         generation.planned = max(generation.planned, token_count)
+        published_pages = len(generation.lease.path)
         self._pool.publish(generation.lease, generation.request.namespace, generation.tokens, token_count)
+        if self._tiers:
+            self._tiers.on_published(generation.lease, published_pages)
 
     def uncached_tokens(self, generations: Iterable[Generation]) -> int:
         """Prompt tokens that this worker would have to compute with these added, beside those it has already."""

@@ -28,6 +28,16 @@ class TailShape(NamedTuple):
         held = self._pages_for(self.reach_tokens) + (min(after_edge, 2) if self.is_recurrent else after_edge)
         return min(held, self._pages_for(token_count))
 
+    def resumable(self, has_tail_page: Iterable[bool], position: int | None) -> int:
+        """The most leading pages that have what a token at `position`, or else right after them, needs of them."""
+        best = gap_end = 0
+        for count, is_there in enumerate(has_tail_page, 1):
+            if not is_there:
+                gap_end = count
+            if gap_end <= self.first_needed(position or count * self.page_size):
+                best = count
+        return best
+
     def longest_step(self, page_count: int) -> int:
         """The most tokens that a step may have, at any position, for a window to get by with so many pages."""
         return (page_count - self._pages_for(self.reach_tokens) - 1) * self.page_size + 1
@@ -65,16 +75,6 @@ class TailPool:
     def available_pages(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def resumable(self, path: Sequence[Node], position: int | None) -> int:
-        """The most nodes of `path` that have what a token at `position`, or else right after them, needs of them."""
-        best = gap_end = 0
-        for count, node in enumerate(path, 1):
-            if node.tail_page == NO_PAGE:
-                gap_end = count
-            if gap_end <= self.shape.first_needed(position or count * self.shape.page_size):
-                best = count
-        return best
-
     def in_use(self, nodes: Sequence[Node]) -> int:
         return sum(self._holders[node.tail_page] > 0 for node in nodes)
 
@@ -110,7 +110,7 @@ class TailPool:
         """Let go of what a token at `position` does not need."""
         while tail.first < self.shape.first_needed(position):
             page = self._let_go(tail)
-            if page not in self._idle or self._serves_a_resume_point(tail, tail.first - 1):
+            if page not in self._idle or any(tail.first - 1 in self._needed_at(point) for point in tail.resume_points):
                 continue
             if tail.first < max(tail.resume_points):
                 self._idle.move_to_end(page, last=False)  # or one long prompt would push out every other's end
@@ -122,11 +122,19 @@ class TailPool:
             self._let_go(tail)
 
     def drop(self, node: Node) -> None:
-        """Free the idle page that hangs on `node`, if one does."""
+        """Take the page that hangs on `node` off it, if one does. It is free unless a copy still holds it."""
         if (page := node.tail_page) != NO_PAGE:
-            del self._idle[page], self._nodes[page]
+            del self._nodes[page]
             node.tail_page = NO_PAGE
-            self._free.append(page)
+            if page in self._idle:
+                del self._idle[page]
+                self._free.append(page)
+
+    def worth_keeping(self, tail: Tail, path: Sequence[Node]) -> list[int]:
+        """Where on `path` hang the pages that its end, or one of the tail's resume points, needs."""
+        points = [point for point in (*tail.resume_points, len(path)) if point <= len(path)]
+        needed = {index for point in points for index in self._needed_at(point)}
+        return sorted(index for index in needed if path[index].tail_page != NO_PAGE)
 
     def is_in_order(self, tails: Iterable[Tail], nodes: Iterable[Node]) -> bool:
         """Whether each page is free, cached or held by just these tails."""
@@ -135,7 +143,6 @@ class TailPool:
         return (
             list(self._holders) == [held[page] for page in range(self.page_count)]
             and hanging == self._nodes
-            and all(page in hanging for page, count in held.items() if count > 1)
             and self._idle.keys() == hanging.keys() - held.keys()
             and sorted([*self._free, *self._idle, *held]) == list(range(self.page_count))
         )
@@ -159,6 +166,5 @@ class TailPool:
                 self._free.append(page)
         return page
 
-    def _serves_a_resume_point(self, tail: Tail, index: int) -> bool:
-        shape = self.shape
-        return any(shape.first_needed(point * shape.page_size) <= index < point for point in tail.resume_points)
+    def _needed_at(self, resume_point: int) -> range:
+        return range(self.shape.first_needed(resume_point * self.shape.page_size), resume_point)

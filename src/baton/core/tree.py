@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 from baton.core.step import NO_PAGE
 
@@ -9,15 +10,26 @@ from baton.core.step import NO_PAGE
 class Node:
     """One full page of tokens that follow those of its parent."""
 
-    __slots__ = ("children", "holders", "key", "page", "parent", "tail_page")
+    __slots__ = ("children", "digest", "hits", "holders", "is_stored", "key", "page", "parent", "tail_page")
 
-    def __init__(self, parent: "Node | None", key: Hashable, page: int) -> None:
+    def __init__(self, parent: "Node | None", key: Any, page: int) -> None:
         self.parent = parent
         self.key = key
         self.page = page
         self.tail_page = NO_PAGE
         self.children: dict[Hashable, Node] = {}
         self.holders = 0
+        # These three serve the tiers beyond the pool.
+        self.digest = b""
+        self.hits = 0
+        self.is_stored = False
+
+    def path(self) -> list["Node"]:
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
 
 
 class PrefixTree:
@@ -34,6 +46,10 @@ class PrefixTree:
     @property
     def idle_pages(self) -> int:
         return len(self._idle)
+
+    def idle_nodes(self) -> Iterator[Node]:
+        """In the order of eviction."""
+        return iter(self._idle)
 
     def match(self, keys: Iterable[Hashable]) -> list[Node]:
         """The longest path that spells a prefix of `keys`."""
@@ -70,6 +86,7 @@ class PrefixTree:
         node, _ = self._idle.popitem(last=False)
         assert node.parent is not None and not node.children
         del node.parent.children[node.key]
+        node.parent = None
         return node
 
     def nodes(self) -> Iterator[Node]:

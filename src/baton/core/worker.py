@@ -16,6 +16,7 @@ from baton.core.pages import OwnershipError, PagePool
 from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Limits, Scheduler
 from baton.core.step import StepPlan, StepResult
+from baton.core.tiers import TierEffect, Tiers
 
 # What becomes of running requests while no step is planned: they keep their pages, or give them up.
 Pause = Literal["in_place", "retract"]
@@ -33,6 +34,7 @@ class CoreStats:
     receiving_handoffs: int
     reserved_receives: int
     steps_in_flight: int
+    tier_copies: int
     used_pages: int
     cached_pages: int
     total_pages: int
@@ -56,10 +58,11 @@ class Core:
     Every submitted request ends in exactly one finishing `Output` or one `Failure`.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, vocab_size: int) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, vocab_size: int, tiers: Tiers | None = None) -> None:
+        self.tiers = tiers
         self._pool = pool
         self._effects: list[Effect] = []
-        self._scheduler = Scheduler(pool, limits)
+        self._scheduler = Scheduler(pool, limits, tiers)
         self._sender = Sender(self._scheduler, pool, self._effects)
         self._receiver = Receiver(self._scheduler, pool, self._effects, vocab_size)
         self._pause: Pause | None = None
@@ -103,7 +106,7 @@ class Core:
     def flush_cache(self) -> bool:
         """Empty the prefix cache, unless a request is using it or about to."""
         stats = self.stats()
-        if stats.used_pages or (stats.waiting_requests and not stats.is_paused):
+        if stats.used_pages or stats.tier_copies or (stats.waiting_requests and not stats.is_paused):
             return False
         self._pool.flush()
         return True
@@ -153,9 +156,12 @@ class Core:
     def finish_step(self, result: StepResult) -> None:
         self._scheduler.finish_step(result, self._on_progress)
 
-    def take_effects(self) -> list[Effect]:
-        effects = self._effects.copy()
+    def take_effects(self) -> list[Effect | TierEffect]:
+        effects: list[Effect | TierEffect] = [*self._effects]
         self._effects.clear()
+        if self.tiers:
+            effects += self.tiers.effects
+            self.tiers.effects.clear()
         return effects
 
     # Books
@@ -167,7 +173,12 @@ class Core:
     @property
     def is_idle(self) -> bool:
         scheduler = self._scheduler
-        return not (scheduler.running or scheduler.waiting or self.steps_in_flight or self._sender or self._receiver)
+        has_requests = scheduler.running or scheduler.waiting or self._sender or self._receiver
+        return not (has_requests or self.steps_in_flight or self.tier_copies)
+
+    @property
+    def tier_copies(self) -> int:
+        return self.tiers.copies if self.tiers else 0
 
     def stats(self) -> CoreStats:
         scheduler, pool = self._scheduler, self._pool
@@ -182,6 +193,7 @@ class Core:
             reserved_sends=self._sender.reserved,
             reserved_receives=self._receiver.reserved,
             steps_in_flight=scheduler.steps_in_flight,
+            tier_copies=self.tier_copies,
             used_pages=pool.page_count - pool.available_pages,
             cached_pages=pool.cached_pages,
             total_pages=pool.page_count,
@@ -198,11 +210,17 @@ class Core:
             raise OwnershipError(f"{held_pages} KV pages are still held at idle")
 
     def check_ownership(self) -> None:
-        self._pool.check(chain(self._scheduler.holds(), self._sender.holds(), self._receiver.holds()))
+        holds = chain(self._scheduler.holds(), self._sender.holds(), self._receiver.holds())
+        if self.tiers:
+            self._pool.check(chain(holds, self.tiers.holds()), list(self.tiers.saving()))
+        else:
+            self._pool.check(holds)
 
     def _make_room(self) -> bool:
         """Called when nothing can be planned. Says whether anything has given way."""
         if self._pause == "in_place" or self.steps_in_flight:
+            return False
+        if self.tiers and self.tiers.holds_pages and not self._pause:  # which it will give back by itself
             return False
         if self._scheduler.retract():
             return True

@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
 from baton.core.request import Failure, Output
 from baton.core.step import StepPlan, StepResult
+from baton.core.tiers import TierEffect
 from baton.core.worker import Core
+from baton.engine.copier import Copier
+from baton.engine.pace import Pace
 from baton.engine.peers import Peers
 from baton.errors import RequestError
 
@@ -31,6 +35,8 @@ class EngineLoop:
     ) -> None:
         self.core = core
         self.peers = make_peers(self.advance_soon)
+        self.pace = Pace()
+        self.copier: Copier | None = None  # for a core that has tiers
         self._submit = submit
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
@@ -72,6 +78,15 @@ class EngineLoop:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
 
+    async def finish_saving(self, timeout_s: float) -> None:
+        """Once no request is left: let the tiers have what they are due, so that it outlives this process."""
+        if self.copier and (tiers := self.core.tiers):
+            self.copier.is_patient = True
+            tiers.has_written_back(sys.maxsize)
+            while tiers.effects:
+                self.copier.carry_out(tiers.effects.pop(0))
+            await self.copier.tasks.finish(timeout_s)
+
     def advance(self, results: Sequence[StepResult] = ()) -> None:
         self._advance_is_due = False
         if self._stop_reason:
@@ -84,16 +99,22 @@ class EngineLoop:
 
     def _run_core(self, results: Sequence[StepResult]) -> None:
         core = self.core
+        if results:
+            self.pace.on_finished(len(results))
+            self._ticks_in_step = 0
         for result in results:
             core.finish_step(result)
-            self._ticks_in_step = 0
         while plan := core.plan_step():
             self._submit(plan)
+            self.pace.on_submitted(plan)
         for effect in core.take_effects():
             if isinstance(effect, Output) and not effect.finish:
                 self._listeners[effect.request_id](effect)
             elif isinstance(effect, Output | Failure):
                 self._listeners.pop(effect.request_id)(effect)
+            elif isinstance(effect, TierEffect):
+                assert self.copier is not None
+                self.copier.carry_out(effect)
             else:
                 self.peers.carry_out(effect)
         core.check_leaks()

@@ -26,6 +26,11 @@ class LoadedModel:
     stop_token_ids: frozenset[int]
     weight_version: str = "default"
 
+    def stored_id(self, weights_id: str) -> str:
+        """All of the model that a stored page's values depend on."""
+        shape = [f"{name} {value}" for name, value in sorted(self.checkpoint.shape.items())]
+        return "\n".join([self.checkpoint.architecture, *shape, weights_id, self.config.quantization or "w16"])
+
     def fingerprint(self, weights_id: str) -> Fingerprint:
         """Coarsest first, so that the first difference is the one worth naming."""
         return {

@@ -28,6 +28,7 @@ class Peers:
         self, core: Core, movers: Sequence[Mover], dialler: Dialler, is_supervised: bool, on_event: Callable[[], None]
     ) -> None:
         self.on_sent: Callable[[int, float], None] = lambda size_bytes, seconds: None
+        self.on_other_numerics: Callable[[], object] = lambda: None  # before any such page is received
         self.tasks = Tasks()
         self._core = core
         self._movers = movers
@@ -84,6 +85,8 @@ class Peers:
             except BaseException:
                 del self._dialled[destination]
                 raise
+            if link.peer_hello.numerics_id != self._dialler.hello.numerics_id:
+                self.on_other_numerics()
             self.adopt(link).add_done_callback(lambda _: self._dialled.pop(destination))
             for mover in self._movers if link.transport_names else ():
                 self.tasks.spawn(self._follow(link, mover))

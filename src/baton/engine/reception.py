@@ -46,7 +46,7 @@ class Reception:
                     pp_rank=shard.stage,
                     page_size=self._page_size,
                 )
-                for (shard, _, _), address in zip(self._members, addresses, strict=True)
+                for shard, address in zip((member.shard for member in self._members), addresses, strict=True)
                 if address
             ]
             service = bootstrap.BootstrapService(ranks, settings.cluster_key)

@@ -11,6 +11,7 @@ from baton.backends.survey import weights_of
 from baton.config import EngineConfig, flag_name
 from baton.core.tails import TailShape
 from baton.engine.parallelism import work_out_parallelism
+from baton.engine.tier_settings import check_tiers, host_tier_bytes
 from baton.errors import SetupError
 from baton.layout import PageLayout, PoolLayout, RecurrentState, reach_tokens
 from baton.layout.parallel import Parallelism, Shard
@@ -70,6 +71,7 @@ def work_out_sizes(
     if config.chunked_prefill_size == 0:
         raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
     page_size, layout = config.page_size, page_layout(config, checkpoint)
+    check_tiers(config)
     parallelism = work_out_parallelism(config, checkpoint)
     local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
     tail_shape = _tail_shape(config, layout)
@@ -164,12 +166,14 @@ def _page_count(
     """What this host has room for. Any other nodes are taken to be like it."""
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
     needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
+    needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
     spare_bytes = (available_bytes - needed_bytes) // workers
     layouts = [shard.layout(pool_of(1).pages) for shard in shards]
 
     def bytes_for(pages: int) -> int:
         pool = pool_of(pages)
-        return sum(replace(pool, pages=layout).size_bytes for layout in layouts)
+        pool_bytes = sum(replace(pool, pages=layout).size_bytes for layout in layouts)
+        return pool_bytes + (0 if config.hicache_size else host_tier_bytes(config, pool_bytes, 1))
 
     def pages_within(size_bytes: float) -> int:
         return bisect_right(range(1, 2**31), size_bytes, key=bytes_for)
@@ -177,7 +181,8 @@ def _page_count(
     if not pages_within(spare_bytes):
         raise SetupError(
             f"the model needs {needed_bytes / 1e9:.1f} GB of memory and {available_bytes / 1e9:.1f} GB is "
-            f"available; choose a smaller model{', run fewer workers' * (workers > 1)} or free some memory"
+            f"available; choose a smaller model{', run fewer workers' * (workers > 1)}"
+            f"{', a smaller --hicache-size' * bool(config.hicache_size)} or free some memory"
         )
     if config.max_total_tokens is None:
         context_pages = -(-context_length // page_size)

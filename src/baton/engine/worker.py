@@ -3,7 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -12,9 +13,12 @@ from baton.config import EngineConfig, Role
 from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.scheduler import Limits
+from baton.core.step import StepPlan
 from baton.core.tails import TailPool
+from baton.core.tiers import Tiers
 from baton.core.worker import Core, CoreStats, Pause
 from baton.engine.choice import Choice, Meeting
+from baton.engine.copier import Copier
 from baton.engine.dialler import Dialler
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
@@ -22,14 +26,17 @@ from baton.engine.model import LoadedModel, load_model
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.peers import Peers
 from baton.engine.ranks.steps import Lockstep, Steps
-from baton.engine.ranks.team import Team, start_team
+from baton.engine.ranks.team import Member, Team, start_team
 from baton.engine.reception import Reception
 from baton.engine.sizing import work_out_sizes
+from baton.engine.tier_settings import write_policy
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
 from baton.models.checkpoint import Checkpoint
+from baton.tasks import all_of
 
 _POLL_S = 0.005
+LAST_SAVES_S = 30.0
 
 
 @asynccontextmanager
@@ -41,6 +48,10 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
             team = await stack.enter_async_context(start_team(config, checkpoint, sizes, settings))
         worker = Worker(model.result(), team, settings)
         stack.push_async_callback(worker.close)
+        if config.enable_hierarchical_cache:
+            model_id = worker.model.stored_id(team.weights_id)
+            await all_of(member.shelf.open(model_id, team.numerics_id) for member in team.members)
+            await all_of(loop.copier.refresh_stats() for loop in worker.loops if loop.copier)
         await worker.set_role(worker.role)
         yield worker
 
@@ -66,18 +77,11 @@ class Worker:
         replicas = [team.replica(number) for number in range(parallelism.data)]
         ranks = [[member.rank for member in members] for members in replicas]
         steps = Lockstep(ranks, limits.steps_in_flight) if parallelism.shares_experts else Steps(ranks)
-        self.loops: list[EngineLoop] = []
-        for number, members in enumerate(replicas):
-            tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
-            pool = PagePool(
-                sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails
-            )
-            core = Core(pool, limits, model.checkpoint.vocab_size)
-            peers = partial(Peers, core, [member.mover for member in members], dialler, settings.is_supervised)
-            self.loops.append(
-                EngineLoop(core, partial(steps.submit, number), peers, config.watchdog_timeout, team.desk.fail)
-            )
-            steps.listeners[number] = self.loops[-1].advance
+        self.loops = [
+            self._make_loop(members, limits, dialler, settings, partial(steps.submit, number), team.desk.fail)
+            for number, members in enumerate(replicas)
+        ]
+        steps.listeners = {number: loop.advance for number, loop in enumerate(self.loops)}
         team.desk.on_results = steps.finish
         team.desk.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
@@ -96,6 +100,9 @@ class Worker:
         """Each request says which part it wants played, so those under way are not affected."""
         await self.reception.prepare_for(role)
         self.role = role
+        for loop in self.loops:
+            if loop.core.tiers:
+                loop.core.tiers.policy = write_policy(self.model.config, role)
 
     def stop(self, reason: str, status: int = 503) -> None:
         """Fail every request and take no more."""
@@ -108,6 +115,7 @@ class Worker:
         self.stop("the worker is shutting down")
         for loop in self.loops:
             await loop.peers.tasks.close()
+            await loop.finish_saving(LAST_SAVES_S if self.model.config.storage_backend else 0)
         await self.reception.close()
 
     def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
@@ -172,15 +180,27 @@ class Worker:
     def resume(self) -> None:
         self._set_pause(None)
 
-    async def flush_cache(self, timeout_s: float) -> None:
-        """Wait up to `timeout_s` for a moment with no request."""
+    async def flush_cache(self, timeout_s: float, tiers: Sequence[str] = ("device", "host")) -> None:
+        """For the pool, which is the "device" tier, wait up to `timeout_s` for a moment with no request."""
         deadline = time.monotonic() + timeout_s
         for loop in self.loops:
-            while not loop.core.flush_cache():
+            while "device" in tiers and not loop.core.flush_cache():
                 # The step that runs on past an answer's end holds pages too, and the client cannot know of it.
                 if self.stopped.done() or (loop.request_ids and time.monotonic() >= deadline):
                     raise RequestError("the cache was not flushed, because requests are running or waiting")
                 await asyncio.sleep(_POLL_S)
+            if loop.copier:
+                await loop.copier.clear(tiers)
+
+    def tier_stats(self) -> dict[str, dict[str, int]]:
+        """By tier, over all replicas."""
+        totals: dict[str, Counter[str]] = {}
+        for loop in self.loops:
+            for name, stats in loop.copier.stats.items() if loop.copier else ():
+                totals.setdefault(name, Counter()).update(stats)
+                if name == "storage":  # each replica sees the whole of it
+                    totals[name]["used_bytes"] = stats["used_bytes"]
+        return {name: dict(counts) for name, counts in totals.items()}
 
     def refuse(self, meeting: Meeting, replica: int | None, error: RequestError) -> None:
         """Tell the other worker of a split request why this one will not serve it, or it would wait."""
@@ -190,6 +210,28 @@ class Worker:
             loop.advance_soon()
         else:
             loop.peers.tasks.spawn(_refuse_remotely(loop, meeting, error))
+
+    def _make_loop(
+        self,
+        members: list[Member],
+        limits: Limits,
+        dialler: Dialler,
+        settings: PeerSettings,
+        submit: Callable[[StepPlan], None],
+        on_failure: Callable[[str], None],
+    ) -> EngineLoop:
+        config, sizes = self.model.config, self.model.sizes
+        tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
+        pool = PagePool(sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails)
+        tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None
+        core = Core(pool, limits, self.model.checkpoint.vocab_size, tiers)
+        peers = partial(Peers, core, [member.mover for member in members], dialler, settings.is_supervised)
+        loop = EngineLoop(core, submit, peers, config.watchdog_timeout, on_failure)
+        if tiers:
+            shelves, policy = [member.shelf for member in members], config.hicache_storage_prefetch_policy
+            loop.copier = Copier(tiers, shelves, sizes.layout, policy, loop.pace, loop.advance_soon, on_failure)
+            loop.peers.on_other_numerics = loop.copier.note_other_numerics
+        return loop
 
     async def _submit_split(self, request: Request, meeting: Meeting, replica: int | None, listener: Listener) -> None:
         loop = self.loops[meeting.replica_among(len(self.loops), replica)]

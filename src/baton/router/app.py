@@ -27,7 +27,7 @@ _CONNECT_TIMEOUT_S = 5.0
 @asynccontextmanager
 async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -> AsyncIterator[Inference]:
     """Run the router on `sock` for the length of the block."""
-    key = settings.access.api_key or settings.access.admin_api_key
+    key = next(iter(settings.access.api_keys), settings.access.admin_api_key)
     own_headers = {"Authorization": f"Bearer {key}"} if key else {}
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http:

@@ -39,6 +39,7 @@ class WorkerInfo(Struct):
     max_total_tokens: int = 0
     active_calls: int = 0
     transports: list[str] = []
+    tiers: dict[str, dict[str, int]] = {}
     internal_states: list[dict[str, Any]] = []
 
 
@@ -90,6 +91,7 @@ class Member:
             "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
             "instance_id": self.info.instance_id,
             "transports": self.info.transports,
+            "tiers": self.info.tiers,
             "state": total_of(self.info.internal_states) if self.is_up else None,
         }
 

@@ -52,7 +52,7 @@ async def _follow(orders: Orders, number: int) -> str:
         assignment = replace(assignment, threads=orders.threads or machine.usable_cores())
     connection = Connection(channel)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
-    for target in (rank, rank.mover, Follower(connection, is_remote)):
+    for target in (rank, rank.mover, rank.shelf, Follower(connection, is_remote)):
         connection.offer(target)
     return f"rank {number} has lost node 0: {await connection.run()}"
 

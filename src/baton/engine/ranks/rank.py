@@ -14,6 +14,7 @@ from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.ranks.mover import Mover
+from baton.engine.ranks.shelf import Shelf
 from baton.engine.sizing import page_layout
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
@@ -64,6 +65,7 @@ class Rank:
         whole = page_layout(assignment.config, checkpoint)
         self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.tail_count)
         self.mover = Mover(self._pool, whole, self._shard, settings)
+        self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host)
 
     async def load(self) -> Loaded:
         assignment, pool, config = self._assignment, self._pool, self._assignment.config
@@ -79,6 +81,7 @@ class Rank:
             model = self._checkpoint.model.part(self._shard)
             self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)
         self.mover.attach(runner.pool, runner.pool_descriptor)
+        self.shelf.attach(runner.pool)
         self._loop.add_reader(runner.fileno(), self._collect, runner)
         return Loaded(runner.numerics_id, reader.digests)
 

@@ -17,6 +17,7 @@ from baton.engine.ranks.desk import Desk
 from baton.engine.ranks.follower import Follower
 from baton.engine.ranks.mover import Mover
 from baton.engine.ranks.rank import Assignment, Loaded, Rank
+from baton.engine.ranks.shelf import Shelf
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.layout.parallel import Shard
@@ -34,6 +35,7 @@ class Member(NamedTuple):
     shard: Shard
     rank: Rank
     mover: Mover
+    shelf: Shelf
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,18 @@ async def start_team(
         )
         stack.callback(own.close)
         stack.push_async_callback(own.mover.close)
+        stack.push_async_callback(own.shelf.close)
         stack.callback(desk.fail, "the worker is shutting down")
-        members, connections = [Member(shards[0], own, own.mover)], []
+        members, connections = [Member(shards[0], own, own.mover, own.shelf)], []
         for number, channel in sorted(channels.items()):
             assignment = Assignment(shards[number], config, *amounts)
             channel.send(muster.Welcome(assignment, settings.host, settings.role, settings.transfer))
             connections.append(connection := Connection(channel))
             connection.offer(desk)
             tasks.spawn(_watch(connection, number, desk))
-            members.append(Member(shards[number], connection.proxy(Rank), connection.proxy(Mover)))
+            members.append(
+                Member(shards[number], connection.proxy(Rank), connection.proxy(Mover), connection.proxy(Shelf))
+            )
         loaded = await _unless_failed(desk, asyncio.gather(*(member.rank.load() for member in members)))
         for connection in connections:  # not before: importing a large library stalls a process for seconds
             connection.proxy(Follower).keep_alive()

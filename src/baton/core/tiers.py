@@ -1,0 +1,244 @@
+"""When the prefix tree's pages are copied to the tiers beyond the pool, and when they are brought back.
+
+A page that is brought back becomes a node of the tree like any other, so its request is then admitted with an ordinary
+cache hit. Whatever does not come, or not in time, is computed. Each copy holds its pages until it has ended.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import count, islice, takewhile
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.core.generation import Generation
+from baton.core.keys import path_keys, sequence_keys
+from baton.core.pages import Lease, PagePool, Spare
+from baton.core.step import NO_PAGE
+from baton.core.tails import Tail
+from baton.core.tree import Node
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+
+_HITS_TO_BE_WRITTEN = 2
+
+
+class Look(Struct, frozen=True):
+    """Which of these pages, and of their tail pages, do the tiers have? Answered by `Tiers.on_found`."""
+
+    ticket: int
+    keys: Sequence[bytes]
+
+
+class Copy(Struct, frozen=True):
+    """Consecutive pages of one sequence. The three lists are in step, with `NO_PAGE` for what is not to be copied."""
+
+    ticket: int
+    keys: Sequence[bytes]
+    pages: Sequence[int]
+    tail_pages: Sequence[int]
+
+
+class Load(Copy, frozen=True):
+    """Answered by `Tiers.on_loaded` once nothing writes the pages any more."""
+
+
+class Save(Copy, frozen=True):
+    """Write those that the tiers lack, and mark all as used. Answered by `Tiers.on_saved` once nothing reads them."""
+
+
+TierEffect = Look | Load | Save
+
+
+class _Stage(Enum):
+    LOOKING = auto()
+    FOUND = auto()  # until the pool has room
+    FOLLOWING = auto()  # until another's load has brought the pages that they share
+    LOADING = auto()
+
+
+@dataclass(eq=False)
+class _Fetch:
+    generation: Generation
+    keys: list[bytes]
+    first_page: int  # of the look, and then of the load
+    end_page: int = 0
+    stage: _Stage = _Stage.LOOKING
+    lease: Lease | None = None
+
+
+class Tiers:
+    def __init__(self, pool: PagePool, policy: WritePolicy | None) -> None:
+        self.policy = policy  # None writes nothing
+        self.effects: list[TierEffect] = []
+        self._pool = pool
+        self._tickets = count()
+        self._awaited: dict[Generation, _Fetch] = {}
+        self._fetches: dict[int, _Fetch] = {}  # with a look or a load under way, though it may be given up
+        self._saves: dict[int, tuple[list[Node], Tail]] = {}
+
+    @property
+    def copies(self) -> int:
+        return len(self._fetches) + len(self._saves)
+
+    @property
+    def holds_pages(self) -> bool:
+        return bool(self._saves) or any(self.holds())
+
+    def holds(self) -> Iterator[Lease]:
+        return (fetch.lease for fetch in self._fetches.values() if fetch.lease)
+
+    def saving(self) -> Iterable[tuple[list[Node], Tail]]:
+        return self._saves.values()
+
+    # Loading
+
+    def on_queued(self, generation: Generation) -> None:
+        pool, namespace, limit = self._pool, generation.request.namespace, generation.reusable_tokens
+        if generation.awaits_peer:
+            return
+        prefix = pool.match(namespace, generation.tokens, limit, None)
+        if len(prefix.path) < (page_count := limit // pool.page_size):
+            keys = sequence_keys(namespace, generation.tokens, pool.page_size, page_count)
+            self._awaited[generation] = fetch = _Fetch(generation, keys, len(prefix.path))
+            self.effects.append(Look(self._start(fetch), keys[fetch.first_page :]))
+
+    def forget(self, generation: Generation) -> None:
+        self._awaited.pop(generation, None)
+
+    def on_found(self, ticket: int, has_page: Sequence[bool], has_tail: Sequence[bool]) -> None:
+        fetch = self._fetches.pop(ticket)
+        found_pages = len(list(takewhile(bool, has_page)))
+        fetch.stage, fetch.end_page = _Stage.FOUND, fetch.first_page + found_pages
+        if tails := self._pool.tails:
+            fetch.end_page = tails.shape.resumable([True] * fetch.first_page + list(has_tail[:found_pages]), None)
+        if not fetch.end_page:
+            self.forget(fetch.generation)
+
+    def start_loads(self, waiting: Iterable[Generation], spare: Spare) -> None:
+        """For as many of the queue's first as the pool has room for, so that one's pages push out no earlier one's."""
+        pool = self._pool
+        due = sum(fetch.stage in (_Stage.FOUND, _Stage.FOLLOWING) for fetch in self._awaited.values())
+        for generation in waiting:
+            if not due or spare.pages > pool.available_pages:
+                return
+            fetch = self._awaited.get(generation)
+            if fetch and fetch.stage in (_Stage.FOUND, _Stage.FOLLOWING):
+                due -= 1
+                if not self._start_load(fetch, spare):
+                    return
+            if not (fetch and fetch.lease):
+                spare = spare._replace(pages=spare.pages + pool.pages_for(len(generation.tokens)))
+
+    def is_fetching(self, generation: Generation) -> bool:
+        """Whether later generations should go ahead of this one meanwhile."""
+        return (fetch := self._awaited.get(generation)) is not None and fetch.stage is not _Stage.FOUND
+
+    def awaits_room(self, generation: Generation) -> bool:
+        return generation in self._awaited
+
+    def give_up(self, ticket: int, good_pages: int) -> None:
+        """Let a load's request go on with the pages that have come. The load goes on holding its own."""
+        fetch = self._fetches[ticket]
+        if fetch.lease and good_pages:
+            generation, end_page = fetch.generation, fetch.first_page + good_pages
+            end = end_page * self._pool.page_size
+            self._pool.publish(fetch.lease, generation.request.namespace, generation.tokens, end)
+            for node in fetch.lease.path[fetch.first_page : end_page]:
+                node.is_stored = True
+        self.forget(fetch.generation)
+
+    def on_loaded(self, ticket: int, good_pages: int) -> None:
+        """`good_pages` counts those before the first that is missing or damaged."""
+        self.give_up(ticket, good_pages)
+        lease = self._fetches.pop(ticket).lease
+        assert lease is not None
+        self._pool.release(lease)
+
+    # Saving
+
+    def on_admitted(self, lease: Lease) -> None:
+        if self.policy == "write_through_selective":
+            for node in lease.path:
+                node.hits += 1
+
+    def on_published(self, lease: Lease, first_page: int) -> None:
+        if self.policy == "write_through" and any(not node.is_stored for node in lease.path[first_page:]):
+            self._save(lease.path, range(first_page, len(lease.path)), first_page=first_page)
+
+    def on_leaving(self, lease: Lease) -> None:
+        """The whole path goes, so that a tier that has dropped a part gets it again, and knows it is in use."""
+        if self.policy is None:
+            return
+        path = lease.path
+        due = len(list(takewhile(self._is_due, path)))
+        # Tail pages have a small pool of their own, and would be gone by the time that their pages are written back.
+        end_page = len(path) if self.policy == "write_back" else due
+        tails = self._pool.tails.worth_keeping(lease.tail, path[:end_page]) if self._pool.tails else []
+        if due or tails:
+            self._save(path[: end_page if tails else due], range(due), tails)
+
+    def has_written_back(self, new_pages: int) -> bool:
+        """Whether so many pages can be had without losing any. If not, those that would be lost are being saved."""
+        if self.policy != "write_back":
+            return True
+        doomed = list(islice(self._pool.eviction_order(), max(new_pages - self._pool.free_pages, 0)))
+        for node in doomed:
+            if not node.is_stored:
+                path = node.path()  # or it could not be reached from the first page
+                self._save(path, [index for index, each in enumerate(path) if not each.is_stored])
+        return not any(map(self._pool.is_pinned, doomed))
+
+    def on_saved(self, ticket: int) -> None:
+        nodes, tail = self._saves.pop(ticket)
+        self._pool.unpin(nodes)
+        if self._pool.tails:
+            self._pool.tails.release(tail)
+
+    def _is_due(self, node: Node) -> bool:
+        return self.policy == "write_through" or node.is_stored or node.hits >= _HITS_TO_BE_WRITTEN
+
+    def _save(self, path: list[Node], indices: Iterable[int], tails: Sequence[int] = (), first_page: int = 0) -> None:
+        pages, tail_pages, nodes, tail = [NO_PAGE] * len(path), [NO_PAGE] * len(path), [], Tail()
+        for index in indices:
+            nodes.append(node := path[index])
+            pages[index], node.is_stored = node.page, True
+        for index in tails:
+            tail_pages[index] = path[index].tail_page
+        self._pool.pin(nodes)
+        if self._pool.tails:
+            self._pool.tails.adopt(tail, [path[index] for index in tails], 0)
+        self._saves[ticket := next(self._tickets)] = nodes, tail
+        self.effects.append(Save(ticket, path_keys(path)[first_page:], pages[first_page:], tail_pages[first_page:]))
+
+    def _start_load(self, fetch: _Fetch, spare: Spare) -> bool:
+        """False if the pool has no room for it yet."""
+        pool, generation = self._pool, fetch.generation
+        namespace, tokens, end = generation.request.namespace, generation.tokens, fetch.end_page * pool.page_size
+        if len(pool.match(namespace, tokens, generation.reusable_tokens, None).path) >= fetch.end_page:
+            self.forget(generation)  # the tree has got there meanwhile
+            return True
+        prefix = pool.match(namespace, tokens, end, end)
+        first, end_page = len(prefix.path), fetch.end_page
+        loads = (other for other in self._awaited.values() if other.lease and first < other.end_page)
+        if any(other.keys[first] == fetch.keys[first] for other in loads):
+            fetch.stage = _Stage.FOLLOWING
+            return True
+        fetch.stage = _Stage.FOUND
+        if pool.tails:
+            spare = spare._replace(tail_pages=spare.tail_pages + pool.tails.shape.most_pages(end, 1))
+        if not self.has_written_back(pool.pages_for(len(tokens)) - first):
+            return False
+        if (lease := pool.lease(prefix, len(tokens), end, spare)) is None:
+            return False
+        fetch.stage, fetch.first_page, fetch.lease = _Stage.LOADING, first, lease
+        tail_pages = [*lease.tail.pages[first:end_page], *[NO_PAGE] * end_page][: end_page - first]
+        self.effects.append(
+            Load(self._start(fetch), fetch.keys[first:end_page], lease.pages[first:end_page], tail_pages)
+        )
+        return True
+
+    def _start(self, fetch: _Fetch) -> int:
+        self._fetches[ticket := next(self._tickets)] = fetch
+        return ticket

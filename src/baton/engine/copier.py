@@ -1,0 +1,155 @@
+"""Carries out a replica's copies to and from the tiers, and decides how long a request may wait for one."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from baton.config import PrefetchPolicy
+from baton.core.step import NO_PAGE
+from baton.core.tiers import Copy, Load, Look, Save, TierEffect, Tiers
+from baton.engine.pace import Pace
+from baton.engine.ranks.shelf import READERS, Shelf
+from baton.layout import PageLayout
+from baton.tasks import Tasks, all_of
+from baton.transport.channel import ChannelError
+
+_BATCH_BYTES = 8 * 2**20
+_PATIENCE_S = 1.0  # under `timeout`, beside the time that computing would take
+_LONGEST_WAIT_S = 300.0  # under `wait_complete`
+_IDLE_POLL_S = 0.02  # under `best_effort`
+_STALE_SAVE_S = 2.0  # pages that wait for a slow tier are pages that requests cannot have
+
+Batch = tuple[Sequence[bytes], Sequence[int], Sequence[int]]
+
+
+class Copier:
+    def __init__(
+        self,
+        tiers: Tiers,
+        shelves: Sequence[Shelf],
+        layout: PageLayout,
+        policy: PrefetchPolicy,
+        pace: Pace,
+        on_event: Callable[[], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self.stats: dict[str, dict[str, int]] = {}  # by tier
+        self.loaded_tokens = 0
+        self.is_patient = False  # no request needs the pages, so no save is dropped
+        self.tasks = Tasks(on_error=lambda error: on_failure(f"a copy of cached pages failed: {error}"))
+        self._tiers = tiers
+        self._shelves = shelves
+        self._layout = layout
+        self._policy = policy
+        self._pace = pace
+        self._on_event = on_event
+        self._turn_to_save = asyncio.Lock()
+
+    def carry_out(self, effect: TierEffect) -> None:
+        self.tasks.spawn(self._carry_out(effect))
+
+    def note_other_numerics(self) -> None:
+        for shelf in self._shelves:
+            shelf.note_other_numerics()
+
+    async def clear(self, names: Sequence[str]) -> None:
+        async with self._turn_to_save:
+            await all_of(shelf.clear(names) for shelf in self._shelves)
+        await self.refresh_stats()
+
+    async def refresh_stats(self) -> None:
+        totals: dict[str, Counter[str]] = {}
+        for by_tier in await all_of(shelf.stats() for shelf in self._shelves):
+            for name, stats in by_tier.items():
+                totals.setdefault(name, Counter()).update(msgspec.structs.asdict(stats))
+                if name == "storage":  # each rank sees the whole of it
+                    totals[name]["used_bytes"] = stats.used_bytes
+        self.stats = {name: dict(counts) for name, counts in totals.items()}
+
+    async def _carry_out(self, effect: TierEffect) -> None:
+        with suppress(ChannelError):  # the loss of a rank ends the whole worker
+            match effect:
+                case Look():
+                    await self._look(effect)
+                case Load():
+                    await self._load(effect)
+                case Save():
+                    await self._save(effect)
+            self._on_event()
+
+    async def _look(self, look: Look) -> None:
+        compute_s = self._pace.seconds_for(self._layout.page_size) if self._policy != "wait_complete" else None
+        looking = self.tasks.spawn(all_of(shelf.look(look.keys, compute_s or math.inf) for shelf in self._shelves))
+        if not await self._ends_in_time(looking, 0):
+            self._tiers.give_up(look.ticket, 0)
+            self._on_event()
+        answers = await looking
+        has_page, has_tail = (
+            [all(each) for each in zip(*by_rank, strict=True)] for by_rank in zip(*answers, strict=True)
+        )
+        self._tiers.on_found(look.ticket, has_page, has_tail)
+
+    async def _load(self, load: Load) -> None:
+        batches, good_by_batch = list(self._batches(load)), dict[int, int]()
+        unread = list(reversed(range(len(batches))))
+
+        def good_pages() -> int:
+            total = 0
+            for index, (links, _, _) in enumerate(batches):
+                total += good_by_batch.get(index, 0)
+                if good_by_batch.get(index) != len(links):
+                    break
+            return total
+
+        async def read_batches() -> None:
+            while unread:
+                index = unread.pop()
+                good_by_batch[index] = min(await all_of(shelf.load(*batches[index]) for shelf in self._shelves))
+                if good_by_batch[index] < len(batches[index][0]):
+                    unread.clear()
+
+        loading = self.tasks.spawn(all_of(read_batches() for _ in range(READERS)))
+        if not await self._ends_in_time(loading, len(load.keys) * self._layout.page_size):
+            unread.clear()
+            self._tiers.give_up(load.ticket, good_pages())
+            self._on_event()
+        await loading
+        await self.refresh_stats()
+        self.loaded_tokens += good_pages() * self._layout.page_size
+        self._tiers.on_loaded(load.ticket, good_pages())
+
+    async def _save(self, save: Save) -> None:
+        asked_s = time.monotonic()
+        async with self._turn_to_save:
+            for batch in self._batches(save):
+                if not self.is_patient and time.monotonic() - asked_s > _STALE_SAVE_S:
+                    break
+                await all_of(shelf.save(*batch) for shelf in self._shelves)
+            else:
+                await all_of(shelf.touch(save.keys) for shelf in self._shelves)
+            await self.refresh_stats()
+        self._tiers.on_saved(save.ticket)
+
+    async def _ends_in_time(self, task: asyncio.Task[object], token_count: int) -> bool:
+        timeout_s = _PATIENCE_S + (self._pace.seconds_for(token_count) or 0)
+        if self._policy == "best_effort":
+            deadline_s = time.monotonic() + timeout_s
+            await asyncio.wait([task], timeout=_IDLE_POLL_S)
+            while not task.done() and self._pace.is_stepping and time.monotonic() < deadline_s:
+                await asyncio.wait([task], timeout=_IDLE_POLL_S)
+        else:
+            await asyncio.wait([task], timeout=timeout_s if self._policy == "timeout" else _LONGEST_WAIT_S)
+        return task.done()
+
+    def _batches(self, copy: Copy) -> Iterator[Batch]:
+        first = size_bytes = 0
+        for end, (page, tail_page) in enumerate(zip(copy.pages, copy.tail_pages, strict=True), 1):
+            size_bytes += (page != NO_PAGE) * self._layout.page_bytes + (tail_page != NO_PAGE) * self._layout.tail_bytes
+            if size_bytes >= _BATCH_BYTES or end == len(copy.keys):
+                yield copy.keys[first:end], copy.pages[first:end], copy.tail_pages[first:end]
+                first, size_bytes = end, 0

@@ -1,0 +1,56 @@
+"""The host tier: this process's own memory."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from baton.storage.protocol import Buffers, Key
+
+
+class HostStore:
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._used_bytes = 0
+        self._values: OrderedDict[Key, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def has(self, keys: Sequence[Key]) -> list[bool]:
+        return [key in self._values for key in keys]
+
+    def read(self, keys: Sequence[Key], targets: Sequence[Buffers]) -> list[bool]:
+        return [_scatter(self._values.get(key, b""), pieces) for key, pieces in zip(keys, targets, strict=True)]
+
+    def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
+        for key, pieces in zip(keys, values, strict=True):
+            value = b"".join(pieces)
+            with self._lock:
+                self._used_bytes += len(value) - len(self._values.pop(key, b""))
+                self._values[key] = value
+                while self._used_bytes > self._size_bytes:
+                    self._used_bytes -= len(self._values.popitem(last=False)[1])
+
+    def touch(self, keys: Sequence[Key]) -> None:
+        with self._lock:
+            for key in keys:
+                if key in self._values:
+                    self._values.move_to_end(key)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+            self._used_bytes = 0
+
+    def used_bytes(self) -> int:
+        return self._used_bytes
+
+    def close(self) -> None:
+        self.clear()
+
+
+def _scatter(value: bytes, pieces: Buffers) -> bool:
+    if len(value) != sum(map(len, pieces)):
+        return False
+    rest = memoryview(value)
+    for piece in pieces:
+        piece[:], rest = rest[: len(piece)], rest[len(piece) :]
+    return True

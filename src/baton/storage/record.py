@@ -1,0 +1,40 @@
+"""A stored page: a header, and then the page's bytes as they lie in the pool. docs/caching.md specifies it."""
+
+import struct
+from hashlib import sha256
+
+from xxhash import xxh3_128
+
+from baton.storage.protocol import Key
+
+VERSION = 1
+
+_MAGIC = b"BATON-KV"
+_CHECKED = struct.Struct("<8sQ32sQ184s")  # magic, version, key, the page's size, numerics id
+_CHECKSUM_BYTES = 16
+HEADER_BYTES = _CHECKED.size + _CHECKSUM_BYTES
+
+
+def record_key(scope: str, is_tail: bool, link: bytes) -> Key:
+    """`scope` names the weights and the page's layout, and `link` the tokens up to the page's end."""
+    return sha256(sha256(scope.encode()).digest() + (b"tail" if is_tail else b"page") + link).digest()
+
+
+def make_header(key: Key, numerics_id: str, page: memoryview) -> bytes:
+    checked = _CHECKED.pack(_MAGIC, VERSION, key, len(page), numerics_id.encode())
+    return checked + _checksum(checked, page)
+
+
+def numerics_of(key: Key, header: bytes, page: memoryview) -> str | None:
+    """The id of whatever computed the page, or None unless this is the whole and unchanged record of `key`."""
+    checked, checksum = header[: _CHECKED.size], header[_CHECKED.size :]
+    *described, numerics_id = _CHECKED.unpack(checked)
+    if described != [_MAGIC, VERSION, key, len(page)] or checksum != _checksum(checked, page):
+        return None
+    return str(numerics_id.rstrip(b"\0").decode(errors="replace"))
+
+
+def _checksum(checked: bytes, page: memoryview) -> bytes:
+    hasher = xxh3_128(checked)
+    hasher.update(page)
+    return hasher.digest()
