@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.backends import RunnerOptions, load_runner
+from baton.backends.survey import weights_of
 from baton.core.step import Segment, StepPlan
 from baton.layout import PageLayout
 from baton.models.checkpoint import open_checkpoint
@@ -23,13 +24,13 @@ _CHUNKS = [(0, 100), (100, 148), (148, 149), (149, 150)]
 _PAGES = range(10)
 
 
-def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None, tokens=TOKENS):
+def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None):
     checkpoint = open_checkpoint(str(folder))
     layout = PageLayout(checkpoint.layer_states, 16, kv_dtype)
     options = RunnerOptions(layout, len(_PAGES), 128, 1, quantization, tail_count=len(_PAGES))
     plans = [
         StepPlan(
-            (Segment(start, tokens[start:end], _PAGES, tail_pages=_PAGES[::-1]),),
+            (Segment(start, TOKENS[start:end], _PAGES, tail_pages=_PAGES[::-1]),),
             read_logprobs(range(end - start), range(VOCAB_SIZE)),
         )
         for start, end in _CHUNKS
@@ -42,6 +43,15 @@ def load_reference(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def round_matrices(model):
+    """To float16, as the cpu backend keeps those of a float32 checkpoint."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 2:
+                parameter.copy_(parameter.half())
+    return model
+
+
 def reference_logprobs(model, tokens=TOKENS):
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1).numpy()
@@ -51,8 +61,14 @@ def assert_near(found, expected, limit=TIGHT):
     np.testing.assert_allclose(found, expected, rtol=0, atol=limit)
 
 
-def edit_config(folder, *removed, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    for name in removed:
-        del config[name]
-    (folder / "config.json").write_text(json.dumps(config | changes))
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def weights_id(folder):
+    checkpoint = open_checkpoint(str(folder))
+    reader = checkpoint.reader()
+    for weight in weights_of(checkpoint.model):
+        reader.read(weight)
+    return reader.digest()

@@ -1,12 +1,15 @@
 """Every family on both backends against float32 transformers, on tiny random checkpoints."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
-import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from baton.backends.survey import weights_of
 from baton.layout import AttentionState, LatentState, RecurrentState
+from baton.models import registry
 from baton.models.checkpoint import open_checkpoint
 from tests.backends.driving import open_runner
 from tests.checkpoints import FAMILIES, WINDOW_TOKENS, randomize, write_tiny
@@ -17,11 +20,11 @@ from tests.models.reference import (
     baton_logprobs,
     load_reference,
     reference_logprobs,
+    round_matrices,
 )
 
 FLOAT16_KV_LIMIT = 0.02
-# Random weights magnify rounding, and a near tie between experts may then fall the other way. The median of a model
-# with one layer wrong is about 1.
+# Of the median, since a near tie between experts may fall the other way. Random weights magnify rounding.
 INT8_MEDIAN_LIMIT = 0.15
 
 LINEAR = {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}
@@ -35,6 +38,8 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 512}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW_TOKENS}
+# With seed 0, one token of these variants has two experts' logits within 0.002, and float16 KV swaps them.
+NO_TIE = {"seed": 1}
 VARIANTS = {
     "llama": {
         "float16": {"dtype": "float16"},
@@ -73,13 +78,19 @@ VARIANTS = {
         "window as long as the context": {"sliding_window": 2048},
     },
     "qwen3_moe": {
-        "some dense layers": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        "some dense layers": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], **NO_TIE},
         "plain scores and window": {"norm_topk_prob": False, **QWEN_WINDOW},
     },
     "mixtral": {"window": {"sliding_window": WINDOW_TOKENS}},
     "deepseek_v2": {
         "query latent and biases": {"q_lora_rank": 24, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
-        "groups": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0},
+        "groups": {
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+            "first_k_dense_replace": 0,
+            **NO_TIE,
+        },
         "yarn": {"rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707}},
     },
     "deepseek_v3": {
@@ -115,11 +126,7 @@ def test_int8_stays_near(tiny, family):
 def test_float32_weights(tmp_path):
     reference = load_reference(write_tiny("llama", tmp_path, vocab_size=VOCAB_SIZE, dtype="float32"))
     assert_near(baton_logprobs("torch", tmp_path), reference_logprobs(reference))
-    with torch.no_grad():
-        for parameter in reference.parameters():
-            if parameter.dim() == 2:
-                parameter.copy_(parameter.half())  # as the cpu backend keeps matrices
-    assert_near(baton_logprobs("cpu", tmp_path), reference_logprobs(reference))
+    assert_near(baton_logprobs("cpu", tmp_path), reference_logprobs(round_matrices(reference)))
 
 
 @pytest.mark.parametrize("has_published_names", [True, False])
@@ -132,6 +139,16 @@ def test_the_text_part_of_a_gemma_that_reads_images(tmp_path, has_published_name
     randomize(model.model.language_model, seed=0)
     model.save_pretrained(tmp_path, save_original_format=has_published_names)
     assert_near(baton_logprobs("torch", tmp_path), reference_logprobs(model.eval()))
+
+
+def test_the_manuals_new_family(tmp_path, monkeypatch):
+    [code] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.DOTALL)
+    exec(code, module := {})
+    architecture = registry.Architecture("SeedOssForCausalLM", "seed_oss", module["seed_oss"])
+    monkeypatch.setattr(registry, "ARCHITECTURES", [architecture])
+    monkeypatch.setitem(FAMILIES, "seed_oss", FAMILIES["llama"])
+    write_tiny("seed_oss", tmp_path, vocab_size=VOCAB_SIZE)
+    assert_near(baton_logprobs("cpu", tmp_path), reference_logprobs(load_reference(tmp_path)))
 
 
 def test_what_layers_keep(tiny):

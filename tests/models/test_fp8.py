@@ -1,0 +1,104 @@
+"""A block-scaled FP8 checkpoint runs as the float32 one that holds its values times their scales."""
+
+import shutil
+from itertools import product
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from baton.errors import SetupError
+from baton.models.checkpoint import open_checkpoint
+from tests.models.reference import (
+    assert_near,
+    baton_logprobs,
+    edit_config,
+    load_reference,
+    reference_logprobs,
+    weights_id,
+)
+
+BLOCK = (16, 24)  # leaves short blocks at the last rows and columns
+SCALES = "model.layers.0.self_attn.o_proj.weight_scale_inv"
+LARGEST_FP8 = 448
+
+
+def quantize(matrix, block):
+    """The codes, their scales, and the values that they stand for."""
+    scales = torch.empty([-(-size // step) for size, step in zip(matrix.shape, block, strict=True)])
+    codes, values = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn), torch.empty(matrix.shape)
+    for place in product(*map(range, scales.shape)):
+        area = tuple(slice(index * step, (index + 1) * step) for index, step in zip(place, block, strict=True))
+        scales[place] = matrix[area].float().abs().max() / LARGEST_FP8
+        codes[area] = (matrix[area].float() / scales[place]).to(codes.dtype)
+        values[area] = codes[area].float() * scales[place]
+    return codes, scales, values
+
+
+def write_pair(original, folder, block=BLOCK):
+    """As in published checkpoints, embeddings, norms and routers stay as they are."""
+    quantized, plain = (load_file(original / "model.safetensors") for _ in range(2))
+    for name in [name for name in plain if "_proj" in name]:
+        if plain[name].dim() == 2:
+            quantized[name], quantized[f"{name}_scale_inv"], plain[name] = quantize(plain[name], block)
+        else:
+            by_expert = zip(*(quantize(matrix, block) for matrix in plain[name]), strict=True)
+            quantized[name], quantized[f"{name}_scale_inv"], plain[name] = map(torch.stack, by_expert)
+    for name, tensors in {"fp8": quantized, "plain": plain}.items():
+        save_file(tensors, shutil.copytree(original, folder / name) / "model.safetensors", {"format": "pt"})
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    edit_config(folder / "fp8", quantization_config=settings)
+    return folder / "fp8", folder / "plain"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return write_pair(tiny("llama"), tmp_path)[0]
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+def test_logprobs_match_transformers(tiny, tmp_path, family):
+    quantized, plain = write_pair(tiny(family), tmp_path)
+    assert_near(baton_logprobs("torch", quantized), reference_logprobs(load_reference(plain)))
+    assert_near(baton_logprobs("cpu", quantized), baton_logprobs("cpu", plain), limit=0)
+    assert open_checkpoint(str(quantized)).weight_bytes == open_checkpoint(str(plain)).weight_bytes
+
+
+def test_fused_experts(tiny, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny("mixtral")).save_pretrained(
+        tmp_path / "fused", save_original_format=False
+    )
+    quantized, plain = write_pair(tmp_path / "fused", tmp_path, block=(8, 24))
+    assert_near(baton_logprobs("torch", quantized), reference_logprobs(load_reference(plain)))
+
+
+def test_scales_are_part_of_the_weights_id(folder):
+    before = weights_id(folder)
+    edit_tensors(folder, lambda tensors: tensors[SCALES][-1, -1].mul_(2))
+    assert weights_id(folder) != before
+
+
+def test_missing_scales(folder):
+    edit_tensors(folder, lambda tensors: tensors.pop(SCALES))
+    with pytest.raises(SetupError, match=f"lack the tensor {SCALES}"):
+        open_checkpoint(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (None, "has the dtype F8_E4M3.*quantization_config"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, r"scale_inv has the shape \[4, 3\].*\[1, 1\]"),
+    ],
+)
+def test_a_config_that_does_not_describe_the_scales(folder, settings, message):
+    edit_config(folder, quantization_config=settings)
+    with pytest.raises(SetupError, match=message):
+        open_checkpoint(str(folder))
