@@ -26,7 +26,7 @@ class Sample : public Op {
 }  // namespace
 
 OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output) {
-    require(input.width == output.width && !input.per_readout && output.per_readout,
+    require(input.width == output.width && input.per_token() && output.per_readout && output.copies == 1,
             "readout_rows: the shapes do not agree");
     return for_each_row(output, [=](const Batch& batch, int row) {
         std::copy_n(input.row(batch.readouts[row].row), input.width, output.row(row));
@@ -34,7 +34,7 @@ OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output) {
 }
 
 OpPointer make_report_hidden_state(OpContext&, Tensor input) {
-    require(input.per_readout, "report_hidden_state: the input must have a row for each readout");
+    require(input.per_readout && input.copies == 1, "report_hidden_state: the input must have a row for each readout");
     return for_each_row(input, [=](Batch& batch, int row) {
         Readout& readout = batch.readouts[row];
         if (readout.logprob_options && readout.logprob_options->hidden_state) {

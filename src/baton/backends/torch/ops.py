@@ -46,7 +46,7 @@ class TorchOps:
         return self._rows_of(table, self._positions)
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        runs = x.unflatten(1, (-1, scale.shape[0]))
+        runs = torch.unflatten(x, 1, (-1, scale.shape[0]))
         return (runs * torch.rsqrt(runs.square().mean(dim=2, keepdim=True) + epsilon) * self._weight(scale)).flatten(1)
 
     def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
@@ -66,8 +66,8 @@ class TorchOps:
         return self.gate(self.linear(x, up), self.linear(x, gate), activation)
 
     def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
-        by_head = self._weight(weight).unflatten(0, (heads, -1))
-        return torch.einsum("rhi,hoi->rho", x.unflatten(1, (heads, -1)), by_head).flatten(1)
+        by_head = torch.unflatten(self._weight(weight), 0, (heads, -1))
+        return torch.einsum("rhi,hoi->rho", torch.unflatten(x, 1, (heads, -1)), by_head).flatten(1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -88,7 +88,7 @@ class TorchOps:
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         cos, sin = angles[:, None].chunk(2, dim=2)
         half = cos.shape[2]
-        a, b, rest = x.unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], dim=2)
+        a, b, rest = torch.split(torch.unflatten(x, 1, (-1, head_dim)), [half, half, head_dim - 2 * half], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
@@ -103,7 +103,7 @@ class TorchOps:
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
         merits = scores if routing.bias is None else scores + self._weight(routing.bias)
-        groups = merits.unflatten(1, (routing.groups, -1))
+        groups = torch.unflatten(merits, 1, (routing.groups, -1))
         best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
         handicaps = torch.full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
         chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
@@ -144,7 +144,7 @@ class TorchOps:
 
     def _by_segment(self, op: Callable[..., Tensor], layer: int, *inputs: Tensor) -> Tensor:
         segments = self._plan.segments
-        pieces = [x.split([len(segment.tokens) for segment in segments]) for x in inputs]
+        pieces = [torch.split(x, [len(segment.tokens) for segment in segments]) for x in inputs]
         return torch.cat(
             [
                 op(LayerPages(self._pool, self._layout, layer, segment), *rows)

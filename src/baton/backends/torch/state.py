@@ -26,9 +26,9 @@ class LayerPages:
         state, page_size = self._state, self._layout.page_size
         assert isinstance(state, AttentionState)
         key_pages, value_pages = self._heads.view(getattr(torch, self._layout.dtype)).chunk(2, dim=2)
-        key_pages = key_pages.unflatten(2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
-        value_pages = value_pages.unflatten(2, (page_size, -1)).permute(0, 2, 1, 3)
-        queries, keys, values = (x.unflatten(1, (-1, state.head_dim)) for x in (queries, keys, values))
+        key_pages = torch.unflatten(key_pages, 2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
+        value_pages = torch.unflatten(value_pages, 2, (page_size, -1)).permute(0, 2, 1, 3)
+        queries, keys, values = (torch.unflatten(x, 1, (-1, state.head_dim)) for x in (queries, keys, values))
         window = state.window or self._end
         keys, values = self._extend(key_pages, keys, window), self._extend(value_pages, values, window)
         return _attend(queries, keys, values, window, scale)
@@ -38,18 +38,22 @@ class LayerPages:
     ) -> Tensor:
         state = self._state
         assert isinstance(state, LatentState)
-        pages = self._heads.view(getattr(torch, self._layout.dtype)).unflatten(2, (self._layout.page_size, -1))
+        pages = torch.unflatten(self._heads.view(getattr(torch, self._layout.dtype)), 2, (self._layout.page_size, -1))
         keys = self._extend(pages.transpose(1, 2), torch.cat([latents, rotary_keys], dim=1)[:, None], self._end)
-        halves = [queries.unflatten(1, (-1, state.rank)), rotary_queries.unflatten(1, (-1, state.rotary_dim))]
+        halves = [
+            torch.unflatten(queries, 1, (-1, state.rank)),
+            torch.unflatten(rotary_queries, 1, (-1, state.rotary_dim)),
+        ]
         return _attend(torch.cat(halves, dim=2), keys, keys[:, :, : state.rank], self._end, scale)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         state = self._state
         assert isinstance(state, RecurrentState)
-        kept = self._heads[:, :, : state.convolution_bytes].view(torch.float32).unflatten(2, (-1, state.channels))
+        kept = self._heads[:, :, : state.convolution_bytes].view(torch.float32)
+        kept = torch.unflatten(kept, 2, (-1, state.channels))
         inputs = torch.cat([self._resume(kept).transpose(0, 1).flatten(1), x])
         for row, page in self._saving_rows().items():
-            kept[page] = inputs[row + 1 : row + state.taps].unflatten(1, (state.heads, -1)).transpose(0, 1)
+            kept[page] = torch.unflatten(inputs[row + 1 : row + state.taps], 1, (state.heads, -1)).transpose(0, 1)
         return functional.silu((inputs.unfold(0, state.taps, 1) * weight.T).sum(dim=2))
 
     def apply_delta_rule(self, x: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
@@ -57,10 +61,10 @@ class LayerPages:
         assert isinstance(state, RecurrentState)
         shape = (state.values_per_head, state.key_dim, state.value_dim)
         kept = self._heads[:, :, state.convolution_bytes :].view(getattr(torch, self._layout.recurrent_dtype))
-        kept = kept[:, :, : shape[0] * shape[1] * shape[2]].unflatten(2, shape)
+        kept = torch.unflatten(kept[:, :, : shape[0] * shape[1] * shape[2]], 2, shape)
         # All are [row][head][value head][1][dim], and a size of 1 where they have no such axis.
         heads = x.reshape(len(x), state.heads, 1, 1, -1)
-        queries, keys, values = heads.split([state.key_dim, state.key_dim, shape[0] * shape[2]], dim=4)
+        queries, keys, values = torch.split(heads, [state.key_dim, state.key_dim, shape[0] * shape[2]], dim=4)
         queries, keys = (y * torch.rsqrt(y.square().sum(dim=4, keepdim=True) + 1e-6) for y in (queries, keys))
         values, strengths, decays = (
             y.reshape(len(x), state.heads, shape[0], 1, -1) for y in (values, strengths, decays)
