@@ -72,6 +72,14 @@ class TestEveryTransport:
             assert transports_of(pair.prefill) == transports_of(pair.decode) == [backend]
             wait_until(lambda: pair.prefill.is_idle() and pair.decode.is_idle())
 
+    @pytest.mark.parametrize("family", ["mistral", "gemma3", "deepseek_v3", "qwen3_next"])
+    def test_every_kind_of_state_crosses(self, tiny_family, family, backend):
+        body = SHORT | {"input_ids": list(range(100, 250)), "return_logprob": True}
+        flags = [BACKEND, backend, "--chunked-prefill-size=64", "--max-total-tokens=1024", "--disable-radix-cache"]
+        with Pair(tiny_family(family), flags, flags) as pair:
+            split, whole = hand_over(pair, body), pair.prefill.ok("/generate", body)
+            assert split["meta_info"]["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
+
     def test_a_prefill_worker_that_restarts_at_its_address_rejoins(self, tiny_model, backend):
         with Pair(tiny_model, [BACKEND, backend], [BACKEND, backend]) as pair:
             hand_over(pair)
