@@ -48,7 +48,10 @@ def test_a_completion_that_uses_every_position_matches_transformers(gpt2, tokeni
     # Rounding this model's head to float16 alone moves a log probability by up to 0.024.
     expected = reference_logprobs(round_matrices(load_reference(find_folder(GPT2))), tokens[:-1])
     assert_near(choice.logprobs.token_logprobs[1:], expected[range(len(expected)), tokens[1:]], LIMIT)
-    assert tokens[len(prompt) :] == expected[len(prompt) - 1 :].argmax(axis=1).tolist()
+    unrounded = reference_logprobs(load_reference(find_folder(GPT2)), tokens[:-1])
+    assert tokens[len(prompt) :] == unrounded[len(prompt) - 1 :].argmax(axis=1).tolist()
+    errors = abs(unrounded[range(len(unrounded)), tokens[1:]] - choice.logprobs.token_logprobs[1:])
+    assert (errors < LIMIT).mean() > 0.99
 
 
 def test_chat_is_refused_with_the_remedy(gpt2):

@@ -29,6 +29,6 @@ def test_the_engine_example():
 def test_every_flag_in_the_manual_exists():
     [commands] = (action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
     flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}
-    for page in ("api", "architecture", "cluster", "deploy", "kernels", "transports"):
-        text = (ROOT / f"docs/{page}.md").read_text().partition("## Evidence")[0]
+    for page in set((ROOT / "docs").iterdir()) - {ROOT / "docs/sglang.md"}:  # which has its routers' flags
+        text = page.read_text().partition("## Evidence")[0]
         assert set(re.findall(r"`(--[a-z-]+)", text)) <= flags, page
