@@ -17,10 +17,12 @@ set(BATON_OPTIONS -O3 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
     csrc/instruction_sets.cpp
+    csrc/link.cpp
     csrc/machine.cpp
     csrc/matrix.cpp
     csrc/module.cpp
     csrc/ops/attention.cpp
+    csrc/ops/exchange.cpp
     csrc/ops/experts.cpp
     csrc/ops/linear.cpp
     csrc/ops/op.cpp

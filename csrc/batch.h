@@ -57,6 +57,7 @@ struct Limits {
     int position_count = kMaxPosition;  // rows of the table of positions
     int widest_window = 0;
     bool is_recurrent = false;
+    bool is_last_stage = true;  // the others have no readouts
 
     bool needs_tail_pages() const { return widest_window > 0 || is_recurrent; }
 };
@@ -75,6 +76,8 @@ struct Batch {
     std::vector<Span> segments;
     std::vector<Span> spans;  // the same rows, cut to `kSpanTokens`: the unit of work for attention
     std::vector<Readout> readouts;
+    // Among the data group's gathered tokens, and then its readouts: each member's first row, and the end.
+    std::vector<int> member_starts[2] = {{0}, {0}};
 
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,

@@ -26,11 +26,13 @@ CoreShare core_share(const Memory& board, int slot, int cores) {
 }
 
 Tensor Machine::resolve(TensorPlace place) {
-    const auto [offset_bytes, stride, width, per_readout, copies] = place;
+    const auto [offset_bytes, stride, width, per_readout, copies, members] = place;
     const int padded_width = round_up(width, 2 * program.context().kernels.lanes);
-    require(width > 0 && copies > 0 && stride >= padded_width, "a tensor's rows have no room for whole panels");
-    const size_t floats = (size_t(program.limits().max_rows) * copies - 1) * stride + padded_width;
-    return {locate<float>(activations, offset_bytes, floats * sizeof(float)), stride, width, per_readout, copies};
+    require(width > 0 && copies > 0 && members > 0 && stride >= padded_width,
+            "a tensor's rows have no room for whole panels");
+    const size_t floats = (size_t(program.limits().max_rows) * members * copies - 1) * stride + padded_width;
+    return {
+        locate<float>(activations, offset_bytes, floats * sizeof(float)), stride, width, per_readout, copies, members};
 }
 
 Matrix Machine::resolve(MatrixPlace place) { return locate_matrix(program.context().kernels, weights, place); }

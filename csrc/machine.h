@@ -16,7 +16,7 @@ using Array = nanobind::ndarray<T, nanobind::ndim<Dimensions>, nanobind::c_conti
 using Memory = Array<uint8_t>;
 
 // The named tuples of baton/backends/cpu/places.py.
-using TensorPlace = std::tuple<size_t, int, int, bool, int>;
+using TensorPlace = std::tuple<size_t, int, int, bool, int, int>;
 using MatrixPlace = std::tuple<size_t, int, int, WeightFormat>;
 using LayerPlace = std::tuple<size_t, size_t, int, size_t, StateFormat, bool>;
 

@@ -2,6 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -48,6 +50,10 @@ void construct(Machine* self, std::string_view instruction_set, int threads, int
     const Limits limits{max_rows, vocab_size, page_size, page_count, tail_count};
     new (self) Machine{weights, activations, pool, board,
                        Program(kernels_named(instruction_set), limits, threads, core_share(board, slot, cores))};
+}
+
+void construct_link(Link* self, Memory memory, Link::Shape shape, int member) {
+    new (self) Link({memory.data(), memory.size()}, shape, member);
 }
 
 nb::list collect(Machine& self) {
@@ -111,6 +117,16 @@ NB_MODULE(_native, module) {
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
 
+    nb::class_<Link::Shape>(module, "LinkShape")
+        .def(nb::init<int, int, size_t>(), "members"_a, "lead_rounds"_a, "slot_floats"_a)
+        .def_prop_ro("size_bytes", &Link::Shape::size_bytes)
+        .def("slot_start_bytes", &Link::Shape::slot_start_bytes);
+    nb::class_<Link>(module, "Link")
+        .def("__init__", construct_link, "memory"_a.noconvert(), "shape"_a, "member"_a, nb::keep_alive<1, 2>())
+        .def("next_to_relay", &Link::next_to_relay, nb::call_guard<nb::gil_scoped_release>())
+        .def("finish_relay", &Link::finish_relay)
+        .def("close", &Link::close);
+
     nb::class_<Machine>(module, "Machine")
         .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a, "vocab_size"_a,
              "page_size"_a, "page_count"_a, "tail_count"_a, "weights"_a.noconvert(), "activations"_a.noconvert(),
@@ -135,6 +151,14 @@ NB_MODULE(_native, module) {
         .def("combine_experts", appender(make_combine_experts))
         .def("short_convolution", appender(make_short_convolution))
         .def("gated_delta", appender(make_gated_delta))
+        .def("post", appender(make_post))
+        .def("all_reduce", appender(make_all_reduce))
+        .def("gather_columns", appender(make_gather_columns))
+        .def("count_rows", appender(make_count_rows))
+        .def("gather_rows", appender(make_gather_rows))
+        .def("scatter_rows", appender(make_scatter_rows))
+        .def("send", appender(make_send))
+        .def("receive", appender(make_receive))
         .def("readout_rows", appender(make_readout_rows))
         .def("report_hidden_state", appender(make_report_hidden_state))
         .def("sample", appender(make_sample))

@@ -77,6 +77,7 @@ Batch read_plan(nb::handle plan, const Limits& limits) {
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
                           int_field(segment, "pages"), tail_pages);
     }
+    if (!limits.is_last_stage) return batch;
     for (const nb::handle readout : plan.attr("readouts")) batch.add_readout(limits, read_readout(readout));
     return batch;
 }

@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <exception>
+
 #include "common.h"
 
 namespace baton {
@@ -18,10 +20,8 @@ class Program::Step : public Job {
     int open_phase(int phase) override {
         if (!phase_starts.empty()) phase_starts[phase] = Clock::now();
         if (phase == 0) batch.fill_pending_tokens(program_.sampled_tokens_);
-        if (phase < int(ops_.size())) {
-            ops_[phase]->prepare(batch);
-            return ops_[phase]->tile_count(batch);
-        }
+        if (phase < int(ops_.size())) return prepare(*ops_[phase]) ? ops_[phase]->tile_count(batch) : 0;
+        if (batch.segments.empty()) return 0;
         program_.sampled_tokens_.clear();
         for (const Readout& readout : batch.readouts) program_.sampled_tokens_.push_back(readout.token);
         return 0;
@@ -36,14 +36,25 @@ class Program::Step : public Job {
 
     Batch batch;
     std::vector<Clock::time_point> phase_starts;
+    std::exception_ptr failure;
 
   private:
+    bool prepare(Op& op) {
+        try {
+            if (!failure) op.prepare(batch);
+        } catch (...) {
+            failure = std::current_exception();
+            program_.close_links();  // this rank is out of step with its groups for good
+        }
+        return !failure;
+    }
+
     Program& program_;
     const std::vector<OpPointer>& ops_;
 };
 
 Program::Program(const Kernels& kernels, Limits limits, int threads, CoreShare share)
-    : context_{kernels, limits, threads, nullptr} {
+    : context_{kernels, limits, threads, share} {
     require(
         threads > 0 && limits.max_rows > 0 && limits.vocab_size > 0 && limits.page_size > 0 && limits.page_count > 0,
         "threads and limits must be positive");
@@ -67,7 +78,7 @@ void Program::append(OpPointer op) {
 
 void Program::submit(Batch batch) {
     batch.check_tokens(limits(), submitted_readouts_);
-    submitted_readouts_ = batch.readouts.size();
+    if (!batch.segments.empty()) submitted_readouts_ = batch.readouts.size();
     pool().submit(std::make_unique<Step>(*this, std::move(batch)));
 }
 
@@ -75,12 +86,24 @@ std::vector<Batch> Program::collect() {
     std::vector<Batch> batches;
     for (const auto& job : pool().take_finished()) {
         Step& step = static_cast<Step&>(*job);
+        if (step.failure) std::rethrow_exception(step.failure);
         for (size_t op = 0; op + 1 < step.phase_starts.size(); op++) {
             op_seconds_[op] += std::chrono::duration<double>(step.phase_starts[op + 1] - step.phase_starts[op]).count();
         }
         batches.push_back(std::move(step.batch));
     }
     return batches;
+}
+
+void Program::close() {
+    close_links();
+    pool_.reset();
+    ops_.clear();
+    context_.links.clear();
+}
+
+void Program::close_links() {
+    for (const LinkPointer& link : context_.links) link->close();
 }
 
 }  // namespace baton

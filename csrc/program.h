@@ -13,6 +13,7 @@ namespace baton {
 class Program {
   public:
     Program(const Kernels& kernels, Limits limits, int threads, CoreShare share);
+    ~Program() { close(); }
 
     OpContext& context() { return context_; }
     const Limits& limits() const { return context_.limits; }
@@ -22,9 +23,10 @@ class Program {
 
     void submit(Batch batch);
     int fileno() const { return pool().fileno(); }
+    // Throws if a step has failed.
     std::vector<Batch> collect();
     // Waits for the tiles in hand and drops the rest.
-    void close() { pool_.reset(); }
+    void close();
 
     // The wall time spent in each op, over the steps collected so far.
     const std::vector<double>& op_seconds() const { return op_seconds_; }
@@ -34,13 +36,14 @@ class Program {
     class Step;
 
     ThreadPool& pool() const;
+    void close_links();
 
     OpContext context_;
     std::vector<OpPointer> ops_;
     std::vector<double> op_seconds_;
     int submitted_readouts_ = 0;           // of the latest step; Python's side
     std::vector<int32_t> sampled_tokens_;  // by the latest step to end; the pool's side
-    std::unique_ptr<ThreadPool> pool_;     // last, so that its threads stop before the rest goes
+    std::unique_ptr<ThreadPool> pool_;
 };
 
 }  // namespace baton

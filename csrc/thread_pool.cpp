@@ -79,7 +79,7 @@ void ThreadPool::submit(std::unique_ptr<Job> job) {
     std::unique_lock lock(queue_mutex_);
     Job& queued = *queue_.emplace_back(std::move(job));
     const bool was_idle = queue_.size() == 1;
-    share_.set_busy();
+    if (was_idle) share_.set_busy();  // a running job may have lent the cores out while it waits
     lock.unlock();
     if (was_idle) start(queued);
 }

@@ -18,7 +18,7 @@ struct ExpertGroups {
 
     int top_k() const { return routes.width / 2; }
     bool holds_copies(const Tensor& tensor) const {
-        return tensor.copies == top_k() && tensor.per_readout == routes.per_readout;
+        return tensor.copies == top_k() && tensor.per_readout == routes.per_readout && tensor.members == routes.members;
     }
 
     int expert_of(int choice) const {
@@ -100,15 +100,16 @@ OpPointer make_expert_linear(OpContext& context, Tensor input, std::vector<Matri
     return std::make_unique<ExpertLinear>(context, input, std::move(matrices), gated, output);
 }
 
-OpPointer make_combine_experts(OpContext& context, Tensor input, Tensor routes, Tensor add, Tensor output) {
+OpPointer make_combine_experts(OpContext& context, Tensor input, Tensor routes, std::optional<Tensor> add,
+                               Tensor output) {
     const auto groups = context.expert_groups;
     require(groups && groups->holds_copies(input) && same_shape(routes, groups->routes) && same_rows(routes, output) &&
-                same_shape(add, output) && input.width == output.width,
+                (!add || same_shape(*add, output)) && input.width == output.width,
             "combine_experts: the shapes do not agree");
     return for_each_row(output, [=](const Batch&, int row) {
         const int top_k = input.copies;
         float* total = output.row(row);
-        std::copy_n(add.row(row), output.width, total);
+        add ? std::copy_n(add->row(row), output.width, total) : std::fill_n(total, output.width, 0.0f);
         for (int place = 0; place < top_k; place++) {
             const int copy = groups->copies[row * top_k + place];
             if (copy == ExpertGroups::kElsewhere) continue;

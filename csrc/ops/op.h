@@ -3,11 +3,13 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <span>
 
 #include "batch.h"
 #include "common.h"
 #include "kernels/kernels.h"
+#include "link.h"
 #include "thread_pool.h"
 
 namespace baton {
@@ -18,16 +20,20 @@ struct Tensor {
     ptrdiff_t stride;
     int width;
     bool per_readout;
-    int copies;  // 1, but for rows that are grouped by expert
+    int copies;   // 1, but for rows that are grouped by expert
+    int members;  // 1, but for rows that are gathered from the data group
 
-    int rows(const Batch& batch) const { return copies * (per_readout ? batch.readouts.size() : batch.tokens.size()); }
+    int rows(const Batch& batch) const {
+        if (members > 1) return copies * batch.member_starts[per_readout].back();
+        return copies * (per_readout ? batch.readouts.size() : batch.tokens.size());
+    }
     float* row(int index) const { return data + index * stride; }
     Rows from(int first_row, int first_column) const { return {row(first_row) + first_column, stride}; }
-    bool per_token() const { return !per_readout && copies == 1; }
+    bool per_token() const { return !per_readout && copies == 1 && members == 1; }
 };
 
 inline bool same_rows(const Tensor& a, const Tensor& b) {
-    return a.per_readout == b.per_readout && a.copies == b.copies;
+    return a.per_readout == b.per_readout && a.copies == b.copies && a.members == b.members;
 }
 inline bool same_shape(const Tensor& a, const Tensor& b) { return a.width == b.width && same_rows(a, b); }
 
@@ -50,7 +56,7 @@ struct LayerPages {
 class Op {
   public:
     virtual ~Op() = default;
-    // Called once a step, on one thread, after the ops before it have ended.
+    // Called once a step, on one thread, after the ops before it have ended. If it throws, the step fails.
     virtual void prepare(const Batch&) {}
     virtual int tile_count(const Batch&) const = 0;
     virtual void run_tile(Batch&, int tile, Worker) = 0;
@@ -62,6 +68,7 @@ class Op {
 };
 
 using OpPointer = std::unique_ptr<Op>;
+using LinkPointer = std::shared_ptr<Link>;
 
 struct ExpertGroups;
 
@@ -70,7 +77,9 @@ struct OpContext {
     const Kernels& kernels;
     Limits limits;
     int threads;
-    std::shared_ptr<ExpertGroups> expert_groups;  // of the latest `group_by_expert`
+    CoreShare share;
+    std::set<LinkPointer> links = {};
+    std::shared_ptr<ExpertGroups> expert_groups = {};  // of the latest `group_by_expert`
 };
 
 // Room for one tile, aligned to a cache line. All ops on a thread share it, so that it stays in the cache.

@@ -10,7 +10,7 @@
 namespace baton {
 
 // rowwise.cpp
-OpPointer make_embed(OpContext&, Matrix table, float scale, Tensor output);
+OpPointer make_embed(OpContext&, Matrix table, float scale, int first_token, int token_count, Tensor output);
 OpPointer make_embed_positions(OpContext&, Matrix table, int position_count, Tensor output);
 OpPointer make_rms_norm(OpContext&, Tensor input, std::vector<float> scale, float epsilon, Tensor output);
 OpPointer make_layer_norm(OpContext&, Tensor input, std::vector<float> scale, std::vector<float> bias, float epsilon,
@@ -41,12 +41,22 @@ OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes
 OpPointer make_group_by_expert(OpContext&, Tensor input, Tensor routes, int first_expert, int expert_count,
                                Tensor output);
 OpPointer make_expert_linear(OpContext&, Tensor input, std::vector<Matrix>, bool gated, Tensor output);
-OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, Tensor add, Tensor output);
+OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, std::optional<Tensor> add, Tensor output);
 
 // recurrent.cpp
 OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> weights, LayerPages, Tensor output);
 OpPointer make_gated_delta(OpContext&, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
                            std::vector<float> bias, LayerPages, size_t convolution_bytes, Tensor output);
+
+// exchange.cpp. A rank posts its rows before each op that carries them, and counts them before it gathers any.
+OpPointer make_post(OpContext&, LinkPointer, Tensor input, int row_floats);
+OpPointer make_all_reduce(OpContext&, LinkPointer, std::optional<Tensor> add, Tensor output);
+OpPointer make_gather_columns(OpContext&, LinkPointer, std::vector<int> widths, Tensor output);
+OpPointer make_count_rows(OpContext&, LinkPointer);
+OpPointer make_gather_rows(OpContext&, LinkPointer, Tensor own, Tensor output);
+OpPointer make_scatter_rows(OpContext&, LinkPointer, Tensor input, Tensor output);
+OpPointer make_send(OpContext&, LinkPointer, Tensor input);
+OpPointer make_receive(OpContext&, LinkPointer, Tensor output);
 
 // readout.cpp
 OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output);

@@ -6,17 +6,21 @@
 
 namespace baton {
 
-OpPointer make_embed(OpContext& context, Matrix table, float scale, Tensor output) {
+OpPointer make_embed(OpContext& context, Matrix table, float scale, int first_token, int token_count, Tensor output) {
     require(output.width == table.depth && output.per_token(), "embed: the shapes do not agree");
-    require(table.panels * table.panel_columns() >= context.limits.vocab_size,
-            "embed: the table is smaller than the vocabulary");
+    require(first_token >= 0 && token_count <= table.panels * table.panel_columns(),
+            "embed: the table is smaller than its part of the vocabulary");
     context.limits.embedding_width = table.depth;
     return for_each_row(output, [=, &kernels = context.kernels](const Batch& batch, int row) {
         float* values = output.row(row);
-        if (size_t(row) < batch.embeddings.size() && !batch.embeddings[row].empty()) {
+        const bool is_given = size_t(row) < batch.embeddings.size() && !batch.embeddings[row].empty();
+        const int index = batch.tokens[row] - first_token;
+        if (is_given ? first_token > 0 : index < 0 || index >= token_count) {
+            std::fill_n(values, output.width, 0.0f);
+        } else if (is_given) {
             std::copy_n(batch.embeddings[row].data(), output.width, values);
         } else {
-            table.read_column(kernels, batch.tokens[row], values);
+            table.read_column(kernels, index, values);
             for (int i = 0; i < output.width; i++) values[i] *= scale;
         }
     });

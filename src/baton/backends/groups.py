@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
+SEND_AHEAD_STEPS = 2  # a stage waits for the next one only when it is further ahead than this
+
 
 class Store(Protocol):
     """Where a group's members leave each other their addresses. It may be called from any thread but the loop's."""

@@ -18,6 +18,7 @@ class Buffer:
     width: int
     per_readout: bool
     copies: int = 1  # of each row: one for each expert that it chose
+    members: int = 1  # of the data group, if it has all of their rows
 
     @property
     def stride_floats(self) -> int:
@@ -26,7 +27,7 @@ class Buffer:
 
     def size_bytes(self, max_rows: int) -> int:
         """A view that starts inside a row may be read to a panel's end, past the last row."""
-        return (max_rows * self.copies + 1) * self.stride_floats * _FLOAT_BYTES
+        return (max_rows * self.members * self.copies + 1) * self.stride_floats * _FLOAT_BYTES
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Activations:
         self.memory = reserve(size_bytes, "activations")
 
     def place(self, view: View) -> TensorPlace:
-        offset_bytes = self._offsets_bytes[view.buffer] + view.first_column * _FLOAT_BYTES
+        buffer = view.buffer
+        offset_bytes = self._offsets_bytes[buffer] + view.first_column * _FLOAT_BYTES
         return TensorPlace(
-            offset_bytes, view.buffer.stride_floats, view.width, view.buffer.per_readout, view.buffer.copies
+            offset_bytes, buffer.stride_floats, view.width, buffer.per_readout, buffer.copies, buffer.members
         )

@@ -11,6 +11,7 @@ class TensorPlace(NamedTuple):
     width: int
     per_readout: bool
     copies: int
+    members: int
 
 
 class MatrixPlace(NamedTuple):

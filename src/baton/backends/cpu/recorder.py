@@ -9,8 +9,10 @@ import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
+from baton.backends.cpu.links import GroupName, Via
 from baton.backends.cpu.packing import Bias, Matrices, Matrix
 from baton.backends.cpu.places import LayerPlace
+from baton.backends.groups import Groups
 from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
 
@@ -34,9 +36,12 @@ class Recorder:
     pool: PoolLayout
     calls: list[Call]
     is_int8: bool
+    groups: Groups = Groups()
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> View:
-        return self._record_into(Buffer(table.shape[1], per_readout=False), "embed", Matrix((table,)), scale)
+        tokens, width = table.shape
+        buffer = Buffer(width, per_readout=False)
+        return self._record_into(buffer, "embed", Matrix((table,)), scale, first_token, tokens)
 
     def embed_positions(self, table: Weight) -> View:
         positions, width = table.shape
@@ -97,7 +102,7 @@ class Recorder:
         grouping = (routing.groups, routing.top_groups, routing.scores_per_group)
         return self._record("route", logits, *scoring, *grouping, width=2 * routing.top_k)
 
-    def experts(self, x: View, routes: View, experts: Sequence[Expert], add: View, first: int = 0) -> View:
+    def experts(self, x: View, routes: View, experts: Sequence[Expert], add: View | None, first: int = 0) -> View:
         widening = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
         narrowing = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
         gated, down = widening.each[0], narrowing.each[0]
@@ -106,7 +111,7 @@ class Recorder:
         x = self._record_into(copies, "group_by_expert", x, routes, first, len(experts))
         x = self._record("expert_linear", x, widening, gated.gated, width=gated.outputs)
         x = self._record("expert_linear", self._input_for(down, x), narrowing, down.gated, width=down.outputs)
-        return self._record_into(replace(add.buffer, width=add.width), "combine_experts", x, routes, add)
+        return self._record_into(replace(routes.buffer, width=down.outputs), "combine_experts", x, routes, add)
 
     def short_convolution(self, x: View, weight: Weight, layer: int) -> View:
         return self._record("short_convolution", x, weight, self._place(layer))
@@ -123,8 +128,38 @@ class Recorder:
     def report_hidden_state(self, x: View) -> None:
         self.calls.append(Call("report_hidden_state", (x,)))
 
+    def all_reduce(self, x: View, add: View | None = None) -> View:
+        via = self._post("tensor", x, x.width)
+        return self._record_into(replace(x.buffer, width=x.width), "all_reduce", via, add)
+
+    def gather_columns(self, x: View, widths: Sequence[int]) -> View:
+        via = self._post("tensor", x, max(widths))
+        return self._record_into(replace(x.buffer, width=sum(widths)), "gather_columns", via, list(widths))
+
+    def gather_rows(self, x: View) -> View:
+        assert self.groups.data is not None
+        if not any(call.op == "count_rows" for call in self.calls):
+            self.calls.append(Call("count_rows", (Via("data", 2),)))
+        buffer = replace(x.buffer, width=x.width, members=self.groups.data.size)
+        return self._record_into(buffer, "gather_rows", self._post("data", x, x.width), x)
+
+    def scatter_rows(self, x: View, own: View) -> View:
+        return self._record_into(replace(own.buffer, width=x.width), "scatter_rows", self._post("data", x, x.width), x)
+
+    def send(self, x: View) -> None:
+        via = self._post("downstream", x, x.width)
+        self.calls.append(Call("send", (via, x)))
+
+    def receive(self, width: int) -> View:
+        return self._record_into(Buffer(width, per_readout=False), "receive", Via("upstream", width))
+
     def sample(self, logits: View) -> None:
         self.calls.append(Call("sample", (logits,)))
+
+    def _post(self, group: GroupName, x: View, row_floats: int) -> Via:
+        via = Via(group, row_floats * x.buffer.members)
+        self.calls.append(Call("post", (via, x, row_floats)))
+        return via
 
     def _place(self, layer: int) -> LayerPlace:
         pages = self.pool.pages

@@ -2,12 +2,14 @@
 
 import os
 from collections import defaultdict
+from contextlib import ExitStack
 
 import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Activations, View
 from baton.backends.cpu.cores import CoreBoard
+from baton.backends.cpu.links import Via, join_groups
 from baton.backends.cpu.packing import Arena, Bias, Matrices, Matrix
 from baton.backends.cpu.recorder import Call, Recorder
 from baton.backends.ops import Model, Weight
@@ -38,14 +40,19 @@ class CpuRunner:
         self._pool = PoolMemory(options, _native.OVERREAD_BYTES)
 
         self._calls: list[Call] = []
-        recorder = Recorder(options.pool, self._calls, options.quantization == "int8")
-        recorder.sample(model.forward(recorder))
+        recorder = Recorder(options.pool, self._calls, options.quantization == "int8", options.groups)
+        if (logits := model.forward(recorder)) is not None:
+            recorder.sample(logits)
         matrices = (matrix for call in self._calls for matrix in call.matrices)
         arena = Arena(matrices, reader, instruction_set, options)
         self._board = CoreBoard()
         self._shared = [arena.shared, self._board.shared]
         buffers_by_op = [[item.buffer for item in call.arguments if isinstance(item, View)] for call in self._calls]
         activations = Activations(buffers_by_op, options.max_rows)
+        uses = [item for call in self._calls for item in call.arguments if isinstance(item, Via)]
+        with ExitStack() as relays:
+            links = join_groups(options.groups, uses, options.max_rows, relays)
+            self._relays = relays.pop_all()
 
         def resolve(argument: object) -> object:
             match argument:
@@ -57,6 +64,8 @@ class CpuRunner:
                     return [arena.places[matrix] for matrix in argument.each]
                 case Bias():
                     return arena.bias_values(argument)
+                case Via():
+                    return links[argument.group]
                 case Weight():
                     return reader.read(argument).astype(np.float32).ravel()
             return argument
@@ -101,6 +110,7 @@ class CpuRunner:
 
     def close(self) -> None:
         self._machine.close()
+        self._relays.close()
         while self._shared:
             self._shared.pop().close()
         self._pool.close()

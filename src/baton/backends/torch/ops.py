@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch import int8
+from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.state import LayerPages
 from baton.core.step import StepPlan
-from baton.layout import PoolLayout
+from baton.layout import PoolLayout, RecurrentState
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -22,23 +23,33 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 class TorchOps:
     def __init__(
-        self, plan: StepPlan, weight: Callable[[Weight], Tensor], pool: Tensor, layout: PoolLayout, is_int8: bool
+        self,
+        plan: StepPlan,
+        weight: Callable[[Weight], Tensor],
+        pool: Tensor,
+        layout: PoolLayout,
+        is_int8: bool,
+        collectives: Collectives,
     ) -> None:
         self._plan = plan
         self._weight = weight
         self._pool = pool
         self._layout = layout
         self._is_int8 = is_int8
+        self._collectives = collectives
         self._positions = [segment.start + i for segment in plan.segments for i in range(len(segment.tokens))]
         self.hidden_states = torch.empty(len(plan.readouts), 0)
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
-        rows = self._rows_of(table, [token for segment in self._plan.segments for token in segment.tokens]) * scale
+        indices = [token - first_token for segment in self._plan.segments for token in segment.tokens]
+        own_rows = [row for row, index in enumerate(indices) if 0 <= index < table.shape[0]]
+        rows = torch.zeros(len(indices), table.shape[1])
+        rows[own_rows] = self._rows_of(table, [indices[row] for row in own_rows]) * scale
         first_row = 0
         for segment in self._plan.segments:
             if segment.embeddings:
                 given = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32).view(-1, table.shape[1])
-                rows[first_row : first_row + len(given)] = given
+                rows[first_row : first_row + len(given)] = 0 if first_token else given
             first_row += len(segment.tokens)
         return rows
 
@@ -112,9 +123,11 @@ class TorchOps:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         return torch.cat([chosen.float(), weights * routing.scale], dim=1)
 
-    def experts(self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, first: int = 0) -> Tensor:
+    def experts(
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+    ) -> Tensor:
         chosen, weights = routes.chunk(2, dim=1)
-        total = add.clone()
+        total = torch.zeros(len(x), experts[0].down.shape[0]) if add is None else add.clone()
         for index, (gate, up, down) in enumerate(experts, first):
             rows, places = torch.where(chosen == index)
             if len(rows):
@@ -126,6 +139,10 @@ class TorchOps:
         return self._by_segment(partial(LayerPages.convolve, weight=self._weight(weight)), layer, x)
 
     def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
+        if not self._plan.segments:
+            state = self._layout.pages.layers[layer]
+            assert isinstance(state, RecurrentState)
+            return torch.empty(0, step.shape[1] * state.value_dim)
         decays = torch.exp(-self._weight(rate).exp() * functional.softplus(step + self._weight(bias)))
         return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.sigmoid(), decays)
 
@@ -135,6 +152,25 @@ class TorchOps:
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x
 
+    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        total = self._collectives.all_reduce(x)
+        return total if add is None else total + add
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return self._collectives.gather_columns(x, widths)
+
+    def gather_rows(self, x: Tensor) -> Tensor:
+        return self._collectives.gather_rows(x)
+
+    def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
+        return self._collectives.scatter_rows(x, own)
+
+    def send(self, x: Tensor) -> None:
+        self._collectives.send(x)
+
+    def receive(self, width: int) -> Tensor:
+        return self._collectives.receive(len(self._positions), width)
+
     def _is_rounded(self, matrix: Weight) -> bool:
         return self._is_int8 and not matrix.keeps_precision
 
@@ -143,7 +179,8 @@ class TorchOps:
         return int8.restore(found, table.shape[1]) if self._is_rounded(table) else found
 
     def _by_segment(self, op: Callable[..., Tensor], layer: int, *inputs: Tensor) -> Tensor:
-        segments = self._plan.segments
+        if not (segments := self._plan.segments):
+            return inputs[0]
         pieces = [x.split([len(segment.tokens) for segment in segments]) for x in inputs]
         return torch.cat(
             [

@@ -15,6 +15,7 @@ from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
 from baton.backends.survey import weights_of
 from baton.backends.torch import int8
+from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.sampler import sample
 from baton.core.step import StepPlan, StepResult
@@ -35,6 +36,7 @@ class TorchRunner:
         self._thread = ThreadPoolExecutor(1, "baton-torch", torch.set_num_threads, (options.threads,))
 
         self._thread.submit(lambda: [self._weight(weight) for weight in weights_of(model)]).result()
+        self._collectives = Collectives(options.groups)
 
         self._pipe = os.pipe()
         for end in self._pipe:
@@ -72,6 +74,7 @@ class TorchRunner:
         if not self._is_open:
             return
         self._is_open = False
+        self._collectives.close()  # the thread may be waiting for a rank that is gone
         self._thread.shutdown(cancel_futures=True)
         for end in self._pipe:
             os.close(end)
@@ -97,10 +100,15 @@ class TorchRunner:
     def _run(self, plan: StepPlan) -> StepResult:
         segments = tuple(replace(each, tokens=self._fill_pending(each.tokens)) for each in plan.segments)
         readouts = tuple(replace(each, history=self._fill_pending(each.history)) for each in plan.readouts)
-        samples = []
-        if segments:
-            ops = TorchOps(StepPlan(segments, readouts), self._weight, self._pages, self._layout, self._is_int8)
+        plan = StepPlan(segments, readouts)
+        ops = TorchOps(plan, self._weight, self._pages, self._layout, self._is_int8, self._collectives)
+        try:
             logits = self._model.forward(ops)
-            samples = list(map(sample, logits, readouts, ops.hidden_states))
+        except Exception:
+            self._collectives.close()  # this rank is out of step with its groups for good
+            raise
+        if logits is None or not segments:
+            return StepResult([], [])
+        samples = list(map(sample, logits, readouts, ops.hidden_states))
         self._sampled_tokens = [token for token, _ in samples]
         return StepResult(list(self._sampled_tokens), [logprobs for _, logprobs in samples])

@@ -1,0 +1,171 @@
+// Ops between ranks. `post` writes a rank's message, and the op after it meets the group and reads theirs.
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "ops.h"
+
+namespace baton {
+namespace {
+
+using MessageFloats = std::function<size_t(const Batch&)>;
+
+// Ranks meet even with nothing to say, so that a step which has ended on one has stored its state on all.
+class Meeting : public Op {
+  public:
+    Meeting(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading)
+        : link_(*link), share_(context.share), floats_(std::move(floats)), reading_(std::move(reading)) {
+        context.links.insert(std::move(link));
+    }
+
+    void prepare(const Batch& batch) override { link_.meet(floats_(batch), share_); }
+    int tile_count(const Batch& batch) const override { return reading_ ? reading_->tile_count(batch) : 0; }
+    void run_tile(Batch& batch, int tile, Worker worker) override { reading_->run_tile(batch, tile, worker); }
+
+  private:
+    Link& link_;
+    CoreShare share_;
+    const MessageFloats floats_;
+    const OpPointer reading_;
+};
+
+// A message is the member's number of tokens and of readouts.
+class CountRows : public Op {
+  public:
+    static constexpr size_t kFloats = 2;
+
+    CountRows(OpContext& context, LinkPointer link) : link_(*link), share_(context.share) {
+        context.links.insert(std::move(link));
+    }
+
+    void prepare(const Batch& batch) override {
+        link_.outbox()[0] = batch.tokens.size();
+        link_.outbox()[1] = batch.readouts.size();
+        link_.meet(kFloats, share_);
+    }
+
+    int tile_count(const Batch&) const override { return 1; }
+
+    void run_tile(Batch& batch, int, Worker) override {
+        for (const bool per_readout : {false, true}) {
+            std::vector<int>& starts = batch.member_starts[per_readout];
+            for (int member = 0; member < link_.shape().members; member++) {
+                starts.push_back(starts.back() + int(link_.message(member)[per_readout]));
+            }
+        }
+    }
+
+  private:
+    Link& link_;
+    CoreShare share_;
+};
+
+void require_room(const OpContext& context, const Link& link, const Tensor& rows, size_t row_floats) {
+    require(rows.copies == 1 && row_floats * rows.members * context.limits.max_rows <= link.shape().slot_floats,
+            "a message does not fit its link");
+}
+
+// For a group whose members all have the same rows.
+OpPointer meet_and_read(OpContext& context, LinkPointer link, Tensor rows, size_t row_floats, OpPointer reading) {
+    require_room(context, *link, rows, row_floats);
+    const auto floats = [=](const Batch& batch) { return rows.rows(batch) * row_floats; };
+    return std::make_unique<Meeting>(context, std::move(link), floats, std::move(reading));
+}
+
+void accumulate_row(const float* values, int width, float* total) {
+    std::transform(total, total + width, values, total, std::plus());
+}
+
+void sum_messages(const Link& link, size_t row, int width, float* total) {
+    std::copy_n(link.message(0) + row * width, width, total);
+    for (int member = 1; member < link.shape().members; member++) {
+        accumulate_row(link.message(member) + row * width, width, total);
+    }
+}
+
+bool is_gathered_from(const Link& link, const Tensor& all, const Tensor& own) {
+    return all.members == link.shape().members && own.members == 1 && own.copies == 1 &&
+           all.per_readout == own.per_readout;
+}
+
+}  // namespace
+
+OpPointer make_post(OpContext& context, LinkPointer link, Tensor input, int row_floats) {
+    require(input.width <= row_floats, "post: the shapes do not agree");
+    require_room(context, *link, input, row_floats);
+    return for_each_row(input, [=](const Batch&, size_t row) {
+        std::copy_n(input.row(row), input.width, link->outbox() + row * row_floats);
+    });
+}
+
+OpPointer make_all_reduce(OpContext& context, LinkPointer link, std::optional<Tensor> add, Tensor output) {
+    require(!add || same_shape(*add, output), "all_reduce: the shapes do not agree");
+    OpPointer reading = for_each_row(output, [=](const Batch&, int row) {
+        sum_messages(*link, row, output.width, output.row(row));
+        if (add) accumulate_row(add->row(row), output.width, output.row(row));
+    });
+    return meet_and_read(context, link, output, output.width, std::move(reading));
+}
+
+OpPointer make_gather_columns(OpContext& context, LinkPointer link, std::vector<int> widths, Tensor output) {
+    require(int(widths.size()) == link->shape().members && std::ranges::min(widths) > 0 &&
+                std::reduce(widths.begin(), widths.end()) == output.width,
+            "gather_columns: the shapes do not agree");
+    const size_t row_floats = std::ranges::max(widths);
+    OpPointer reading = for_each_row(output, [=](const Batch&, int row) {
+        float* next = output.row(row);
+        for (size_t member = 0; member < widths.size(); member++) {
+            next = std::copy_n(link->message(member) + row * row_floats, widths[member], next);
+        }
+    });
+    return meet_and_read(context, link, output, row_floats, std::move(reading));
+}
+
+OpPointer make_count_rows(OpContext& context, LinkPointer link) {
+    require(link->shape().slot_floats >= CountRows::kFloats, "a message does not fit its link");
+    return std::make_unique<CountRows>(context, std::move(link));
+}
+
+OpPointer make_gather_rows(OpContext& context, LinkPointer link, Tensor own, Tensor output) {
+    require(is_gathered_from(*link, output, own) && own.width == output.width, "gather_rows: the shapes do not agree");
+    require_room(context, *link, own, own.width);
+    const auto floats = [=](const Batch& batch) {
+        const std::vector<int>& starts = batch.member_starts[own.per_readout];
+        int most_rows = 0;
+        for (size_t end = 1; end < starts.size(); end++) most_rows = std::max(most_rows, starts[end] - starts[end - 1]);
+        return size_t(most_rows) * own.width;
+    };
+    OpPointer reading = for_each_row(output, [=](const Batch& batch, int row) {
+        const std::vector<int>& starts = batch.member_starts[own.per_readout];
+        const int member = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
+        std::copy_n(link->message(member) + size_t(row - starts[member]) * own.width, own.width, output.row(row));
+    });
+    return std::make_unique<Meeting>(context, link, floats, std::move(reading));
+}
+
+OpPointer make_scatter_rows(OpContext& context, LinkPointer link, Tensor input, Tensor output) {
+    require(is_gathered_from(*link, input, output) && input.width == output.width,
+            "scatter_rows: the shapes do not agree");
+    OpPointer reading = for_each_row(output, [=](const Batch& batch, int row) {
+        const int first_row = batch.member_starts[output.per_readout][link->member()];
+        sum_messages(*link, first_row + row, output.width, output.row(row));
+    });
+    return meet_and_read(context, link, input, input.width, std::move(reading));
+}
+
+OpPointer make_send(OpContext& context, LinkPointer link, Tensor input) {
+    require(input.per_token(), "send: the input must have a row for each token");
+    context.limits.is_last_stage = false;
+    return meet_and_read(context, link, input, input.width, nullptr);
+}
+
+OpPointer make_receive(OpContext& context, LinkPointer link, Tensor output) {
+    require(output.per_token(), "receive: the output must have a row for each token");
+    context.limits.embedding_width = output.width;  // every stage is given the same plans
+    OpPointer reading = for_each_row(output, [=](const Batch&, size_t row) {
+        std::copy_n(link->message(0) + row * output.width, output.width, output.row(row));
+    });
+    return meet_and_read(context, link, output, output.width, std::move(reading));
+}
+
+}  // namespace baton

@@ -1,0 +1,45 @@
+"""Gives each of a rank's groups the memory that its ops exchange through. See csrc/link.h."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+from baton.backends.cpu import _native
+from baton.backends.groups import SEND_AHEAD_STEPS, Groups
+from baton.backends.memory import map_file, reserve
+from baton.errors import SetupError
+
+GroupName = Literal["tensor", "data", "upstream", "downstream"]
+
+
+@dataclass(frozen=True)
+class Via:
+    """An op's link, and how long its message may be for each of a step's rows."""
+
+    group: GroupName
+    row_floats: int
+
+
+def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
+    """A link for each group that an op uses. What they need ends with `stack`."""
+    widest = {use.group: use.row_floats for use in sorted(uses, key=lambda use: use.row_floats)}
+    links = {}
+    for name, group in groups._asdict().items():
+        if name not in widest:
+            continue
+        is_pipe = name in ("upstream", "downstream")
+        shape = _native.LinkShape(group.size, SEND_AHEAD_STEPS if is_pipe else 0, widest[name] * max_rows)
+        if group.descriptor is not None:
+            os.ftruncate(group.descriptor, shape.size_bytes)
+            links[name] = _native.Link(map_file(group.descriptor, shape.size_bytes), shape, group.member)
+            continue
+        if find_spec("torch") is None:
+            raise SetupError('Ranks on several hosts need PyTorch. In a clone of Baton, run: pip install ".[torch]"')
+        from baton.backends.cpu.relay import Relay
+
+        memory = reserve(shape.size_bytes, "messages between ranks")
+        links[name] = stack.enter_context(closing(Relay(group, memory, shape, is_pipe))).link
+    return links

@@ -1,0 +1,90 @@
+"""A group of ranks over torch.distributed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from baton.backends.groups import Group, Store
+from baton.errors import SetupError
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+# A step may be slow without being stuck. The engine watches the ranks, and closes the group if one falls silent.
+_NO_TIMEOUT = timedelta(days=20)
+_MESSAGE_TAG, _UNUSED_TAG = 0, 1
+
+
+class ProcessGroup:
+    """Its methods raise `RuntimeError` once a member has left."""
+
+    def __init__(self, group: Group) -> None:
+        """Returns when every member has joined."""
+        self.member, self.size = group.member, group.size
+        # The time to connect must not include the time that another rank takes to load its weights.
+        group.store.put(f"joining {group.member}", b"")
+        for member in range(group.size):
+            group.store.wait_for(f"joining {member}")
+        self._store = _TorchStore(group.store)  # PyTorch does not keep the Python half alive
+        try:
+            self._backend = _connect(self._store, group)
+        except RuntimeError as error:
+            raise SetupError(
+                f"The ranks cannot connect to each other from {group.ip}: {error}. "
+                "Allow TCP between the nodes on every port."
+            ) from error
+
+    def all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> None:
+        """Give each member's x, all of one shape, to its place in `outputs`."""
+        self._backend.allgather([list(outputs)], [x]).wait()
+
+    def start_send(self, x: Tensor) -> distributed.Work:
+        """To the next member. x must not change until `finish` has returned."""
+        work: distributed.Work = self._backend.send([x], self.member + 1, _MESSAGE_TAG)
+        return work
+
+    def finish(self, work: distributed.Work) -> None:
+        work.wait(_NO_TIMEOUT)
+
+    def receive(self, output: Tensor) -> None:
+        """From the member before."""
+        self.finish(self._backend.recv([output], self.member - 1, _MESSAGE_TAG))
+
+    def close(self) -> None:
+        """From any thread. It ends this member's waits, and the others' waits for it."""
+        # gloo cannot be aborted, but it drops all of its connections when a receive times out.
+        for member in set(range(self.size)) - {self.member}:
+            with suppress(RuntimeError):
+                self._backend.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _connect(store: distributed.Store, group: Group) -> Any:
+    """Built by hand: `init_process_group` is global, looks up the host's name, and chooses its own interface."""
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=group.ip)]
+    options._threads = 1
+    options._timeout = _CONNECT_TIMEOUT
+    backend = gloo(store, group.member, group.size, options)
+    backend._set_default_timeout(_NO_TIMEOUT)
+    return backend
+
+
+class _TorchStore(distributed.Store):
+    """As much of one as gloo uses."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._store.put(key, value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        return self._store.wait_for(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._store.wait_for(key)

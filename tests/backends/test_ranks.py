@@ -1,0 +1,153 @@
+"""Several ranks against one, through shared memory and through gloo."""
+
+import random
+import select
+import time
+from functools import cache
+
+import numpy as np
+import pytest
+
+from baton.core.step import Segment, StepPlan
+from baton.layout.parallel import Parallelism
+from baton.models.checkpoint import open_checkpoint
+from tests.backends.driving import read_logprobs, requested_logprobs, run
+from tests.backends.ranks import WAYS, open_ranks, run_ranks
+from tests.checkpoints import write_tiny
+
+VOCAB_SIZE = 211  # which no number of ranks divides
+TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=40)
+ALONE, TENSOR, PIPELINE = Parallelism(), Parallelism(tensor=2), Parallelism(pipeline=2)
+SHARED_EXPERTS = Parallelism(data=2, expert=2, shares_experts=True)
+NO_WORK = StepPlan((), ())
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    @cache
+    def checkpoint(family):
+        return open_checkpoint(str(write_tiny(family, tmp_path_factory.mktemp(family), vocab_size=VOCAB_SIZE)))
+
+    return checkpoint
+
+
+def step(start, tokens, rows=None, embeddings=b""):
+    segment = Segment(start, tokens, range(8), tail_pages=range(8), embeddings=embeddings)
+    return StepPlan((segment,), read_logprobs(range(len(tokens)) if rows is None else rows, range(VOCAB_SIZE)))
+
+
+def chunked(*ends):
+    return [step(start, TOKENS[start:end]) for start, end in zip((0, *ends), ends, strict=False)]
+
+
+def score(way, checkpoint, sizes, *plans_by_replica, **options):
+    with open_ranks(way, checkpoint, sizes, **options) as runners:
+        return [requested_logprobs(results) for results in run_ranks(runners, *plans_by_replica)]
+
+
+def assert_near(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt2", TENSOR),
+        ("gemma3", Parallelism(tensor=4, pipeline=2)),
+        ("deepseek_v3", Parallelism(tensor=2, expert=2)),
+        ("qwen3_next", TENSOR),
+    ],
+)
+def test_tensor_parallel_ranks_agree_with_one_and_their_bits_depend_on_nothing_else(tiny, family, sizes):
+    [alone] = score("shm", tiny(family), ALONE, chunked(40))
+    found = {way: score(way, tiny(family), sizes, chunked(30, 31, 40))[0] for way in WAYS}
+    for logprobs in found.values():
+        assert_near(logprobs, alone)
+    assert np.array_equal(found["shm"], found["gloo"])
+    assert np.array_equal(found["shm"], score("shm", tiny(family), sizes, chunked(*range(1, 41)), threads=3)[0])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pipeline_changes_no_bit(tiny, way):
+    plans = [step(0, TOKENS[:9], rows=[]), *chunked(9, *range(30, 41))[1:]]
+    [alone], [staged] = (score(way, tiny("qwen3_next"), sizes, plans) for sizes in (ALONE, Parallelism(pipeline=4)))
+    assert np.array_equal(staged, alone)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("sizes", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
+def test_rows_that_a_segment_brings_count_once(tiny, way, sizes):
+    plans = [step(0, TOKENS, embeddings=np.random.default_rng(0).normal(size=(5, 64)).astype("f4").tobytes())]
+    assert_near(*(score(way, tiny("llama"), each, plans) for each in (sizes, ALONE)))
+
+
+@pytest.mark.parametrize("way", ["shm", "torch"])
+def test_int8_ranks_stay_near_one(tiny, way):
+    """The ranks cut rows into other blocks than one does, and so round them differently."""
+    [alone], [found] = (score(way, tiny("llama"), each, chunked(40), quantization="int8") for each in (ALONE, TENSOR))
+    assert np.abs(found - alone).mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3_next", SHARED_EXPERTS),
+        ("deepseek_v3", Parallelism(tensor=2, pipeline=2, data=2, expert=2, shares_experts=True)),
+    ],
+)
+def test_replicas_that_share_experts_agree_with_one_whatever_the_others_do(tiny, family, sizes):
+    [alone] = score("shm", tiny(family), ALONE, chunked(40))
+    first = [*chunked(32, 33, 40), NO_WORK, NO_WORK]
+    second = [step(0, TOKENS[:32], rows=[]), NO_WORK, step(32, TOKENS[32:34]), NO_WORK, step(34, TOKENS[34:])]
+    found = {way: score(way, tiny(family), sizes, first, second, max_rows=32) for way in WAYS}
+    for whole, end in found.values():
+        assert_near(whole, alone)
+        assert_near(end, alone[32:])
+    [expected, _] = score("shm", tiny(family), sizes, chunked(40), [NO_WORK])
+    for whole, end in (found["shm"], found["gloo"]):
+        assert np.array_equal(whole, expected)
+        assert np.array_equal(end, expected[32:])
+
+
+@pytest.mark.parametrize("way", ["shm", "torch"])
+def test_pending_tokens_pass_over_a_step_with_no_segments(tiny, way):
+    prompt, pending = step(0, TOKENS, rows=[39]), step(40, [-1])
+    with open_ranks(way, tiny("mixtral"), SHARED_EXPERTS, quantization="int8") as runners:
+        paused, direct = run_ranks(runners, [prompt, NO_WORK, pending], [prompt, pending, NO_WORK])
+    assert paused[2].tokens == direct[1].tokens
+    assert_near(requested_logprobs(paused), requested_logprobs(direct))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_stage_runs_ahead_of_the_next(tiny, way):
+    with open_ranks(way, tiny("llama"), PIPELINE) as runners:
+        for runner in runners.values():
+            results = run(runner, *chunked(20, 40))
+    assert np.array_equal(requested_logprobs(results), score(way, tiny("llama"), ALONE, chunked(20, 40))[0])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("sizes", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
+def test_a_step_fails_when_a_rank_has_left(tiny, way, sizes):
+    with open_ranks(way, tiny("llama"), sizes) as runners:
+        leaving, waiting = runners.values()
+        waiting.submit(step(0, TOKENS))
+        leaving.close()
+        assert select.select([waiting], [], [], 60)[0]
+        with pytest.raises(RuntimeError):
+            waiting.collect()
+        with pytest.raises(RuntimeError):
+            run(waiting, step(0, TOKENS))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("sizes", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
+@pytest.mark.parametrize("member", [0, 1])
+def test_a_rank_closes_while_it_waits_for_a_silent_one(tiny, way, sizes, member):
+    with open_ranks(way, tiny("llama"), sizes) as runners:
+        waiting = list(runners.values())[member]
+        for plan in chunked(*range(1, 7)):
+            waiting.submit(plan)
+        time.sleep(0.05)
+        assert len(waiting.collect()) < 6
+        waiting.close()
