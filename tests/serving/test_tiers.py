@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.checkpoints import write_tiny_llama
-from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up
+from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up, wait_until
 from tests.serving.test_exact import ask, bits
 
 POLICIES = ["write_through", "write_through_selective", "write_back"]
@@ -110,7 +110,7 @@ def test_every_kind_of_state_and_several_ranks(tiny_family, tmp_path, family, fl
         assert_hit(server, "storage", bits(cold))
 
 
-@pytest.mark.parametrize(("policy", "records"), zip(POLICIES, [12, 0, 0], strict=True))
+@pytest.mark.parametrize(("policy", "records"), list(zip(POLICIES, [12, 0, 0], strict=True)))
 def test_what_each_policy_writes_of_a_prompt_seen_once(tiny_model, tmp_path, policy, records):
     with serve(tiny_model, *in_folder(tmp_path / "kv"), f"--hicache-write-policy={policy}") as server:
         server.generate(CASE[0], max_new_tokens=1)
@@ -128,6 +128,17 @@ def test_the_default_policies_hit_on_real_weights(plain, tmp_path):
         assert bits([cold, *answers]) == bits([ask(plain, CASE)]) * 4
         assert [cached_tokens(answer) for answer in answers] == [STORED_TOKENS] * 3
         assert hit_pages(server, "storage") == STORED_TOKENS // 16  # once for all three
+
+
+def test_best_effort_loads_while_the_worker_has_other_work(plain, tmp_path):
+    flags = (*in_folder(tmp_path / "kv"), "--hicache-storage-prefetch-policy=best_effort", "--max-total-tokens=4096")
+    with serve(plain.ok("/model_info")["model_path"], *flags) as server:
+        cold = ask(server, CASE)
+        server.ok("/flush_cache")
+        other = {"input_ids": [5], "sampling_params": {"max_new_tokens": 3000, "ignore_eos": True}}
+        with server.send_only("/generate", other):
+            wait_until(lambda: server.stats()["running_requests"])
+            assert_hit(server, "storage", bits([cold]))
 
 
 def test_decode_stores_its_answer_for_the_next_turn(tiny_model, reference, tmp_path):

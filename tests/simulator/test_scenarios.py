@@ -1,7 +1,7 @@
 import pytest
 
 from baton.core.handoff.receiver import Receiver
-from baton.core.pages import Lease, OwnershipError
+from baton.core.pages import Lease, OwnershipError, PagePool
 from tests.simulator.scenario import run_scenario
 
 
@@ -35,6 +35,14 @@ def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
 
     monkeypatch.setattr(Receiver, "_forget", forget_and_free_early)
     monkeypatch.setattr(Receiver, "window_closed", lambda receiver, transfer: None)
+    with pytest.raises(AssertionError):
+        for seed in range(5000):
+            run_scenario(seed)
+
+
+def test_the_store_shows_a_page_reused_while_it_is_being_saved(monkeypatch):
+    for method in ("pin", "unpin", "check"):
+        monkeypatch.setattr(PagePool, method, lambda *arguments: None)
     with pytest.raises(AssertionError):
         for seed in range(5000):
             run_scenario(seed)

@@ -24,6 +24,7 @@ _INT8_SHARE = 34 / 64  # of 16-bit weights: 32 bytes and a scale for 64
 _MAX_RUNNING_REQUESTS = 256
 # Long enough to run at full speed, and no longer: streams pause for the length of a chunk.
 _CHUNK_TOKENS_PER_THREAD, _LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 96, 192, 2048
+_ROWS_PER_EXPERT = 32  # with fewer, a prompt waits for memory as an answer does
 _WINDOW_PAGES_PER_PAGE = 0.5
 _RECURRENT_BYTES_PER_PAGE_BYTE, _LEAST_RECURRENT_STATES = 0.9, 8
 _EMPTY_PAGES_PER_TAIL_PAGE = 4
@@ -78,8 +79,9 @@ def work_out_sizes(
     processes = workers * len(local_shards)
     # Native workers lend each other their cores, so each has threads for all of them.
     threads = config.threads or max(machine.usable_cores() // (1 if config.backend == "cpu" else processes), 1)
+    least_chunk_tokens = max(_LEAST_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.experts_per_choice)
     chunk_tokens = config.chunked_prefill_size or min(
-        max(_CHUNK_TOKENS_PER_THREAD * threads, _LEAST_CHUNK_TOKENS), _MOST_CHUNK_TOKENS
+        max(_CHUNK_TOKENS_PER_THREAD * threads, least_chunk_tokens), _MOST_CHUNK_TOKENS
     )
     chunk_tokens = context_length if chunk_tokens == -1 else chunk_tokens
     pool_of = partial(_pool_of, config, layout, tail_shape, context_length, chunk_tokens)

@@ -65,7 +65,13 @@ class Decoder:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, Experts) for layer in self.layers)
+        return self.experts_per_choice > 0
+
+    @property
+    def experts_per_choice(self) -> int:
+        """A step of this many tokens gives each expert about one."""
+        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]
+        return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
 
     @property
     def vocab_size(self) -> int:

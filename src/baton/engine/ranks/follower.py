@@ -1,7 +1,9 @@
 """A follower's process. `launch.py` starts it."""
 
+import ctypes
 import logging
 import os
+import signal
 import sys
 import threading
 from dataclasses import replace
@@ -19,6 +21,8 @@ from baton.engine.ranks.launch import Orders
 from baton.engine.ranks.rank import Rank
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Follower:
@@ -70,11 +74,21 @@ async def _main(orders: Orders, number: int) -> None:
         _exit(str(error))
 
 
+def _end_with_parent() -> None:
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()
+    if sys.platform == "linux":  # which reaches a frozen process too
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 if __name__ == "__main__":
     _last_words = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     logging.basicConfig(format=f"%(asctime)s rank {sys.argv[1]} %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(int(sys.argv[2]))
     given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
-    threading.Thread(target=lambda: (os.read(sys.stdin.fileno(), 1), os._exit(1)), daemon=True).start()
+    _end_with_parent()
     uvloop.run(_main(given, int(sys.argv[1])))

@@ -1,0 +1,67 @@
+"""A folder that version 1 of the stored format wrote, which every later Baton must read.
+
+Never write it again: a failure here means that users' caches would be lost. A new version adds a folder beside it.
+"""
+
+import json
+import shutil
+from hashlib import shake_128
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+import baton
+from baton.backends.survey import weights_of
+from baton.models.config import Config
+from baton.models.registry import find_architecture
+
+SAMPLE = Path(__file__).parent / "version_1"
+MODELS = json.loads((SAMPLE / "models.json").read_text())
+REQUEST = {
+    "input_ids": list(range(3, 12)),
+    "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+    "token_ids_logprob": list(range(32)),
+    "return_logprob": True,
+    "cache_salt": "sample",
+}
+
+
+def write_model(folder, values):
+    """Its weights follow from their names, and so from no library's version."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(values))
+    Tokenizer(WordLevel({f"w{token}": token for token in range(32)}, "w0")).save(str(folder / "tokenizer.json"))
+    config = Config.read(folder / "config.json")
+    shapes = {weight.name: weight.stored_shape for weight in weights_of(find_architecture(config).build(config))}
+    noise = {
+        name: np.frombuffer(shake_128(name.encode()).digest(prod(shape)), np.int8) for name, shape in shapes.items()
+    }
+    save_file(
+        {name: (noise[name] / 256).astype(np.float16).reshape(shapes[name]) for name in shapes},
+        folder / "model.safetensors",
+    )
+    return folder
+
+
+def answer(model, folder=None, **options):
+    if folder:
+        options |= {"enable_hierarchical_cache": True, "hicache_storage_path": str(folder)}
+    with baton.Engine(model, page_size=4, max_total_tokens=64, **options) as engine:
+        found = engine.generate(**REQUEST)["meta_info"]
+    return found["cached_tokens"], [entry[0] for entry in found["output_token_ids_logprobs"][0]]
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_the_sample_is_read(tmp_path, family):
+    model, folder = write_model(tmp_path / "model", MODELS[family]), shutil.copytree(SAMPLE / "kv", tmp_path / "kv")
+    for path in [folder, *folder.rglob("*")]:  # git keeps no such modes
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    # Another processor, or later kernels, have another numerics id.
+    cached_tokens, logprobs = answer(model, folder, hicache_allow_other_numerics=True)
+    assert cached_tokens == 8
+    assert logprobs == pytest.approx(answer(model)[1], abs=1e-3)
