@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user
+SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 .PHONY: run test test-system chaos lint format constraints

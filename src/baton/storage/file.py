@@ -16,6 +16,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.storage import direct_io
+from baton.storage.buffers import size_bytes_of
 from baton.storage.file_index import Index, delete_index, is_damage
 from baton.storage.folder import locked, make_private
 from baton.storage.protocol import Buffers, Key, StoreError
@@ -85,7 +86,7 @@ class FileStore:
             # Without O_NONBLOCK, a pipe in the file's place would block for ever.
             descriptor = os.open(self._path(key, _COMPLETE), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
-                return os.fstat(descriptor).st_size == _size_bytes(target) and direct_io.read_file(descriptor, target)
+                return os.fstat(descriptor).st_size == size_bytes_of(target) and direct_io.read_file(descriptor, target)
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -94,7 +95,7 @@ class FileStore:
             return False
 
     def _write_some(self, values: dict[Key, Buffers]) -> None:
-        sizes_bytes = {key: _footprint_bytes(_size_bytes(value)) for key, value in values.items()}
+        sizes_bytes = {key: _footprint_bytes(size_bytes_of(value)) for key, value in values.items()}
         if max(sizes_bytes.values()) > self._cap_bytes:
             raise StoreError("one page is larger than the store; raise --hicache-storage-size")
         with ExitStack() as stack:
@@ -258,10 +259,6 @@ class FileStore:
     def _failure(self, error: Exception) -> StoreError:
         reason = getattr(error, "strerror", None) or str(error) or "it stays busy"
         return StoreError(f"cannot use the store in {self._folder}: {reason}")
-
-
-def _size_bytes(buffers: Buffers) -> int:
-    return sum(buffer.nbytes for buffer in buffers)
 
 
 def _footprint_bytes(size_bytes: int) -> int:

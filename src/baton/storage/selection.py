@@ -6,8 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from baton import net
 from baton.errors import SetupError
 from baton.storage.file import FileStore
+from baton.storage.mooncake import MooncakeStore
 from baton.storage.protocol import Store
 
 DEFAULT_CAP_BYTES = 10 * 10**9
@@ -39,7 +41,15 @@ def open_store(backend: str, path: str | None, size_bytes: int | None, own_host:
     """A server that is down is no error: the store connects when it is used. Peers reach this process at `own_host`."""
     check_store(backend, path)
     cap_bytes = DEFAULT_CAP_BYTES if size_bytes is None else size_bytes
-    return FileStore(Path(path).expanduser() if path else default_folder(), cap_bytes)
+    if backend == "file":
+        return FileStore(Path(path).expanduser() if path else default_folder(), cap_bytes)
+    assert path
+    if backend == "mooncake":
+        master = net.split_address(urlsplit(path).netloc, _PATH_FLAG)
+        return MooncakeStore(master, size_bytes or 0, own_host)
+    from baton.storage.redis import RedisStore  # needs its extra
+
+    return RedisStore(path, str(shown_path(path)), cap_bytes)
 
 
 def default_folder() -> Path:
@@ -61,7 +71,7 @@ def _is_url_for(backend: str, path: str) -> bool:
     with suppress(ValueError):
         url = urlsplit(path)
         if backend == "mooncake":
-            return bool(url.hostname and url.port and not url.username and path == f"mooncake://{url.netloc}")
+            return bool(url.hostname and url.port and "@" not in path and path == f"mooncake://{url.netloc}")
         if url.scheme == "unix":
             return bool(url.path)
         database = url.path.strip("/") or "0"
