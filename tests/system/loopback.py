@@ -9,16 +9,24 @@ from pathlib import Path
 _VARIABLE = "BATON_TEST_LIBRARY"
 
 
-def transports_under_test():
-    """tcp and shm, unless this is a run of `pytest_with`."""
+def require_loopback_only(library):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], f"{library} must not run on an open network"
+
+
+def library_under_test():
+    """None, unless this is a run of `pytest_with`."""
     if library := os.environ.get(_VARIABLE):
-        assert [name for _, name in socket.if_nameindex()] == ["lo"], f"{library} must not run on an open network"
-        return [library]
-    return ["tcp", "shm"]
+        require_loopback_only(library)
+    return library
+
+
+def transports_under_test():
+    library = library_under_test()
+    return [library] if library else ["tcp", "shm"]
 
 
 def pytest_with(library, *arguments):
-    """Run some tests over a library's transport, in a namespace of their own."""
+    """Run some tests over a library's transport or store, in a namespace of their own."""
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     done = subprocess.run(
         [*unshare, sys.executable, "-m", "pytest", "-q", *arguments],
