@@ -1,10 +1,14 @@
-"""Run a router and its workers on this host."""
+"""Run a router and its workers on this host, or on a Ray cluster."""
 
 import argparse
+import asyncio
 import json
-import os
 import shlex
+import socket
+from contextlib import AsyncExitStack
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -20,10 +24,11 @@ from baton.cli.flags import (
     to_flags,
 )
 from baton.cli.service import run_until_signalled, start_logging
-from baton.config import EngineConfig, Role, Size, TransferConfig
+from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
 from baton.errors import SetupError
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
+_Workers = list[tuple[Role, EngineConfig]]
 
 
 class WorkerCounts(Struct, frozen=True, kw_only=True):
@@ -54,22 +59,25 @@ class RoleSizes(Struct, frozen=True, kw_only=True):
         return {name.removeprefix(f"{role}_"): size for name, size in given.items() if name.startswith(role)}
 
 
+class RayConfig(Struct, frozen=True, kw_only=True):
+    ray_address: Annotated[
+        str | None, Meta(description="put the workers on the Ray cluster at HOST:PORT, or `auto` for this node's")
+    ] = None
+    ray_timeout: Annotated[Seconds, Meta(description="seconds to wait for it to answer, or to find room")] = 60.0
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "workers", WorkerCounts)
     add_config_flags(parser, "sizes by role", RoleSizes)
+    add_config_flags(parser, "Ray", RayConfig)
     add_config_flags(parser, "transfer", TransferConfig)
     add_router_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from baton.cluster.local import run_deployment
-    from baton.cluster.process import WorkerProcess
-    from baton.engine.sizing import work_out_sizes
-    from baton.models.checkpoint import open_checkpoint
-
     config, settings = read_config(arguments, EngineConfig), read_router_settings(arguments)
-    roles = read_config(arguments, WorkerCounts).roles()
+    roles, cluster = read_config(arguments, WorkerCounts).roles(), read_config(arguments, RayConfig)
     if not roles or ("prefill" in roles) != ("decode" in roles):
         raise SetupError("these workers cannot serve; give both --prefill and --decode workers, or --unified")
     if settings.routing.handoff == "always" and "decode" not in roles:
@@ -79,25 +87,85 @@ def run(arguments: argparse.Namespace) -> None:
         raise SetupError("sizes by role do nothing for unified workers; pass --tp-size and --pp-size")
     if config.nnodes > 1 or config.node_rank or config.dist_init_addr:
         raise SetupError("`baton up` places the ranks itself; for --nnodes, run `baton serve` on each node")
+    if cluster.ray_address is None and cluster != RayConfig():
+        raise SetupError("--ray-timeout does nothing on one host; pass --ray-address too")
+    if cluster.ray_address is not None and find_spec("ray") is None:
+        raise SetupError('--ray-address needs the ray extra; in a clone of Baton, run: pip install ".[ray]"')
     start_logging(arguments.log_level, "router")
     sock = net.bind(arguments.host, arguments.port)
-    os.environ |= to_environment(settings.access)
     common_flags = to_flags(read_config(arguments, TransferConfig))
     common_flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
+    workers = [(role, msgspec.structs.replace(config, **role_sizes.of(role))) for role in roles]
+    if cluster.ray_address is None:
+        _run_here(workers, common_flags, settings, sock)
+    else:
+        _run_on_ray(workers, common_flags, settings, sock, cluster.ray_address, cluster.ray_timeout)
+
+
+def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettings, sock: socket.socket) -> None:
+    from baton.cluster.process import WorkerProcess
+    from baton.cluster.supervisor import run_deployment
+    from baton.engine.sizing import work_out_sizes
+    from baton.models.checkpoint import open_checkpoint
+
     # Here and not in each worker, so that there is one download and memory is shared out once.
-    checkpoint = open_checkpoint(config.model_path)
-    configs = {role: msgspec.structs.replace(config, **role_sizes.of(role)) for role in roles}
-    sizes = {role: work_out_sizes(each, checkpoint, len(roles)) for role, each in configs.items()}
+    checkpoint = open_checkpoint(workers[0][1].model_path)
+    sizes = {role: work_out_sizes(config, checkpoint, len(workers)) for role, config in dict(workers).items()}
     pool_tokens = min(each.pool_tokens for each in sizes.values())  # so that what one role takes, the other does
 
-    def worker(role: Role) -> WorkerProcess:
-        shared_out = msgspec.structs.replace(configs[role], threads=sizes[role].threads, max_total_tokens=pool_tokens)
-        return WorkerProcess(role, [*to_flags(shared_out), *common_flags])
+    def process(role: Role, config: EngineConfig) -> WorkerProcess:
+        shared_out = msgspec.structs.replace(config, threads=sizes[role].threads, max_total_tokens=pool_tokens)
+        return WorkerProcess(role, [*to_flags(shared_out), *common_flags], to_environment(settings.access))
 
-    def announce() -> None:
-        print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)
+    processes = [process(*worker) for worker in workers]
+    run_until_signalled(partial(run_deployment, processes, settings, sock, partial(_announce, sock, settings)))
 
-    run_until_signalled(partial(run_deployment, list(map(worker, roles)), settings, sock, announce))
+
+def _run_on_ray(
+    workers: _Workers,
+    common_flags: list[str],
+    settings: RouterSettings,
+    sock: socket.socket,
+    address: str,
+    timeout_s: float,
+) -> None:
+    from baton.cluster.keys import keys_across_hosts
+    from baton.cluster.ray.connection import connect
+    from baton.cluster.ray.deployment import placed_workers
+    from baton.cluster.ray.worker import Order
+    from baton.cluster.supervisor import run_deployment
+    from baton.engine.parallelism import work_out_parallelism
+    from baton.models.checkpoint import open_checkpoint
+    from baton.tasks import cancelled_by
+
+    checkpoint = open_checkpoint(workers[0][1].model_path)
+
+    def order(role: Role, config: EngineConfig) -> Order:
+        if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home
+            folder = str(checkpoint.folder.absolute())
+            config = msgspec.structs.replace(config, model_path=folder, served_model_name=config.model_name)
+        rank_count = work_out_parallelism(config, checkpoint).rank_count
+        return Order(role, config, rank_count, [*to_flags(config), *common_flags])
+
+    orders = [order(*worker) for worker in workers]
+    router_access, worker_access = keys_across_hosts(settings.access)
+    settings = msgspec.structs.replace(settings, access=router_access)
+    connect(address, timeout_s)
+
+    async def serve(terminated: asyncio.Event) -> None:
+        async with AsyncExitStack() as stack:
+            with cancelled_by(terminated):  # there is nothing to drain yet
+                placed = await stack.enter_async_context(
+                    placed_workers(orders, to_environment(worker_access), timeout_s)
+                )
+            announce = partial(_announce, sock, settings)
+            await run_deployment(placed, settings, sock, announce, terminated, worker_access.admin_api_key)
+
+    run_until_signalled(serve)
+
+
+def _announce(sock: socket.socket, settings: RouterSettings) -> None:
+    print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)
 
 
 def _ready_line(url: str, needs_key: bool) -> str:

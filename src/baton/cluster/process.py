@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from baton import net
 from baton.config import Role
@@ -20,19 +20,23 @@ _STOP_TIMEOUT_S = 5.0
 
 
 class WorkerProcess:
-    def __init__(self, role: Role, flags: Sequence[str]) -> None:
+    def __init__(
+        self, role: Role, flags: Sequence[str], environment: Mapping[str, str], host: str = "127.0.0.1"
+    ) -> None:
         self.role = role
         self.url = ""
         self._flags = flags
+        self._environment = environment
+        self._host = host
         self._port = 0
         self._process: asyncio.subprocess.Process | None = None
 
     async def start(self) -> None:
         """Start it, or start it again: at its old address, if that is still free."""
         try:
-            sock = net.bind("127.0.0.1", self._port)
+            sock = net.bind(self._host, self._port)
         except SetupError:
-            sock = net.bind("127.0.0.1", 0)
+            sock = net.bind(self._host, 0)
         if self._process and self._process.stdin:
             self._process.stdin.close()
         with sock:
@@ -42,6 +46,7 @@ class WorkerProcess:
                 f"--inherited-socket={sock.fileno()}",
                 f"--disaggregation-mode={'null' if self.role == 'unified' else self.role}",
                 "--disaggregation-bootstrap-port=0",
+                env={**os.environ, **self._environment},
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=[sock.fileno()],

@@ -1,14 +1,15 @@
-"""A router in this process, and its workers beside it on this host."""
+"""A router in this process, and the loop that keeps its workers running, wherever they are."""
 
 import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn, Protocol
 
-from baton.cluster.process import WorkerProcess
-from baton.config import RouterSettings
+from baton import net
+from baton.cluster.keys import KeyedMember
+from baton.config import Role, RouterSettings
 from baton.errors import RequestError, SetupError
 from baton.router.app import routing
 from baton.router.fleet import Fleet
@@ -23,22 +24,39 @@ _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.1, 30.0
 _STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
 
 
+class Worker(Protocol):
+    role: Role
+    url: str  # since its last start
+
+    async def start(self) -> None:
+        """Start it, or start it again. Raises `SetupError` if there is nowhere to."""
+
+    async def ended(self) -> str:
+        """Wait for it to end, and say why it did."""
+
+    async def stop(self) -> None: ...
+
+
 async def run_deployment(
-    processes: list[WorkerProcess],
+    workers: Sequence[Worker],
     settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
     terminated: asyncio.Event,
+    worker_key: str | None = None,
 ) -> None:
     """Serve until cancelled, or until `terminated` and the requests under way have ended."""
     tasks: list[asyncio.Task[object]] = []
     try:
-        for process in processes:
-            await process.start()
-        members = [Member(process.url, process.role) for process in processes]
+        for worker in workers:
+            await worker.start()
+        members = [
+            KeyedMember(worker.url, worker.role, worker_key) if worker_key else Member(worker.url, worker.role)
+            for worker in workers
+        ]
         fleet = Fleet(members, settings.routing)
         async with routing(fleet, settings, sock) as inference:
-            tasks = [asyncio.create_task(_supervise(processes, members, inference, on_ready))]
+            tasks = [asyncio.create_task(_supervise(workers, members, inference, on_ready))]
             tasks.append(asyncio.create_task(terminated.wait()))
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
                 task.result()
@@ -47,13 +65,13 @@ async def run_deployment(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(process.stop() for process in processes))
+        await asyncio.gather(*(worker.stop() for worker in workers))
 
 
 async def _supervise(
-    processes: list[WorkerProcess], members: list[Member], inference: Inference, on_ready: Callable[[], None]
+    workers: Sequence[Worker], members: list[Member], inference: Inference, on_ready: Callable[[], None]
 ) -> None:
-    endings = [asyncio.create_task(process.ended()) for process in processes]
+    endings = [asyncio.create_task(worker.ended()) for worker in workers]
     check = asyncio.create_task(_check_serving(members, inference))
     try:
         first, _ = await asyncio.wait([check, *endings], return_when=asyncio.FIRST_COMPLETED)
@@ -65,7 +83,7 @@ async def _supervise(
         raise SetupError(ended[0].result())  # what fails at the start would fail again
     check.result()
     on_ready()
-    await asyncio.gather(*map(_keep_alive, processes, members))
+    await asyncio.gather(*map(_keep_alive, workers, members))
 
 
 async def _check_serving(members: list[Member], inference: Inference) -> None:
@@ -80,17 +98,22 @@ async def _check_serving(members: list[Member], inference: Inference) -> None:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None
 
 
-async def _keep_alive(process: WorkerProcess, member: Member) -> NoReturn:
-    backoff_s = _FIRST_BACKOFF_S
+async def _keep_alive(worker: Worker, member: Member) -> NoReturn:
+    backoff_s, is_running = _FIRST_BACKOFF_S, True
     while True:
-        started_s = time.monotonic()
-        reason = await process.ended()
-        member.mark_down("it is being restarted")
-        if time.monotonic() - started_s > _STEADY_S:
-            backoff_s = _FIRST_BACKOFF_S
+        if is_running:
+            started_s = time.monotonic()
+            reason = await worker.ended()
+            member.mark_down("it is being restarted")
+            if time.monotonic() - started_s > _STEADY_S:
+                backoff_s = _FIRST_BACKOFF_S
         logger.error("%s; restarting it in %.1f s", reason, backoff_s)
         await asyncio.sleep(backoff_s)
         backoff_s = min(2 * backoff_s, _MOST_BACKOFF_S)
-        process.role = member.given_role = member.role  # it may have been changed meanwhile
-        await process.start()
-        member.url = process.url
+        worker.role = member.given_role = member.role  # it may have been changed meanwhile
+        try:
+            await worker.start()
+        except SetupError as error:
+            is_running, reason = False, str(error)
+        else:
+            is_running, member.url, member.host = True, worker.url, net.host_of(worker.url)

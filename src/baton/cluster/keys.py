@@ -1,0 +1,34 @@
+"""Keys for workers that the router reaches over a network, where others can reach them too."""
+
+import secrets
+
+import aiohttp
+from msgspec.structs import replace
+
+from baton.config import AccessConfig, Role
+from baton.router.member import Member
+
+_KEY_BYTES = 32
+
+
+def keys_across_hosts(given: AccessConfig) -> tuple[AccessConfig, AccessConfig]:
+    """The router's keys and the workers'. The workers have all three, whichever the user left out."""
+    router = replace(given, cluster_key=given.cluster_key or secrets.token_hex(_KEY_BYTES))
+    admin_key = given.admin_api_key or secrets.token_hex(_KEY_BYTES)
+    return router, replace(router, api_key=given.api_key or admin_key, admin_api_key=admin_key)
+
+
+class KeyedMember(Member):
+    """A worker whose key clients may not have. The router checks theirs, and shows this one in its place."""
+
+    def __init__(self, url: str, role: Role, key: str) -> None:
+        super().__init__(url, role)
+        self._authorization = {"Authorization": f"Bearer {key}"}
+
+    async def send(
+        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        return await super().send(http, method, path, body, headers | self._authorization)
+
+    async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        await super().probe(http, headers | self._authorization)

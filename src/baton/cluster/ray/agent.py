@@ -1,0 +1,59 @@
+"""The Ray actor that runs `baton serve` on a node. The child dies with it, and it with its group, node or driver."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+
+from baton import net
+from baton.cluster.process import WorkerProcess
+from baton.config import EngineConfig, Role
+from baton.engine.sizing import work_out_sizes
+from baton.errors import SetupError
+from baton.models.checkpoint import open_checkpoint
+
+_PARENT_POLL_S = 0.5
+
+
+class Agent:
+    def __init__(self, ip: str) -> None:
+        self._ip = ip
+        self._raylet_pid = os.getppid()
+        self._process: WorkerProcess | None = None
+        self._ending: asyncio.Task[str] | None = None
+
+    async def free_address(self) -> str:
+        with net.bind(self._ip, 0) as sock:
+            return net.host_and_port(*sock.getsockname()[:2])
+
+    async def pool_tokens(self, config: EngineConfig, process_count: int) -> int:
+        """The pool that each of this many processes can have on this node. The model is fetched here if need be."""
+        try:
+            checkpoint = await asyncio.to_thread(open_checkpoint, config.model_path)
+        except SetupError as error:
+            raise SetupError(f"{error} Every node must be able to open --model-path.") from None
+        return work_out_sizes(config, checkpoint, process_count).pool_tokens
+
+    async def start(self, role: Role, flags: Sequence[str], environment: Mapping[str, str]) -> str:
+        self._process = WorkerProcess(role, flags, environment, self._ip)
+        await self._process.start()
+        self._ending = asyncio.create_task(self._watch(self._process))
+        return self._process.url
+
+    async def ended(self) -> str:
+        """A caller that gives up does not cancel its call, so several may be waiting."""
+        assert self._ending is not None
+        return await self._ending
+
+    async def stop(self) -> None:
+        if self._process is not None:
+            await self._process.stop()
+
+    async def _watch(self, process: WorkerProcess) -> str:
+        """When a node's Ray dies, the cluster writes the node off, but an actor stays until its calls have returned."""
+        ending = asyncio.create_task(process.ended())
+        while not ending.done():
+            if os.getppid() != self._raylet_pid:
+                await process.stop()
+                return f"Ray has ended on the node at {self._ip}, and so has its {process.role} worker"
+            await asyncio.wait([ending], timeout=_PARENT_POLL_S)
+        return ending.result()

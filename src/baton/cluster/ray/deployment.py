@@ -1,0 +1,28 @@
+"""From the workers that were asked for to workers that have their room."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+from baton.cluster.ray.placement import Placer, live_nodes
+from baton.cluster.ray.room import cpus_per_rank
+from baton.cluster.ray.worker import Order, RayWorker
+
+
+@asynccontextmanager
+async def placed_workers(
+    orders: Sequence[Order], environment: Mapping[str, str], timeout_s: float
+) -> AsyncIterator[list[RayWorker]]:
+    """All are placed and measured before any starts, since one that had started would count against the others."""
+    rank_counts, node_cpus = [order.rank_count for order in orders], [node.cpus for node in await live_nodes()]
+    placer = Placer(orders[0].config.threads or cpus_per_rank(node_cpus, rank_counts), timeout_s)
+    workers = [RayWorker(order, environment, placer) for order in orders]
+    try:
+        for _, worker in sorted(zip(rank_counts, workers, strict=True), key=lambda pair: -pair[0]):
+            await worker.place()  # the largest first, while there are whole nodes for them
+        pool_tokens = min(await asyncio.gather(*(worker.affordable_tokens(sum(rank_counts)) for worker in workers)))
+        for worker in workers:
+            worker.pool_tokens = pool_tokens  # so that what one role takes, the other does
+        yield workers
+    finally:
+        await asyncio.gather(*(worker.stop() for worker in workers))

@@ -1,0 +1,82 @@
+"""Placement groups: one for each worker, with a bundle of CPUs for each rank.
+
+Ray's calls wait for its head, so they are made in threads: the router shares this event loop.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+
+from baton.errors import SetupError
+
+_NODE_LABEL = "ray.io/node-id"
+_OWN_NODE_PATIENCE_S = 2.0  # a node that has none of our workers may still be full of others'
+
+
+class Node(NamedTuple):
+    id: str
+    ip: str
+    cpus: int
+
+
+class Placement(NamedTuple):
+    group: Any
+    nodes: list[Node]  # of each bundle
+
+
+async def live_nodes() -> list[Node]:
+    return [_node(entry) for entry in await asyncio.to_thread(ray.nodes) if entry["Alive"]]
+
+
+class Placer:
+    def __init__(self, rank_cpus: int, timeout_s: float) -> None:
+        self.rank_cpus = rank_cpus
+        self._timeout_s = timeout_s
+        self._held: list[Placement] = []
+
+    async def place(self, name: str, rank_count: int) -> Placement:
+        """Ranks together, and workers apart. Ray packs a group, but does not keep two groups from one node."""
+        used = {node for placement in self._held for node in placement.nodes}
+        own = [node.id for node in await live_nodes() if node not in used and node.cpus >= rank_count * self.rank_cpus]
+        if own:
+            with suppress(TimeoutError):
+                return await self._reserve(rank_count, {_NODE_LABEL: f"in({','.join(own)})"}, _OWN_NODE_PATIENCE_S)
+        try:
+            return await self._reserve(rank_count, {}, self._timeout_s)
+        except TimeoutError:
+            sizes = "+".join(str(node.cpus) for node in await live_nodes())
+            raise SetupError(
+                f"Ray found no room in {self._timeout_s:g} s for the {name} ({rank_count} x {self.rank_cpus} CPUs) "
+                f"on nodes of {sizes} CPUs; add nodes, or pass fewer workers or --threads"
+            ) from None
+
+    async def release(self, placement: Placement) -> None:
+        """This ends the group's actors too."""
+        self._held.remove(placement)
+        await asyncio.to_thread(ray.util.remove_placement_group, placement.group)
+
+    async def _reserve(self, rank_count: int, labels: dict[str, str], timeout_s: float) -> Placement:
+        bundles, selectors = [{"CPU": self.rank_cpus}] * rank_count, [labels] * rank_count if labels else None
+        group = await asyncio.to_thread(ray.util.placement_group, bundles, "PACK", bundle_label_selector=selectors)
+        try:
+            await asyncio.wait_for(group.ready(), timeout_s)
+            placement = Placement(group, await asyncio.to_thread(_nodes_of, group))
+        except BaseException:
+            await asyncio.to_thread(ray.util.remove_placement_group, group)
+            raise
+        self._held.append(placement)
+        return placement
+
+
+def _nodes_of(group: Any) -> list[Node]:
+    ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    nodes = {entry["NodeID"]: _node(entry) for entry in ray.nodes()}
+    if not all(node_id in nodes for node_id in ids.values()):
+        raise SetupError("a Ray node was lost as a worker was placed on it; try again")
+    return [nodes[ids[bundle]] for bundle in sorted(ids)]
+
+
+def _node(entry: dict[str, Any]) -> Node:
+    return Node(entry["NodeID"], entry["NodeManagerAddress"], int(entry["Resources"].get("CPU", 0)))

@@ -1,0 +1,27 @@
+"""How many CPUs a rank gets, and which ranks share a process. Arithmetic only."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+
+def cpus_per_rank(node_cpus: Sequence[int], rank_counts: Sequence[int]) -> int:
+    """The most that leaves each worker whole on a node, since ranks are slower apart; or else the most that fits."""
+    choices = range(max(node_cpus, default=0), 0, -1)
+    whole = (cpus for cpus in choices if _fits(node_cpus, [cpus * count for count in rank_counts]))
+    apart = (cpus for cpus in choices if _fits(node_cpus, [cpus] * sum(rank_counts)))
+    return next(whole, 0) or next(apart, 1)
+
+
+def leading_bundles(node_of_bundle: Sequence[str]) -> list[int]:
+    """The bundles in which to run `baton serve`. Each such process must have as many ranks, all on its own node."""
+    by_node = sorted(range(len(node_of_bundle)), key=node_of_bundle.__getitem__)
+    return by_node[:: math.gcd(*Counter(node_of_bundle).values())]
+
+
+def _fits(node_cpus: Sequence[int], needs: Sequence[int]) -> bool:
+    """As workers are placed: the largest first, each on the emptiest node."""
+    free = list(node_cpus)
+    for need in sorted(needs, reverse=True):
+        free[free.index(max(free))] -= need
+    return min(free) >= 0

@@ -1,0 +1,131 @@
+"""A worker whose processes are on Ray's nodes."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from msgspec.structs import replace
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.cluster.ray.agent import Agent
+from baton.cluster.ray.connection import first_sentence
+from baton.cluster.ray.placement import Node, Placement, Placer
+from baton.cluster.ray.room import leading_bundles
+from baton.config import EngineConfig, Role
+from baton.errors import SetupError
+
+_CALL_TIMEOUT_S = 120.0  # the first call waits for the actor to start
+_DOWNLOAD_TIMEOUT_S = 1800.0
+_STOP_TIMEOUT_S = 8.0
+
+_RemoteAgent = ray.remote(Agent)
+
+
+class Order(NamedTuple):
+    """One worker, as the user asked for it."""
+
+    role: Role
+    config: EngineConfig
+    rank_count: int
+    flags: Sequence[str]  # for `baton serve`, with those of `config`
+
+
+class _Post(NamedTuple):
+    """An agent, and where it is."""
+
+    agent: Any
+    node: Node
+
+    async def call(self, method: str, *arguments: object, timeout_s: float | None = _CALL_TIMEOUT_S) -> Any:
+        try:
+            return await asyncio.wait_for(getattr(self.agent, method).remote(*arguments), timeout_s)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            if isinstance(cause, SetupError):
+                raise SetupError(f"on the Ray node at {self.node.ip}: {cause}") from None
+            if "No module named 'baton" in str(error):
+                raise SetupError(f"the Ray node at {self.node.ip} lacks Baton; install this version there") from None
+            raise SetupError(f"lost a worker on the Ray node at {self.node.ip} ({first_sentence(cause)})") from None
+
+
+class RayWorker:
+    """Each start takes a new placement group, so that a worker whose node is gone comes back on another."""
+
+    def __init__(self, order: Order, environment: Mapping[str, str], placer: Placer) -> None:
+        self.role = order.role
+        self.url = ""
+        self.pool_tokens = 0  # allotted before the first start
+        self._order = order
+        self._environment = environment
+        self._placer = placer
+        self._placement: Placement | None = None
+        self._posts: list[_Post] = []  # in the order of --node-rank
+        self._meeting_place: str | None = None
+
+    async def place(self) -> None:
+        placement = self._placement = await self._placer.place(f"{self.role} worker", self._order.rank_count)
+        bundles = leading_bundles([node.id for node in placement.nodes])
+        self._posts = [await asyncio.to_thread(_post_agent, placement, bundle) for bundle in bundles]
+        self._meeting_place = await self._posts[0].call("free_address") if self._posts[1:] else None
+
+    async def affordable_tokens(self, all_ranks: int) -> int:
+        """Each node keeps memory for as many of the deployment's ranks as could come to it when others are lost."""
+        config = replace(self._order.config, nnodes=len(self._posts), dist_init_addr=self._meeting_place)
+        ranks_per_process = self._order.rank_count // len(self._posts)
+
+        async def ask(post: _Post) -> int:
+            most_ranks = min(post.node.cpus // self._placer.rank_cpus, all_ranks)
+            process_count = -(-most_ranks // ranks_per_process)
+            return int(await post.call("pool_tokens", config, process_count, timeout_s=_DOWNLOAD_TIMEOUT_S))
+
+        return min(await asyncio.gather(*map(ask, self._posts)))
+
+    async def start(self) -> None:
+        try:
+            if self._placement is None:
+                await self.place()
+            urls = [
+                await post.call("start", self.role, self._flags(node_rank), self._environment)
+                for node_rank, post in enumerate(self._posts)
+            ]
+        except SetupError:
+            await self.stop()
+            raise
+        self.url = urls[0]
+
+    async def ended(self) -> str:
+        """The end of any of its processes is the end of all."""
+        endings = [asyncio.create_task(post.call("ended", timeout_s=None)) for post in self._posts]
+        try:
+            reason = str(await next(asyncio.as_completed(endings)))
+        except SetupError as error:
+            reason = str(error)
+        finally:
+            for ending in endings:
+                ending.cancel()
+            await asyncio.gather(*endings, return_exceptions=True)
+        await self._release()
+        return reason
+
+    async def stop(self) -> None:
+        stops = (post.call("stop", timeout_s=_STOP_TIMEOUT_S) for post in self._posts)
+        await asyncio.gather(*stops, return_exceptions=True)
+        await self._release()
+
+    def _flags(self, node_rank: int) -> list[str]:
+        flags = [*self._order.flags, f"--threads={self._placer.rank_cpus}", f"--max-total-tokens={self.pool_tokens}"]
+        if self._meeting_place:
+            flags += [f"--nnodes={len(self._posts)}", f"--node-rank={node_rank}"]
+            flags += [f"--dist-init-addr={self._meeting_place}"]
+        return flags
+
+    async def _release(self) -> None:
+        placement, self._placement, self._posts = self._placement, None, []
+        if placement is not None:
+            await self._placer.release(placement)
+
+
+def _post_agent(placement: Placement, bundle: int) -> _Post:
+    node, strategy = placement.nodes[bundle], PlacementGroupSchedulingStrategy(placement.group, bundle)
+    return _Post(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip), node)
