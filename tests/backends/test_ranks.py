@@ -3,17 +3,20 @@
 import random
 import select
 import time
+from datetime import timedelta
 from functools import cache
 
 import numpy as np
 import pytest
 
+from baton.backends import distributed
 from baton.core.step import Segment, StepPlan
 from baton.layout.parallel import Parallelism
 from baton.models.checkpoint import open_checkpoint
 from tests.backends.driving import read_logprobs, requested_logprobs, run
 from tests.backends.ranks import WAYS, open_ranks, run_ranks
 from tests.checkpoints import write_tiny
+from tests.servers import wait_until
 
 VOCAB_SIZE = 211  # which no number of ranks divides
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=40)
@@ -124,6 +127,26 @@ def test_a_stage_runs_ahead_of_the_next(tiny, way):
         for runner in runners.values():
             results = run(runner, *chunked(20, 40))
     assert np.array_equal(requested_logprobs(results), score(way, tiny("llama"), ALONE, chunked(20, 40))[0])
+
+
+def test_a_stage_that_waits_for_its_input_lends_its_cores(tiny):
+    with open_ranks("shm", tiny("llama"), PIPELINE) as runners:
+        _, last = runners.values()
+        for plan in chunked(20, 40):
+            last.submit(plan)
+            wait_until(lambda: last._board.shared.slot not in last._board.busy_slots)
+
+
+def test_a_slow_rank_is_waited_for_beyond_the_time_to_connect(tiny, monkeypatch):
+    monkeypatch.setattr(distributed, "_CONNECT_TIMEOUT", timedelta(seconds=1))
+    with open_ranks("gloo", tiny("llama"), Parallelism(tensor=2, pipeline=2)) as runners:
+        slow, *others = runners.values()
+        for runner in others:
+            runner.submit(step(0, TOKENS))
+        time.sleep(1.5)
+        run(slow, step(0, TOKENS))
+        for runner in others:
+            wait_until(runner.collect)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -72,7 +72,7 @@ def _connect(store: distributed.Store, group: Group) -> Any:
     return backend
 
 
-class _TorchStore(distributed.Store):
+class _TorchStore(distributed.Store):  # type: ignore[misc]  # PyTorch exports it untyped
     """As much of one as gloo uses."""
 
     def __init__(self, store: Store) -> None:

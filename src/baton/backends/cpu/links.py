@@ -26,7 +26,7 @@ class Via:
 def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
     """A link for each group that an op uses. What they need ends with `stack`."""
     widest = {use.group: use.row_floats for use in sorted(uses, key=lambda use: use.row_floats)}
-    links = {}
+    links: dict[str, _native.Link] = {}
     for name, group in groups._asdict().items():
         if name not in widest:
             continue
