@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 from ml_dtypes import bfloat16
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -164,6 +165,22 @@ def measure(folder, limits):
     )
 
 
+def window_memory(folder):
+    """What a worker's memory gains over one sequence, with Mistral-7B's heads and a window of 1,024."""
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "intermediate_size": 256}
+    values = {"model_type": "mistral", **COMMON, **shape, "hidden_size": 256, "max_position_embeddings": 32_768}
+    for window in (1024, None):
+        write_checkpoint(folder, values | {"sliding_window": window})
+        gains = []
+        for tokens in (1024, 4096, 8192, 16_384):
+            with baton.Engine(folder, max_total_tokens=32_768) as engine:
+                generate_s(engine, 16, 2)
+                before_bytes = psutil.Process().memory_info().rss
+                generate_s(engine, tokens - 512, 512)
+                gains.append(f"{tokens}: {(psutil.Process().memory_info().rss - before_bytes) / 1e6:.0f} MB")
+        print(f"window {window}, by tokens:", *gains, sep="  ")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -176,6 +193,8 @@ def main():
         values["num_experts"] = arguments.experts or values["num_experts"]
         write_checkpoint(arguments.folder / family, values)
         print(measure(arguments.folder / family, limits), flush=True)
+    if not arguments.family:
+        window_memory(arguments.folder / "window")
 
 
 if __name__ == "__main__":

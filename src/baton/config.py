@@ -22,6 +22,8 @@ Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
 
+LAST_SAVES_S = 30.0  # that a worker which is stopped takes to finish writing to its storage tier
+
 
 def _help(text: str) -> Meta:
     return Meta(description=text)
@@ -45,12 +47,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_total_tokens: Annotated[Positive | None, _help("tokens in the KV pool (default: from free memory)")] = None
     swa_full_tokens_ratio: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _help("tokens that windowed layers keep, for each one that full layers keep (default: 0.5)"),
+        _help("tokens that windowed layers keep, for each one that full layers keep (default: up to 0.5)"),
     ] = None
     mamba_ssm_dtype: Annotated[RecurrentDtype | None, _help("precision of recurrent state (default: float32)")] = None
     max_mamba_cache_size: Annotated[
         Annotated[int, Meta(ge=3)] | None,
-        _help("recurrent states in the pool; a request needs up to 3 (default: about as much memory as the KV has)"),
+        _help("recurrent states in the pool; a request holds 2 or 3 (default: from the KV pool)"),
     ] = None
     max_running_requests: Annotated[
         Annotated[int, Meta(ge=1, le=65536)] | None,

@@ -7,6 +7,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any, Literal
 
 from aiohttp import web as aiohttp_web
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 Access = Literal["open", "inference", "admin"]
 
+CALLER_HEADER = "Baton-Caller"
 ID_HEADER = "X-Request-ID"
 _ID = aiohttp_web.RequestKey("id", str)
 
@@ -79,13 +81,18 @@ def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
     logger.info("request %s%s %s: %s", own_id, f" (rid {str(rid)[:1000]!r})" if rid else "", name, outcome)
 
 
-def bearer_token(authorization: str) -> bytes:
+def caller_of(authorization: str, on_behalf_of: str = "") -> bytes:
+    """Tells tenants apart. A caller may name whom it speaks for, but cannot leave its own key out."""
+    return sha256(sha256(_bearer_token(authorization)).digest() + on_behalf_of.encode(errors="replace")).digest()
+
+
+def _bearer_token(authorization: str) -> bytes:
     scheme, _, token = authorization.partition(" ")
     return token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
 
 
 def _require(authorization: str, keys: list[str], flag: str) -> None:
-    given = bearer_token(authorization)
+    given = _bearer_token(authorization)
     if not any(hmac.compare_digest(given, key.encode()) for key in keys):
         raise RequestError(f"send the server's {flag} as the header `Authorization: Bearer KEY`", status=401)
 

@@ -62,6 +62,21 @@ def test_a_second_turn_goes_on_from_the_end_of_the_answer_or_of_the_prompt(clust
     assert report.cached_tokens == 48
 
 
+@both_kinds
+def test_a_second_turn_may_leave_out_the_end_of_the_prompt(cluster, shape):
+    worker = worker_with(cluster, shape, chunk_tokens=64)
+    serve(cluster, worker, request("first", range(49)))
+    assert serve(cluster, worker, request("second", [*range(46), *range(20)]))[0].cached_tokens >= 40
+
+
+def test_a_prompt_touches_no_new_memory_once_past_a_few_windows(cluster):
+    def touched(length):
+        serve(cluster, worker := worker_with(cluster, WINDOW, tail_count=500), request("long", range(length)))
+        return len(set().union(*tail_pages_of(worker)))
+
+    assert touched(1600) == touched(160) < 16
+
+
 def test_a_snapshot_is_taken_where_two_prompts_part(cluster):
     worker = worker_with(cluster, RECURRENT, chunk_tokens=64)
     prompts = [[*range(30), *[number] * 20] for number in range(3)]

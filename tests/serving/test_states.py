@@ -8,6 +8,7 @@ from collections import deque
 
 import pytest
 
+from tests.checkpoints import write_tiny
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
 from tests.serving.test_exact import SAMPLINGS, ask, bits, total
 
@@ -121,6 +122,11 @@ def test_a_second_turn_reuses_recurrent_state_and_equals_a_cold_run(tiny_family,
         assert answer["meta_info"]["cached_tokens"] == (len(prompt) + 39) // 16 * 16
         assert bits([answer]) == bits([ask(plain, second)])
         assert server.ok("/server_info")["fingerprint"]["mamba_ssm_dtype"] == dtype
+
+
+def test_a_grammar_where_the_tokenizer_has_more_tokens_than_the_model(tmp_path):
+    with serve(write_tiny("gemma3", tmp_path, vocab_size=49151)) as server:
+        assert server.generate("Pick", regex="(yes|no)")["text"] in ("yes", "no")
 
 
 def test_a_windowed_model_outgrows_its_pool(tiny_family):

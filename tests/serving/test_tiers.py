@@ -1,12 +1,16 @@
 """Prefixes that come back from host memory and from a folder, on real workers."""
 
+import asyncio
+import json
 import os
 import resource
 import stat
 import subprocess
 
+import aiohttp
 import pytest
 
+from baton.cluster.keys import KeyedMember
 from tests.checkpoints import write_tiny_llama
 from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up, wait_until
 from tests.serving.test_exact import ask, bits
@@ -178,6 +182,16 @@ def test_tenants_share_nothing(tiny_model, tmp_path):
             assert cached(ann, cache_salt=str(number)) == 0
             ann.ok("/flush_cache?tier=device"), ann.ok(f"/flush_cache?tier={tier}")
         assert cached(ann) == STORED_TOKENS and cached(bob) == 0
+
+        async def through_a_keyed_router(key):
+            """As on Ray, where the router shows workers a key of its own."""
+            member = KeyedMember(ann.worker("prefill").url, "prefill", "ann")
+            body = json.dumps({"input_ids": CASE[0], "sampling_params": {"max_new_tokens": 1}}).encode()
+            async with aiohttp.ClientSession() as http:
+                _, reply, _ = await member.fetch(http, "POST", "/generate", body, {"Authorization": f"Bearer {key}"})
+            return cached_tokens(json.loads(reply))
+
+        assert [asyncio.run(through_a_keyed_router(key)) for key in ("x", "y", "x")] == [0, 0, STORED_TOKENS]
 
 
 def test_a_page_of_other_numerics_is_used_only_under_the_flag(tiny_model, filled):

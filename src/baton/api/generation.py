@@ -15,7 +15,7 @@ from baton.api.reply import Reply
 from baton.api.service import Service, Tokens
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.routes import request_id
+from baton.routes import CALLER_HEADER, caller_of, request_id
 
 Body = TypeVar("Body")
 
@@ -26,6 +26,7 @@ def generation_handler(
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         raw_body = await web.read_body(request)
         envelope = web.parse(raw_body, Envelope)
+        caller = caller_of(request.headers.get("Authorization", ""), request.headers.get(CALLER_HEADER, ""))
         is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
         response = web.stream_response(frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
         try:
@@ -34,7 +35,7 @@ def generation_handler(
                 request_id(request),
                 envelope,
                 lambda call: prepare(web.parse(raw_body, kind), call),
-                request.headers.get("Authorization", ""),
+                caller,
             ) as (reply, tokens):
                 if not (reply.stream or is_framed):
                     async for _ in tokens:

@@ -29,7 +29,7 @@ from baton.api.service import Service
 from baton.core.worker import total_of
 from baton.engine.choice import Choice
 from baton.errors import RequestError, SetupError
-from baton.routes import Access, Guard, safe_id
+from baton.routes import Access, Guard, caller_of, safe_id
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -114,7 +114,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             self._checked(context),
             _blaming_the_request(context),
             self._service.answering(
-                "Generate", safe_id(request.request_id), envelope, prepare, _authorization(context)
+                "Generate", safe_id(request.request_id), envelope, prepare, caller_of(_authorization(context))
             ) as (reply, tokens),
         ):
             assert isinstance(reply, GenerateReply)
@@ -135,7 +135,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
         async with (
             self._checked(context),
             self._service.answering(
-                "Embed", safe_id(request.request_id), Envelope(), prepare, _authorization(context)
+                "Embed", safe_id(request.request_id), Envelope(), prepare, caller_of(_authorization(context))
             ) as (reply, tokens),
         ):
             await anext(tokens)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from hashlib import sha256
 
 from baton.api.call import Call
 from baton.api.envelope import Envelope
@@ -15,7 +14,7 @@ from baton.engine.choice import Choice, Meeting
 from baton.engine.worker import Worker
 from baton.errors import RequestError
 from baton.frames import NEEDS_SPLIT
-from baton.routes import bearer_token, log_request
+from baton.routes import log_request
 from baton.sessions import Sessions
 from baton.text.grammar import Matcher
 
@@ -34,14 +33,14 @@ class Service:
 
     @asynccontextmanager
     async def answering(
-        self, name: str, request_id: str, envelope: Envelope, prepare: Prepare, authorization: str = ""
+        self, name: str, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes = b""
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
         started_s, outcome = time.monotonic(), "the client left"
         is_logged = envelope.log_metrics is not False
         self.drain.active += 1
         try:
-            call, reply, meetings = await self._admit(request_id, envelope, prepare, authorization)
+            call, reply, meetings = await self._admit(request_id, envelope, prepare, caller)
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
             async with aclosing(self._tokens(reply, meetings, envelope.replica, started_s, is_counted)) as tokens:
                 yield reply, tokens
@@ -56,12 +55,12 @@ class Service:
                 log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(
-        self, request_id: str, envelope: Envelope, prepare: Prepare, authorization: str
+        self, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes
     ) -> tuple[Call, Reply, list[Meeting]]:
         worker, role = self.worker, self.worker.role
         first_meeting = envelope.meetings(1, role)
         prompt_only = bool(first_meeting) and first_meeting[0].side == "prefill"
-        tenant = sha256(bearer_token(authorization)).digest() if worker.model.config.cache_salt_from_api_key else b""
+        tenant = caller if worker.model.config.cache_salt_from_api_key else b""
         call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared, tenant)
         try:
             self.drain.check()

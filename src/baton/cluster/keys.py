@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from baton.config import AccessConfig, Role
 from baton.router.member import Member
+from baton.routes import CALLER_HEADER, caller_of
 
 _KEY_BYTES = 32
 
@@ -28,7 +29,8 @@ class KeyedMember(Member):
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        return await super().send(http, method, path, body, headers | self._authorization)
+        caller = {CALLER_HEADER: caller_of(headers.get("Authorization", "")).hex()}
+        return await super().send(http, method, path, body, headers | caller | self._authorization)
 
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         await super().probe(http, headers | self._authorization)

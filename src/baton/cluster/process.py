@@ -13,7 +13,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from baton import net
-from baton.config import Role
+from baton.config import LAST_SAVES_S, Role, flag_name
 from baton.errors import SetupError
 
 _STOP_TIMEOUT_S = 5.0
@@ -65,8 +65,9 @@ class WorkerProcess:
         """At once: the router has done any draining."""
         if self._process is not None and self._process.returncode is None:
             self._process.send_signal(signal.SIGINT)
+            saving_s = LAST_SAVES_S if flag_name("enable_hierarchical_cache") in self._flags else 0
             try:
-                await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S)
+                await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + saving_s)
             except TimeoutError:
                 self._process.kill()
                 await self._process.wait()

@@ -9,6 +9,9 @@ from baton.core.step import NO_PAGE
 from baton.core.tails import Tail, TailPool
 from baton.core.tree import Node, PrefixTree
 
+# A chat template may end a prompt with this many tokens, such as "<think>", that the next turn leaves out.
+_TEMPLATE_END_TOKENS = 8
+
 
 class OwnershipError(Exception):
     """The books of the pool do not add up, which is a fault in Baton."""
@@ -113,7 +116,8 @@ class PagePool:
             if spare.tail_pages - tails.in_use(path[first_tail:]) > tails.available_pages:
                 return None
             if self.caching:  # where it starts, where it leaves the tree, and where it would go on if it came again
-                lease.tail.resume_points = (len(path), prefix.known_pages, (token_count - 1) // self.page_size)
+                ends = (max(token_count - dropped, 0) // self.page_size for dropped in (1, _TEMPLATE_END_TOKENS))
+                lease.tail.resume_points = (len(path), prefix.known_pages, *ends)
             tails.adopt(lease.tail, path, first_tail)
             if resume_at and (span := self.tail_span(len(path), resume_at)):
                 tails.cover(lease.tail, span.start * self.page_size, resume_at)

@@ -112,9 +112,9 @@ class TailPool:
             page = self._let_go(tail)
             if page not in self._idle or any(tail.first - 1 in self._needed_at(point) for point in tail.resume_points):
                 continue
-            if tail.first < max(tail.resume_points):
+            if self._may_be_branched_from(tail.first - 1, max(tail.resume_points)):
                 self._idle.move_to_end(page, last=False)  # or one long prompt would push out every other's end
-            else:  # nobody branches off in the middle of an answer
+            else:
                 self.drop(self._nodes[page])
 
     def release(self, tail: Tail) -> None:
@@ -165,6 +165,12 @@ class TailPool:
             elif self._holders[page] == 0:
                 self._free.append(page)
         return page
+
+    def _may_be_branched_from(self, index: int, prompt_pages: int) -> bool:
+        """Prompts mostly part near their start or their end, and never in the middle of an answer."""
+        window_pages = len(self._needed_at(prompt_pages))
+        is_near_an_end = index < window_pages or index >= prompt_pages - 2 * window_pages
+        return index < prompt_pages and (is_near_an_end or self.shape.is_recurrent)  # which has few, a step apart
 
     def _needed_at(self, resume_point: int) -> range:
         return range(self.shape.first_needed(resume_point * self.shape.page_size), resume_point)

@@ -25,7 +25,7 @@ _MAX_RUNNING_REQUESTS = 256
 # Long enough to run at full speed, and no longer: streams pause for the length of a chunk.
 _CHUNK_TOKENS_PER_THREAD, _LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 96, 192, 2048
 _ROWS_PER_EXPERT = 32  # with fewer, a prompt waits for memory as an answer does
-_WINDOW_PAGES_PER_PAGE = 0.5
+_WINDOW_PAGES_PER_PAGE, _LEAST_WINDOWS, _FIRST_CONTEXT_WEIGHT = 0.5, 4, 0.25
 _RECURRENT_BYTES_PER_PAGE_BYTE, _LEAST_RECURRENT_STATES = 0.9, 8
 _EMPTY_PAGES_PER_TAIL_PAGE = 4
 
@@ -88,7 +88,10 @@ def work_out_sizes(
     if memory_is_allotted and config.max_total_tokens:
         page_count = config.max_total_tokens // page_size
     else:
-        page_count = _page_count(config, checkpoint, pool_of, context_length, workers, local_shards)
+        sequence_pages = -(-context_length // page_size)
+        if tail_shape and not layout.page_bytes:
+            sequence_pages = tail_shape.most_pages(context_length, chunk_tokens)
+        page_count = _page_count(config, checkpoint, pool_of, context_length, sequence_pages, workers, local_shards)
     pool = pool_of(page_count)
     if (
         tail_shape
@@ -132,14 +135,18 @@ def _pool_of(
     """The pool that `--max-total-tokens` of this many pages stands for."""
     if tail is None:
         return PoolLayout(layout, pages)
+    # Where memory is short, room for one whole context comes before room for many requests.
+    context_pages = context_length // layout.page_size
+    ample_pages = pages - min(pages, context_pages) * (1 - _FIRST_CONTEXT_WEIGHT)
     if tail.is_recurrent:
-        even_share = int(_RECURRENT_BYTES_PER_PAGE_BYTE * pages * layout.page_bytes / layout.tail_bytes)
+        even_share = int(_RECURRENT_BYTES_PER_PAGE_BYTE * ample_pages * layout.page_bytes / layout.tail_bytes)
         wanted = config.max_mamba_cache_size or max(even_share, _LEAST_RECURRENT_STATES)
     elif layout.page_bytes:
-        share = int((config.swa_full_tokens_ratio or _WINDOW_PAGES_PER_PAGE) * pages)
-        wanted = max(share, tail.most_pages(context_length, chunk_tokens))
+        ratio, one_window = config.swa_full_tokens_ratio, tail.most_pages(context_length, chunk_tokens)
+        share = ratio * pages if ratio else max(_WINDOW_PAGES_PER_PAGE * ample_pages, _LEAST_WINDOWS * one_window)
+        wanted = max(int(share), one_window)
     else:  # every layer has a window, so pages are empty, and only stand for their tokens in the prefix tree
-        return PoolLayout(layout, _EMPTY_PAGES_PER_TAIL_PAGE * pages + context_length // layout.page_size + 1, pages)
+        return PoolLayout(layout, _EMPTY_PAGES_PER_TAIL_PAGE * pages + context_pages + 1, pages)
     return PoolLayout(layout, pages, min(wanted, pages))
 
 
@@ -162,6 +169,7 @@ def _page_count(
     checkpoint: Checkpoint,
     pool_of: Callable[[int], PoolLayout],
     context_length: int,
+    sequence_pages: int,
     workers: int,
     shards: list[Shard],
 ) -> int:
@@ -188,9 +196,11 @@ def _page_count(
         )
     if config.max_total_tokens is None:
         context_pages = -(-context_length // page_size)
-        for_one_context = min(context_pages, pages_within(_MOST_POOL_SHARE * spare_bytes))
+        for_one_context = min(sequence_pages, pages_within(_MOST_POOL_SHARE * spare_bytes))
         wanted_pages = max(pages_within(_POOL_SHARE * spare_bytes), for_one_context, 1)
-        return min(wanted_pages, context_pages * (config.max_running_requests or _MAX_RUNNING_REQUESTS))
+        # Tail pages are a share of the pool, which for so few requests would be too small a number.
+        requests = config.max_running_requests if not pool_of(1).tail_count else None
+        return min(wanted_pages, context_pages * (requests or _MAX_RUNNING_REQUESTS))
     page_count = config.max_total_tokens // page_size
     if page_count == 0:
         raise SetupError(

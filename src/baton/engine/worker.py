@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
-from baton.config import EngineConfig, Role
+from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.scheduler import Limits
@@ -36,7 +36,6 @@ from baton.models.checkpoint import Checkpoint
 from baton.tasks import all_of
 
 _POLL_S = 0.005
-LAST_SAVES_S = 30.0
 
 
 @asynccontextmanager

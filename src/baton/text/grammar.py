@@ -88,8 +88,10 @@ class GrammarCompiler:
         with self._lock:
             if self._vocabulary is None:
                 source, stops = self._tokenizer.path.read_text("utf-8-sig"), sorted(self._stop_token_ids) or None
+                # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
+                size = max(self._vocab_size, self._tokenizer.vocab_size)
                 try:
-                    self._vocabulary = llguidance.LLTokenizer(source, self._vocab_size, stops)
+                    self._vocabulary = llguidance.LLTokenizer(source, size, stops)
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer does not work with grammars: {error}") from None
             return self._vocabulary

@@ -35,6 +35,10 @@ class Tokenizer:
         texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
         return {name: text for name, text in texts.items() if isinstance(text, str)}
 
+    @property
+    def vocab_size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
     @cached_property
     def longest_token_chars(self) -> int:
         return max(len(self._tokenizer.id_to_token(token) or "") for token in range(self._tokenizer.get_vocab_size()))
