@@ -48,10 +48,10 @@ def is_gone(process):
     ("family", "flags"),
     [
         ("qwen3_next", "--prefill-tp-size=2"),
-        ("deepseek_v3", "--prefill-tp-size=2"),
+        ("deepseek_v2", "--prefill-tp-size=2"),
         ("gemma3", "--decode-tp-size=2"),
         ("qwen3_next", "--decode-tp-size=2 --ep-size=1 --disaggregation-transfer-backend=tcp"),
-        ("qwen2", "--decode-tp-size=4"),
+        ("qwen3", "--decode-tp-size=4"),
         ("mistral", "--prefill-tp-size=4 --decode-tp-size=2"),
         ("qwen3_next", "--prefill-pp-size=2 --decode-tp-size=2"),
         ("gpt2", "--prefill-pp-size=2 --decode-tp-size=2"),
@@ -136,6 +136,24 @@ def test_a_lost_rank_ends_its_worker_and_the_router_carries_on(tiny_model, fault
         wait_until(lambda: is_gone(leader) and is_gone(follower), 8)
         assert bits(deque(events, maxlen=1)) == bits([server.ok("/generate", body)])
         assert "is to be resumed" in server.log and "rank 1" in server.log
+
+
+def test_a_batch_is_spread_over_the_replicas(tiny_model):
+    with serve(tiny_model, "--dp-size=2") as server:
+        server.ok(
+            "/generate", {"input_ids": [[n, 6, 7] for n in range(6)], "sampling_params": {"max_new_tokens": 1, "n": 2}}
+        )
+        assert [state["computed_tokens"] for state in server.ok("/server_info")["internal_states"]] == [18, 18]
+
+
+def test_sigterm_to_every_process_still_drains(tiny_model):
+    with serve(tiny_model, "--tp-size=2") as server:
+        events = server.events("/generate", {"input_ids": [5], "sampling_params": LONG | {"max_new_tokens": 300}})
+        next(events)
+        for process in [*followers_of(server.process.pid), server.process]:
+            process.terminate()
+        assert list(events)[-1]["meta_info"]["completion_tokens"] == 300
+        assert server.process.wait(20) == 0
 
 
 def test_followers_end_with_their_leader(tiny_model):

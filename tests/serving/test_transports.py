@@ -80,6 +80,14 @@ class TestEveryTransport:
             split, whole = hand_over(pair, body), pair.prefill.ok("/generate", body)
             assert split["meta_info"]["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
 
+    def test_unlike_layouts_hand_over(self, tiny_family, backend):
+        body = SHORT | {"input_ids": list(range(100, 250)), "return_logprob": True}
+        flags = [BACKEND, backend, "--max-total-tokens=1024", "--disable-radix-cache", "--tp-size=2"]
+        with Pair(tiny_family("qwen3_next"), [*flags, "--pp-size=2"], flags) as pair:
+            split, whole = hand_over(pair, body), pair.decode.ok("/generate", body)
+            assert split["meta_info"]["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
+            assert transports_of(pair.decode) == [backend]
+
     def test_a_prefill_worker_that_restarts_at_its_address_rejoins(self, tiny_model, backend):
         with Pair(tiny_model, [BACKEND, backend], [BACKEND, backend]) as pair:
             hand_over(pair)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.chaos import launch
+from tests.checkpoints import write_tiny_llama
 from tests.namespaces import two_hosts
 from tests.servers import BATON, PLAIN_FLAGS, free_port, serve, wait_until
 from tests.serving.test_exact import bits, total
@@ -18,8 +19,8 @@ KEY = ("--cluster-key", "a-secret-key")
 
 
 @contextmanager
-def second_node(host, *flags):
-    command = [*host.prefix, *BATON, *map(str, flags), "--node-rank=1"]
+def second_node(host, *flags, number=1):
+    command = [*host.prefix, *BATON, *map(str, flags), f"--node-rank={number}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as node:
         try:
             yield node
@@ -70,17 +71,35 @@ def test_a_cut_between_the_nodes_ends_both(tiny_model):
             assert node.wait(10) == 1 and "has lost node 0" in node.stderr.read()
 
 
-def test_a_node_that_disagrees_is_turned_away(tiny_model):
+def test_a_node_that_disagrees_is_turned_away(tiny_model, tmp_path):
     with two_hosts() as (first, second), first.entered():
         worker = launch(first, *flags_of(tiny_model, first, *KEY, "--tp-size=2"))
         try:
             for flags, reason in [
                 ((*KEY, "--pp-size=2"), "the parallel sizes"),
                 (("--cluster-key=another", "--tp-size=2"), "different values of --cluster-key"),
+                ((*KEY, "--tp-size=2", "--model-path", write_tiny_llama(tmp_path, seed=1)), "a sample of the weights"),
                 (("--tp-size=2",), "give every node a --cluster-key"),
             ]:
                 with second_node(second, *flags_of(tiny_model, first, *flags)) as node:
                     assert node.wait(60) == 1 and reason in node.stderr.read()
-            wait_until(lambda: worker.log.count("turned a node away") == 2)
+            wait_until(lambda: worker.log.count("turned a node away") == 3)
+        finally:
+            worker.stop()
+
+
+def test_a_node_may_be_stopped_and_started_again_while_the_others_gather(tiny_family):
+    with two_hosts() as (first, second), first.entered():
+        flags = flags_of(tiny_family("gemma3"), first, *KEY, "--pp-size=3", "--nnodes=3")
+        worker = launch(first, *flags)
+        try:
+            wait_until(lambda: "waiting for the other nodes" in worker.log, 60)
+            with second_node(second, *flags) as node:
+                assert "waiting for node 0" in node.stderr.readline()
+                wait_until(lambda: "rank 1 has come" in worker.log)
+                node.terminate()
+                assert node.wait(10) == 0
+            with second_node(second, *flags), second_node(second, *flags, number=2):
+                assert worker.ready().generate([5, 6, 7], max_new_tokens=2)["meta_info"]["completion_tokens"] == 2
         finally:
             worker.stop()

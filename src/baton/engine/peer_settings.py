@@ -8,6 +8,8 @@ from baton.engine.trust import DialPolicy
 from baton.errors import SetupError
 from baton.transport.selection import check_backend
 
+_LAST_PORT = 65535
+
 
 @dataclass(frozen=True)
 class PeerSettings:
@@ -44,3 +46,10 @@ class PeerSettings:
             )
         if self.backend == "mooncake" and net.is_wildcard(self.advertised_host):
             raise SetupError("Mooncake must be told this worker's address; pass --disaggregation-advertise-host")
+
+    def check_ports(self, rank_count: int) -> None:
+        port = max(self.role.disaggregation_transfer_port, self.role.disaggregation_advertise_port or 0)
+        if port + rank_count - 1 > _LAST_PORT:
+            raise SetupError(
+                f"the {rank_count} ranks take a port each from {port} on, which is too high; pass a lower one"
+            )

@@ -41,6 +41,7 @@ _POLL_S = 0.005
 @asynccontextmanager
 async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
     sizes = work_out_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
+    settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
         with ThreadPoolExecutor(1) as beside:
             model = beside.submit(load_model, config, checkpoint, sizes)
@@ -52,6 +53,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
             await all_of(member.shelf.open(model_id, team.numerics_id) for member in team.members)
             await all_of(loop.copier.refresh_stats() for loop in worker.loops if loop.copier)
         await worker.set_role(worker.role)
+        team.watch_closely()
         yield worker
 
 
@@ -118,7 +120,7 @@ class Worker:
         await self.reception.close()
 
     def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
-        """For a call that is not split: the named replica, or the least busy, and of those the one with most cached."""
+        """For a prompt that is not split: the named replica, or the least busy, and of those the best cached."""
         if replica is not None and replica >= len(self.loops):
             message = f"data_parallel_rank is {replica}, and this worker's ranks are 0 to {len(self.loops) - 1}"
             raise RequestError(message, field="data_parallel_rank")
@@ -133,15 +135,16 @@ class Worker:
         """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
         outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
         unfinished: dict[str, Choice] = {}
-        only_loop = None if meetings else self.loop_for((choice.request for choice in choices), replica)
         ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:
             for choice in choices:
-                if only_loop:
-                    only_loop.listen(choice.request.id, outputs.put_nowait)
-                    only_loop.core.submit(choice.request)
-                else:
+                if meetings:
                     await self._submit_split(choice.request, meetings[choice.index], replica, outputs.put_nowait)
+                else:
+                    if choice.request.choice == 0:  # a prompt's samples stay together, to share its pages
+                        loop = self.loop_for([choice.request], replica)
+                    loop.listen(choice.request.id, outputs.put_nowait)
+                    loop.core.submit(choice.request)
                 unfinished[choice.request.id] = choice
             while unfinished:
                 output = await outputs.get()

@@ -28,6 +28,7 @@ _PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DTYPES = {**_PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
 _HEADER_LENGTH_BYTES = 8
+_SAMPLED_TENSORS, _SAMPLE_BYTES = 512, 4096
 
 
 class WeightReader(Protocol):
@@ -69,6 +70,20 @@ class MappedReader:
         if name not in self.digests:
             self.digests[name] = f"{name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
         return data.view(_DTYPES[dtype]).reshape(shape)
+
+
+def sampled_id(tensors: Mapping[str, StoredTensor]) -> str:
+    """Tells one checkpoint from another of its shape by a little of some tensors, without reading the weights."""
+    hasher, names = xxh3_128(), sorted(tensors)
+    for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
+        tensor = tensors[name]
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset_bytes)
+                hasher.update(file.read(min(tensor.size_bytes, _SAMPLE_BYTES)))
+        except OSError as error:
+            raise SetupError(f"Cannot read {tensor.path}: {error.strerror}. {RESTORE}") from error
+    return hasher.hexdigest()
 
 
 def weights_id(digests: Mapping[str, str]) -> str:

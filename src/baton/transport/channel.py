@@ -17,7 +17,7 @@ _MAX_MESSAGE_BYTES = 256 * 2**20
 _MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
 _ENOUGH_BYTES_PER_SEND = 256 * 2**10  # calls of megabytes measured a quarter slower
 _HEARTBEAT_S = 1.0
-_MISSED_HEARTBEATS = 3
+MISSED_HEARTBEATS = 3
 
 Reply = TypeVar("Reply", bound=msgspec.Struct)
 
@@ -46,6 +46,7 @@ class Channel:
         self._closed: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
         self._max_message_bytes = _MAX_STRANGER_MESSAGE_BYTES
         self._received_bytes = 0
+        self.missed_beats_allowed: float = MISSED_HEARTBEATS
 
     @property
     def is_closed(self) -> bool:
@@ -55,14 +56,14 @@ class Channel:
     def own_ip(self) -> str:
         return str(self._socket.getsockname()[0])
 
-    async def keep_alive(self, beat: msgspec.Struct, *, is_watching: bool = True) -> None:
-        """Send `beat` for as long as the channel is open, and if watching, close it when the peer falls silent."""
+    async def keep_alive(self, beat: msgspec.Struct) -> None:
+        """Send `beat` for as long as the channel is open, and close it when the peer falls silent."""
         # Counting beats, not seconds, keeps a pause of this process from being blamed on the peer.
         missed, received_bytes = 0, self._received_bytes
-        while missed < _MISSED_HEARTBEATS and not self.is_closed:
+        while missed < self.missed_beats_allowed and not self.is_closed:
             self.send(beat)
             await asyncio.sleep(_HEARTBEAT_S)
-            missed = missed + 1 if is_watching and self._received_bytes == received_bytes else 0
+            missed = missed + 1 if self._received_bytes == received_bytes else 0
             received_bytes = self._received_bytes
         self.close(f"it has been silent for {missed * _HEARTBEAT_S:.0f} s")
 

@@ -77,13 +77,11 @@ class Connection:
         """The other end's object of this class. Its methods take positional arguments only."""
         return cast(Target, _Proxy(partial(self._call, kind)))
 
-    def keep_alive(self, *, is_watching: bool) -> None:
-        self._tasks.spawn(self.channel.keep_alive(_Beat(), is_watching=is_watching))
-
     async def run(self) -> str:
         """Serve calls until the connection is lost, and say why it was."""
         decoder = msgspec.msgpack.Decoder(_Call | _Result | _Error | _Beat)
         reason = "the connection was closed"
+        self._tasks.spawn(self.channel.keep_alive(_Beat()))
         try:
             while True:
                 match message := await self.channel.receive(decoder):

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import math
 import os
 import signal
 import sys
@@ -17,10 +18,13 @@ from baton.engine.peer_settings import PeerSettings
 from baton.engine.ranks import muster
 from baton.engine.ranks.calls import Connection
 from baton.engine.ranks.desk import Desk
-from baton.engine.ranks.launch import Orders
+from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, Orders
 from baton.engine.ranks.rank import Rank
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
+from baton.transport.channel import MISSED_HEARTBEATS, Channel
+
+logger = logging.getLogger("baton.follower")
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,21 +32,28 @@ _PR_SET_PDEATHSIG = 1
 class Follower:
     """What a leader may ask of the process itself."""
 
-    def __init__(self, connection: Connection, is_remote: bool) -> None:
-        self._connection = connection
+    def __init__(self, channel: Channel, is_remote: bool) -> None:
+        self._channel = channel
         self._is_remote = is_remote
-
-    def keep_alive(self) -> None:
         # A leader on this host cannot vanish unnoticed, and may well be suspended for a while.
-        self._connection.keep_alive(is_watching=self._is_remote)
+        channel.missed_beats_allowed = MISSED_BEATS_WHILE_STARTING if is_remote else math.inf
+
+    def watch_closely(self) -> None:
+        if self._is_remote:
+            self._channel.missed_beats_allowed = MISSED_HEARTBEATS
 
     def dismiss(self) -> None:
         _exit("")
 
 
 async def _follow(orders: Orders, number: int) -> str:
+    signal.signal(signal.SIGTERM, lambda *_: _exit("" if orders.node else f"rank {number} was terminated"))
     checkpoint = open_checkpoint(orders.model_path)
     channel, welcome = await muster.report(orders, number, checkpoint)
+    # A service manager may signal every process at once, and the leader needs its ranks while it drains.
+    for ignored in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(ignored, signal.SIG_IGN)
+    logger.log(logging.INFO if orders.node else logging.DEBUG, "joined node 0")
     assignment, role, is_remote = welcome.assignment, welcome.role, orders.node > 0
     ports = {
         name: port + number
@@ -56,7 +67,7 @@ async def _follow(orders: Orders, number: int) -> str:
         assignment = replace(assignment, threads=orders.threads or machine.usable_cores())
     connection = Connection(channel)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
-    for target in (rank, rank.mover, rank.shelf, Follower(connection, is_remote)):
+    for target in (rank, rank.mover, rank.shelf, Follower(channel, is_remote)):
         connection.offer(target)
     return f"rank {number} has lost node 0: {await connection.run()}"
 

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import signal
 import sys
+from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from baton.errors import SetupError
 from baton.layout.parallel import Parallelism
 
 MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
+MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
 _EXIT_TIMEOUT_S = 2.0
 
 
@@ -54,10 +56,10 @@ def ranks_of_node(sizes: Parallelism, node: int, node_count: int) -> range:
 
 
 @asynccontextmanager
-async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[list[asyncio.Task[str]]]:
-    """Gives a task for each, which ends when it does: with the reason, or with "" if its leader dismissed it."""
+async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[dict[asyncio.Task[str], Process]]:
+    """Gives each with a task, which ends when it does: with the reason, or with "" if its leader dismissed it."""
     level = logging.getLogger("baton").getEffectiveLevel()
-    processes: list[asyncio.subprocess.Process] = []
+    processes: list[Process] = []
     endings: list[asyncio.Task[str]] = []
     try:
         for rank in ranks:
@@ -71,7 +73,7 @@ async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[list[
             assert process.stdin is not None
             process.stdin.write(msgspec.json.encode(orders) + b"\n")
             endings.append(asyncio.create_task(_ended(process, rank)))
-        yield endings
+        yield dict(zip(endings, processes, strict=True))
     finally:
         for process in processes:
             with suppress(ProcessLookupError):
@@ -81,21 +83,24 @@ async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[list[
 
 
 async def run_node(orders: Orders, ranks: Iterable[int], drain_timeout_s: float, terminated: asyncio.Event) -> None:
-    """A node other than the first. When `terminated`, it stays for as long as the first may take to drain."""
+    """A node other than the first. When `terminated`, ranks that have joined stay while the first may be draining."""
 
-    async def outstay_drain() -> str:
+    async def outstay_drain(processes: Iterable[Process]) -> str:
         await terminated.wait()
+        for process in processes:
+            with suppress(ProcessLookupError):
+                process.terminate()
         return await asyncio.sleep(drain_timeout_s, "")
 
     async with followers(orders, ranks) as endings:
-        leaving = asyncio.create_task(outstay_drain())
+        leaving = asyncio.create_task(outstay_drain(endings.values()))
         ended, _ = await asyncio.wait([*endings, leaving], return_when=asyncio.FIRST_COMPLETED)
         leaving.cancel()
         if reason := max(ending.result() for ending in ended):
             raise SetupError(reason)
 
 
-async def _ended(process: asyncio.subprocess.Process, rank: int) -> str:
+async def _ended(process: Process, rank: int) -> str:
     assert process.stdout is not None
     last_words = (await process.stdout.read()).decode(errors="replace").strip()
     if (code := await process.wait()) == 0:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -17,6 +18,7 @@ from baton.errors import SetupError
 from baton.fingerprint import Fingerprint, first_difference
 from baton.layout.parallel import Parallelism
 from baton.models.checkpoint import Checkpoint
+from baton.models.tensors import sampled_id
 from baton.tasks import Tasks
 from baton.transport.channel import Channel, ChannelError
 
@@ -27,6 +29,7 @@ _REDIAL_S = 0.2
 
 class Report(Struct, frozen=True, tag=True):
     rank: int
+    node: int
     description: Fingerprint
 
 
@@ -45,6 +48,7 @@ def describe(sizes: Parallelism, checkpoint: Checkpoint) -> Fingerprint:
         "the parallel sizes": repr(sizes),
         "model": checkpoint.architecture,
         **shape,
+        "a sample of the weights": sampled_id(checkpoint.tensors),
     }
 
 
@@ -67,8 +71,13 @@ async def gather(listener: socket.socket, key: str | None, own: Fingerprint, ran
             channel.close()
             return
         channels[report.rank] = channel
+        logger.log(logging.INFO if report.node else logging.DEBUG, "rank %d has come", report.rank)
         if len(channels) == len(ranks):
             is_complete.set()
+        with suppress(ChannelError):  # it says no more until it is welcomed, so this waits for it to go
+            await channel.expect(Report)
+        if not is_complete.is_set():  # it may be started again
+            channels.pop(report.rank).close()
 
     async def accept() -> None:
         while True:
@@ -90,6 +99,7 @@ async def gather(listener: socket.socket, key: str | None, own: Fingerprint, ran
 async def report(orders: Orders, rank: int, checkpoint: Checkpoint) -> tuple[Channel, Welcome]:
     """Nodes may be started in any order, so a follower waits for its leader to listen."""
     place, deadline = net.host_and_port(orders.leader_host, orders.leader_port), time.monotonic() + MUSTER_TIMEOUT_S
+    logger.log(logging.INFO if orders.node else logging.DEBUG, "waiting for node 0 at %s", place)
     while True:
         try:
             channel = Channel(await asyncio.wait_for(net.connect(orders.leader_host, orders.leader_port), 5))
@@ -101,7 +111,7 @@ async def report(orders: Orders, rank: int, checkpoint: Checkpoint) -> tuple[Cha
     try:
         async with asyncio.timeout(MUSTER_TIMEOUT_S):
             await authenticate_as_caller(channel, orders.key)
-            channel.send(Report(rank, describe(orders.sizes, checkpoint)))
+            channel.send(Report(rank, orders.node, describe(orders.sizes, checkpoint)))
             return channel, await channel.expect(Welcome)
     except (TimeoutError, ChannelError) as error:
         raise SetupError(f"cannot join node 0 at {place}: {net.describe(error)}") from None

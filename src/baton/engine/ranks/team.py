@@ -24,7 +24,7 @@ from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint
 from baton.models.tensors import weights_id
 from baton.tasks import Tasks
-from baton.transport.channel import Channel, ChannelError
+from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,13 @@ class Team:
     desk: Desk
     numerics_id: str
     weights_id: str
+    connections: list[Connection]
+
+    def watch_closely(self) -> None:
+        """From now on, a rank that is silent for a few seconds is lost."""
+        for connection in self.connections:
+            connection.channel.missed_beats_allowed = MISSED_HEARTBEATS
+            connection.proxy(Follower).watch_closely()
 
     def replica(self, number: int) -> list[Member]:
         return [member for member in self.members if member.shard.replica == number]
@@ -74,6 +81,7 @@ async def start_team(
         for number, channel in sorted(channels.items()):
             assignment = Assignment(shards[number], config, *amounts)
             channel.send(muster.Welcome(assignment, settings.host, settings.role, settings.transfer))
+            channel.missed_beats_allowed = launch.MISSED_BEATS_WHILE_STARTING
             connections.append(connection := Connection(channel))
             connection.offer(desk)
             tasks.spawn(_watch(connection, number, desk))
@@ -81,11 +89,9 @@ async def start_team(
                 Member(shards[number], connection.proxy(Rank), connection.proxy(Mover), connection.proxy(Shelf))
             )
         loaded = await _unless_failed(desk, asyncio.gather(*(member.rank.load() for member in members)))
-        for connection in connections:  # not before: importing a large library stalls a process for seconds
-            connection.proxy(Follower).keep_alive()
-            connection.keep_alive(is_watching=True)
+        for connection in connections:
             stack.callback(connection.proxy(Follower).dismiss)
-        yield Team(members, desk, _numerics_id(loaded, sizes), _weights_id(loaded))
+        yield Team(members, desk, _numerics_id(loaded, sizes), _weights_id(loaded), connections)
 
 
 async def _gather(
@@ -119,6 +125,7 @@ async def _watch(connection: Connection, number: int, desk: Desk) -> None:
 
 async def _unless_failed(desk: Desk, work: Awaitable[Result]) -> Result:
     task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # the desk's reason is the one to show
     try:
         await asyncio.wait([task, desk.failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if task.done() and not isinstance(task.exception(), ChannelError):
