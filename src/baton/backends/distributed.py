@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import Store as TorchStore  # the public name has no type
 
 from baton.backends.groups import Group, Store
 from baton.errors import SetupError
@@ -27,7 +28,7 @@ class ProcessGroup:
         group.store.put(f"joining {group.member}", b"")
         for member in range(group.size):
             group.store.wait_for(f"joining {member}")
-        self._store = _TorchStore(group.store)  # PyTorch does not keep the Python half alive
+        self._store = _StoreAdapter(group.store)  # PyTorch does not keep the Python half alive
         try:
             self._backend = _connect(self._store, group)
         except RuntimeError as error:
@@ -60,7 +61,7 @@ class ProcessGroup:
                 self._backend.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _connect(store: distributed.Store, group: Group) -> Any:
+def _connect(store: TorchStore, group: Group) -> Any:
     """Built by hand: `init_process_group` is global, looks up the host's name, and chooses its own interface."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
@@ -72,7 +73,7 @@ def _connect(store: distributed.Store, group: Group) -> Any:
     return backend
 
 
-class _TorchStore(distributed.Store):  # type: ignore[misc]  # PyTorch exports it untyped
+class _StoreAdapter(TorchStore):
     """As much of one as gloo uses."""
 
     def __init__(self, store: Store) -> None:
