@@ -6,8 +6,11 @@ import os
 import resource
 import stat
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import psutil
 import pytest
 
 from baton.cluster.keys import KeyedMember
@@ -143,6 +146,47 @@ def test_best_effort_loads_while_the_worker_has_other_work(plain, tmp_path):
         with server.send_only("/generate", other):
             wait_until(lambda: server.stats()["running_requests"])
             assert_hit(server, "storage", bits([cold]))
+
+
+def test_a_prefix_that_is_evicted_while_its_request_waits_is_loaded(tiny_model, tmp_path, expected):
+    with (
+        serve(tiny_model, *in_folder(tmp_path / "kv"), "--max-running-requests=1") as server,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        ask(server, CASE)
+        server.ok("/pause_generation", {"mode": "in_place"})
+        pool.submit(server.generate, [7] * 500, max_new_tokens=1)
+        wait_until(lambda: server.stats()["waiting_requests"] == 1 and not server.stats()["tier_copies"])
+        waiting = pool.submit(assert_hit, server, "storage", expected)
+        wait_until(lambda: server.stats()["waiting_requests"] == 2)
+        server.ok("/continue_generation", b"")
+        waiting.result()
+
+
+@pytest.mark.parametrize("ending", ["", "engine.shutdown()"])
+def test_an_engine_writes_back_as_its_program_ends(tiny_model, tmp_path, ending):
+    options = {"hicache_storage_path": str(tmp_path / "kv"), "hicache_write_policy": "write_back", "dp_size": 2}
+    program = f"""import baton
+engine = baton.Engine({str(tiny_model)!r}, enable_hierarchical_cache=True, **{options})
+engine.generate(input_ids=[{CASE[0]}, [7] * 20], sampling_params={{"max_new_tokens": 2}})
+{ending}"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr, len(records_in(tmp_path))) == (0, "", 13)
+
+
+def test_a_worker_writes_back_before_it_becomes_a_decode_worker(tiny_model, tmp_path):
+    with serve(tiny_model, *in_folder(tmp_path / "kv"), "--hicache-write-policy=write_back") as server:
+        server.generate(CASE[0], max_new_tokens=1)
+        server.ok("/set_role", {"role": "decode"})
+    assert len(records_in(tmp_path)) == 12
+
+
+def test_decode_marks_its_pages_if_prefill_may_mix_numerics(tiny_model, filled):
+    flags = ("--hicache-allow-other-numerics", "--disaggregation-decode-enable-offload-kvcache")
+    with up(tiny_model, *in_folder(filled), *flags) as server:
+        ask(server, CASE)
+        assert str(filled) not in str([child.cmdline() for child in psutil.Process(server.process.pid).children()])
+    assert sum(b"+mixed" in record.read_bytes()[:256] for record in records_in(filled)) == 2
 
 
 def test_decode_stores_its_answer_for_the_next_turn(tiny_model, reference, tmp_path):

@@ -1,6 +1,7 @@
 """The file store's own faults."""
 
 import os
+import random
 import shutil
 import stat
 import subprocess
@@ -190,3 +191,19 @@ class TestRefusedFolders:
         inner.symlink_to(tmp_path)
         with pytest.raises(SetupError, match="symbolic link"):
             FileStore(folder, CAP_BYTES)
+
+
+def test_a_flipped_bit_in_the_index_costs_at_most_some_calls(folder, inner):
+    rng = random.Random(0)
+    for _ in range(60):
+        with closing(FileStore(folder, CAP_BYTES)) as store:
+            write(store, range(4))
+        data = bytearray((inner / "index.sqlite").read_bytes())
+        data[rng.choice([place for place, byte in enumerate(data) if byte])] ^= 1 << rng.randrange(8)
+        (inner / "index.sqlite").write_bytes(data)
+        with closing(FileStore(folder, CAP_BYTES)) as store:
+            for first in (4, 8, 12):
+                with suppress(StoreError):
+                    write(store, range(first, first + 4))
+            assert read(store, range(12, 16)) == [12, 13, 14, 15]
+        shutil.rmtree(inner)

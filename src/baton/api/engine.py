@@ -1,6 +1,7 @@
 """`baton.Engine`: a worker inside the caller's process, on a thread of its own."""
 
 import asyncio
+import atexit
 import os
 import sys
 import threading
@@ -55,6 +56,8 @@ class Engine:
         thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
         thread.start()
         self._stop = weakref.finalize(self, _stop, stack, self._loop, thread)
+        # At exit a finalizer runs after the threads that would finish the tiers' writes have stopped.
+        getattr(threading, "_register_atexit", atexit.register)(self._stop)
         starting = asyncio.run_coroutine_threadsafe(_start(opening, stack, sessions), self._loop)
         try:
             self._service = starting.result()

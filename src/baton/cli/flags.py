@@ -27,6 +27,7 @@ _ALIASES = {
     "dp_size": ["--data-parallel-size", "--dp"],
     "ep_size": ["--expert-parallel-size", "--ep"],
 }
+_SECRETS = (*AccessConfig.__struct_fields__, "hicache_storage_path")  # a URL may hold a password
 _PARSERS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "N"),
     inspect.FloatType: (float, "X"),
@@ -48,7 +49,7 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
             "default": default,
             "help": f"{text} (default: {default})" if default else text,
         }
-        if kind is AccessConfig:
+        if field.name in _SECRETS:
             variable = _variable_name(field.name)
             options = {"default": os.environ.get(variable) or None, "help": f"{text} (default: ${variable})"}
         if isinstance(value_type, inspect.BoolType):
@@ -68,13 +69,14 @@ def to_flags(config: msgspec.Struct) -> list[str]:
     return [
         flag_name(name) if value is True else f"{flag_name(name)}={value}"
         for name, value in msgspec.structs.asdict(config).items()
-        if value is not None and value is not False
+        if value is not None and value is not False and name not in _SECRETS
     ]
 
 
-def to_environment(access: AccessConfig) -> dict[str, str]:
+def to_environment(*configs: msgspec.Struct) -> dict[str, str]:
     """Secrets reach a child this way, since any user can read a process's flags."""
-    return {_variable_name(name): value or "" for name, value in msgspec.structs.asdict(access).items()}
+    values = {name: value for config in configs for name, value in msgspec.structs.asdict(config).items()}
+    return {_variable_name(name): value or "" for name, value in values.items() if name in _SECRETS}
 
 
 def _variable_name(field: str) -> str:

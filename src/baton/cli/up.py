@@ -115,7 +115,7 @@ def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettin
 
     def process(role: Role, config: EngineConfig) -> WorkerProcess:
         shared_out = msgspec.structs.replace(config, threads=sizes[role].threads, max_total_tokens=pool_tokens)
-        return WorkerProcess(role, [*to_flags(shared_out), *common_flags], to_environment(settings.access))
+        return WorkerProcess(role, [*to_flags(shared_out), *common_flags], to_environment(settings.access, config))
 
     processes = [process(*worker) for worker in workers]
     run_until_signalled(partial(run_deployment, processes, settings, sock, partial(_announce, sock, settings)))
@@ -156,7 +156,7 @@ def _run_on_ray(
         async with AsyncExitStack() as stack:
             with cancelled_by(terminated):  # there is nothing to drain yet
                 placed = await stack.enter_async_context(
-                    placed_workers(orders, to_environment(worker_access), timeout_s)
+                    placed_workers(orders, to_environment(worker_access, workers[0][1]), timeout_s)
                 )
             announce = partial(_announce, sock, settings)
             await run_deployment(placed, settings, sock, announce, terminated, worker_access.admin_api_key)

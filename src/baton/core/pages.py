@@ -162,6 +162,9 @@ class PagePool:
             if self.tails:
                 self.tails.release(lease.tail)
 
+    def nodes(self) -> Iterator[Node]:
+        return self._tree.nodes()
+
     def eviction_order(self) -> Iterator[Node]:
         return self._tree.idle_nodes()
 

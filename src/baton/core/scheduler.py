@@ -107,6 +107,8 @@ class Scheduler:
             prefix = self._cached_prefix(generation)
             if any(self._page_is_coming(generation, index) for index in {len(prefix.path), prefix.known_pages}):
                 continue
+            if tiers and tiers.looks_again(generation, len(prefix.path)):
+                continue
             if tiers and not tiers.has_written_back(self._pool.pages_for(len(generation.tokens)) - len(prefix.path)):
                 break
             cached_tokens = len(prefix.path) * self._pool.page_size
@@ -117,8 +119,8 @@ class Scheduler:
             generation.computed = generation.planned = cached_tokens
             if not generation.retractions:
                 generation.cached_tokens = cached_tokens
-                if tiers:
-                    tiers.on_admitted(generation.lease)
+            if tiers:
+                tiers.on_admitted(generation, generation.lease)
             backlog_tokens += self._unplanned_prompt_tokens(generation)
             spare_pages += generation.will_grow
             spare_tails += self._missing_tails(generation, cached_tokens)
@@ -182,6 +184,8 @@ class Scheduler:
         youngest = stalled[-1]
         self.remove(youngest)
         self.waiting.put_back(youngest)
+        if self._tiers:
+            self._tiers.on_retracted(youngest)
         youngest.retractions += 1
         self.retractions += 1
         return True

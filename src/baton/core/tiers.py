@@ -75,6 +75,7 @@ class Tiers:
         self._pool = pool
         self._tickets = count()
         self._awaited: dict[Generation, _Fetch] = {}
+        self._expected_pages: dict[Generation, int] = {}  # that the tree had for a waiting generation
         self._fetches: dict[int, _Fetch] = {}  # with a look or a load under way, though it may be given up
         self._saves: dict[int, tuple[list[Node], Tail]] = {}
 
@@ -95,17 +96,28 @@ class Tiers:
     # Loading
 
     def on_queued(self, generation: Generation) -> None:
-        pool, namespace, limit = self._pool, generation.request.namespace, generation.reusable_tokens
-        if generation.awaits_peer:
-            return
-        prefix = pool.match(namespace, generation.tokens, limit, None)
-        if len(prefix.path) < (page_count := limit // pool.page_size):
-            keys = sequence_keys(namespace, generation.tokens, pool.page_size, page_count)
-            self._awaited[generation] = fetch = _Fetch(generation, keys, len(prefix.path))
-            self.effects.append(Look(self._start(fetch), keys[fetch.first_page :]))
+        if not generation.awaits_peer:
+            self._expected_pages[generation] = self._look(generation)
+
+    def on_retracted(self, generation: Generation) -> None:
+        self._expected_pages[generation] = min(generation.computed, generation.reusable_tokens) // self._pool.page_size
+
+    def looks_again(self, generation: Generation, cached_pages: int) -> bool:
+        """Once, if the pool has dropped some of its prefix while it waited."""
+        if cached_pages >= self._expected_pages.get(generation, 0):
+            return False
+        del self._expected_pages[generation]
+        self._look(generation)
+        return generation in self._awaited
 
     def forget(self, generation: Generation) -> None:
+        """It has left the queue."""
         self._awaited.pop(generation, None)
+        self._expected_pages.pop(generation, None)
+
+    def is_awaited(self, ticket: int) -> bool:
+        fetch = self._fetches[ticket]
+        return self._awaited.get(fetch.generation) is fetch
 
     def on_found(self, ticket: int, has_page: Sequence[bool], has_tail: Sequence[bool]) -> None:
         fetch = self._fetches.pop(ticket)
@@ -114,7 +126,7 @@ class Tiers:
         if tails := self._pool.tails:
             fetch.end_page = tails.shape.resumable([True] * fetch.first_page + list(has_tail[:found_pages]), None)
         if not fetch.end_page:
-            self.forget(fetch.generation)
+            self._let_go(fetch)
 
     def start_loads(self, waiting: Iterable[Generation], spare: Spare) -> None:
         """For as many of the queue's first as the pool has room for, so that one's pages push out no earlier one's."""
@@ -147,7 +159,9 @@ class Tiers:
             self._pool.publish(fetch.lease, generation.request.namespace, generation.tokens, end)
             for node in fetch.lease.path[fetch.first_page : end_page]:
                 node.is_stored = True
-        self.forget(fetch.generation)
+            if generation in self._expected_pages:
+                self._expected_pages[generation] = end_page
+        self._let_go(fetch)
 
     def on_loaded(self, ticket: int, good_pages: int) -> None:
         """`good_pages` counts those before the first that is missing or damaged."""
@@ -158,8 +172,9 @@ class Tiers:
 
     # Saving
 
-    def on_admitted(self, lease: Lease) -> None:
-        if self.policy == "write_through_selective":
+    def on_admitted(self, generation: Generation, lease: Lease) -> None:
+        self.forget(generation)
+        if self.policy == "write_through_selective" and not generation.retractions:
             for node in lease.path:
                 node.hits += 1
 
@@ -186,15 +201,42 @@ class Tiers:
         doomed = list(islice(self._pool.eviction_order(), max(new_pages - self._pool.free_pages, 0)))
         for node in doomed:
             if not node.is_stored:
-                path = node.path()  # or it could not be reached from the first page
-                self._save(path, [index for index, each in enumerate(path) if not each.is_stored])
+                self._save_path_to(node)
         return not any(map(self._pool.is_pinned, doomed))
 
-    def on_saved(self, ticket: int) -> None:
+    def write_everything_back(self) -> None:
+        """Before the worker stops, or takes a role in which it writes nothing."""
+        if self.policy == "write_back":
+            for node in self._pool.nodes():
+                if not node.children:
+                    self._save_path_to(node)
+
+    def on_saved(self, ticket: int, is_whole: bool = True) -> None:
         nodes, tail = self._saves.pop(ticket)
+        if not is_whole and self.policy != "write_back":  # there, requests would wait for a second try
+            for node in nodes:
+                node.is_stored = False
         self._pool.unpin(nodes)
         if self._pool.tails:
             self._pool.tails.release(tail)
+
+    def _look(self, generation: Generation) -> int:
+        """Ask for the pages that the tree lacks, and say how many it has."""
+        pool, namespace, limit = self._pool, generation.request.namespace, generation.reusable_tokens
+        cached_pages = len(pool.match(namespace, generation.tokens, limit, None).path)
+        if cached_pages < (page_count := limit // pool.page_size):
+            keys = sequence_keys(namespace, generation.tokens, pool.page_size, page_count)
+            self._awaited[generation] = fetch = _Fetch(generation, keys, cached_pages)
+            self.effects.append(Look(self._start(fetch), keys[cached_pages:]))
+        return cached_pages
+
+    def _let_go(self, fetch: _Fetch) -> None:
+        if self._awaited.get(fetch.generation) is fetch:
+            del self._awaited[fetch.generation]
+
+    def _save_path_to(self, node: Node) -> None:
+        """All of it: a tier may have dropped a page that it was once given, and the rest could not be found."""
+        self._save(path := node.path(), range(len(path)))
 
     def _is_due(self, node: Node) -> bool:
         return self.policy == "write_through" or node.is_stored or node.hits >= _HITS_TO_BE_WRITTEN
@@ -217,7 +259,7 @@ class Tiers:
         pool, generation = self._pool, fetch.generation
         namespace, tokens, end = generation.request.namespace, generation.tokens, fetch.end_page * pool.page_size
         if len(pool.match(namespace, tokens, generation.reusable_tokens, None).path) >= fetch.end_page:
-            self.forget(generation)  # the tree has got there meanwhile
+            self._let_go(fetch)  # the tree has got there meanwhile
             return True
         prefix = pool.match(namespace, tokens, end, end)
         first, end_page = len(prefix.path), fetch.end_page

@@ -20,6 +20,7 @@ from baton.transport.channel import ChannelError
 
 _BATCH_BYTES = 8 * 2**20
 _PATIENCE_S = 1.0  # under `timeout`, beside the time that computing would take
+_UNKNOWN_TOKEN_S = 0.005  # until a prompt has been computed, as after a restart
 _LONGEST_WAIT_S = 300.0  # under `wait_complete`
 _IDLE_POLL_S = 0.02  # under `best_effort`
 _STALE_SAVE_S = 2.0  # pages that wait for a slow tier are pages that requests cannot have
@@ -39,8 +40,7 @@ class Copier:
         on_failure: Callable[[str], None],
     ) -> None:
         self.stats: dict[str, dict[str, int]] = {}  # by tier
-        self.loaded_tokens = 0
-        self.is_patient = False  # no request needs the pages, so no save is dropped
+        self.has_requests: Callable[[], bool] = lambda: True
         self.tasks = Tasks(on_error=lambda error: on_failure(f"a copy of cached pages failed: {error}"))
         self._tiers = tiers
         self._shelves = shelves
@@ -107,7 +107,7 @@ class Copier:
             return total
 
         async def read_batches() -> None:
-            while unread:
+            while unread and self._tiers.is_awaited(load.ticket):
                 index = unread.pop()
                 good_by_batch[index] = min(await all_of(shelf.load(*batches[index]) for shelf in self._shelves))
                 if good_by_batch[index] < len(batches[index][0]):
@@ -115,28 +115,28 @@ class Copier:
 
         loading = self.tasks.spawn(all_of(read_batches() for _ in range(READERS)))
         if not await self._ends_in_time(loading, len(load.keys) * self._layout.page_size):
-            unread.clear()
             self._tiers.give_up(load.ticket, good_pages())
             self._on_event()
         await loading
         await self.refresh_stats()
-        self.loaded_tokens += good_pages() * self._layout.page_size
         self._tiers.on_loaded(load.ticket, good_pages())
 
     async def _save(self, save: Save) -> None:
-        asked_s = time.monotonic()
+        asked_s, saved = time.monotonic(), 0
         async with self._turn_to_save:
             for batch in self._batches(save):
-                if not self.is_patient and time.monotonic() - asked_s > _STALE_SAVE_S:
+                if time.monotonic() - asked_s > _STALE_SAVE_S and self.has_requests():
+                    self._shelves[0].note_dropped_writes()
                     break
                 await all_of(shelf.save(*batch) for shelf in self._shelves)
-            else:
-                await all_of(shelf.touch(save.keys) for shelf in self._shelves)
+                # After each batch, or a prefix that is larger than a tier would evict its own start.
+                saved += len(batch[0])
+                await all_of(shelf.touch(save.keys[:saved]) for shelf in self._shelves)
             await self.refresh_stats()
-        self._tiers.on_saved(save.ticket)
+        self._tiers.on_saved(save.ticket, is_whole=saved == len(save.keys))
 
     async def _ends_in_time(self, task: asyncio.Task[object], token_count: int) -> bool:
-        timeout_s = _PATIENCE_S + (self._pace.seconds_for(token_count) or 0)
+        timeout_s = _PATIENCE_S + (self._pace.seconds_for(token_count) or token_count * _UNKNOWN_TOKEN_S)
         if self._policy == "best_effort":
             deadline_s = time.monotonic() + timeout_s
             await asyncio.wait([task], timeout=_IDLE_POLL_S)

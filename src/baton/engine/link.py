@@ -21,6 +21,7 @@ class Hello(Struct, frozen=True, tag=True):
     fingerprint: Fingerprint
     numerics_id: str
     sizes: Parallelism = Parallelism()
+    mixes_numerics: bool = False  # its pages may have been computed by unlike workers
 
 
 class Purpose(Struct, frozen=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -81,8 +80,7 @@ class EngineLoop:
     async def finish_saving(self, timeout_s: float) -> None:
         """Once no request is left: let the tiers have what they are due, so that it outlives this process."""
         if self.copier and (tiers := self.core.tiers):
-            self.copier.is_patient = True
-            tiers.has_written_back(sys.maxsize)
+            tiers.write_everything_back()
             while tiers.effects:
                 self.copier.carry_out(tiers.effects.pop(0))
             await self.copier.tasks.finish(timeout_s)

@@ -85,7 +85,7 @@ class Peers:
             except BaseException:
                 del self._dialled[destination]
                 raise
-            if link.peer_hello.numerics_id != self._dialler.hello.numerics_id:
+            if link.peer_hello.mixes_numerics or link.peer_hello.numerics_id != self._dialler.hello.numerics_id:
                 self.on_other_numerics()
             self.adopt(link).add_done_callback(lambda _: self._dialled.pop(destination))
             for mover in self._movers if link.transport_names else ():

@@ -65,7 +65,9 @@ class Worker:
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # resolves to the reason
         config, sizes = model.config, model.sizes
         parallelism = sizes.parallelism
-        self.hello = Hello(model.fingerprint(team.weights_id), team.numerics_id, parallelism)
+        self.hello = Hello(
+            model.fingerprint(team.weights_id), team.numerics_id, parallelism, config.hicache_allow_other_numerics
+        )
         self.reception = Reception(team, self.hello, settings, config.page_size, self._on_link)
         dialler = Dialler(team.members[0].mover.linker, settings)
         limits = Limits(
@@ -102,8 +104,10 @@ class Worker:
         await self.reception.prepare_for(role)
         self.role = role
         for loop in self.loops:
-            if loop.core.tiers:
-                loop.core.tiers.policy = write_policy(self.model.config, role)
+            if (tiers := loop.core.tiers) and tiers.policy != (policy := write_policy(self.model.config, role)):
+                tiers.write_everything_back()
+                tiers.policy = policy
+                loop.advance_soon()
 
     def stop(self, reason: str, status: int = 503) -> None:
         """Fail every request and take no more."""
@@ -116,7 +120,9 @@ class Worker:
         self.stop("the worker is shutting down")
         for loop in self.loops:
             await loop.peers.tasks.close()
-            await loop.finish_saving(LAST_SAVES_S if self.model.config.storage_backend else 0)
+        await all_of(
+            loop.finish_saving(LAST_SAVES_S if self.model.config.storage_backend else 0) for loop in self.loops
+        )
         await self.reception.close()
 
     def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
@@ -232,6 +238,7 @@ class Worker:
         if tiers:
             shelves, policy = [member.shelf for member in members], config.hicache_storage_prefetch_policy
             loop.copier = Copier(tiers, shelves, sizes.layout, policy, loop.pace, loop.advance_soon, on_failure)
+            loop.copier.has_requests = lambda: bool(loop.request_ids)
             loop.peers.on_other_numerics = loop.copier.note_other_numerics
         return loop
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from baton.errors import SetupError
 from baton.storage import direct_io
 from baton.storage.buffers import size_bytes_of
-from baton.storage.file_index import Index, delete_index, is_damage
+from baton.storage.file_index import INDEX_ERRORS, Index, delete_index, is_damage
 from baton.storage.folder import locked, make_private
 from baton.storage.protocol import Buffers, Key, StoreError
 
@@ -155,6 +155,8 @@ class FileStore:
             if excess_bytes <= 0:
                 break
         self._delete(index, victims, past_use=up_to_use)
+        if victims and any(key == victims[0] for key, _ in index.oldest(1, up_to_use)):
+            raise sqlite3.DatabaseError("an entry cannot be found by its key")
         return bool(victims)
 
     def _delete(self, index: Index, keys: Iterable[Key], past_use: int = 0) -> list[Key]:
@@ -194,7 +196,7 @@ class FileStore:
                 except BaseException as error:
                     self._abandon(index, error)
                     raise
-        except (OSError, sqlite3.Error, SetupError) as error:
+        except (OSError, SetupError, *INDEX_ERRORS) as error:
             raise self._failure(error) from None
         finally:
             self._index_lock.release()
@@ -211,7 +213,7 @@ class FileStore:
         self._close_index()
         try:
             self._index = self._open_index()
-        except sqlite3.Error as error:
+        except INDEX_ERRORS as error:
             if not is_damage(error):
                 raise
             self._discard_index()

@@ -26,9 +26,15 @@ COMMIT;
 """
 
 
+# SQLite has no checksums, so damage may also show as text that does not decode, or a value of another type.
+INDEX_ERRORS = (sqlite3.Error, ValueError, TypeError, AttributeError, OverflowError)
+
+
 def is_damage(error: BaseException) -> bool:
     """As opposed to a full or failing disk. The plain error is that of a missing table."""
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if not hasattr(error, "sqlite_errorcode"):
+        return isinstance(error, INDEX_ERRORS)
+    code = error.sqlite_errorcode & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 
 
@@ -53,7 +59,7 @@ class Index:
             self._db.executescript("PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF")
             if not self._number("SELECT count(*) FROM sqlite_master"):
                 self._db.executescript(_SCHEMA)
-        except sqlite3.Error:
+        except INDEX_ERRORS:
             self._db.close()
             raise
 

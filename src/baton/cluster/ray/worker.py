@@ -12,7 +12,7 @@ from baton.cluster.ray.agent import Agent
 from baton.cluster.ray.connection import first_sentence
 from baton.cluster.ray.placement import Node, Placement, Placer
 from baton.cluster.ray.room import leading_bundles
-from baton.config import EngineConfig, Role
+from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.errors import SetupError
 
 _CALL_TIMEOUT_S = 120.0  # the first call waits for the actor to start
@@ -109,7 +109,8 @@ class RayWorker:
         return reason
 
     async def stop(self) -> None:
-        stops = (post.call("stop", timeout_s=_STOP_TIMEOUT_S) for post in self._posts)
+        timeout_s = _STOP_TIMEOUT_S + LAST_SAVES_S * self._order.config.enable_hierarchical_cache
+        stops = (post.call("stop", timeout_s=timeout_s) for post in self._posts)
         await asyncio.gather(*stops, return_exceptions=True)
         await self._release()
 

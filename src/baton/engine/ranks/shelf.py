@@ -1,6 +1,7 @@
 """Copies one rank's part of the pages between its pool and its tiers, on threads beside the engine."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
@@ -20,6 +21,7 @@ from baton.storage.selection import open_store
 
 READERS = 2
 
+_SLOW_LOOK_S = 0.5
 _MIXED = "+mixed"
 
 
@@ -72,8 +74,15 @@ class Shelf:
                 return [True] * len(links)
             keys = [record_key(self._scope, is_tail, link) for link in links]
             return [
-                any(answers) for answers in zip([False] * len(keys), *(tier.has(keys) for tier in tiers), strict=True)
+                any(answers) for answers in zip([False] * len(keys), *(ask(tier, keys) for tier in tiers), strict=True)
             ]
+
+        def ask(tier: Tier, keys: list[bytes]) -> list[bool]:
+            started_s = time.monotonic()
+            answers = tier.has(keys)
+            if (seconds := time.monotonic() - started_s) > _SLOW_LOOK_S + page_compute_s * len(keys):
+                tier.rest("reading", f"it took {seconds:.1f} s to answer, which is longer than computing does")
+            return answers
 
         return await asyncio.wrap_future(self._readers.submit(lambda: Found(look_for(False), look_for(True))))
 
@@ -107,6 +116,9 @@ class Shelf:
                 tier.touch(keys)
 
         await asyncio.wrap_future(self._writer.submit(mark))
+
+    def note_dropped_writes(self) -> None:
+        self._tiers[-1].rest("writing", "it has fallen behind, and requests need the pages")
 
     async def clear(self, names: Sequence[str]) -> None:
         for tier in self._tiers:

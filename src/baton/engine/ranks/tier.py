@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from baton.storage import record
-from baton.storage.protocol import Key, Store, StoreError
+from baton.storage.protocol import Key, Store
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +84,12 @@ class Tier:
                 self.store.touch(keys)
                 self.stats.used_bytes = self.store.used_bytes() or 0
 
+    def rest(self, work: str, reason: str) -> None:
+        self.stats.faults += 1
+        if not self._is_resting(work):
+            logger.warning("%s the %s tier is put off for %.0f s: %s", work, self.name, _REST_S, reason)
+        self._resting_until_s[work] = time.monotonic() + _REST_S
+
     def _note_reading(self, pages: Sequence[Page], are_good: list[bool], seconds: float) -> None:
         if len(self._unusable) > _MOST_UNUSABLE_KEYS:
             self._unusable.clear()
@@ -102,8 +108,5 @@ class Tier:
     def _tolerating(self, work: str) -> Iterator[None]:
         try:
             yield
-        except StoreError as error:
-            self.stats.faults += 1
-            if not self._is_resting(work):
-                logger.warning("%s the %s tier is put off for %.0f s: %s", work, self.name, _REST_S, error)
-            self._resting_until_s[work] = time.monotonic() + _REST_S
+        except Exception as error:  # nothing that a store does is worth a worker
+            self.rest(work, str(error) or repr(error))
