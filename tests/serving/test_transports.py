@@ -150,7 +150,8 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, library):
         selection.check_backend(library, None)
 
 
-def test_an_advertised_address_is_dialled_and_again_when_the_link_breaks(tiny_model):
+@pytest.mark.parametrize("broken", [0, 2], ids=["the control link", "the link for pages"])
+def test_an_advertised_address_is_dialled_and_again_when_a_link_breaks(tiny_model, broken):
     transfer_port = free_port()
     with forwarding(transfer_port) as (mapped_port, connections):
         flags = [
@@ -160,10 +161,10 @@ def test_an_advertised_address_is_dialled_and_again_when_the_link_breaks(tiny_mo
         ]
         with Pair(tiny_model, [BACKEND, "tcp", *flags]) as pair:
             hand_over(pair)
-            connections[0].shutdown(socket.SHUT_RDWR)
+            connections[broken].shutdown(socket.SHUT_RDWR)
             wait_until(lambda: not transports_of(pair.decode))
             hand_over(pair)
-            assert len(connections) == 4
+            assert len(connections) == 8  # both ends of both links, twice
 
 
 def test_a_frozen_peer_is_noticed_and_taken_back(tiny_model):

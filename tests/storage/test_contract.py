@@ -11,6 +11,7 @@ from baton.storage.selection import open_store
 from tests.servers import together
 from tests.storage.values import SIZE_BYTES, content, held, in_pieces, key, keys, read, write
 from tests.stores import mooncake_store, redis_server, stores_under_test
+from tests.system.loopback import library_under_test
 
 CAP_BYTES = 1_090_000  # ten values, and a store's own records
 
@@ -118,10 +119,7 @@ def test_descriptors_stay_flat(store):
 
 
 class TestCap:
-    @pytest.fixture(autouse=True)
-    def _has_a_cap(self, backend):
-        if backend == "mooncake":
-            pytest.skip("its master evicts, within the memory that is lent")
+    __test__ = library_under_test() != "mooncake"  # its master evicts, within the memory that is lent
 
     def test_the_least_recently_used_go_first_whoever_wrote_them(self, connect):
         first, second = connect(CAP_BYTES), connect(CAP_BYTES)

@@ -13,7 +13,7 @@ from tests.storage.values import SIZE_BYTES, held, in_pieces, key, read, works, 
 from tests.stores import mooncake_store
 from tests.system.loopback import library_under_test
 
-pytestmark = pytest.mark.skipif(library_under_test() != "mooncake", reason="Mooncake listens on every interface")
+__test__ = library_under_test() == "mooncake"  # it listens on every interface, so a system test runs these apart
 
 
 def connect(cluster, lent_bytes=None):

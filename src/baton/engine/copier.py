@@ -4,10 +4,8 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-
-import msgspec
 
 from baton.config import PrefetchPolicy
 from baton.core.step import NO_PAGE
@@ -26,6 +24,17 @@ _IDLE_POLL_S = 0.02  # under `best_effort`
 _STALE_SAVE_S = 2.0  # pages that wait for a slow tier are pages that requests cannot have
 
 Batch = tuple[Sequence[bytes], Sequence[int], Sequence[int]]
+
+
+def add_up_tiers(parts: Iterable[dict[str, dict[str, int]]]) -> dict[str, dict[str, int]]:
+    """The stats by tier of several ranks or replicas, as one."""
+    totals: dict[str, Counter[str]] = {}
+    for by_tier in parts:
+        for name, stats in by_tier.items():
+            totals.setdefault(name, Counter()).update(stats)
+            if name == "storage":  # each of them sees the whole of it
+                totals[name]["used_bytes"] = stats["used_bytes"]
+    return {name: dict(counts) for name, counts in totals.items()}
 
 
 class Copier:
@@ -63,13 +72,7 @@ class Copier:
         await self.refresh_stats()
 
     async def refresh_stats(self) -> None:
-        totals: dict[str, Counter[str]] = {}
-        for by_tier in await all_of(shelf.stats() for shelf in self._shelves):
-            for name, stats in by_tier.items():
-                totals.setdefault(name, Counter()).update(msgspec.structs.asdict(stats))
-                if name == "storage":  # each rank sees the whole of it
-                    totals[name]["used_bytes"] = stats.used_bytes
-        self.stats = {name: dict(counts) for name, counts in totals.items()}
+        self.stats = add_up_tiers(await all_of(shelf.stats() for shelf in self._shelves))
 
     async def _carry_out(self, effect: TierEffect) -> None:
         with suppress(ChannelError):  # the loss of a rank ends the whole worker

@@ -3,31 +3,22 @@
 import asyncio
 import time
 import uuid
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 
 from baton.config import LAST_SAVES_S, EngineConfig, Role
-from baton.core.pages import PagePool
 from baton.core.request import ABORTED, Failure, Output, Request
-from baton.core.scheduler import Limits
-from baton.core.step import StepPlan
-from baton.core.tails import TailPool
-from baton.core.tiers import Tiers
-from baton.core.worker import Core, CoreStats, Pause
+from baton.core.worker import CoreStats, Pause
 from baton.engine.choice import Choice, Meeting
-from baton.engine.copier import Copier
-from baton.engine.dialler import Dialler
+from baton.engine.copier import add_up_tiers
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel, load_model
 from baton.engine.peer_settings import PeerSettings
-from baton.engine.peers import Peers
-from baton.engine.ranks.steps import Lockstep, Steps
-from baton.engine.ranks.team import Member, Team, start_team
+from baton.engine.ranks.team import Team, start_team
 from baton.engine.reception import Reception
+from baton.engine.replicas import make_loops
 from baton.engine.sizing import work_out_sizes
 from baton.engine.tier_settings import write_policy
 from baton.errors import RequestError
@@ -63,29 +54,12 @@ class Worker:
         self.instance_id = uuid.uuid4().hex
         self.role = self.launch_role = settings.role.role
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # resolves to the reason
-        config, sizes = model.config, model.sizes
-        parallelism = sizes.parallelism
+        config, parallelism = model.config, model.sizes.parallelism
         self.hello = Hello(
             model.fingerprint(team.weights_id), team.numerics_id, parallelism, config.hicache_allow_other_numerics
         )
         self.reception = Reception(team, self.hello, settings, config.page_size, self._on_link)
-        dialler = Dialler(team.members[0].mover.linker, settings)
-        limits = Limits(
-            sizes.max_running_requests,
-            sizes.chunk_tokens,
-            1 if config.disable_overlap_schedule else max(parallelism.pipeline, 2),
-            config.schedule_policy,
-            is_pipelined=parallelism.pipeline > 1,
-        )
-        replicas = [team.replica(number) for number in range(parallelism.data)]
-        ranks = [[member.rank for member in members] for members in replicas]
-        steps = Lockstep(ranks, limits.steps_in_flight) if parallelism.shares_experts else Steps(ranks)
-        self.loops = [
-            self._make_loop(members, limits, dialler, settings, partial(steps.submit, number), team.desk.fail)
-            for number, members in enumerate(replicas)
-        ]
-        steps.listeners = {number: loop.advance for number, loop in enumerate(self.loops)}
-        team.desk.on_results = steps.finish
+        self.loops = make_loops(model, team, settings)
         team.desk.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
     @property
@@ -120,9 +94,8 @@ class Worker:
         self.stop("the worker is shutting down")
         for loop in self.loops:
             await loop.peers.tasks.close()
-        await all_of(
-            loop.finish_saving(LAST_SAVES_S if self.model.config.storage_backend else 0) for loop in self.loops
-        )
+        saving_s = LAST_SAVES_S if self.model.config.storage_backend else 0
+        await all_of(loop.finish_saving(saving_s) for loop in self.loops)
         await self.reception.close()
 
     def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
@@ -202,13 +175,7 @@ class Worker:
 
     def tier_stats(self) -> dict[str, dict[str, int]]:
         """By tier, over all replicas."""
-        totals: dict[str, Counter[str]] = {}
-        for loop in self.loops:
-            for name, stats in loop.copier.stats.items() if loop.copier else ():
-                totals.setdefault(name, Counter()).update(stats)
-                if name == "storage":  # each replica sees the whole of it
-                    totals[name]["used_bytes"] = stats["used_bytes"]
-        return {name: dict(counts) for name, counts in totals.items()}
+        return add_up_tiers(loop.copier.stats for loop in self.loops if loop.copier)
 
     def refuse(self, meeting: Meeting, replica: int | None, error: RequestError) -> None:
         """Tell the other worker of a split request why this one will not serve it, or it would wait."""
@@ -218,29 +185,6 @@ class Worker:
             loop.advance_soon()
         else:
             loop.peers.tasks.spawn(_refuse_remotely(loop, meeting, error))
-
-    def _make_loop(
-        self,
-        members: list[Member],
-        limits: Limits,
-        dialler: Dialler,
-        settings: PeerSettings,
-        submit: Callable[[StepPlan], None],
-        on_failure: Callable[[str], None],
-    ) -> EngineLoop:
-        config, sizes = self.model.config, self.model.sizes
-        tails = TailPool(sizes.tail_shape, sizes.pool.tail_count) if sizes.tail_shape else None
-        pool = PagePool(sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, tails=tails)
-        tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None
-        core = Core(pool, limits, self.model.checkpoint.vocab_size, tiers)
-        peers = partial(Peers, core, [member.mover for member in members], dialler, settings.is_supervised)
-        loop = EngineLoop(core, submit, peers, config.watchdog_timeout, on_failure)
-        if tiers:
-            shelves, policy = [member.shelf for member in members], config.hicache_storage_prefetch_policy
-            loop.copier = Copier(tiers, shelves, sizes.layout, policy, loop.pace, loop.advance_soon, on_failure)
-            loop.copier.has_requests = lambda: bool(loop.request_ids)
-            loop.peers.on_other_numerics = loop.copier.note_other_numerics
-        return loop
 
     async def _submit_split(self, request: Request, meeting: Meeting, replica: int | None, listener: Listener) -> None:
         loop = self.loops[meeting.replica_among(len(self.loops), replica)]

@@ -13,9 +13,9 @@ from baton.backends.pool import sealed_file
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
+from baton.engine.pool_plan import page_layout
 from baton.engine.ranks.mover import Mover
 from baton.engine.ranks.shelf import Shelf
-from baton.engine.sizing import page_layout
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from typing import NamedTuple
 
+import msgspec
+
 from baton.config import EngineConfig
 from baton.core.step import NO_PAGE
-from baton.engine.ranks.tier import Page, Tier, TierStats
+from baton.engine.ranks.tier import Page, Tier
 from baton.engine.tier_settings import GB, host_tier_bytes
 from baton.errors import RequestError
 from baton.layout import PageLayout, PoolLayout
@@ -129,8 +131,8 @@ class Shelf:
                     raise RequestError(f"the {tier.name} tier was not cleared: {error}") from None
                 tier.stats.used_bytes = 0
 
-    async def stats(self) -> dict[str, TierStats]:
-        return {tier.name: tier.stats for tier in self._tiers}
+    async def stats(self) -> dict[str, dict[str, int]]:
+        return {tier.name: msgspec.structs.asdict(tier.stats) for tier in self._tiers}
 
     async def close(self) -> None:
         def finish() -> None:
