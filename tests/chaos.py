@@ -165,6 +165,8 @@ def run_chaos(seconds, *, seed=0, namespaces=False):
         run.load(seconds, with_faults=True)
         after, counts = run.usage(), run.counts
         counts["resumed"] = run.router.log.count("is to be resumed")
+        if counts["failed"]:
+            print(run.router.log, file=sys.stderr)
     print(", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
     for name in before:
         (memory, descriptors), (memory_after, descriptors_after) = before[name], after[name]

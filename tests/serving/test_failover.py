@@ -173,3 +173,14 @@ def test_a_worker_that_keeps_dying_is_restarted_ever_more_slowly(tiny_model):
         for delay in ("0.1", "0.2", "0.4"):
             os.kill(all_back(server)[0]["pid"], signal.SIGKILL)
             wait_until(lambda: f"restarting it in {delay} s" in server.log)  # noqa: B023
+
+
+def test_the_other_role_serves_as_soon_as_the_last_decode_worker_drains(tiny_model):
+    """The router hears of the drain from a refusal, before its next look at the worker."""
+    with Server("up", "--model-path", tiny_model) as server:
+        decode = server.worker("decode")
+        for _ in range(3):
+            wait_until(lambda: server.workers("decode")[0]["healthy"])
+            decode.ok("/drain", b"")
+            assert server.generate([5] * 50, max_new_tokens=2)["meta_info"]["completion_tokens"] == 2
+            decode.ok("/undrain", b"")

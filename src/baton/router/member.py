@@ -95,6 +95,9 @@ class Member:
             "state": total_of(self.info.internal_states) if self.is_up else None,
         }
 
+    def probe_soon(self) -> None:
+        self._probe_now.set()
+
     def mark_down(self, problem: str) -> None:
         if self.is_up:
             logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)

@@ -27,6 +27,7 @@ _UNAVAILABLE = 503  # the worker did not take the request on
 _LOST = (500, 502)  # it did, and then failed
 _MAX_REFUSED_TRIES = 32
 _WORKER_WAIT_S = 5.0  # time for a worker to be restarted
+_PROBE_WAIT_S = 0.4  # time to hear why workers have refused
 _WORKER_POLL_S = 0.02
 
 
@@ -108,6 +109,8 @@ class Relay:
         if end.status == _UNAVAILABLE:
             if all(member.is_serving for member in filter(None, placement)):  # one that is out may come back
                 progress.avoided.add(placement)
+            for member in filter(None, placement):  # it may have begun to drain, and then others take its place
+                member.probe_soon()
             progress.refused_tries += 1
             return progress.refused_tries < _MAX_REFUSED_TRIES
         progress.fruitless_tries += not made_tokens
@@ -136,13 +139,15 @@ class Relay:
                     yield frame
 
     async def _place(self, wish: Wish, progress: _Progress) -> Placement:
-        deadline = time.monotonic() + _WORKER_WAIT_S
+        started_s = time.monotonic()
         while not progress.is_aborted:
             if placement := self._fleet.place(wish):
                 return placement
-            if self._fleet.can_serve and not progress.parts:
+            waited_s = time.monotonic() - started_s
+            is_news_in = waited_s > _PROBE_WAIT_S or not progress.avoided
+            if is_news_in and self._fleet.can_serve and not progress.parts:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            if time.monotonic() > deadline or all(member.is_serving for member in self._fleet.members):
+            if waited_s > _WORKER_WAIT_S or (is_news_in and all(member.is_serving for member in self._fleet.members)):
                 self._fleet.answerers()  # raises with the reason, if there is a better one
                 raise RequestError("no worker can go on with the request", status=_UNAVAILABLE)
             await asyncio.sleep(_WORKER_POLL_S)
