@@ -79,7 +79,8 @@ def overhead(parent):
         started_s = time.perf_counter()
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda _: server.generate(prompt(512), max_new_tokens=32, ignore_eos=True), range(4)))
-        server.wait_until_idle()  # the last writes count too
+        while not server.is_idle():  # the last writes count too
+            time.sleep(0.002)
         return time.perf_counter() - started_s
 
     with off_and_on(parent) as (off, on, _):

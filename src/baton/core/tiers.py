@@ -22,6 +22,7 @@ from baton.core.tree import Node
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 
 _HITS_TO_BE_WRITTEN = 2
+_PAGES_PER_WRITE = 16
 
 
 class Look(Struct, frozen=True):
@@ -178,9 +179,11 @@ class Tiers:
             for node in lease.path:
                 node.hits += 1
 
-    def on_published(self, lease: Lease, first_page: int) -> None:
-        if self.policy == "write_through" and any(not node.is_stored for node in lease.path[first_page:]):
-            self._save(lease.path, range(first_page, len(lease.path)), first_page=first_page)
+    def on_published(self, lease: Lease, earlier_pages: int) -> None:
+        """A store's own books cost as much for one page as for many, so they go in runs. `on_leaving` has the rest."""
+        first, end = (pages - pages % _PAGES_PER_WRITE for pages in (earlier_pages, len(lease.path)))
+        if self.policy == "write_through" and any(not node.is_stored for node in lease.path[first:end]):
+            self._save(lease.path[:end], range(first, end), first_page=first)
 
     def on_leaving(self, lease: Lease) -> None:
         """The whole path goes, so that a tier that has dropped a part gets it again, and knows it is in use."""

@@ -1,9 +1,12 @@
 """Copies one rank's part of the pages between its pool and its tiers, on threads beside the engine."""
 
 import asyncio
+import os
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple
 from typing import NamedTuple
 
@@ -45,7 +48,7 @@ class Shelf:
         self._tiers: list[Tier] = []
         self._scope = self._own_numerics_id = self._written_numerics_id = ""
         self._readers = ThreadPoolExecutor(READERS, "baton-load")
-        self._writer = ThreadPoolExecutor(1, "baton-save")
+        self._writer = ThreadPoolExecutor(1, "baton-save", _wait_for_a_turn)
 
     def attach(self, memory: memoryview) -> None:
         self._memory = memory
@@ -160,6 +163,13 @@ class Shelf:
             if number != NO_PAGE and (size_bytes := self._pool.page_bytes(is_tail))
             for start in [self._pool.start_bytes(number, is_tail)]
         ]
+
+
+def _wait_for_a_turn() -> None:
+    """Compute threads offer their cores between tiles. Taking one in the middle of a tile would hold up them all."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _describe_part(whole: PageLayout, shard: Shard) -> str:
