@@ -20,7 +20,7 @@ def command(actor, folder):
 
 
 def files(folder):
-    return sorted(path for path in folder.glob("*/*") if path.name != "index.sqlite")
+    return sorted(path for path in folder.glob("*/*") if not path.name.startswith("index.sqlite"))
 
 
 def disk_bytes(folder):

@@ -56,7 +56,8 @@ class Index:
         self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
         try:
             # The journal alone survives a kill. What a power cut leaves is caught as damage.
-            self._db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE; PRAGMA trusted_schema = OFF")
+            self._db.executescript("PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF")
+            self._db.executescript("PRAGMA journal_mode = TRUNCATE")  # making it anew each time is dear
             if not self._number("SELECT count(*) FROM sqlite_master"):
                 self._db.executescript(_SCHEMA)
         except INDEX_ERRORS:
