@@ -167,6 +167,6 @@ NB_MODULE(_native, module) {
         .def("fileno", [](Machine& self) { return self.program.fileno(); })
         .def("collect", collect)
         .def("close", &Machine::close)
-        .def("start_timing", [](Machine& self) { self.program.is_timed = true; })
+        .def("start_timing", [](Machine& self) { self.program.start_timing(); })
         .def("op_seconds", [](Machine& self) { return self.program.op_seconds(); });
 }

@@ -12,7 +12,7 @@ class Program::Step : public Job {
     using Clock = std::chrono::steady_clock;
 
     Step(Program& program, Batch batch) : batch(std::move(batch)), program_(program), ops_(program.ops_) {
-        if (program.is_timed) phase_starts.resize(ops_.size() + 1);
+        if (program.is_timed_) phase_starts.resize(ops_.size() + 1);
     }
 
     int phase_count() const override { return ops_.size() + 1; }
@@ -93,6 +93,11 @@ std::vector<Batch> Program::collect() {
         batches.push_back(std::move(step.batch));
     }
     return batches;
+}
+
+void Program::start_timing() {
+    is_timed_ = true;
+    std::ranges::fill(op_seconds_, 0);
 }
 
 void Program::close() {

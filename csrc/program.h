@@ -28,9 +28,9 @@ class Program {
     // Waits for the tiles in hand and drops the rest.
     void close();
 
-    // The wall time spent in each op, over the steps collected so far.
+    void start_timing();
+    // The wall time spent in each op, over the steps collected since then.
     const std::vector<double>& op_seconds() const { return op_seconds_; }
-    bool is_timed = false;
 
   private:
     class Step;
@@ -41,6 +41,7 @@ class Program {
     OpContext context_;
     std::vector<OpPointer> ops_;
     std::vector<double> op_seconds_;
+    bool is_timed_ = false;
     int submitted_readouts_ = 0;           // of the latest step; Python's side
     std::vector<int32_t> sampled_tokens_;  // by the latest step to end; the pool's side
     std::unique_ptr<ThreadPool> pool_;

@@ -123,40 +123,41 @@ inline void widen_int8(const void* panel, int column, int depth, float* output) 
     }
 }
 
-template <int Height>
+template <int Height, int Panels>
 __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, const char* ahead,
                                          ptrdiff_t ahead_step_bytes) {
-    Vec sums[Height][2] = {};
-    const WeightBlock* weights = static_cast<const WeightBlock*>(tile.panel);
+    constexpr int kWidth = 2 * Panels;
+    const int blocks = divide_up(tile.depth, kInt8Block);
+    Vec sums[Height][kWidth] = {};
+    const WeightBlock* weights[Panels];
+    locate_panels(tile, blocks, weights);
     const InputBlock* inputs[Height];
     BATON_UNROLL
     for (int r = 0; r < Height; r++) {
         inputs[r] = reinterpret_cast<const InputBlock*>(tile.input.data + (first_row + r) * tile.input.stride);
     }
 
-    for (int b = 0; b < divide_up(tile.depth, kInt8Block); b++, weights++) {
-        for (int done = 0; done < ahead_step_bytes; done += kCacheLineBytes) {
-            fetch_line<Height, kInt8PassRows>(reinterpret_cast<const char*>(weights) + done, ahead + done);
+    for (int b = 0; b < blocks; b++) {
+        for (int done = 0; Panels == 1 && done < ahead_step_bytes; done += kCacheLineBytes) {
+            fetch_line<Height, kInt8PassRows>(reinterpret_cast<const char*>(weights[0] + b) + done, ahead + done);
         }
         ahead += ahead_step_bytes;
-        Ints dots[Height][2];
+        Ints dots[Height][kWidth];
         BATON_UNROLL
-        for (int r = 0; r < Height; r++) dots[r][0] = dots[r][1] = Ints{} + inputs[r][b].start;
+        for (int i = 0; i < Height * kWidth; i++) dots[i / kWidth][i % kWidth] = Ints{} + inputs[i / kWidth][b].start;
         BATON_UNROLL
         for (int q = 0; q < kQuads; q++) {
-            Ints low, high;
-            __builtin_memcpy(&low, weights->quads[q], sizeof low);
-            __builtin_memcpy(&high, weights->quads[q] + kLanes, sizeof high);
             BATON_UNROLL
-            for (int r = 0; r < Height; r++) {
-                const Ints quad = Ints{} + inputs[r][b].quads[q];
-                dots[r][0] = dot4(dots[r][0], low, quad);
-                dots[r][1] = dot4(dots[r][1], high, quad);
+            for (int v = 0; v < kWidth; v++) {
+                Ints columns;
+                __builtin_memcpy(&columns, weights[v / 2][b].quads[q] + v % 2 * kLanes, sizeof columns);
+                BATON_UNROLL
+                for (int r = 0; r < Height; r++) dots[r][v] = dot4(dots[r][v], columns, Ints{} + inputs[r][b].quads[q]);
             }
         }
         BATON_UNROLL
-        for (int v = 0; v < 2; v++) {
-            const Vec scales = load(weights->scales + v * kLanes);
+        for (int v = 0; v < kWidth; v++) {
+            const Vec scales = load(weights[v / 2][b].scales + v % 2 * kLanes);
             BATON_UNROLL
             for (int r = 0; r < Height; r++) {
                 sums[r][v] = fma(__builtin_convertvector(dots[r][v], Vec), scales * inputs[r][b].scale, sums[r][v]);
@@ -168,8 +169,9 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
 
 inline void linear_int8(const LinearTile& tile) {
     const int blocks = divide_up(tile.depth, kInt8Block);
-    for_each_pass<kInt8PassRows>(tile, blocks, sizeof(WeightBlock),
-                                 [&]<int Height>(auto... pass) { int8_pass<Height>(tile, pass...); });
+    for_each_pass<kInt8PassRows>(tile, blocks, sizeof(WeightBlock), [&]<int Height, int Panels>(auto... pass) {
+        int8_pass<Height, Panels>(tile, pass...);
+    });
 }
 
 }  // namespace baton::BATON_ISA

@@ -21,6 +21,7 @@ extern const Kernels kKernels = {
     .name = BATON_NAME(BATON_ISA),
     .lanes = kLanes,
     .pass_rows = kPassRows,
+    .panels_at_once = panels_at_once,
     .linear = linear,
     .attend = attend,
     .attention_scratch_floats = attention_scratch_floats,

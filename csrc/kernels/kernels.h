@@ -13,7 +13,7 @@ constexpr int kKernelVersion = 2;
 constexpr int kCacheLineBytes = 64;
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPassRows = 12;
-// A product with only a few rows fetches this far ahead of the weights that it reads.
+// A product with only a few rows fetches this far ahead of the weights that it reads, if it has one panel.
 constexpr int kJustAheadBytes = 4096;
 // Attention walks keys in blocks of this many, counted from position 0.
 constexpr int kKeyBlock = 128;
@@ -37,7 +37,7 @@ struct Rows {
     ptrdiff_t stride;
 };
 
-// Some rows times one panel of a packed matrix.
+// Some rows times one panel of a packed matrix, or a few rows times several.
 struct LinearTile {
     Rows input, output, add;  // `add.data` may be null. For int8, `input` is as `quantize` leaves it
     int rows, depth;
@@ -47,6 +47,8 @@ struct LinearTile {
     bool gated;             // the panel is a vector of gate columns, then one of up columns
     Activation activation;  // of the gate
     const void* ahead;      // the panel this thread will want next
+    int panels = 1;         // at most `Kernels::panels_at_once(rows)`
+    int panel_step = 0;     // from one of them to the next
 };
 
 // One KV head of one layer of one sequence.
@@ -87,6 +89,7 @@ struct Kernels {
     int lanes;      // floats in a vector; a panel is two vectors wide
     int pass_rows;  // of the register tile
 
+    int (*panels_at_once)(int rows);
     void (*linear)(const LinearTile&);
     void (*attend)(const AttentionTile&);
     size_t (*attention_scratch_floats)(int query_rows, const PagedHead&);

@@ -31,7 +31,9 @@ constexpr int kWeightOffset = 0;
 inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
     const __m256i signed_inputs = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs);
-    return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    sums += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sums));  // or the compiler puts off the additions, and keeps all their terms on the stack
+    return sums;
 }
 
 }  // namespace baton::avx2

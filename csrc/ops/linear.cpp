@@ -18,6 +18,7 @@ int block_rows(const Tensor& input) {
 int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
 
 // A tile is one panel for one block of rows. Consecutive tiles share their rows and walk the panels in order.
+// For only a few rows the matrix is cut into runs of panels, and a tile is one panel of each run.
 class Linear : public Op {
   public:
     Linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, std::optional<Activation> gate,
@@ -31,10 +32,10 @@ class Linear : public Op {
           gate_(gate),
           block_passes_(block_rows(input) / kernels.pass_rows) {}
 
-    int tile_count(const Batch& batch) const override { return block_count(batch) * matrix_.panels; }
+    int tile_count(const Batch& batch) const override { return block_count(batch) * run_panels(batch); }
 
     void run_tile(Batch& batch, int tile, Worker worker) override {
-        const int panel = tile % matrix_.panels, block = tile / matrix_.panels;
+        const int run = run_panels(batch), panel = tile % run, block = tile / run;
         const int first_row = block_start(batch, block);
         const int first_column = panel * (gate_ ? matrix_.lanes : matrix_.panel_columns());
         kernels_.linear({
@@ -49,6 +50,8 @@ class Linear : public Op {
             .gated = gate_.has_value(),
             .activation = gate_.value_or(Activation::silu),
             .ahead = panel_after(batch, tile, worker),
+            .panels = divide_up(matrix_.panels - panel, run),
+            .panel_step = run,
         });
     }
 
@@ -62,6 +65,10 @@ class Linear : public Op {
 
   private:
     static constexpr size_t kWaitingFetchBytes = 256 << 10;
+
+    int run_panels(const Batch& batch) const {
+        return divide_up(matrix_.panels, kernels_.panels_at_once(input_.rows(batch)));
+    }
 
     int pass_count(const Batch& batch) const { return divide_up(input_.rows(batch), kernels_.pass_rows); }
     int block_count(const Batch& batch) const { return divide_up(pass_count(batch), block_passes_); }
