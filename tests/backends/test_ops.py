@@ -43,7 +43,7 @@ def test_linear_with_several_projections_biases_and_a_residual(bench):
         x, residual = ops.split(ops.embed(table), [37, 71])
         return ops.linear(x, *projections, add=residual)
 
-    bench.check(forward, 71)
+    bench.check(forward, 71, [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)])
 
 
 @pytest.mark.parametrize("inputs", [1, 37, 64, 130])
