@@ -61,7 +61,7 @@ def test_int8_with_a_gate_biases_and_a_residual(bench):
         x = ops.readout_rows(ops.embed(table))
         return ops.linear(x, other, add=ops.gated_linear(x, gate, up))
 
-    bench.check_int8(forward)
+    bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)])
 
 
 def test_int8_blocks_of_zeros_and_of_extremes(bench):
