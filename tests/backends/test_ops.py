@@ -86,7 +86,8 @@ def test_subnormal_float16_weights(bench):
 def test_gated_linear(bench, bias):
     table = bench.weight(VOCAB_SIZE, 37)
     gate, up = bench.projection(51, 37, bias=bias), bench.projection(51, 37, bias=bias)
-    bench.check(lambda ops: ops.gated_linear(ops.embed(table), gate, up), 51)
+    steps = [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)]
+    bench.check(lambda ops: ops.gated_linear(ops.embed(table), gate, up), 51, steps)
 
 
 def test_gates_far_from_zero(bench):
