@@ -1,0 +1,61 @@
+"""The torch backend's KV pool: a tensor for the ops, and the same bytes for transports and tiers."""
+
+import logging
+import os
+
+import torch
+
+from baton.backends.pool import PoolMemory
+from baton.backends.pool_bytes import PoolBytes
+from baton.backends.runner import RunnerOptions
+from baton.backends.torch import ipc
+from baton.backends.torch.device import Device
+from baton.backends.torch.pool_memory import TensorMemory
+from baton.core.step import StepPlan
+
+logger = logging.getLogger(__name__)
+
+
+class TorchPool:
+    """With Triton's kernels on the CPU, it is reached only by copies too, so that the GPU's path runs without one."""
+
+    @torch.inference_mode(False)  # other threads write to the tensor, outside that mode
+    def __init__(self, options: RunnerOptions, device: Device) -> None:
+        self._host = None if device.is_gpu else PoolMemory(options)
+        self.descriptor: int | None
+        if self._host is None:
+            self.tensor = torch.zeros(options.pool.size_bytes, dtype=torch.uint8, device=device.torch)
+            torch.cuda.synchronize(device.torch)  # side streams do not wait for the zeros
+            self.descriptor = share(self.tensor) if options.shares_pool else None
+        else:
+            self.tensor = torch.from_numpy(self._host.memory)
+            self.descriptor = self._host.descriptor
+        self.memory: PoolBytes = (
+            self._host.memory.data
+            if self._host and not options.torch.uses_triton
+            else TensorMemory(self.tensor, device)
+        )
+
+    def prepare_for(self, plan: StepPlan) -> None:
+        if self._host is not None:
+            self._host.prepare_for(plan)
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()
+        elif self.descriptor is not None:
+            os.close(self.descriptor)
+        self.tensor, self.memory, self.descriptor = torch.empty(0, dtype=torch.uint8), memoryview(b""), None
+
+
+def share(tensor: torch.Tensor) -> int | None:
+    """The descriptor with which other workers on this host can open a pool on a GPU."""
+    try:
+        return ipc.export(tensor.device.index, tensor.data_ptr(), len(tensor))
+    except RuntimeError as error:
+        logger.warning(
+            "the KV pool cannot be sent over shm (%s); CUDA IPC needs PyTorch's usual allocator, so take "
+            "expandable_segments and backend out of PYTORCH_CUDA_ALLOC_CONF",
+            error,
+        )
+        return None
