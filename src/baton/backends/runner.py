@@ -1,6 +1,6 @@
 """What the engine needs of a backend that holds a loaded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.backends.groups import Groups
@@ -8,6 +8,16 @@ from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
 
 Quantization = Literal["int8"]
+
+
+@dataclass(frozen=True)
+class TorchOptions:
+    device: str = "cpu"  # or such as "cuda:0"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of matrices and activations
+    uses_triton: bool = False
+    graph_rows: int = 0  # the most answers in a step that is replayed from a graph
+    context_tokens: int = 2048  # of the longest sequence
+    max_sequences: int = 1  # in one step
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class RunnerOptions:
     shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
     tail_count: int = 0
     groups: Groups = Groups()
+    torch: TorchOptions = field(default_factory=TorchOptions)
 
     @property
     def pool(self) -> PoolLayout:

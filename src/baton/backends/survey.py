@@ -1,32 +1,41 @@
 """Finds a model's weights by running it against ops that do nothing, so that no model has to list them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from baton.backends.ops import Model, Ops, Weight
 
 
+class OpCall(NamedTuple):
+    op: str
+    arguments: list[Any]  # None stands for each tensor
+
+
 class _Survey:
     def __init__(self) -> None:
-        self.weights: list[Weight] = []
+        self.calls: list[OpCall] = []
 
     def split(self, x: None, widths: Sequence[int]) -> list[None]:
         return [None] * len(widths)
 
     def __getattr__(self, op: str) -> Callable[..., None]:
-        return lambda *arguments, **options: self.weights.extend(_weights_in([*arguments, *options.values()]))
+        return lambda *arguments, **options: self.calls.append(OpCall(op, [*arguments, *options.values()]))
+
+
+def calls_of(model: Model) -> list[OpCall]:
+    survey = _Survey()
+    model.forward(cast(Ops[None], survey))
+    return survey.calls
 
 
 def weights_of(model: Model) -> list[Weight]:
     """In order of first use."""
-    survey = _Survey()
-    model.forward(cast(Ops[None], survey))
-    return list(dict.fromkeys(survey.weights))
+    return list(dict.fromkeys(weights_in(calls_of(model))))
 
 
-def _weights_in(value: object) -> Iterator[Weight]:
+def weights_in(value: object) -> Iterator[Weight]:
     if isinstance(value, Weight):
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _weights_in(item)
+            yield from weights_in(item)

@@ -1,1 +1,1 @@
-"""The reference backend: each op in plain float32 PyTorch."""
+"""Each op in plain PyTorch, which is the reference for every kernel. With Triton and graphs it is the GPU path."""

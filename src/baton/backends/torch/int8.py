@@ -8,6 +8,10 @@ _BLOCK = 32
 _WEIGHT_TOP_LEVELS = torch.arange(127, 119, -0.5)
 
 
+def rounded_width(width: int) -> int:
+    return width + -width % _BLOCK
+
+
 def round_weights(weights: Tensor) -> Tensor:
     return _round(weights, _WEIGHT_TOP_LEVELS, torch.float16)
 

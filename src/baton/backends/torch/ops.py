@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch import int8
+from baton.backends.torch.batch import Batch
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.state import LayerPages
-from baton.core.step import StepPlan
+from baton.backends.torch.weights import Weights
 from baton.layout import PoolLayout, RecurrentState
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -22,62 +23,52 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class TorchOps:
+    """Tensors have the weights' dtype, but for angles and routes, which are float32. So is all work within an op."""
+
     def __init__(
-        self,
-        plan: StepPlan,
-        weight: Callable[[Weight], Tensor],
-        pool: Tensor,
-        layout: PoolLayout,
-        is_int8: bool,
-        collectives: Collectives,
+        self, batch: Batch, weights: Weights, pool: Tensor, layout: PoolLayout, collectives: Collectives
     ) -> None:
-        self._plan = plan
-        self._weight = weight
+        self._batch = batch
+        self._weights = weights
         self._pool = pool
         self._layout = layout
-        self._is_int8 = is_int8
         self._collectives = collectives
-        self._positions = [segment.start + i for segment in plan.segments for i in range(len(segment.tokens))]
-        self.hidden_states = torch.empty(len(plan.readouts), 0)
+        self.hidden_states = pool.new_empty(len(batch.readout_rows), 0)
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
-        indices = [token - first_token for segment in self._plan.segments for token in segment.tokens]
-        own_rows = [row for row, index in enumerate(indices) if 0 <= index < table.shape[0]]
-        rows = torch.zeros(len(indices), table.shape[1])
-        rows[own_rows] = self._rows_of(table, [indices[row] for row in own_rows]) * scale
+        indices = self._batch.tokens - first_token
+        own_indices = indices.clamp(0, table.shape[0] - 1)
+        rows = torch.where((own_indices == indices)[:, None], self._rows_of(table, own_indices) * scale, 0)
         first_row = 0
-        for segment in self._plan.segments:
+        for segment in self._batch.plan.segments:
             if segment.embeddings:
                 given = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32).view(-1, table.shape[1])
-                rows[first_row : first_row + len(given)] = 0 if first_token else given
+                rows[first_row : first_row + len(given)] = 0 if first_token else given.to(rows)
             first_row += len(segment.tokens)
         return rows
 
     def embed_positions(self, table: Weight) -> Tensor:
-        return self._rows_of(table, self._positions)
+        return self._rows_of(table, self._batch.positions)
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        runs = torch.unflatten(x, 1, (-1, scale.shape[0]))
-        return (runs * torch.rsqrt(runs.square().mean(dim=2, keepdim=True) + epsilon) * self._weight(scale)).flatten(1)
+        runs = torch.unflatten(x.float(), 1, (-1, scale.shape[0]))
+        normed = runs * torch.rsqrt(runs.square().mean(dim=2, keepdim=True) + epsilon) * self._weights.vector(scale)
+        return normed.flatten(1).to(x.dtype)
 
     def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
-        return functional.layer_norm(x, scale.shape, self._weight(scale), self._weight(bias), epsilon)
+        scales, biases = self._weights.vector(scale), self._weights.vector(bias)
+        return functional.layer_norm(x.float(), scale.shape, scales, biases, epsilon).to(x.dtype)
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
-        if self._is_rounded(projections[0].weight):
-            x = int8.round_inputs(x)
-        outputs = [
-            functional.linear(x, self._weight(weight), None if bias is None else self._weight(bias))
-            for weight, bias in projections
-        ]
-        y = torch.cat(outputs, dim=1)
+        y = self._project(x, *projections)
         return y if add is None else y + add
 
     def gated_linear(self, x: Tensor, gate: Projection, up: Projection, activation: Activation = "silu") -> Tensor:
-        return self.gate(self.linear(x, up), self.linear(x, gate), activation)
+        gates, values = self._project(x, gate, up).chunk(2, dim=1)
+        return self.gate(values, gates, activation)
 
     def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
-        by_head = torch.unflatten(self._weight(weight), 0, (heads, -1))
+        by_head = torch.unflatten(self._weights.matrix(weight), 0, (heads, -1))
         return torch.einsum("rhi,hoi->rho", torch.unflatten(x, 1, (heads, -1)), by_head).flatten(1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -93,14 +84,14 @@ class TorchOps:
         return torch.split(x, list(widths), dim=1)
 
     def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Tensor:
-        angles = torch.outer(torch.tensor(self._positions, dtype=torch.float32), torch.tensor(frequencies))
+        angles = torch.outer(self._batch.positions.float(), self._weights.frequencies(frequencies))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         cos, sin = angles[:, None].chunk(2, dim=2)
         half = cos.shape[2]
         a, b, rest = torch.split(torch.unflatten(x, 1, (-1, head_dim)), [half, half, head_dim - 2 * half], dim=2)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1).to(x.dtype)
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
         return self._by_segment(partial(LayerPages.attend, scale=scale), layer, queries, keys, values)
@@ -112,11 +103,11 @@ class TorchOps:
         return self._by_segment(attend, layer, queries, rotary_queries, latents, rotary_keys)
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
-        scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
-        merits = scores if routing.bias is None else scores + self._weight(routing.bias)
+        scores = logits.float().softmax(dim=1) if routing.scoring == "softmax" else logits.float().sigmoid()
+        merits = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
         groups = torch.unflatten(merits, 1, (routing.groups, -1))
         best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
-        handicaps = torch.full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
+        handicaps = groups.new_full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
         chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
         weights = scores.gather(1, chosen)
         if routing.normalizes:
@@ -127,27 +118,28 @@ class TorchOps:
         self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
     ) -> Tensor:
         chosen, weights = routes.chunk(2, dim=1)
-        total = torch.zeros(len(x), experts[0].down.shape[0]) if add is None else add.clone()
-        for index, (gate, up, down) in enumerate(experts, first):
-            rows, places = torch.where(chosen == index)
+        total = routes.new_zeros(len(x), experts[0].down.shape[0]) if add is None else add.to(routes, copy=True)
+        for index, (gate_up, down) in enumerate(zip(*self._weights.experts(experts), strict=True)):
+            rows, places = torch.where(chosen == first + index)
             if len(rows):
-                output = self.linear(self.gated_linear(x[rows], Projection(gate), Projection(up)), Projection(down))
+                gates, values = functional.linear(self._input_for(experts[0].gate, x[rows]), gate_up).chunk(2, dim=1)
+                output = functional.linear(self._input_for(experts[0].down, values * functional.silu(gates)), down)
                 total[rows] += output * weights[rows, places, None]
-        return total
+        return total.to(x.dtype)
 
     def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
-        return self._by_segment(partial(LayerPages.convolve, weight=self._weight(weight)), layer, x)
+        return self._by_segment(partial(LayerPages.convolve, weight=self._weights.vector(weight)), layer, x)
 
     def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
-        if not self._plan.segments:
+        if not self._batch.rows:
             state = self._layout.pages.layers[layer]
             assert isinstance(state, RecurrentState)
-            return torch.empty(0, step.shape[1] * state.value_dim)
-        decays = torch.exp(-self._weight(rate).exp() * functional.softplus(step + self._weight(bias)))
-        return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.sigmoid(), decays)
+            return x.new_empty(0, step.shape[1] * state.value_dim)
+        decays = torch.exp(-self._weights.vector(rate).exp() * functional.softplus(step + self._weights.vector(bias)))
+        return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.float().sigmoid(), decays)
 
     def readout_rows(self, x: Tensor) -> Tensor:
-        return x[[readout.row for readout in self._plan.readouts]]
+        return x.index_select(0, self._batch.readout_rows)
 
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x
@@ -169,25 +161,28 @@ class TorchOps:
         self._collectives.send(x)
 
     def receive(self, width: int) -> Tensor:
-        return self._collectives.receive(len(self._positions), width)
+        return self._collectives.receive(self._batch.rows, width, self._weights.dtype)
 
-    def _is_rounded(self, matrix: Weight) -> bool:
-        return self._is_int8 and not matrix.keeps_precision
+    def _project(self, x: Tensor, *projections: Projection) -> Tensor:
+        matrix = self._weights.matrix(*(projection.weight for projection in projections))
+        return functional.linear(self._input_for(projections[0].weight, x), matrix, self._weights.bias(*projections))
 
-    def _rows_of(self, table: Weight, rows: list[int]) -> Tensor:
-        found = self._weight(table)[rows]
-        return int8.restore(found, table.shape[1]) if self._is_rounded(table) else found
+    def _input_for(self, matrix: Weight, x: Tensor) -> Tensor:
+        return int8.round_inputs(x) if self._weights.is_rounded(matrix) else x
+
+    def _rows_of(self, table: Weight, rows: Tensor) -> Tensor:
+        found = self._weights.matrix(table).index_select(0, rows)
+        return int8.restore(found, table.shape[1]) if self._weights.is_rounded(table) else found
 
     def _by_segment(self, op: Callable[..., Tensor], layer: int, *inputs: Tensor) -> Tensor:
-        if not (segments := self._plan.segments):
+        if not (segments := self._batch.plan.segments):
             return inputs[0]
-        pieces = [torch.split(x, [len(segment.tokens) for segment in segments]) for x in inputs]
-        return torch.cat(
-            [
-                op(LayerPages(self._pool, self._layout, layer, segment), *rows)
-                for segment, *rows in zip(segments, *pieces, strict=True)
-            ]
-        )
+        pieces = [torch.split(x.float(), [len(segment.tokens) for segment in segments]) for x in inputs]
+        outputs = [
+            op(LayerPages(self._pool, self._layout, layer, segment), *rows)
+            for segment, *rows in zip(segments, *pieces, strict=True)
+        ]
+        return torch.cat(outputs).to(inputs[0].dtype)
 
 
 def _best(merits: Tensor, count: int) -> Tensor:

@@ -19,7 +19,7 @@ class LayerPages:
         all_pages = pool[layout.start_bytes(0, is_tail) : layout.start_bytes(count, is_tail)].view(count, -1)
         own_bytes = all_pages[:, pages.offset_bytes(layer) :][:, : state.heads * pages.head_bytes(state)]
         self._heads = own_bytes.view(count, state.heads, -1)  # [page][head][byte]
-        self._table = torch.tensor(list(segment.tail_pages if is_tail else segment.pages))
+        self._table = segment.tail_pages if is_tail else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -81,8 +81,9 @@ class LayerPages:
 
     def _extend(self, pages: Tensor, rows: Tensor, window: int) -> Tensor:
         """Store the new rows, and read them back after those before them that the first can see."""
-        positions = torch.arange(max(self._start - window + 1, 0), self._end)
-        table, slots = self._table[positions // self._layout.page_size], positions % self._layout.page_size
+        positions = torch.arange(max(self._start - window + 1, 0), self._end, device=pages.device)
+        table = torch.tensor(list(self._table), device=pages.device)[positions // self._layout.page_size]
+        slots = positions % self._layout.page_size
         pages[table[-len(rows) :], slots[-len(rows) :]] = _round(rows, pages.dtype)
         return pages[table, slots].float()
 
@@ -95,7 +96,7 @@ class LayerPages:
         """The tail page that takes the state after each of these rows."""
         page_size = self._layout.page_size
         return {
-            min((index + 1) * page_size, self._end) - 1 - self._start: int(self._table[index])
+            min((index + 1) * page_size, self._end) - 1 - self._start: self._table[index]
             for index in range(self._start // page_size, (self._end - 1) // page_size + 1)
             if self._table[index] != NO_PAGE
         }
@@ -108,7 +109,7 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
     """All are [token][head][dim], and the queries belong to the last keys."""
-    positions = torch.arange(len(keys))
+    positions = torch.arange(len(keys), device=keys.device)
     ages = positions[-len(queries) :, None] - positions
     attended = functional.scaled_dot_product_attention(
         queries.transpose(0, 1)[None],

@@ -1,0 +1,108 @@
+"""Every call that only a GPU has. On the CPU each does the plain thing, so all that is built on them runs there too."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+class Mark:
+    """A point in a stream's work."""
+
+    def __init__(self, event: torch.cuda.Event | None) -> None:
+        self._event = event
+
+    def wait(self) -> None:
+        """Block this thread until the device has got there."""
+        if self._event is not None:
+            self._event.synchronize()
+
+
+class Stream:
+    """A queue of work on the device. Within `with stream:`, this thread's work joins it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._entered = threading.local()
+
+    def __enter__(self) -> None:
+        if self._stream is not None:
+            self._entered.context = torch.cuda.stream(self._stream)
+            self._entered.context.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if self._stream is not None:
+            self._entered.context.__exit__(*error)
+
+    def mark(self) -> Mark:
+        if self._stream is None:
+            return Mark(None)
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]  # its waiter sleeps, and frees a core
+        event.record(self._stream)
+        return Mark(event)
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+        self.is_gpu = self.torch.type == "cuda"
+        self._graph_memory: Any = None
+
+    @property
+    def kind(self) -> str:
+        """Devices of one kind run the same machine code."""
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(self.torch)) if self.is_gpu else "cpu"
+
+    def make_current(self) -> None:
+        """For this thread. Triton launches on the current device, wherever its arguments lie."""
+        if self.is_gpu:
+            torch.cuda.set_device(self.torch)
+
+    def new_stream(self) -> Stream:
+        return Stream(self.torch)
+
+    def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Host memory that the device copies to and from while the host goes on."""
+        return torch.empty(count, dtype=dtype, pin_memory=self.is_gpu)
+
+    def upload(self, values: NDArray[Any], target: Tensor | None = None) -> Tensor:
+        """PyTorch keeps the pinned buffer from reuse until the copy has run."""
+        source = torch.from_numpy(values)
+        staged = self.pinned(source.numel(), source.dtype).view(source.shape).copy_(source)
+        if target is None:
+            target = torch.empty_like(staged, device=self.torch)
+        return target.copy_(staged, non_blocking=True)
+
+    def download(self, values: Tensor) -> Tensor:
+        """The result may be read only after a later mark of this stream."""
+        return self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values, non_blocking=True)
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """A function that repeats the kernels of `work`, at the same addresses, with none of its Python.
+
+        All of a device's graphs share their working memory, so a result lasts only until the next replay of any.
+        """
+        if not self.is_gpu:
+            return work
+        work()  # kernels cannot be compiled while a graph is captured
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(graph, self._graph_memory, stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay
+
+    def give_back_memory(self) -> None:
+        """Return to the system what PyTorch keeps for reuse."""
+        if self.is_gpu:
+            self._graph_memory = None
+            torch.cuda.empty_cache()

@@ -1,0 +1,112 @@
+"""A model's weights on the device, joined as its ops use them."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.backends.ops import Expert, Model, Projection, Weight
+from baton.backends.survey import calls_of, weights_in
+from baton.backends.torch import int8
+from baton.models.tensors import WeightReader
+
+
+class ExpertStack(NamedTuple):
+    gate_up: Tensor  # [expert][gate's outputs, and then up's][input]
+    down: Tensor  # [expert][output][input]
+
+
+class Weights:
+    """Matrices and their biases have the runner's dtype. All else stays float32."""
+
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, is_int8: bool = False) -> None:
+        self.dtype = dtype
+        self._device = device
+        self._is_int8 = is_int8
+        self._vectors: dict[Weight, Tensor] = {}
+        self._matrices: dict[tuple[Weight, ...], Tensor] = {}
+        self._biases: dict[tuple[Projection, ...], Tensor] = {}
+        self._stacks: dict[Expert, ExpertStack] = {}
+        self._frequencies: dict[tuple[float, ...], Tensor] = {}
+        self._places: list[tuple[Weight, Tensor]] = []
+        for op, arguments in calls_of(model):
+            self._make_room(op, arguments)
+
+    def load(self, reader: WeightReader) -> None:
+        """In place, and one tensor at a time."""
+        for weight, place in self._places:
+            values = _as_tensor(reader.read(weight))
+            place.copy_(int8.round_weights(values.float()) if self.is_rounded(weight) else values)
+
+    def is_rounded(self, weight: Weight) -> bool:
+        return self._is_int8 and len(weight.shape) == 2 and not weight.keeps_precision
+
+    def vector(self, weight: Weight) -> Tensor:
+        """Or a convolution's taps."""
+        return self._vectors[weight]
+
+    def matrix(self, *parts: Weight) -> Tensor:
+        """The rows of all parts."""
+        return self._matrices[parts]
+
+    def bias(self, *projections: Projection) -> Tensor | None:
+        return self._biases.get(projections)
+
+    def experts(self, experts: Sequence[Expert]) -> ExpertStack:
+        return self._stacks[experts[0]]
+
+    def frequencies(self, values: Sequence[float]) -> Tensor:
+        return self._frequencies[tuple(values)]
+
+    def _make_room(self, op: str, arguments: Sequence[Any]) -> None:
+        if op in ("linear", "gated_linear"):
+            projections = tuple(each for each in arguments if isinstance(each, Projection))
+            self._add_matrix(*(projection.weight for projection in projections))
+            if any(projection.bias for projection in projections):
+                self._add_bias(*projections)
+        elif op in ("embed", "embed_positions", "head_linear"):
+            self._add_matrix(*weights_in(arguments))
+        elif op == "experts":
+            self._add_stack(arguments[2])
+        elif op == "rotary_angles":
+            self._frequencies[tuple(arguments[0])] = torch.tensor(arguments[0], dtype=torch.float32).to(self._device)
+        else:
+            for weight in set(weights_in(arguments)) - self._vectors.keys():
+                self._vectors[weight] = torch.empty(weight.shape, dtype=torch.float32, device=self._device)
+                self._places.append((weight, self._vectors[weight]))
+
+    def _add_matrix(self, *parts: Weight) -> None:
+        if parts not in self._matrices:  # a tied embedding and head are kept once
+            self._matrices[parts] = self._joined([parts])[0]
+
+    def _add_bias(self, *projections: Projection) -> None:
+        *starts, outputs = accumulate((projection.outputs for projection in projections), initial=0)
+        self._biases[projections] = joined = torch.zeros(outputs, dtype=self.dtype, device=self._device)
+        for start, projection in zip(starts, projections, strict=True):
+            if projection.bias:
+                self._places.append((projection.bias, joined[start : start + projection.outputs]))
+
+    def _add_stack(self, experts: Sequence[Expert]) -> None:
+        gate_up = self._joined([(expert.gate, expert.up) for expert in experts])
+        self._stacks[experts[0]] = ExpertStack(gate_up, self._joined([(expert.down,) for expert in experts]))
+
+    def _joined(self, matrices: Sequence[Sequence[Weight]]) -> Tensor:
+        """[matrix][the rows of its parts][input]."""
+        rows, first = [part.shape[0] for part in matrices[0]], matrices[0][0]
+        inputs = int8.rounded_width(first.shape[1]) if self.is_rounded(first) else first.shape[1]
+        joined = torch.empty(len(matrices), sum(rows), inputs, dtype=self.dtype, device=self._device)
+        for parts, matrix in zip(matrices, joined, strict=True):
+            self._places += zip(parts, torch.split(matrix, rows), strict=True)
+        return joined
+
+
+def _as_tensor(values: NDArray[Any]) -> Tensor:
+    values = np.array(values, order="C")  # PyTorch takes no read-only memory
+    if values.dtype == bfloat16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
