@@ -69,7 +69,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_tiny(
+def write_weights(
     family: str,
     folder: Path | str,
     *,
@@ -78,16 +78,20 @@ def write_tiny(
     sharded: bool = False,
     **config_overrides: Any,
 ) -> Path:
-    """Write a random model with the real model's tokenizer, so that it can be served."""
+    """Write a random model with no tokenizer, which needs no hub."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder = Path(folder)
     config = AutoConfig.for_model(**deepcopy({"model_type": family, **FAMILIES[family], **config_overrides}))
     model = AutoModelForCausalLM.from_config(config)
     randomize(model, seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="40KB" if sharded else "1GB")
-    real_folder = find_folder(REAL_MODEL)
+    return Path(folder)
+
+
+def write_tiny(family: str, folder: Path | str, **options: Any) -> Path:
+    """Write a random model with the real model's tokenizer, so that it can be served."""
+    folder, real_folder = write_weights(family, folder, **options), find_folder(REAL_MODEL)
     for name in _TOKENIZER_FILES:
         shutil.copyfile(real_folder / name, folder / name)
     return folder

@@ -12,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.ops import Ops, Weight
+from baton.backends.runner import TorchOptions
 from baton.core.step import LogprobOptions, Readout, Sampling, StepPlan, StepResult
 from baton.layout import AttentionState, LayerState, PageLayout, is_in_tail
 from baton.models.checkpoint import Checkpoint
@@ -45,10 +46,12 @@ def options_for(
     max_rows: int = 512,
     threads: int = 2,
     quantization: Any = None,
+    **torch_options: Any,
 ) -> RunnerOptions:
     layout, page_count = PageLayout(layers, page_size, kv_dtype, recurrent_dtype), pool_tokens // page_size
     tail_count = page_count if any(map(is_in_tail, layers)) else 0
-    return RunnerOptions(layout, page_count, max_rows, threads, quantization, tail_count=tail_count)
+    torch = TorchOptions(**torch_options)
+    return RunnerOptions(layout, page_count, max_rows, threads, quantization, tail_count=tail_count, torch=torch)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from baton.backends.groups import Groups
+from baton.backends.pool_bytes import PoolBytes
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
 
@@ -49,7 +50,7 @@ class Runner(Protocol):
         """A digest of the checkpoint's tensors, the same wherever and however they are stored."""
 
     @property
-    def pool(self) -> memoryview:
+    def pool(self) -> PoolBytes:
         """The KV pool's bytes, laid out as `RunnerOptions.pool` says."""
 
     @property

@@ -1,62 +1,66 @@
-"""Runs the model's Python for each step, on a thread of its own."""
+"""One thread queues each step's work on the device, and another waits for its results."""
 
+import gc
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
-from baton.backends.ops import Model, Weight
-from baton.backends.pool import PoolMemory
+from baton.backends.ops import Model
 from baton.backends.runner import RunnerOptions
-from baton.backends.survey import weights_of
-from baton.backends.torch import int8
 from baton.backends.torch.collectives import Collectives
-from baton.backends.torch.ops import TorchOps
-from baton.backends.torch.sampler import sample
+from baton.backends.torch.device import Device, Mark
+from baton.backends.torch.pool import TorchPool
+from baton.backends.torch.stepper import Stepper, hungriest_step
+from baton.backends.torch.weights import Weights
 from baton.core.step import StepPlan, StepResult
+from baton.errors import SetupError
 from baton.models.tensors import WeightReader
+
+_Launched = tuple[Callable[[], StepResult], Mark]
 
 
 class TorchRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
-        self._model = model
-        self._reader = reader
-        self._layout, layout = options.pool, options.layout
-        self._is_int8 = options.quantization == "int8"
-        self._weights: dict[Weight, torch.Tensor] = {}
-        self._sampled_tokens: list[int] = []
-        self._pool = PoolMemory(options)
-        self._pages = torch.from_numpy(self._pool.memory)
+        self._device = Device(options.torch.device)
+        self._stream = self._device.new_stream()
         self._steps: deque[Future[StepResult]] = deque()
-        self._thread = ThreadPoolExecutor(1, "baton-torch", torch.set_num_threads, (options.threads,))
-
-        self._thread.submit(lambda: [self._weight(weight) for weight in weights_of(model)]).result()
-        self._collectives = Collectives(options.groups)
-
-        self._pipe = os.pipe()
-        for end in self._pipe:
-            os.set_blocking(end, False)
-        self._is_open = True
-        self.pool = self._pool.memory.data
+        self._launcher = ThreadPoolExecutor(1, "baton-torch", self._start_thread, (options.threads,))
+        self._waiter = ThreadPoolExecutor(1, "baton-results")
+        with ExitStack() as self._closing:
+            self._pipe = os.pipe()
+            for end in self._pipe:
+                os.set_blocking(end, False)
+                self._closing.callback(os.close, end)
+            self._closing.callback(self._device.give_back_memory)
+            try:
+                self._launcher.submit(self._load, model, reader, options).result()
+            except torch.OutOfMemoryError as error:
+                raise SetupError(
+                    f"{options.torch.device} has too little memory for the weights, the KV pool and the largest step. "
+                    "Lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size, "
+                    "or spread the model with --tp-size."
+                ) from error
+            self._closing = self._closing.pop_all()
+        self.pool = self._pool.memory
         self.pool_descriptor = self._pool.descriptor
-        self.numerics_id = f"torch/cpu/{torch.__version__}/{options.quantization or 'w32'}/kv-{layout.dtype}"
+        self.numerics_id = _numerics_id(self._device, options)
         self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
         self._pool.prepare_for(plan)
         # The caller may go on to change the arrays that it passed.
         segments = tuple(
-            replace(each, tokens=list(each.tokens), pages=list(each.pages), tail_pages=list(each.tail_pages))
+            replace(each, tokens=each.tokens[:], pages=each.pages[:], tail_pages=each.tail_pages[:])
             for each in plan.segments
         )
-        readouts = tuple(replace(readout, history=list(readout.history)) for readout in plan.readouts)
-        step = self._thread.submit(self._run, StepPlan(segments, readouts))
-        self._steps.append(step)
+        readouts = tuple(replace(readout, history=readout.history[:]) for readout in plan.readouts)
+        launched = self._launcher.submit(self._launch, StepPlan(segments, readouts))
+        self._steps.append(step := self._waiter.submit(_wait, launched))
         step.add_done_callback(self._signal)
 
     def fileno(self) -> int:
@@ -71,44 +75,58 @@ class TorchRunner:
         return results
 
     def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        self._collectives.close()  # the thread may be waiting for a rank that is gone
-        self._thread.shutdown(cancel_futures=True)
-        for end in self._pipe:
-            os.close(end)
-        self._weights.clear()
-        self._pages = torch.empty(0)
-        self._pool.close()
         self.pool = memoryview(b"")
+        self._closing.close()
+
+    def _start_thread(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._device.make_current()
+
+    def _load(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
+        device, dtype = self._device, getattr(torch, options.torch.dtype)
+        with self._stream:
+            weights = Weights(model, device.torch, dtype, is_int8=options.quantization == "int8")
+            weights.load(reader)
+            self._pool = TorchPool(options, device)
+            self._closing.callback(self._pool.close)
+            self._closing.callback(self._stop_threads)
+            self._collectives = Collectives(options.groups, device.torch)
+            self._closing.callback(self._collectives.close)  # the thread may be waiting for a rank that is gone
+            self._stepper: Stepper | None = Stepper(
+                model, weights, self._pool.tensor, self._collectives, device, options
+            )
+        if device.is_gpu:  # so that running out of memory happens now, and not under load
+            self._launch(hungriest_step(options, model.vocab_size))[1].wait()
+
+    def _launch(self, plan: StepPlan) -> _Launched:
+        assert self._stepper is not None
+        try:
+            with self._stream:
+                return self._stepper.launch(plan), self._stream.mark()
+        except Exception:
+            self._collectives.close()  # this rank is out of step with its groups for good
+            raise
 
     def _signal(self, _: Future[StepResult]) -> None:
         with suppress(BlockingIOError):  # a full pipe is readable already
             os.write(self._pipe[1], b"\0")
 
-    def _weight(self, weight: Weight) -> torch.Tensor:
-        if weight not in self._weights:
-            values = torch.from_numpy(self._reader.read(weight).astype(np.float32, order="C"))
-            is_rounded = self._is_int8 and values.ndim == 2 and not weight.keeps_precision
-            self._weights[weight] = int8.round_weights(values) if is_rounded else values
-        return self._weights[weight]
+    def _stop_threads(self) -> None:
+        self._launcher.shutdown(cancel_futures=True)
+        self._waiter.shutdown(cancel_futures=True)
+        self._stream.mark().wait()
+        self._stepper = None
+        if self._device.is_gpu:
+            gc.collect()  # a stepper and its graphs refer to each other
 
-    def _fill_pending(self, tokens: Sequence[int]) -> list[int]:
-        return [token if token >= 0 else self._sampled_tokens[-1 - token] for token in tokens]
 
-    def _run(self, plan: StepPlan) -> StepResult:
-        segments = tuple(replace(each, tokens=self._fill_pending(each.tokens)) for each in plan.segments)
-        readouts = tuple(replace(each, history=self._fill_pending(each.history)) for each in plan.readouts)
-        plan = StepPlan(segments, readouts)
-        ops = TorchOps(plan, self._weight, self._pages, self._layout, self._is_int8, self._collectives)
-        try:
-            logits = self._model.forward(ops)
-        except Exception:
-            self._collectives.close()  # this rank is out of step with its groups for good
-            raise
-        if logits is None or not segments:
-            return StepResult([], [])
-        samples = list(map(sample, logits, readouts, ops.hidden_states))
-        self._sampled_tokens = [token for token, _ in samples]
-        return StepResult(list(self._sampled_tokens), [logprobs for _, logprobs in samples])
+def _wait(launched: Future[_Launched]) -> StepResult:
+    read, end = launched.result()
+    end.wait()
+    return read()
+
+
+def _numerics_id(device: Device, options: RunnerOptions) -> str:
+    precision = options.quantization or options.torch.dtype.replace("float32", "w32")
+    kernels = "+triton" * options.torch.uses_triton
+    return f"torch{kernels}/{device.kind}/{torch.__version__}/{precision}/kv-{options.layout.dtype}"

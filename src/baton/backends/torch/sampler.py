@@ -1,69 +1,165 @@
-"""The reference for sampling. It sorts where the native sampler selects."""
+"""Samples all of a step's readouts on the device. The host reads nothing until the step has ended.
 
+It sorts where the native sampler selects, and is that one's reference.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from baton.core.step import LogprobOptions, Logprobs, Readout
+from baton.backends.torch.device import Device
+from baton.core.step import LogprobOptions, Logprobs, Readout, StepResult
 
 _LARGEST = torch.finfo(torch.float32).max
 _SMALLEST = torch.finfo(torch.float32).tiny
+_SLICE_ROWS = 256  # bounds the working memory, which is several copies of the logits
+# Weights are summed as whole numbers, since a GPU's running sum of floats may fall, or differ from run to run.
+_WEIGHT_UNITS = 2.0**40
 
 
-def sample(logits: Tensor, readout: Readout, hidden_state: Tensor) -> tuple[int, Logprobs | None]:
-    logits = _finite(logits)
-    token = _choose(_adjust(logits, readout), readout) if readout.given_token is None else readout.given_token
-    if readout.logprobs is None:
-        return token, None
-    state_bytes = hidden_state.numpy().tobytes() if readout.logprobs.hidden_state else b""
-    return token, replace(_report(logits, token, readout.logprobs), hidden_state=state_bytes)
+class Sampler:
+    def __init__(self, device: Device, max_readouts: int) -> None:
+        self._device = device
+        self._sampled_tokens = torch.zeros(max_readouts, dtype=torch.int32, device=device.torch)
+
+    def fill_pending(self, tokens: Tensor) -> Tensor:
+        """Replace each `pending_token` by what the latest step has sampled, or is about to."""
+        sampled = self._sampled_tokens.index_select(0, (-1 - tokens).clamp(min=0))
+        return torch.where(tokens < 0, sampled, tokens)
+
+    def sample(self, logits: Tensor, hidden_states: Tensor, readouts: Sequence[Readout]) -> Callable[[], StepResult]:
+        """Queue the work, and return a function that reads its result once the device has done it."""
+        chosen, reports = [], []
+        for first in range(0, len(readouts), _SLICE_ROWS):
+            rows = slice(first, min(first + _SLICE_ROWS, len(readouts)))
+            some_logits = _finite(logits[rows].float())
+            chosen.append(self._choose(some_logits, readouts[rows]))
+            reports.append(self._report(some_logits, chosen[-1], hidden_states[rows], readouts[rows]))
+        if chosen:  # only now, since the slices' histories name the step before
+            self._sampled_tokens[: len(readouts)] = torch.cat(chosen)
+        tokens = self._device.download(self._sampled_tokens[: len(readouts)])
+        return lambda: StepResult(tokens.tolist(), [logprobs for report in reports for logprobs in report()])
+
+    def _choose(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
+        logits = self._forbid(self._add_biases(self._penalize(logits, readouts), readouts), readouts)
+        tokens = logits.argmax(dim=1)
+        if any(readout.sampling.temperature and readout.given_token is None for readout in readouts):
+            tokens = self._draw(logits, tokens, readouts)
+        if any(readout.given_token is not None for readout in readouts):
+            given = self._upload([-1 if each.given_token is None else each.given_token for each in readouts], np.int64)
+            tokens = torch.where(given < 0, tokens, given)
+        return tokens
+
+    def _penalize(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
+        if not any(readout.history for readout in readouts):
+            return logits
+        histories = [np.asarray(readout.history, np.int32) for readout in readouts]
+        places = self._places(logits, [len(history) for history in histories])
+        places += self.fill_pending(self._device.upload(np.concatenate(histories)))
+        is_output = np.concatenate([np.arange(len(each.history)) >= each.prompt_length for each in readouts])
+        seen = logits.new_zeros(logits.numel(), dtype=torch.bool).index_fill_(0, places, True).view_as(logits)
+        outputs = logits.new_zeros(logits.numel()).index_add_(0, places, self._upload(is_output, np.float32))
+        outputs = outputs.view_as(logits)
+        repetition, frequency, presence = self._columns(
+            [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in (r.sampling for r in readouts)]
+        ).float()
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        penalties = torch.where(outputs > 0, frequency * outputs + presence, 0)
+        return _finite(torch.where(seen, repeated, logits) - penalties)
+
+    def _add_biases(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
+        if not (biases := [pair for readout in readouts for pair in readout.sampling.logit_bias]):
+            return logits
+        tokens, amounts = self._columns(biases)[:, :, 0]
+        places = self._places(logits, [len(readout.sampling.logit_bias) for readout in readouts]) + tokens.long()
+        return _finite(logits.flatten().index_add(0, places, amounts.float()).view_as(logits))
+
+    def _forbid(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
+        if banned := list(chain.from_iterable(readout.banned for readout in readouts)):
+            places = self._places(logits, [len(each.banned) for each in readouts]) + self._upload(banned, np.int64)
+            logits = logits.flatten().index_fill(0, places, -torch.inf).view_as(logits)
+        if any(readout.allowed is not None for readout in readouts):
+            masks = np.full((len(readouts), -(-logits.shape[1] // 8)), 0xFF, np.uint8)
+            for mask, readout in zip(masks, readouts, strict=True):
+                if readout.allowed is not None:
+                    mask[:] = np.frombuffer(readout.allowed, np.uint8, len(mask))
+            bits = self._device.upload(masks)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)
+            logits = logits.masked_fill((bits & 1).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+        return logits
+
+    def _draw(self, logits: Tensor, likeliest: Tensor, readouts: Sequence[Readout]) -> Tensor:
+        size = logits.shape[1]
+        settings = [
+            (s.temperature, s.top_k if 0 < s.top_k < size else size, s.top_p, min(s.min_p, 1), draw)
+            for s, draw in ((readout.sampling, readout.draw) for readout in readouts)
+        ]
+        temperature, top_k, top_p, min_p, draw = self._columns(settings)
+        peak, scale = logits.amax(dim=1, keepdim=True), (1 / temperature).clamp(_SMALLEST, _LARGEST).float()
+
+        def weigh(some_logits: Tensor) -> Tensor:
+            return (((some_logits - peak) * scale).exp().nan_to_num(0) * _WEIGHT_UNITS).long()
+
+        weights, least_weight = weigh(logits), (min_p * _WEIGHT_UNITS).long()  # the likeliest token weighs 1
+        if any(k < size or p < 1 for _, k, p, _, _ in settings):
+            ranked = logits.sort(dim=1, descending=True).values
+            least_logit = ranked.gather(1, top_k.long() - 1)
+            weights = weights.masked_fill(logits < least_logit, 0)
+            ranked_weights = weigh(ranked).masked_fill(ranked < least_logit, 0)
+            running = ranked_weights.cumsum(dim=1)
+            last_kept = torch.searchsorted(running, (top_p * running[:, -1:]).ceil().long()).clamp(max=size - 1)
+            least_weight = least_weight.maximum(torch.where(top_p < 1, ranked_weights.gather(1, last_kept), 0))
+        running = weights.masked_fill(weights < least_weight, 0).cumsum(dim=1)
+        point = (draw * running[:, -1:]).long().minimum(running[:, -1:] - 1)
+        drawn = torch.searchsorted(running, point, right=True)
+        return torch.where((temperature > 0) & (peak > -torch.inf), drawn, likeliest[:, None])[:, 0]
+
+    def _report(
+        self, logits: Tensor, tokens: Tensor, hidden_states: Tensor, readouts: Sequence[Readout]
+    ) -> Callable[[], list[Logprobs | None]]:
+        asked: list[LogprobOptions] = [readout.logprobs or LogprobOptions() for readout in readouts]
+        if all(readout.logprobs is None for readout in readouts):
+            return lambda: [None] * len(readouts)
+        named = np.zeros((len(asked), max(len(options.token_ids) for options in asked)), np.int64)
+        for ids, options in zip(named, asked, strict=True):
+            ids[: len(options.token_ids)] = options.token_ids
+        columns = [tokens[:, None], self._device.upload(named)]
+        if top := max(options.top for options in asked):
+            columns.append(logits.sort(dim=1, descending=True, stable=True).indices[:, :top])
+        all_ids = torch.cat(columns, dim=1)
+        all_logprobs = _finite(logits.double().log_softmax(dim=1).gather(1, all_ids).float())
+        states = hidden_states if any(options.hidden_state for options in asked) else hidden_states[:, :0]
+        copies = [self._device.download(values) for values in (all_ids, all_logprobs, states.float())]
+
+        def read(options: LogprobOptions, ids: list[int], logprobs: list[float], state: Tensor) -> Logprobs:
+            tops = slice(1 + named.shape[1], 1 + named.shape[1] + options.top)
+            return Logprobs(
+                logprobs[0],
+                tuple(zip(ids[tops], logprobs[tops], strict=True)),
+                tuple(logprobs[1 : 1 + len(options.token_ids)]),
+                state.numpy().tobytes() if options.hidden_state else b"",
+            )
+
+        return lambda: [
+            readout.logprobs and read(readout.logprobs, *row)
+            for readout, *row in zip(readouts, copies[0].tolist(), copies[1].tolist(), copies[2], strict=True)
+        ]
+
+    def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:
+        return self._device.upload(np.asarray(values, dtype))
+
+    def _columns(self, rows: Sequence[Sequence[float]]) -> Tensor:
+        """[setting][row][1], in float64."""
+        return self._upload(rows, np.float64).T[:, :, None]
+
+    def _places(self, logits: Tensor, counts: Sequence[int]) -> Tensor:
+        """Where each row starts among all the logits, as many times as its count says."""
+        return self._upload(np.repeat(np.arange(len(counts)) * logits.shape[1], counts), np.int64)
 
 
 def _finite(values: Tensor) -> Tensor:
     """Leave -inf to mean "forbidden", so that a forbidden token is chosen only if there is no other."""
     return values.nan_to_num(nan=-_LARGEST)
-
-
-def _adjust(logits: Tensor, readout: Readout) -> Tensor:
-    sampling = readout.sampling
-    history = torch.tensor(list(readout.history), dtype=torch.int64)
-    seen = history.bincount(minlength=len(logits)) > 0
-    outputs = history[readout.prompt_length :].bincount(minlength=len(logits))
-    repeated = torch.where(logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty)
-    penalties = torch.where(outputs > 0, sampling.frequency_penalty * outputs + sampling.presence_penalty, 0)
-    logits = _finite(torch.where(seen, repeated, logits) - penalties)
-    for token, bias in sampling.logit_bias:
-        logits[token] = _finite(logits[token] + bias)
-    logits[list(readout.banned)] = -torch.inf
-    if readout.allowed is not None:
-        bits = torch.tensor(list(readout.allowed))[:, None] >> torch.arange(8) & 1
-        logits[bits.flatten()[: len(logits)] == 0] = -torch.inf
-    return logits
-
-
-def _choose(logits: Tensor, readout: Readout) -> int:
-    sampling = readout.sampling
-    if sampling.temperature == 0 or logits.max() == -torch.inf:
-        return int(logits.argmax())
-    scale = min(max(1 / sampling.temperature, _SMALLEST), _LARGEST)
-    weights = ((logits - logits.max()) * scale).exp().double()
-    if 0 < sampling.top_k < len(logits):
-        weights[logits < logits.topk(sampling.top_k).values[-1]] = 0
-    if sampling.top_p < 1:
-        ranked = weights.sort(descending=True).values
-        running = ranked.cumsum(0)
-        weights[weights < ranked[torch.searchsorted(running, sampling.top_p * running[-1])]] = 0
-    weights[weights < min(sampling.min_p, 1)] = 0  # the likeliest token weighs 1
-    kept = weights.nonzero().flatten()
-    running = weights[kept].cumsum(0)
-    return int(kept[torch.searchsorted(running[:-1], readout.draw * running[-1], right=True)])
-
-
-def _report(logits: Tensor, token: int, options: LogprobOptions) -> Logprobs:
-    logprobs = _finite(logits.double().log_softmax(0).float())
-    top = logits.sort(descending=True, stable=True).indices[: options.top].tolist() if options.top else []
-    return Logprobs(
-        float(logprobs[token]),
-        tuple(zip(top, logprobs[top].tolist(), strict=True)),
-        tuple(logprobs[list(options.token_ids)].tolist()),
-    )

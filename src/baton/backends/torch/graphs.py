@@ -1,0 +1,65 @@
+"""Decode steps as graphs: one for each of a few batch sizes, to which a step is padded."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+
+from baton.backends.runner import RunnerOptions
+from baton.backends.torch.batch import Batch, pack
+from baton.backends.torch.device import Device
+from baton.core.step import NO_PAGE, Readout, Sampling, Segment, StepPlan
+
+Output = TypeVar("Output")
+
+# It has no page, so the kernels keep nothing of it.
+_IDLE_SEGMENT, _IDLE_READOUT = Segment(0, [0], [NO_PAGE], tail_pages=[NO_PAGE]), Readout(0, Sampling())
+
+
+def bucket_sizes(most_rows: int) -> list[int]:
+    """Padding costs little while reading the weights bounds a step, and at most a third beyond."""
+    sizes = {1, 2, 4, 8, *(size << shift for size in (16, 24) for shift in range(most_rows.bit_length()))}
+    return sorted(size for size in {*sizes, most_rows} if 0 < size <= most_rows)
+
+
+class Graphs(Generic[Output]):
+    def __init__(self, forward: Callable[[Batch], Output], device: Device, options: RunnerOptions) -> None:
+        self._device = device
+        self._page_size = options.layout.page_size
+        self._sizes = bucket_sizes(min(options.torch.graph_rows, options.torch.max_sequences))
+        self._replays: dict[int, Callable[[], Output]] = {}
+        most_rows, context_tokens = max(self._sizes, default=0), options.torch.context_tokens
+        table_entries = most_rows * 2 * -(-context_tokens // self._page_size)
+        # Every graph reads its step from here.
+        self._buffer = torch.empty(
+            len(pack(self._padded(StepPlan((), ()), most_rows))) + table_entries, dtype=torch.int32, device=device.torch
+        )
+        for size in reversed(self._sizes):  # so that the smaller ones fit into the memory of the largest
+            plan = self._padded(StepPlan((), ()), size)
+            self._fill(plan)
+            self._replays[size] = device.capture(partial(forward, Batch(plan, self._buffer, context_tokens)))
+
+    def replay(self, plan: StepPlan) -> Output | None:
+        """None for a step that no graph serves. The output has rows beyond the plan's readouts."""
+        if not plan.segments or any(len(segment.tokens) > 1 or segment.embeddings for segment in plan.segments):
+            return None
+        rows = max(len(plan.segments), len(plan.readouts))
+        if (size := next((size for size in self._sizes if size >= rows), None)) is None:
+            return None
+        self._fill(self._padded(plan, size))
+        return self._replays[size]()
+
+    def _padded(self, plan: StepPlan, size: int) -> StepPlan:
+        def trimmed(segment: Segment) -> Segment:
+            pages = slice(segment.start // self._page_size + 1)
+            return Segment(segment.start, segment.tokens, segment.pages[pages], tail_pages=segment.tail_pages[pages])
+
+        return StepPlan(
+            (*map(trimmed, plan.segments), *[_IDLE_SEGMENT] * (size - len(plan.segments))),
+            (*plan.readouts, *[_IDLE_READOUT] * (size - len(plan.readouts))),
+        )
+
+    def _fill(self, plan: StepPlan) -> None:
+        values = pack(plan)
+        self._device.upload(values, self._buffer[: len(values)])

@@ -1,0 +1,77 @@
+"""Queues a step's work on the device, and never waits for it."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.backends.ops import Model
+from baton.backends.runner import RunnerOptions
+from baton.backends.torch.batch import Batch, upload
+from baton.backends.torch.collectives import Collectives
+from baton.backends.torch.device import Device
+from baton.backends.torch.graphs import Graphs
+from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.sampler import Sampler
+from baton.backends.torch.weights import Weights
+from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, StepResult
+
+
+class _Outputs(NamedTuple):
+    logits: Tensor | None
+    hidden_states: Tensor
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        pool: Tensor,
+        collectives: Collectives,
+        device: Device,
+        options: RunnerOptions,
+    ) -> None:
+        self._model = model
+        self._device = device
+        self._ops_type = _triton_ops(device) if options.torch.uses_triton else TorchOps
+        self._ops_arguments = weights, pool, options.pool, collectives
+        self._sampler = Sampler(device, options.max_rows)
+        self._graphs = Graphs(self._forward, device, options)
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Returns a function that reads the result, once the device has done what is queued."""
+        logits, hidden_states = self._graphs.replay(plan) or self._forward(upload(plan, self._device))
+        if logits is None or not plan.segments:
+            return lambda: StepResult([], [])
+        return self._sampler.sample(logits, hidden_states, plan.readouts)
+
+    def _forward(self, batch: Batch) -> _Outputs:
+        batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
+        ops = self._ops_type(batch, *self._ops_arguments)
+        return _Outputs(self._model.forward(ops), ops.hidden_states)
+
+
+def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
+    """No real step needs more memory: every row, at the end of the longest context, asks for all that there is."""
+    page_size = options.layout.page_size
+    context_tokens = min(options.torch.context_tokens, options.page_count * page_size)
+    pages = [0] * -(-context_tokens // page_size)
+    segments = []
+    for first_row in range(0, options.max_rows, context_tokens):
+        length = min(context_tokens, options.max_rows - first_row)
+        segments.append(Segment(context_tokens - length, [0] * length, pages, b"", pages if options.tail_count else ()))
+    sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
+    allowed = b"\xff" * -(-vocab_size // 8)
+    readouts = [Readout(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in range(options.max_rows)]
+    return StepPlan(tuple(segments), tuple(readouts))
+
+
+def _triton_ops(device: Device) -> type[TorchOps]:
+    if device.torch == torch.device("cpu"):
+        os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads as it is imported
+    from baton.backends.torch.kernels.ops import TritonOps
+
+    return TritonOps
