@@ -18,11 +18,21 @@ Amount = Annotated[float, Meta(gt=0, le=1e6)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
+LoadFormat = Literal["auto", "safetensors", "dummy"]
 Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
 
 LAST_SAVES_S = 30.0  # that a worker which is stopped takes to finish writing to its storage tier
+
+_DTYPES: dict[str, KVDtype] = {
+    "float32": "float32",
+    "float": "float32",
+    "float16": "float16",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+}
 
 
 def _help(text: str) -> Meta:
@@ -30,11 +40,32 @@ def _help(text: str) -> Meta:
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The model and how it is run. None means: worked out from the model and the machine."""
+    """The model and how it is run. None and `auto` mean: worked out from the model and the machine."""
 
     model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder")]
     served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)")] = None
-    backend: Annotated[Literal["cpu", "torch"], _help("native kernels, or the plain PyTorch reference")] = "cpu"
+    load_format: Annotated[LoadFormat, _help("dummy makes up random weights, for measuring speed")] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "torch"], _help("native kernels, or PyTorch; auto takes torch where it can use a GPU")
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _help("where to compute; auto takes a GPU if it can")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
+        _help("precision of the arithmetic; auto is float32 on the CPU, and the checkpoint's 16 bits on a GPU"),
+    ] = "auto"
+    attention_backend: Annotated[
+        Literal["torch", "triton"] | None,
+        _help("the torch backend's kernels (default: triton on a GPU, torch on the CPU)"),
+    ] = None
+    base_gpu_id: Annotated[Annotated[int, Meta(ge=0, le=1023)], _help("the first GPU to use; each rank takes one")] = 0
+    mem_fraction_static: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _help("most of a GPU's memory that weights and KV pools take (default: 0.9)"),
+    ] = None
+    disable_cuda_graph: Annotated[bool, _help("launch the kernels of a decode step one by one")] = False
+    cuda_graph_max_bs: Annotated[Size | None, _help("most requests in a step that runs as a graph (default: 256)")] = (
+        None
+    )
     quantization: Annotated[Quantization | None, _help("round the weights at load (default: keep 16 bits)")] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, _help("most compute threads (default: the usable cores)")
@@ -43,7 +74,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Positive | None, _help("most tokens in a prompt and its answer (default: the model's)")
     ] = None
     page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a KV page")] = 16
-    kv_cache_dtype: Annotated[KVDtype, _help("precision of the KV cache")] = "float16"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float16", "bfloat16", "bf16", "float32"],
+        _help("precision of the KV cache; auto is float16 on the CPU, and --dtype on a GPU"),
+    ] = "auto"
     max_total_tokens: Annotated[Positive | None, _help("tokens in the KV pool (default: from free memory)")] = None
     swa_full_tokens_ratio: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
@@ -60,7 +94,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
-        _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads)"),
+        _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads or the GPU)"),
     ] = None
     tp_size: Annotated[
         Size | None, _help("ranks that share each layer (default: 1, or as many as the next two need)")
@@ -113,6 +147,28 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def compute_dtype(self) -> KVDtype:
+        return _DTYPES.get(self.dtype, "float32")
+
+    @property
+    def kv_dtype(self) -> KVDtype:
+        return _DTYPES.get(self.kv_cache_dtype, self.compute_dtype if self.device == "cuda" else "float16")
+
+    @property
+    def layer_ranks(self) -> int:
+        """What --tp-size is, or would be."""
+        return self.tp_size or max(self.ep_size, self.dp_size if self.enable_dp_attention else 1)
+
+    @property
+    def rank_count(self) -> int:
+        return self.layer_ranks * self.pp_size * (1 if self.enable_dp_attention else self.dp_size)
+
+    @property
+    def has_exchanges(self) -> bool:
+        """Whether several ranks take part in one step."""
+        return self.layer_ranks * self.pp_size > 1
 
     @property
     def storage_backend(self) -> Literal["file", "redis", "mooncake"] | None:

@@ -51,7 +51,8 @@ class Engine:
         if config.node_rank:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
         settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
-        opening, stack = open_worker(config, open_checkpoint(config.model_path), settings), AsyncExitStack()
+        checkpoint = open_checkpoint(config.model_path, config.load_format)
+        opening, stack = open_worker(config, checkpoint, settings), AsyncExitStack()
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
         thread.start()

@@ -53,6 +53,7 @@ class Info:
             "max_total_num_tokens": sizes.pool_tokens,
             "max_running_requests": sizes.max_running_requests,
             "chunked_prefill_size": sizes.chunk_tokens,
+            "cuda_graph_max_bs": sizes.graph_rows,
             "disaggregation_mode": worker.disaggregation_mode,
             "disaggregation_bootstrap_port": worker.reception.bootstrap_port,
             "tp_size": sizes.parallelism.expert_ranks,

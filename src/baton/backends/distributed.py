@@ -1,5 +1,6 @@
-"""A group of ranks over torch.distributed."""
+"""A group of ranks over torch.distributed: gloo for tensors in host memory, and NCCL for those on a GPU."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store as TorchStore  # the public name has no type
 
+from baton import net
 from baton.backends.groups import Group, Store
 from baton.errors import SetupError
 
@@ -21,7 +23,7 @@ _MESSAGE_TAG, _UNUSED_TAG = 0, 1
 class ProcessGroup:
     """Its methods raise `RuntimeError` once a member has left."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, *, has_gpus: bool = False) -> None:
         """Returns when every member has joined."""
         self.member, self.size = group.member, group.size
         # The time to connect must not include the time that another rank takes to load its weights.
@@ -30,7 +32,8 @@ class ProcessGroup:
             group.store.wait_for(f"joining {member}")
         self._store = _StoreAdapter(group.store)  # PyTorch does not keep the Python half alive
         try:
-            self._backend = _connect(self._store, group)
+            self._gloo = _connect(self._store, group)
+            self._nccl = _connect_gpus(self._store, group) if has_gpus else None
         except RuntimeError as error:
             raise SetupError(
                 f"The ranks cannot connect to each other from {group.ip}: {error}. "
@@ -39,26 +42,35 @@ class ProcessGroup:
 
     def all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> None:
         """Give each member's x, all of one shape, to its place in `outputs`."""
-        self._backend.allgather([list(outputs)], [x]).wait()
+        self._backend_for(x).allgather([list(outputs)], [x]).wait()
 
     def start_send(self, x: Tensor) -> distributed.Work:
         """To the next member. x must not change until `finish` has returned."""
-        work: distributed.Work = self._backend.send([x], self.member + 1, _MESSAGE_TAG)
+        work: distributed.Work = self._backend_for(x).send([x], self.member + 1, _MESSAGE_TAG)
         return work
 
     def finish(self, work: distributed.Work) -> None:
-        work.wait(_NO_TIMEOUT)
+        if self._nccl is None:
+            work.wait(_NO_TIMEOUT)
+        else:
+            work.wait()  # the stream waits; given a timeout, the host would
 
     def receive(self, output: Tensor) -> None:
         """From the member before."""
-        self.finish(self._backend.recv([output], self.member - 1, _MESSAGE_TAG))
+        self.finish(self._backend_for(output).recv([output], self.member - 1, _MESSAGE_TAG))
 
     def close(self) -> None:
         """From any thread. It ends this member's waits, and the others' waits for it."""
+        if self._nccl is not None:
+            with suppress(RuntimeError):
+                self._nccl.abort()
         # gloo cannot be aborted, but it drops all of its connections when a receive times out.
         for member in set(range(self.size)) - {self.member}:
             with suppress(RuntimeError):
-                self._backend.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                self._gloo.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _backend_for(self, x: Tensor) -> Any:
+        return self._nccl if x.is_cuda else self._gloo
 
 
 def _connect(store: TorchStore, group: Group) -> Any:
@@ -73,8 +85,21 @@ def _connect(store: TorchStore, group: Group) -> Any:
     return backend
 
 
+def _connect_gpus(store: TorchStore, group: Group) -> Any:
+    """Each member must have a GPU of its own. NCCL makes its connections at the first exchange."""
+    if net.is_loopback(group.ip):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # or it would listen on an outer interface
+    # The engine watches the ranks. PyTorch's own watch would poll the store, and end a process that is only slow.
+    for watch in ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_PROPAGATE_ERROR"):
+        os.environ.setdefault(watch, "0")
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _NO_TIMEOUT
+    return nccl(distributed.PrefixStore("nccl", store), group.member, group.size, options)
+
+
 class _StoreAdapter(TorchStore):
-    """As much of one as gloo uses."""
+    """As much of one as gloo and NCCL use."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
@@ -82,6 +107,9 @@ class _StoreAdapter(TorchStore):
 
     def set(self, key: str, value: str | bytes) -> None:
         self._store.put(key, value.encode() if isinstance(value, str) else value)
+
+    def clone(self) -> "_StoreAdapter":
+        return self
 
     def get(self, key: str) -> bytes:
         return self._store.wait_for(key)

@@ -64,7 +64,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
     transfer = read_config(arguments, TransferConfig)
     peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    checkpoint = open_checkpoint(config.model_path)
+    checkpoint = open_checkpoint(config.model_path, config.load_format)
     options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode}
     run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))
 
@@ -76,9 +76,11 @@ def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
     from baton.models.checkpoint import open_checkpoint
 
     start_logging(arguments.log_level, f"node {config.node_rank}")
-    key, checkpoint = read_config(arguments, AccessConfig).cluster_key, open_checkpoint(config.model_path)
+    key = read_config(arguments, AccessConfig).cluster_key
+    checkpoint = open_checkpoint(config.model_path, config.load_format)
     sizes = work_out_parallelism(config, checkpoint)
     host, port = launch.meeting_place(config, key)
-    orders = launch.Orders(host, port, key, key, sizes, config.node_rank, str(checkpoint.folder), config.threads)
+    own = str(checkpoint.folder), config.load_format, config.threads, config.base_gpu_id
+    orders = launch.Orders(host, port, key, key, sizes, config.node_rank, *own)
     ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
     run_until_signalled(partial(launch.run_node, orders, ranks, arguments.drain_timeout))

@@ -96,6 +96,9 @@ def run(arguments: argparse.Namespace) -> None:
     common_flags = to_flags(read_config(arguments, TransferConfig))
     common_flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
     workers = [(role, msgspec.structs.replace(config, **role_sizes.of(role))) for role in roles]
+    if not all(each.has_exchanges for _, each in workers):  # the flags for graphs are for the roles that have them
+        no_graphs = partial(msgspec.structs.replace, disable_cuda_graph=False, cuda_graph_max_bs=None)
+        workers = [(role, no_graphs(each) if each.has_exchanges else each) for role, each in workers]
     if cluster.ray_address is None:
         _run_here(workers, common_flags, settings, sock)
     else:
@@ -104,20 +107,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettings, sock: socket.socket) -> None:
     from baton.cluster.process import WorkerProcess
+    from baton.cluster.sharing import share_host
     from baton.cluster.supervisor import run_deployment
-    from baton.engine.sizing import work_out_sizes
     from baton.models.checkpoint import open_checkpoint
 
     # Here and not in each worker, so that there is one download and memory is shared out once.
-    checkpoint = open_checkpoint(workers[0][1].model_path)
-    sizes = {role: work_out_sizes(config, checkpoint, len(workers)) for role, config in dict(workers).items()}
-    pool_tokens = min(each.pool_tokens for each in sizes.values())  # so that what one role takes, the other does
-
-    def process(role: Role, config: EngineConfig) -> WorkerProcess:
-        shared_out = msgspec.structs.replace(config, threads=sizes[role].threads, max_total_tokens=pool_tokens)
-        return WorkerProcess(role, [*to_flags(shared_out), *common_flags], to_environment(settings.access, config))
-
-    processes = [process(*worker) for worker in workers]
+    roles, configs = zip(*workers, strict=True)
+    checkpoint = open_checkpoint(configs[0].model_path, configs[0].load_format)
+    processes = [
+        WorkerProcess(role, [*to_flags(config), *common_flags], to_environment(settings.access, config))
+        for role, config in zip(roles, share_host(configs, checkpoint), strict=True)
+    ]
     run_until_signalled(partial(run_deployment, processes, settings, sock, partial(_announce, sock, settings)))
 
 
@@ -138,7 +138,7 @@ def _run_on_ray(
     from baton.models.checkpoint import open_checkpoint
     from baton.tasks import cancelled_by
 
-    checkpoint = open_checkpoint(workers[0][1].model_path)
+    checkpoint = open_checkpoint(workers[0][1].model_path, workers[0][1].load_format)
 
     def order(role: Role, config: EngineConfig) -> Order:
         if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home

@@ -30,19 +30,15 @@ def work_out_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parall
         fitting = [
             size for size in range(1, _MOST_SUGGESTED + 1) if _fits(replace(config, **{field: size}), checkpoint)
         ]
-        asked = _tp_size(config) if field == "tp_size" else getattr(config, field)
+        asked = config.layer_ranks if field == "tp_size" else getattr(config, field)
         remedy = f"pass {_listed(fitting)}" if fitting else "pass smaller sizes"
         raise SetupError(f"{flag_name(field)} {asked} cannot share out the model's {error}; {remedy}") from None
     return sizes
 
 
-def _tp_size(config: EngineConfig) -> int:
-    return config.tp_size or max(config.ep_size, config.dp_size if config.enable_dp_attention else 1)
-
-
 def _as_asked(config: EngineConfig) -> Parallelism:
     """The flags mean what they do in SGLang, where data-parallel attention and experts divide the --tp-size ranks."""
-    tp_size = _tp_size(config)
+    tp_size = config.layer_ranks
     if config.enable_dp_attention and config.dp_size == 1:
         raise SetupError("--enable-dp-attention does nothing with one replica; pass a --dp-size too")
     replicas_within = config.dp_size if config.enable_dp_attention else 1

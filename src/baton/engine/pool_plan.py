@@ -45,7 +45,7 @@ class PoolPlan:
 
 def page_layout(config: EngineConfig, checkpoint: Checkpoint) -> PageLayout:
     recurrent_dtype = config.mamba_ssm_dtype or "float32"
-    return PageLayout(checkpoint.layer_states, config.page_size, config.kv_cache_dtype, recurrent_dtype)
+    return PageLayout(checkpoint.layer_states, config.page_size, config.kv_dtype, recurrent_dtype)
 
 
 def _tail_shape(config: EngineConfig, layout: PageLayout) -> TailShape | None:

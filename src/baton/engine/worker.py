@@ -12,6 +12,7 @@ from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.worker import CoreStats, Pause
 from baton.engine.choice import Choice, Meeting
 from baton.engine.copier import add_up_tiers
+from baton.engine.devices import equipment_for, resolve
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel, load_model
@@ -31,6 +32,7 @@ _POLL_S = 0.005
 
 @asynccontextmanager
 async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
+    config = resolve(config, checkpoint.stored_dtype, equipment_for(config))
     sizes = work_out_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-KVDtype = Literal["float16", "float32"]
+KVDtype = Literal["float16", "bfloat16", "float32"]
 RecurrentDtype = Literal["float32", "bfloat16", "float16"]
 
-_VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _CACHE_LINE_BYTES = 64
 
 
@@ -56,7 +56,7 @@ class RecurrentState:
 
     @property
     def convolution_bytes(self) -> int:
-        return (self.taps - 1) * self.channels * _VALUE_BYTES["float32"]
+        return (self.taps - 1) * self.channels * VALUE_BYTES["float32"]
 
 
 LayerState = AttentionState | LatentState | RecurrentState
@@ -83,12 +83,12 @@ class PageLayout:
     def head_bytes(self, state: LayerState) -> int:
         match state:
             case AttentionState():
-                return 2 * state.head_dim * self.page_size * _VALUE_BYTES[self.dtype]
+                return 2 * state.head_dim * self.page_size * VALUE_BYTES[self.dtype]
             case LatentState():
-                return (state.rank + state.rotary_dim) * self.page_size * _VALUE_BYTES[self.dtype]
+                return (state.rank + state.rotary_dim) * self.page_size * VALUE_BYTES[self.dtype]
             case RecurrentState():
                 values = state.values_per_head * state.key_dim * state.value_dim
-                return _round_up(state.convolution_bytes + values * _VALUE_BYTES[self.recurrent_dtype], 4)
+                return _round_up(state.convolution_bytes + values * VALUE_BYTES[self.recurrent_dtype], 4)
 
     def offset_bytes(self, layer: int) -> int:
         """Where a layer starts in its kind of page."""

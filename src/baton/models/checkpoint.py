@@ -8,10 +8,11 @@ from pathlib import Path
 from baton.backends.survey import weights_of
 from baton.backends.weights import Weight
 from baton.errors import SetupError
-from baton.layout import LayerState
+from baton.layout import KVDtype, LayerState
 from baton.models import fp8
 from baton.models.config import Config, ConfigValue
 from baton.models.decoder import Decoder
+from baton.models.dummy import DummyReader
 from baton.models.hub import find_folder
 from baton.models.registry import find_architecture
 from baton.models.spelling import StoredTensor
@@ -43,25 +44,30 @@ class Checkpoint:
     model: Decoder = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)
     fp8_block: fp8.Block | None
+    stored_dtype: KVDtype  # the 16-bit type that suits the weights
+    is_dummy: bool  # it has no tensors, and its weights are made up
 
     @property
     def hidden_size(self) -> int:
         return self.model.hidden_size
 
-    def reader(self) -> MappedReader:
-        return MappedReader(self.tensors, self.fp8_block)
+    def reader(self) -> MappedReader | DummyReader:
+        return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block)
 
 
-def open_checkpoint(model_path: str) -> Checkpoint:
+def open_checkpoint(model_path: str, load_format: str = "auto") -> Checkpoint:
     """Open a folder or a hub name, downloading if need be. Whatever is wrong with it raises `SetupError`."""
-    folder = find_folder(model_path)
+    is_dummy = load_format == "dummy"
+    folder = find_folder(model_path, with_weights=not is_dummy)
     if not (folder / "config.json").exists():
         raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
     config = Config.read(folder / "config.json")
     architecture = find_architecture(config)
     model, fp8_block = architecture.build(config), fp8.read_block(config)
     weights = weights_of(model)
-    tensors = find_tensors(folder, weights, fp8_block)
+    tensors = {} if is_dummy else find_tensors(folder, weights, fp8_block)
+    stated_dtype = config.values.get("dtype") or config.values.get("torch_dtype")
+    is_float16 = stated_dtype == "float16" if is_dummy else tensors[model.embedding.name].dtype == "F16"
     generation_path = folder / "generation_config.json"
     generation = Config.read(generation_path) if generation_path.exists() else Config({}, generation_path)
     stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
@@ -79,6 +85,8 @@ def open_checkpoint(model_path: str) -> Checkpoint:
         model=model,
         tensors=tensors,
         fp8_block=fp8_block,
+        stored_dtype="float16" if is_float16 else "bfloat16",
+        is_dummy=is_dummy,
     )
 
 

@@ -22,7 +22,7 @@ _SMALL_FILES = [
 ]
 
 
-def find_folder(model_path: str) -> Path:
+def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
     try:
         path = Path(model_path).expanduser()
         if model_path and path.is_dir():
@@ -35,10 +35,10 @@ def find_folder(model_path: str) -> Path:
         raise SetupError(
             f"There is no folder {model_path!r}. Give a model's folder, or a hub name such as owner/model."
         )
-    return _find_cached(model_path) or _download(model_path)
+    return _find_cached(model_path, with_weights) or _download(model_path, with_weights)
 
 
-def _find_cached(name: str) -> Path | None:
+def _find_cached(name: str, with_weights: bool) -> Path | None:
     """Look in the hub's cache directly: its client takes longer to import than a small model to load."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -47,11 +47,16 @@ def _find_cached(name: str) -> Path | None:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
-    needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *weight_file_names(folder)]
+    needed = [
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        *(weight_file_names(folder) if with_weights else ()),
+    ]
     return folder if all((folder / file).exists() for file in needed) else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, with_weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
@@ -61,6 +66,8 @@ def _download(name: str) -> Path:
         fp8.read_block(config)
         # Weights come last, so that a cached copy which has them has the optional files too.
         folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        if not with_weights:
+            return folder
         files = weight_file_names(folder)
         snapshot_download(name, revision=folder.name, allow_patterns=[escape(file) for file in files])
     except SetupError:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from baton import net
 from baton.cluster.process import WorkerProcess
 from baton.config import EngineConfig, Role
+from baton.engine.devices import equipment_for, resolve
 from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
@@ -15,7 +16,9 @@ _PARENT_POLL_S = 0.5
 
 
 class Agent:
-    def __init__(self, ip: str) -> None:
+    def __init__(self, ip: str, gpu_ids: Sequence[str]) -> None:
+        if gpu_ids:  # of all its ranks' bundles, where Ray would show it only its own
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         self._ip = ip
         self._raylet_pid = os.getppid()
         self._process: WorkerProcess | None = None
@@ -28,9 +31,10 @@ class Agent:
     async def pool_tokens(self, config: EngineConfig, process_count: int) -> int:
         """The pool that each of this many processes can have on this node. The model is fetched here if need be."""
         try:
-            checkpoint = await asyncio.to_thread(open_checkpoint, config.model_path)
+            checkpoint = await asyncio.to_thread(open_checkpoint, config.model_path, config.load_format)
         except SetupError as error:
             raise SetupError(f"{error} Every node must be able to open --model-path.") from None
+        config = resolve(config, checkpoint.stored_dtype, equipment_for(config))
         return work_out_sizes(config, checkpoint, process_count).pool_tokens
 
     async def start(self, role: Role, flags: Sequence[str], environment: Mapping[str, str]) -> str:

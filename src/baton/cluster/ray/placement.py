@@ -1,4 +1,4 @@
-"""Placement groups: one for each worker, with a bundle of CPUs for each rank.
+"""Placement groups: one for each worker, with a bundle of CPUs, and perhaps a GPU, for each rank.
 
 Ray's calls wait for its head, so they are made in threads: the router shares this event loop.
 """
@@ -19,6 +19,7 @@ class Node(NamedTuple):
     id: str
     ip: str
     cpus: int
+    gpus: int
 
 
 class Placement(NamedTuple):
@@ -31,7 +32,8 @@ async def live_nodes() -> list[Node]:
 
 
 class Placer:
-    def __init__(self, rank_cpus: int, timeout_s: float) -> None:
+    def __init__(self, rank_cpus: int, rank_gpus: int, timeout_s: float) -> None:
+        self.rank_gpus = rank_gpus
         self.rank_cpus = rank_cpus
         self._timeout_s = timeout_s
         self._held: list[Placement] = []
@@ -39,13 +41,19 @@ class Placer:
     async def place(self, name: str, rank_count: int) -> Placement:
         """Ranks together, and workers apart. Ray packs a group, but does not keep two groups from one node."""
         used = {node for placement in self._held for node in placement.nodes}
-        own = [node.id for node in await live_nodes() if node not in used and node.cpus >= rank_count * self.rank_cpus]
+        cpus, gpus = rank_count * self.rank_cpus, rank_count * self.rank_gpus
+        own = [node.id for node in await live_nodes() if node not in used and node.cpus >= cpus and node.gpus >= gpus]
         if own:
             with suppress(TimeoutError):
                 return await self._reserve(rank_count, {_NODE_LABEL: f"in({','.join(own)})"}, _OWN_NODE_PATIENCE_S)
         try:
             return await self._reserve(rank_count, {}, self._timeout_s)
         except TimeoutError:
+            if self.rank_gpus:
+                raise SetupError(
+                    f"Ray found no room in {self._timeout_s:g} s for the {name} ({rank_count} x {self.rank_cpus} CPUs "
+                    "and a GPU); add nodes with GPUs, or pass fewer workers or --device cpu"
+                ) from None
             sizes = "+".join(str(node.cpus) for node in await live_nodes())
             raise SetupError(
                 f"Ray found no room in {self._timeout_s:g} s for the {name} ({rank_count} x {self.rank_cpus} CPUs) "
@@ -58,7 +66,8 @@ class Placer:
         await asyncio.to_thread(ray.util.remove_placement_group, placement.group)
 
     async def _reserve(self, rank_count: int, labels: dict[str, str], timeout_s: float) -> Placement:
-        bundles, selectors = [{"CPU": self.rank_cpus}] * rank_count, [labels] * rank_count if labels else None
+        bundle = {"CPU": self.rank_cpus} | ({"GPU": self.rank_gpus} if self.rank_gpus else {})
+        bundles, selectors = [bundle] * rank_count, [labels] * rank_count if labels else None
         group = await asyncio.to_thread(ray.util.placement_group, bundles, "PACK", bundle_label_selector=selectors)
         try:
             await asyncio.wait_for(group.ready(), timeout_s)
@@ -79,4 +88,5 @@ def _nodes_of(group: Any) -> list[Node]:
 
 
 def _node(entry: dict[str, Any]) -> Node:
-    return Node(entry["NodeID"], entry["NodeManagerAddress"], int(entry["Resources"].get("CPU", 0)))
+    cpus, gpus = (int(entry["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+    return Node(entry["NodeID"], entry["NodeManagerAddress"], cpus, gpus)

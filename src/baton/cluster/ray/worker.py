@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.cluster.ray.agent import Agent
 from baton.cluster.ray.connection import first_sentence
 from baton.cluster.ray.placement import Node, Placement, Placer
-from baton.cluster.ray.room import leading_bundles
+from baton.cluster.ray.room import bundles_led_by, leading_bundles
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.errors import SetupError
 
@@ -65,13 +65,17 @@ class RayWorker:
 
     async def place(self) -> None:
         placement = self._placement = await self._placer.place(f"{self.role} worker", self._order.rank_count)
-        bundles = leading_bundles([node.id for node in placement.nodes])
-        self._posts = [await asyncio.to_thread(_post_agent, placement, bundle) for bundle in bundles]
+        nodes, posts = [node.id for node in placement.nodes], []
+        for bundle in leading_bundles(nodes):
+            with_gpus = bundles_led_by(bundle, nodes) if self._placer.rank_gpus else []
+            posts.append(await asyncio.to_thread(_post_agent, placement, bundle, with_gpus))
+        self._posts = posts
         self._meeting_place = await self._posts[0].call("free_address") if self._posts[1:] else None
 
     async def affordable_tokens(self, all_ranks: int) -> int:
         """Each node keeps memory for as many of the deployment's ranks as could come to it when others are lost."""
         config = replace(self._order.config, nnodes=len(self._posts), dist_init_addr=self._meeting_place)
+        config = config if self._placer.rank_gpus else replace(config, device="cpu")
         ranks_per_process = self._order.rank_count // len(self._posts)
 
         async def ask(post: _Post) -> int:
@@ -116,6 +120,8 @@ class RayWorker:
 
     def _flags(self, node_rank: int) -> list[str]:
         flags = [*self._order.flags, f"--threads={self._placer.rank_cpus}", f"--max-total-tokens={self.pool_tokens}"]
+        if not self._placer.rank_gpus:  # any that its node has are not ours
+            flags.append("--device=cpu")
         if self._meeting_place:
             flags += [f"--nnodes={len(self._posts)}", f"--node-rank={node_rank}"]
             flags += [f"--dist-init-addr={self._meeting_place}"]
@@ -127,6 +133,18 @@ class RayWorker:
             await self._placer.release(placement)
 
 
-def _post_agent(placement: Placement, bundle: int) -> _Post:
+def _gpu_of(placement: Placement, bundle: int) -> str:
+    """Ray tells which GPU a bundle holds only to a task that runs in it."""
+    strategy = PlacementGroupSchedulingStrategy(placement.group, bundle)
+    task = ray.remote(lambda: ray.get_gpu_ids()).options(num_cpus=0, num_gpus=1, scheduling_strategy=strategy)
+    try:
+        return str(ray.get(task.remote(), timeout=_CALL_TIMEOUT_S)[0])
+    except ray.exceptions.RayError as error:
+        place = placement.nodes[bundle].ip
+        raise SetupError(f"lost a GPU on the Ray node at {place} ({first_sentence(error)})") from None
+
+
+def _post_agent(placement: Placement, bundle: int, bundles_with_gpus: Sequence[int]) -> _Post:
+    gpu_ids = [_gpu_of(placement, each) for each in bundles_with_gpus]
     node, strategy = placement.nodes[bundle], PlacementGroupSchedulingStrategy(placement.group, bundle)
-    return _Post(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip), node)
+    return _Post(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip, gpu_ids), node)

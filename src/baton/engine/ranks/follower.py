@@ -48,7 +48,7 @@ class Follower:
 
 async def _follow(orders: Orders, number: int) -> str:
     signal.signal(signal.SIGTERM, lambda *_: _exit("" if orders.node else f"rank {number} was terminated"))
-    checkpoint = open_checkpoint(orders.model_path)
+    checkpoint = open_checkpoint(orders.model_path, orders.load_format)
     channel, welcome = await muster.report(orders, number, checkpoint)
     # A service manager may signal every process at once, and the leader needs its ranks while it drains.
     for ignored in (signal.SIGTERM, signal.SIGINT):
@@ -64,7 +64,8 @@ async def _follow(orders: Orders, number: int) -> str:
     if is_remote:
         role = msgspec.structs.replace(settings.role, disaggregation_advertise_host=None)
         settings = replace(settings, host=channel.own_ip, role=role)
-        assignment = replace(assignment, threads=orders.threads or machine.usable_cores())
+        config = msgspec.structs.replace(assignment.config, base_gpu_id=orders.base_gpu_id)
+        assignment = replace(assignment, config=config, threads=orders.threads or machine.usable_cores())
     connection = Connection(channel)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
     for target in (rank, rank.mover, rank.shelf, Follower(channel, is_remote)):

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 import msgspec
 
 from baton import net
-from baton.config import EngineConfig
+from baton.config import EngineConfig, LoadFormat
 from baton.errors import SetupError
 from baton.layout.parallel import Parallelism
 
@@ -37,7 +37,9 @@ class Orders:
     sizes: Parallelism
     node: int
     model_path: str
+    load_format: LoadFormat
     threads: int | None
+    base_gpu_id: int
 
 
 def meeting_place(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:

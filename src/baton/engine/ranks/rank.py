@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
 from baton.backends.pool import sealed_file
+from baton.backends.runner import TorchOptions
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
@@ -47,6 +48,22 @@ class Assignment:
     tail_count: int
     max_rows: int
     threads: int
+    graph_rows: int
+    context_tokens: int
+    max_sequences: int
+
+    @property
+    def torch_options(self) -> TorchOptions:
+        config, sizes = self.config, self.shard.sizes
+        place_on_node = sizes.shards().index(self.shard) % (sizes.rank_count // config.nnodes)
+        return TorchOptions(
+            device=f"cuda:{config.base_gpu_id + place_on_node}" if config.device == "cuda" else "cpu",
+            dtype=config.compute_dtype,
+            uses_triton=config.attention_backend == "triton",
+            graph_rows=self.graph_rows,
+            context_tokens=self.context_tokens,
+            max_sequences=self.max_sequences,
+        )
 
 
 class Rank:
@@ -76,9 +93,11 @@ class Rank:
                 shares_pool=self._settings.shares_pool,
                 tail_count=pool.tail_count,
                 groups=groups,
+                torch=assignment.torch_options,
             )
             reader = self._checkpoint.reader()
             model = self._checkpoint.model.part(self._shard)
+            assert config.backend != "auto"  # the leader has resolved it
             self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)
         self.mover.attach(runner.pool, runner.pool_descriptor)
         self.shelf.attach(runner.pool)

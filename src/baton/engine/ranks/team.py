@@ -62,7 +62,8 @@ async def start_team(
 ) -> AsyncIterator[Team]:
     """Start this node's ranks, wait for the others', and have each load its shard."""
     desk, tasks, shards = Desk(), Tasks(), sizes.parallelism.shards()
-    amounts = sizes.pool.page_count, sizes.pool.tail_count, sizes.max_rows, sizes.threads
+    pool, limits = sizes.pool, (sizes.graph_rows, sizes.context_length, sizes.max_running_requests)
+    amounts = pool.page_count, pool.tail_count, sizes.max_rows, sizes.threads, *limits
     async with AsyncExitStack() as stack:
         stack.push_async_callback(tasks.close)
         channels = await _gather(config, checkpoint, sizes, settings, desk, stack) if shards[1:] else {}
@@ -107,9 +108,8 @@ async def _gather(
     key = settings.cluster_key if config.nnodes > 1 else secrets.token_hex(16)
     with net.bind(host, port, "--dist-init-addr") as listener:
         net.listen(listener)
-        orders = launch.Orders(
-            host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, str(checkpoint.folder), None
-        )
+        own = str(checkpoint.folder), config.load_format, None, config.base_gpu_id
+        orders = launch.Orders(host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own)
         local_ranks = launch.ranks_of_node(parallelism, 0, config.nnodes)[1:]
         for ending in await stack.enter_async_context(launch.followers(orders, local_ranks)):
             ending.add_done_callback(lambda ended: None if ended.cancelled() else desk.fail(ended.result()))

@@ -1,0 +1,57 @@
+"""How the workers of one host share its cores, its memory and its GPUs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from baton.config import EngineConfig
+from baton.engine.devices import equipment_for, resolve
+from baton.engine.sizing import work_out_sizes
+from baton.models.checkpoint import Checkpoint
+
+
+class Seat(NamedTuple):
+    base_gpu_id: int
+    sharers: int  # the workers on the fullest of its GPUs, itself among them
+
+
+def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[EngineConfig]:
+    """Each worker's config with nothing left open that depends on the others. They may differ in their ranks."""
+    equipment = equipment_for(configs[0])
+    first = resolve(configs[0], checkpoint.stored_dtype, equipment)
+    configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, equipment) for each in configs]
+    seats = [Seat(0, 1)] * len(configs)
+    if first.device == "cuda":
+        seats = seat_workers([each.rank_count for each in configs], range(first.base_gpu_id, len(equipment.gpus)))
+    seated = [
+        (replace(each, base_gpu_id=seat.base_gpu_id), seat.sharers) for each, seat in zip(configs, seats, strict=True)
+    ]
+    sizes = {
+        (config, sharers): work_out_sizes(config, checkpoint, len(configs), gpu_sharers=sharers)
+        for config, sharers in dict.fromkeys(seated)
+    }
+    pool_tokens = min(each.pool_tokens for each in sizes.values())  # so that what one role takes, the other does
+    return [
+        replace(
+            config,
+            threads=sizes[config, sharers].threads,
+            max_total_tokens=pool_tokens,
+            mem_fraction_static=config.mem_fraction_static and config.mem_fraction_static / sharers,
+        )
+        for config, sharers in seated
+    ]
+
+
+def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[Seat]:
+    """Each worker takes a run of GPUs, one for each rank: the largest first, and each the emptiest run."""
+    loads, taken = dict.fromkeys(gpus, 0), {}
+
+    def fullness(run: range) -> tuple[int, int]:
+        return max(loads[gpu] for gpu in run), sum(loads[gpu] for gpu in run)
+
+    for worker, count in sorted(enumerate(rank_counts), key=lambda pair: -pair[1]):
+        taken[worker] = min((gpus[first : first + count] for first in range(len(gpus) - count + 1)), key=fullness)
+        for gpu in taken[worker]:
+            loads[gpu] += 1
+    return [Seat(run.start, fullness(run)[0]) for _, run in sorted(taken.items())]
