@@ -7,7 +7,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
 
 from baton import net
 from baton.backends.pool import sealed_file
@@ -25,14 +27,18 @@ MEMORY_BYTES = 48 * 2**20
 class End:
     """The test's handle. `start` sends a command to `_Commands`, and `result` waits for its reply."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, is_on_device=False):
         descriptor = sealed_file(MEMORY_BYTES)
         self.memory = mmap.mmap(descriptor, MEMORY_BYTES)
         self._socket, far = socket.socketpair()
-        command = [sys.executable, __file__, backend, str(descriptor), str(far.fileno())]
-        self.process = subprocess.Popen(command, pass_fds=[descriptor, far.fileno()])
-        os.close(descriptor)
-        far.close()
+        passed = [descriptor, far.detach()]
+        if is_on_device:
+            self.memory = _Mirror(self.memory)
+            passed.append(self.memory.far.detach())
+        command = [sys.executable, "-m", __name__, backend, *map(str, passed)]
+        self.process = subprocess.Popen(command, pass_fds=passed, cwd=Path(__file__).parents[2])
+        for each in passed:
+            os.close(each)
 
     def start(self, command, *arguments):
         self._socket.sendall(json.dumps([command, *arguments]).encode() + b"\n")
@@ -51,6 +57,40 @@ class End:
         self.process.kill()
         self.process.wait()
         self._socket.close()
+        self.memory.close()
+
+
+class _Mirror:
+    """The test cannot map a device's memory, so a thread of the process copies it to and from the file on request."""
+
+    def __init__(self, file):
+        self._file = file
+        self._socket, self.far = socket.socketpair()
+        self._socket.settimeout(60)
+
+    def __getitem__(self, part):
+        self._ask("read", part)
+        return self._file[part]
+
+    def __setitem__(self, part, content):
+        self._file[part] = content
+        self._ask("write", part)
+
+    def close(self):
+        self._socket.close()
+
+    def _ask(self, action, part):
+        self._socket.sendall(json.dumps([action, part.start, part.stop]).encode() + b"\n")
+        assert self._socket.recv(1), "the process has ended"
+
+
+def _serve_mirror(pool, file, descriptor):
+    sock = socket.socket(fileno=descriptor)
+    for line in sock.makefile():
+        action, start, stop = json.loads(line)
+        source, target = (pool, file) if action == "read" else (file, pool)
+        target[start:stop] = source[start:stop]
+        sock.sendall(b"!")
 
 
 class _Commands:
@@ -113,8 +153,16 @@ class _Commands:
         self._tasks.append(self._running)
 
 
-async def _obey(backend, descriptor, control):
-    transports = Transports(backend, memoryview(mmap.mmap(descriptor, MEMORY_BYTES)), descriptor)
+async def _obey(backend, descriptor, control, mirror=None):
+    file = mmap.mmap(descriptor, MEMORY_BYTES)
+    if mirror is None:
+        transports = Transports(backend, memoryview(file), descriptor)
+    else:
+        from tests.transport.device import DevicePool  # PyTorch is slow to import
+
+        pool = DevicePool(MEMORY_BYTES)
+        threading.Thread(target=_serve_mirror, args=(pool, file, mirror), daemon=True).start()
+        transports = Transports(backend, pool.memory, pool.descriptor)
     await transports.start("127.0.0.1", None)
     commands = _Commands(transports)
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=control), limit=2**24)
@@ -128,4 +176,4 @@ async def _obey(backend, descriptor, control):
 
 
 if __name__ == "__main__":
-    asyncio.run(_obey(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))
+    asyncio.run(_obey(sys.argv[1], *map(int, sys.argv[2:])))

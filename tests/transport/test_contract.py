@@ -20,16 +20,17 @@ LONG_WRITE = ALL_OF_IT * 20  # still under way when the test next acts
 class Ends:
     """Processes are slow to start, so they serve from test to test until one is killed."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, is_on_device):
         self.backend = backend
-        self.sender, self.receiver = End(backend), End(backend)
+        self._new_end = lambda: End(backend, is_on_device)
+        self.sender, self.receiver = self._new_end(), self._new_end()
         self._port = None
 
     def link(self):
         if self.receiver.process.poll() is not None:
-            self.receiver = End(self.backend)
+            self.receiver = self._new_end()
         if self.sender.process.poll() is not None:
-            self.sender, self._port = End(self.backend), None
+            self.sender, self._port = self._new_end(), None
         self._port = self._port or self.sender.do("listen")
         assert self.receiver.do("call", self._port) == self.backend
         self.sender.do("answer")
@@ -65,9 +66,14 @@ def is_same(memory, expected):
     return memory[:] == expected
 
 
-@pytest.fixture(scope="module", params=transports_under_test())
+@pytest.fixture(
+    scope="module",
+    params=[(backend, place) for backend in transports_under_test() for place in ("host", "device")],
+    ids="-".join,
+)
 def processes(request):
-    ends = Ends(request.param)
+    backend, place = request.param
+    ends = Ends(backend, is_on_device=place == "device")
     yield ends
     ends.sender.kill(), ends.receiver.kill()
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
 
+from baton.backends.pool_bytes import PoolBytes
+
 _POLL_S = 0.0001
 _POLL_TURN_S = 0.02
 _MAX_PAUSE_S = 0.5
@@ -31,8 +33,11 @@ class Endpoint(Protocol):
     def contact(self) -> bytes:
         """What the peer's library needs in order to write here."""
 
-    def start_write(self, contact: bytes, copies: list[RemoteCopy]) -> Callable[[], bool]:
-        """Returns a function that tells whether every byte has landed. Both may raise `LibraryError`."""
+    def start_write(self, contact: bytes, gpu_index: int | None, copies: list[RemoteCopy]) -> Callable[[], bool]:
+        """Returns a function that tells whether every byte has landed. Both may raise `LibraryError`.
+
+        `gpu_index` is where the peer keeps its pool, if not in host memory.
+        """
 
     @property
     def take_in(self) -> Callable[[], None] | None:
@@ -85,5 +90,15 @@ def _poll_for_a_turn(is_done: Callable[[], bool | None]) -> bool:
     return True
 
 
-def address_of(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+def address_of(memory: PoolBytes) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory)) if isinstance(memory, memoryview) else memory.address
+
+
+def gpu_index_of(memory: PoolBytes) -> int | None:
+    return None if isinstance(memory, memoryview) else memory.gpu_index
+
+
+def use_on_this_thread(memory: PoolBytes) -> None:
+    """A library asks the driver what an address is, and the driver answers for the calling thread's GPU."""
+    if not isinstance(memory, memoryview):
+        memory.use_on_this_thread()

@@ -3,16 +3,19 @@
 import logging
 import os
 from collections.abc import Callable
+from importlib.metadata import distributions
 from typing import Self
 
 from baton import net
+from baton.backends.pool_bytes import PoolBytes
 from baton.errors import SetupError
-from baton.transport.library import LibraryError, RemoteCopy, address_of
+from baton.transport.library import LibraryError, RemoteCopy, address_of, gpu_index_of, use_on_this_thread
 
 logger = logging.getLogger(__name__)
 
 _PENDING, _DONE = 0, 1
 _PATIENCE_S = 3600
+_BUILD_WITHOUT_CUDA = "mooncake-transfer-engine-non-cuda"
 
 
 class Mooncake:
@@ -21,7 +24,13 @@ class Mooncake:
     name = "mooncake"
     take_in = None  # it has threads for that
 
-    def __init__(self, memory: memoryview, host: str, devices: str | None) -> None:
+    def __init__(self, memory: PoolBytes, host: str, devices: str | None) -> None:
+        if gpu_index_of(memory) is not None and any(distributions(name=_BUILD_WITHOUT_CUDA)):
+            raise SetupError(
+                "this build of Mooncake cannot reach a KV pool on a GPU; run: "
+                f"pip uninstall {_BUILD_WITHOUT_CUDA} && pip install mooncake-transfer-engine"
+            )
+        use_on_this_thread(memory)
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         os.environ.setdefault("MC_DISABLE_METACACHE", "1")  # a restarted peer may come back on the same port
         # A write that Mooncake gives up on may land at any later time. So it is to wait out a frozen peer.
@@ -49,9 +58,10 @@ class Mooncake:
         )
 
     def open_endpoint(self) -> Self:
+        use_on_this_thread(self._memory)
         return self
 
-    def start_write(self, contact: bytes, copies: list[RemoteCopy]) -> Callable[[], bool]:
+    def start_write(self, contact: bytes, gpu_index: int | None, copies: list[RemoteCopy]) -> Callable[[], bool]:
         # One submission for each copy, because Mooncake's poll of a batch looks only at its first.
         peer = contact.decode(errors="replace")
         pending = []

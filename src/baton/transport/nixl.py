@@ -8,14 +8,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from baton import net
+from baton.backends.pool_bytes import PoolBytes
 from baton.errors import SetupError
-from baton.transport.library import LibraryError, RemoteCopy, address_of
+from baton.transport.library import LibraryError, RemoteCopy, address_of, gpu_index_of, use_on_this_thread
 
 
 class Nixl:
     name = "nixl"
 
-    def __init__(self, memory: memoryview, host: str, devices: str | None) -> None:
+    def __init__(self, memory: PoolBytes, host: str, devices: str | None) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         if devices:  # UCX names a device together with its port
             os.environ["UCX_NET_DEVICES"] = ",".join(
@@ -34,28 +35,31 @@ class Nixl:
 
 
 class _Agent:
-    def __init__(self, memory: memoryview) -> None:
+    def __init__(self, memory: PoolBytes) -> None:
         self._peer: bytes | None = None
+        self._kind, self._device = _segment(gpu_index_of(memory))
         with _as_library_error():
             from nixl import nixl_agent, nixl_agent_config
 
+            use_on_this_thread(memory)
             # NIXL's own progress thread spins even when idle, so `take_in` does its job while a window is open.
             config = nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False, backends=["UCX"])
             self._agent = nixl_agent(f"baton-{secrets.token_hex(8)}", config)
-            self._agent.register_memory([(address_of(memory), len(memory), 0, "")], "DRAM")
+            self._agent.register_memory([(address_of(memory), len(memory), self._device, "")], self._kind)
             self.contact: bytes = self._agent.get_agent_metadata()
 
     def take_in(self) -> None:
         self._agent.get_new_notifs()
 
-    def start_write(self, contact: bytes, copies: list[RemoteCopy]) -> Callable[[], bool]:
+    def start_write(self, contact: bytes, gpu_index: int | None, copies: list[RemoteCopy]) -> Callable[[], bool]:
         agent = self._agent
-        sources = np.array([(copy.source_address, copy.size_bytes, 0) for copy in copies], np.uint64)
-        targets = np.array([(copy.target_address, copy.size_bytes, 0) for copy in copies], np.uint64)
+        kind, device = _segment(gpu_index)
+        sources = np.array([(copy.source_address, copy.size_bytes, self._device) for copy in copies], np.uint64)
+        targets = np.array([(copy.target_address, copy.size_bytes, device) for copy in copies], np.uint64)
         with _as_library_error():
             self._peer = self._peer or agent.add_remote_agent(contact)
             handle = agent.initialize_xfer(
-                "WRITE", agent.get_xfer_descs(sources, "DRAM"), agent.get_xfer_descs(targets, "DRAM"), self._peer
+                "WRITE", agent.get_xfer_descs(sources, self._kind), agent.get_xfer_descs(targets, kind), self._peer
             )
             agent.transfer(handle)
 
@@ -73,6 +77,11 @@ class _Agent:
 
     def close(self) -> None:
         del self._agent
+
+
+def _segment(gpu_index: int | None) -> tuple[str, int]:
+    """NIXL's kind of memory and device id."""
+    return ("DRAM", 0) if gpu_index is None else ("VRAM", gpu_index)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.library import Endpoint, EndpointThread, LibraryError, RemoteCopy
-from baton.transport.windows import Piece, Region, Windows, in_frames
+from baton.transport.windows import Count, Piece, Region, Windows, in_frames
 
 _FRAME_BYTES = 16 * 2**20  # the most that is still written after a window's closing is heard of
 
@@ -23,6 +23,7 @@ class Target(Struct, frozen=True, tag=True):
 
     contact: bytes
     base_address: int
+    gpu_index: Count | None = None
 
 
 class Opened(Struct, frozen=True, tag=True):
@@ -162,7 +163,7 @@ class RemoteSender:
                     if self._channel.is_closed or window not in self._windows:
                         return
                     copies = [self._copy_of(window, piece) for piece in frame]
-                    start = partial(self._endpoint.start_write, self._target.contact, copies)
+                    start = partial(self._endpoint.start_write, self._target.contact, self._target.gpu_index, copies)
                     await self._thread.poll(await self._thread.call(start))
         except ChannelError as error:
             self._channel.close(str(error))

@@ -1,34 +1,48 @@
 """How the two ends of a link agree on a transport: the receiver says what it wants, and the sender chooses."""
 
 import asyncio
+import logging
+import secrets
 import sys
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 
 from msgspec import Struct
 
+from baton.backends.pool_bytes import DeviceMemory, PoolBytes
 from baton.errors import SetupError
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of
+from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of, gpu_index_of
 from baton.transport.mailbox import Mailbox, MailboxName, post
 from baton.transport.mooncake import Mooncake
 from baton.transport.nixl import Nixl
 from baton.transport.protocol import Transport
 from baton.transport.remote import RemoteReceiver, RemoteSender, Target
 from baton.transport.shm import ShmTransport
+from baton.transport.shm_device import DeviceShmReceiver
 from baton.transport.tcp import TcpTransport
+from baton.transport.tcp_staged import StagedTcpTransport
+
+logger = logging.getLogger(__name__)
 
 _FLAG = "--disaggregation-transfer-backend"
-_LIBRARIES: dict[str, Callable[[memoryview, str, str | None], Library]] = {"mooncake": Mooncake, "nixl": Nixl}
+_LIBRARIES: dict[str, Callable[[PoolBytes, str, str | None], Library]] = {"mooncake": Mooncake, "nixl": Nixl}
 
 
 class Wish(Struct, frozen=True, tag=True):
     backend: str
-    mailbox: MailboxName
+    mailbox: MailboxName  # for a pool in host memory
+    device_mailboxes: dict[str, MailboxName] = {}  # for a pool on a device, by its kind
 
 
 class Chosen(Struct, frozen=True, tag=True):
     backend: str
+
+
+class Reached(Struct, frozen=True, tag=True):
+    """Answers a choice of shm between devices, which only a try can settle. A problem gets another choice."""
+
+    problem: str | None
 
 
 def check_backend(backend: str, devices: str | None) -> None:
@@ -43,8 +57,8 @@ def check_backend(backend: str, devices: str | None) -> None:
 class Transports:
     """Makes a transport over this worker's memory for each of its links."""
 
-    def __init__(self, backend: str, memory: memoryview, descriptor: int | None) -> None:
-        """`descriptor` is the file behind `memory`, without which this worker cannot send over shm."""
+    def __init__(self, backend: str, memory: PoolBytes, descriptor: int | None) -> None:
+        """`descriptor` is the file that opens `memory`, without which this worker cannot send over shm."""
         self.memory = memory
         self._backend = backend
         self._descriptor = descriptor
@@ -57,23 +71,24 @@ class Transports:
 
     async def for_receiving(self, channel: Channel, until_sender_stops: Callable[[], Awaitable[None]]) -> Transport:
         with Mailbox() as mailbox:
-            channel.send(Wish(self._backend, mailbox.name))
-            chosen = (await channel.expect(Chosen)).backend
-            if chosen not in _acceptable(self._backend):
-                raise ChannelError(f"the sender chose {chosen!r}, and {_FLAG} is {self._backend} here")
+            channel.send(self._wish(mailbox))
+            chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend))
             if chosen == "shm":
-                return ShmTransport(channel, self.memory, mailbox.map_posted())
+                if isinstance(self.memory, memoryview):
+                    return ShmTransport(channel, self.memory, mailbox.map_posted())
+                if transport := await _reach_device(channel, self.memory, mailbox):
+                    return transport
+                chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend) - {"shm"})
         if self._library is None:
-            return TcpTransport(channel, self.memory)
+            return self._tcp(channel)
         endpoint, thread = await _open_endpoint(self._library)
-        channel.send(Target(endpoint.contact, address_of(self.memory)))
+        channel.send(Target(endpoint.contact, address_of(self.memory), gpu_index_of(self.memory)))
         return RemoteReceiver(chosen, channel, endpoint, thread, until_sender_stops)
 
     async def for_sending(self, channel: Channel, link_id: str) -> Transport:
-        chosen = self._choose(channel, await channel.expect(Wish))
-        channel.send(Chosen(chosen))
+        chosen = await self._choose(channel, await channel.expect(Wish))
         if self._library is None:
-            return ShmTransport(channel, self.memory) if chosen == "shm" else TcpTransport(channel, self.memory)
+            return ShmTransport(channel, memoryview(b"")) if chosen == "shm" else self._tcp(channel)
         target = await channel.expect(Target)
         endpoint, thread = await _open_endpoint(self._library)
         self._remote_writers[link_id] = channel
@@ -93,21 +108,58 @@ class Transports:
             channel.close("the receiver has given the link up")
         return channel is None
 
-    def _choose(self, channel: Channel, wish: Wish) -> str:
+    def _tcp(self, channel: Channel) -> Transport:
+        if isinstance(self.memory, memoryview):
+            return TcpTransport(channel, self.memory)
+        return StagedTcpTransport(channel, self.memory)
+
+    def _wish(self, mailbox: Mailbox) -> Wish:
+        if isinstance(self.memory, memoryview):
+            return Wish(self._backend, mailbox.name)
+        # A sender with a host pool finds no such mailbox, and so takes tcp, whatever its version.
+        return Wish(self._backend, secrets.token_hex(16), {self.memory.kind: mailbox.name})
+
+    def _post_pool(self, wish: Wish) -> bool:
+        name = wish.mailbox if isinstance(self.memory, memoryview) else wish.device_mailboxes.get(self.memory.kind)
+        return name is not None and self._descriptor is not None and post(name, self._descriptor)
+
+    async def _choose(self, channel: Channel, wish: Wish) -> str:
         common = _acceptable(self._backend) & _acceptable(wish.backend)
         both = f"{_FLAG} is {self._backend} on prefill and {wish.backend} on decode"
-        if "shm" in common and self._descriptor is not None and post(wish.mailbox, self._descriptor):
-            return "shm"
+        problem = None
+        if "shm" in common and self._post_pool(wish):
+            channel.send(Chosen("shm"))
+            if isinstance(self.memory, memoryview) or (problem := (await channel.expect(Reached)).problem) is None:
+                return "shm"
         if common == {"shm"}:
-            channel.refuse(f"{both}, but they cannot share memory; that takes one host, user and network namespace")
+            cause = problem or "that takes one host, user and network namespace, and two pools on GPUs or two off them"
+            channel.refuse(f"{both}, but they cannot share memory; {cause}")
         if not common:
             channel.refuse(f"{both}; give both the same")
-        return (common - {"shm"}).pop()
+        channel.send(Chosen(chosen := (common - {"shm"}).pop()))
+        return chosen
 
 
 def _acceptable(backend: str) -> set[str]:
     """`auto` never takes a library: they open listeners of their own, which only the operator may ask for."""
     return {"shm", "tcp"} if backend == "auto" else {backend}
+
+
+async def _expect_choice(channel: Channel, backend: str, acceptable: set[str]) -> str:
+    chosen = (await channel.expect(Chosen)).backend
+    if chosen not in acceptable:
+        raise ChannelError(f"the sender chose {chosen!r}, and {_FLAG} is {backend} here")
+    return chosen
+
+
+async def _reach_device(channel: Channel, memory: DeviceMemory, mailbox: Mailbox) -> Transport | None:
+    transport = DeviceShmReceiver(channel)
+    if (problem := await transport.open_peer(memory, mailbox)) is None:
+        channel.send(Reached(None))
+        return transport
+    logger.warning("cannot open the prefill worker's KV pool for shm: %s", problem)
+    channel.send(Reached(f"decode cannot open prefill's pool: {problem}"))
+    return None
 
 
 async def _open_endpoint(library: Library) -> tuple[Endpoint, EndpointThread]:

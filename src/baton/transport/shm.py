@@ -57,8 +57,7 @@ class ShmTransport:
     async def on_message(self, message: Copy | EndOfWrite | Copied) -> None:
         match message:
             case Copy() if message.window in self._windows:
-                self._copy(message)
-                await asyncio.sleep(0)
+                await self._copy(message)
             case EndOfWrite():
                 self._channel.send(Copied())
             case Copied() if self._unanswered:
@@ -67,9 +66,10 @@ class ShmTransport:
     async def close(self) -> None:
         self._memory = self._peer_memory = memoryview(b"")  # or a dead sender's pool would stay in memory
 
-    def _copy(self, message: Copy) -> None:
+    async def _copy(self, message: Copy) -> None:
         for start, place in message.pieces:
             source = self._peer_memory[start : start + place.size_bytes]
             if len(source) != place.size_bytes:
                 raise ChannelError("the sender named bytes outside its memory")
             self._memory[self._windows.locate(message.window, place)] = source
+        await asyncio.sleep(0)

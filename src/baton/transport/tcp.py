@@ -12,7 +12,7 @@ from msgspec import Struct
 from baton.transport.channel import Channel
 from baton.transport.windows import Piece, Place, Region, Windows, in_frames
 
-_FRAME_BYTES = 4 * 2**20
+FRAME_BYTES = 4 * 2**20
 
 
 class Write(Struct, frozen=True, tag=True):
@@ -36,7 +36,7 @@ class TcpTransport:
         self._windows.close(window)
 
     async def write(self, window: int, pieces: Sequence[Piece]) -> None:
-        for frame in in_frames(pieces, _FRAME_BYTES):
+        for frame in in_frames(pieces, FRAME_BYTES):
             payload = [self._memory[source : source + place.size_bytes] for source, place in frame]
             self._channel.send(Write(window, [piece.place for piece in frame]), payload)
             await self._channel.flush()
@@ -48,8 +48,8 @@ class TcpTransport:
                 target = self._memory[self._windows.locate(message.window, place)]
                 await self._channel.receive_into(target, lambda: message.window in self._windows)
             else:
-                for start in range(0, place.size_bytes, _FRAME_BYTES):
-                    dropped = bytearray(min(_FRAME_BYTES, place.size_bytes - start))
+                for start in range(0, place.size_bytes, FRAME_BYTES):
+                    dropped = bytearray(min(FRAME_BYTES, place.size_bytes - start))
                     await self._channel.receive_into(memoryview(dropped))
         await asyncio.sleep(0)
 

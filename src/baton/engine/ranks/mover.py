@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from baton import net
+from baton.backends.pool_bytes import PoolBytes
 from baton.config import Role
 from baton.engine.link import Hello, Link, Purpose
 from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
@@ -57,7 +58,7 @@ class Mover:
         self._windows: dict[tuple[str, int], list[Link]] = {}  # a window may outlive its links
         self._tasks = Tasks()
 
-    def attach(self, memory: memoryview, descriptor: int | None) -> None:
+    def attach(self, memory: PoolBytes, descriptor: int | None) -> None:
         self._transports = Transports(self._settings.backend, memory, descriptor)
 
     def introduce(self, hello: Hello) -> None:

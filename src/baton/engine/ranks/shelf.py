@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from baton.backends.pool_bytes import PoolBytes
 from baton.config import EngineConfig
 from baton.core.step import NO_PAGE
+from baton.engine.ranks.staging import InPlace, PageAccess, Slot, Staged
 from baton.engine.ranks.tier import Page, Tier
 from baton.engine.tier_settings import GB, host_tier_bytes
 from baton.errors import RequestError
@@ -44,13 +46,14 @@ class Shelf:
         self._host = host
         self._part = _describe_part(whole, shard)
         self._rank_count = shard.sizes.rank_count
-        self._memory = memoryview(b"")
+        self._memory: PoolBytes = memoryview(b"")
+        self._access: PageAccess = InPlace(memoryview(b""))
         self._tiers: list[Tier] = []
         self._scope = self._own_numerics_id = self._written_numerics_id = ""
         self._readers = ThreadPoolExecutor(READERS, "baton-load")
         self._writer = ThreadPoolExecutor(1, "baton-save", _wait_for_a_turn)
 
-    def attach(self, memory: memoryview) -> None:
+    def attach(self, memory: PoolBytes) -> None:
         self._memory = memory
 
     async def open(self, model_id: str, numerics_id: str) -> None:
@@ -64,6 +67,11 @@ class Shelf:
             store = await asyncio.to_thread(open_store, backend, config.hicache_storage_path, cap_bytes, self._host)
             self._tiers.append(Tier("storage", store))
             self._writer.submit(self._tiers[-1].touch, [])  # which finds out how full it is
+        if isinstance(self._memory, memoryview):
+            self._access = InPlace(self._memory)
+        elif self._tiers:
+            largest_page_bytes = max(self._pool.page_bytes(is_tail) for is_tail in (False, True))
+            self._access = await asyncio.to_thread(Staged, self._memory, READERS + 1, largest_page_bytes)
 
     def note_other_numerics(self) -> None:
         """The pool has pages that were computed elsewhere, and all that is computed after them may differ too."""
@@ -94,22 +102,29 @@ class Shelf:
     async def load(self, links: Sequence[bytes], pages: Sequence[int], tail_pages: Sequence[int]) -> int:
         """How many of them came, before the first that did not."""
 
-        def read() -> int:
-            missing = self._pages(links, pages, tail_pages)
+        def read(records: list[Page]) -> int:
+            missing = list(enumerate(records))
             for tier in self._tiers:
                 are_good = tier.read([page for _, page in missing], self._accepts)
                 missing = [entry for entry, is_good in zip(missing, are_good, strict=True) if not is_good]
-            return missing[0][0] if missing else len(links)
+            return missing[0][0] if missing else len(records)
 
-        return await asyncio.wrap_future(self._readers.submit(read))
+        def fill() -> int:
+            slots = self._slots(links, pages, tail_pages)
+            count = self._access.fill([slot for _, slot in slots], read)
+            return slots[count][0] if count < len(slots) else len(links)
+
+        return await asyncio.wrap_future(self._readers.submit(fill))
 
     async def save(self, links: Sequence[bytes], pages: Sequence[int], tail_pages: Sequence[int]) -> None:
-        def write() -> None:
-            records = [page for _, page in self._pages(links, pages, tail_pages)]
+        def write(records: list[Page]) -> None:
             for tier in self._tiers:
                 tier.write(records, self._written_numerics_id)
 
-        await asyncio.wrap_future(self._writer.submit(write))
+        def lend() -> None:
+            self._access.lend([slot for _, slot in self._slots(links, pages, tail_pages)], write)
+
+        await asyncio.wrap_future(self._writer.submit(lend))
 
     async def touch(self, links: Sequence[bytes]) -> None:
         """The first page last, since without it the rest could not be found."""
@@ -147,6 +162,7 @@ class Shelf:
         if self._tiers:
             await asyncio.to_thread(finish)
         self._memory = memoryview(b"")
+        self._access = InPlace(self._memory)
 
     def _accepts(self, numerics_id: str) -> bool:
         if numerics_id != self._own_numerics_id and self._config.hicache_allow_other_numerics:
@@ -154,14 +170,13 @@ class Shelf:
             return True
         return numerics_id == self._own_numerics_id
 
-    def _pages(self, links: Sequence[bytes], pages: Sequence[int], tail_pages: Sequence[int]) -> list[tuple[int, Page]]:
+    def _slots(self, links: Sequence[bytes], pages: Sequence[int], tail_pages: Sequence[int]) -> list[tuple[int, Slot]]:
         """Those to copy, each with the index of its link."""
         return [
-            (index, Page(record_key(self._scope, is_tail, link), self._memory[start : start + size_bytes]))
+            (index, Slot(record_key(self._scope, is_tail, link), self._pool.start_bytes(number, is_tail), size_bytes))
             for index, (link, *numbers) in enumerate(zip(links, pages, tail_pages, strict=True))
             for is_tail, number in zip((False, True), numbers, strict=True)
             if number != NO_PAGE and (size_bytes := self._pool.page_bytes(is_tail))
-            for start in [self._pool.start_bytes(number, is_tail)]
         ]
 
 
