@@ -95,10 +95,3 @@ def test_the_watchdog_ends_a_worker_whose_step_does_not():
         status, reply = server.call("/generate", {"input_ids": [5] * 8000})
         assert status == 500 and "--watchdog-timeout" in reply["error"]["message"]
         assert server.process.wait(10) == 1
-
-
-def test_the_torch_backend_serves_like_the_native_one(tiny_model):
-    with serve(tiny_model) as native, up(tiny_model, "--backend", "torch") as reference:
-        ours, theirs = (server.generate([7] * 40, max_new_tokens=8, temperature=0) for server in (native, reference))
-    assert theirs["meta_info"]["transferred_tokens"] == 40
-    assert ours["output_ids"] == theirs["output_ids"]

@@ -1,0 +1,86 @@
+"""The cpu backend's serving tests, on the torch backend through the split. Its answers are near, and not equal."""
+
+import os
+import signal
+from collections import deque
+
+import pytest
+
+from tests.checkpoints import FAMILIES
+from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
+from tests.serving.features import FEATURES, comparable, from_stream
+from tests.serving.test_exact import SAMPLINGS, ask, total
+from tests.serving.test_states import CASES, ask_all, release_when_loaded
+
+TOLERANCE = 1e-3  # of a log probability
+WIDE_KV = "--kv-cache-dtype=float32"  # two near numbers may round apart in 16 bits
+TORCH = ("--backend=torch", "--device=cpu", WIDE_KV)
+
+
+def assert_near(found, expected):
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = [found[key] for key in expected], list(expected.values())
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_near(*pair)
+    else:
+        assert found == (pytest.approx(expected, abs=TOLERANCE) if isinstance(expected, float) else expected)
+
+
+def assert_follows(reference, cases, answers):
+    """A draw among a random model's many even tokens may fall on a neighbour, so each answer is scored as it is."""
+    for (prompt, sampling), answer in zip(cases, answers, strict=True):
+        body = {"input_ids": prompt + answer["output_ids"], "return_logprob": True, "logprob_start_len": 0}
+        scores = reference.ok("/generate", body | {"sampling_params": {"max_new_tokens": 0}})["meta_info"]
+        assert_near(answer["meta_info"]["output_token_logprobs"], scores["input_token_logprobs"][len(prompt) :])
+        if sampling["temperature"] == 0:
+            assert answer["output_ids"] == ask(reference, (prompt, sampling))["output_ids"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_split_batched_chunked_cached_and_retracted(tiny_family, family):
+    model, short_cases = tiny_family(family), [([1000 + number] * 2, SAMPLINGS[number % 2]) for number in range(8)]
+    flags = ("--max-total-tokens=260", "--page-size=4", "--chunked-prefill-size=50")
+    with serve(model, WIDE_KV, *PLAIN_FLAGS) as reference, up(model, *TORCH, *flags) as server:
+        server.ok("/pause_generation", {"mode": "in_place"})
+        crowded = together(
+            lambda case: ask(server, case) if case else release_when_loaded(server, 8), [*short_cases, None]
+        )[:-1]
+        assert total(crowded, "num_retractions") > 0 and total(crowded, "transferred_tokens") == 16
+        answers = ask_all(server)
+        assert total(answers, "cached_tokens") > 0 and total(answers, "transferred_tokens") > 150
+        assert_follows(reference, short_cases + CASES, crowded + answers)
+
+
+@pytest.fixture(scope="module")
+def real():
+    with (
+        serve(REAL_MODEL, WIDE_KV) as reference,
+        up(REAL_MODEL, *TORCH, "--handoff=auto", "--handoff-threshold=0") as server,
+    ):
+        yield reference, server
+
+
+def test_every_feature_on_real_weights(real):
+    def whole(server, path, body):
+        if server is real[0] or "embed" in path or "encode" in path:
+            return comparable(server.ok(path, body))
+        return comparable(
+            from_stream(path, list(server.events(path, body | {"stream_options": {"include_usage": True}})))
+        )
+
+    expected, found = (together(lambda each, to=server: whole(to, *each), FEATURES.values()) for server in real)
+    assert_near(found, expected)
+
+
+def test_failover(real):
+    reference, server = real
+    params = {"max_new_tokens": 30, "ignore_eos": True, "temperature": 0}
+    body = {"text": "The three laws of motion are", "sampling_params": params, "return_logprob": True}
+    events = server.events("/generate", body)
+    for _ in range(3):
+        next(events)
+    os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
+    assert_near(comparable(deque(events, maxlen=1)[0]), comparable(reference.ok("/generate", body)))
+    assert "is to be resumed" in server.log
