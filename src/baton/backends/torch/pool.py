@@ -15,6 +15,8 @@ from baton.core.step import StepPlan
 
 logger = logging.getLogger(__name__)
 
+_shared_tensors: list[torch.Tensor] = []  # CUDA forbids freeing memory that another process may have open
+
 
 class TorchPool:
     """With Triton's kernels on the CPU, it is reached only by copies too, so that the GPU's path runs without one."""
@@ -49,9 +51,9 @@ class TorchPool:
 
 
 def share(tensor: torch.Tensor) -> int | None:
-    """The descriptor with which other workers on this host can open a pool on a GPU."""
+    """The descriptor with which other workers on this host can open a pool on a GPU, which then stays for good."""
     try:
-        return ipc.export(tensor.device.index, tensor.data_ptr(), len(tensor))
+        descriptor = ipc.export(tensor.device.index, tensor.data_ptr(), len(tensor))
     except RuntimeError as error:
         logger.warning(
             "the KV pool cannot be sent over shm (%s); CUDA IPC needs PyTorch's usual allocator, so take "
@@ -59,3 +61,5 @@ def share(tensor: torch.Tensor) -> int | None:
             error,
         )
         return None
+    _shared_tensors.append(tensor)
+    return descriptor
