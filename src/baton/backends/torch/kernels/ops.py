@@ -1,0 +1,105 @@
+"""The ops for one step, on Triton's kernels. Dense products and the rare ops stay with PyTorch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
+from baton.backends.torch.kernels.activation import gate
+from baton.backends.torch.kernels.attention import attend
+from baton.backends.torch.kernels.deferred import Sum, Turned, plain
+from baton.backends.torch.kernels.experts import apply_experts
+from baton.backends.torch.kernels.norm import add_and_norm
+from baton.backends.torch.kernels.pages import Pages, layer_pages
+from baton.backends.torch.kernels.recurrent import apply_delta_rule, convolve
+from baton.backends.torch.kernels.rotary import turn_and_store
+from baton.backends.torch.kernels.routing import route
+from baton.backends.torch.ops import TorchOps
+from baton.layout import RecurrentState
+
+
+class TritonOps(TorchOps):
+    """None of them reads a device value on the host, so a CUDA graph can capture a whole step."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return Sum.of(torch.add, plain(x), plain(y))
+
+    def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
+        y = super().linear(x, *projections)
+        return y if add is None else self.add(y, add)
+
+    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        total = super().all_reduce(plain(x))
+        return total if add is None else self.add(total, add)
+
+    def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
+        if isinstance(x, Sum) and x.inputs:
+            total, normed = add_and_norm(x.inputs[0], x.inputs[1], self._weights.vector(scale), epsilon)
+            x.settle(total)
+            return normed
+        return add_and_norm(plain(x), None, self._weights.vector(scale), epsilon)[1]
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return gate(plain(x), plain(gates), activation)
+
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        return Turned.of(partial(super().rotary, head_dim=head_dim), plain(x), angles)
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
+        return self._attend(None, queries, keys, values, layer, scale)
+
+    def latent_attention(
+        self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
+    ) -> Tensor:
+        return self._attend(queries, rotary_queries, rotary_keys, latents, layer, scale)
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        return route(plain(logits), None if routing.bias is None else self._weights.vector(routing.bias), routing)
+
+    def experts(
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+    ) -> Tensor:
+        if not len(x):
+            return x.new_empty(0, experts[0].down.shape[0])
+        stack, prepare = self._weights.experts(experts), partial(self._input_for, experts[0].gate)
+        return apply_experts(plain(x), plain(routes), stack, None if add is None else plain(add), first, prepare)
+
+    def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
+        state = self._layout.pages.layers[layer]
+        assert isinstance(state, RecurrentState)
+        return convolve(plain(x), self._weights.vector(weight), self._pages(layer, "float32"), self._batch, state)
+
+    def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
+        state = self._layout.pages.layers[layer]
+        assert isinstance(state, RecurrentState)
+        pages = self._pages(layer, self._layout.pages.recurrent_dtype, state.convolution_bytes)
+        rates, biases = self._weights.vector(rate), self._weights.vector(bias)
+        return apply_delta_rule(plain(x), plain(write), plain(step), rates, biases, pages, self._batch, state)
+
+    def _attend(
+        self, latent_queries: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+    ) -> Tensor:
+        """In a latent layer, `queries` and `keys` are the rotary parts."""
+        if not self._batch.rows:
+            return queries if latent_queries is None else latent_queries
+        state, pages = self._layout.pages.layers[layer], self._pages(layer, self._layout.pages.dtype)
+        assert not isinstance(state, RecurrentState)
+        queries, keys, angles = _before_turning(queries, keys)
+        turned = turn_and_store(queries, keys, plain(values), angles, pages, self._batch, state)
+        if latent_queries is None:
+            return attend(turned, None, pages, self._batch, state, scale)
+        return attend(plain(latent_queries), turned, pages, self._batch, state, scale)
+
+    def _pages(self, layer: int, dtype: str, skip_bytes: int = 0) -> Pages:
+        return layer_pages(self._pool, self._layout, self._batch, layer, dtype, skip_bytes)
+
+
+def _before_turning(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The queries, the keys, and the angles by which both have yet to be turned."""
+    if isinstance(queries, Turned) and isinstance(keys, Turned) and queries.inputs and keys.inputs:
+        (unturned_queries, angles), (unturned_keys, key_angles) = queries.inputs, keys.inputs
+        if angles is key_angles:
+            return unturned_queries, unturned_keys, angles.contiguous()
+    return plain(queries), plain(keys), None

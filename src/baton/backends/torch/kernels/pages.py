@@ -1,0 +1,59 @@
+"""How kernels find a layer's state in the pool."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.backends.torch.batch import Batch
+from baton.layout import PoolLayout, is_in_tail
+
+
+class Pages(NamedTuple):
+    """One layer's part of the pool. Strides count values of the pool's dtype."""
+
+    pool: Tensor  # from where the layer starts in page 0
+    page_stride: int
+    head_stride: int
+    page_size: int
+    table_starts: Tensor  # where each segment's table of this kind of page begins in the batch's `tables`
+
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.pool.dtype).max
+
+
+def layer_pages(pool: Tensor, layout: PoolLayout, batch: Batch, layer: int, dtype: str, skip_bytes: int = 0) -> Pages:
+    """The values of this dtype that begin `skip_bytes` into each of the layer's heads."""
+    pages, state = layout.pages, layout.pages.layers[layer]
+    is_tail = is_in_tail(state)
+    start_bytes = layout.start_bytes(0, is_tail) + pages.offset_bytes(layer) + skip_bytes
+    values = pool[start_bytes : layout.size_bytes].view(getattr(torch, dtype))
+    return Pages(
+        values,
+        (pages.tail_stride_bytes if is_tail else pages.page_stride_bytes) // values.itemsize,
+        pages.head_bytes(state) // values.itemsize,
+        pages.page_size,
+        batch.tail_starts if is_tail else batch.page_starts,
+    )
+
+
+@triton.jit
+def rounded(x, pool, LARGEST: tl.constexpr):
+    """x in the pool's dtype, and finite."""
+    return tl.minimum(tl.maximum(x.to(tl.float32), -LARGEST), LARGEST).to(pool.dtype.element_ty)
+
+
+@triton.jit
+def only_if(condition, mask):
+    """`condition & mask`, which Triton's interpreter gets wrong where the condition is a scalar."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def segment_span(row_starts, positions, segment):
+    """The segment's first row, that row's position, and its number of rows."""
+    first_row = tl.load(row_starts + segment)
+    return first_row.to(tl.int64), tl.load(positions + first_row), tl.load(row_starts + segment + 1) - first_row

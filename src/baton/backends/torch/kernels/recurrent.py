@@ -1,0 +1,146 @@
+"""The short convolution and the gated delta rule.
+
+A program owns a slice of one segment's state from its first token to its last. So it has read what it resumes from
+before it saves over it.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.backends.torch.batch import Batch
+from baton.backends.torch.kernels.activation import activate
+from baton.backends.torch.kernels.pages import Pages, only_if, rounded, segment_span
+from baton.layout import RecurrentState
+
+
+def convolve(x: Tensor, weight: Tensor, pages: Pages, batch: Batch, state: RecurrentState) -> Tensor:
+    output = x.new_empty(x.shape)
+    block_tokens, block_columns = (1, 256) if batch.longest_segment == 1 else (32, 64)
+    _convolve[batch.segment_count, triton.cdiv(x.shape[1], block_columns)](
+        x, weight, output, pages.pool, batch.tables, pages.table_starts, batch.row_starts, batch.positions,
+        x.stride(0), pages.page_stride, pages.head_stride,
+        WIDTH=x.shape[1], CHANNELS=state.channels, TAPS=state.taps, PAGE_SIZE=pages.page_size,
+        BLOCK_TOKENS=block_tokens, BLOCK_COLUMNS=block_columns, BLOCK_KEPT=triton.next_power_of_2(state.taps - 1),
+    )  # fmt: skip
+    return output
+
+
+def apply_delta_rule(
+    x: Tensor,
+    write: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    bias: Tensor,
+    pages: Pages,
+    batch: Batch,
+    state: RecurrentState,
+) -> Tensor:
+    value_heads, block_value = state.heads * state.values_per_head, 16
+    output = x.new_empty((len(x), value_heads * state.value_dim))
+    _apply_delta_rule[batch.segment_count, value_heads, triton.cdiv(state.value_dim, block_value)](
+        x, write, step, rate, bias, output, pages.pool,
+        batch.tables, pages.table_starts, batch.row_starts, batch.positions,
+        state.key_dim**-0.5, x.stride(0), write.stride(0), step.stride(0), pages.page_stride, pages.head_stride,
+        HEADS=state.heads, VALUES_PER_HEAD=state.values_per_head, KEY_DIM=state.key_dim, VALUE_DIM=state.value_dim,
+        PAGE_SIZE=pages.page_size, LARGEST=pages.largest,
+        BLOCK_KEY=triton.next_power_of_2(state.key_dim), BLOCK_VALUE=block_value,
+        num_warps=1,  # so that a token's sums need no barrier
+    )  # fmt: skip
+    return output
+
+
+@triton.jit
+def _resumed_page(table, start, PAGE_SIZE: tl.constexpr):
+    """The page of the token before `start`, or NO_PAGE."""
+    return tl.load(table + tl.maximum(start - 1, 0) // PAGE_SIZE, start > 0, -1).to(tl.int64)
+
+
+@triton.jit
+def _load_inputs(x, x_stride, kept, has_kept, tokens, mask, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+    """Tokens count from the segment's first. Those before it come from the kept state."""
+    own = tl.load(x + tokens.to(tl.int64) * x_stride, mask & (tokens >= 0), 0.0).to(tl.float32)
+    earlier = tl.load(kept + (tokens + TAPS - 1) * CHANNELS, only_if(has_kept, mask & (tokens < 0)), 0.0)
+    return tl.where(tokens >= 0, own, earlier)
+
+
+@triton.jit
+def _convolve(
+    x, weight, output, pool, tables, table_starts, row_starts, positions, x_stride, page_stride, head_stride,
+    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_KEPT: tl.constexpr,
+):  # fmt: skip
+    segment = tl.program_id(0)
+    first_row, start, length = segment_span(row_starts, positions, segment)
+    columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
+    is_column = columns < WIDTH
+    table = tables + tl.load(table_starts + segment)
+    resumed = _resumed_page(table, start, PAGE_SIZE)
+    in_first_page = pool + columns // CHANNELS * head_stride + columns % CHANNELS
+    own, kept = x + first_row * x_stride + columns, in_first_page + resumed * page_stride
+
+    for first_token in range(0, length, BLOCK_TOKENS):
+        tokens = (first_token + tl.arange(0, BLOCK_TOKENS))[:, None]
+        mask = (tokens < length) & is_column
+        total = tl.full([BLOCK_TOKENS, BLOCK_COLUMNS], 0, tl.float32)
+        for tap in tl.static_range(TAPS):
+            inputs = _load_inputs(own, x_stride, kept, resumed >= 0, tokens + (tap + 1 - TAPS), mask, CHANNELS, TAPS)
+            total += inputs * tl.load(weight + tap * WIDTH + columns, is_column, 0.0).to(tl.float32)
+        tl.store(output + (first_row + tokens) * WIDTH + columns, activate(total, "silu"), mask)
+
+    # Last page first, since the first may be the one resumed from, which a later page's inputs can reach back to.
+    ranks = tl.arange(0, BLOCK_KEPT)[:, None]
+    is_kept = (ranks < TAPS - 1) & is_column
+    last_entry = (start + length - 1) // PAGE_SIZE
+    for back in range(last_entry - start // PAGE_SIZE + 1):
+        page = tl.load(table + last_entry - back).to(tl.int64)
+        if page >= 0:
+            end = tl.minimum((last_entry - back + 1) * PAGE_SIZE - start, length)
+            latest = _load_inputs(own, x_stride, kept, resumed >= 0, end - (TAPS - 1) + ranks, is_kept, CHANNELS, TAPS)
+            tl.debug_barrier()  # other threads may still be reading what this one replaces
+            tl.store(in_first_page + page * page_stride + ranks * CHANNELS, latest, is_kept)
+
+
+@triton.jit
+def _apply_delta_rule(
+    x, write, step, rate, bias, output, pool, tables, table_starts, row_starts, positions,
+    query_scale, x_stride, write_stride, step_stride, page_stride, head_stride,
+    HEADS: tl.constexpr, VALUES_PER_HEAD: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+):  # fmt: skip
+    """The matrix's columns do not depend on each other, so a program keeps a few of them in registers."""
+    segment, value_head = tl.program_id(0), tl.program_id(1)
+    head, member = value_head // VALUES_PER_HEAD, value_head % VALUES_PER_HEAD
+    first_row, start, length = segment_span(row_starts, positions, segment)
+    dims, value_dims = tl.arange(0, BLOCK_KEY), tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
+    is_dim, is_value = dims < KEY_DIM, value_dims < VALUE_DIM
+    is_cell = is_dim[:, None] & is_value[None, :]
+    cells = pool + head * head_stride + (member * KEY_DIM + dims[:, None]) * VALUE_DIM + value_dims[None, :]
+    table = tables + tl.load(table_starts + segment)
+    resumed = _resumed_page(table, start, PAGE_SIZE)
+    matrix = tl.load(cells + resumed * page_stride, only_if(resumed >= 0, is_cell), 0.0).to(tl.float32)
+    own_rate = tl.exp(tl.load(rate + value_head).to(tl.float32))
+    own_bias = tl.load(bias + value_head).to(tl.float32)
+
+    for token in range(length):
+        row, position = first_row + token, start + token
+        channels = x + row * x_stride + head * (2 * KEY_DIM + VALUES_PER_HEAD * VALUE_DIM)
+        q = tl.load(channels + dims, is_dim, 0.0).to(tl.float32)
+        k = tl.load(channels + KEY_DIM + dims, is_dim, 0.0).to(tl.float32)
+        v = tl.load(channels + 2 * KEY_DIM + member * VALUE_DIM + value_dims, is_value, 0.0).to(tl.float32)
+        strength = 1 / (1 + tl.exp(-tl.load(write + row * write_stride + value_head).to(tl.float32)))
+        time = tl.load(step + row * step_stride + value_head).to(tl.float32) + own_bias
+        softplus = tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
+        q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * query_scale
+        k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
+
+        matrix *= tl.exp(-own_rate * softplus)
+        matrix += k[:, None] * ((v - tl.sum(k[:, None] * matrix, 0)) * strength)[None, :]
+        kept = rounded(matrix, pool, LARGEST)
+        matrix = kept.to(tl.float32)
+        outputs = output + (row * (HEADS * VALUES_PER_HEAD) + value_head) * VALUE_DIM + value_dims
+        tl.store(outputs, tl.sum(q[:, None] * matrix, 0), is_value)
+
+        if (token == length - 1) | (position % PAGE_SIZE == PAGE_SIZE - 1):
+            page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
+            tl.store(cells + page * page_stride, kept, only_if(page >= 0, is_cell))

@@ -1,0 +1,92 @@
+"""Rotary positions and the write to the pages, in one launch.
+
+A program takes one head of a few rows. The first heads are the queries', which are turned into a new matrix. The
+others are the keys', which are turned on their way into the pages.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.backends.torch.batch import Batch
+from baton.backends.torch.kernels.pages import Pages, rounded
+from baton.layout import AttentionState, LatentState
+
+_BLOCK_ROWS = tl.constexpr(16)
+
+
+def turn_and_store(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    angles: Tensor | None,
+    pages: Pages,
+    batch: Batch,
+    state: AttentionState | LatentState,
+) -> Tensor:
+    """The turned queries. For a latent layer they and the keys are the rotary parts, and the values the latents."""
+    is_latent = isinstance(state, LatentState)
+    key_dim, value_dim = keys.shape[1] // state.heads, values.shape[1] // state.heads
+    turned = queries.contiguous() if angles is None and is_latent else queries
+    query_heads = 0
+    if angles is not None:
+        turned, query_heads = queries.new_empty(queries.shape), queries.shape[1] // key_dim
+    _turn_and_store[triton.cdiv(batch.rows, _BLOCK_ROWS.value), query_heads + state.heads](
+        queries, keys, values, angles, turned, pages.pool,
+        batch.tables, pages.table_starts, batch.row_segments, batch.positions, batch.rows,
+        queries.stride(0), keys.stride(0), values.stride(0), pages.page_stride,
+        QUERY_HEADS=query_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
+        ANGLES=0 if angles is None else angles.shape[1] // 2,
+        IS_LATENT=is_latent, PAGE_SIZE=pages.page_size, LARGEST=pages.largest,
+        BLOCK_KEY=triton.next_power_of_2(key_dim), BLOCK_VALUE=triton.next_power_of_2(value_dim),
+    )  # fmt: skip
+    return turned
+
+
+@triton.jit
+def _load_turned(heads, angles, rows, dims, mask, ANGLES: tl.constexpr):
+    """`heads` points at the start of one head in each row."""
+    x = tl.load(heads + dims, mask, 0.0)
+    if ANGLES:
+        is_first, is_turned = dims < ANGLES, mask & (dims < 2 * ANGLES)
+        partners = tl.load(heads + (dims + ANGLES) % (2 * ANGLES), is_turned, 0.0).to(tl.float32)
+        cosines = angles + rows * (2 * ANGLES) + dims % ANGLES
+        cos, sin = tl.load(cosines, is_turned, 1.0), tl.load(cosines + ANGLES, is_turned, 0.0)
+        x = (x.to(tl.float32) * cos + tl.where(is_first, -partners, partners) * sin).to(x.dtype)
+    return x
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _turn_and_store(
+    queries, keys, values, angles, turned, pool,
+    tables, table_starts, row_segments, positions, row_count,
+    query_stride, key_stride, value_stride, page_stride,
+    QUERY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ANGLES: tl.constexpr,
+    IS_LATENT: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0) * _BLOCK_ROWS + tl.arange(0, _BLOCK_ROWS)).to(tl.int64)[:, None]
+    is_row = rows < row_count
+    dims, value_dims = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, BLOCK_VALUE)[None, :]
+    head = tl.program_id(1)
+    if head < QUERY_HEADS:
+        is_query = is_row & (dims < KEY_DIM)
+        q = _load_turned(queries + rows * query_stride + head * KEY_DIM, angles, rows, dims, is_query, ANGLES)
+        tl.store(turned + (rows * QUERY_HEADS + head) * KEY_DIM + dims, q, is_query)
+    else:
+        head -= QUERY_HEADS
+        own_positions = tl.load(positions + rows, is_row, 0)
+        row_tables = tables + tl.load(table_starts + tl.load(row_segments + rows, is_row, 0))
+        pages, slots = tl.load(row_tables + own_positions // PAGE_SIZE, is_row, -1), own_positions % PAGE_SIZE
+        heads = pool + pages.to(tl.int64) * page_stride + head * ((KEY_DIM + VALUE_DIM) * PAGE_SIZE)
+        if IS_LATENT:
+            value_rows = heads + slots * (VALUE_DIM + KEY_DIM)
+            key_places = value_rows + VALUE_DIM + dims
+        else:
+            value_rows = heads + KEY_DIM * PAGE_SIZE + slots * VALUE_DIM
+            key_places = heads + slots + dims * PAGE_SIZE
+        is_key, is_value = (pages >= 0) & (dims < KEY_DIM), (pages >= 0) & (value_dims < VALUE_DIM)
+        k = _load_turned(keys + rows * key_stride + head * KEY_DIM, angles, rows, dims, is_key, ANGLES)
+        v = tl.load(values + rows * value_stride + head * VALUE_DIM + value_dims, is_value, 0.0)
+        tl.store(key_places, rounded(k, pool, LARGEST), is_key)
+        tl.store(value_rows + value_dims, rounded(v, pool, LARGEST), is_value)

@@ -1,0 +1,42 @@
+import pytest
+
+from baton.backends.ops import Weight
+from baton.layout import RecurrentState
+from tests.kernels.comparing import DTYPES, Pools, columns
+
+pytestmark = pytest.mark.parametrize("dtype", DTYPES)
+
+
+@pytest.mark.parametrize(("taps", "page_size"), [(4, 2), (2, 16), (5, 1)])
+def test_short_convolution(taps, page_size, dtype):
+    state = RecurrentState(heads=2, values_per_head=2, key_dim=6, value_dim=11, taps=taps)
+    width = state.heads * state.channels
+
+    def op(ops, x):
+        return ops.short_convolution(x, Weight("taps", (taps, width)), 1)
+
+    def inputs(rows):
+        return columns(rows, width, 3, dtype=dtype)[:1]
+
+    pools = Pools(state, page_size, dtype, "float32", [48, 8, 8])
+    pools.fill([3, 3, 0], op, inputs)
+    pools.compare([35, 2, 1], op, inputs)
+    pools.compare([1, 0, 1], op, inputs, padding=1)
+    pools.compare([0, 0, 0], op, inputs)
+
+
+@pytest.mark.parametrize("state_dtype", DTYPES)
+def test_gated_delta(dtype, state_dtype):
+    state = RecurrentState(heads=2, values_per_head=2, key_dim=6, value_dim=19, taps=3)
+
+    def op(ops, *tensors):
+        return ops.gated_delta(*tensors, Weight("rate", (4,)), Weight("bias", (4,)), 1)
+
+    def inputs(rows):
+        return columns(rows, state.heads * state.channels, 4, 4, dtype=dtype)
+
+    pools = Pools(state, 2, dtype, state_dtype, [12, 4])
+    pools.fill([1, 0], op, inputs)
+    pools.compare([6, 2], op, inputs)
+    pools.compare([1, 1], op, inputs, padding=1)
+    pools.compare([0, 0], op, inputs)
