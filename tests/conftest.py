@@ -1,4 +1,8 @@
+import os
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -7,6 +11,11 @@ from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if find_spec("triton") and not Path("/dev/nvidiactl").exists():
+    # Triton decides on its first import whether to interpret, and transformers may be the one to import it.
+    with patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import triton.language  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,6 @@ DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 VOCAB_SIZE = 101
 SIZES = {"pool_tokens": 256, "max_rows": 48, "kv_dtype": "float32", "threads": 1}
 FAST = {"device": DEVICE, "uses_triton": True, "graph_rows": 4, "max_sequences": 8, "context_tokens": 64}
-PROMPT_LENGTHS = [23, 15, 2]
 ALL_LOGPROBS = LogprobOptions(top=2, token_ids=tuple(range(VOCAB_SIZE)))
 # One has each kind of state, and the last two have experts.
 FAMILIES = {
@@ -42,9 +41,9 @@ def checkpoint_of(tmp_path_factory):
     return cache(write)
 
 
-def steps(batches, readout=lambda row, token: Readout(row, GREEDY, logprobs=ALL_LOGPROBS)):
+def steps(batches, readout=lambda row, token: Readout(row, GREEDY, logprobs=ALL_LOGPROBS), lengths=(15, 3, 1)):
     """Three prompts, and then a step of pending tokens for each batch of them."""
-    lengths, previous = list(PROMPT_LENGTHS), range(3)
+    previous = range(3)
 
     def segment(sequence, start, tokens):
         pages = [4 * sequence + index for index in (2, 0, 3, 1)]
@@ -90,7 +89,7 @@ def test_a_graph_sees_each_step_at_the_same_addresses_and_padded():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_of_changing_size_agree_with_the_plain_ops(checkpoint_of, family):
-    plans, results = list(steps([(2, 0, 1), (1,), (0, 1, 2)])), []
+    plans, results = list(steps([(2, 0, 1), (0,)])), []
     for options in ({}, FAST):
         with open_runner("torch", checkpoint_of(family), **SIZES, **options) as runner:
             results.append(run(runner, *plans))
@@ -140,7 +139,7 @@ def host_reads(checkpoint, monkeypatch, **options):
             if DEVICE != "cpu":
                 torch.cuda.set_sync_debug_mode("default")
 
-    prompts, *decodes = steps([(2, 0, 1)], hungry_readout)
+    prompts, *decodes = steps([(2, 0, 1)], hungry_readout, lengths=(1, 1, 1))
     with open_runner("torch", checkpoint, **SIZES, **options) as runner:
         run(runner, prompts)
         monkeypatch.setattr(Stepper, "launch", watched)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from baton.backends.ops import Model
@@ -17,6 +16,7 @@ from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.sampler import Sampler
 from baton.backends.torch.weights import Weights
 from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, StepResult
+from baton.errors import SetupError
 
 
 class _Outputs(NamedTuple):
@@ -70,8 +70,15 @@ def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
 
 
 def _triton_ops(device: Device) -> type[TorchOps]:
-    if device.torch == torch.device("cpu"):
-        os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads as it is imported
+    if not device.is_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"
+        import triton.language
+
+        if isinstance(triton.language.sum, triton.JITFunction):
+            raise SetupError(
+                "Triton was imported for a GPU, so its kernels cannot run on the CPU. "
+                "Set TRITON_INTERPRET=1 before Python starts."
+            )
     from baton.backends.torch.kernels.ops import TritonOps
 
     return TritonOps
