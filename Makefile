@@ -1,6 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
 PYTHON ?= python3
+# Packages that the machine with the GPU has, and that `make gpu-wheels` leaves out.
+GPU_HAS ?= numpy
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
@@ -8,7 +10,14 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: run test test-system chaos lint format constraints
+WHEELS := .wheels
+GPU_BIN := .venv-gpu/bin
+GPU_TOOLS := scikit-build-core nanobind hypothesis psutil pytest pytest-timeout transformers
+GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manylinux_2_$(glibc)_x86_64)
+GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
+GPU_TESTS := tests/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
+
+.PHONY: run test test-system chaos gpu-wheels gpu-check gpu-present lint format constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
@@ -21,6 +30,27 @@ test-system: .venv/test .venv/system
 
 chaos: .venv/test
 	$(BIN)/python -m tests.chaos $(CHAOS_FLAGS)
+
+gpu-wheels: | $(BIN)/pip
+	rm -rf $(WHEELS) && mkdir $(WHEELS)
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+	  > $(WHEELS)/requirements.txt
+	$(BIN)/pip download --quiet --constraint constraints.txt --dest $(WHEELS) --only-binary :all: --python-version 3.12 \
+	  $(addprefix --platform ,$(GPU_PLATFORMS)) --requirement $(WHEELS)/requirements.txt pip $(GPU_TOOLS)
+	@for name in $(subst -,_,$(GPU_HAS)); do find $(WHEELS) -iname "$$name-*.whl" ! -name 'pip-*' -delete; done
+	@du -sh $(WHEELS)
+
+# A GPU may be at hand only briefly, so a failure does not stop the parts after it.
+gpu-check: gpu-present .venv-gpu/installed
+	@status=0; \
+	$(GPU_BIN)/python -m pytest -q -m "not system" $(GPU_TESTS) || status=1; \
+	$(GPU_BIN)/python -m pytest -q tests/gpu || status=1; \
+	$(GPU_BIN)/python -m benchmarks.gpu || status=1; \
+	exit $$status
+
+gpu-present:
+	@$(PYTHON) -c 'import sys, torch, triton; sys.exit(not torch.cuda.is_available())' 2>/dev/null || \
+	  { echo "$(PYTHON) has no PyTorch and Triton that see a GPU; check nvidia-smi, or name another with PYTHON="; exit 1; }
 
 lint: .venv/test
 	$(BIN)/ruff check .
@@ -46,6 +76,16 @@ $(BIN)/pip:
 	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES); }
 	$(INSTALL) mooncake-transfer-engine-non-cuda==0.3.13.post1 ray==2.61.0
 	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
+	@touch $@
+
+# $(PYTHON) may itself be a virtual environment, whose packages --system-site-packages would not reach.
+.venv-gpu/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+	@test -d $(WHEELS) || { echo "there is no $(WHEELS); run make gpu-wheels where there is a network, and copy it here"; exit 1; }
+	$(PYTHON) -m venv --clear --without-pip .venv-gpu
+	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
+	  > "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
+	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=2.4" "transformers>=5" $(GPU_TOOLS)
+	$(GPU_INSTALL) --no-build-isolation --editable .
 	@touch $@
 
 .venv/base: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip

@@ -12,7 +12,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import openai
 import psutil
 
 from baton.core.worker import total_of
@@ -98,6 +97,8 @@ class Endpoint:
 
     @property
     def client(self):
+        import openai  # `make gpu-check` does without it
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def stats(self):

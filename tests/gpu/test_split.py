@@ -1,0 +1,97 @@
+"""Tiny random models, split between two workers on a GPU, against float32 transformers. It needs no network.
+
+With BATON_REHEARSE_GPU=1 the same code runs on the CPU, for one model, under Triton's interpreter.
+"""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from baton.machine import usable_cores
+from tests.checkpoints import FAMILIES, write_weights
+from tests.models.reference import VOCAB_SIZE, load_reference, reference_logprobs
+from tests.servers import Server, together
+
+IS_REHEARSAL = os.environ.get("BATON_REHEARSE_GPU") == "1"
+DEVICE = "cpu" if IS_REHEARSAL else "cuda"
+PROMPT_LENGTHS, ANSWER_TOKENS = ([70, 17, 2], 4) if IS_REHEARSAL else ([700, 150, 33, 16, 2], 40)
+FLOAT32_LIMIT = 2e-3  # for every log probability
+NARROW_LIMIT = 0.05  # for their median: in 16 bits a token may go to another expert
+MOST_AT_ONCE = 4
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (IS_REHEARSAL or torch.cuda.is_available()), reason="no GPU")]
+
+
+class Case(NamedTuple):
+    family: str
+    dtype: str = "float32"
+    flags: tuple[str, ...] = ()
+
+
+CASES = [
+    Case("llama", "float16", ("--disaggregation-transfer-backend=tcp",)),
+    *map(Case, FAMILIES),
+    *(Case(family, "auto") for family in ("gemma3", "deepseek_v3", "qwen3_next")),
+]
+if torch.cuda.device_count() > 1:
+    CASES.append(Case("qwen3_moe", flags=("--prefill-tp-size=2", "--decode-pp-size=2")))
+CASES = CASES[:1] if IS_REHEARSAL else CASES
+PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in PROMPT_LENGTHS]
+
+
+def serve_and_ask(case, folder):
+    """The prompts at once and greedily; and then again, from the cache and sampled."""
+    flags = [f"--device={DEVICE}", f"--dtype={case.dtype}", "--attention-backend=triton", "--handoff=always"]
+    flags += ["--max-total-tokens=4096", "--chunked-prefill-size=64", "--max-running-requests=4", "--threads=1"]
+    with Server("up", "--model-path", folder, *flags, *case.flags) as server:
+
+        def ask_all(**sampling):
+            sampling |= {"max_new_tokens": ANSWER_TOKENS, "ignore_eos": True}
+            return together(lambda prompt: server.generate(prompt, **sampling), PROMPTS)
+
+        greedy, sampled = ask_all(temperature=0), ask_all(temperature=1, top_k=20)
+        return server.worker("decode").ok("/server_info"), greedy, sampled
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Several at a time, since most of a run is the start of its processes."""
+    folders = {}
+    for family in dict.fromkeys(case.family for case in CASES):
+        folders[family] = folder = write_weights(family, tmp_path_factory.mktemp(family), vocab_size=VOCAB_SIZE)
+        words = {str(token): token for token in range(VOCAB_SIZE)}
+        Tokenizer(WordLevel(words, "0")).save(str(folder / "tokenizer.json"))
+    with ThreadPoolExecutor(min(max(usable_cores() // 2, 1), MOST_AT_ONCE)) as pool:
+        yield {case: (folders[case.family], pool.submit(serve_and_ask, case, folders[case.family])) for case in CASES}
+        pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join([case.family, case.dtype, *case.flags]))
+def test_split_answers_follow_transformers(runs, case):
+    folder, run = runs[case]
+    info, greedy, sampled = run.result()
+    assert (info["device"], info["dtype"]) == (DEVICE, "bfloat16" if case.dtype == "auto" else case.dtype)
+    assert info["cuda_graph_max_bs"] == (4 if info["pp_size"] == 1 else 0)
+    assert sum(answer["meta_info"]["transferred_tokens"] for answer in greedy) == sum(PROMPT_LENGTHS)
+    assert sampled[0]["meta_info"]["cached_tokens"] > 0
+
+    reference, errors = load_reference(folder), []
+    for prompt, answer in zip(PROMPTS * 2, greedy + sampled, strict=True):
+        tokens = answer["output_ids"]
+        assert len(tokens) == ANSWER_TOKENS
+        rows = reference_logprobs(reference, prompt + tokens)[len(prompt) - 1 : -1]
+        expected = rows[range(len(tokens)), tokens]
+        errors.append(abs(np.array([each[0] for each in answer["meta_info"]["output_token_logprobs"]]) - expected))
+        if answer in greedy:
+            errors[-1] = np.maximum(errors[-1], (rows.max(1) - expected) / 2)  # either of a near tie may be off
+    if case.dtype == "float32":
+        assert np.max(errors) < FLOAT32_LIMIT
+    else:
+        assert np.median(errors, axis=1).max() < NARROW_LIMIT
