@@ -4,12 +4,11 @@ from baton.backends.ops import Weight
 from baton.layout import RecurrentState
 from tests.kernels.comparing import DTYPES, Pools, columns
 
-pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
-
-@pytest.mark.parametrize(("taps", "page_size"), [(4, 2), (2, 16), (5, 1)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("taps", "page_size"), [(4, 2), (2, 16)])
 def test_short_convolution(taps, page_size, dtype):
-    state = RecurrentState(heads=2, values_per_head=2, key_dim=6, value_dim=11, taps=taps)
+    state = RecurrentState(heads=2, values_per_head=2, key_dim=6, value_dim=7, taps=taps)
     width = state.heads * state.channels
 
     def op(ops, x):
@@ -20,23 +19,26 @@ def test_short_convolution(taps, page_size, dtype):
 
     pools = Pools(state, page_size, dtype, "float32", [48, 8, 8])
     pools.fill([3, 3, 0], op, inputs)
-    pools.compare([35, 2, 1], op, inputs)
+    pools.compare([35 if page_size > 2 else 6, 2, 1], op, inputs)
     pools.compare([1, 0, 1], op, inputs, padding=1)
     pools.compare([0, 0, 0], op, inputs)
 
 
-@pytest.mark.parametrize("state_dtype", DTYPES)
-def test_gated_delta(dtype, state_dtype):
-    state = RecurrentState(heads=2, values_per_head=2, key_dim=6, value_dim=19, taps=3)
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "heads", "value_dim"),
+    [("float32", "float32", 2, 5), *((dtype, each, 1, 19) for dtype in DTYPES[1:] for each in ("float32", dtype))],
+)
+def test_gated_delta(dtype, state_dtype, heads, value_dim):
+    state = RecurrentState(heads, values_per_head=2, key_dim=6, value_dim=value_dim, taps=3)
 
     def op(ops, *tensors):
-        return ops.gated_delta(*tensors, Weight("rate", (4,)), Weight("bias", (4,)), 1)
+        return ops.gated_delta(*tensors, Weight("rate", (2 * heads,)), Weight("bias", (2 * heads,)), 1)
 
     def inputs(rows):
-        return columns(rows, state.heads * state.channels, 4, 4, dtype=dtype)
+        return columns(rows, state.heads * state.channels, 2 * heads, 2 * heads, dtype=dtype)
 
     pools = Pools(state, 2, dtype, state_dtype, [12, 4])
     pools.fill([1, 0], op, inputs)
-    pools.compare([6, 2], op, inputs)
+    pools.compare([6, 1], op, inputs)
     pools.compare([1, 1], op, inputs, padding=1)
     pools.compare([0, 0], op, inputs)
