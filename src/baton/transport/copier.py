@@ -21,8 +21,8 @@ class Copier:
     async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """A device's failure ends the link, so that nothing calls the bytes good."""
         try:
-            self._last = self._executor.submit(function, *arguments)
-            return await asyncio.shield(asyncio.wrap_future(self._last))
+            self._last = call = self._executor.submit(function, *arguments)
+            return await asyncio.shield(asyncio.wrap_future(call))
         except RuntimeError as error:
             self._channel.close(reason := f"a copy of device memory failed: {error}")
             raise ChannelError(reason) from None
