@@ -1,9 +1,5 @@
-"""Tiny random models, split between two workers on a GPU, against float32 transformers. It needs no network.
+"""Tiny random models, split between two workers on a GPU, against float32 transformers. A rehearsal takes one."""
 
-With BATON_REHEARSE_GPU=1 the same code runs on the CPU, for one model, under Triton's interpreter.
-"""
-
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,22 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
 from baton.machine import usable_cores
-from tests.checkpoints import FAMILIES, write_weights
+from tests.checkpoints import FAMILIES
+from tests.gpu.offline import IS_REHEARSAL, NEEDS_GPU, write_offline
 from tests.models.reference import VOCAB_SIZE, load_reference, reference_logprobs
 from tests.servers import Server, together
 
-IS_REHEARSAL = os.environ.get("BATON_REHEARSE_GPU") == "1"
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
 PROMPT_LENGTHS, ANSWER_TOKENS = ([70, 17, 2], 4) if IS_REHEARSAL else ([700, 150, 33, 16, 2], 40)
 FLOAT32_LIMIT = 2e-3  # for every log probability
 NARROW_LIMIT = 0.05  # for their median: in 16 bits a token may go to another expert
 MOST_AT_ONCE = 4
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (IS_REHEARSAL or torch.cuda.is_available()), reason="no GPU")]
+pytestmark = NEEDS_GPU
 
 
 class Case(NamedTuple):
@@ -63,11 +57,8 @@ def serve_and_ask(case, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Several at a time, since most of a run is the start of its processes."""
-    folders = {}
-    for family in dict.fromkeys(case.family for case in CASES):
-        folders[family] = folder = write_weights(family, tmp_path_factory.mktemp(family), vocab_size=VOCAB_SIZE)
-        words = {str(token): token for token in range(VOCAB_SIZE)}
-        Tokenizer(WordLevel(words, "0")).save(str(folder / "tokenizer.json"))
+    families = {case.family for case in CASES}
+    folders = {family: write_offline(family, tmp_path_factory.mktemp(family), VOCAB_SIZE) for family in families}
     with ThreadPoolExecutor(min(max(usable_cores() // 2, 1), MOST_AT_ONCE)) as pool:
         yield {case: (folders[case.family], pool.submit(serve_and_ask, case, folders[case.family])) for case in CASES}
         pool.shutdown(cancel_futures=True)
