@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import asdict
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import baton
 from baton import machine
+from baton.backends.groups import Group, Groups
+from baton.backends.torch.collectives import Collectives
 from baton.cluster.ray.room import bundles_led_by, cpus_beside_gpu, gpus_per_rank
 from baton.cluster.sharing import seat_workers, share_host
 from baton.config import EngineConfig
@@ -23,7 +26,9 @@ from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
 from baton.layout.parallel import Parallelism
 from baton.models.checkpoint import open_checkpoint
+from tests.backends.ranks import DictStore
 from tests.checkpoints import FAMILIES
+from tests.servers import together
 
 GB = 10**9
 CARD = Gpu("H100", 9, 80 * GB)
@@ -239,6 +244,24 @@ def test_ray_is_asked_for_gpus_if_they_are_wanted():
     assert gpus_per_rank(config_of(), [2], [2, 1]) == gpus_per_rank(config_of(backend="cpu"), [8], [1]) == 0
     assert cpus_beside_gpu([(64, 8), (4, 0), (32, 2)]) == 8
     assert bundles_led_by(1, ["a", "b", "a", "b"]) == [1, 3]
+
+
+def test_ranks_exchange_16_bit_values_and_round_a_sum_once():
+    tensor_store, pipe_store = DictStore(), DictStore()
+
+    def rank(member):
+        pipe = (
+            {["downstream", "upstream"][member]: Group(member, 2, None, pipe_store, "127.0.0.1")} if member < 2 else {}
+        )
+        ranks = Collectives(Groups(tensor=Group(member, 3, None, tensor_store, "127.0.0.1"), **pipe))
+        total = ranks.all_reduce(torch.full((1, 3), 1 if member else 256, dtype=torch.bfloat16))
+        if member == 0:
+            ranks.send(total)
+        return ranks, ranks.receive(1, 3, torch.bfloat16) if member == 1 else total
+
+    for ranks, total in together(rank, range(3)):
+        ranks.close()
+        assert total.dtype == torch.bfloat16 and total.tolist() == [[258] * 3]
 
 
 def test_dummy_weights_are_the_same_on_every_rank_and_backend(tmp_path):
