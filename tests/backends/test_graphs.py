@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from baton.backends import load_runner
 from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import Graphs, bucket_sizes
-from baton.backends.torch.stepper import Stepper, hungriest_step
+from baton.backends.torch.stepper import Stepper
+from baton.backends.torch.warm_up import hungriest_step, varied_steps
 from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
@@ -157,11 +158,12 @@ def test_that_check_catches_the_plain_ops(checkpoint_of, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_hungriest_step_fills_every_row(checkpoint_of, family):
+def test_the_warm_up_steps_run_and_fill_every_row(checkpoint_of, family):
     checkpoint = checkpoint_of(family)
     options = options_for(checkpoint.layer_states, **SIZES, device=DEVICE, context_tokens=20)
     with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
-        [result] = run(runner, hungriest_step(options, VOCAB_SIZE))
+        result, *others = run(runner, hungriest_step(options, VOCAB_SIZE), *varied_steps(options))
+    assert [len(each.tokens) for each in others] == [1] * 4
     assert [len(logprobs.top) for logprobs in result.logprobs] == [1] * SIZES["max_rows"]
 
 

@@ -6,13 +6,14 @@ from collections import deque
 
 import pytest
 
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import FAMILIES, write_tiny
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 from tests.serving.features import FEATURES, comparable, from_stream
 from tests.serving.test_exact import SAMPLINGS, ask, total
-from tests.serving.test_states import CASES, ask_all, release_when_loaded
+from tests.serving.test_states import CASES, release_when_loaded
 
 TOLERANCE = 1e-3  # of a log probability
+VOCAB_SIZE = 1000  # which makes the plain sampler quick
 WIDE_KV = "--kv-cache-dtype=float32"  # two near numbers may round apart in 16 bits
 TORCH = ("--backend=torch", "--device=cpu", WIDE_KV)
 
@@ -39,18 +40,20 @@ def assert_follows(reference, cases, answers):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_split_batched_chunked_cached_and_retracted(tiny_family, family):
-    model, short_cases = tiny_family(family), [([1000 + number] * 2, SAMPLINGS[number % 2]) for number in range(8)]
+def test_every_family_split_batched_chunked_cached_and_retracted(family, tmp_path):
+    model = write_tiny(family, tmp_path, vocab_size=VOCAB_SIZE)
+    short_cases = [([100 + number] * 2, sampling) for number, sampling in enumerate(SAMPLINGS * 4)]
+    long_cases = [([token % VOCAB_SIZE for token in prompt], sampling) for prompt, sampling in CASES]
     flags = ("--max-total-tokens=260", "--page-size=4", "--chunked-prefill-size=50")
     with serve(model, WIDE_KV, *PLAIN_FLAGS) as reference, up(model, *TORCH, *flags) as server:
         server.ok("/pause_generation", {"mode": "in_place"})
         crowded = together(
-            lambda case: ask(server, case) if case else release_when_loaded(server, 8), [*short_cases, None]
+            lambda case: ask(server, case) if case else release_when_loaded(server, 16), [*short_cases, None]
         )[:-1]
-        assert total(crowded, "num_retractions") > 0 and total(crowded, "transferred_tokens") == 16
-        answers = ask_all(server)
+        assert total(crowded, "num_retractions") > 0 and total(crowded, "transferred_tokens") == 32
+        answers = together(lambda case: ask(server, case), long_cases)
         assert total(answers, "cached_tokens") > 0 and total(answers, "transferred_tokens") > 150
-        assert_follows(reference, short_cases + CASES, crowded + answers)
+        assert_follows(reference, short_cases + long_cases, crowded + answers)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import PrefixStore
 from torch._C._distributed_c10d import Store as TorchStore  # the public name has no type
 
 from baton import net
@@ -95,7 +96,7 @@ def _connect_gpus(store: TorchStore, group: Group) -> Any:
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NO_TIMEOUT
-    return nccl(distributed.PrefixStore("nccl", store), group.member, group.size, options)
+    return nccl(PrefixStore("nccl", store), group.member, group.size, options)
 
 
 class _StoreAdapter(TorchStore):

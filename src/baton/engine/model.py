@@ -48,7 +48,9 @@ class LoadedModel:
 def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> LoadedModel:
     tokenizer = Tokenizer(checkpoint.folder)
     template = ChatTemplate(checkpoint.folder, tokenizer)
-    stop_token_ids = checkpoint.stop_token_ids | tokenizer.eos_token_ids
+    stop_token_ids = checkpoint.stop_token_ids | {
+        each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size
+    }
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_token_ids)
     tool_format = find_tool_format(config.tool_call_parser, template.source)
     return LoadedModel(config, checkpoint, sizes, tokenizer, template, grammars, tool_format, stop_token_ids)

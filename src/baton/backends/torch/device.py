@@ -26,8 +26,10 @@ class Mark:
 class Stream:
     """A queue of work on the device. Within `with stream:`, this thread's work joins it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+    def __init__(self, device: torch.device, priority: int = 0) -> None:
+        self._stream: torch.cuda.Stream | None = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority)  # type: ignore[no-untyped-call]
         self._entered = threading.local()
 
     def __enter__(self) -> None:
@@ -64,7 +66,8 @@ class Device:
             torch.cuda.set_device(self.torch)
 
     def new_stream(self) -> Stream:
-        return Stream(self.torch)
+        """For copies. PyTorch deals out a few streams of each priority in turn, so these never get the steps' own."""
+        return Stream(self.torch, priority=-1)
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
         """Host memory that the device copies to and from while the host goes on."""

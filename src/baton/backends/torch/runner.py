@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +14,10 @@ from msgspec.structs import replace
 from baton.backends.ops import Model
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch.collectives import Collectives
-from baton.backends.torch.device import Device, Mark
+from baton.backends.torch.device import Device, Mark, Stream
 from baton.backends.torch.pool import TorchPool
-from baton.backends.torch.stepper import Stepper, hungriest_step
+from baton.backends.torch.stepper import Stepper
+from baton.backends.torch.warm_up import hungriest_step, varied_steps
 from baton.backends.torch.weights import Weights
 from baton.core.step import StepPlan, StepResult
 from baton.errors import SetupError
@@ -27,10 +29,10 @@ _Launched = tuple[Callable[[], StepResult], Mark]
 class TorchRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         self._device = Device(options.torch.device)
-        self._stream = self._device.new_stream()
+        self._stream = Stream(self._device.torch)
         self._steps: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "baton-torch", self._start_thread, (options.threads,))
-        self._waiter = ThreadPoolExecutor(1, "baton-results")
+        self._waiter = ThreadPoolExecutor(1, "baton-results", self._device.make_current)
         with ExitStack() as self._closing:
             self._pipe = os.pipe()
             for end in self._pipe:
@@ -39,7 +41,9 @@ class TorchRunner:
             self._closing.callback(self._device.give_back_memory)
             try:
                 self._launcher.submit(self._load, model, reader, options).result()
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not re.search("out of memory|ALLOC_FAILED", str(error)):  # cuBLAS and Triton have no type for it
+                    raise
                 raise SetupError(
                     f"{options.torch.device} has too little memory for the weights, the KV pool and the largest step. "
                     "Lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size, "
@@ -95,8 +99,9 @@ class TorchRunner:
             self._stepper: Stepper | None = Stepper(
                 model, weights, self._pool.tensor, self._collectives, device, options
             )
-        if device.is_gpu:  # so that running out of memory happens now, and not under load
-            self._launch(hungriest_step(options, model.vocab_size))[1].wait()
+        if device.is_gpu:  # so that compiling, and running out of memory, happen now and not under load
+            for plan in (hungriest_step(options, model.vocab_size), *varied_steps(options)):
+                self._launch(plan)[1].wait()
 
     def _launch(self, plan: StepPlan) -> _Launched:
         assert self._stepper is not None

@@ -101,7 +101,7 @@ class Sampler:
         peak, scale = logits.amax(dim=1, keepdim=True), (1 / temperature).clamp(_SMALLEST, _LARGEST).float()
 
         def weigh(some_logits: Tensor) -> Tensor:
-            return (((some_logits - peak) * scale).exp().nan_to_num(0) * _WEIGHT_UNITS).long()
+            return (torch.exp((some_logits - peak) * scale).nan_to_num(0) * _WEIGHT_UNITS).long()
 
         weights, least_weight = weigh(logits), (min_p * _WEIGHT_UNITS).long()  # the likeliest token weighs 1
         if any(k < size or p < 1 for _, k, p, _, _ in settings):
@@ -144,7 +144,7 @@ class Sampler:
             )
 
         return lambda: [
-            readout.logprobs and read(readout.logprobs, *row)
+            read(readout.logprobs, *row) if readout.logprobs else None
             for readout, *row in zip(readouts, copies[0].tolist(), copies[1].tolist(), copies[2], strict=True)
         ]
 

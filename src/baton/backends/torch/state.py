@@ -7,6 +7,8 @@ from torch.nn import functional
 from baton.core.step import NO_PAGE, Segment
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
 
+_MOST_SCORES = 2**26  # held at once: with a mask, PyTorch may keep them all
+
 
 class LayerPages:
     """One layer's part of the pool, as one sequence sees it."""
@@ -110,13 +112,19 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
     """All are [token][head][dim], and the queries belong to the last keys."""
     positions = torch.arange(len(keys), device=keys.device)
-    ages = positions[-len(queries) :, None] - positions
-    attended = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None],
-        keys.transpose(0, 1)[None],
-        values.transpose(0, 1)[None],
-        attn_mask=(ages >= 0) & (ages < window),
-        scale=scale,
-        enable_gqa=True,
-    )
-    return attended[0].transpose(0, 1).flatten(1)
+    slice_rows = max(_MOST_SCORES // (queries.shape[1] * len(keys)), 1)
+    outputs = []
+    for some_queries, own_positions in zip(
+        torch.split(queries, slice_rows), torch.split(positions[-len(queries) :], slice_rows), strict=True
+    ):
+        ages = own_positions[:, None] - positions
+        attended = functional.scaled_dot_product_attention(
+            some_queries.transpose(0, 1)[None],
+            keys.transpose(0, 1)[None],
+            values.transpose(0, 1)[None],
+            attn_mask=(ages >= 0) & (ages < window),
+            scale=scale,
+            enable_gqa=True,
+        )
+        outputs.append(attended[0].transpose(0, 1).flatten(1))
+    return torch.cat(outputs)

@@ -15,7 +15,7 @@ from baton.backends.torch.graphs import Graphs
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.sampler import Sampler
 from baton.backends.torch.weights import Weights
-from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, StepResult
+from baton.core.step import StepPlan, StepResult
 from baton.errors import SetupError
 
 
@@ -52,21 +52,6 @@ class Stepper:
         batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
         ops = self._ops_type(batch, *self._ops_arguments)
         return _Outputs(self._model.forward(ops), ops.hidden_states)
-
-
-def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
-    """No real step needs more memory: every row, at the end of the longest context, asks for all that there is."""
-    page_size = options.layout.page_size
-    context_tokens = min(options.torch.context_tokens, options.page_count * page_size)
-    pages = [0] * -(-context_tokens // page_size)
-    segments = []
-    for first_row in range(0, options.max_rows, context_tokens):
-        length = min(context_tokens, options.max_rows - first_row)
-        segments.append(Segment(context_tokens - length, [0] * length, pages, b"", pages if options.tail_count else ()))
-    sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
-    allowed = b"\xff" * -(-vocab_size // 8)
-    readouts = [Readout(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in range(options.max_rows)]
-    return StepPlan(tuple(segments), tuple(readouts))
 
 
 def _triton_ops(device: Device) -> type[TorchOps]:

@@ -1,0 +1,35 @@
+"""Steps that a GPU runs before any request. They all write to page 0, which holds nothing yet."""
+
+from collections.abc import Iterator
+
+from baton.backends.runner import RunnerOptions
+from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan
+
+
+def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
+    """No real step needs more memory: every row, at the end of the longest context, asks for all that there is."""
+    longest, rows = _longest_context(options), range(options.max_rows)
+    segments = [_segment(options, longest, min(longest, len(rows) - first_row)) for first_row in rows[::longest]]
+    sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
+    allowed = b"\xff" * -(-vocab_size // 8)
+    readouts = [Readout(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in rows]
+    return StepPlan(tuple(segments), tuple(readouts))
+
+
+def varied_steps(options: RunnerOptions) -> Iterator[StepPlan]:
+    """Kernels choose their tiles by a step's shape, and each choice is compiled when it is first made."""
+    longest = _longest_context(options)
+    shapes = [(1, 1), (options.torch.max_sequences, 1), (1, 32), (1, 256), (1, 1024)]
+    for sequences, tokens in shapes:
+        if sequences * tokens <= options.max_rows and tokens <= longest:
+            for end in (tokens, longest):
+                yield StepPlan((_segment(options, end, tokens),) * sequences, (Readout(0, Sampling()),))
+
+
+def _longest_context(options: RunnerOptions) -> int:
+    return min(options.torch.context_tokens, options.page_count * options.layout.page_size)
+
+
+def _segment(options: RunnerOptions, end: int, tokens: int) -> Segment:
+    pages = [0] * -(-end // options.layout.page_size)
+    return Segment(end - tokens, [0] * tokens, pages, tail_pages=pages if options.tail_count else ())
