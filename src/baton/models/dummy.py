@@ -42,4 +42,4 @@ class DummyReader:
 def _noise(name: str, count: int) -> NDArray[np.float32]:
     """Uniform, with a variance of 1. From raw bits, since only those stay the same between versions of NumPy."""
     bits = np.random.PCG64(xxh3_64_intdigest(name.encode())).random_raw(count)
-    return (((bits >> 40) / 2**23 - 1) * 3**0.5).astype(np.float32)
+    return np.asarray(((bits >> 40) / 2**23 - 1) * 3**0.5, np.float32)
