@@ -20,7 +20,7 @@ def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Each is a sigmoid, times x or not. The tanh form of gelu is, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
     inner = 1.5957691216057308 * (x + 0.044715 * x * x * x) if ACTIVATION == "gelu" else x
     sigmoid = 1 / (1 + tl.exp(-inner))
@@ -29,9 +29,9 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _gate(
-    x, gates, output, x_stride, gate_stride,
-    WIDTH: tl.constexpr, HAS_ONE_GATE: tl.constexpr, ACTIVATION: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, gates: tl.tensor, output: tl.tensor, x_stride: tl.tensor, gate_stride: tl.tensor, WIDTH: tl.constexpr,
+    HAS_ONE_GATE: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _BLOCK_COLUMNS + tl.arange(0, _BLOCK_COLUMNS)
     mask = columns < WIDTH

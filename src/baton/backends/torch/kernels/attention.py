@@ -93,7 +93,9 @@ def _clamp(value: int, least: int, most: int) -> int:
 
 
 @triton.jit
-def _find_tile(row_starts, segment_count, index, GROUP: tl.constexpr, BLOCK_PAIRS: tl.constexpr):
+def _find_tile(
+    row_starts: tl.tensor, segment_count: tl.tensor, index: tl.tensor, GROUP: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The segment of the step's tile `index`, and the tile's number in it.
 
     Segment s starts at tile (pairs before it) // BLOCK_PAIRS + s. That leaves room for each one's ragged end, at the
@@ -110,25 +112,25 @@ def _find_tile(row_starts, segment_count, index, GROUP: tl.constexpr, BLOCK_PAIR
 
 
 @triton.jit
-def _oldest_key(position, WINDOW: tl.constexpr):
+def _oldest_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(position - WINDOW + 1, 0) if WINDOW else position * 0
 
 
 @triton.jit
-def _blocks_per_split(blocks, splits, BLOCK_KEYS: tl.constexpr):
+def _blocks_per_split(blocks: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
     """A graph's grid suits the longest context. A short one uses the first few splits, and the others exit."""
     return tl.maximum((blocks + splits - 1) // splits, _LEAST_SPLIT_KEYS // BLOCK_KEYS)
 
 
 @triton.jit(do_not_specialize=["segment_count", "splits"])
 def _attend(
-    queries, rotary_queries, output, parts, log_sums, pool,
-    tables, table_starts, row_starts, positions, segment_count, splits,
-    scale_log2, query_stride, page_stride,
+    queries: tl.tensor, rotary_queries: tl.tensor, output: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
+    pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
+    segment_count: tl.tensor, splits: tl.tensor, scale_log2: tl.tensor, query_stride: tl.tensor, page_stride: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr, IS_DECODE: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     head, split = tl.program_id(1), tl.program_id(2)
     if IS_DECODE:
         TILES: tl.constexpr = (GROUP + BLOCK_PAIRS - 1) // BLOCK_PAIRS
@@ -208,10 +210,10 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _combine_splits(
-    parts, log_sums, output, row_starts, positions, splits,
-    QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    parts: tl.tensor, log_sums: tl.tensor, output: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
+    splits: tl.tensor, QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     segment, head = tl.program_id(0), tl.program_id(1)
     row, position, length = segment_span(row_starts, positions, segment)
     if length != 1:

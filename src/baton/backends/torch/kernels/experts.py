@@ -59,7 +59,10 @@ def apply_experts(
 
 
 @triton.jit(do_not_specialize=["choice_count"])
-def _sort_choices(routes, order, ends, choice_count, first, route_stride, TOP_K: tl.constexpr):
+def _sort_choices(
+    routes: tl.tensor, order: tl.tensor, ends: tl.tensor, choice_count: tl.tensor, first: tl.tensor,
+    route_stride: tl.tensor, TOP_K: tl.constexpr,
+) -> None:  # fmt: skip
     """A counting sort with a program for each expert, which finds its own start and so waits for no other."""
     expert = tl.program_id(0)
     end = expert * 0
@@ -78,11 +81,11 @@ def _sort_choices(routes, order, ends, choice_count, first, route_stride, TOP_K:
 
 @triton.jit
 def _multiply(
-    inputs, matrices, products, order, ends, input_stride,
-    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr,
-    IS_GATED: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_CHOICES: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-):  # fmt: skip
+    inputs: tl.tensor, matrices: tl.tensor, products: tl.tensor, order: tl.tensor, ends: tl.tensor,
+    input_stride: tl.tensor, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    CHOICES_PER_INPUT: tl.constexpr, IS_GATED: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_CHOICES: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     # The grid has room for the worst spread of choices. Tiles are dealt to the experts in turn, and the rest exit.
     tile, experts = tl.program_id(1), tl.arange(0, BLOCK_EXPERTS)
     all_ends = tl.load(ends + experts, experts < EXPERTS, 0)
@@ -116,9 +119,9 @@ def _multiply(
 
 @triton.jit
 def _sum_choices(
-    products, routes, add, total, first, route_stride, add_stride,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    products: tl.tensor, routes: tl.tensor, add: tl.tensor, total: tl.tensor, first: tl.tensor, route_stride: tl.tensor,
+    add_stride: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _SUMMED_COLUMNS + tl.arange(0, _SUMMED_COLUMNS)
     mask = columns < WIDTH

@@ -24,9 +24,10 @@ def add_and_norm(x: Tensor, residual: Tensor | None, scale: Tensor, epsilon: flo
 
 @triton.jit
 def _add_and_norm(
-    x, residual, scale, total, normed, epsilon, x_stride, residual_stride,
-    RUNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_RUNS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, residual: tl.tensor, scale: tl.tensor, total: tl.tensor, normed: tl.tensor, epsilon: tl.tensor,
+    x_stride: tl.tensor, residual_stride: tl.tensor, RUNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_RUNS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     runs = (tl.program_id(1) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS))[:, None]
     places = tl.arange(0, BLOCK_WIDTH)[None, :]

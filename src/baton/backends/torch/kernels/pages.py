@@ -41,19 +41,19 @@ def layer_pages(pool: Tensor, layout: PoolLayout, batch: Batch, layer: int, dtyp
 
 
 @triton.jit
-def rounded(x, pool, LARGEST: tl.constexpr):
+def rounded(x: tl.tensor, pool: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     """x in the pool's dtype, and finite."""
     return tl.minimum(tl.maximum(x.to(tl.float32), -LARGEST), LARGEST).to(pool.dtype.element_ty)
 
 
 @triton.jit
-def only_if(condition, mask):
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`condition & mask`, which Triton's interpreter gets wrong where the condition is a scalar."""
     return tl.where(condition, mask, False)
 
 
 @triton.jit
-def segment_span(row_starts, positions, segment):
+def segment_span(row_starts: tl.tensor, positions: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, ...]:
     """The segment's first row, that row's position, and its number of rows."""
     first_row = tl.load(row_starts + segment)
     return first_row.to(tl.int64), tl.load(positions + first_row), tl.load(row_starts + segment + 1) - first_row

@@ -51,13 +51,16 @@ def apply_delta_rule(
 
 
 @triton.jit
-def _resumed_page(table, start, PAGE_SIZE: tl.constexpr):
+def _resumed_page(table: tl.tensor, start: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """The page of the token before `start`, or NO_PAGE."""
     return tl.load(table + tl.maximum(start - 1, 0) // PAGE_SIZE, start > 0, -1).to(tl.int64)
 
 
 @triton.jit
-def _load_inputs(x, x_stride, kept, has_kept, tokens, mask, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+def _load_inputs(
+    x: tl.tensor, x_stride: tl.tensor, kept: tl.tensor, has_kept: tl.tensor, tokens: tl.tensor, mask: tl.tensor,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Tokens count from the segment's first. Those before it come from the kept state."""
     own = tl.load(x + tokens.to(tl.int64) * x_stride, mask & (tokens >= 0), 0.0).to(tl.float32)
     earlier = tl.load(kept + (tokens + TAPS - 1) * CHANNELS, only_if(has_kept, mask & (tokens < 0)), 0.0)
@@ -66,10 +69,11 @@ def _load_inputs(x, x_stride, kept, has_kept, tokens, mask, CHANNELS: tl.constex
 
 @triton.jit
 def _convolve(
-    x, weight, output, pool, tables, table_starts, row_starts, positions, x_stride, page_stride, head_stride,
+    x: tl.tensor, weight: tl.tensor, output: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor,
+    row_starts: tl.tensor, positions: tl.tensor, x_stride: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_KEPT: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     segment = tl.program_id(0)
     first_row, start, length = segment_span(row_starts, positions, segment)
     columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
@@ -103,11 +107,13 @@ def _convolve(
 
 @triton.jit
 def _apply_delta_rule(
-    x, write, step, rate, bias, output, pool, tables, table_starts, row_starts, positions,
-    query_scale, x_stride, write_stride, step_stride, page_stride, head_stride,
-    HEADS: tl.constexpr, VALUES_PER_HEAD: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, write: tl.tensor, step: tl.tensor, rate: tl.tensor, bias: tl.tensor, output: tl.tensor,
+    pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
+    query_scale: tl.tensor, x_stride: tl.tensor, write_stride: tl.tensor, step_stride: tl.tensor,
+    page_stride: tl.tensor, head_stride: tl.tensor, HEADS: tl.constexpr, VALUES_PER_HEAD: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+) -> None:  # fmt: skip
     """The matrix's columns do not depend on each other, so a program keeps a few of them in registers."""
     segment, value_head = tl.program_id(0), tl.program_id(1)
     head, member = value_head // VALUES_PER_HEAD, value_head % VALUES_PER_HEAD

@@ -44,7 +44,9 @@ def turn_and_store(
 
 
 @triton.jit
-def _load_turned(heads, angles, rows, dims, mask, ANGLES: tl.constexpr):
+def _load_turned(
+    heads: tl.tensor, angles: tl.tensor, rows: tl.tensor, dims: tl.tensor, mask: tl.tensor, ANGLES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`heads` points at the start of one head in each row."""
     x = tl.load(heads + dims, mask, 0.0)
     if ANGLES:
@@ -58,13 +60,13 @@ def _load_turned(heads, angles, rows, dims, mask, ANGLES: tl.constexpr):
 
 @triton.jit(do_not_specialize=["row_count"])
 def _turn_and_store(
-    queries, keys, values, angles, turned, pool,
-    tables, table_starts, row_segments, positions, row_count,
-    query_stride, key_stride, value_stride, page_stride,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor, turned: tl.tensor, pool: tl.tensor,
+    tables: tl.tensor, table_starts: tl.tensor, row_segments: tl.tensor, positions: tl.tensor, row_count: tl.tensor,
+    query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, page_stride: tl.tensor,
     QUERY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ANGLES: tl.constexpr,
-    IS_LATENT: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-):  # fmt: skip
+    IS_LATENT: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr, BLOCK_KEY: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
+) -> None:  # fmt: skip
     rows = (tl.program_id(0) * _BLOCK_ROWS + tl.arange(0, _BLOCK_ROWS)).to(tl.int64)[:, None]
     is_row = rows < row_count
     dims, value_dims = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, BLOCK_VALUE)[None, :]

@@ -23,7 +23,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
 
 
 @triton.jit
-def _best(merits, COUNT: tl.constexpr):
+def _best(merits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Marks the COUNT largest in each row. Among equals the lowest index wins."""
     places = tl.arange(0, merits.shape[1])[None, :]
     is_chosen = tl.full(merits.shape, 0, tl.int1)
@@ -36,11 +36,11 @@ def _best(merits, COUNT: tl.constexpr):
 
 @triton.jit
 def _route(
-    logits, bias, routes, scale, logit_stride,
+    logits: tl.tensor, bias: tl.tensor, routes: tl.tensor, scale: tl.tensor, logit_stride: tl.tensor,
     TOP_K: tl.constexpr, IS_SOFTMAX: tl.constexpr, NORMALIZES: tl.constexpr, GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, SCORES_PER_GROUP: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-):  # fmt: skip
+    GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, SCORES_PER_GROUP: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]
     groups, members = places // BLOCK_SIZE, places % BLOCK_SIZE
