@@ -58,7 +58,7 @@ def nested(depth):
         (CHAT, ASK | {"reasoning_effort": "high"}, "reasoning_effort means nothing"),
         (COMPLETE, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
         (COMPLETE, {"prompt": "a", "best_of": 3}, "best_of is not supported"),
-        (GENERATE, {"text": "a", "lora_path": "x"}, "lora_path is not supported"),
+        (GENERATE, {"text": "a", "lora_path": "x"}, "lora_path names 'x', which is not loaded"),
         (GENERATE, {"text": "a", "sampling_params": {"stop_regex": "x"}}, "stop_regex is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 
 from baton import openapi, web
 from baton.api import embeddings, shapes, tokens
+from baton.api.admin import adapters, inspection, weights
 from baton.api.call import Call
 from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody, RoleBody
 from baton.api.generation import generation_handler
@@ -51,8 +52,11 @@ def worker_routes(service: Service) -> list[Route]:
         return Route("POST", paths, handle, summary, body=body, reply=reply)
 
     async def one_model(request: aiohttp_web.Request) -> aiohttp_web.Response:
-        check_model(request.match_info["model"], Call(service.worker.model, service.sessions, request_id(request)))
-        return web.json_response(info.models()["data"][0])
+        name = request.match_info["model"]
+        check_model(name, Call(service.worker.model, service.sessions, request_id(request)))
+        return web.json_response(
+            next(card for card in info.models()["data"] if name in (card["id"], f"{card['parent']}:{card['id']}"))
+        )
 
     async def metrics(request: aiohttp_web.Request) -> aiohttp_web.Response:
         return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
@@ -94,6 +98,9 @@ def worker_routes(service: Service) -> list[Route]:
         Route("POST", "/continue_generation", control.resume, "Step again", "admin", reply=shapes.Status),
         Route("POST", "/drain /undrain", control.drain, "Refuse or take new requests", "admin", reply=shapes.Status),
         Route("POST", "/set_role", control.set_role, "Change the role", "admin", RoleBody, shapes.Status),
+        *adapters.routes(service),
+        *weights.routes(service),
+        *inspection.routes(service),
         Route("GET", "/openapi.json", _json(lambda: openapi.describe(routes)), "This document", reply=Json),
     ]
     return routes

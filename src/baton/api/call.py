@@ -5,6 +5,7 @@ import dataclasses
 import secrets
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from baton import limits
 from baton.api.envelope import Envelope
 from baton.api.params import GenerationParams
 from baton.core.request import Namespace, Request
-from baton.core.step import LogprobOptions, Sampling
+from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.engine.choice import Choice, TextOptions
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
@@ -47,6 +48,8 @@ class Prompt(Struct, frozen=True):
     namespace: Namespace = Namespace()
     priority: int = 0
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
+    adapter: str | None = None  # its name
+    tiles: tuple[Tile, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Call:
     prompt_only: bool = False  # another worker writes the answer
     is_limited: bool = True  # by the limits that protect other callers
     tenant: bytes = b""
+    holds: ExitStack = dataclasses.field(default_factory=ExitStack)  # let go when the call ends
 
     async def tokenize(
         self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True, must_fit: bool = True
@@ -103,7 +107,7 @@ class Call:
             max_new_tokens, sampling = self._max_new_tokens(prompt), self._sampling(params)
             seed = default_seed + place if params.seed is None else params.seed
             stop_token_ids = frozenset(params.stop_token_ids or ())
-            text_options = self._text_options(prompt)
+            text_options, (adapter, adapter_digest) = self._text_options(prompt), self._hold_adapter(prompt.adapter)
             for sample in range(params.n or 1):
                 delivered = (self.envelope.relay_resume or {}).get(len(choices))
                 request = Request(
@@ -119,7 +123,9 @@ class Call:
                     score_from=prompt.score_from,
                     constraint=prompt.constraint and prompt.constraint.copy(),
                     embeddings=prompt.embeddings,
-                    namespace=prompt.namespace._replace(tenant=self.tenant),
+                    tiles=prompt.tiles,
+                    adapter=adapter,
+                    namespace=prompt.namespace._replace(tenant=self.tenant, adapter_digest=adapter_digest),
                     priority=prompt.priority,
                     earlier_output=self._earlier_output(delivered.tokens if delivered else [], prompt, max_new_tokens),
                 )
@@ -133,6 +139,16 @@ class Call:
         vocab_size = self.model.checkpoint.vocab_size
         if (largest := max(tokens, default=0)) >= vocab_size:
             raise RequestError(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
+
+    def _hold_adapter(self, name: str | None) -> tuple[int, bytes]:
+        """Its number and its digest."""
+        if not name:
+            return 0, b""
+        if (adapter := self.model.adapters.get(name)) is None:
+            message = f"lora_path names {name!r}, which is not loaded; /v1/models lists the adapters"
+            raise RequestError(message, field="lora_path")
+        self.holds.enter_context(adapter.in_use())
+        return adapter.number, adapter.digest
 
     def _check(self, prompt: Prompt) -> None:
         if not prompt.tokens:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.native.generate import choose_input, prompt_ids
-from baton.api.openai.common import check_model
+from baton.api.openai.common import choose_adapter
 from baton.api.params import Body, GenerationParams, Name, Priority, TokenId, Unsupported, split_prompts
 from baton.api.reply import Json, Reply
 from baton.core.request import Namespace, PromptReport
@@ -24,7 +24,7 @@ class PoolingBody(Body, kw_only=True):
     rid: Name | list[Name] | None = None
     priority: Priority | None = None
     cache_salt: Name | None = None
-    lora_path: Unsupported = None
+    lora_path: Name | None = None
     image_data: Unsupported = None
 
 
@@ -40,7 +40,7 @@ class EncodeBody(PoolingBody, kw_only=True):
 
 
 async def prepare_openai(body: EmbeddingBody, call: Call) -> Reply:
-    check_model(body.model, call)
+    body.lora_path = choose_adapter(body.model, body.lora_path, call)
     return _OpenAIReply(body, call, await make_choices(body, call, split_prompts(body.input, "input"), "input"))
 
 
@@ -65,6 +65,7 @@ async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int
                 score_from=1 if body.pooling == "mean" else None,
                 namespace=Namespace(body.cache_salt or ""),
                 priority=body.priority or 0,
+                adapter=body.lora_path,
             )
             for tokens, rid in zip(
                 await call.tokenize(given, field), prompt_ids(body.rid, call, len(given)), strict=True
@@ -94,7 +95,7 @@ class PooledReply(Reply):
 class _OpenAIReply(PooledReply):
     def __init__(self, body: EmbeddingBody, call: Call, choices: list[Choice]) -> None:
         super().__init__(body, choices)
-        self._model_name = call.model.config.model_name
+        self._model_name = body.model or call.model.config.model_name
         self._as_base64 = body.encoding_format == "base64"
 
     def whole(self) -> Json:

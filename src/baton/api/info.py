@@ -21,9 +21,11 @@ class Info:
         self.started_s = time.time()
 
     def models(self) -> Json:
-        name = self._model.config.model_name
+        model, name = self._model, self._model.config.model_name
         card = {"id": name, "object": "model", "created": int(self.started_s), "owned_by": "baton", "root": name}
-        return {"object": "list", "data": [card | {"max_model_len": self._model.sizes.context_length}]}
+        card |= {"parent": None, "max_model_len": model.sizes.context_length}
+        adapters = [card | {"id": each.name, "root": each.path, "parent": name} for each in model.adapters.values()]
+        return {"object": "list", "data": [card, *adapters]}
 
     def model_info(self) -> Json:
         model = self._model
@@ -66,6 +68,10 @@ class Info:
             "is_draining": self._service.drain.is_on,
             "active_calls": self._service.drain.active,
             "fingerprint": worker.hello.fingerprint,
+            "weight_version": model.weight_version,
+            "loaded_adapters": {
+                name: {"path": adapter.path, "digest": adapter.digest.hex()} for name, adapter in model.adapters.items()
+            },
             "numerics_id": worker.hello.numerics_id,
             "tiers": worker.tier_stats(),
             "internal_states": [asdict(stats) for stats in worker.stats()],

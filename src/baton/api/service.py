@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 
 from baton.api.call import Call
 from baton.api.envelope import Envelope
@@ -39,8 +39,9 @@ class Service:
         started_s, outcome = time.monotonic(), "the client left"
         is_logged = envelope.log_metrics is not False
         self.drain.active += 1
+        holds = ExitStack()
         try:
-            call, reply, meetings = await self._admit(request_id, envelope, prepare, caller)
+            call, reply, meetings = await self._admit(request_id, envelope, prepare, caller, holds)
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
             async with aclosing(self._tokens(reply, meetings, envelope.replica, started_s, is_counted)) as tokens:
                 yield reply, tokens
@@ -50,18 +51,19 @@ class Service:
             is_logged &= error.status != NEEDS_SPLIT  # it is about to come again
             raise
         finally:
+            holds.close()
             self.drain.active -= 1
             if is_logged:
                 log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(
-        self, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes
+        self, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes, holds: ExitStack
     ) -> tuple[Call, Reply, list[Meeting]]:
         worker, role = self.worker, self.worker.role
         first_meeting = envelope.meetings(1, role)
         prompt_only = bool(first_meeting) and first_meeting[0].side == "prefill"
         tenant = caller if worker.model.config.cache_salt_from_api_key else b""
-        call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared, tenant)
+        call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared, tenant, holds)
         try:
             self.drain.check()
             self._check_queue(1, envelope)

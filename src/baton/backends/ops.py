@@ -87,6 +87,11 @@ class Ops(Protocol[Tensor]):
         Scores are multiplied by `scale`. A layer with a window reads nothing behind it.
         """
 
+    def bidirectional_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+    ) -> Tensor:
+        """The same, where each token sees all of its segment. That starts at position 0, in a layer with no window."""
+
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
     ) -> Tensor:

@@ -1,12 +1,20 @@
 """What the engine needs of a backend that holds a loaded model."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends.adapter import Adapter
 from baton.backends.groups import Groups
 from baton.backends.pool_bytes import PoolBytes
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
+from baton.tracing import Event
+
+if TYPE_CHECKING:
+    from baton.models.tensors import WeightReader
 
 Quantization = Literal["int8"]
 
@@ -68,3 +76,32 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Stop the threads and give up the memory."""
+
+    # The rest block, and are called one at a time while no step is in flight. Afterwards `fileno` may be another.
+
+    def add_adapter(self, number: int, adapter: Adapter) -> None:
+        """Copy it in, for segments that name this positive number. On failure nothing has changed."""
+
+    def remove_adapter(self, number: int) -> None: ...
+
+    def load_weights(self, reader: "WeightReader") -> None:
+        """Take other weights of the same shapes, or take weights again after a release. Adapters stay."""
+
+    def release_weights(self) -> None:
+        """Give their memory back to the system. No step may follow before `load_weights`."""
+
+    def release_pool(self) -> None:
+        """The same for the KV pool, whose contents are lost. No step may follow before `restore_pool`."""
+
+    def restore_pool(self) -> None:
+        """On a GPU, `pool` and `pool_descriptor` may be others afterwards."""
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self) -> list[Event]:
+        """What has run since `start_profile`, on the clock of `tracing.now_us`."""
+
+    def start_counting_experts(self) -> None: ...
+
+    def stop_counting_experts(self) -> list[NDArray[np.int64]]:
+        """For each `route` op in order, how many of this rank's rows have chosen each expert since the start."""

@@ -56,6 +56,8 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
             options["action"] = "store_true"
         elif isinstance(value_type, inspect.LiteralType):
             options["choices"] = value_type.values
+        elif isinstance(value_type, inspect.VarTupleType):
+            options |= {"nargs": "+", "action": "extend", "metavar": "TEXT", "default": []}
         else:
             options["type"], options["metavar"] = _PARSERS[type(value_type)]
         group.add_argument(flag_name(field.name), *_ALIASES.get(field.name, ()), required=field.required, **options)
@@ -68,7 +70,8 @@ def read_config(arguments: argparse.Namespace, kind: type[Config]) -> Config:
 def to_flags(config: msgspec.Struct) -> list[str]:
     return [
         flag_name(name) if value is True else f"{flag_name(name)}={value}"
-        for name, value in msgspec.structs.asdict(config).items()
+        for name, given in msgspec.structs.asdict(config).items()
+        for value in (given if isinstance(given, tuple) else [given])
         if value is not None and value is not False and name not in _SECRETS
     ]
 

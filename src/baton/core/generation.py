@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 from baton.core.pages import Lease
 from baton.core.request import FinishReason, Output, PromptReport, Request
-from baton.core.step import LogprobOptions, Logprobs, Readout, Sampling
+from baton.core.step import LogprobOptions, Logprobs, Readout, Sampling, Tile
 
 _SCORING = Sampling(temperature=0)
 
@@ -61,6 +61,9 @@ class Generation:
     def embeddings(self, start: int, end: int) -> bytes:
         row_bytes = len(self.request.embeddings) // len(self.request.prompt)
         return self.request.embeddings[start * row_bytes : end * row_bytes]
+
+    def tiles(self, start: int, end: int) -> tuple[Tile, ...]:
+        return tuple(tile for tile in self.request.tiles if tile.start < end and start < tile.start + tile.token_count)
 
     def score_readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         """Readouts for the prompt tokens that the rows at positions [start, end) predict."""

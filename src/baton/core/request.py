@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from baton.core.step import LogprobOptions, Logprobs, Sampling
+from baton.core.step import LogprobOptions, Logprobs, Sampling, Tile
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -20,6 +20,8 @@ class Namespace(NamedTuple):
     extra_key: str = ""
     embeddings_digest: bytes = b""
     tenant: bytes = b""  # a digest of the caller's API key
+    adapter_digest: bytes = b""
+    images_digest: bytes = b""
 
 
 class Constraint(Protocol):
@@ -47,6 +49,8 @@ class Request(Struct, frozen=True, kw_only=True):
     score_from: int | None = None  # the first prompt position, from 1, whose log probability is wanted
     constraint: Constraint | None = None
     embeddings: bytes = b""  # float32 rows that stand for the prompt's tokens
+    tiles: tuple[Tile, ...] = ()  # of the prompt's images
+    adapter: int = 0  # as in `Segment`
     namespace: Namespace = Namespace()
     priority: int = 0
     # Made by a worker that was lost. All but the last are read like a prompt, and the last is made again.

@@ -11,7 +11,7 @@ from baton.core.generation import Generation
 from baton.core.pages import Lease, PagePool, Prefix, Spare
 from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
-from baton.core.step import Readout, Segment, StepPlan, StepResult, pending_token
+from baton.core.step import Readout, Segment, StepPlan, StepResult, Tile, pending_token
 from baton.core.tiers import Tiers
 
 
@@ -23,6 +23,7 @@ class Limits:
     policy: SchedulePolicy = "fcfs"
     # A step's tokens are then sampled far from where the next one starts, so each has its own share of the answers.
     is_pipelined: bool = False
+    max_adapters: int = 8  # among the running requests
 
 
 class _Part(NamedTuple):
@@ -104,6 +105,8 @@ class Scheduler:
                 break
             if backlog_tokens >= self._limits.chunk_tokens and not generation.awaits_peer:
                 break
+            if not self._has_room_for(generation.request.adapter):
+                break  # letting others pass it could keep it out for good
             prefix = self._cached_prefix(generation)
             if any(self._page_is_coming(generation, index) for index in {len(prefix.path), prefix.known_pages}):
                 continue
@@ -152,8 +155,9 @@ class Scheduler:
             if not tokens or not (is_prompt or decode_rows) or not self._pool.prepare(lease, start, end):
                 continue
             first_score, embeddings = len(readouts), b""
+            tiles: tuple[Tile, ...] = ()
             if start < generation.given_length:
-                embeddings = generation.embeddings(start, end)
+                embeddings, tiles = generation.embeddings(start, end), generation.tiles(start, end)
                 readouts += generation.score_readouts(start, end, rows)
             step.parts.append(_Part(generation, lease.hold(), end, range(first_score, len(readouts))))
             rows += len(tokens)
@@ -165,7 +169,8 @@ class Scheduler:
                 budget_tokens -= len(tokens)
             else:
                 decode_rows -= 1
-            segments.append(Segment(start, tokens, lease.pages[:], embeddings, lease.tail.pages[:]))
+            adapter = generation.request.adapter
+            segments.append(Segment(start, tokens, lease.pages[:], embeddings, lease.tail.pages[:], adapter, tiles))
             generation.planned = end
         if not segments:
             return None
@@ -229,6 +234,11 @@ class Scheduler:
     def _cached_prefix(self, generation: Generation) -> Prefix:
         namespace = generation.request.namespace
         return self._pool.match(namespace, generation.tokens, generation.reusable_tokens, generation.resume_at)
+
+    def _has_room_for(self, adapter: int) -> bool:
+        if not adapter:
+            return True
+        return len({adapter, *(other.request.adapter for other in self.running)} - {0}) <= self._limits.max_adapters
 
     def _missing_tails(self, generation: Generation, planned: int) -> int:
         """How many more tail pages the generation may need at once, before it has a new token's."""

@@ -52,6 +52,14 @@ class Logprobs(Struct, frozen=True, array_like=True):
     hidden_state: bytes = b""  # the float32 input of the output head that gave them
 
 
+class Tile(Struct, frozen=True):
+    """A square of an image, from which the vision encoder makes the embeddings of consecutive prompt tokens."""
+
+    start: int  # the position of the first
+    token_count: int
+    pixels: bytes  # [row][column][red, green, blue]
+
+
 class Segment(Struct, frozen=True):
     """Consecutive tokens of one sequence."""
 
@@ -64,6 +72,8 @@ class Segment(Struct, frozen=True):
     # from the page of token `start - 1`. It saves its state into the page of each of the segment's tokens that has
     # one, and the last token's always has.
     tail_pages: Sequence[int] = ()
+    adapter: int = 0  # the number under which the runner has it, or 0 for the model alone
+    tiles: tuple[Tile, ...] = ()  # those that stand for any of its tokens
 
 
 class Readout(Struct, frozen=True):

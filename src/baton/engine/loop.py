@@ -13,6 +13,7 @@ from baton.engine.copier import Copier
 from baton.engine.pace import Pace
 from baton.engine.peers import Peers
 from baton.errors import RequestError
+from baton.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,10 @@ class EngineLoop:
         make_peers: Callable[[Callable[[], None]], Peers],
         watchdog_s: float,
         on_failure: Callable[[str], None],
+        tracer: Tracer,
     ) -> None:
         self.core = core
+        self._tracer = tracer
         self.peers = make_peers(self.advance_soon)
         self.pace = Pace()
         self.copier: Copier | None = None  # for a core that has tiers
@@ -90,7 +93,8 @@ class EngineLoop:
         if self._stop_reason:
             return
         try:
-            self._run_core(results)
+            with self._tracer.span("scheduling", "advance", finished_steps=len(results)):
+                self._run_core(results)
         except Exception as error:  # the books can no longer be trusted, and a wrong answer is worse than none
             logger.exception("the engine failed")
             self._on_failure(f"the engine failed: {error}")

@@ -1,6 +1,8 @@
 """All that a worker's leader knows of its model. The weights are with the ranks."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from baton.config import EngineConfig
 from baton.engine.sizing import Sizes
@@ -11,7 +13,24 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
 
-_HANDOFF_PROTOCOL = 3
+_HANDOFF_PROTOCOL = 4
+
+
+@dataclass
+class LoadedAdapter:
+    name: str
+    path: str
+    number: int  # under which the ranks have it
+    digest: bytes  # of its content
+    calls: int = 0  # that use it now
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.calls += 1
+        try:
+            yield
+        finally:
+            self.calls -= 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,7 @@ class LoadedModel:
     tool_format: ToolFormat
     stop_token_ids: frozenset[int]
     weight_version: str = "default"
+    adapters: dict[str, LoadedAdapter] = field(default_factory=dict)  # those that a new request may name
 
     def stored_id(self, weights_id: str) -> str:
         """All of the model that a stored page's values depend on."""

@@ -28,6 +28,7 @@ def make_loops(model: LoadedModel, team: Team, settings: PeerSettings) -> list[E
         steps_in_flight,
         config.schedule_policy,
         is_pipelined=parallelism.pipeline > 1,
+        max_adapters=config.max_loras_per_batch,
     )
     dialler = Dialler(team.members[0].mover.linker, settings)
 
@@ -37,7 +38,7 @@ def make_loops(model: LoadedModel, team: Team, settings: PeerSettings) -> list[E
         tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None  # the role sets the policy
         core = Core(pool, limits, model.checkpoint.vocab_size, tiers)
         peers = partial(Peers, core, [member.mover for member in members], dialler, settings.is_supervised)
-        loop = EngineLoop(core, submit, peers, config.watchdog_timeout, team.desk.fail)
+        loop = EngineLoop(core, submit, peers, config.watchdog_timeout, team.desk.fail, team.tracer)
         if tiers:
             shelves, policy = [member.shelf for member in members], config.hicache_storage_prefetch_policy
             loop.copier = Copier(tiers, shelves, sizes.layout, policy, loop.pace, loop.advance_soon, team.desk.fail)

@@ -10,9 +10,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.worker import CoreStats, Pause
+from baton.engine.adapters import Adapters
 from baton.engine.choice import Choice, Meeting
 from baton.engine.copier import add_up_tiers
 from baton.engine.devices import equipment_for, resolve
+from baton.engine.inspector import Inspector
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel, load_model
@@ -45,6 +47,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
             model_id = worker.model.stored_id(team.weights_id)
             await all_of(member.shelf.open(model_id, team.numerics_id) for member in team.members)
             await all_of(loop.copier.refresh_stats() for loop in worker.loops if loop.copier)
+        await worker.adapters.load_given()
         await worker.set_role(worker.role)
         team.watch_closely()
         yield worker
@@ -62,6 +65,10 @@ class Worker:
         )
         self.reception = Reception(team, self.hello, settings, config.page_size, self._on_link)
         self.loops = make_loops(model, team, settings)
+        self.adapters = Adapters(model, team, self.standstill)
+        self.inspector = Inspector(model, team, self.loops, self.standstill)
+        self._asked_pause: Pause | None = None
+        self._standstill = asyncio.Lock()
         team.desk.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
     @property
@@ -155,13 +162,26 @@ class Worker:
 
     async def pause(self, pause: Pause) -> None:
         """Return once no step is running. The watchdog bounds the wait."""
-        self._set_pause(pause)
-        await asyncio.sleep(0)
-        while any(stats.steps_in_flight and stats.is_paused for stats in self.stats()) and not self.stopped.done():
-            await asyncio.sleep(_POLL_S)
+        self._asked_pause = pause
+        self._apply_pause()
+        await self._until_still()
 
     def resume(self) -> None:
-        self._set_pause(None)
+        self._asked_pause = None
+        self._apply_pause()
+
+    @asynccontextmanager
+    async def standstill(self) -> AsyncIterator[None]:
+        """No step runs within the block, and one block at a time. Requests keep their places."""
+        try:
+            async with self._standstill:
+                self._apply_pause()
+                await self._until_still()
+                if self.stopped.done():
+                    raise RequestError(self.stopped.result(), status=503)
+                yield
+        finally:
+            self._apply_pause()
 
     async def flush_cache(self, timeout_s: float, tiers: Sequence[str] = ("device", "host")) -> None:
         """For the pool, which is the "device" tier, wait up to `timeout_s` for a moment with no request."""
@@ -206,7 +226,13 @@ class Worker:
         for loop in self.loops:
             loop.abort(request_id, message, status)
 
-    def _set_pause(self, pause: Pause | None) -> None:
+    async def _until_still(self) -> None:
+        await asyncio.sleep(0)
+        while any(stats.steps_in_flight and stats.is_paused for stats in self.stats()) and not self.stopped.done():
+            await asyncio.sleep(_POLL_S)
+
+    def _apply_pause(self) -> None:
+        pause = self._asked_pause or ("in_place" if self._standstill.locked() else None)
         for loop in self.loops:
             loop.core.set_pause(pause)
             loop.advance_soon()

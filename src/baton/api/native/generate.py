@@ -66,7 +66,7 @@ class GenerateBody(Body, kw_only=True):
     return_text_in_logprobs: bool | None = None
     return_hidden_states: bool | list[bool] | None = None
     return_prompt_token_ids: bool | None = None
-    lora_path: Unsupported = None
+    lora_path: Name | list[Name | None] | None = None
     custom_logit_processor: Unsupported = None
     image_data: Unsupported = None
     video_data: Unsupported = None
@@ -103,6 +103,7 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
     all_tokens = [(history or []) + tokens for tokens in all_tokens]
     views = _views(body, call, all_tokens)
     salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
+    adapters: list[str | None] = each(body.lora_path, count, "lora_path")
     distinct_params = {id(params): params for params in all_params}
     matchers = {
         key: await compile_form(requested_form(params), call.model.grammars) for key, params in distinct_params.items()
@@ -120,9 +121,10 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
             embeddings=embeddings,
             namespace=Namespace(salt or "", extra_key or "", embeddings and blake2b(embeddings).digest()),
             priority=body.priority or 0,
+            adapter=adapter,
         )
-        for tokens, params, view, embeddings, salt, extra_key in zip(
-            all_tokens, all_params, views, all_embeddings, salts, extra_keys, strict=True
+        for tokens, params, view, embeddings, salt, extra_key, adapter in zip(
+            all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, strict=True
         )
     ]
     choice_views = [view for view, params in zip(views, all_params, strict=True) for _ in range(params.n or 1)]

@@ -42,7 +42,7 @@ class OpenAIBody(GenerationParams, kw_only=True):
     priority: Priority | None = None
     cache_salt: Name | None = None
     extra_key: Name | None = None
-    lora_path: Unsupported = None
+    lora_path: Name | None = None
     return_hidden_states: Unsupported = None
     session_params: Unsupported = None
     custom_logit_processor: Unsupported = None
@@ -62,14 +62,26 @@ class OpenAIBody(GenerationParams, kw_only=True):
         limit_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limit = TokenLimit(limit_field, getattr(self, limit_field), default_limit, "min_tokens", self.min_tokens or 0)
         options |= {"namespace": Namespace(self.cache_salt or "", self.extra_key or ""), "priority": self.priority or 0}
-        return Prompt(tokens, field, self, limit, self.rid or call.id, **options)
+        adapter = choose_adapter(self.model, self.lora_path, call)
+        return Prompt(tokens, field, self, limit, self.rid or call.id, adapter=adapter, **options)
 
 
-def check_model(name: str | None, call: Call) -> None:
+def check_model(name: str | None, call: Call) -> str | None:
+    """Returns the adapter that is named, alone or as MODEL:ADAPTER, if one is."""
     served_name = call.model.config.model_name
-    if name is not None and name != served_name:
-        message = f"the model {name[:200]!r} is not served here; ask for {served_name!r}"
-        raise RequestError(message, field="model", status=404)
+    if name is None or name == served_name:
+        return None
+    for adapter in (name, name.removeprefix(f"{served_name}:")):
+        if adapter in call.model.adapters:
+            return adapter
+    message = f"the model {name[:200]!r} is not served here; ask for {served_name!r}"
+    raise RequestError(message, field="model", status=404)
+
+
+def choose_adapter(model: str | None, lora_path: str | None, call: Call) -> str | None:
+    if (named := check_model(model, call)) and lora_path and named != lora_path:
+        raise RequestError("lora_path names another adapter than model does", field="lora_path")
+    return named or lora_path
 
 
 class OpenAIReply(Reply):
@@ -82,7 +94,7 @@ class OpenAIReply(Reply):
             "id": body.rid or call.id,
             "object": kind,
             "created": call.envelope.relay_created or int(time.time()),
-            "model": call.model.config.model_name,
+            "model": body.model or call.model.config.model_name,
         }
 
     def closing_events(self) -> list[Json]:

@@ -17,6 +17,7 @@ from baton.engine.peer_settings import PeerSettings
 from baton.layout import PageLayout, PoolLayout
 from baton.layout.parallel import Parallelism, Shard, Span, spans
 from baton.tasks import Tasks, all_of
+from baton.tracing import Tracer
 from baton.transport.channel import ChannelError
 from baton.transport.selection import Transports
 from baton.transport.windows import Piece, Place, Region
@@ -43,7 +44,10 @@ class Source(NamedTuple):
 class Mover:
     """A pairing names two replicas' links. `ChannelError` means that one of them is lost, and the pairing with it."""
 
-    def __init__(self, pool: PoolLayout, whole: PageLayout, shard: Shard, settings: PeerSettings) -> None:
+    def __init__(
+        self, pool: PoolLayout, whole: PageLayout, shard: Shard, settings: PeerSettings, tracer: Tracer
+    ) -> None:
+        self._tracer = tracer
         self.on_control_link: Callable[[Link], object] = lambda link: link.channel.close("this rank is no leader")
         self._transports = Transports(settings.backend, memoryview(b""), None)
         self._pool = pool
@@ -143,7 +147,8 @@ class Mover:
             return len(pages) * sum(span.size_bytes for span in page_spans)
 
         owed = {target: self._spans(self._shard, target, is_tail) for target in peer.shards() if not target.replica}
-        return sum(await all_of(write_to(target, page_spans) for target, page_spans in owed.items() if page_spans))
+        with self._tracer.span("transfers", "send pages", pages=len(pages)):
+            return sum(await all_of(write_to(target, page_spans) for target, page_spans in owed.items() if page_spans))
 
     async def close(self) -> None:
         await self._tasks.close()

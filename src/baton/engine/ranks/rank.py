@@ -16,10 +16,13 @@ from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.pool_plan import page_layout
 from baton.engine.ranks.mover import Mover
+from baton.engine.ranks.probe import Probe
+from baton.engine.ranks.rack import Rack
 from baton.engine.ranks.shelf import Shelf
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint
+from baton.tracing import Tracer
 from baton.transport.mailbox import Mailbox, post
 
 
@@ -81,8 +84,11 @@ class Rank:
         self._shard = assignment.shard
         whole = page_layout(assignment.config, checkpoint)
         self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.tail_count)
-        self.mover = Mover(self._pool, whole, self._shard, settings)
-        self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host)
+        self.tracer = Tracer()
+        self.mover = Mover(self._pool, whole, self._shard, settings, self.tracer)
+        self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer)
+        self.rack = Rack(self._shard, checkpoint, self._loaded_runner)
+        self.probe = Probe(self._shard, assignment.config, self.tracer, self._loaded_runner)
 
     async def load(self) -> Loaded:
         assignment, pool, config = self._assignment, self._pool, self._assignment.config
@@ -105,14 +111,17 @@ class Rank:
         return Loaded(runner.numerics_id, reader.digests)
 
     def submit(self, plan: StepPlan) -> None:
-        assert self._runner is not None
-        self._runner.submit(plan)
+        self._loaded_runner().submit(plan)
 
     def close(self) -> None:
         if self._runner is not None:
             self._loop.remove_reader(self._runner.fileno())
             self._runner.close()
             self._runner = None
+
+    def _loaded_runner(self) -> Runner:
+        assert self._runner is not None
+        return self._runner
 
     def _collect(self, runner: Runner) -> None:
         try:

@@ -25,6 +25,7 @@ from baton.storage.host import HostStore
 from baton.storage.protocol import StoreError
 from baton.storage.record import record_key
 from baton.storage.selection import open_store
+from baton.tracing import Tracer
 
 READERS = 2
 
@@ -40,7 +41,10 @@ class Found(NamedTuple):
 class Shelf:
     """`links` are the core's keys, which say nothing of the model or the rank."""
 
-    def __init__(self, config: EngineConfig, pool: PoolLayout, whole: PageLayout, shard: Shard, host: str) -> None:
+    def __init__(
+        self, config: EngineConfig, pool: PoolLayout, whole: PageLayout, shard: Shard, host: str, tracer: Tracer
+    ) -> None:
+        self._tracer = tracer
         self._config = config
         self._pool = pool
         self._host = host
@@ -114,7 +118,8 @@ class Shelf:
             count = self._access.fill([slot for _, slot in slots], read)
             return slots[count][0] if count < len(slots) else len(links)
 
-        return await asyncio.wrap_future(self._readers.submit(fill))
+        with self._tracer.span("tier copies", "load pages", pages=len(links)):
+            return await asyncio.wrap_future(self._readers.submit(fill))
 
     async def save(self, links: Sequence[bytes], pages: Sequence[int], tail_pages: Sequence[int]) -> None:
         def write(records: list[Page]) -> None:
@@ -124,7 +129,8 @@ class Shelf:
         def lend() -> None:
             self._access.lend([slot for _, slot in self._slots(links, pages, tail_pages)], write)
 
-        await asyncio.wrap_future(self._writer.submit(lend))
+        with self._tracer.span("tier copies", "save pages", pages=len(links)):
+            await asyncio.wrap_future(self._writer.submit(lend))
 
     async def touch(self, links: Sequence[bytes]) -> None:
         """The first page last, since without it the rest could not be found."""

@@ -16,6 +16,8 @@ from baton.engine.ranks.calls import Connection
 from baton.engine.ranks.desk import Desk
 from baton.engine.ranks.follower import Follower
 from baton.engine.ranks.mover import Mover
+from baton.engine.ranks.probe import Probe
+from baton.engine.ranks.rack import Rack
 from baton.engine.ranks.rank import Assignment, Loaded, Rank
 from baton.engine.ranks.shelf import Shelf
 from baton.engine.sizing import Sizes
@@ -24,6 +26,7 @@ from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint
 from baton.models.tensors import weights_id
 from baton.tasks import Tasks
+from baton.tracing import Tracer
 from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,8 @@ class Member(NamedTuple):
     rank: Rank
     mover: Mover
     shelf: Shelf
+    rack: Rack
+    probe: Probe
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Team:
     numerics_id: str
     weights_id: str
     connections: list[Connection]
+    tracer: Tracer  # of the leader's own rank
 
     def watch_closely(self) -> None:
         """From now on, a rank that is silent for a few seconds is lost."""
@@ -78,7 +84,7 @@ async def start_team(
         stack.push_async_callback(own.mover.close)
         stack.push_async_callback(own.shelf.close)
         stack.callback(desk.fail, "the worker is shutting down")
-        members, connections = [Member(shards[0], own, own.mover, own.shelf)], []
+        members, connections = [Member(shards[0], own, own.mover, own.shelf, own.rack, own.probe)], []
         for number, channel in sorted(channels.items()):
             assignment = Assignment(shards[number], config, *amounts)
             channel.send(muster.Welcome(assignment, settings.host, settings.role, settings.transfer))
@@ -86,13 +92,12 @@ async def start_team(
             connections.append(connection := Connection(channel))
             connection.offer(desk)
             tasks.spawn(_watch(connection, number, desk))
-            members.append(
-                Member(shards[number], connection.proxy(Rank), connection.proxy(Mover), connection.proxy(Shelf))
-            )
+            proxy = connection.proxy
+            members.append(Member(shards[number], proxy(Rank), proxy(Mover), proxy(Shelf), proxy(Rack), proxy(Probe)))
         loaded = await _unless_failed(desk, asyncio.gather(*(member.rank.load() for member in members)))
         for connection in connections:
             stack.callback(connection.proxy(Follower).dismiss)
-        yield Team(members, desk, _numerics_id(loaded, sizes), _weights_id(loaded), connections)
+        yield Team(members, desk, _numerics_id(loaded, sizes), _weights_id(loaded), connections, own.tracer)
 
 
 async def _gather(

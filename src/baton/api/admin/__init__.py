@@ -1,0 +1,1 @@
+"""Routes that change or inspect the running model."""

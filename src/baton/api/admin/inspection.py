@@ -1,0 +1,8 @@
+"""Routes for profiles and expert records."""
+
+from baton.api.service import Service
+from baton.routes import Route
+
+
+def routes(service: Service) -> list[Route]:
+    return []
