@@ -130,12 +130,12 @@ def hungry_readout(row, token):
 def host_reads(checkpoint, monkeypatch, **options):
     reads, launch = HostReads(), Stepper.launch
 
-    def watched(stepper, plan):
+    def watched(*arguments):
         if DEVICE != "cpu":
             torch.cuda.set_sync_debug_mode("error")
         try:
             with reads:
-                return launch(stepper, plan)
+                return launch(*arguments)
         finally:
             if DEVICE != "cpu":
                 torch.cuda.set_sync_debug_mode("default")

@@ -104,4 +104,7 @@ class Runner(Protocol):
     def start_counting_experts(self) -> None: ...
 
     def stop_counting_experts(self) -> list[NDArray[np.int64]]:
-        """For each `route` op in order, how many of this rank's rows have chosen each expert since the start."""
+        """For each `route` op in order, how many of this rank's rows have chosen each expert since the start.
+
+        The list may be empty if no step has run.
+        """

@@ -1,5 +1,6 @@
 """Every call that only a GPU has. On the CPU each does the plain thing, so all that is built on them runs there too."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -109,3 +110,5 @@ class Device:
         if self.is_gpu:
             self._graph_memory = None
             torch.cuda.empty_cache()
+        elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
+            trim(0)

@@ -42,7 +42,7 @@ class Graphs(Generic[Output]):
 
     def replay(self, plan: StepPlan) -> Output | None:
         """None for a step that no graph serves. The output has rows beyond the plan's readouts."""
-        if not plan.segments or any(len(segment.tokens) > 1 or segment.embeddings for segment in plan.segments):
+        if not plan.segments or any(len(each.tokens) > 1 or each.embeddings or each.adapter for each in plan.segments):
             return None
         rows = max(len(plan.segments), len(plan.readouts))
         if (size := next((size for size in self._sizes if size >= rows), None)) is None:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch import int8
+from baton.backends.torch.adapters import StepAdapters
 from baton.backends.torch.batch import Batch
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.state import LayerPages
@@ -28,6 +29,8 @@ class TorchOps:
     def __init__(
         self, batch: Batch, weights: Weights, pool: Tensor, layout: PoolLayout, collectives: Collectives
     ) -> None:
+        self.adapters = StepAdapters([], [])
+        self.choices: list[tuple[Tensor, int]] = []  # what each `route` has given, and among how many experts
         self._batch = batch
         self._weights = weights
         self._pool = pool
@@ -96,6 +99,11 @@ class TorchOps:
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
         return self._by_segment(partial(LayerPages.attend, scale=scale), layer, queries, keys, values)
 
+    def bidirectional_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+    ) -> Tensor:
+        return self._by_segment(partial(LayerPages.attend, scale=scale, is_causal=False), layer, queries, keys, values)
+
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
     ) -> Tensor:
@@ -103,16 +111,9 @@ class TorchOps:
         return self._by_segment(attend, layer, queries, rotary_queries, latents, rotary_keys)
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
-        scores = logits.float().softmax(dim=1) if routing.scoring == "softmax" else logits.float().sigmoid()
-        merits = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
-        groups = torch.unflatten(merits, 1, (routing.groups, -1))
-        best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
-        handicaps = groups.new_full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
-        chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
-        weights = scores.gather(1, chosen)
-        if routing.normalizes:
-            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-        return torch.cat([chosen.float(), weights * routing.scale], dim=1)
+        routes = self._choose_experts(logits, routing)
+        self.choices.append((routes, logits.shape[1]))
+        return routes
 
     def experts(
         self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
@@ -139,6 +140,7 @@ class TorchOps:
         return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.float().sigmoid(), decays)
 
     def readout_rows(self, x: Tensor) -> Tensor:
+        self.adapters.turn_to_readouts()
         return x.index_select(0, self._batch.readout_rows)
 
     def report_hidden_state(self, x: Tensor) -> None:
@@ -163,9 +165,22 @@ class TorchOps:
     def receive(self, width: int) -> Tensor:
         return self._collectives.receive(self._batch.rows, width, self._weights.dtype)
 
+    def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
+        scores = logits.float().softmax(dim=1) if routing.scoring == "softmax" else logits.float().sigmoid()
+        merits = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
+        groups = torch.unflatten(merits, 1, (routing.groups, -1))
+        best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
+        handicaps = groups.new_full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
+        chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
+        weights = scores.gather(1, chosen)
+        if routing.normalizes:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        return torch.cat([chosen.float(), weights * routing.scale], dim=1)
+
     def _project(self, x: Tensor, *projections: Projection) -> Tensor:
         matrix = self._weights.matrix(*(projection.weight for projection in projections))
-        return functional.linear(self._input_for(projections[0].weight, x), matrix, self._weights.bias(*projections))
+        y = functional.linear(self._input_for(projections[0].weight, x), matrix, self._weights.bias(*projections))
+        return self.adapters.apply(x, projections, y)
 
     def _input_for(self, matrix: Weight, x: Tensor) -> Tensor:
         return int8.round_inputs(x) if self._weights.is_rounded(matrix) else x

@@ -12,6 +12,7 @@ from baton.backends.torch import ipc
 from baton.backends.torch.device import Device
 from baton.backends.torch.pool_memory import TensorMemory
 from baton.core.step import StepPlan
+from baton.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class TorchPool:
 
     @torch.inference_mode(False)  # other threads write to the tensor, outside that mode
     def __init__(self, options: RunnerOptions, device: Device) -> None:
+        self._device = device
         self._host = None if device.is_gpu else PoolMemory(options)
         self.descriptor: int | None
         if self._host is None:
@@ -41,6 +43,22 @@ class TorchPool:
     def prepare_for(self, plan: StepPlan) -> None:
         if self._host is not None:
             self._host.prepare_for(plan)
+
+    def release(self) -> None:
+        if self._host is not None:
+            self._host.release()
+        elif self.descriptor is not None:
+            raise SetupError(
+                "the KV pool cannot be released, since other workers may have it open over CUDA IPC; "
+                "start the workers with --disaggregation-transfer-backend tcp"
+            )
+        else:
+            self.tensor.untyped_storage().resize_(0)  # which frees it, whoever still has a view
+
+    def restore(self) -> None:
+        if self._host is None:
+            self.tensor.untyped_storage().resize_(len(self.tensor))
+            self.memory = TensorMemory(self.tensor, self._device)
 
     def close(self) -> None:
         if self._host is not None:

@@ -6,24 +6,26 @@ import re
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from typing import TypeVar
 
+import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
+from baton.backends.adapter import Adapter
 from baton.backends.ops import Model
+from baton.backends.pool_bytes import PoolBytes
 from baton.backends.runner import RunnerOptions
-from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.device import Device, Mark, Stream
-from baton.backends.torch.pool import TorchPool
-from baton.backends.torch.stepper import Stepper
-from baton.backends.torch.warm_up import hungriest_step, varied_steps
-from baton.backends.torch.weights import Weights
+from baton.backends.torch.resident import Resident
 from baton.core.step import StepPlan, StepResult
 from baton.errors import SetupError
 from baton.models.tensors import WeightReader
+from baton.tracing import Event
 
-_Launched = tuple[Callable[[], StepResult], Mark]
+Result = TypeVar("Result")
 
 
 class TorchRunner:
@@ -33,38 +35,32 @@ class TorchRunner:
         self._steps: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "baton-torch", self._start_thread, (options.threads,))
         self._waiter = ThreadPoolExecutor(1, "baton-results", self._device.make_current)
-        with ExitStack() as self._closing:
-            self._pipe = os.pipe()
-            for end in self._pipe:
-                os.set_blocking(end, False)
-                self._closing.callback(os.close, end)
-            self._closing.callback(self._device.give_back_memory)
-            try:
-                self._launcher.submit(self._load, model, reader, options).result()
-            except RuntimeError as error:
-                if not re.search("out of memory|ALLOC_FAILED", str(error)):  # cuBLAS and Triton have no type for it
-                    raise
-                raise SetupError(
-                    f"{options.torch.device} has too little memory for the weights, the KV pool and the largest step. "
-                    "Lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size, "
-                    "or spread the model with --tp-size."
-                ) from error
-            self._closing = self._closing.pop_all()
-        self.pool = self._pool.memory
-        self.pool_descriptor = self._pool.descriptor
+        self._resident = self._call(lambda: Resident(model, reader, self._device, options))
+        self._pipe = os.pipe()
+        for end in self._pipe:
+            os.set_blocking(end, False)
+        self._is_open = True
         self.numerics_id = _numerics_id(self._device, options)
         self.weights_id = reader.digest()
 
+    @property
+    def pool(self) -> PoolBytes:
+        return self._resident.pool.memory
+
+    @property
+    def pool_descriptor(self) -> int | None:
+        return self._resident.pool.descriptor
+
     def submit(self, plan: StepPlan) -> None:
-        self._pool.prepare_for(plan)
+        self._resident.pool.prepare_for(plan)
         # The caller may go on to change the arrays that it passed.
         segments = tuple(
             replace(each, tokens=each.tokens[:], pages=each.pages[:], tail_pages=each.tail_pages[:])
             for each in plan.segments
         )
         readouts = tuple(replace(readout, history=readout.history[:]) for readout in plan.readouts)
-        launched = self._launcher.submit(self._launch, StepPlan(segments, readouts))
-        self._steps.append(step := self._waiter.submit(_wait, launched))
+        launched = self._queue(lambda: self._resident.launch(StepPlan(segments, readouts)))
+        self._steps.append(step := self._waiter.submit(lambda: _outcome(launched)()))
         step.add_done_callback(self._signal)
 
     def fileno(self) -> int:
@@ -79,56 +75,84 @@ class TorchRunner:
         return results
 
     def close(self) -> None:
-        self.pool = memoryview(b"")
-        self._closing.close()
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._resident.collectives.close()  # the thread may be waiting for a rank that is gone
+        self._launcher.shutdown(cancel_futures=True)
+        self._waiter.shutdown(cancel_futures=True)
+        self._stream.mark().wait()
+        for end in self._pipe:
+            os.close(end)
+        self._resident.close()
+        if self._device.is_gpu:
+            gc.collect()
+            self._device.give_back_memory()
+
+    def add_adapter(self, number: int, adapter: Adapter) -> None:
+        self._call(lambda: self._resident.adapters.add(number, adapter))
+
+    def remove_adapter(self, number: int) -> None:
+        self._call(lambda: self._resident.adapters.remove(number))
+
+    def load_weights(self, reader: WeightReader) -> None:
+        self._call(lambda: self._resident.load_weights(reader))
+        self.weights_id = reader.digest()
+
+    def release_weights(self) -> None:
+        self._call(self._resident.release_weights)
+
+    def release_pool(self) -> None:
+        self._call(self._resident.release_pool)
+
+    def restore_pool(self) -> None:
+        self._call(self._resident.restore_pool)
+
+    def start_profile(self) -> None:
+        self._call(self._resident.start_profile)
+
+    def stop_profile(self) -> list[Event]:
+        return self._call(self._resident.stop_profile)
+
+    def start_counting_experts(self) -> None:
+        self._call(self._resident.start_counting_experts)
+
+    def stop_counting_experts(self) -> list[NDArray[np.int64]]:
+        return self._call(self._resident.stop_counting_experts)
 
     def _start_thread(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self._device.make_current()
 
-    def _load(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
-        device, dtype = self._device, getattr(torch, options.torch.dtype)
-        with self._stream:
-            weights = Weights(model, device.torch, dtype, is_int8=options.quantization == "int8")
-            weights.load(reader)
-            self._pool = TorchPool(options, device)
-            self._closing.callback(self._pool.close)
-            self._closing.callback(self._stop_threads)
-            self._collectives = Collectives(options.groups, device.torch)
-            self._closing.callback(self._collectives.close)  # the thread may be waiting for a rank that is gone
-            self._stepper: Stepper | None = Stepper(
-                model, weights, self._pool.tensor, self._collectives, device, options
-            )
-        if device.is_gpu:  # so that compiling, and running out of memory, happen now and not under load
-            for plan in (hungriest_step(options, model.vocab_size), *varied_steps(options)):
-                self._launch(plan)[1].wait()
-
-    def _launch(self, plan: StepPlan) -> _Launched:
-        assert self._stepper is not None
-        try:
+    def _queue(self, work: Callable[[], Result]) -> Future[tuple[Result, Mark]]:
+        def run() -> tuple[Result, Mark]:
             with self._stream:
-                return self._stepper.launch(plan), self._stream.mark()
-        except Exception:
-            self._collectives.close()  # this rank is out of step with its groups for good
-            raise
+                return work(), self._stream.mark()
+
+        return self._launcher.submit(run)
+
+    def _call(self, work: Callable[[], Result]) -> Result:
+        try:
+            return _outcome(self._queue(work))
+        except RuntimeError as error:
+            if not re.search("out of memory|ALLOC_FAILED", str(error)):  # cuBLAS and Triton have no type for it
+                raise
+            raise SetupError(
+                f"{self._device.torch} has too little memory for the weights, the KV pool and the largest step. "
+                "Lower --mem-fraction-static, --max-total-tokens or --chunked-prefill-size, "
+                "or spread the model with --tp-size."
+            ) from error
 
     def _signal(self, _: Future[StepResult]) -> None:
         with suppress(BlockingIOError):  # a full pipe is readable already
             os.write(self._pipe[1], b"\0")
 
-    def _stop_threads(self) -> None:
-        self._launcher.shutdown(cancel_futures=True)
-        self._waiter.shutdown(cancel_futures=True)
-        self._stream.mark().wait()
-        self._stepper = None
-        if self._device.is_gpu:
-            gc.collect()  # a stepper and its graphs refer to each other
 
-
-def _wait(launched: Future[_Launched]) -> StepResult:
-    read, end = launched.result()
+def _outcome(queued: Future[tuple[Result, Mark]]) -> Result:
+    """Once the device has done the work too."""
+    result, end = queued.result()
     end.wait()
-    return read()
+    return result
 
 
 def _numerics_id(device: Device, options: RunnerOptions) -> str:

@@ -24,7 +24,7 @@ class LayerPages:
         self._table = segment.tail_pages if is_tail else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, is_causal: bool = True) -> Tensor:
         state, page_size = self._state, self._layout.page_size
         assert isinstance(state, AttentionState)
         key_pages, value_pages = self._heads.view(getattr(torch, self._layout.dtype)).chunk(2, dim=2)
@@ -33,7 +33,7 @@ class LayerPages:
         queries, keys, values = (torch.unflatten(x, 1, (-1, state.head_dim)) for x in (queries, keys, values))
         window = state.window or self._end
         keys, values = self._extend(key_pages, keys, window), self._extend(value_pages, values, window)
-        return _attend(queries, keys, values, window, scale)
+        return _attend(queries, keys, values, window, scale, is_causal)
 
     def attend_to_latents(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, scale: float
@@ -109,7 +109,7 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-limit, limit).to(dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float, is_causal: bool = True) -> Tensor:
     """All are [token][head][dim], and the queries belong to the last keys."""
     positions = torch.arange(len(keys), device=keys.device)
     slice_rows = max(_MOST_SCORES // (queries.shape[1] * len(keys)), 1)
@@ -122,7 +122,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: f
             some_queries.transpose(0, 1)[None],
             keys.transpose(0, 1)[None],
             values.transpose(0, 1)[None],
-            attn_mask=(ages >= 0) & (ages < window),
+            attn_mask=(ages >= 0) & (ages < window) if is_causal else None,
             scale=scale,
             enable_gqa=True,
         )

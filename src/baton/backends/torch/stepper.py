@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from baton.backends.ops import Model
 from baton.backends.runner import RunnerOptions
+from baton.backends.torch.adapters import Adapters
 from baton.backends.torch.batch import Batch, upload
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.device import Device
@@ -22,6 +24,7 @@ from baton.errors import SetupError
 class _Outputs(NamedTuple):
     logits: Tensor | None
     hidden_states: Tensor
+    choices: list[tuple[Tensor, int]]
 
 
 class Stepper:
@@ -30,20 +33,25 @@ class Stepper:
         model: Model,
         weights: Weights,
         pool: Tensor,
+        adapters: Adapters,
         collectives: Collectives,
         device: Device,
         options: RunnerOptions,
     ) -> None:
         self._model = model
+        self._adapters = adapters
         self._device = device
         self._ops_type = _triton_ops(device) if options.torch.uses_triton else TorchOps
         self._ops_arguments = weights, pool, options.pool, collectives
         self._sampler = Sampler(device, options.max_rows)
         self._graphs = Graphs(self._forward, device, options)
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def launch(self, plan: StepPlan, expert_counts: list[Tensor] | None = None) -> Callable[[], StepResult]:
         """Returns a function that reads the result, once the device has done what is queued."""
-        logits, hidden_states = self._graphs.replay(plan) or self._forward(upload(plan, self._device))
+        replayed = self._graphs.replay(plan) if expert_counts is None else None  # its padding rows would be counted
+        logits, hidden_states, choices = replayed or self._forward(upload(plan, self._device))
+        if expert_counts is not None:
+            _count(choices, expert_counts)
         if logits is None or not plan.segments:
             return lambda: StepResult([], [])
         return self._sampler.sample(logits, hidden_states, plan.readouts)
@@ -51,7 +59,15 @@ class Stepper:
     def _forward(self, batch: Batch) -> _Outputs:
         batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
         ops = self._ops_type(batch, *self._ops_arguments)
-        return _Outputs(self._model.forward(ops), ops.hidden_states)
+        ops.adapters = self._adapters.of_step(batch.plan)
+        return _Outputs(self._model.forward(ops), ops.hidden_states, ops.choices)
+
+
+def _count(choices: list[tuple[Tensor, int]], totals: list[Tensor]) -> None:
+    totals += [routes.new_zeros(experts, dtype=torch.int64) for routes, experts in choices[len(totals) :]]
+    for counts, (routes, _) in zip(totals, choices, strict=True):
+        chosen = routes[:, : routes.shape[1] // 2].flatten().long()
+        counts.index_add_(0, chosen, torch.ones_like(chosen))
 
 
 def _triton_ops(device: Device) -> type[TorchOps]:

@@ -28,6 +28,7 @@ class Weights:
         self.dtype = dtype
         self._device = device
         self._is_int8 = is_int8
+        self._is_loaded = False
         self._vectors: dict[Weight, Tensor] = {}
         self._matrices: dict[tuple[Weight, ...], Tensor] = {}
         self._biases: dict[tuple[Projection, ...], Tensor] = {}
@@ -38,7 +39,11 @@ class Weights:
             self._make_room(op, arguments)
 
     def load(self, reader: WeightReader) -> None:
-        """In place, and one tensor at a time."""
+        """In place, since a GPU has no room for two copies. Whatever cannot be read fails before the first write."""
+        if self._is_loaded:
+            for weight, _ in self._places:
+                reader.read(weight)
+        self._is_loaded = True
         for weight, place in self._places:
             values = _as_tensor(reader.read(weight))
             place.copy_(int8.round_weights(values.float()) if self.is_rounded(weight) else values)

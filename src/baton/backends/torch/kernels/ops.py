@@ -55,7 +55,7 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         return self._attend(queries, rotary_queries, rotary_keys, latents, layer, scale)
 
-    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+    def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
         return route(plain(logits), None if routing.bias is None else self._weights.vector(routing.bias), routing)
 
     def experts(

@@ -1,0 +1,84 @@
+"""LoRA adapters on the device, and the rows of a step that each applies to."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.backends.adapter import Adapter, Factors
+from baton.backends.ops import Model, Projection
+from baton.backends.survey import calls_of
+from baton.backends.torch.device import Device
+from baton.core.step import StepPlan
+
+_Product = tuple[Projection, ...]  # of one op, and so of one input
+
+
+class _Joined(NamedTuple):
+    down: Tensor  # the rows of all the projections' factors
+    up: Tensor  # which is zero where a projection meets another's rows
+
+
+class Adapters:
+    def __init__(self, model: Model, device: Device, dtype: torch.dtype) -> None:
+        self._model = model
+        self._device = device
+        self._dtype = dtype
+        self._loaded: dict[int, dict[_Product, _Joined]] = {}
+
+    def add(self, number: int, adapter: Adapter) -> None:
+        products = {}
+        for op, arguments in calls_of(self._model):
+            if op in ("linear", "gated_linear"):
+                product = tuple(each for each in arguments if isinstance(each, Projection))
+                factors = [adapter.factors(projection.weight) for projection in product]
+                if any(factors):
+                    products[product] = self._join(product, factors)
+        self._loaded[number] = products
+
+    def remove(self, number: int) -> None:
+        del self._loaded[number]
+
+    def of_step(self, plan: StepPlan) -> "StepAdapters":
+        if not any(segment.adapter for segment in plan.segments):
+            return StepAdapters([], [])
+        numbers = [segment.adapter for segment in plan.segments for _ in segment.tokens]
+        return StepAdapters(self._group(numbers), self._group([numbers[readout.row] for readout in plan.readouts]))
+
+    def _group(self, numbers: list[int]) -> list["_Group"]:
+        rows = defaultdict(list)
+        for row, number in enumerate(numbers):
+            rows[number].append(row)
+        return [_Group(self._loaded[each], self._device.upload(np.array(rows[each]))) for each in rows if each]
+
+    def _join(self, product: _Product, factors: list[Factors | None]) -> _Joined:
+        downs, ups = [], []
+        for projection, own in zip(product, factors, strict=True):
+            downs += [torch.tensor(own.down.copy())] if own else []
+            ups.append(torch.tensor(own.up.copy()) if own else torch.empty(projection.outputs, 0))
+        up: Tensor = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        return _Joined(torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype))
+
+
+class _Group(NamedTuple):
+    products: dict[_Product, _Joined]
+    rows: Tensor
+
+
+class StepAdapters:
+    def __init__(self, of_tokens: list[_Group], of_readouts: list[_Group]) -> None:
+        self._groups = of_tokens
+        self._of_readouts = of_readouts
+
+    def turn_to_readouts(self) -> None:
+        self._groups = self._of_readouts
+
+    def apply(self, x: Tensor, product: _Product, output: Tensor) -> Tensor:
+        for products, rows in self._groups:
+            if joined := products.get(product):
+                narrow = functional.linear(x.index_select(0, rows), joined.down)
+                output.index_add_(0, rows, functional.linear(narrow, joined.up))
+        return output
