@@ -74,5 +74,11 @@ def collapse(memory: Memory) -> bool:
     return bool(_libc.madvise(*_span(memory), _MADV_COLLAPSE) == 0)
 
 
+def discard(memory: Memory, *, is_file: bool = False) -> None:
+    """Give the pages back to the system. The addresses stay valid, and a file's pages go for all who map it."""
+    if _libc.madvise(*_span(memory), mmap.MADV_REMOVE if is_file else mmap.MADV_DONTNEED) != 0:
+        raise OSError(ctypes.get_errno(), "cannot give memory back to the system")
+
+
 def _span(memory: Memory) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     return ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)

@@ -5,7 +5,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from baton.backends.memory import HUGE_PAGE_BYTES, collapse, map_file, reserve
+from baton.backends.memory import HUGE_PAGE_BYTES, collapse, discard, map_file, reserve
 from baton.backends.runner import RunnerOptions
 from baton.core.step import StepPlan
 
@@ -15,8 +15,7 @@ class PoolMemory:
         self._layout = options.pool
         size_bytes = self._layout.size_bytes + slack_bytes
         self.descriptor: int | None = None
-        tails_start_bytes = self._layout.start_bytes(0, is_tail=True)
-        self._collapsed_bytes = {False: 0, True: tails_start_bytes - tails_start_bytes % HUGE_PAGE_BYTES}
+        self._collapsed_bytes = self._nothing_collapsed()
         self._collapser = ThreadPoolExecutor(1, "huge pages")
         if options.shares_pool and sys.platform == "linux":
             self.descriptor = sealed_file(size_bytes)
@@ -33,11 +32,21 @@ class PoolMemory:
             if segment.tail_pages:
                 self._collapse_through(max(segment.tail_pages), is_tail=True)
 
+    def release(self) -> None:
+        """The contents are lost. The addresses stay valid, and take memory again as they are touched."""
+        self._collapser.submit(lambda: None).result()  # a collapse that is still queued would bring pages back
+        discard(self.memory, is_file=self.descriptor is not None)
+        self._collapsed_bytes = self._nothing_collapsed()
+
     def close(self) -> None:
         self._collapser.shutdown(cancel_futures=True)
         if self.descriptor is not None:
             os.close(self.descriptor)
         self.descriptor, self.memory = None, self.memory[:0].copy()
+
+    def _nothing_collapsed(self) -> dict[bool, int]:
+        tails_start_bytes = self._layout.start_bytes(0, is_tail=True)
+        return {False: 0, True: tails_start_bytes - tails_start_bytes % HUGE_PAGE_BYTES}
 
     def _collapse_through(self, page: int, is_tail: bool) -> None:
         while (start_bytes := self._collapsed_bytes[is_tail]) < self._layout.start_bytes(page + 1, is_tail):

@@ -24,7 +24,7 @@ class Via:
 
 
 def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
-    """A link for each group that an op uses. What they need ends with `stack`."""
+    """A link for each group that an op uses. They close with `stack`."""
     widest = {use.group: use.row_floats for use in sorted(uses, key=lambda use: use.row_floats)}
     links: dict[str, _native.Link] = {}
     for name, group in groups._asdict().items():
@@ -35,6 +35,7 @@ def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitS
         if group.descriptor is not None:
             os.ftruncate(group.descriptor, shape.size_bytes)
             links[name] = _native.Link(map_file(group.descriptor, shape.size_bytes), shape, group.member)
+            stack.callback(links[name].close)
             continue
         if find_spec("torch") is None:
             raise SetupError('Ranks on several hosts need PyTorch. In a clone of Baton, run: pip install ".[torch]"')

@@ -2,22 +2,18 @@
 
 import os
 from collections import defaultdict
-from contextlib import ExitStack
-
-import numpy as np
+from contextlib import ExitStack, closing
 
 from baton.backends.cpu import _native
-from baton.backends.cpu.activations import Activations, View
+from baton.backends.cpu.blueprint import Blueprint
 from baton.backends.cpu.cores import CoreBoard
 from baton.backends.cpu.links import Via, join_groups
-from baton.backends.cpu.packing import Arena, Bias, Matrices, Matrix
 from baton.backends.cpu.recorder import Call, Recorder
-from baton.backends.ops import Model, Weight
+from baton.backends.ops import Model
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
-from baton.machine import usable_cores
 from baton.models.tensors import WeightReader
 
 
@@ -36,85 +32,71 @@ def choose_instruction_set() -> str:
 class CpuRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         instruction_set = choose_instruction_set()
-        layout = options.layout
-        self._pool = PoolMemory(options, _native.OVERREAD_BYTES)
+        precision = options.quantization or "w16"
+        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
 
         self._calls: list[Call] = []
         recorder = Recorder(options.pool, self._calls, options.quantization == "int8", options.groups)
         if (logits := model.forward(recorder)) is not None:
             recorder.sample(logits)
-        matrices = (matrix for call in self._calls for matrix in call.matrices)
-        arena = Arena(matrices, reader, instruction_set, options)
-        self._board = CoreBoard()
-        self._shared = [arena.shared, self._board.shared]
-        buffers_by_op = [[item.buffer for item in call.arguments if isinstance(item, View)] for call in self._calls]
-        activations = Activations(buffers_by_op, options.max_rows)
         uses = [item for call in self._calls for item in call.arguments if isinstance(item, Via)]
-        with ExitStack() as relays:
-            links = join_groups(options.groups, uses, options.max_rows, relays)
-            self._relays = relays.pop_all()
 
-        def resolve(argument: object) -> object:
-            match argument:
-                case View():
-                    return activations.place(argument)
-                case Matrix():
-                    return arena.places[argument]
-                case Matrices():
-                    return [arena.places[matrix] for matrix in argument.each]
-                case Bias():
-                    return arena.bias_values(argument)
-                case Via():
-                    return links[argument.group]
-                case Weight():
-                    return reader.read(argument).astype(np.float32).ravel()
-            return argument
-
-        self._machine = _native.Machine(
-            instruction_set=instruction_set,
-            threads=options.threads,
-            max_rows=options.max_rows,
-            vocab_size=model.vocab_size,
-            page_size=layout.page_size,
-            page_count=options.page_count,
-            tail_count=options.tail_count,
-            weights=arena.shared.memory,
-            activations=activations.memory,
-            pool=self._pool.memory,
-            board=self._board.shared.memory,
-            slot=self._board.shared.slot,
-            cores=usable_cores(),
-        )
-        for call in self._calls:
-            getattr(self._machine, call.op)(*map(resolve, call.arguments))
-
+        self._machine: _native.Machine | None = None
+        self._loaded = ExitStack()  # the machine and its weights
+        with ExitStack() as stack:
+            self._pool = stack.enter_context(closing(PoolMemory(options, _native.OVERREAD_BYTES)))
+            self._board = CoreBoard()
+            stack.callback(self._board.shared.close)
+            self._silent_pipe = os.pipe()  # to wait on while there is no machine
+            for end in self._silent_pipe:
+                stack.callback(os.close, end)
+            stack.callback(self.release_weights)
+            links = join_groups(options.groups, uses, options.max_rows, stack)
+            self._blueprint = Blueprint(
+                self._calls, model.vocab_size, instruction_set, options, self._pool, self._board.shared, links
+            )
+            self.load_weights(reader)
+            self._opened = stack.pop_all()
         self.pool = self._pool.memory[: options.pool.size_bytes].data
         self.pool_descriptor = self._pool.descriptor
-        precision = options.quantization or "w16"
-        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{layout.dtype}"
-        self.weights_id = reader.digest()
 
     def submit(self, plan: StepPlan) -> None:
+        if self._machine is None:
+            raise ValueError("the runner is closed, or its weights are released")
         self._pool.prepare_for(plan)
         self._machine.submit(plan)
         self._board.sweep()
 
     def fileno(self) -> int:
-        return self._machine.fileno()
+        return self._machine.fileno() if self._machine else self._silent_pipe[0]
 
     def collect(self) -> list[StepResult]:
         return [
             StepResult(tokens, [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2]), raw[3]) for raw in logprobs])
-            for tokens, logprobs in self._machine.collect()
+            for tokens, logprobs in (self._machine.collect() if self._machine else ())
         ]
 
     def close(self) -> None:
-        self._machine.close()
-        self._relays.close()
-        while self._shared:
-            self._shared.pop().close()
-        self._pool.close()
+        self._opened.close()
         self.pool = memoryview(b"")
+
+    def load_weights(self, reader: WeightReader) -> None:
+        """The old weights go only once the new are whole, and are never written to: other workers may share them."""
+        with ExitStack() as stack:
+            machine = self._blueprint.build(reader, stack)
+            self.weights_id = reader.digest()
+            self.release_weights()
+            self._machine, self._loaded = machine, stack.pop_all()
+
+    def release_weights(self) -> None:
+        self._machine = None
+        self._loaded.close()
+
+    def release_pool(self) -> None:
+        self._pool.release()
+
+    def restore_pool(self) -> None:
+        """Pages come back as steps touch them."""
 
     def start_timing(self) -> None:
         self._machine.start_timing()
