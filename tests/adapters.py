@@ -13,15 +13,15 @@ def write_adapter(
     from transformers.pytorch_utils import Conv1D
 
     model = _base_model(model_folder)
-    projections = {
-        name.rpartition(".")[2]: module
+    projections = {  # by their whole names, since peft takes "up_proj" to mean the routed experts' too
+        name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
+        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(("lm_head", "kv_b_proj"))
     }
     defaults = {
         "r": rank,
         "lora_alpha": 2 * rank,
-        "target_modules": sorted(projections.keys() - {"lm_head", "kv_b_proj"}),
+        "target_modules": list(projections),
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in projections.values()),
     }
     adapted = get_peft_model(model, LoraConfig(**defaults | lora_config))

@@ -1,10 +1,26 @@
 """Loads and unloads a worker's LoRA adapters."""
 
+import asyncio
+import logging
+import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
+from itertools import count
 
-from baton.engine.model import LoadedModel
+from baton.engine.errands import Errands
+from baton.engine.model import LoadedAdapter, LoadedModel
 from baton.engine.ranks.team import Team
+from baton.errors import RequestError, SetupError
+from baton.limits import MAX_NAME_CHARS
+from baton.tasks import Tasks, all_of
+
+logger = logging.getLogger(__name__)
+
+MAX_ADAPTERS = 64
+_READ_TIMEOUT_S = 600.0
+_UNLOAD_WAIT_S = 60.0
+_POLL_S = 0.01
 
 
 class Adapters:
@@ -12,8 +28,88 @@ class Adapters:
         self, model: LoadedModel, team: Team, standstill: Callable[[], AbstractAsyncContextManager[None]]
     ) -> None:
         self._model = model
-        self._team = team
+        self._racks = [member.rack for member in team.members]
         self._standstill = standstill
+        self._errands = Errands()
+        self._retirements = Tasks()
+        self._numbers = count(1)
+        self._held = 0  # by the ranks, with or without a name
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """By name."""
+        return {name: adapter.path for name, adapter in self._model.adapters.items()}
 
     async def load_given(self) -> None:
         """Those of --lora-paths."""
+        for given in self._model.config.lora_paths:
+            is_named = "=" in given and not os.path.isdir(given)  # noqa: PTH112 (Path's raises on a long name)
+            name, path = given.split("=", 1) if is_named else (given, given)
+            try:
+                await self.load(name, path)
+            except RequestError as error:
+                raise SetupError(f"--lora-paths: {error}") from error
+
+    async def load(self, name: str, path: str) -> None:
+        """On every rank, or on none. Requests go on while it is read."""
+        served_name = self._model.config.model_name
+        if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
+            raise RequestError(f"lora_name must be 1 to {MAX_NAME_CHARS} printable characters", field="lora_name")
+        if f"{name}:".startswith(f"{served_name}:"):
+            raise RequestError(f"lora_name {name!r} clashes with the model's name; choose another", field="lora_name")
+        await self._errands.run(partial(self._load, name, path))
+
+    async def unload(self, name: str) -> None:
+        """New requests cannot name it from now on, and those under way keep it to their end."""
+        if (adapter := self._model.adapters.pop(name, None)) is None:
+            raise RequestError(f"lora_name {name[:MAX_NAME_CHARS]!r} is not loaded", field="lora_name")
+        _, unfinished = await asyncio.wait([self._retirements.spawn(self._retire(adapter))], timeout=_UNLOAD_WAIT_S)
+        if unfinished:
+            logger.warning("the adapter %r will be freed once its %d requests have ended", name, adapter.calls)
+
+    async def _load(self, name: str, path: str) -> None:
+        number, present = next(self._numbers), self._model.adapters.get(name)
+        if not present and self._held >= MAX_ADAPTERS:
+            raise RequestError(f"the limit of {MAX_ADAPTERS} loaded adapters is reached; unload one first")
+        try:
+            digest = await self._read(number, path)
+            if present and present.digest != digest:
+                message = f"lora_name {name!r} is loaded with other content; unload it first, or choose another name"
+                raise RequestError(message, field="lora_name")
+            if name not in self._model.adapters:
+                await self._install(number)
+                self._model.adapters[name] = LoadedAdapter(name, path, number, digest)
+                logger.info("loaded the adapter %r from %r", name, path)
+        finally:
+            for rack in self._racks:
+                rack.forget_read()
+
+    async def _read(self, number: int, path: str) -> bytes:
+        try:
+            async with asyncio.timeout(_READ_TIMEOUT_S):
+                digests = await all_of(rack.read(number, path) for rack in self._racks)
+        except TimeoutError:
+            raise RequestError(f"{path!r} was not read in {_READ_TIMEOUT_S:.0f} s; download it first") from None
+        if len(set(digests)) > 1:
+            raise RequestError(f"the ranks found different adapters at {path!r}; give every node the same files")
+        return digests[0]
+
+    async def _install(self, number: int) -> None:
+        async with self._standstill():
+            try:
+                await all_of(rack.install(number) for rack in self._racks)
+            except Exception:
+                await all_of(rack.remove(number) for rack in self._racks)
+                raise
+        self._held += 1
+
+    async def _retire(self, adapter: LoadedAdapter) -> None:
+        while adapter.calls:
+            await asyncio.sleep(_POLL_S)
+        await asyncio.wait([self._errands.start(partial(self._remove, adapter))])  # it fails only with the worker
+
+    async def _remove(self, adapter: LoadedAdapter) -> None:
+        async with self._standstill():
+            await all_of(rack.remove(adapter.number) for rack in self._racks)
+        self._held -= 1
+        logger.info("unloaded the adapter %r", adapter.name)

@@ -1,5 +1,6 @@
 """From what the user typed to a folder on this disk."""
 
+import os
 import re
 from glob import escape
 from pathlib import Path
@@ -9,6 +10,9 @@ from baton.models import fp8
 from baton.models.config import Config
 from baton.models.registry import find_architecture
 from baton.models.tensors import INDEX_FILE, no_safetensors, weight_file_names
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = [
@@ -25,29 +29,62 @@ _SMALL_FILES = [
 
 
 def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
+    folder = _find_local(model_path, "config.json", "a model")
+    return folder or _find_cached(model_path, with_weights) or _download(model_path, with_weights)
+
+
+def find_adapter_folder(path: str) -> Path:
+    """It has both of an adapter's files."""
+    folder = _find_local(path, ADAPTER_CONFIG, "an adapter") or _fetch_adapter(path)
+    if not os.path.isfile(folder / ADAPTER_CONFIG):  # noqa: PTH113 (Path's raises in a folder that is closed to us)
+        raise SetupError(f"{path} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise SetupError(
+            f"{path} has no {ADAPTER_WEIGHTS}, and Baton does not read .bin files. Save the adapter again with PEFT."
+        )
+    return folder
+
+
+def _find_local(given: str, config_file: str, what: str) -> Path | None:
+    """None for a hub name."""
     try:
-        path = Path(model_path).expanduser()
-        if model_path and path.is_dir():
+        path = Path(given).expanduser()
+        if given and path.is_dir():
             return path
         if path.is_file():
-            raise SetupError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+            raise SetupError(f"{path} is a file. Give the folder that holds {config_file} and the weights.")
     except (OSError, RuntimeError) as error:
-        raise SetupError(f"Cannot open {model_path!r} ({error}). Check the path and its permissions.") from error
-    if not _HUB_NAME.fullmatch(model_path):
-        raise SetupError(
-            f"There is no folder {model_path!r}. Give a model's folder, or a hub name such as owner/model."
-        )
-    return _find_cached(model_path, with_weights) or _download(model_path, with_weights)
+        raise SetupError(f"Cannot open {given!r} ({error}). Check the path and its permissions.") from error
+    if not _HUB_NAME.fullmatch(given):
+        raise SetupError(f"There is no folder {given!r}. Give {what}'s folder, or a hub name such as owner/model.")
+    return None
 
 
-def _find_cached(name: str, with_weights: bool) -> Path | None:
+def _cached_snapshot(name: str) -> Path | None:
     """Look in the hub's cache directly: its client takes longer to import than a small model to load."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
+        return None
+
+
+def _fetch_adapter(name: str) -> Path:
+    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    if (folder := _cached_snapshot(name)) and all((folder / file).exists() for file in files):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:
+        raise _explain(name, error) from error
+
+
+def _find_cached(name: str, with_weights: bool) -> Path | None:
+    if (folder := _cached_snapshot(name)) is None:
         return None
     needed = [
         "config.json",

@@ -1,8 +1,59 @@
 """Routes that load and unload LoRA adapters."""
 
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypedDict
+
+from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
+from msgspec import Meta, Struct
+
+from baton import web
+from baton.api.params import Name
 from baton.api.service import Service
+from baton.errors import RequestError
 from baton.routes import Route
 
 
+class UnloadAdapterBody(Struct):
+    lora_name: Name
+
+
+class LoadAdapterBody(UnloadAdapterBody):
+    lora_path: Annotated[str, Meta(max_length=4096)]
+    pinned: bool | None = None  # every adapter stays in memory until it is unloaded
+
+
+class AdapterResult(TypedDict):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+
+
 def routes(service: Service) -> list[Route]:
-    return []
+    adapters = service.worker.adapters
+
+    async def load(content: bytes) -> None:
+        body = web.parse(content, LoadAdapterBody)
+        await adapters.load(body.lora_name, body.lora_path)
+
+    async def unload(content: bytes) -> None:
+        await adapters.unload(web.parse(content, UnloadAdapterBody).lora_name)
+
+    def handler(change: Callable[[bytes], Awaitable[None]]) -> Handler:
+        async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
+            try:
+                await change(await web.read_body(request))
+            except RequestError as error:
+                result = AdapterResult(success=False, error_message=error.message, loaded_adapters=adapters.paths)
+                return web.json_response({**result, **web.error_body(error)}, error.status)
+            return web.json_response(AdapterResult(success=True, error_message="", loaded_adapters=adapters.paths))
+
+        return handle
+
+    return [
+        Route("POST", path, handler(change), summary, "admin", body, AdapterResult)
+        for path, change, summary, body in [
+            ("/load_lora_adapter", load, "Load a LoRA adapter", LoadAdapterBody),
+            ("/unload_lora_adapter", unload, "Unload a LoRA adapter", UnloadAdapterBody),
+        ]
+    ]
