@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 from baton.backends.ops import Model
 from baton.backends.runner import Runner, RunnerOptions
+from baton.backends.seeing import SeeingRunner
+from baton.backends.sight import sight_of
 from baton.errors import SetupError
 
 if TYPE_CHECKING:
@@ -17,6 +19,12 @@ def load_runner(
     backend: Literal["cpu", "torch"], model: Model, reader: "WeightReader", options: RunnerOptions
 ) -> Runner:
     """Read the model's weights and start the backend's threads."""
+    if sight := sight_of(model):
+        return SeeingRunner(model, sight, options, lambda part, its_options: _load(backend, part, reader, its_options))
+    return _load(backend, model, reader, options)
+
+
+def _load(backend: Literal["cpu", "torch"], model: Model, reader: "WeightReader", options: RunnerOptions) -> Runner:
     if backend == "cpu":
         from baton.backends.cpu.runner import CpuRunner
 

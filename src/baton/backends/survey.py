@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from baton.backends.ops import Model, Ops, Weight
+from baton.backends.sight import sight_of
 
 
 class OpCall(NamedTuple):
@@ -29,8 +30,9 @@ def calls_of(model: Model) -> list[OpCall]:
 
 
 def weights_of(model: Model) -> list[Weight]:
-    """In order of first use."""
-    return list(dict.fromkeys(weights_in(calls_of(model))))
+    """In order of first use, and then those of its vision encoder."""
+    parts = [model, *(sight.stages if (sight := sight_of(model)) else ())]
+    return list(dict.fromkeys(weights_in([calls_of(part) for part in parts])))
 
 
 def weights_in(value: object) -> Iterator[Weight]:

@@ -3,7 +3,7 @@
 The estimates err on the high side. The runner checks them at start, by running its largest step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.backends.survey import weights_of
 from baton.errors import SetupError
@@ -32,7 +32,8 @@ def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> N
     """Any row of a step may be read out, as when a prompt's log probabilities are asked for."""
     weights, sizes = weights_of(part), part.shard.sizes
     tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}
-    widest = max(max(weight.shape) for weight in weights if weight.name not in tables)
+    text_weights = weights_of(replace(part, vision=None))
+    widest = max(max(weight.shape) for weight in text_weights if weight.name not in tables)
     blocks = [layer.feed_forward for layer in part.layers]
     choices = max((block.routing.top_k for block in blocks if isinstance(block, Experts)), default=1)
     row_values = (_LIVE_HIDDEN_STATES + 2 * sizes.expert_ranks) * part.hidden_size
@@ -43,7 +44,17 @@ def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> N
     working_bytes = _RUNTIME_BYTES + (max_rows + graph_rows) * row_bytes
     working_bytes += min(max_rows, _SAMPLER_ROWS) * logits * _SAMPLER_BYTES_PER_LOGIT
     working_bytes += _GRAPH_BYTES * (graph_rows > 0) + _EXCHANGE_BYTES * (sizes.expert_ranks * sizes.pipeline > 1)
+    working_bytes += encoder_working_bytes(part)
     return Needs(loaded_bytes(weights) * VALUE_BYTES[dtype] // 2, working_bytes)
+
+
+def encoder_working_bytes(part: Decoder) -> int:
+    """For one tile: a patch's activations, its keys and values, and its scores before and after the softmax."""
+    if part.vision is None or not (part.sight and part.sight.stages):
+        return 0
+    encoder = part.vision.encoder
+    row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.patch_embedding.outputs + 2 * encoder.state.heads * encoder.rows
+    return _FLOAT_BYTES * encoder.rows * (row_values + _LIVE_PROJECTIONS * encoder.layers[0].mlp.up.outputs)
 
 
 def pool_room_bytes(needs: Needs, free_bytes: int, total_bytes: int, fraction: float, sharers: int) -> int:

@@ -10,7 +10,7 @@ from baton.backends.survey import weights_of
 from baton.config import EngineConfig
 from baton.core.tails import TailShape
 from baton.engine import gpus
-from baton.engine.gpu_memory import needs_of, pool_room_bytes
+from baton.engine.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
 from baton.engine.parallelism import work_out_parallelism
 from baton.engine.pool_plan import PoolPlan, page_layout
 from baton.engine.tier_settings import check_tiers, host_tier_bytes
@@ -126,7 +126,11 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, sh
     if config.backend == "torch":
         return workers * len(shards) * shard_bytes * VALUE_BYTES[config.compute_dtype] // 2
     copies = 1 if is_whole and can_share_huge_pages() else workers * len(shards)
-    return int(copies * shard_bytes * (_INT8_SHARE if config.quantization else 1))
+    if not config.quantization:
+        return copies * shard_bytes
+    vision = checkpoint.vision
+    encoder_bytes = loaded_bytes(weights_of(vision.encoder) + weights_of(vision.connector)) if vision else 0
+    return int(copies * (encoder_bytes + (shard_bytes - encoder_bytes) * _INT8_SHARE))
 
 
 def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, workers: int, shards: list[Shard]) -> int:
@@ -134,6 +138,7 @@ def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, wo
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
     needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
     needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
+    needed_bytes += workers * encoder_working_bytes(checkpoint.model)
     spare_bytes = (available_bytes - needed_bytes) // workers
     layouts = [shard.layout(plan.layout) for shard in shards]
 

@@ -17,6 +17,7 @@ from baton.models.hub import find_folder
 from baton.models.registry import find_architecture
 from baton.models.spelling import StoredTensor
 from baton.models.tensors import MappedReader, find_tensors
+from baton.models.vision import Vision
 
 _LOADED_WEIGHT_BYTES = 2
 _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
@@ -50,6 +51,10 @@ class Checkpoint:
     @property
     def hidden_size(self) -> int:
         return self.model.hidden_size
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.model.vision
 
     def reader(self) -> MappedReader | DummyReader:
         return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block)

@@ -118,6 +118,15 @@ class Config:
         self._note(name, str(values))
         return values
 
+    def numbers(self, name: str, default: Sequence[float]) -> tuple[float, ...]:
+        """A list as long as `default`."""
+        values = self._get(name, list(default))
+        is_list = isinstance(values, list) and len(values) == len(default)
+        if not is_list or not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+            raise self.invalid(name, f"a list of {len(default)} numbers")
+        self._note(name, str(numbers := tuple(map(float, values))))
+        return numbers
+
     def token_ids(self, name: str) -> list[int]:
         value = self._get(name, [])
         ids = value if isinstance(value, list) else [value]

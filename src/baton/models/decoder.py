@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from baton.backends.ops import Ops, Projection, Tensor, Weight
+from baton.backends.sight import Sight
 from baton.layout import AttentionState, LayerState
 from baton.layout.parallel import Shard
 from baton.models.blocks.attention import Attention
@@ -16,6 +17,7 @@ from baton.models.blocks.norm import Norm, NormKind, rms_norm
 from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import Scope
 from baton.models.config import Config
+from baton.models.vision import Vision
 
 Mixer = Attention | LatentAttention | GatedDelta  # carries information between tokens, and so has state
 FeedForward = MLP | Experts
@@ -42,6 +44,7 @@ class Decoder:
     embedding_scale: float = 1.0
     positions: Weight | None = None
     shard: Shard = Shard()
+    vision: Vision | None = None
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
         angles = {rotary: ops.rotary_angles(rotary.frequencies, rotary.scale) for rotary in self._rotaries}
@@ -62,6 +65,13 @@ class Decoder:
         """One rank's part of the whole model, or `IndivisibleError`."""
         layers = tuple(self.layers[index].part(shard) for index in shard.layers(len(self.layers)))
         return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
+
+    @property
+    def sight(self) -> Sight | None:
+        """Images enter where tokens do, and the first rank there encodes them for all."""
+        if self.vision is None or not self.shard.is_first_stage:
+            return None
+        return Sight(() if self.shard.index else (self.vision.encoder, self.vision.connector), self.hidden_size)
 
     @property
     def has_experts(self) -> bool:

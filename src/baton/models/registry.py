@@ -9,6 +9,7 @@ from baton.models.decoder import Decoder
 from baton.models.families.deepseek import deepseek_v2, deepseek_v3
 from baton.models.families.gemma3 import gemma3, gemma3_without_images
 from baton.models.families.gpt2 import gpt2
+from baton.models.families.idefics3 import idefics3
 from baton.models.families.llama import llama
 from baton.models.families.mistral import mistral
 from baton.models.families.mixtral import mixtral
@@ -37,6 +38,8 @@ ARCHITECTURES = (
     Architecture("DeepseekV2ForCausalLM", "deepseek_v2", deepseek_v2),
     Architecture("DeepseekV3ForCausalLM", "deepseek_v3", deepseek_v3),
     Architecture("Qwen3NextForCausalLM", "qwen3_next", qwen3_next),
+    Architecture("Idefics3ForConditionalGeneration", "idefics3", idefics3),
+    Architecture("SmolVLMForConditionalGeneration", "smolvlm", idefics3),
 )
 
 

@@ -12,6 +12,7 @@ _RENAMES = {
     "model.language_model.": "model.",
     "language_model.model.": "model.",
     "language_model.": "model.",
+    "model.text_model.": "model.",
     "block_sparse_moe.": "mlp.",  # Mixtral
     "w1.": "gate_proj.",
     "w2.": "down_proj.",

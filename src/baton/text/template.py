@@ -35,19 +35,34 @@ class ChatTemplate:
             raise SetupError(f"the chat template in {folder} is damaged: {error}; download it again") from None
 
     def render(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, *, continue_last: bool = False
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any] | None = None,
+        *,
+        continue_last: bool = False,
+        image_mark: str | None = None,
     ) -> str:
+        """A model that reads images gets each content as a list of parts, with an image for each `image_mark`."""
         variables = {**self._special_tokens, "add_generation_prompt": not continue_last, **(variables or {})}
         template = (variables.get("tools") and self._templates.get("tool_use")) or self._templates.get("default")
         if template is None:
             raise RequestError("this model has no chat template for messages; use /v1/completions", field="messages")
         if continue_last:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END_MARK}]
+        if image_mark:
+            messages = [{**message, "content": _parts(message["content"], image_mark)} for message in messages]
         try:
             text = template.render(variables, messages=messages)
             return text[: text.rindex(_END_MARK)] if continue_last else text
         except Exception as error:  # a template is a program, and may fail in any way on input it dislikes
             raise RequestError(f"the model's chat template refused the messages: {error}", field="messages") from None
+
+
+def _parts(content: str, image_mark: str) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    for text in content.split(image_mark):
+        parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
+    return parts[:-1] or [{"type": "text", "text": ""}]
 
 
 def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:

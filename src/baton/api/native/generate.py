@@ -11,6 +11,7 @@ from baton import limits
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.constraints import compile_form, requested_form
 from baton.api.envelope import Replica
+from baton.api.images import illustrate
 from baton.api.native.reply import GenerateReply, PromptView
 from baton.api.params import (
     Body,
@@ -68,7 +69,7 @@ class GenerateBody(Body, kw_only=True):
     return_prompt_token_ids: bool | None = None
     lora_path: Name | list[Name | None] | None = None
     custom_logit_processor: Unsupported = None
-    image_data: Unsupported = None
+    image_data: str | list[str | list[str] | None] | None = None
     video_data: Unsupported = None
     audio_data: Unsupported = None
     return_routed_experts: Unsupported = None
@@ -99,8 +100,14 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
     if history is not None and (is_list or field == "input_embeds"):
         raise RequestError("session_params takes one prompt of text or ids, and one sample", field="session_params")
 
+    sources = _image_sources(body.image_data, count, is_batch)
+    if any(sources) and (history is not None or field == "input_embeds"):
+        other = "input_embeds" if history is None else "session_params, since a session keeps only tokens"
+        raise RequestError(f"image_data cannot be combined with {other}", field="image_data")
+
     all_tokens = await call.tokenize(inputs, field, add_special_tokens=not history)
-    all_tokens = [(history or []) + tokens for tokens in all_tokens]
+    all_shown = await illustrate(call, all_tokens, sources, "image_data")
+    all_tokens = [(history or []) + shown.tokens for shown in all_shown]
     views = _views(body, call, all_tokens)
     salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
     adapters: list[str | None] = each(body.lora_path, count, "lora_path")
@@ -119,12 +126,15 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
             score_from=view.score_from,
             constraint=matchers[id(params)],
             embeddings=embeddings,
-            namespace=Namespace(salt or "", extra_key or "", embeddings and blake2b(embeddings).digest()),
+            namespace=Namespace(
+                salt or "", extra_key or "", embeddings and blake2b(embeddings).digest(), images_digest=shown.digest
+            ),
             priority=body.priority or 0,
             adapter=adapter,
+            tiles=shown.tiles,
         )
-        for tokens, params, view, embeddings, salt, extra_key, adapter in zip(
-            all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, strict=True
+        for tokens, params, view, embeddings, salt, extra_key, adapter, shown in zip(
+            all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, all_shown, strict=True
         )
     ]
     choice_views = [view for view, params in zip(views, all_params, strict=True) for _ in range(params.n or 1)]
@@ -166,6 +176,19 @@ def each(value: Value | list[Value] | None, count: int, field: str) -> list[Valu
     if len(value) != count:
         raise RequestError(f"{field} has {len(value)} entries for {count} prompts", field=field)
     return list(value)
+
+
+def _image_sources(value: str | list[str | list[str] | None] | None, count: int, is_batch: bool) -> list[list[str]]:
+    """For each prompt. A list has an entry for each prompt of a batch, or the images of a lone prompt."""
+    entries = value if isinstance(value, list) else [value] * count
+    lists = [entry if isinstance(entry, list) else [entry] if entry else [] for entry in entries]
+    if not any(lists):
+        return [[]] * count
+    if not is_batch:
+        return [[source for entry in lists for source in entry]]
+    if len(lists) != count:
+        raise RequestError(f"image_data has {len(lists)} entries for {count} prompts", field="image_data")
+    return lists
 
 
 def _views(body: GenerateBody, call: Call, prompts: list[list[int]]) -> list[PromptView]:

@@ -4,19 +4,21 @@ import asyncio
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from baton import limits
 from baton.api.call import Call
 from baton.api.constraints import Form, check_size, compile_form
+from baton.api.images import Illustrated, illustrate, vision_for
 from baton.api.openai.chat_reply import ChatReply, MessageParser
 from baton.api.openai.common import OpenAIBody, check_model
-from baton.api.openai.messages import AllowedTools, Message, NamedTool, Tool, ToolChoice
+from baton.api.openai.messages import TOKEN_BREAK, AllowedTools, Message, NamedTool, Tool, ToolChoice
 from baton.api.params import Name, TopCount, Unsupported
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
+from baton.models.tiling import PLACEHOLDER
 from baton.text.grammar import Lark
 from baton.text.parsers import END_THINK, THINK, ReasoningParser, ToolCallParser
 from baton.text.tool_formats import ToolFormat, describe_tools_in_text
@@ -59,9 +61,15 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
+    if sources := [source for message in body.messages for source in message.image_sources]:
+        vision_for(call, "messages")
     render = partial(_render, body, model, callable_tools.tools)
     text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
-    [tokens] = await call.tokenize([text], "messages", add_special_tokens=False)  # the template has added them
+    pieces = text.split(TOKEN_BREAK) if model.checkpoint.vision else [text]
+    encoded = await call.tokenize(pieces, "messages", add_special_tokens=False)  # the template has added them
+    shown = Illustrated([token for piece in encoded for token in piece])
+    if sources:
+        [shown] = await illustrate(call, [shown.tokens], [sources], "messages")
     is_reasoning = text.rstrip().endswith(THINK)
     form = _answer_form(body.form(), callable_tools, model.tool_format, is_reasoning)
     if callable_tools.is_required:
@@ -70,13 +78,15 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
     tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
     prompt = body.as_prompt(
         call,
-        tokens,
+        shown.tokens,
         "messages",
         None if default_limit is None else int(default_limit),
         logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
         constraint=await compile_form(form, model.grammars),
         markers=(THINK, END_THINK, *tool_markers),
+        tiles=shown.tiles,
     )
+    prompt = structs.replace(prompt, namespace=prompt.namespace._replace(images_digest=shown.digest))
     names = {tool.function.name for tool in callable_tools.tools}
 
     def make_parser() -> MessageParser:
@@ -108,14 +118,18 @@ def _callable_tools(body: ChatBody) -> _Callable:
 
 
 def _render(body: ChatBody, model: LoadedModel, tools: list[Tool]) -> str:
-    messages, described = [message.for_template() for message in body.messages], [tool.for_template() for tool in tools]
+    image_mark = PLACEHOLDER if model.checkpoint.vision else None
+    messages = [message.for_template(image_mark) for message in body.messages]
+    described = [tool.for_template() for tool in tools]
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
     variables = _reasoning_variables(body.reasoning_effort, model) | (body.chat_template_kwargs or {})
     if "tools" not in model.template.variables:
         messages = describe_tools_in_text(messages, described, model.tool_format)
     variables = {"tools": described or None, **variables}
-    return model.template.render(messages, variables, continue_last=bool(body.continue_final_message))
+    return model.template.render(
+        messages, variables, continue_last=bool(body.continue_final_message), image_mark=image_mark
+    )
 
 
 def _reasoning_variables(effort: str | None, model: LoadedModel) -> Json:

@@ -8,12 +8,27 @@ from msgspec import Meta, Struct
 
 from baton.api.params import Body, Name, Unsupported
 from baton.api.reply import Json
+from baton.errors import RequestError
+
+# Breaks up an image's placeholder in a user's text. The two sides are tokenized apart, and so it stays text.
+TOKEN_BREAK = "\ue002\U0010fffd\ue003"
+
+
+class ImageUrl(Struct):
+    url: str  # `detail` is a hint that this family has no use for
 
 
 class ContentPart(Struct):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
     text: str = ""
     refusal: str = ""
+    image_url: ImageUrl | str | None = None
+
+    @property
+    def image_source(self) -> str:
+        if not (source := self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url):
+            raise RequestError("messages has an image_url part with no image_url.url", field="messages")
+        return source
 
 
 class FunctionCall(Struct):
@@ -44,8 +59,13 @@ class Message(Body):
     function_call: FunctionCall | None = None
     audio: Unsupported = None
 
-    def for_template(self) -> Json:
-        content = self.content or self.refusal or ""
+    @property
+    def image_sources(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.image_source for part in parts if part.type == "image_url"]
+
+    def for_template(self, image_mark: str | None = None) -> Json:
+        """`image_mark` stands for each image, if the model reads them."""
         calls = [call.function.for_template(call.id) for call in self.tool_calls or ()]
         optional = {
             "name": self.name,
@@ -55,11 +75,23 @@ class Message(Body):
         }
         return {
             "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
-            "content": content
-            if isinstance(content, str)
-            else "\n".join(part.text or part.refusal for part in content),
+            "content": self._text(image_mark),
             **{key: value for key, value in optional.items() if value},
         }
+
+    def _text(self, image_mark: str | None) -> str:
+        content = self.content or self.refusal or ""
+        parts = [ContentPart("text", content)] if isinstance(content, str) else content
+        if image_mark is None:
+            return "\n".join(part.text or part.refusal for part in parts)
+        between_images: list[list[str]] = [[]]
+        for part in parts:
+            if part.type == "image_url":
+                between_images.append([])
+            else:
+                between_images[-1].append(part.text or part.refusal)
+        broken_mark = image_mark[0] + TOKEN_BREAK + image_mark[1:]
+        return image_mark.join("".join(texts).replace(image_mark, broken_mark) for texts in between_images)
 
 
 class Function(Struct):

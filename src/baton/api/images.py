@@ -1,0 +1,119 @@
+"""Puts a call's images into its prompts: each placeholder becomes the tokens that stand for the image's tiles."""
+
+import asyncio
+import base64
+import io
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from baton import limits
+from baton.api.call import Call
+from baton.api.media import read_source
+from baton.core.step import Tile
+from baton.errors import RequestError
+from baton.models.tiling import PLACEHOLDER, spell
+from baton.models.vision import Vision
+from baton.text.pictures import Picture, check_pillow, cut
+
+# Few, since a decoded image may take hundreds of megabytes, and apart, so that tokenizing never waits for them.
+_CUTTERS = ThreadPoolExecutor(2, "baton-images")
+
+
+class Illustrated(NamedTuple):
+    tokens: list[int]
+    tiles: tuple[Tile, ...] = ()
+    digest: bytes = b""  # of the images' content
+
+
+def as_data_url(value: Any) -> Any:
+    """Bytes, a PIL image or a path as `image_data` takes it, in lists too. Anything else is returned as it is."""
+    if isinstance(value, list | tuple):
+        return [as_data_url(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "getbands"):  # so that Pillow need not be there to ask
+        from PIL import ImageOps
+
+        image = ImageOps.exif_transpose(value)
+        image.convert("RGBA" if image.has_transparency_data else "RGB").save(
+            file := io.BytesIO(), "PNG", compress_level=1
+        )
+        value = file.getvalue()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    return value
+
+
+def vision_for(call: Call, field: str) -> Vision:
+    if (vision := call.model.checkpoint.vision) is None:
+        message = f"{field} has an image, but this model reads only text; serve an Idefics3 or SmolVLM model"
+        raise RequestError(message, field=field)
+    return vision
+
+
+async def illustrate(
+    call: Call, prompts: Sequence[list[int]], sources: Sequence[Sequence[str]], field: str
+) -> list[Illustrated]:
+    """`sources` has each prompt's images, in the order of its placeholders."""
+    if call.model.checkpoint.vision is None and not any(sources):
+        return [Illustrated(tokens) for tokens in prompts]
+    vision = vision_for(call, field)
+    for tokens, own in zip(prompts, sources, strict=True):
+        if (count := tokens.count(vision.image_token)) != len(own):
+            message = f"{field} has {len(own)} images for a prompt with {count} of {PLACEHOLDER}; give one for each"
+            raise RequestError(message, field=field)
+    if call.is_limited and len({source for own in sources for source in own}) > limits.MAX_IMAGES:
+        raise RequestError(f"{field} is over the limit of {limits.MAX_IMAGES} images", field=field)
+    album = _Album(call, vision, field)
+    return [
+        await album.fill_in(tokens, own) if own else Illustrated(tokens)
+        for tokens, own in zip(prompts, sources, strict=True)
+    ]
+
+
+class _Album:
+    """Reads each of a call's images once, however many prompts show it."""
+
+    def __init__(self, call: Call, vision: Vision, field: str) -> None:
+        check_pillow(field)
+        self._call = call
+        self._vision = vision
+        self._field = field
+        self._read: dict[str, tuple[Picture, list[int]]] = {}
+
+    async def fill_in(self, given: list[int], sources: Sequence[str]) -> Illustrated:
+        image_token, tile_tokens = self._vision.image_token, self._vision.tile_tokens
+        context_length = self._call.model.sizes.context_length
+        tokens: list[int] = []
+        tiles: list[Tile] = []
+        digest, taken = sha256(), 0
+        for source in sources:
+            if source not in self._read:
+                self._read[source] = await self._load(source)
+            picture, spelling = self._read[source]
+            place = given.index(image_token, taken)
+            tokens += given[taken:place]
+            starts = [len(tokens) + index for index, token in enumerate(spelling) if token == image_token]
+            tiles += [
+                Tile(start, tile_tokens, pixels)
+                for start, pixels in zip(starts[::tile_tokens], picture.tiles, strict=True)
+            ]
+            tokens += spelling
+            taken = place + 1
+            digest.update(picture.digest)
+            if len(tokens) > context_length:
+                message = f"{self._field} has images of too many tokens for the context length of {context_length}"
+                raise RequestError(message, field=self._field)
+        return Illustrated(tokens + given[taken:], tuple(tiles), digest.digest())
+
+    async def _load(self, source: str) -> tuple[Picture, list[int]]:
+        call, vision, field = self._call, self._vision, self._field
+        hosts = call.model.config.allowed_media_domains
+        content = await read_source(source, field, hosts, allows_paths=not call.is_limited)
+        picture = await asyncio.get_running_loop().run_in_executor(_CUTTERS, cut, content, vision.tiling, field)
+        text = spell(picture.rows, picture.columns, vision.tile_tokens)
+        [spelling] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
+        return picture, spelling

@@ -1,0 +1,91 @@
+"""Gets the bytes of an image that a request names, from the places that its caller may name."""
+
+import asyncio
+import base64
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import aiohttp
+from yarl import URL
+
+from baton import limits
+from baton.errors import RequestError
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}://")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_LONGEST_PATH_CHARS = 4096
+_LONGEST_URL_CHARS = 8192
+
+
+async def read_source(source: str, field: str, allowed_hosts: Collection[str], *, allows_paths: bool) -> bytes:
+    if allows_paths and source.startswith("file://"):
+        source = URL(source).path
+    if _URL.match(source):
+        content = await _download(_allowed_url(source, field, allowed_hosts), field)
+    else:
+        content = await asyncio.to_thread(_read_here, source, field, allows_paths)
+    if len(content) > limits.MAX_IMAGE_BYTES:
+        raise RequestError(f"{field} has an image over the limit of {limits.MAX_IMAGE_BYTES} bytes", field=field)
+    return content
+
+
+def _read_here(source: str, field: str, allows_paths: bool) -> bytes:
+    """A JPEG in base64 starts with a slash, so only the disk can tell a path from it."""
+    if allows_paths and len(source) < _LONGEST_PATH_CHARS and os.path.isfile(source):  # noqa: PTH113 (never raises)
+        try:
+            with Path(source).open("rb") as file:
+                return file.read(limits.MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise RequestError(f"{field} names a file that cannot be read: {error.strerror}", field=field) from None
+    header = _DATA_URL.match(source)
+    try:
+        return base64.b64decode(
+            source[header.end() if header else 0 :].encode().translate(None, b"\r\n"), validate=True
+        )
+    except ValueError:
+        paths = "the path of a file" if allows_paths else "an allowed URL; only baton.Engine reads files"
+        raise RequestError(
+            f"{field} has an image that is not base64, a data URL of it or {paths}", field=field
+        ) from None
+
+
+def _allowed_url(source: str, field: str, allowed_hosts: Collection[str]) -> URL:
+    """The host is checked on the very object that is then fetched, so no second parser can read it otherwise."""
+    try:
+        url = URL(source) if len(source) <= _LONGEST_URL_CHARS else URL()
+        names = {url.host, url.raw_host}
+    except ValueError:
+        url, names = URL(), set()
+    if url.scheme not in ("http", "https") or not url.raw_host:
+        message = f"{field} has a URL that is not a valid one of http or https; send the image as a data URL"
+        raise RequestError(message, field=field)
+    if names.isdisjoint(host.lower() for host in allowed_hosts):
+        message = (
+            f"{field} names the host {url.raw_host[:200]!r}, which is not in --allowed-media-domains; "
+            "send the image as a data URL"
+        )
+        raise RequestError(message, field=field)
+    return url
+
+
+async def _download(url: URL, field: str) -> bytes:
+    """Stops soon after the limit. A redirect is not followed, since it could lead anywhere."""
+    content = bytearray()
+    try:
+        async with (
+            asyncio.timeout(limits.MAX_IMAGE_FETCH_SECONDS),
+            aiohttp.ClientSession(auto_decompress=False, headers={"Accept-Encoding": "identity"}) as session,
+            session.get(url, allow_redirects=False) as reply,
+        ):
+            if reply.status == 200:
+                while len(content) <= limits.MAX_IMAGE_BYTES and (chunk := await reply.content.readany()):
+                    content += chunk
+                return bytes(content)
+            cause = f"it answered {reply.status}" + ", and redirects are not followed" * (300 <= reply.status < 400)
+    except TimeoutError:
+        cause = f"it took over the limit of {limits.MAX_IMAGE_FETCH_SECONDS} seconds"
+    except (aiohttp.ClientError, ValueError) as error:
+        cause = type(error).__name__  # its text could hold what some other service said
+    raise RequestError(f"{field} has an image that could not be fetched from {url.raw_host}: {cause}", field=field)

@@ -1,0 +1,35 @@
+"""Idefics3 and SmolVLM: a Llama that reads tiles of images through a SigLIP encoder."""
+
+from dataclasses import replace
+
+from baton.models.blocks.scope import Scope
+from baton.models.config import Config
+from baton.models.decoder import Decoder
+from baton.models.families.llama import llama
+from baton.models.tiling import read_normalization, read_processor, read_tiling
+from baton.models.vision import Connector, Vision, siglip
+
+
+def idefics3(config: Config) -> Decoder:
+    text = config.section("text_config")
+    text.unnoted.choice("model_type", "llama")
+    decoder = llama(text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", False)))
+    return replace(decoder, vision=_vision(config, decoder))
+
+
+def _vision(config: Config, decoder: Decoder) -> Vision:
+    processor = read_processor(config.source.parent)
+    # How images are cut shows in the tiles themselves, so workers need to agree only on what is done to a tile.
+    normalization = read_normalization(replace(processor, used=config.used, label="image."))
+    encoder = siglip(Scope(config.section("vision_config", "vision.")) / "model.vision_model", normalization)
+    merged = config.count("scale_factor", 2)
+    if encoder.side_patches % merged:
+        raise config.invalid("scale_factor", f"a divisor of the {encoder.side_patches} patches along a tile's side")
+    inputs = encoder.patch_embedding.outputs * merged**2
+    projection = Scope(config).projection("model.connector.modality_projection.proj", decoder.hidden_size, inputs)
+    return Vision(
+        encoder,
+        Connector(encoder.side_patches // merged, merged, projection),
+        read_tiling(processor, encoder.tile_pixels),
+        config.count("image_token_id", 128_257, least=0),
+    )
