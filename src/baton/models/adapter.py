@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import blake2b
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,8 +115,9 @@ def _check_targets(config: AdapterConfig, modules: dict[str, _Module], known: Co
 
 def _prefixes(own: str, theirs: str) -> tuple[str, str]:
     """What is left of two spellings without their common ending."""
-    common = len(commonprefix([own[::-1], theirs[::-1]]))
-    return own[: len(own) - common], theirs[: len(theirs) - common]
+    while own and own[-1:] == theirs[-1:]:
+        own, theirs = own[:-1], theirs[:-1]
+    return own, theirs
 
 
 def _read_change(config: AdapterConfig, module: _Module, weight: Weight) -> _Change:
