@@ -21,6 +21,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/machine.cpp
     csrc/matrix.cpp
     csrc/module.cpp
+    csrc/ops/adapters.cpp
     csrc/ops/attention.cpp
     csrc/ops/exchange.cpp
     csrc/ops/experts.cpp

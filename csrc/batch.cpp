@@ -24,12 +24,18 @@ void check_tail_pages(const Limits& limits, int start, int end, std::span<const 
     require_pages(end - 1, end - 1);
 }
 
+std::vector<int>& rows_of(std::vector<AdapterRows>& groups, const std::shared_ptr<const Adapter>& adapter) {
+    const auto found = std::ranges::find(groups, adapter, &AdapterRows::adapter);
+    return found == groups.end() ? groups.emplace_back(AdapterRows{adapter, {}}).rows : found->rows;
+}
+
 }  // namespace
 
 void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t> new_tokens,
                         std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_tail_pages) {
     require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
     require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
+    require(start == 0 || !limits.is_bidirectional, "with bidirectional attention a segment must start at 0");
     const int count = new_tokens.size();
     if (count == 0) return;
     require(start + count <= limits.position_count, "a segment goes beyond the model's last position");
@@ -44,9 +50,9 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
         tail_pages.insert(tail_pages.end(), table.begin(), table.end());
     }
 
-    segments.push_back({int(tokens.size()), count, pages.size()});
+    segments.push_back({int(tokens.size()), count, pages.size(), start + count});
     for (int done = 0; done < count; done += kSpanTokens) {
-        spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size()});
+        spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size(), start + count});
     }
     for (int i = 0; i < count; i++) positions.push_back(start + i);
     tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
@@ -62,12 +68,23 @@ void Batch::add_embeddings(std::span<const char> rows, int width) {
     }
 }
 
+void Batch::use_adapter(const Adapters& adapters, int number, int first_row) {
+    const auto found = adapters.find(number);
+    require(found != adapters.end(), "a segment names an adapter that is not loaded");
+    std::vector<int>& rows = rows_of(adapter_rows[false], found->second);
+    for (int row = first_row; row < int(tokens.size()); row++) rows.push_back(row);
+}
+
 void Batch::add_readout(const Limits& limits, Readout readout) {
     require(int(readouts.size()) < limits.max_rows, "the step has too many readouts");
     require(readout.row >= 0 && readout.row < int(tokens.size()), "a readout's row lies outside the step");
     require(readout.prompt_length >= 0, "a readout's prompt length is negative");
     require(!readout.allowed || readout.allowed->size() * 8 >= size_t(limits.vocab_size),
             "a mask of allowed tokens is shorter than the vocabulary");
+    for (const auto& [adapter, rows] : adapter_rows[false]) {
+        if (std::ranges::binary_search(rows, readout.row))
+            rows_of(adapter_rows[true], adapter).push_back(readouts.size());
+    }
     readouts.push_back(std::move(readout));
 }
 

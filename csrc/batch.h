@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "adapter.h"
+
 namespace baton {
 
 using TokenValue = std::pair<int32_t, float>;
@@ -57,6 +59,8 @@ struct Limits {
     int position_count = kMaxPosition;  // rows of the table of positions
     int widest_window = 0;
     bool is_recurrent = false;
+    bool is_bidirectional = false;
+    int routed_experts = 0;     // over all `route` ops
     bool is_last_stage = true;  // the others have no readouts
 
     bool needs_tail_pages() const { return widest_window > 0 || is_recurrent; }
@@ -69,6 +73,7 @@ struct Batch {
     struct Span {
         int first_row, tokens;
         size_t first_page;  // where the segment's pages start in `pages`, and in `tail_pages`
+        int segment_end;    // the position after the segment's last token
     };
 
     std::vector<int32_t> tokens, positions, pages, tail_pages;
@@ -78,12 +83,20 @@ struct Batch {
     std::vector<Readout> readouts;
     // Among the data group's gathered tokens, and then its readouts: each member's first row, and the end.
     std::vector<int> member_starts[2] = {{0}, {0}};
+    std::vector<AdapterRows> adapter_rows[2];  // among the tokens, and then the readouts
+
+    // What the step notes about itself, if asked to.
+    bool is_timed = false;
+    std::vector<std::pair<int, int64_t>> op_starts_ns;  // each op that ran, by its index, and then -1 for the end
+    std::vector<int32_t> expert_counts;                 // of each `route` op in turn; empty if they are not counted
 
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,
                      std::span<const int32_t> tail_pages);
     // For the leading rows of the segment that is added next.
     void add_embeddings(std::span<const char> rows, int width);
+    // For the rows from `first_row` to the last so far.
+    void use_adapter(const Adapters&, int number, int first_row);
     void add_readout(const Limits&, Readout);
     void check_tokens(const Limits&, int previous_readouts) const;
 

@@ -55,8 +55,33 @@ std::vector<Matrix> Machine::resolve(std::vector<MatrixPlace> places) {
     return matrices;
 }
 
+void Machine::add_adapter(int number, Memory memory, std::vector<FactorsPlace> places) {
+    const OpContext& context = program.context();
+    Adapter adapter{std::vector<std::optional<Factors>>(context.products.size()), std::make_shared<Memory>(memory)};
+    for (auto [product, down_place, offset_bytes, panels] : places) {
+        require(product < context.products.size(), "an adapter names a product that does not exist");
+        const Matrix &matrix = context.products[product], down = locate_matrix(context.kernels, memory, down_place);
+        require(down.format == WeightFormat::float16 && down.depth == matrix.depth &&
+                    int(panels.shape(0)) == matrix.panels && panels.shape(1) == 3,
+                "an adapter's factors do not fit their product");
+        std::vector<UpPanel> up;
+        for (int panel = 0; panel < matrix.panels; panel++) {
+            const int depth = panels(panel, 0), low = panels(panel, 1), high = panels(panel, 2);
+            require(
+                std::min({depth, low, high}) >= 0 && std::max(low, high) <= down.panels * down.panel_columns() - depth,
+                "an adapter's panel reads beyond its ranks");
+            const size_t bytes = sizeof(uint16_t) * depth * matrix.panel_columns();
+            up.push_back({locate<uint16_t>(memory, offset_bytes, bytes), depth, {low, high}});
+            offset_bytes += bytes;
+        }
+        adapter.by_product[product] = Factors{down, std::move(up)};
+    }
+    adapters[number] = std::make_shared<const Adapter>(std::move(adapter));
+}
+
 void Machine::close() {
     program.close();
+    adapters.clear();
     weights = activations = pool = board = Memory();
 }
 

@@ -19,6 +19,8 @@ using Memory = Array<uint8_t>;
 using TensorPlace = std::tuple<size_t, int, int, bool, int, int>;
 using MatrixPlace = std::tuple<size_t, int, int, WeightFormat>;
 using LayerPlace = std::tuple<size_t, size_t, int, size_t, StateFormat, bool>;
+// The product, its `down`, where its `up` starts, and each panel's depth and two starts.
+using FactorsPlace = std::tuple<size_t, MatrixPlace, size_t, Array<const int32_t, 2>>;
 
 Matrix locate_matrix(const Kernels&, const Memory& arena, MatrixPlace);
 CoreShare core_share(const Memory& board, int slot, int cores);
@@ -26,6 +28,7 @@ CoreShare core_share(const Memory& board, int slot, int cores);
 struct Machine {
     Memory weights, activations, pool, board;
     Program program;
+    Adapters adapters = {};
 
     // Each turns what Python passes for an op's argument into what the op takes.
     Tensor resolve(TensorPlace);
@@ -36,6 +39,7 @@ struct Machine {
     std::vector<float> resolve(Array<const float> values) { return {values.data(), values.data() + values.size()}; }
     auto resolve(auto plain) { return plain; }
 
+    void add_adapter(int number, Memory, std::vector<FactorsPlace>);
     void close();
 };
 

@@ -56,6 +56,13 @@ void construct_link(Link* self, Memory memory, Link::Shape shape, int member) {
     new (self) Link({memory.data(), memory.size()}, shape, member);
 }
 
+void submit(Machine& self, nb::handle plan, bool is_timed, bool counts_experts) {
+    Batch batch = read_plan(plan, self.program.limits(), self.adapters);
+    batch.is_timed = is_timed;
+    if (counts_experts) batch.expert_counts.resize(self.program.limits().routed_experts);
+    self.program.submit(std::move(batch));
+}
+
 nb::list collect(Machine& self) {
     nb::list results;
     for (const Batch& batch : self.program.collect()) results.append(write_results(batch));
@@ -140,6 +147,7 @@ NB_MODULE(_native, module) {
         .def("gate", appender(make_gate))
         .def("rotary_angles", appender(make_rotary_angles))
         .def("rotary", appender(make_rotary))
+        .def("reduce_for_adapters", appender(make_reduce_for_adapters))
         .def("quantize", appender(make_quantize))
         .def("linear", appender(make_linear))
         .def("head_linear", appender(make_head_linear))
@@ -162,11 +170,10 @@ NB_MODULE(_native, module) {
         .def("readout_rows", appender(make_readout_rows))
         .def("report_hidden_state", appender(make_report_hidden_state))
         .def("sample", appender(make_sample))
-        .def("submit",
-             [](Machine& self, nb::handle plan) { self.program.submit(read_plan(plan, self.program.limits())); })
+        .def("add_adapter", &Machine::add_adapter)
+        .def("remove_adapter", [](Machine& self, int number) { self.adapters.erase(number); })
+        .def("submit", submit)
         .def("fileno", [](Machine& self) { return self.program.fileno(); })
         .def("collect", collect)
-        .def("close", &Machine::close)
-        .def("start_timing", [](Machine& self) { self.program.start_timing(); })
-        .def("op_seconds", [](Machine& self) { return self.program.op_seconds(); });
+        .def("close", &Machine::close);
 }

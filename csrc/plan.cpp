@@ -67,15 +67,17 @@ Readout read_readout(nb::handle source) {
 
 }  // namespace
 
-Batch read_plan(nb::handle plan, const Limits& limits) {
+Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters) {
     Batch batch;
     for (const nb::handle segment : plan.attr("segments")) {
         if (const auto rows = field<nb::bytes>(segment, "embeddings"); rows.size() > 0) {
             batch.add_embeddings({rows.c_str(), rows.size()}, limits.embedding_width);
         }
         const auto tail_pages = limits.needs_tail_pages() ? int_field(segment, "tail_pages") : std::vector<int32_t>();
+        const int first_row = batch.tokens.size();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
                           int_field(segment, "pages"), tail_pages);
+        if (const int number = field<int>(segment, "adapter")) batch.use_adapter(adapters, number, first_row);
     }
     if (!limits.is_last_stage) return batch;
     for (const nb::handle readout : plan.attr("readouts")) batch.add_readout(limits, read_readout(readout));
@@ -93,7 +95,7 @@ nb::tuple write_results(const Batch& batch) {
             logprobs.append(nb::none());
         }
     }
-    return nb::make_tuple(tokens, logprobs);
+    return nb::make_tuple(tokens, logprobs, batch.tokens.size(), batch.op_starts_ns, batch.expert_counts);
 }
 
 }  // namespace baton

@@ -7,9 +7,9 @@
 
 namespace baton {
 
-Batch read_plan(nanobind::handle plan, const Limits& limits);
+Batch read_plan(nanobind::handle plan, const Limits& limits, const Adapters& adapters);
 
-// (tokens, log probabilities), each of the latter None or (chosen, top, requested).
+// As `Machine.collect` in _native.pyi describes.
 nanobind::tuple write_results(const Batch& batch);
 
 }  // namespace baton

@@ -11,14 +11,18 @@ class Program::Step : public Job {
   public:
     using Clock = std::chrono::steady_clock;
 
-    Step(Program& program, Batch batch) : batch(std::move(batch)), program_(program), ops_(program.ops_) {
-        if (program.is_timed_) phase_starts.resize(ops_.size() + 1);
+    Step(Program& program, Batch batch)
+        : batch(std::move(batch)), program_(program), ops_(program.phases_[!this->batch.adapter_rows[false].empty()]) {
+        if (this->batch.is_timed) this->batch.op_starts_ns.reserve(ops_.size() + 1);
     }
 
     int phase_count() const override { return ops_.size() + 1; }
 
     int open_phase(int phase) override {
-        if (!phase_starts.empty()) phase_starts[phase] = Clock::now();
+        if (batch.is_timed) {
+            const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
+            batch.op_starts_ns.emplace_back(phase < int(ops_.size()) ? ops_[phase]->index : -1, now.count());
+        }
         if (phase == 0) batch.fill_pending_tokens(program_.sampled_tokens_);
         if (phase < int(ops_.size())) return prepare(*ops_[phase]) ? ops_[phase]->tile_count(batch) : 0;
         if (batch.segments.empty()) return 0;
@@ -35,7 +39,6 @@ class Program::Step : public Job {
     }
 
     Batch batch;
-    std::vector<Clock::time_point> phase_starts;
     std::exception_ptr failure;
 
   private:
@@ -50,7 +53,7 @@ class Program::Step : public Job {
     }
 
     Program& program_;
-    const std::vector<OpPointer>& ops_;
+    const std::vector<Op*>& ops_;
 };
 
 Program::Program(const Kernels& kernels, Limits limits, int threads, CoreShare share)
@@ -72,37 +75,34 @@ void Program::append(OpPointer op) {
             (*earlier)->next_to_stream = op.get();
         }
     }
+    op->index = ops_.size();
+    if (!op->is_for_adapters()) phases_[false].push_back(op.get());
+    phases_[true].push_back(op.get());
     ops_.push_back(std::move(op));
-    op_seconds_.push_back(0);
 }
 
 void Program::submit(Batch batch) {
     batch.check_tokens(limits(), submitted_readouts_);
     if (!batch.segments.empty()) submitted_readouts_ = batch.readouts.size();
     pool().submit(std::make_unique<Step>(*this, std::move(batch)));
+    uncollected_steps_++;
 }
 
 std::vector<Batch> Program::collect() {
     std::vector<Batch> batches;
     for (const auto& job : pool().take_finished()) {
+        uncollected_steps_--;
         Step& step = static_cast<Step&>(*job);
         if (step.failure) std::rethrow_exception(step.failure);
-        for (size_t op = 0; op + 1 < step.phase_starts.size(); op++) {
-            op_seconds_[op] += std::chrono::duration<double>(step.phase_starts[op + 1] - step.phase_starts[op]).count();
-        }
         batches.push_back(std::move(step.batch));
     }
     return batches;
 }
 
-void Program::start_timing() {
-    is_timed_ = true;
-    std::ranges::fill(op_seconds_, 0);
-}
-
 void Program::close() {
-    close_links();
+    if (uncollected_steps_ > 0) close_links();  // one may be waiting on them
     pool_.reset();
+    context_.reduced_rows.reset();
     ops_.clear();
     context_.links.clear();
 }

@@ -25,12 +25,8 @@ class Program {
     int fileno() const { return pool().fileno(); }
     // Throws if a step has failed.
     std::vector<Batch> collect();
-    // Waits for the tiles in hand and drops the rest.
+    // Waits for the tiles in hand and drops the rest. An idle program leaves its links open for the next.
     void close();
-
-    void start_timing();
-    // The wall time spent in each op, over the steps collected since then.
-    const std::vector<double>& op_seconds() const { return op_seconds_; }
 
   private:
     class Step;
@@ -40,8 +36,8 @@ class Program {
 
     OpContext context_;
     std::vector<OpPointer> ops_;
-    std::vector<double> op_seconds_;
-    bool is_timed_ = false;
+    std::vector<Op*> phases_[2];  // of a step without adapters, and of one with some
+    int uncollected_steps_ = 0;
     int submitted_readouts_ = 0;           // of the latest step; Python's side
     std::vector<int32_t> sampled_tokens_;  // by the latest step to end; the pool's side
     std::unique_ptr<ThreadPool> pool_;

@@ -1,4 +1,4 @@
-// Causal attention over pages, with a running softmax. `Stored` is float, or uint16_t for float16.
+// Attention over pages, with a running softmax. `Stored` is float, or uint16_t for float16.
 //
 // A query's bits do not depend on its tile: blocks of keys start at fixed positions, and a key that lies in
 // its future or behind its window gets a weight of exactly 0 on a finite value, which leaves every sum as it was.
@@ -65,7 +65,7 @@ class Attention {
           key_dim_(key_dim(head_)),
           stride_(head_stride(key_dim_)),
           oldest_(greater(0, tile.first_position + 1 - tile.window)),
-          length_(tile.first_position + tile.tokens),
+          length_(greater(tile.first_position + tile.tokens, tile.seen_by_all)),
           scores_(tile.scratch),
           gathered_keys_(scores_ + kPassRows * kScoreStride),
           queries_(gathered_keys_ + stride_ * kKeyBlock),
@@ -100,8 +100,10 @@ class Attention {
         int tokens;
     };
 
-    // From the block's first key to the row's own.
-    int keys_through(int row) const { return tile_.first_position + row / tile_.query_heads + 1 - block_start_; }
+    // From the block's first key to the last that the row sees.
+    int keys_through(int row) const {
+        return greater(tile_.first_position + row / tile_.query_heads + 1, tile_.seen_by_all) - block_start_;
+    }
     int visible_keys(int row) const { return lesser(kKeyBlock, keys_through(row)); }
 
     float* head_of(Rows rows, int row, int width) const {

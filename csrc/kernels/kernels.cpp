@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "int8.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "recurrent.h"
 #include "rowwise.h"
 
@@ -23,6 +24,7 @@ extern const Kernels kKernels = {
     .pass_rows = kPassRows,
     .panels_at_once = panels_at_once,
     .linear = linear,
+    .expand = expand,
     .attend = attend,
     .attention_scratch_floats = attention_scratch_floats,
     .store_kv = store_kv,

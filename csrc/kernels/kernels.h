@@ -49,6 +49,15 @@ struct LinearTile {
     const void* ahead;      // the panel this thread will want next
     int panels = 1;         // at most `Kernels::panels_at_once(rows)`
     int panel_step = 0;     // from one of them to the next
+    // If not null, what each row's adapter adds to the sums of those panels in turn, or null for a row without one.
+    const float* const* deltas = nullptr;
+};
+
+// An adapter's `up` factors for one panel of a product. Its two vectors may belong to different projections.
+struct UpPanel {
+    const uint16_t* weights;  // float16, [depth][column]
+    int depth;
+    int starts[2];  // of each vector's inputs, among a row's reduced values
 };
 
 // One KV head of one layer of one sequence.
@@ -66,7 +75,8 @@ struct AttentionTile {
     PagedHead head;
     Rows queries, rotary_queries, output;  // only a latent head has rotary queries
     int first_position, tokens, query_heads;
-    int window;  // how many keys a query sees at most
+    int window;       // how many keys a query sees at most
+    int seen_by_all;  // keys from position 0 that even an earlier query sees; 0 if attention is causal
     float scale;
     const PagedHead* next_head;  // of the tile that this thread will want next
     int next_oldest, next_length;
@@ -91,6 +101,7 @@ struct Kernels {
 
     int (*panels_at_once)(int rows);
     void (*linear)(const LinearTile&);
+    void (*expand)(const UpPanel&, Rows reduced, int rows, Rows output);
     void (*attend)(const AttentionTile&);
     size_t (*attention_scratch_floats)(int query_rows, const PagedHead&);
     // For a latent head, `key` is the rotary key and `value` the latent.

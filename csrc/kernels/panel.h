@@ -50,9 +50,10 @@ BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
     }
 }
 
-// Applies the bias, the residual and the gate while the sums are still in registers.
+// Applies an adapter, the bias, the residual and the gate while the sums are still in registers.
 template <int Height, int Width>
 BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&sums)[Height][Width]) {
+    const float* const* deltas = tile.deltas;
     BATON_UNROLL
     for (int p = 0; p < Width / 2; p++) {
         if (p > 0 && p >= tile.panels) break;
@@ -60,6 +61,10 @@ BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&
         BATON_UNROLL
         for (int r = 0; r < Height; r++) {
             Vec low = sums[r][2 * p], high = sums[r][2 * p + 1];
+            if (const float* delta = deltas ? deltas[first_row + r] : nullptr) {
+                low += load(delta + p * kPanelColumns);
+                high += load(delta + p * kPanelColumns + kLanes);
+            }
             if (tile.bias) {
                 low += load(tile.bias + column);
                 high += load(tile.bias + column + kLanes);

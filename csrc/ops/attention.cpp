@@ -68,7 +68,7 @@ class StoreKV : public Op {
 class Attend : public Op {
   public:
     Attend(const OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, PagedLayer layer, int group,
-           int window, float scale, Tensor output)
+           int window, bool is_causal, float scale, Tensor output)
         : kernels_(context.kernels),
           queries_(queries),
           output_(output),
@@ -77,6 +77,7 @@ class Attend : public Op {
           threads_(context.threads),
           group_(group),
           window_(window),
+          is_causal_(is_causal),
           scale_(scale) {}
 
     void prepare(const Batch& batch) override {
@@ -114,10 +115,11 @@ class Attend : public Op {
             .tokens = tile.span->tokens,
             .query_heads = tile.query_heads,
             .window = window_,
+            .seen_by_all = is_causal_ ? 0 : tile.span->segment_end,
             .scale = scale_,
             .next_head = &next_head,
             .next_oldest = std::max(0, next_position + 1 - window_),
-            .next_length = next_position + next.span->tokens,
+            .next_length = is_causal_ ? next_position + next.span->tokens : next.span->segment_end,
             .scratch = scratch_floats(kernels_.attention_scratch_floats(tile.span->tokens * tile.query_heads, head)),
         });
     }
@@ -133,6 +135,7 @@ class Attend : public Op {
     const std::optional<Tensor> rotary_queries_;
     const PagedLayer layer_;
     const int threads_, group_, window_;
+    const bool is_causal_;
     const float scale_;
     std::vector<Tile> tiles_;
 };
@@ -150,7 +153,7 @@ OpPointer make_store_kv(OpContext& context, Tensor keys, Tensor values, LayerPag
 }
 
 OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages pages,
-                      int head_dim, std::optional<int> window, float scale, Tensor output) {
+                      int head_dim, std::optional<int> window, bool is_causal, float scale, Tensor output) {
     require(same_shape(queries, output) && queries.per_token() && head_dim > 0 &&
                 queries.width % (pages.heads * head_dim) == 0,
             "attend: the shapes do not agree");
@@ -158,11 +161,13 @@ OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> 
     require(!rotary_queries || (rotary_queries->per_token() && rotary_queries->width % query_heads == 0),
             "attend: the rotary queries do not agree with the others");
     require(window.has_value() == pages.is_tail && window.value_or(1) > 0, "attend: a window goes with tail pages");
+    require(is_causal || !window, "attend: only causal attention has a window");
+    context.limits.is_bidirectional |= !is_causal;
     const auto rotary_dim = rotary_queries ? std::optional(rotary_queries->width / query_heads) : std::nullopt;
     const PagedLayer layer(pages, context.limits.page_size, head_dim, rotary_dim);
     context.limits.widest_window = std::max(context.limits.widest_window, window.value_or(0));
     return std::make_unique<Attend>(context, queries, rotary_queries, layer, query_heads / pages.heads,
-                                    std::min(window.value_or(kMaxPosition), kMaxPosition), scale, output);
+                                    std::min(window.value_or(kMaxPosition), kMaxPosition), is_causal, scale, output);
 }
 
 }  // namespace baton

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
+#include "adapters.h"
 #include "ops.h"
 
 namespace baton {
 namespace {
 
-constexpr int kMinBlockRows = 48, kMaxBlockRows = 96;
+constexpr int kMinBlockRows = 48;
 
 // A block's input should stay in the second-level cache while the panels stream past it.
 int block_rows(const Tensor& input) {
@@ -22,7 +23,7 @@ int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8Inpu
 class Linear : public Op {
   public:
     Linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, std::optional<Activation> gate,
-           std::optional<Tensor> add, Tensor output)
+           std::optional<Tensor> add, std::shared_ptr<ReducedRows> reduced, Tensor output)
         : kernels_(kernels),
           input_(input),
           output_(output),
@@ -30,6 +31,7 @@ class Linear : public Op {
           matrix_(matrix),
           bias_(std::move(bias)),
           gate_(gate),
+          reduced_(std::move(reduced)),
           block_passes_(block_rows(input) / kernels.pass_rows) {}
 
     int tile_count(const Batch& batch) const override { return block_count(batch) * run_panels(batch); }
@@ -38,7 +40,7 @@ class Linear : public Op {
         const int run = run_panels(batch), panel = tile % run, block = tile / run;
         const int first_row = block_start(batch, block);
         const int first_column = panel * (gate_ ? matrix_.lanes : matrix_.panel_columns());
-        kernels_.linear({
+        const LinearTile work{
             .input = input_.from(first_row, 0),
             .output = output_.from(first_row, first_column),
             .add = add_ ? add_->from(first_row, first_column) : Rows{},
@@ -52,7 +54,9 @@ class Linear : public Op {
             .ahead = panel_after(batch, tile, worker),
             .panels = divide_up(matrix_.panels - panel, run),
             .panel_step = run,
-        });
+        };
+        const bool is_adapted = !batch.adapter_rows[false].empty() && reduced_ && !reduced_->groups.empty();
+        is_adapted ? reduced_->multiply(kernels_, work, first_row, panel) : kernels_.linear(work);
     }
 
     bool streams_weights() const override { return true; }
@@ -92,6 +96,7 @@ class Linear : public Op {
     const Matrix matrix_;
     const std::vector<float> bias_;
     const std::optional<Activation> gate_;
+    const std::shared_ptr<ReducedRows> reduced_;  // null if adapters cannot change it
     const int block_passes_;
 };
 
@@ -183,7 +188,11 @@ OpPointer make_linear(OpContext& context, Tensor input, Matrix matrix, std::vect
                 (bias.empty() || int(bias.size()) == matrix.panels * matrix.panel_columns()) &&
                 (!add || (!gate && same_shape(*add, output))),
             "linear: the shapes do not agree");
-    return std::make_unique<Linear>(context.kernels, input, matrix, std::move(bias), gate, add, output);
+    const std::optional<Tensor> reduced = std::exchange(context.reduced_input, std::nullopt);
+    require(!reduced || (same_rows(*reduced, input) && context.products.back().panels == matrix.panels),
+            "linear: it is not the product that rows were reduced for");
+    return std::make_unique<Linear>(context.kernels, input, matrix, std::move(bias), gate, add,
+                                    reduced ? context.reduced_rows : nullptr, output);
 }
 
 OpPointer make_head_linear(OpContext& context, Tensor input, Matrix matrix, int heads, Tensor output) {

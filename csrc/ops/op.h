@@ -14,6 +14,8 @@
 
 namespace baton {
 
+constexpr int kMaxBlockRows = 96;  // of a product's tile
+
 // Activations: `copies` rows for each token of the batch, or for each readout. Rows have room for whole panels.
 struct Tensor {
     float* data;
@@ -63,7 +65,10 @@ class Op {
     // The first weights of the worker's lane, if the op streams any that are known before it is prepared.
     virtual std::span<const char> first_weights(const Batch&, Worker) const { return {}; }
     virtual bool streams_weights() const { return false; }
+    // Such an op is left out of a step that has no adapter.
+    virtual bool is_for_adapters() const { return false; }
 
+    int index = 0;  // in its program
     const Op* next_to_stream = nullptr;
 };
 
@@ -71,6 +76,7 @@ using OpPointer = std::unique_ptr<Op>;
 using LinkPointer = std::shared_ptr<Link>;
 
 struct ExpertGroups;
+struct ReducedRows;
 
 // What an op is made with. Making it may narrow the limits that steps are checked against.
 struct OpContext {
@@ -80,6 +86,9 @@ struct OpContext {
     CoreShare share;
     std::set<LinkPointer> links = {};
     std::shared_ptr<ExpertGroups> expert_groups = {};  // of the latest `group_by_expert`
+    std::vector<Matrix> products = {};                 // those that adapters may change
+    std::shared_ptr<ReducedRows> reduced_rows = {};
+    std::optional<Tensor> reduced_input = {};  // from a `reduce_for_adapters` until its `linear`
 };
 
 // Room for one tile, aligned to a cache line. All ops on a thread share it, so that it stays in the cache.

@@ -21,6 +21,9 @@ OpPointer make_gate(OpContext&, Tensor input, Tensor gates, Activation, Tensor o
 OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output);
 OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Tensor output);
 
+// adapters.cpp. It lets adapters change the next `linear`, which has this matrix.
+OpPointer make_reduce_for_adapters(OpContext&, Tensor input, Matrix);
+
 // linear.cpp
 OpPointer make_quantize(OpContext&, Tensor input, Tensor output);  // the input of an int8 product
 OpPointer make_linear(OpContext&, Tensor input, Matrix, std::vector<float> bias, std::optional<Activation> gate,
@@ -31,7 +34,7 @@ OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor o
 OpPointer make_store_kv(OpContext&, Tensor keys, Tensor values, LayerPages, int head_dim,
                         std::optional<int> rotary_dim);
 OpPointer make_attend(OpContext&, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages, int head_dim,
-                      std::optional<int> window, float scale, Tensor output);
+                      std::optional<int> window, bool is_causal, float scale, Tensor output);
 
 // routing.cpp
 OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes, float scale, std::vector<float> bias,

@@ -77,7 +77,14 @@ OpPointer make_route(OpContext& context, Tensor logits, bool is_softmax, bool no
             "route: the groups do not hold the experts to choose");
     const Router router{context.kernels, experts,         top_k,  is_softmax, normalizes,
                         scale,           std::move(bias), groups, top_groups, scores_per_group};
-    return for_each_row(output, [=](const Batch&, int row) { router.route(logits.row(row), output.row(row)); });
+    const int first_count = std::exchange(context.limits.routed_experts, context.limits.routed_experts + experts);
+    return for_each_row(output, [=](Batch& batch, int row) {
+        router.route(logits.row(row), output.row(row));
+        if (batch.expert_counts.empty()) return;
+        for (const float expert : std::span(output.row(row), top_k)) {
+            __atomic_fetch_add(&batch.expert_counts[first_count + int(expert)], 1, __ATOMIC_RELAXED);
+        }
+    });
 }
 
 }  // namespace baton

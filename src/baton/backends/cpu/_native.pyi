@@ -3,7 +3,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.cpu.places import MatrixPlace
+from baton.backends.cpu.places import FactorsPlace, MatrixPlace
 from baton.backends.memory import Memory
 from baton.core.step import StepPlan
 
@@ -12,6 +12,8 @@ OVERREAD_BYTES: int
 INT8_BLOCK: int
 INT8_WEIGHT_BLOCK_BYTES: int
 INT8_INPUT_BLOCK_FLOATS: int
+
+_Logprobs = tuple[float, list[tuple[int, float]], list[float], bytes]
 
 class WeightFormat(Enum):
     bfloat16 = 0
@@ -70,11 +72,11 @@ class Machine:
         slot: int,
         cores: int,
     ) -> None: ...
-    def submit(self, plan: StepPlan, /) -> None: ...
+    def add_adapter(self, number: int, memory: Memory, places: list[FactorsPlace], /) -> None: ...
+    def remove_adapter(self, number: int, /) -> None: ...
+    def submit(self, plan: StepPlan, is_timed: bool, counts_experts: bool, /) -> None: ...
     def fileno(self) -> int: ...
-    def collect(
-        self,
-    ) -> list[tuple[list[int], list[tuple[float, list[tuple[int, float]], list[float], bytes] | None]]]: ...
+    def collect(self) -> list[tuple[list[int], list[_Logprobs | None], int, list[tuple[int, int]], list[int]]]:
+        """Each step's tokens, log probabilities and number of rows, then its ops' starts and its experts' counts."""
+
     def close(self) -> None: ...
-    def start_timing(self) -> None: ...
-    def op_seconds(self) -> list[float]: ...

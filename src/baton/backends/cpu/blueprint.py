@@ -31,6 +31,16 @@ class Blueprint:
     board: HostMemory
     links: Mapping[str, _native.Link]
 
+    @property
+    def products(self) -> list[Matrix]:
+        """Those that adapters may change."""
+        return [call.matrices[0] for call in self.calls if call.op == "reduce_for_adapters"]
+
+    @property
+    def experts_by_route(self) -> list[int]:
+        logits = [call.arguments[0] for call in self.calls if call.op == "route"]
+        return [view.width for view in logits if isinstance(view, View)]
+
     def build(self, reader: WeightReader, stack: ExitStack) -> _native.Machine:
         """Its threads, weights and activations end with `stack`."""
         options = self.options

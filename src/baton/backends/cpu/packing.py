@@ -22,7 +22,7 @@ from baton.backends.runner import RunnerOptions
 from baton.models.tensors import WeightReader
 
 _SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
-_LARGEST_FLOAT16 = 65504
+LARGEST_FLOAT16 = 65504
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
 _PATIENCE_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # for another worker that is packing the same weights
@@ -140,4 +140,4 @@ class Arena:
 
 
 def _fits_float16(tensor: NDArray[Any]) -> bool:
-    return tensor.dtype == np.float16 or max(float(tensor.max()), -float(tensor.min())) <= _LARGEST_FLOAT16
+    return tensor.dtype == np.float16 or max(float(tensor.max()), -float(tensor.min())) <= LARGEST_FLOAT16

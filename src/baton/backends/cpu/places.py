@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.backends.cpu._native import StateFormat, WeightFormat
 
 
@@ -19,6 +22,13 @@ class MatrixPlace(NamedTuple):
     panels: int
     depth: int
     format: WeightFormat
+
+
+class FactorsPlace(NamedTuple):
+    product: int  # counts the `reduce_for_adapters` ops
+    down: MatrixPlace  # in the adapter's own memory
+    up_offset_bytes: int
+    up_panels: NDArray[np.int32]  # [panel][depth, start of the first vector, start of the second]
 
 
 class LayerPlace(NamedTuple):

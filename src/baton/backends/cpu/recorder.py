@@ -83,10 +83,10 @@ class Recorder:
         return self._record("rotary", x, angles, head_dim)
 
     def attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
-        state, place = self.pool.pages.layers[layer], self._place(layer)
-        assert isinstance(state, AttentionState)
-        self.calls.append(Call("store_kv", (keys, values, place, state.head_dim, None)))
-        return self._record("attend", queries, None, place, state.head_dim, state.window, scale)
+        return self._attend(queries, keys, values, layer, scale, is_causal=True)
+
+    def bidirectional_attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
+        return self._attend(queries, keys, values, layer, scale, is_causal=False)
 
     def latent_attention(
         self, queries: View, rotary_queries: View, latents: View, rotary_keys: View, layer: int, scale: float
@@ -94,7 +94,7 @@ class Recorder:
         state, place = self.pool.pages.layers[layer], self._place(layer)
         assert isinstance(state, LatentState)
         self.calls.append(Call("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
-        return self._record("attend", queries, rotary_queries, place, state.rank, None, scale)
+        return self._record("attend", queries, rotary_queries, place, state.rank, None, True, scale)
 
     def route(self, logits: View, routing: Routing) -> View:
         bias = routing.bias or np.zeros(0, np.float32)
@@ -156,6 +156,12 @@ class Recorder:
     def sample(self, logits: View) -> None:
         self.calls.append(Call("sample", (logits,)))
 
+    def _attend(self, queries: View, keys: View, values: View, layer: int, scale: float, is_causal: bool) -> View:
+        state, place = self.pool.pages.layers[layer], self._place(layer)
+        assert isinstance(state, AttentionState)
+        self.calls.append(Call("store_kv", (keys, values, place, state.head_dim, None)))
+        return self._record("attend", queries, None, place, state.head_dim, state.window, is_causal, scale)
+
     def _post(self, group: GroupName, x: View, row_floats: int) -> Via:
         via = Via(group, row_floats * x.buffer.members)
         self.calls.append(Call("post", (via, x, row_floats)))
@@ -179,6 +185,8 @@ class Recorder:
     ) -> View:
         matrix = Matrix(tuple(projection.weight for projection in projections), gated=gate is not None)
         bias = Bias(matrix, tuple(projection.bias for projection in projections))
+        if x.buffer.members == 1:  # a rank does not know the adapters of others' rows
+            self.calls.append(Call("reduce_for_adapters", (x, matrix)))
         return self._record("linear", self._input_for(matrix, x), matrix, bias, gate, add, width=matrix.outputs)
 
     def _input_for(self, matrix: Matrix, x: View) -> View:

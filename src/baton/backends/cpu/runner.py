@@ -1,13 +1,18 @@
 """Turns a model into a native program, and passes steps to it."""
 
 import os
-from collections import defaultdict
 from contextlib import ExitStack, closing
 
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends.adapter import Adapter
 from baton.backends.cpu import _native
+from baton.backends.cpu.adapters import PackedAdapter, pack_adapter
 from baton.backends.cpu.blueprint import Blueprint
 from baton.backends.cpu.cores import CoreBoard
 from baton.backends.cpu.links import Via, join_groups
+from baton.backends.cpu.profile import Profile
 from baton.backends.cpu.recorder import Call, Recorder
 from baton.backends.ops import Model
 from baton.backends.pool import PoolMemory
@@ -15,6 +20,7 @@ from baton.backends.runner import RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
 from baton.models.tensors import WeightReader
+from baton.tracing import Event
 
 
 def choose_instruction_set() -> str:
@@ -35,12 +41,15 @@ class CpuRunner:
         precision = options.quantization or "w16"
         self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
 
-        self._calls: list[Call] = []
-        recorder = Recorder(options.pool, self._calls, options.quantization == "int8", options.groups)
+        calls: list[Call] = []
+        recorder = Recorder(options.pool, calls, options.quantization == "int8", options.groups)
         if (logits := model.forward(recorder)) is not None:
             recorder.sample(logits)
-        uses = [item for call in self._calls for item in call.arguments if isinstance(item, Via)]
+        uses = [item for call in calls for item in call.arguments if isinstance(item, Via)]
 
+        self._adapters: dict[int, PackedAdapter] = {}
+        self._profile: Profile | None = None
+        self._expert_counts: NDArray[np.int64] | None = None  # of each `route` op in turn
         self._machine: _native.Machine | None = None
         self._loaded = ExitStack()  # the machine and its weights
         with ExitStack() as stack:
@@ -53,7 +62,7 @@ class CpuRunner:
             stack.callback(self.release_weights)
             links = join_groups(options.groups, uses, options.max_rows, stack)
             self._blueprint = Blueprint(
-                self._calls, model.vocab_size, instruction_set, options, self._pool, self._board.shared, links
+                calls, model.vocab_size, instruction_set, options, self._pool, self._board.shared, links
             )
             self.load_weights(reader)
             self._opened = stack.pop_all()
@@ -64,26 +73,47 @@ class CpuRunner:
         if self._machine is None:
             raise ValueError("the runner is closed, or its weights are released")
         self._pool.prepare_for(plan)
-        self._machine.submit(plan)
+        is_timed = self._profile is not None and not self._profile.is_full
+        self._machine.submit(plan, is_timed, self._expert_counts is not None)
         self._board.sweep()
 
     def fileno(self) -> int:
         return self._machine.fileno() if self._machine else self._silent_pipe[0]
 
     def collect(self) -> list[StepResult]:
-        return [
-            StepResult(tokens, [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2]), raw[3]) for raw in logprobs])
-            for tokens, logprobs in (self._machine.collect() if self._machine else ())
-        ]
+        results = []
+        for tokens, raws, rows, op_starts_ns, expert_counts in self._machine.collect() if self._machine else ():
+            logprobs = [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2]), raw[3]) for raw in raws]
+            results.append(StepResult(tokens, logprobs))
+            if op_starts_ns and self._profile:
+                self._profile.add_step(rows, op_starts_ns)
+            if expert_counts and self._expert_counts is not None:
+                self._expert_counts += expert_counts
+        return results
 
     def close(self) -> None:
         self._opened.close()
+        self._adapters.clear()
         self.pool = memoryview(b"")
+
+    def add_adapter(self, number: int, adapter: Adapter) -> None:
+        lanes = _native.instruction_sets()[self._blueprint.instruction_set]
+        packed = pack_adapter(adapter, self._blueprint.products, lanes)
+        if self._machine:
+            self._machine.add_adapter(number, *packed)
+        self._adapters[number] = packed
+
+    def remove_adapter(self, number: int) -> None:
+        self._adapters.pop(number, None)
+        if self._machine:
+            self._machine.remove_adapter(number)
 
     def load_weights(self, reader: WeightReader) -> None:
         """The old weights go only once the new are whole, and are never written to: other workers may share them."""
         with ExitStack() as stack:
             machine = self._blueprint.build(reader, stack)
+            for number, packed in self._adapters.items():
+                machine.add_adapter(number, *packed)
             self.weights_id = reader.digest()
             self.release_weights()
             self._machine, self._loaded = machine, stack.pop_all()
@@ -98,13 +128,17 @@ class CpuRunner:
     def restore_pool(self) -> None:
         """Pages come back as steps touch them."""
 
-    def start_timing(self) -> None:
-        self._machine.start_timing()
+    def start_profile(self) -> None:
+        self._profile = Profile(self._blueprint.calls)
 
-    def op_seconds(self) -> dict[str, float]:
-        """The wall time in each kind of op since `start_timing`. Products are told apart by shape."""
-        totals: defaultdict[str, float] = defaultdict(float)
-        for call, seconds in zip(self._calls, self._machine.op_seconds(), strict=True):
-            shapes = [f"{item.depth}x{item.outputs}" for item in call.matrices[:1]]
-            totals[" ".join([call.op, *shapes])] += seconds
-        return dict(totals)
+    def stop_profile(self) -> list[Event]:
+        profile, self._profile = self._profile, None
+        return profile.events() if profile else []
+
+    def start_counting_experts(self) -> None:
+        self._expert_counts = np.zeros(sum(self._blueprint.experts_by_route), np.int64)
+
+    def stop_counting_experts(self) -> list[NDArray[np.int64]]:
+        counts, self._expert_counts = self._expert_counts, None
+        ends = np.cumsum(self._blueprint.experts_by_route, dtype=np.int64)
+        return [] if counts is None else np.split(counts, ends)[:-1]

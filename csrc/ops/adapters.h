@@ -1,0 +1,29 @@
+// Adapters' share of a product. `reduce_for_adapters` multiplies rows by their `down` factors, and the `linear` after
+// it expands the results as each tile needs them, so that they never take the room of a whole output.
+#pragma once
+
+#include "op.h"
+
+namespace baton {
+
+// From one op to the next. All products share it.
+struct ReducedRows {
+    struct Group {
+        const Factors* factors;
+        std::span<const int> rows;
+        size_t first_float;
+        int stride;
+    };
+
+    std::vector<Group> groups;  // the step's adapters that change the product
+    std::vector<float> values;  // each group's rows, together
+
+    Rows from(const Group& group, size_t index) {
+        return {&values[group.first_float + index * group.stride], group.stride};
+    }
+
+    // Runs a tile of the product, whose rows and panels start as given, with each row's adapter.
+    void multiply(const Kernels&, LinearTile, int first_row, int first_panel);
+};
+
+}  // namespace baton
