@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from baton import __version__
+from baton import __version__, web
 from baton.routes import Route
 
 Json = dict[str, Any]
@@ -46,6 +46,8 @@ def describe(routes: Sequence[Route]) -> Json:
         }
         if route.body:
             operation["requestBody"] = {"content": {"application/json": {"schema": body}}}
+        if route.takes_bytes:
+            operation["requestBody"]["content"][web.BYTES] = {"schema": {"type": "string", "format": "binary"}}
         for path in route.paths.split():
             for name in re.findall(r"{(\w+)", path):
                 operation["parameters"].append(

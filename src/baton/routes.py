@@ -37,6 +37,7 @@ class Route:
     reply: Any = None  # the type of its JSON, `str` for plain text, or None for no body
     streams: bool = False
     query: dict[str, Any] = field(default_factory=dict)
+    takes_bytes: bool = False  # as well as its JSON body
 
 
 class Guard:

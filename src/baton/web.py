@@ -1,5 +1,6 @@
 """What all of Baton's HTTP servers share: JSON in and out, event streams, and errors in OpenAI's shape."""
 
+import asyncio
 import logging
 import re
 import socket
@@ -18,6 +19,7 @@ from baton.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
 
 logger = logging.getLogger(__name__)
 
+BYTES = "application/octet-stream"
 EVENT_STREAM = "text/event-stream"
 END_OF_STREAM = b"data: [DONE]\n\n"
 _SHUTDOWN_GRACE_S = 1.0
@@ -63,6 +65,23 @@ async def read_body(request: web.Request) -> bytes:
     return body
 
 
+async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) -> AsyncIterator[bytes]:
+    """A body that is too large to be held in memory."""
+    too_large = RequestError(f"the body is over the limit of {limit_bytes} bytes", status=413)
+    if (request.content_length or 0) > limit_bytes:
+        raise too_large
+    size_bytes = 0
+    try:
+        while chunk := await asyncio.wait_for(request.content.readany(), silence_s):
+            if (size_bytes := size_bytes + len(chunk)) > limit_bytes:
+                raise too_large
+            yield chunk
+    except TimeoutError:
+        raise RequestError(f"no more of the body has come for {silence_s:.0f} s", status=408) from None
+    except web.RequestPayloadError:
+        raise RequestError("the body cannot be read: its encoding is damaged") from None
+
+
 def _is_too_deep(body: bytes) -> bool:
     if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return False
@@ -84,10 +103,10 @@ def parse(body: bytes, kind: type[Body]) -> Body:
         raise RequestError("the body's JSON is nested too deeply") from None
 
 
-def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
-    """As `parse`, for fields that did not come as JSON."""
+def convert(fields: dict[str, Any], kind: type[Body], *, strict: bool = True) -> Body:
+    """As `parse`, for fields that did not come as JSON. Unless `strict`, text may stand for numbers and truth."""
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         raise _invalid_field(error) from None
 

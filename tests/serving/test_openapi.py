@@ -37,10 +37,12 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
             f"{server.url}/openapi.json",
             *options.split(),
         ]
-        # What takes a worker out of service comes last. Made-up addresses are never given to a router to dial.
+        # What takes a worker out of service comes last. Made-up addresses and hub names are never given to look up.
+        last = "pause_generation|drain|release_memory_occupation"
+        never = "set_role|add_worker|workers|init_weights_update_group|update_weights_from_disk|load_lora_adapter"
         for selection in (
-            ("--exclude-path-regex", "/(pause_generation|drain|set_role|add_worker|workers)$"),
-            ("--include-path-regex", "/(pause_generation|drain)$"),
+            ("--exclude-path-regex", f"/({last}|{never})$"),
+            ("--include-path-regex", f"/({last})$"),
         ):
             done = subprocess.run([*command, *selection], cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout

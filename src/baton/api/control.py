@@ -43,6 +43,7 @@ class Control:
         if (stopped := self._worker.stopped).done():
             raise RequestError(stopped.result(), status=503)
         self._service.drain.check()
+        self._worker.gate.check()
         return aiohttp_web.Response()
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:

@@ -7,7 +7,7 @@ import sys
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from types import TracebackType
@@ -19,17 +19,22 @@ from rich.progress import Progress
 
 from baton import web
 from baton.api import embeddings
+from baton.api.admin import inspection, weights
+from baton.api.admin.adapters import LoadAdapterBody, UnloadAdapterBody
 from baton.api.call import Call
 from baton.api.envelope import Envelope
+from baton.api.images import as_data_url
 from baton.api.info import Info
 from baton.api.native import generate
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare, Service
 from baton.config import EngineConfig, SessionConfig, make_config
 from baton.engine.peer_settings import PeerSettings
+from baton.engine.weights import Weights, new_push_file
 from baton.engine.worker import Worker, open_worker
 from baton.errors import RequestError, SetupError
 from baton.models.checkpoint import open_checkpoint
+from baton.models.pushed import write_tensors
 from baton.sessions import Sessions
 
 Result = TypeVar("Result")
@@ -117,6 +122,73 @@ class Engine:
     def flush_cache(self) -> None:
         self._wait(self._service.worker.flush_cache(0))
 
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str], **fields: Any) -> Json:
+        """This and the methods below give what their routes give, and raise `RequestError` where those refuse."""
+        fields = {"model_path": os.fspath(model_path), **fields}
+        return self._on_weights(weights.update_from_disk, weights.DiskBody, fields)
+
+    def update_weights_from_tensor(
+        self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], **fields: Any
+    ) -> Json:
+        """Takes PyTorch tensors on any device, or NumPy arrays."""
+        body, file = _body(fields, weights.PushBody), new_push_file()
+        try:
+            write_tensors(file, list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors))
+        except BaseException:
+            file.close()
+            raise
+        return self._wait(weights.update_from_file(self._service.worker.weights, body, file))
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
+    ) -> Json:
+        fields |= {"master_address": master_address, "master_port": master_port}
+        fields |= {"rank_offset": rank_offset, "world_size": world_size}
+        return self._on_weights(weights.init_group, weights.InitGroupBody, fields)
+
+    def update_weights_from_distributed(
+        self, names: Iterable[str], dtypes: Iterable[object], shapes: Iterable[Iterable[int]], **fields: Any
+    ) -> Json:
+        fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+        return self._on_weights(weights.update_from_distributed, weights.DistributedBody, fields)
+
+    def destroy_weights_update_group(self, group_name: str | None = None) -> Json:
+        return self._on_weights(weights.destroy_group, weights.GroupBody, {"group_name": group_name})
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        return self._on_weights(weights.read, weights.ReadBody, {"name": name, "truncate_size": truncate_size})
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._on_weights(weights.release, weights.MemoryBody, {"tags": tags})
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._on_weights(weights.resume, weights.MemoryBody, {"tags": tags})
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> Json:
+        """Every adapter stays in memory until it is unloaded, pinned or not."""
+        body = _body({"lora_name": lora_name, "lora_path": os.fspath(lora_path)}, LoadAdapterBody)
+        return self._on_adapters(self._service.worker.adapters.load(body.lora_name, body.lora_path))
+
+    def unload_lora_adapter(self, lora_name: str) -> Json:
+        body = _body({"lora_name": lora_name}, UnloadAdapterBody)
+        return self._on_adapters(self._service.worker.adapters.unload(body.lora_name))
+
+    def start_profile(self, **fields: Any) -> None:
+        self._wait(inspection.start_profile(self._service.worker, _body(fields, inspection.ProfileBody)))
+
+    def stop_profile(self) -> list[str]:
+        """The paths of the traces."""
+        return self._wait(self._service.worker.inspector.stop_profile())
+
+    def start_expert_distribution_record(self) -> None:
+        self._wait(self._service.worker.inspector.start_expert_record())
+
+    def stop_expert_distribution_record(self) -> None:
+        self._wait(self._service.worker.inspector.stop_expert_record())
+
+    def dump_expert_distribution_record(self) -> Any:
+        return msgspec.to_builtins(self._wait(self._service.worker.inspector.dump_expert_record()))
+
     def get_server_info(self) -> Json:
         return self._call(Info(self._service).server_info)
 
@@ -166,6 +238,16 @@ class Engine:
             return future.result()
         finally:
             future.cancel()  # Ctrl-C aborts the request
+
+    def _on_adapters(self, change: Coroutine[Any, Any, None]) -> Json:
+        self._wait(change)
+        paths = self._call(lambda: self._service.worker.adapters.paths)
+        return {"success": True, "error_message": "", "loaded_adapters": paths}
+
+    def _on_weights(
+        self, act: Callable[[Weights, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
+    ) -> Result:
+        return self._wait(act(self._service.worker.weights, _body(fields, kind)))
 
     def _call(self, function: Callable[[], Result]) -> Result:
         async def call() -> Result:
@@ -224,6 +306,7 @@ def _generation(prompt: object, sampling_params: object, stream: bool, fields: J
     for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
         _check_names(params if isinstance(params, dict) else {}, generate.SamplingParams)
     fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
+    fields["image_data"] = as_data_url(fields.get("image_data"))
     return _preparer(fields, generate.GenerateBody, generate.prepare)
 
 
@@ -232,12 +315,16 @@ def _encoding(prompt: object, fields: Json) -> Prepare:
 
 
 def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
+    body = _body(fields, kind)
+    return lambda call: prepare(body, call)
+
+
+def _body(fields: Json, kind: type[Body]) -> Body:
     _check_names(fields, kind)
     try:
-        body = web.parse(msgspec.json.encode(fields, enc_hook=_to_list), kind)
+        return web.parse(msgspec.json.encode(fields, enc_hook=_to_json), kind)
     except (UnicodeEncodeError, TypeError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    return lambda call: prepare(body, call)
 
 
 def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
@@ -246,8 +333,10 @@ def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
         raise RequestError(f"{unknown[0]} is not an option", field=unknown[0])
 
 
-def _to_list(value: Any) -> Any:
-    """NumPy arrays and tensors."""
+def _to_json(value: Any) -> Any:
+    """Paths, NumPy arrays and tensors."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if not hasattr(value, "tolist"):
         raise RequestError(f"a {type(value).__name__} cannot be part of a request")
     return value.tolist()

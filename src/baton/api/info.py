@@ -36,7 +36,7 @@ class Info:
             "model_type": model.checkpoint.model_type,
             "architectures": [model.checkpoint.architecture],
             "is_generation": True,
-            "has_image_understanding": False,
+            "has_image_understanding": model.checkpoint.vision is not None,
             "has_audio_understanding": False,
             "preferred_sampling_params": None,
             "weight_version": model.weight_version,
@@ -69,6 +69,9 @@ class Info:
             "active_calls": self._service.drain.active,
             "fingerprint": worker.hello.fingerprint,
             "weight_version": model.weight_version,
+            "weights_path": model.weights_path,
+            "rank_count": sizes.parallelism.rank_count,
+            "released_memory": sorted(worker.gate.released),
             "loaded_adapters": {
                 name: {"path": adapter.path, "digest": adapter.digest.hex()} for name, adapter in model.adapters.items()
             },

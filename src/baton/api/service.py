@@ -66,6 +66,7 @@ class Service:
         call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared, tenant, holds)
         try:
             self.drain.check()
+            worker.gate.check(is_split=bool(first_meeting))
             self._check_queue(1, envelope)
             reply = await prepare(call)
             self._check_queue(len(reply.choices), envelope)

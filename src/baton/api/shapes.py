@@ -19,6 +19,7 @@ class Head(TypedDict):
     created: int
     model: str
     usage: Usage
+    metadata: dict[str, str]
 
 
 class AnswerMessage(TypedDict):
@@ -110,6 +111,16 @@ class Loads(TypedDict):
     version: str
     dp_rank_count: int
     loads: list[Json]
+
+
+class Result(TypedDict):
+    success: bool
+    message: str
+
+
+class Updated(Result):
+    weight_version: NotRequired[str]
+    num_paused_requests: NotRequired[int]
 
 
 class Status(TypedDict):

@@ -99,6 +99,11 @@ class Core:
     def uncached_tokens(self, requests: Iterable[Request]) -> int:
         return self._scheduler.uncached_tokens(Generation(replace(request, constraint=None)) for request in requests)
 
+    def unstarted_requests(self) -> list[str]:
+        """Those that owe nothing to any weights yet, here or on another worker."""
+        fresh = (each.request for each in self._scheduler.waiting if not (each.retractions or each.awaits_peer))
+        return [request.id for request in fresh if not (request.earlier_output or request.id in self._sender)]
+
     def set_pause(self, pause: Pause | None) -> None:
         self._pause = pause
         self._scheduler.is_paused = pause is not None

@@ -38,6 +38,7 @@ class Choice:
     def __init__(self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
         self.index = index
         self.request = request
+        self.weight_version = ""  # of the weights that make it, from when it enters the worker
         self.text = ""
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []  # for each token; if none was asked for, still for the next position

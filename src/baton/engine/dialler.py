@@ -8,7 +8,7 @@ from typing import NamedTuple
 from baton import cluster_key, net
 from baton.engine import bootstrap
 from baton.engine.choice import Meeting
-from baton.engine.link import Link, Paired, Purpose
+from baton.engine.link import Hello, Link, Paired, Purpose
 from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.ranks.mover import Mover, Source
@@ -27,10 +27,13 @@ class Destination(NamedTuple):
 
 class Dialler:
     def __init__(self, linker: Linker, settings: PeerSettings) -> None:
-        self.hello = linker.hello
         self._linker = linker
         self._settings = settings
         self._policy = settings.dial_policy()
+
+    @property
+    def hello(self) -> Hello:
+        return self._linker.hello
 
     def destination(self, meeting: Meeting, replica: int) -> Destination:
         settings, signed = self._settings, ("prefill address", meeting.host, meeting.port)

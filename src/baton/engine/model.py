@@ -33,7 +33,7 @@ class LoadedAdapter:
             self.calls -= 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedModel:
     config: EngineConfig
     checkpoint: Checkpoint
@@ -44,7 +44,11 @@ class LoadedModel:
     tool_format: ToolFormat
     stop_token_ids: frozenset[int]
     weight_version: str = "default"
+    weights_path: str | None = field(init=False)  # of the checkpoint that has just these weights, if one has
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)  # those that a new request may name
+
+    def __post_init__(self) -> None:
+        self.weights_path = None if self.checkpoint.is_dummy else self.config.model_path
 
     def stored_id(self, weights_id: str) -> str:
         """All of the model that a stored page's values depend on."""

@@ -15,6 +15,7 @@ from baton.core.worker import Core
 from baton.engine.choice import Meeting
 from baton.engine.dialler import Dialler
 from baton.engine.link import Link
+from baton.engine.linker import PAIRING_TIMEOUT_S
 from baton.engine.ranks.mover import Mover
 from baton.errors import RequestError
 from baton.tasks import Tasks, all_of
@@ -58,6 +59,16 @@ class Peers:
                 *(link.name, link.peer_hello.numerics_id, own_id),
             )
         return self.tasks.spawn(self._listen(link))
+
+    async def drop_links(self, reason: str) -> None:
+        """Once the peers have heard all that was sent, so that a handoff which is complete here completes there."""
+
+        async def drop(link: Link) -> None:
+            with suppress(ChannelError, TimeoutError):
+                await asyncio.wait_for(link.until_heard(), PAIRING_TIMEOUT_S)
+            self._lose(link, reason)
+
+        await all_of(map(drop, list(self._links.values())))
 
     def carry_out(self, effect: Send | SendPages | OpenWindow | CloseWindow) -> None:
         link = self._links.get(effect.peer if isinstance(effect, Send) else effect.transfer.peer)

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from msgspec.structs import replace
+
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Output, Request
 from baton.core.worker import CoreStats, Pause
@@ -14,6 +16,7 @@ from baton.engine.adapters import Adapters
 from baton.engine.choice import Choice, Meeting
 from baton.engine.copier import add_up_tiers
 from baton.engine.devices import equipment_for, resolve
+from baton.engine.gate import Gate
 from baton.engine.inspector import Inspector
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
@@ -24,10 +27,12 @@ from baton.engine.reception import Reception
 from baton.engine.replicas import make_loops
 from baton.engine.sizing import work_out_sizes
 from baton.engine.tier_settings import write_policy
+from baton.engine.weights import KV_CACHE, Weights
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
 from baton.models.checkpoint import Checkpoint
 from baton.tasks import all_of
+from baton.transport.selection import pins_memory
 
 _POLL_S = 0.005
 
@@ -65,8 +70,12 @@ class Worker:
         )
         self.reception = Reception(team, self.hello, settings, config.page_size, self._on_link)
         self.loops = make_loops(model, team, settings)
+        self.gate = Gate(model, self.loops, self.standstill)
+        self.weights = Weights(model, team, self.loops, self.gate, self._on_weights)
         self.adapters = Adapters(model, team, self.standstill)
         self.inspector = Inspector(model, team, self.loops, self.standstill)
+        self._team = team
+        self._pins_pool = pins_memory(settings.backend)
         self._asked_pause: Pause | None = None
         self._standstill = asyncio.Lock()
         team.desk.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
@@ -77,13 +86,15 @@ class Worker:
 
     @property
     def request_count(self) -> int:
-        return sum(len(loop.request_ids) for loop in self.loops)
+        return self.gate.queued_requests + self.gate.held_requests
 
     def stats(self) -> list[CoreStats]:
         return [loop.core.stats() for loop in self.loops]
 
     async def set_role(self, role: Role) -> None:
         """Each request says which part it wants played, so those under way are not affected."""
+        if self._pins_pool and KV_CACHE in self.gate.released:
+            raise RequestError("role cannot change while kv_cache is released; resume it first", field="role")
         await self.reception.prepare_for(role)
         self.role = role
         for loop in self.loops:
@@ -101,6 +112,7 @@ class Worker:
 
     async def close(self) -> None:
         self.stop("the worker is shutting down")
+        await self.weights.tasks.close()
         for loop in self.loops:
             await loop.peers.tasks.close()
         saving_s = LAST_SAVES_S if self.model.config.storage_backend else 0
@@ -125,15 +137,17 @@ class Worker:
         unfinished: dict[str, Choice] = {}
         ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:
-            for choice in choices:
-                if meetings:
-                    await self._submit_split(choice.request, meetings[choice.index], replica, outputs.put_nowait)
-                else:
-                    if choice.request.choice == 0:  # a prompt's samples stay together, to share its pages
-                        loop = self.loop_for([choice.request], replica)
-                    loop.listen(choice.request.id, outputs.put_nowait)
-                    loop.core.submit(choice.request)
-                unfinished[choice.request.id] = choice
+            self._check_gate(meetings, replica)
+            async with self.gate.entering(choices):
+                for choice in choices:
+                    if meetings:
+                        await self._submit_split(choice.request, meetings[choice.index], replica, outputs.put_nowait)
+                    else:
+                        if choice.request.choice == 0:  # a prompt's samples stay together, to share its pages
+                            loop = self.loop_for([choice.request], replica)
+                        loop.listen(choice.request.id, outputs.put_nowait)
+                        loop.core.submit(choice.request)
+                    unfinished[choice.request.id] = choice
             while unfinished:
                 output = await outputs.get()
                 if output.request_id not in unfinished:  # it ran on a little past its stop string
@@ -153,6 +167,7 @@ class Worker:
             ending = error
             raise
         finally:
+            self.gate.forget(choices)
             for request_id in unfinished:
                 self._end(request_id, ending.message, ending.status)
 
@@ -208,6 +223,14 @@ class Worker:
         else:
             loop.peers.tasks.spawn(_refuse_remotely(loop, meeting, error))
 
+    def _check_gate(self, meetings: Sequence[Meeting], replica: int | None) -> None:
+        try:
+            self.gate.check(is_split=bool(meetings))
+        except RequestError as error:
+            if meetings:
+                self.refuse(meetings[0], replica, error)
+            raise
+
     async def _submit_split(self, request: Request, meeting: Meeting, replica: int | None, listener: Listener) -> None:
         loop = self.loops[meeting.replica_among(len(self.loops), replica)]
         if meeting.side == "prefill":
@@ -232,10 +255,16 @@ class Worker:
             await asyncio.sleep(_POLL_S)
 
     def _apply_pause(self) -> None:
+        self.gate.is_paused = self._asked_pause is not None
         pause = self._asked_pause or ("in_place" if self._standstill.locked() else None)
         for loop in self.loops:
             loop.core.set_pause(pause)
             loop.advance_soon()
+
+    def _on_weights(self, weights_id: str) -> None:
+        self.hello = replace(self.hello, fingerprint=self.model.fingerprint(weights_id))
+        for member in self._team.members:
+            member.mover.change_hello(self.hello)
 
     def _on_link(self, link: Link) -> None:
         if 0 <= link.purpose.replica < len(self.loops):

@@ -27,7 +27,7 @@ _PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
 }
 _DTYPES = {**_PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
-_HEADER_LENGTH_BYTES = 8
+HEADER_LENGTH_BYTES = 8
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 512, 4096
 
 
@@ -52,6 +52,12 @@ class MappedReader:
         if self._block and self._tensors[weight.name].dtype == fp8.DTYPE:
             values = fp8.dequantize(values, self._map(weight.name + fp8.SCALES_SUFFIX), self._block)
         return weight.arrange(values)
+
+    def note(self, name: str) -> None:
+        """Hash it, as reading it would."""
+        self._map(name)
+        if self._block and self._tensors[name].dtype == fp8.DTYPE:
+            self._map(name + fp8.SCALES_SUFFIX)
 
     def digest(self) -> str:
         return weights_id(self.digests)
@@ -104,14 +110,18 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | None) -> dict[str, StoredTensor]:
-    """Check from the headers alone that each weight is there as the config describes it, with its scales if any."""
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     for file_name in weight_file_names(folder):
         if file_name == SINGLE_FILE and not (folder / file_name).exists():
             raise no_safetensors(str(folder))
-        stored.update(respell(_read_header(folder / file_name)))
-    needed = {}
+        stored.update(respell(read_header(folder / file_name)))
+    return stored
+
+
+def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | None) -> dict[str, StoredTensor]:
+    """Check from the headers alone that each weight is there as the config describes it, with its scales if any."""
+    stored, needed = stored_tensors(folder), {}
 
     def find(name: str, shape: tuple[int, ...], dtypes: Container[str]) -> StoredTensor:
         if (tensor := stored.get(name)) is None:
@@ -147,11 +157,12 @@ def no_safetensors(where: str) -> SetupError:
     )
 
 
-def _read_header(path: Path) -> Iterator[StoredTensor]:
+def read_header(path: Path) -> Iterator[StoredTensor]:
     try:
         # The library checks the header against the file, but does not tell where a tensor starts.
         with path.open("rb") as file, safe_open(path, framework="numpy"):
-            length_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
+            file.seek(0)  # on macOS, a file that is opened by its descriptor shares its position
+            length_bytes = int.from_bytes(file.read(HEADER_LENGTH_BYTES), "little")
             header = json.loads(file.read(length_bytes))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror or error}. {RESTORE}") from error
@@ -159,7 +170,10 @@ def _read_header(path: Path) -> Iterator[StoredTensor]:
         cause = " ".join(str(error).split())
         raise SetupError(f"{path} is damaged or cut short ({cause}). {RESTORE}") from error
     header.pop("__metadata__", None)
-    start_bytes = _HEADER_LENGTH_BYTES + length_bytes
+    start_bytes = HEADER_LENGTH_BYTES + length_bytes
     for name, entry in header.items():
         first, end = entry["data_offsets"]
         yield StoredTensor(name, path, start_bytes + first, end - first, entry["dtype"], tuple(entry["shape"]))
+
+
+_read_header = read_header

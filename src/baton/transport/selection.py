@@ -45,6 +45,10 @@ class Reached(Struct, frozen=True, tag=True):
     problem: str | None
 
 
+def pins_memory(backend: str) -> bool:
+    return backend in _LIBRARIES
+
+
 def check_backend(backend: str, devices: str | None) -> None:
     if devices and backend not in _LIBRARIES:
         raise SetupError(f"--disaggregation-ib-device does nothing with {backend}; pass {_FLAG} mooncake or nixl")
@@ -64,6 +68,15 @@ class Transports:
         self._descriptor = descriptor
         self._library: Library | None = None
         self._remote_writers: dict[str, Channel] = {}  # by link id, for as long as a write may land
+
+    @property
+    def pinning_library(self) -> str | None:
+        """The one that has the memory registered, and so keeps it from going back to the system."""
+        return None if self._library is None else self._backend
+
+    def attach(self, memory: PoolBytes, descriptor: int | None) -> None:
+        """For the links that are made from now on."""
+        self.memory, self._descriptor = memory, descriptor
 
     async def start(self, host: str, devices: str | None) -> None:
         if self._library is None and self._backend in _LIBRARIES:

@@ -1,8 +1,227 @@
 """Routes that replace and read the weights, and release and resume memory."""
 
+import asyncio
+import base64
+from collections.abc import Awaitable, Callable
+from typing import IO, Annotated, Any, Literal, TypeVar
+
+from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
+from msgspec import Meta, Struct
+
+from baton import web
+from baton.api import shapes
+from baton.api.params import Name
+from baton.api.reply import Json
 from baton.api.service import Service
+from baton.config import Port
+from baton.engine.ranks.intake import Invitation
+from baton.engine.ranks.vault import no_room
+from baton.engine.weights import KV_CACHE, WEIGHTS, UpdateOptions, Weights, new_push_file
+from baton.errors import RequestError
+from baton.models.pushed import describe
 from baton.routes import Route
+
+Body = TypeVar("Body", bound=Struct)
+
+_MAX_TENSORS = 2**18
+_MAX_WORLD_SIZE = 2**16
+_UPLOAD_SILENCE_S = 60.0
+_DEFAULT_GROUP = "weight_update_group"
+
+_Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
+_Shape = Annotated[list[Annotated[int, Meta(ge=1, le=2**31)]], Meta(max_length=8)]
+
+
+class UpdateBody(Struct, kw_only=True):
+    weight_version: Name | None = None
+    abort_all_requests: bool | None = None
+    flush_cache: bool | None = None  # old KV always goes
+
+    @property
+    def options(self) -> UpdateOptions:
+        return UpdateOptions(self.weight_version, bool(self.abort_all_requests))
+
+
+class DiskBody(UpdateBody, kw_only=True):
+    model_path: _Text
+    load_format: Literal["auto", "safetensors", "dummy"] | None = None
+
+
+class PushBody(UpdateBody, kw_only=True):
+    load_format: Literal["auto", "safetensors"] | None = None
+
+
+class TensorBody(PushBody, kw_only=True):
+    serialized_named_tensors: str | list[str]  # safetensors, in base64
+
+
+class DistributedBody(PushBody, kw_only=True):
+    names: Annotated[list[_Text], Meta(min_length=1, max_length=_MAX_TENSORS)]
+    dtypes: list[Name]
+    shapes: list[_Shape]
+    group_name: Name | None = None
+
+
+class GroupBody(Struct, kw_only=True):
+    group_name: Name | None = None
+
+
+class InitGroupBody(GroupBody, kw_only=True):
+    master_address: _Text
+    master_port: Port
+    rank_offset: Annotated[int, Meta(ge=1, le=_MAX_WORLD_SIZE)]
+    world_size: Annotated[int, Meta(ge=2, le=_MAX_WORLD_SIZE)]
+    backend: Literal["gloo", "nccl"] | None = None
+    timeout: Annotated[float, Meta(gt=0, le=3600)] = 300.0  # seconds
+
+
+class ReadBody(Struct, kw_only=True):
+    name: _Text
+    truncate_size: Annotated[int, Meta(ge=0, le=2**31)] = 100
+
+
+class MemoryBody(Struct, kw_only=True):
+    # Graphs point into both the weights and the pool, so they go and come back with either.
+    tags: Annotated[list[Literal["kv_cache", "weights", "cuda_graph"]], Meta(max_length=16)] | None = None
+
+
+async def update_from_disk(weights: Weights, body: DiskBody) -> Json:
+    load_format = "dummy" if body.load_format == "dummy" else "auto"
+    waiting = await weights.update_from_disk(body.model_path, load_format, body.options)
+    return _updated(weights) | {"num_paused_requests": waiting}
+
+
+async def update_from_file(weights: Weights, body: PushBody, file: IO[bytes]) -> Json:
+    await weights.update_from_file(file, body.options)
+    return _updated(weights)
+
+
+async def update_from_distributed(weights: Weights, body: DistributedBody) -> Json:
+    if not len(body.names) == len(body.dtypes) == len(body.shapes):
+        raise RequestError("names, dtypes and shapes must be equally long")
+    specs = list(map(describe, body.names, body.dtypes, body.shapes))
+    await weights.update_from_group(body.group_name or _DEFAULT_GROUP, specs, body.options)
+    return _updated(weights)
+
+
+async def init_group(weights: Weights, body: InitGroupBody) -> Json:
+    place = body.master_address, body.master_port, body.rank_offset, body.world_size
+    await weights.join_group(Invitation(body.group_name or _DEFAULT_GROUP, *place, body.backend, body.timeout))
+    return {"success": True, "message": "The worker has joined the group."}
+
+
+async def destroy_group(weights: Weights, body: GroupBody) -> Json:
+    await weights.leave_group(body.group_name or _DEFAULT_GROUP)
+    return {"success": True, "message": "The worker has left the group."}
+
+
+async def read(weights: Weights, body: ReadBody) -> list[Any]:
+    return await weights.read(body.name, body.truncate_size)
+
+
+async def release(weights: Weights, body: MemoryBody) -> None:
+    await weights.release(body.tags or (KV_CACHE, WEIGHTS))
+
+
+async def resume(weights: Weights, body: MemoryBody) -> None:
+    await weights.resume(body.tags or (KV_CACHE, WEIGHTS))
 
 
 def routes(service: Service) -> list[Route]:
-    return []
+    weights = service.worker.weights
+
+    def route(
+        methods: str,
+        path: str,
+        summary: str,
+        kind: type[Body],
+        act: Callable[[Weights, Body], Awaitable[Any]],
+        reply: Any,
+    ) -> Route:
+        async def answer(request: aiohttp_web.Request) -> Any:
+            raw_body = await web.read_body(request)
+            return await act(weights, web.parse(raw_body, kind) if raw_body else _from_query(request, kind))
+
+        return Route(methods, path, _handler(answer), summary, "admin", kind, reply)
+
+    async def from_tensor(request: aiohttp_web.Request) -> Json:
+        file = new_push_file()
+        try:
+            body = await _receive_tensors(request, file, weights.max_push_bytes)
+        except BaseException:
+            file.close()
+            raise
+        return await update_from_file(weights, body, file)
+
+    post, both, done, updated = "POST", "GET POST", shapes.Result, shapes.Updated
+    query = {"weight_version": {"type": "string"}, "abort_all_requests": {"type": "boolean"}}
+    return [
+        route(post, "/update_weights_from_disk", "Load a checkpoint", DiskBody, update_from_disk, updated),
+        Route(
+            *(post, "/update_weights_from_tensor", _handler(from_tensor), "Take tensors, as safetensors"),
+            access="admin",
+            body=TensorBody,
+            reply=updated,
+            query=query,
+            takes_bytes=True,
+        ),
+        route(post, "/init_weights_update_group", "Join a trainer's group", InitGroupBody, init_group, done),
+        route(
+            post,
+            "/update_weights_from_distributed",
+            "Take a broadcast",
+            DistributedBody,
+            update_from_distributed,
+            updated,
+        ),
+        route(post, "/destroy_weights_update_group", "Leave a trainer's group", GroupBody, destroy_group, done),
+        route(both, "/get_weights_by_name", "A tensor's first rows", ReadBody, read, list[Any]),
+        route(both, "/release_memory_occupation", "Give memory back", MemoryBody, release, Any),
+        route(both, "/resume_memory_occupation", "Take it again", MemoryBody, resume, Any),
+    ]
+
+
+def _updated(weights: Weights) -> Json:
+    return {"success": True, "message": "The weights are updated.", "weight_version": weights.version}
+
+
+def _handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Handler:
+    async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        try:
+            return web.json_response(await answer(request))
+        except RequestError as error:  # in SGLang's shape, and in that of every other route
+            return web.json_response(
+                {"success": False, "message": error.message, **web.error_body(error)}, error.status
+            )
+
+    return handle
+
+
+def _from_query(request: aiohttp_web.Request, kind: type[Body]) -> Body:
+    fields = {name: request.query.getall(name) if name == "tags" else value for name, value in request.query.items()}
+    return web.convert(fields, kind, strict=False)
+
+
+async def _receive_tensors(request: aiohttp_web.Request, file: IO[bytes], limit_bytes: int) -> PushBody:
+    async def write(data: bytes) -> None:
+        try:
+            await asyncio.to_thread(lambda: (file.write(data), file.flush()))
+        except OSError as error:
+            raise RequestError(str(no_room(error))) from None
+
+    if request.headers.get("Content-Type", "").startswith(web.BYTES):
+        options = _from_query(request, PushBody)
+        async for chunk in web.read_chunks(request, limit_bytes, _UPLOAD_SILENCE_S):
+            await write(chunk)
+        return options
+    body = web.parse(await web.read_body(request), TensorBody)
+    given = body.serialized_named_tensors
+    if len(texts := {given} if isinstance(given, str) else set(given)) != 1:
+        raise RequestError("serialized_named_tensors must be one file of whole tensors, or the same for each rank")
+    try:
+        data = base64.b64decode(texts.pop(), validate=True)
+    except ValueError:
+        raise RequestError("serialized_named_tensors is not base64") from None
+    await write(data)
+    return body

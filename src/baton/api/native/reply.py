@@ -83,7 +83,7 @@ class GenerateReply(Reply):
             "cached_tokens": choice.prompt.cached_tokens,
             "transferred_tokens": choice.prompt.transferred_tokens,
             "num_retractions": choice.retractions,
-            "weight_version": self._model.weight_version,
+            "weight_version": choice.weight_version,
         }
         answer = {"text": choice.text, "output_ids": choice.tokens, "meta_info": meta_info}
         if view.with_logprobs:

@@ -105,10 +105,14 @@ class OpenAIReply(Reply):
             **self._head,
             "choices": [choice],
             "usage": self._usage() if self._options.continuous_usage_stats else None,
+            "metadata": self._metadata(),
         }
 
     def _whole(self, choices: list[Json]) -> Json:
-        return {**self._head, "choices": choices, "usage": self._usage()}
+        return {**self._head, "choices": choices, "usage": self._usage(), "metadata": self._metadata()}
+
+    def _metadata(self) -> Json:
+        return {"weight_version": self.choices[0].weight_version}
 
     def _usage(self) -> Json:
         first_samples = [choice for choice in self.choices if choice.request.choice == 0]

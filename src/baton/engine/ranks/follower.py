@@ -68,8 +68,9 @@ async def _follow(orders: Orders, number: int) -> str:
         assignment = replace(assignment, config=config, threads=orders.threads or machine.usable_cores())
     connection = Connection(channel)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
-    for target in (rank, rank.mover, rank.shelf, rank.rack, rank.probe, Follower(channel, is_remote)):
+    for target in (rank, rank.mover, rank.shelf, rank.rack, rank.probe, rank.vault, rank.intake):
         connection.offer(target)
+    connection.offer(Follower(channel, is_remote))
     return f"rank {number} has lost node 0: {await connection.run()}"
 
 

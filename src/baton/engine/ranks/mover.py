@@ -62,11 +62,18 @@ class Mover:
         self._windows: dict[tuple[str, int], list[Link]] = {}  # a window may outlive its links
         self._tasks = Tasks()
 
+    @property
+    def pinning_library(self) -> str | None:
+        return self._transports.pinning_library
+
     def attach(self, memory: PoolBytes, descriptor: int | None) -> None:
-        self._transports = Transports(self._settings.backend, memory, descriptor)
+        self._transports.attach(memory, descriptor)
 
     def introduce(self, hello: Hello) -> None:
         self.linker = Linker(hello, self._settings.cluster_key, self._transports)
+
+    def change_hello(self, hello: Hello) -> None:
+        self.linker.hello = hello
 
     async def prepare_for(self, role: Role) -> Address | None:
         """Get ready to play `role`, and say where this rank listens, if it does. What an earlier role needed stays."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -15,10 +16,13 @@ from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.pool_plan import page_layout
+from baton.engine.ranks.intake import Intake
 from baton.engine.ranks.mover import Mover
 from baton.engine.ranks.probe import Probe
 from baton.engine.ranks.rack import Rack
 from baton.engine.ranks.shelf import Shelf
+from baton.engine.ranks.vault import Vault
+from baton.errors import SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint
@@ -89,6 +93,8 @@ class Rank:
         self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer)
         self.rack = Rack(self._shard, checkpoint, self._loaded_runner)
         self.probe = Probe(self._shard, assignment.config, self.tracer, self._loaded_runner)
+        self.vault = Vault(checkpoint, self._change)
+        self.intake = Intake(assignment.torch_options.device)
 
     async def load(self) -> Loaded:
         assignment, pool, config = self._assignment, self._pool, self._assignment.config
@@ -108,12 +114,26 @@ class Rank:
         self.mover.attach(runner.pool, runner.pool_descriptor)
         self.shelf.attach(runner.pool)
         self._loop.add_reader(runner.fileno(), self._collect, runner)
+        self.vault.note_loaded(reader.digests)
         return Loaded(runner.numerics_id, reader.digests)
 
     def submit(self, plan: StepPlan) -> None:
         self._loaded_runner().submit(plan)
 
+    async def release_pool(self) -> None:
+        if not isinstance(self._loaded_runner().pool, memoryview):  # a GPU's memory stays while anything refers to it
+            self.mover.attach(memoryview(b""), None)
+            await self.shelf.reattach(memoryview(b""))
+        await self._change(lambda runner: runner.release_pool())
+
+    async def restore_pool(self) -> None:
+        await self._change(lambda runner: runner.restore_pool())
+        runner = self._loaded_runner()
+        self.mover.attach(runner.pool, runner.pool_descriptor)
+        await self.shelf.reattach(runner.pool)
+
     def close(self) -> None:
+        self.vault.close()
         if self._runner is not None:
             self._loop.remove_reader(self._runner.fileno())
             self._runner.close()
@@ -122,6 +142,19 @@ class Rank:
     def _loaded_runner(self) -> Runner:
         assert self._runner is not None
         return self._runner
+
+    async def _change(self, change: Callable[[Runner], None]) -> None:
+        """For the runner's methods that block, after which it may have another descriptor."""
+        runner = self._loaded_runner()
+        self._loop.remove_reader(runner.fileno())
+        changing = asyncio.ensure_future(asyncio.to_thread(change, runner))
+        try:
+            await asyncio.shield(changing)
+        except (OSError, MemoryError, RuntimeError) as error:  # PyTorch's lack of memory is the last
+            raise SetupError(f"The backend failed ({error}). Free some memory, and try again.") from error
+        finally:
+            await asyncio.wait([changing])  # or a shutdown would close the runner under it
+            self._loop.add_reader(runner.fileno(), self._collect, runner)
 
     def _collect(self, runner: Runner) -> None:
         try:

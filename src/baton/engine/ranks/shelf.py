@@ -62,8 +62,8 @@ class Shelf:
 
     async def open(self, model_id: str, numerics_id: str) -> None:
         config = self._config
-        self._scope = f"{model_id}\n{self._part}"
-        self._own_numerics_id = self._written_numerics_id = numerics_id
+        self._own_numerics_id = numerics_id
+        self.change_model(model_id)
         if size_bytes := host_tier_bytes(config, self._pool.size_bytes, 1 / self._rank_count):
             self._tiers.append(Tier("host", HostStore(size_bytes)))
         if backend := config.storage_backend:
@@ -71,11 +71,20 @@ class Shelf:
             store = await asyncio.to_thread(open_store, backend, config.hicache_storage_path, cap_bytes, self._host)
             self._tiers.append(Tier("storage", store))
             self._writer.submit(self._tiers[-1].touch, [])  # which finds out how full it is
+        await self.reattach(self._memory)
+
+    async def reattach(self, memory: PoolBytes) -> None:
+        self._memory = memory
         if isinstance(self._memory, memoryview):
             self._access = InPlace(self._memory)
         elif self._tiers:
             largest_page_bytes = max(self._pool.page_bytes(is_tail) for is_tail in (False, True))
             self._access = await asyncio.to_thread(Staged, self._memory, READERS + 1, largest_page_bytes)
+
+    def change_model(self, model_id: str) -> None:
+        """While the pool is empty and no copy is under way."""
+        self._scope = f"{model_id}\n{self._part}"
+        self._written_numerics_id = self._own_numerics_id
 
     def note_other_numerics(self) -> None:
         """The pool has pages that were computed elsewhere, and all that is computed after them may differ too."""

@@ -15,11 +15,13 @@ from baton.engine.ranks import launch, muster
 from baton.engine.ranks.calls import Connection
 from baton.engine.ranks.desk import Desk
 from baton.engine.ranks.follower import Follower
+from baton.engine.ranks.intake import Intake
 from baton.engine.ranks.mover import Mover
 from baton.engine.ranks.probe import Probe
 from baton.engine.ranks.rack import Rack
 from baton.engine.ranks.rank import Assignment, Loaded, Rank
 from baton.engine.ranks.shelf import Shelf
+from baton.engine.ranks.vault import Digests, Vault
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.layout.parallel import Shard
@@ -41,6 +43,8 @@ class Member(NamedTuple):
     shelf: Shelf
     rack: Rack
     probe: Probe
+    vault: Vault
+    intake: Intake
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Team:
     members: list[Member]  # the leader's own first
     desk: Desk
     numerics_id: str
-    weights_id: str
+    weights_id: str  # at the start
     connections: list[Connection]
     tracer: Tracer  # of the leader's own rank
 
@@ -84,7 +88,8 @@ async def start_team(
         stack.push_async_callback(own.mover.close)
         stack.push_async_callback(own.shelf.close)
         stack.callback(desk.fail, "the worker is shutting down")
-        members, connections = [Member(shards[0], own, own.mover, own.shelf, own.rack, own.probe)], []
+        members = [Member(shards[0], own, own.mover, own.shelf, own.rack, own.probe, own.vault, own.intake)]
+        connections = []
         for number, channel in sorted(channels.items()):
             assignment = Assignment(shards[number], config, *amounts)
             channel.send(muster.Welcome(assignment, settings.host, settings.role, settings.transfer))
@@ -93,11 +98,13 @@ async def start_team(
             connection.offer(desk)
             tasks.spawn(_watch(connection, number, desk))
             proxy = connection.proxy
-            members.append(Member(shards[number], proxy(Rank), proxy(Mover), proxy(Shelf), proxy(Rack), proxy(Probe)))
+            parts = proxy(Mover), proxy(Shelf), proxy(Rack), proxy(Probe), proxy(Vault), proxy(Intake)
+            members.append(Member(shards[number], proxy(Rank), *parts))
         loaded = await _unless_failed(desk, asyncio.gather(*(member.rank.load() for member in members)))
         for connection in connections:
             stack.callback(connection.proxy(Follower).dismiss)
-        yield Team(members, desk, _numerics_id(loaded, sizes), _weights_id(loaded), connections, own.tracer)
+        first_weights_id = common_weights_id([each.digests for each in loaded])
+        yield Team(members, desk, _numerics_id(loaded, sizes), first_weights_id, connections, own.tracer)
 
 
 async def _gather(
@@ -149,10 +156,10 @@ def _numerics_id(loaded: list[Loaded], sizes: Sizes) -> str:
     return "/".join(parts)
 
 
-def _weights_id(loaded: list[Loaded]) -> str:
+def common_weights_id(digests_by_rank: list[Digests]) -> str:
     digests: dict[str, str] = {}
-    for number, each in enumerate(loaded):
-        for name, digest in each.digests.items():
+    for number, each in enumerate(digests_by_rank):
+        for name, digest in each.items():
             if digests.setdefault(name, digest) != digest:
                 raise SetupError(f"rank {number} has another {name} than the rest; give every node the same weights")
     return weights_id(digests)

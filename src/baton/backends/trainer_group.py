@@ -1,0 +1,58 @@
+"""A torch.distributed group in which a trainer, as rank 0, broadcasts tensors."""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from baton import net
+
+
+class TrainerGroup:
+    """Its methods block, and raise `RuntimeError` or `OSError` when the trainer is gone or late."""
+
+    def __init__(self, host: str, port: int, name: str, rank: int, size: int, device: str, timeout_s: float) -> None:
+        """With gloo if `device` is "cpu", and else with NCCL."""
+        self._device, self._timeout = torch.device(device), timedelta(seconds=timeout_s)
+        own_ip = _own_ip_towards(host, port)
+        store: Any = TCPStore(host, port, size, is_master=False, timeout=self._timeout)
+        # The trainer puts the group's name before its keys, and PyTorch adds the name again and the kind of device.
+        for prefix in (name, f"{name}/", f"{self._device.type}/"):
+            store = PrefixStore(prefix, store)
+        # Built by hand, so that the default group stays free for a trainer in this very process.
+        if self._device.type == "cpu":
+            kind: Any = distributed.ProcessGroupGloo
+            options = kind._Options()
+            options._devices = [kind.create_device(hostname=own_ip)]
+        else:
+            if net.is_loopback(own_ip):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # or it would listen on an outer interface
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # a lost trainer must not end this process
+            kind = distributed.ProcessGroupNCCL
+            options = kind.Options()
+        options._timeout = self._timeout
+        self._backend = kind(store, rank, size, options)
+
+    def receive(self, dtype: str, shape: Sequence[int]) -> Tensor:
+        tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
+        self._backend.broadcast(tensor, 0).wait(self._timeout)
+        return tensor
+
+    def close(self) -> None:
+        if self._device.type != "cpu":
+            with suppress(RuntimeError):
+                self._backend.abort()
+        del self._backend
+
+
+def _own_ip_towards(host: str, port: int) -> str:
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect(address)  # which sends nothing
+        return str(sock.getsockname()[0])

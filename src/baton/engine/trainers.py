@@ -1,0 +1,66 @@
+"""The groups that a worker has joined to receive weights from trainers."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import IO
+
+from baton.engine.ranks.intake import Invitation
+from baton.engine.ranks.team import Team
+from baton.errors import RequestError
+from baton.models.pushed import TensorSpec, header_for
+from baton.tasks import all_of
+
+_MAX_GROUPS = 16
+
+
+class Trainers:
+    def __init__(self, team: Team) -> None:
+        self._intakes = [member.intake for member in team.members]
+        self._turns: dict[str, asyncio.Lock] = {}  # by the group's name
+
+    async def join(self, invitation: Invitation) -> None:
+        name, end_rank = invitation.group_name, invitation.first_rank + len(self._intakes)
+        if name in self._turns:
+            raise RequestError(f"group_name {name!r} is in use; end it with /destroy_weights_update_group")
+        if len(self._turns) >= _MAX_GROUPS:
+            raise RequestError(f"the limit of {_MAX_GROUPS} groups is reached; see /destroy_weights_update_group")
+        if end_rank > invitation.world_size:
+            ranks = f"{invitation.first_rank} to {end_rank - 1}"
+            raise RequestError(f"world_size is {invitation.world_size}, and this worker takes ranks {ranks}")
+        async with self._turns.setdefault(name, asyncio.Lock()):
+            try:
+                await all_of(intake.join(invitation, number) for number, intake in enumerate(self._intakes))
+            except RequestError:
+                await self._forget(name)
+                raise
+
+    async def receive(self, name: str, specs: Sequence[TensorSpec], file: IO[bytes]) -> None:
+        """Write the broadcast tensors to the file, as safetensors."""
+        file.write(header_for(specs))
+        file.flush()
+        async with self._free_turn(name):
+            try:
+                await all_of(
+                    intake.receive(name, list(specs), None if number else file.name)
+                    for number, intake in enumerate(self._intakes)
+                )
+            except RequestError:  # the members no longer agree on which broadcast is next
+                await self._forget(name)
+                raise
+
+    async def leave(self, name: str) -> None:
+        async with self._free_turn(name):
+            await self._forget(name)
+
+    def _free_turn(self, name: str) -> asyncio.Lock:
+        if name not in self._turns:
+            raise RequestError(f"group_name {name!r} is unknown; make it with /init_weights_update_group")
+        if self._turns[name].locked():
+            raise RequestError(f"group_name {name!r} is waiting for its trainer; wait for that call's reply")
+        return self._turns[name]
+
+    async def _forget(self, name: str) -> None:
+        try:
+            await all_of(intake.leave(name) for intake in self._intakes)
+        finally:
+            del self._turns[name]
