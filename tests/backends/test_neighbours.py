@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from baton.backends.cpu import cores, runner
+from baton.backends.cpu import blueprint, cores, packing
 from baton.backends.cpu.cores import CoreBoard
 from baton.backends.cpu.host_memory import HostMemory
 from baton.backends.memory import can_share_huge_pages
@@ -47,17 +47,24 @@ def test_memory_is_filled_once_and_outlives_its_first_holder():
         assert afresh.memory[0] == 7
 
 
-def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path):
+def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path, monkeypatch):
+    arenas = []
+
+    def note_arena(*arguments):
+        arenas.append(HostMemory(*arguments))
+        return arenas[-1]
+
+    monkeypatch.setattr(packing, "HostMemory", note_arena)
     other = open_checkpoint(str(write_tiny_llama(tmp_path, vocab_size=99, seed=1)))
-    with open_runner("cpu", checkpoint) as a, open_runner("cpu", checkpoint) as b, open_runner("cpu", other) as c:
-        first, same, different = (each._shared[0].memory for each in (a, b, c))
+    with open_runner("cpu", checkpoint), open_runner("cpu", checkpoint), open_runner("cpu", other):
+        first, same, different = (arena.memory for arena in arenas)
         assert np.array_equal(first, same) and not np.array_equal(first, different)
         first[0] ^= 1
         assert np.array_equal(first, same) == can_share_huge_pages()
 
 
 def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkpoint, monkeypatch):
-    monkeypatch.setattr(runner, "usable_cores", lambda: 2)
+    monkeypatch.setattr(blueprint, "usable_cores", lambda: 2)
     process = psutil.Process()
     before = {thread.id for thread in process.threads()}
 

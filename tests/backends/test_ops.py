@@ -6,6 +6,7 @@ from ml_dtypes import bfloat16
 
 from baton.backends.ops import Projection, Routing
 from baton.core.step import Segment
+from baton.layout import AttentionState
 from tests.backends.bench import VOCAB_SIZE
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -195,3 +196,14 @@ def test_int8_experts(bench):
         return ops.experts(x, ops.route(logits, Routing(2)), experts, x)
 
     bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 7)])
+
+
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_bidirectional_attention(bench, page_size):
+    table = bench.weight(VOCAB_SIZE, 8 * 22)
+
+    def forward(ops):
+        return ops.bidirectional_attention(*ops.split(ops.embed(table), [4 * 22, 2 * 22, 2 * 22]), 0, 22**-0.5)
+
+    steps = [[bench.segment(0, 150), bench.segment(0, 1, [40]), bench.segment(0, 37, range(50, 60))]]
+    bench.check(forward, 4 * 22, steps, AttentionState(2, 22), page_size=page_size)
