@@ -6,7 +6,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from baton.config import AccessConfig, Role
-from baton.router.member import Member
+from baton.router.member import Member, Payload
 from baton.routes import CALLER_HEADER, caller_of
 
 _KEY_BYTES = 32
@@ -27,7 +27,7 @@ class KeyedMember(Member):
         self._authorization = {"Authorization": f"Bearer {key}"}
 
     async def send(
-        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+        self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
         caller = {CALLER_HEADER: caller_of(headers.get("Authorization", "")).hex()}
         return await super().send(http, method, path, body, headers | caller | self._authorization)

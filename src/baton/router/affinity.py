@@ -1,8 +1,10 @@
 """The router's guess at what a worker has cached: the prompts that it was sent, as the bytes of their JSON."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import msgspec
+from xxhash import xxh3_64
 
 from baton.core.tree import PrefixTree
 
@@ -11,13 +13,18 @@ _BYTES_PER_TOKEN = 5  # about right for English text, and for a list of ids
 _MAX_PROMPT_BYTES = 2**16
 _MAX_CHUNKS = 2**17
 _PROMPT_FIELDS = ("tools", "messages", "session_history", "prompt", "text", "input_ids", "input")
+_DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
-def prompt_chunks(fields: Mapping[str, object]) -> list[bytes]:
+def prompt_chunks(fields: Mapping[str, object], adapters: Sequence[str] = ()) -> list[bytes]:
+    """What a worker keys the whole of a prompt by comes first. An image counts as its digest, whatever its size."""
+
     def text(name: str) -> bytes:
         return msgspec.json.encode(fields[name]) if name in fields else b""
 
-    prompt = b"".join(map(text, ("cache_salt", *_PROMPT_FIELDS)))[:_MAX_PROMPT_BYTES]
+    words = b"".join(map(text, _PROMPT_FIELDS))
+    keys = b"".join([*map(str.encode, adapters), text("image_data"), *_DATA_URL.findall(words)])
+    prompt = (text("cache_salt") + (keys and xxh3_64(keys).digest()) + _DATA_URL.sub(b"", words))[:_MAX_PROMPT_BYTES]
     return [prompt[start : start + _CHUNK_BYTES] for start in range(0, len(prompt), _CHUNK_BYTES)]
 
 

@@ -8,15 +8,22 @@ from typing import Any
 
 import aiohttp
 from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
 
 from baton import openapi, web
 from baton.config import RouterSettings
 from baton.router.attempt import Attempts
+from baton.router.changes import Changes
+from baton.router.connector import CheckingConnector
 from baton.router.fleet import Fleet
+from baton.router.gate import Gate
 from baton.router.inference import Inference
+from baton.router.inspection import Inspection
 from baton.router.membership import Membership, NewWorkerBody, WorkerBody, WorkerRoleBody
+from baton.router.orders import FleetResult
 from baton.router.overview import Overview
 from baton.router.relay import Relay
+from baton.router.turns import Turns
 from baton.routes import Guard, Route, make_app
 from baton.session_routes import session_routes
 from baton.sessions import Sessions
@@ -28,13 +35,22 @@ _CONNECT_TIMEOUT_S = 5.0
 async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -> AsyncIterator[Inference]:
     """Run the router on `sock` for the length of the block."""
     key = next(iter(settings.access.api_keys), settings.access.admin_api_key)
-    own_headers = {"Authorization": f"Bearer {key}"} if key else {}
+    own_headers, admin_headers = _bearing(key), _bearing(settings.access.admin_api_key or key)
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http:
-        sessions = Sessions(settings.sessions)
-        relay = Relay(Attempts(http, settings.access.cluster_key), fleet, settings.routing)
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http,
+        CheckingConnector(fleet, http, own_headers) as connector,
+        aiohttp.ClientSession(connector=connector, timeout=timeout) as checked_http,
+    ):
+        sessions, gate = Sessions(settings.sessions), Gate(settings.routing.request_timeout_secs)
+        relay = Relay(Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing)
         inference, membership = Inference(relay, sessions, own_headers), Membership(http, fleet, own_headers)
-        routes = _routes(inference, Overview(http, fleet, inference.drain), membership, sessions)
+        turns, overview = (
+            Turns(http, fleet, gate, inference.drain, admin_headers),
+            Overview(http, fleet, inference.drain),
+        )
+        model_routes = _model_routes(Changes(http, fleet, gate, turns), Inspection(http, fleet), overview)
+        routes = _routes(inference, overview, membership, sessions, model_routes)
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
@@ -44,14 +60,39 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             membership.close()
             if load_log:
                 load_log.cancel()
+            await turns.close()
 
 
-def _routes(inference: Inference, overview: Overview, membership: Membership, sessions: Sessions) -> list[Route]:
+def _bearing(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _model_routes(changes: Changes, inspection: Inspection, overview: Overview) -> list[Route]:
+    def of_all(methods: str, paths: str, handler: Handler) -> Route:
+        return Route(methods, paths, handler, access="admin", reply=FleetResult)
+
+    return [
+        *(of_all("GET POST" if "memory" in path else "POST", path, changes.handle) for path in changes.by_path),
+        Route("GET POST", "/get_weights_by_name", overview.ask_any, access="admin"),
+        of_all("GET POST", "/start_profile", inspection.start_profile),
+        of_all("GET POST", "/stop_profile", inspection.tell_all),
+        of_all("GET POST", "/start_expert_distribution_record /stop_expert_distribution_record", inspection.tell_all),
+        of_all("GET POST", "/dump_expert_distribution_record", inspection.dump_experts),
+    ]
+
+
+def _routes(
+    inference: Inference, overview: Overview, membership: Membership, sessions: Sessions, model_routes: list[Route]
+) -> list[Route]:
     async def document(request: aiohttp_web.Request) -> aiohttp_web.Response:
-        """Routes with no summary stand for a worker's, and are described as the worker describes them."""
+        """Routes with no summary stand for a worker's, and have its description, but for a reply of their own."""
         own, workers = openapi.describe(routes), await overview.worker_document(request)
-        borrowed = [openapi.public_path(path) for route in routes if not route.summary for path in route.paths.split()]
-        own["paths"] |= {path: workers["paths"][path] for path in borrowed}
+        for route in (route for route in routes if not route.summary):
+            for path in map(openapi.public_path, route.paths.split()):
+                theirs = workers["paths"].get(path, {})  # a worker of an earlier release has fewer routes
+                for method, operation in own["paths"][path].items():
+                    replies = {"responses": operation["responses"]} if route.reply else {}
+                    own["paths"][path][method] = theirs.get(method, operation) | replies
         own["components"]["schemas"] |= workers["components"]["schemas"]
         return web.json_response(own)
 
@@ -85,6 +126,7 @@ def _routes(inference: Inference, overview: Overview, membership: Membership, se
             "POST", "/drain /undrain", membership.tell_one, "Drain a worker, or stop", "admin", WorkerBody, described
         ),
         Route("POST", "/set_role", membership.tell_one, "Change a worker's role", "admin", WorkerRoleBody, described),
+        *model_routes,
         Route("GET", "/openapi.json", document),
     ]
     return routes

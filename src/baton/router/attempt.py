@@ -11,6 +11,7 @@ import msgspec
 
 from baton import cluster_key, frames, web
 from baton.errors import RequestError
+from baton.router.connector import CheckingConnector, addressee
 from baton.router.fleet import Placement
 from baton.router.member import Member
 
@@ -27,8 +28,10 @@ class Outbound:
 
 
 class Attempts:
-    def __init__(self, http: aiohttp.ClientSession, key: str | None) -> None:
+    def __init__(self, http: aiohttp.ClientSession, connector: CheckingConnector, key: str | None) -> None:
+        """`connector` is that of `http`."""
         self._http = http
+        self._connector = connector
         self._key = key
         self._finishing: set[asyncio.Task[frames.End]] = set()
 
@@ -37,6 +40,7 @@ class Attempts:
         fields = outbound.fields | self._meeting(placement.prefill)
         answering = _Leg(self._http, placement.answerer, outbound, fields | {"bootstrap_role": "decode"})
         legs, prefill = [answering], None
+        prefill_id = placement.prefill.info.instance_id if placement.prefill else ""
         if placement.prefill:
             legs.append(
                 _Leg(self._http, placement.prefill, outbound, fields | {"bootstrap_role": "prefill", "stream": False})
@@ -57,6 +61,11 @@ class Attempts:
             reporter = legs[1] if has_prefill_failed else answering
             if frame.status == 502 and reporter.is_accepted and not all(leg.is_accepted for leg in legs):
                 frame.status = 503  # one worker only tells of the other, which the request never reached
+            if frame.status != 200 and placement.prefill and not legs[1].is_accepted:
+                try:  # decode may have met a stale prefill worker before the router has
+                    await self._connector.check(placement.prefill, prefill_id)
+                except RequestError as error:
+                    frame = failure(error)
             yield frame
         finally:
             # A closed connection is what tells a worker to abort.
@@ -101,6 +110,7 @@ class _Leg:
     async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, body: bytes) -> Frames:
         member, headers, received = self._member, {**outbound.headers, "Accept": frames.CONTENT_TYPE}, bytearray()
         member.in_flight += 1
+        addressee.set(member)
         try:
             async with await member.send(http, "POST", outbound.path, body, headers) as reply:
                 self.is_accepted = reply.content_type == frames.CONTENT_TYPE

@@ -10,6 +10,7 @@ from baton.errors import RequestError
 from baton.fingerprint import Fingerprint, describe_mismatch
 from baton.router.member import Member
 from baton.router.policies import make_policy
+from baton.router.standard import Standard
 
 _SUSPICION_S = 10.0  # for which two workers are not paired after a handoff between them has failed
 
@@ -26,12 +27,14 @@ class Wish(NamedTuple):
     avoided: Collection[Placement] = ()
     identity: Fingerprint | None = None  # of the model that began its answer
     must_split: bool = False
+    adapters: Collection[str] = ()
 
 
 class Fleet:
     def __init__(self, members: Sequence[Member], config: RouterConfig) -> None:
         self.members = list(members)
         self.leaving: list[Member] = []  # removed, and still finishing their requests
+        self.standard = Standard()
         self._always_split = config.handoff == "always"
         self._pick_unified = make_policy(config.policy, config)
         self._pick_decode = make_policy(config.decode_policy or config.policy, config)
@@ -44,6 +47,20 @@ class Fleet:
 
     def find(self, url: str) -> Member | None:
         return next((member for member in self.members if member.url == url.rstrip("/")), None)
+
+    def is_serving(self, member: Member) -> bool:
+        return not self._own_problem(member)
+
+    def adapters_among(self, names: Collection[str]) -> list[str]:
+        """Those that a worker has. For any other name, a worker has the right error."""
+        held = (member.holdings.adapters for member in self.members if names and self.is_serving(member))
+        return sorted({name for adapters in held for name in adapters if name in names})
+
+    def informants(self) -> list[Member]:
+        """The workers that can tell about the model, which takes none of its memory."""
+        released = [member for member in self.members if member.is_up and member.holdings.released]
+        current = [member for member in released if not self.standard.lag_of(member.holdings)]
+        return current if current and not self.can_serve else self.answerers()
 
     def place(self, wish: Wish) -> Placement | None:
         if not (options := self._options(wish)):
@@ -70,21 +87,31 @@ class Fleet:
         self._suspected_until[placement] = now + _SUSPICION_S
 
     def problem_of(self, member: Member) -> str | None:
-        """Why a worker gets no requests: it is down or draining, or agrees with no worker of the other role."""
-        if not member.is_serving:
-            return member.problem or "it is draining"
+        """Why a worker gets no requests: a reason of its own, or that it agrees with no worker of the other role."""
+        if problem := self._own_problem(member):
+            return problem
         pairs = [pair for pair in product(self._serving("prefill"), self._serving("decode")) if member in pair]
-        mismatches = [describe_mismatch(prefill.identity, decode.identity) for prefill, decode in pairs]
+        mismatches = [describe_mismatch(prefill.identity(), decode.identity()) for prefill, decode in pairs]
         return mismatches[0] if mismatches and all(mismatches) else None
+
+    def _own_problem(self, member: Member) -> str | None:
+        if member.problem or member.info.is_draining:
+            return member.problem or "it is draining"
+        if lag := self.standard.lag_of(member.holdings):
+            return f"{lag}; {member.setback.reason if member.setback else 'it is catching up'}"
+        if released := member.holdings.released:
+            return f"it has released its {' and '.join(sorted(released))}; call /resume_memory_occupation"
+        return None
 
     def _options(self, wish: Wish) -> dict[Member, list[Member]]:
         """Each worker that may answer, with the prefill workers that may serve it. With none it works alone."""
-        prefills, decodes, now = self._serving("prefill"), self._serving("decode"), time.monotonic()
+        adapters, now = wish.adapters, time.monotonic()
+        prefills, decodes = self._serving("prefill", adapters), self._serving("decode", adapters)
         may_work_alone = not (self._always_split or wish.must_split)
         options: dict[Member, list[Member]] = {}
-        alone = self._serving("unified") + ([] if decodes else prefills)
+        alone = self._serving("unified", adapters) + ([] if decodes else prefills)
         for decode in decodes:
-            partners = [prefill for prefill in prefills if prefill.identity == decode.identity]
+            partners = [prefill for prefill in prefills if prefill.identity(adapters) == decode.identity(adapters)]
             usable = [prefill for prefill in partners if (decode, prefill) not in wish.avoided]
             trusted = [prefill for prefill in usable if self._suspected_until.get(Placement(decode, prefill), 0) < now]
             if trusted or (usable and not may_work_alone):
@@ -93,7 +120,12 @@ class Fleet:
                 alone.append(decode)
         if may_work_alone:
             options |= {member: [] for member in alone if (member, None) not in wish.avoided}
-        return {member: partners for member, partners in options.items() if wish.identity in (None, member.identity)}
+        return {
+            member: partners
+            for member, partners in options.items()
+            if wish.identity in (None, member.identity(adapters))
+        }
 
-    def _serving(self, role: Role) -> list[Member]:
-        return [member for member in self.members if member.role == role and member.is_serving]
+    def _serving(self, role: Role, adapters: Collection[str] = ()) -> list[Member]:
+        serving = (member for member in self.members if member.role == role and self.is_serving(member))
+        return [member for member in serving if all(name in member.holdings.adapters for name in adapters)]

@@ -21,6 +21,7 @@ from baton.sessions import SessionParams, Sessions
 # What only a router may say to a worker.
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
 _HEALTH_TIMEOUT_S = 20.0
+_MAX_COLONS = 4
 _PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
 
 
@@ -30,6 +31,14 @@ class _Noted(Struct):
     stream: bool | None = None
     session_params: SessionParams | None = None
     rid: Any = None
+    model: Any = None
+    lora_path: Any = None
+
+    def adapter_names(self) -> set[str]:
+        """Every name that may be an adapter's. `model` may be one, or MODEL:ADAPTER, and either may have colons."""
+        paths = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path]
+        words = self.model.split(":", _MAX_COLONS) if isinstance(self.model, str) else []
+        return {name for name in paths if isinstance(name, str)} | {":".join(words[at:]) for at in range(len(words))}
 
 
 class _Abort(Struct):
@@ -59,7 +68,8 @@ class Inference:
         self.drain.check()
         self.drain.active += 1
         try:
-            async with aclosing(self._relay.answer(outbound, ids, needs_decode=needs_decode)) as received:
+            answer = self._relay.answer(outbound, ids, noted.adapter_names(), needs_decode=needs_decode)
+            async with aclosing(answer) as received:
                 while isinstance(frame := await anext(received), frames.Part):
                     if noted.stream and needs_decode:
                         if not response.prepared:

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -24,6 +25,12 @@ _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _PROBE_INTERVAL_S = 1.0
 _FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
 
+Payload = bytes | AsyncIterator[bytes]
+
+
+class _AdapterInfo(Struct):
+    digest: str
+
 
 class WorkerInfo(Struct):
     """The part of a worker's `/server_info` that the router uses."""
@@ -41,6 +48,37 @@ class WorkerInfo(Struct):
     transports: list[str] = []
     tiers: dict[str, dict[str, int]] = {}
     internal_states: list[dict[str, Any]] = []
+    rank_count: int = 1
+    weight_version: str = "default"
+    loaded_adapters: dict[str, _AdapterInfo] = {}
+    released_memory: list[str] = []
+
+
+class Holdings(NamedTuple):
+    """The part of a worker that admin routes change."""
+
+    fingerprint: Fingerprint
+    weight_version: str
+    adapters: dict[str, str]  # their digests, by name
+    released: frozenset[str]
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> "Holdings":
+        adapters = {name: adapter.digest for name, adapter in info.loaded_adapters.items()}
+        return cls(info.fingerprint, info.weight_version, adapters, frozenset(info.released_memory))
+
+    @property
+    def weights(self) -> tuple[str, str]:
+        """Their digest and their version."""
+        return str(self.fingerprint.get("weights")), self.weight_version
+
+
+class Setback(NamedTuple):
+    """A failure to catch up with the fleet."""
+
+    reason: str
+    revision: int
+    retry_at_s: float
 
 
 class Member:
@@ -50,6 +88,9 @@ class Member:
         self.host = net.host_of(url)
         self.role: Role = role or "unified"
         self.info = WorkerInfo()
+        self.holdings = Holdings.of(self.info)
+        self.is_changing = False  # and until that ends, `holdings` stay as they were
+        self.setback: Setback | None = None
         self.problem: str | None = "it has not answered yet"
         self.affinity = Affinity()
         self.in_flight = 0  # requests from this router
@@ -59,14 +100,16 @@ class Member:
         self._waits: set[asyncio.Timeout] = set()
         self._is_silent = False
         self._probe_now = asyncio.Event()
+        self._probe_numbers = count()
+        self._latest_probe = 0
 
     @property
     def is_up(self) -> bool:
         return self.problem is None
 
     @property
-    def is_serving(self) -> bool:
-        return self.is_up and not self.info.is_draining
+    def is_paused(self) -> bool:
+        return self.is_up and any(state.get("is_paused") for state in self.info.internal_states)
 
     @property
     def load(self) -> int:
@@ -76,9 +119,13 @@ class Member:
     def bootstrap_port(self) -> int | None:
         return self._given_bootstrap_port or self.info.disaggregation_bootstrap_port
 
-    @property
-    def identity(self) -> Fingerprint:
-        return {**self.info.fingerprint, "served_model_name": self.info.served_model_name}
+    def identity(self, adapters: Iterable[str] = ()) -> Fingerprint:
+        """All that the answer to a request for these adapters depends on."""
+        digests = {f"adapter {name}": self.holdings.adapters.get(name, "") for name in adapters}
+        return {**self.holdings.fingerprint, "served_model_name": self.info.served_model_name, **digests}
+
+    def adopt_holdings(self) -> None:
+        self.holdings = Holdings.of(self.info)
 
     def describe(self, problem: str | None) -> dict[str, Any]:
         return {
@@ -90,6 +137,8 @@ class Member:
             "load": self.load,
             "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
             "instance_id": self.info.instance_id,
+            "weight_version": self.holdings.weight_version,
+            "adapters": list(self.holdings.adapters),
             "transports": self.info.transports,
             "tiers": self.info.tiers,
             "state": total_of(self.info.internal_states) if self.is_up else None,
@@ -105,14 +154,14 @@ class Member:
         self.problem = problem
 
     async def send(
-        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+        self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
         async with self.awaited(silence_status=503):  # it has not taken the request on
             headers = {"Content-Type": "application/json", **headers}
             return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
 
     async def fetch(
-        self, http: aiohttp.ClientSession, method: str, path: str, body: bytes, headers: dict[str, str]
+        self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> tuple[int, bytes, str]:
         """The status, body and content type of a whole reply."""
         async with await self.send(http, method, path, body, headers) as reply, self.awaited():
@@ -153,12 +202,14 @@ class Member:
                 await asyncio.wait_for(self._probe_now.wait(), _PROBE_INTERVAL_S if self.is_up else retry_s)
 
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        number = next(self._probe_numbers)
         try:
             async with http.get(f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT) as reply:
                 self._is_silent, body = False, await reply.read()
             if reply.status != 200:
                 self.mark_down(error_message(body))
-            else:
+            elif number >= self._latest_probe:  # or it has been overtaken, and may be from before a change
+                self._latest_probe = number
                 await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
         except TimeoutError:
             self.mark_down("it has stopped answering")
@@ -172,7 +223,9 @@ class Member:
     async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
         earlier, self.info = self.info, info
         if info.instance_id != earlier.instance_id:
-            self.affinity = Affinity(info.max_total_tokens)
+            self.affinity, self.setback, self.is_changing = Affinity(info.max_total_tokens), None, False
+        if not self.is_changing:
+            self.adopt_holdings()
         self._calls_of_others = max(info.active_calls - self.in_flight, 0)
         # Any worker can serve whole requests, so one that was given as unified stays so until it is told otherwise.
         is_as_given = self.given_role == "unified" and info.role == info.launch_role

@@ -52,7 +52,9 @@ class Overview:
         by_role = {
             role: [info for member, info in infos if member.role == role] for role in ("prefill", "decode", "unified")
         }
-        return web.json_response({**infos[-1][1], **by_role, "internal_states": states})
+        totals = {"internal_states": states, "rank_count": sum(member.info.rank_count for member, _ in infos)}
+        current = [info for member, info in infos if not self._fleet.standard.lag_of(member.holdings)]
+        return web.json_response({**(current[-1] if current else infos[-1][1]), **by_role, **totals})
 
     async def loads(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         reports = await self._json_of_all(request)
@@ -82,7 +84,7 @@ class Overview:
 
     async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
         """The reply of the first worker that is not lost meanwhile."""
-        *others, last = self._fleet.answerers()
+        *others, last = self._fleet.informants()
         await web.read_body(request)  # so that a bad body is not taken for a lost worker
         for member in others:
             with suppress(RequestError):

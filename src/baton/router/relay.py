@@ -7,7 +7,7 @@ made. Since answers are exact, the new worker goes on just as the lost one would
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +19,7 @@ from baton.fingerprint import Fingerprint
 from baton.router.affinity import prompt_chunks
 from baton.router.attempt import Attempts, Frames, Outbound, failure
 from baton.router.fleet import Fleet, Placement, Wish
+from baton.router.gate import Gate, Passage
 from baton.routes import ID_HEADER
 
 logger = logging.getLogger(__name__)
@@ -34,29 +35,31 @@ _WORKER_POLL_S = 0.02
 @dataclass(eq=False)
 class _Progress:
     ids: Sequence[str]
+    passage: Passage
     choices: dict[int, frames.Resumed] = field(default_factory=dict)
     parts: int = 0
+    adapters: Sequence[str] = ()
     identity: Fingerprint | None = None
-    is_aborted: bool = False
     telling_end: frames.End | None = None  # the loss of a worker says more than the refusals that follow it
     # These three are since the last token.
     avoided: set[Placement] = field(default_factory=set)
     fruitless_tries: int = 0
     refused_tries: int = 0
 
-    def note(self, part: frames.Part, placement: Placement) -> None:
+    def note(self, part: frames.Part, identity: Fingerprint) -> None:
         if (choice := self.choices.get(part.choice)) is None:
             choice = self.choices[part.choice] = frames.Resumed([], 0, part.cached_tokens, part.transferred_tokens)
-            self.identity = placement.answerer.identity
+            self.identity = identity
         choice.tokens += () if part.token is None else (part.token,)
         choice.outputs += 1
         self.parts += 1
 
 
 class Relay:
-    def __init__(self, attempts: Attempts, fleet: Fleet, config: RouterConfig) -> None:
+    def __init__(self, attempts: Attempts, fleet: Fleet, gate: Gate, config: RouterConfig) -> None:
         self._attempts = attempts
         self._fleet = fleet
+        self._gate = gate
         self._config = config
         self._live: set[_Progress] = set()
         self._last_try = asyncio.Lock()
@@ -64,30 +67,38 @@ class Relay:
     def abort(self, id_prefix: str) -> None:
         """The workers end what they are running. This keeps it from being tried again."""
         for progress in self._live:
-            progress.is_aborted |= any(rid.startswith(id_prefix) for rid in progress.ids)
+            progress.passage.is_aborted |= any(rid.startswith(id_prefix) for rid in progress.ids)
 
     async def answer(
-        self, outbound: Outbound, ids: Sequence[str] = (), *, needs_decode: bool = True, must_split: bool = False
+        self,
+        outbound: Outbound,
+        ids: Sequence[str] = (),
+        names: Collection[str] = (),
+        *,
+        needs_decode: bool = True,
+        must_split: bool = False,
     ) -> Frames:
-        """The parts of the answer, and then exactly one end."""
-        progress, chunks = _Progress(ids), prompt_chunks(outbound.fields)
+        """The parts of the answer, and then exactly one end. `names` are what may be the request's adapters."""
+        progress = _Progress(ids, passage := Passage(names))
         resumed = replace(outbound, fields=outbound.fields | {"relay_resume": progress.choices})
         self._live.add(progress)
         try:
             while True:
+                if not progress.parts:  # until then, any version of the model will do
+                    await self._gate.enter(passage)
                 async with AsyncExitStack() as first_token:
                     if 0 < progress.fruitless_tries == self._config.retry_max_retries:
                         # Last tries take turns, or a request that kills workers would take its neighbours' with it.
                         await first_token.enter_async_context(self._last_try)
-                    placement = await self._place(
-                        Wish(chunks, progress.avoided, progress.identity, must_split), progress
-                    )
-                    parts_before = progress.parts
+                    placement = await self._place(outbound, progress, must_split)
+                    parts_before, identity = progress.parts, placement.answerer.identity(progress.adapters)
                     async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
-                        frame = await anext(received)
+                        first = anext(received)
+                        if not (frame := await (first if progress.parts else passage.unless_recalled(first))):
+                            continue
                         await first_token.aclose()
                         while isinstance(frame, frames.Part):
-                            progress.note(frame, placement)
+                            progress.note(frame, identity)
                             yield frame
                             frame = await anext(received)
                 if progress.telling_end is None or frame.status != _UNAVAILABLE:
@@ -96,9 +107,12 @@ class Relay:
                     yield frame
                     return
         except RequestError as error:
-            yield failure(error) if progress.is_aborted or progress.telling_end is None else progress.telling_end
+            yield (
+                failure(error) if progress.passage.is_aborted or progress.telling_end is None else progress.telling_end
+            )
         finally:
             self._live.discard(progress)
+            self._gate.leave(passage)
 
     def _should_retry(
         self, outbound: Outbound, placement: Placement, progress: _Progress, end: frames.End, made_tokens: bool
@@ -107,7 +121,7 @@ class Relay:
             progress.avoided.clear()
             progress.fruitless_tries = progress.refused_tries = 0
         if end.status == _UNAVAILABLE:
-            if all(member.is_serving for member in filter(None, placement)):  # one that is out may come back
+            if all(map(self._fleet.is_serving, filter(None, placement))):  # one that is out may come back
                 progress.avoided.add(placement)
             for member in filter(None, placement):  # it may have begun to drain, and then others take its place
                 member.probe_soon()
@@ -138,19 +152,24 @@ class Relay:
                         break
                     yield frame
 
-    async def _place(self, wish: Wish, progress: _Progress) -> Placement:
-        started_s = time.monotonic()
-        while not progress.is_aborted:
-            if placement := self._fleet.place(wish):
+    async def _place(self, outbound: Outbound, progress: _Progress, must_split: bool) -> Placement:
+        started_s, chunks = time.monotonic(), None
+        while not progress.passage.is_aborted:
+            adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.passage.adapters)
+            if chunks is None or adapters != progress.adapters:
+                progress.adapters, chunks = adapters, prompt_chunks(outbound.fields, adapters)
+            if placement := self._fleet.place(Wish(chunks, progress.avoided, progress.identity, must_split, adapters)):
                 return placement
             waited_s = time.monotonic() - started_s
             is_news_in = waited_s > _PROBE_WAIT_S or not progress.avoided
             if is_news_in and self._fleet.can_serve and not progress.parts:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            if waited_s > _WORKER_WAIT_S or (is_news_in and all(member.is_serving for member in self._fleet.members)):
+            if waited_s > _WORKER_WAIT_S or (is_news_in and all(map(self._fleet.is_serving, self._fleet.members))):
                 self._fleet.answerers()  # raises with the reason, if there is a better one
                 raise RequestError("no worker can go on with the request", status=_UNAVAILABLE)
             await asyncio.sleep(_WORKER_POLL_S)
+            if not progress.parts:  # a change may be what it is waiting for
+                await self._gate.enter(progress.passage)
             if not self._fleet.can_serve:
                 progress.avoided.clear()  # whichever comes back is a new chance
         raise RequestError("the request was aborted", status=ABORTED)

@@ -1,0 +1,188 @@
+"""The router's routes that change the model on every worker."""
+
+import asyncio
+from base64 import b64decode
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import accumulate
+from typing import Annotated, TypeVar
+
+import aiohttp
+import msgspec
+from aiohttp import web as aiohttp_web
+from msgspec import Meta, Struct
+
+from baton import web
+from baton.errors import RequestError
+from baton.router.affinity import Affinity
+from baton.router.fleet import Fleet
+from baton.router.gate import Gate
+from baton.router.member import Holdings, Member
+from baton.router.orders import Order, Result, report
+from baton.router.spool import tensor_names
+from baton.router.standard import Adapter, Weights
+from baton.router.turns import Change, Turns
+
+Value = TypeVar("Value")
+
+_LEFT_OUT = "the others are out of rotation until they have caught up"
+_MAX_UNLOADED_NAMES = 4096
+
+
+class _AdapterBody(Struct):
+    lora_name: str
+
+
+class _GroupBody(Struct):
+    rank_offset: Annotated[int, Meta(ge=0)]
+    world_size: int
+
+
+class Changes:
+    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, gate: Gate, turns: Turns) -> None:
+        self._http = http
+        self._fleet = fleet
+        self._standard = fleet.standard
+        self._gate = gate
+        self._turns = turns
+        self.by_path: dict[str, Change] = {
+            "/load_lora_adapter": self._load_adapter,
+            "/unload_lora_adapter": self._unload_adapter,
+            "/update_weights_from_disk": self._update_weights,
+            "/update_weights_from_tensor": self._update_weights,
+            "/update_weights_from_distributed": self._update_weights,
+            "/init_weights_update_group": self._join_group,
+            "/destroy_weights_update_group": self._leave_group,
+            "/release_memory_occupation": self._change_memory,
+            "/resume_memory_occupation": self._change_memory,
+        }
+
+    async def handle(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        is_raw = request.path == "/update_weights_from_tensor" and request.headers.get("Content-Type", "").startswith(
+            web.BYTES
+        )
+        order = await (Order.of_raw(request) if is_raw else Order.of(request))
+        return await self._turns.take(self.by_path[request.path], order)
+
+    async def _update_weights(self, order: Order) -> aiohttp_web.Response:
+        abort = str(order.fields.get("abort_all_requests")).lower() in ("true", "1")
+        async with self._turns.cleared(order, abort=abort):
+            current = self._current()
+            before = Counter(member.holdings.weights for member in current)
+            results = await self._turns.give_all(order)
+            if weights := _agreed(results, current, lambda holdings: holdings.weights):
+                self._standard.weights = Weights(*weights)
+                self._standard.revision += 1
+                self._keep(order)
+            elif before and any(result.is_reached and not result.is_refusal for result in results):
+                # A worker that was lost may come back with the update, which the rest do not have.
+                self._standard.weights = Weights(*before.most_common(1)[0][0])
+                self._standard.revision += 1
+            _forget_caches(results)
+        return report(results, _LEFT_OUT)
+
+    def _keep(self, order: Order) -> None:
+        if order.path == "/update_weights_from_disk":
+            self._standard.keep_checkpoint(order)
+        elif order.path == "/update_weights_from_distributed":
+            self._standard.note_replaced(frozenset(order.fields["names"]))
+        elif order.spool:
+            self._standard.keep_push(order, order.spool.tensor_names(), order.spool.size_bytes)
+        else:
+            size_bytes = len(msgspec.json.encode(order.fields))
+            self._standard.keep_push(order, _encoded_names(order), size_bytes)
+
+    async def _load_adapter(self, order: Order) -> aiohttp_web.Response:
+        name = web.convert(order.fields, _AdapterBody).lora_name
+        with self._gate.closed(name):
+            current = self._current()
+            results = await self._turns.give_all(order)
+            loaded = [result for result in results if result.is_success]
+            digest = _agreed(results, current, lambda holdings: holdings.adapters.get(name))
+            if digest and not any(result.is_refusal and result.member in current for result in results):
+                self._set_adapter(name, Adapter(digest, order))
+                return report(results, _LEFT_OUT)
+            # One worker's missing folder is no reason to take it out of rotation.
+            undo = Order("/unload_lora_adapter", {"lora_name": name}, headers=order.headers)
+            await asyncio.gather(*(undo.give(self._http, result.member) for result in loaded))
+            await self._turns.probe([result.member for result in loaded])
+        return report(results, "they have unloaded it again")
+
+    async def _unload_adapter(self, order: Order) -> aiohttp_web.Response:
+        name = web.convert(order.fields, _AdapterBody).lora_name
+        async with self._turns.cleared(order, name):
+            results = await self._turns.give_all(order)
+            # Even if no worker has it now: one that is down may, or one that cannot load it is waiting for it.
+            if any(result.is_success for result in results) or self._standard.adapters.get(name):
+                self._set_adapter(name, None)
+        return report(results, "any other that has it is out of rotation until it has caught up")
+
+    def _set_adapter(self, name: str, adapter: Adapter | None) -> None:
+        adapters = self._standard.adapters
+        adapters.pop(name, None)
+        adapters[name] = adapter
+        for oldest in [each for each in adapters if adapters[each] is None][:-_MAX_UNLOADED_NAMES]:
+            del adapters[oldest]
+        self._standard.revision += 1
+
+    async def _change_memory(self, order: Order) -> aiohttp_web.Response:
+        async with self._turns.cleared(order):
+            current = self._current()
+            results = await self._turns.give_all(order)
+            if (released := _agreed(results, current, lambda holdings: holdings.released)) is not None:
+                self._standard.released = released
+                self._standard.revision += 1
+            _forget_caches(results)
+        return report(results, _LEFT_OUT)
+
+    async def _join_group(self, order: Order) -> aiohttp_web.Response:
+        """All at once, since each waits for the whole group."""
+        body, members = web.convert(order.fields, _GroupBody, strict=False), list(self._fleet.members)
+        if down := next((member for member in members if not member.is_up), None):
+            message = f"the {down.role} worker at {down.url} is down; wait for it, or /remove_worker"
+            raise RequestError(message, status=503)
+        *offsets, end = accumulate((member.info.rank_count for member in members), initial=body.rank_offset)
+        if end > body.world_size:
+            message = f"world_size must be at least {end}: rank_offset, and the workers' {end - body.rank_offset} ranks"
+            raise RequestError(message, field="world_size")
+        orders = (order.with_fields(rank_offset=offset) for offset in offsets)
+        results = await asyncio.gather(
+            *(each.give(self._http, member) for each, member in zip(orders, members, strict=True))
+        )
+        return report(results, "destroy the group before making it again")
+
+    async def _leave_group(self, order: Order) -> aiohttp_web.Response:
+        return report(await self._turns.give_all(order))
+
+    def _current(self) -> list[Member]:
+        return [each for each in self._fleet.members if each.is_up and not self._standard.lag_of(each.holdings)]
+
+
+def _agreed(results: list[Result], current: Collection[Member], outcome: Callable[[Holdings], Value]) -> Value | None:
+    """What the change has led to on most workers. A success that has led elsewhere becomes a failure.
+
+    Workers that were behind have a say only if all were.
+    """
+    done = [result for result in results if result.is_success]
+    votes = Counter(outcome(result.member.holdings) for result in done if result.member in current or not current)
+    agreed = votes.most_common(1)[0][0] if votes else None
+    for result in done:
+        if outcome(result.member.holdings) != agreed:
+            result.status, result.message = 409, "the change has left it unlike the other workers"
+    return agreed
+
+
+def _forget_caches(results: list[Result]) -> None:
+    for result in results:
+        if result.is_reached and not result.is_refusal:
+            result.member.affinity = Affinity(result.member.info.max_total_tokens)
+
+
+def _encoded_names(order: Order) -> frozenset[str]:
+    given = order.fields.get("serialized_named_tensors")
+    with suppress(ValueError, TypeError):
+        return frozenset().union(
+            *(tensor_names(b64decode(each)) for each in (given if isinstance(given, list) else [given]))
+        )
+    return frozenset()
