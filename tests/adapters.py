@@ -30,6 +30,7 @@ def write_adapter(
         for name, tensor in adapted.named_parameters():
             if "lora_" in name:
                 tensor.normal_(0, 0.4 / tensor.shape[-1] ** 0.5, generator=generator)
+                tensor.copy_(tensor.bfloat16())  # like the models' weights, so that no backend has to round it
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return Path(folder)
 

@@ -203,3 +203,14 @@ def test_a_prefix_that_decode_has_claimed_cannot_be_evicted_under_it(cluster):
     cluster.clock.run()
     check_ending(claimant, decode.ends["claimant"], may_fail=False)
     assert decode.ends["claimant"][0].prompt.transferred_tokens == 4
+
+
+def test_a_step_has_few_adapters_and_one_that_waits_is_not_passed(cluster):
+    worker = cluster.add_worker(100, PAGE, Limits(16, chunk_tokens=8, steps_in_flight=2, max_adapters=2))
+    adapters = [1, 0, 2, 1, 3, 1]
+    serve(cluster, worker, *(request(f"r{n}", [n + 1], 6, adapter=each) for n, each in enumerate(adapters)))
+    steps = [[segment.adapter for segment in plan.segments] for plan in worker.plans]
+    assert max(len(set(step) - {0}) for step in steps) == 2
+    assert [1, 0, 2, 1] in steps
+    started = [segment.adapter for plan in worker.plans for segment in plan.segments if segment.start == 0]
+    assert started == adapters

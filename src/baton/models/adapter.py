@@ -19,7 +19,7 @@ from baton.models.adapter_config import AdapterConfig, read_adapter_config
 from baton.models.decoder import Decoder
 from baton.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter_folder
 from baton.models.spelling import StoredTensor, respell
-from baton.models.tensors import MappedReader, _read_header
+from baton.models.tensors import MappedReader, read_header
 
 _FACTOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _HEAD = "lm_head"
@@ -78,7 +78,7 @@ def projection_weights(model: Model) -> Iterator[Weight]:
 def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
     """By the model's own name for each."""
     modules: dict[str, _Module] = {}
-    for tensor in _read_header(file):
+    for tensor in read_header(file):
         if not (found := _FACTOR_NAME.fullmatch(tensor.name)):
             raise SetupError(f"{file} has the tensor {tensor.name!r:.200}, which is not a lora_A or lora_B. {_MERGE}")
         [(name, _)] = respell([tensor._replace(name=f"{found['module']}.")])
@@ -87,7 +87,7 @@ def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
         if own_name is None:
             raise SetupError(
                 f"{file} has the tensor {tensor.name!r:.200}, which is for no projection that Baton can adapt in "
-                f"this model. Embeddings, routed experts and kv_b_proj are not among those. {_MERGE}"
+                f"this model. Embeddings, routed experts, image encoders and kv_b_proj are not among those. {_MERGE}"
             )
         module = modules.setdefault(own_name, _Module(found["module"], {}))
         if module.tensors.setdefault(found["side"], tensor) is not tensor:

@@ -30,6 +30,8 @@ class Rack:
         """Like `remove`, only while no step is in flight."""
         try:
             await asyncio.to_thread(self._runner().add_adapter, number, self._read[number])
+        except ValueError as error:
+            raise SetupError(f"The backend refuses the adapter: {error}. Check its lora_alpha.") from error
         except (MemoryError, OSError, RuntimeError) as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise SetupError(f"The backend cannot take the adapter ({cause}). Unload others to free memory.") from error
