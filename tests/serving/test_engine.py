@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,3 +91,14 @@ def test_a_script_with_no_guard_and_no_shutdown_runs_a_long_batch(tiny_model, tm
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "1500\n")
     assert "100%" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_profiles_and_expert_records(tiny_family, tmp_path):
+    with baton.Engine(tiny_family("mixtral"), backend="cpu", profile_dir=str(tmp_path)) as engine:
+        engine.start_profile(profile_id="mine")
+        engine.start_expert_distribution_record()
+        engine.generate(input_ids=[1, 2, 3], sampling_params={"max_new_tokens": 1})
+        engine.stop_expert_distribution_record()
+        assert engine.dump_expert_distribution_record() != engine.dump_expert_distribution_record()
+        [trace] = map(Path, engine.stop_profile())
+        assert trace.is_relative_to(tmp_path) and "mine" in trace.name and trace.stat().st_size

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Event
@@ -21,12 +21,14 @@ from transformers import AutoModelForCausalLM
 from baton import Engine
 from baton.engine.ranks.vault import Vault
 from baton.errors import RequestError
+from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny, write_tiny_llama
 from tests.servers import Pair, free_port, serve, wait_until
 
 PROMPT, NORM, EMBEDDING = list(range(1000, 1070)), "model.norm.weight", "model.embed_tokens.weight"
 ASK = {"input_ids": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 12}, "return_logprob": True}
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1500, "ignore_eos": True}}
+GROUP = {"master_address": "127.0.0.1", "rank_offset": 1, "timeout": 90}
 SMALL = {"backend": "cpu", "threads": 1, "max_total_tokens": 2048}
 FLAGS = ("--threads=1", "--max-total-tokens=2048")
 
@@ -221,37 +223,50 @@ def test_a_checkpoint_that_has_changed_on_disk_is_noticed(worker, old, new, tmp_
     assert state(worker) == fresh(old)
 
 
-def test_a_trainer_process_broadcasts_to_every_rank(worker, old, new):
-    port, file, tensors = free_port(), str(new / "model.safetensors"), tensors_of(new)
-    group = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 3}
+@contextmanager
+def trainer_of(worker, folder, rank_count):
+    """Gives a function that broadcasts some of the folder's tensors, with fields that may say otherwise."""
+    port, tensors = free_port(), tensors_of(folder)
 
-    def update(names, given_names=None):
-        dtypes, shapes = [str(tensors[name].dtype) for name in names], [tensors[name].shape for name in names]
-        body = {"names": given_names or names, "dtypes": dtypes, "shapes": shapes}
-        return worker.call("/update_weights_from_distributed", body)
+    def broadcast(sent, **fields):
+        with suppress(BrokenPipeError):
+            trainer.stdin.write(json.dumps([str(folder / "model.safetensors"), sent]).encode() + b"\n")
+        dtypes, shapes = [str(tensors[name].dtype) for name in sent], [tensors[name].shape for name in sent]
+        return worker.call(
+            "/update_weights_from_distributed", {"names": sent, "dtypes": dtypes, "shapes": shapes} | fields
+        )
 
-    def broadcast(names, given_names=None):
-        print(json.dumps([file, names]), file=trainer.stdin, flush=True)
-        return update(names, given_names)
-
-    assert "group_name" in refusal(update([NORM]))
-    assert "world_size" in refusal(worker.call("/init_weights_update_group", group | {"world_size": 2}))
-    assert "gloo" in refusal(worker.call("/init_weights_update_group", group | {"backend": "nccl"}))
-    command = [sys.executable, "-m", "tests.trainer", str(port), "3"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as trainer:
+    command = [sys.executable, "-m", "tests.trainer", str(port), str(rank_count + 1)]
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, cwd=Path(__file__).parents[2]) as trainer:
         try:
-            worker.ok("/init_weights_update_group", group | {"timeout": 90})
-            assert "in use" in refusal(worker.call("/init_weights_update_group", group))
-            assert "model.wrong" in refusal(broadcast([NORM], ["model.wrong"]))
-            assert state(worker) == fresh(old)
-            for bucket in (list(tensors)[:5], list(tensors)[5:]):
-                assert broadcast(bucket)[0] == 200
+            worker.ok("/init_weights_update_group", GROUP | {"master_port": port, "world_size": rank_count + 1})
+            yield broadcast
         finally:
             trainer.kill()
-    assert "broadcast failed" in refusal(update([NORM]))
-    assert state(worker) == fresh(new)
+
+
+def test_a_trainer_process_broadcasts_to_every_rank(worker, old, new):
+    names, group = list(tensors_of(new)), GROUP | {"master_port": free_port(), "world_size": 3}
+    assert "world_size" in refusal(worker.call("/init_weights_update_group", group | {"world_size": 2}))
+    assert "gloo" in refusal(worker.call("/init_weights_update_group", group | {"backend": "nccl"}))
+    with trainer_of(worker, new, rank_count=2) as broadcast:
+        assert "in use" in refusal(worker.call("/init_weights_update_group", group))
+        assert "model.wrong" in refusal(broadcast([NORM], names=["model.wrong"]))
+        assert state(worker) == fresh(old)
+        for bucket in (names[:5], names[5:]):
+            assert broadcast(bucket)[0] == 200
+        assert NORM in refusal(broadcast([NORM], dtypes=["float32"]))
     assert "group_name" in refusal(worker.call("/destroy_weights_update_group", {}))
-    assert "master_port" in refusal(worker.call("/init_weights_update_group", group | {"timeout": 0.2}))
+    assert state(worker) == fresh(new)
+
+
+def test_a_worker_outlives_a_trainer_that_sends_too_much_or_never_comes(old, new):
+    with serve(old, *FLAGS) as worker:
+        with trainer_of(worker, new, rank_count=1) as broadcast:
+            assert "broadcast failed" in refusal(broadcast([NORM], shapes=[[2]]))
+        group = GROUP | {"master_port": free_port(), "world_size": 2, "timeout": 0.2}
+        assert "master_port" in refusal(worker.call("/init_weights_update_group", group))
+        assert state(worker) == fresh(old) and not psutil.Process(worker.process.pid).children()
 
 
 def test_workers_with_unlike_weights_refuse_a_handoff(old, new):
@@ -299,6 +314,19 @@ def test_an_engine_updates_releases_and_resumes(old, new, options):
         assert state(engine) == fresh(new, **options) != before
         engine.update_weights_from_disk(old)
         assert state(engine) == before
+
+
+def test_adapters_stay_through_an_update_and_a_release(old, new, tmp_path):
+    adapter = write_adapter(old, tmp_path)
+    with Engine(new, **SMALL) as reference, Engine(old, **SMALL) as engine:
+        for each in (reference, engine):
+            assert each.load_lora_adapter("a", adapter)["loaded_adapters"] == {"a": str(adapter)}
+        engine.update_weights_from_disk(new)
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        answers = [bits(each.generate(**ASK, lora_path="a")) for each in (reference, engine)]
+        assert answers[0] == answers[1] != fresh(new)[0]
+        assert engine.unload_lora_adapter("a")["loaded_adapters"] == {}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])

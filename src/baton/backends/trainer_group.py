@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from baton import net
+
+_UNWRITTEN = 0xFF
 
 
 class TrainerGroup:
@@ -25,7 +26,7 @@ class TrainerGroup:
         # The trainer puts the group's name before its keys, and PyTorch adds the name again and the kind of device.
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = PrefixStore(prefix, store)
-        # Built by hand, so that the default group stays free for a trainer in this very process.
+        # Built by hand, since PyTorch's helper is private and chooses its own interface.
         if self._device.type == "cpu":
             kind: Any = distributed.ProcessGroupGloo
             options = kind._Options()
@@ -33,22 +34,24 @@ class TrainerGroup:
         else:
             if net.is_loopback(own_ip):
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # or it would listen on an outer interface
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # a lost trainer must not end this process
+            torch.cuda.set_device(self._device)
             kind = distributed.ProcessGroupNCCL
             options = kind.Options()
         options._timeout = self._timeout
         self._backend = kind(store, rank, size, options)
 
-    def receive(self, dtype: str, shape: Sequence[int]) -> Tensor:
+    def receive(self, name: str, dtype: str, shape: Sequence[int]) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
+        # gloo takes a broadcast that is too short without a word. These bits are a NaN in every type of float.
+        last_value = tensor.view(-1)[-1:].view(torch.uint8).fill_(_UNWRITTEN)
         self._backend.broadcast(tensor, 0).wait(self._timeout)
+        if tensor.is_floating_point() and bool((last_value == _UNWRITTEN).all()):
+            raise RuntimeError(f"{name} is smaller than shapes and dtypes say, or ends in a NaN")
         return tensor
 
-    def close(self) -> None:
-        if self._device.type != "cpu":
-            with suppress(RuntimeError):
-                self._backend.abort()
-        del self._backend
+    def free_memory(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
 
 def _own_ip_towards(host: str, port: int) -> str:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import IO
 
-from baton.engine.ranks.intake import Invitation
+from baton.engine.ranks.intake import Delivery, Invitation
 from baton.engine.ranks.team import Team
 from baton.errors import RequestError
 from baton.models.pushed import TensorSpec, header_for
@@ -19,17 +19,20 @@ class Trainers:
         self._turns: dict[str, asyncio.Lock] = {}  # by the group's name
 
     async def join(self, invitation: Invitation) -> None:
-        name, end_rank = invitation.group_name, invitation.first_rank + len(self._intakes)
+        name, end_rank = invitation.group_name, invitation.rank + len(self._intakes)
         if name in self._turns:
             raise RequestError(f"group_name {name!r} is in use; end it with /destroy_weights_update_group")
         if len(self._turns) >= _MAX_GROUPS:
             raise RequestError(f"the limit of {_MAX_GROUPS} groups is reached; see /destroy_weights_update_group")
         if end_rank > invitation.world_size:
-            ranks = f"{invitation.first_rank} to {end_rank - 1}"
+            ranks = f"{invitation.rank} to {end_rank - 1}"
             raise RequestError(f"world_size is {invitation.world_size}, and this worker takes ranks {ranks}")
         async with self._turns.setdefault(name, asyncio.Lock()):
             try:
-                await all_of(intake.join(invitation, number) for number, intake in enumerate(self._intakes))
+                await all_of(
+                    intake.join(invitation._replace(rank=rank))
+                    for rank, intake in enumerate(self._intakes, invitation.rank)
+                )
             except RequestError:
                 await self._forget(name)
                 raise
@@ -41,7 +44,7 @@ class Trainers:
         async with self._free_turn(name):
             try:
                 await all_of(
-                    intake.receive(name, list(specs), None if number else file.name)
+                    intake.receive(name, Delivery(list(specs), None if number else file.name))
                     for number, intake in enumerate(self._intakes)
                 )
             except RequestError:  # the members no longer agree on which broadcast is next

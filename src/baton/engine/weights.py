@@ -39,7 +39,10 @@ class UpdateOptions(NamedTuple):
 
 def new_push_file() -> IO[bytes]:
     """Only this user can read it. Its name lasts until it is closed, for the ranks on this host to open it by."""
-    return tempfile.NamedTemporaryFile(prefix="baton-weights-")
+    try:
+        return tempfile.NamedTemporaryFile(prefix="baton-weights-")
+    except OSError as error:
+        raise RequestError(str(no_room(error))) from None
 
 
 class Weights:

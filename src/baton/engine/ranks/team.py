@@ -87,6 +87,7 @@ async def start_team(
         stack.callback(own.close)
         stack.push_async_callback(own.mover.close)
         stack.push_async_callback(own.shelf.close)
+        stack.push_async_callback(own.intake.close)
         stack.callback(desk.fail, "the worker is shutting down")
         members = [Member(shards[0], own, own.mover, own.shelf, own.rack, own.probe, own.vault, own.intake)]
         connections = []

@@ -1,0 +1,55 @@
+"""The process that stands for a rank in a trainer's group. `intake.py` starts it, and gives it an order a line."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+
+import msgspec
+
+from baton.engine.ranks.intake import Delivery, Invitation
+from baton.models.pushed import bytes_of
+
+_MAX_REASON_CHARS = 500
+
+
+def _read_orders(orders: SimpleQueue[bytes]) -> None:
+    for line in sys.stdin.buffer:
+        orders.put(line)
+    os._exit(0)  # the rank is gone
+
+
+def _serve(device: str, orders: SimpleQueue[bytes], answers: int) -> None:
+    from baton.backends.trainer_group import TrainerGroup
+
+    name, host, port, rank, size, _, timeout_s = msgspec.json.decode(orders.get(), type=Invitation)
+    group = TrainerGroup(host, port, name, rank, size, device, timeout_s)
+    os.write(answers, b"\n")
+    while True:
+        specs, path = msgspec.json.decode(orders.get(), type=Delivery)
+        for spec in specs:
+            tensor = group.receive(*spec)
+            if path:
+                with Path(path).open("r+b") as file:
+                    file.seek(0, os.SEEK_END)
+                    file.write(bytes_of(tensor))
+            del tensor
+            os.write(answers, b"\n")
+        group.free_memory()
+
+
+def _main() -> None:
+    answers, orders = os.dup(sys.stdout.fileno()), SimpleQueue[bytes]()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    threading.Thread(target=_read_orders, args=[orders], daemon=True).start()
+    try:
+        _serve(sys.argv[1], orders, answers)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:_MAX_REASON_CHARS] or type(error).__name__
+        os.write(answers, f"{reason}\n".encode(errors="replace"))
+        os._exit(1)  # which the other members notice at once
+
+
+if __name__ == "__main__":
+    _main()
