@@ -11,7 +11,7 @@ from baton.models.checkpoint import open_checkpoint
 from benchmarks.routing import prompt
 from tests.servers import REAL_MODEL, serve
 
-POOL_TOKENS, PROMPT_TOKENS, MB = 8192, 512, 1e6
+POOL_TOKENS, PROMPT_TOKENS, MB = 4096, 256, 1e6
 
 
 def resident_bytes(server):

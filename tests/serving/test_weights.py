@@ -24,6 +24,7 @@ from baton.errors import RequestError
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny, write_tiny_llama
 from tests.servers import Pair, free_port, serve, wait_until
+from tests.system.loopback import library_under_test
 
 PROMPT, NORM, EMBEDDING = list(range(1000, 1070)), "model.norm.weight", "model.embed_tokens.weight"
 ASK = {"input_ids": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 12}, "return_logprob": True}
@@ -270,7 +271,9 @@ def test_a_worker_outlives_a_trainer_that_sends_too_much_or_never_comes(old, new
 
 
 def test_workers_with_unlike_weights_refuse_a_handoff(old, new):
-    with Pair(old, FLAGS, FLAGS) as pair:
+    library = library_under_test()
+    flags = *FLAGS, f"--disaggregation-transfer-backend={library or 'auto'}"
+    with Pair(old, flags, flags) as pair:
         assert bits(pair.call_both("/generate", ASK)[1][1]) == fresh(old)[0]
         for first, second, folder in [(pair.prefill, pair.decode, new), (pair.decode, pair.prefill, old)]:
             load(first, folder)
@@ -279,7 +282,9 @@ def test_workers_with_unlike_weights_refuse_a_handoff(old, new):
             load(second, folder)
             assert bits(pair.call_both("/generate", ASK)[1][1]) == fresh(folder)[0]
         for each in (pair.prefill, pair.decode):
-            each.ok("/release_memory_occupation", {})
+            if library:
+                assert library in refusal(each.call("/release_memory_occupation", {}))
+            each.ok("/release_memory_occupation", {"tags": ["weights"] if library else None})
             assert [status for status, _ in pair.call_both("/generate", ASK)] == [503, 503]
             each.ok("/resume_memory_occupation", {})
             assert bits(pair.call_both("/generate", ASK)[1][1]) == fresh(old)[0]
