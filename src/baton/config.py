@@ -119,7 +119,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     lora_paths: Annotated[tuple[str, ...], _help("LoRA adapters to load: folders or hub names, or NAME=PATH")] = ()
     max_loras_per_batch: Annotated[Size, _help("most adapters among the requests of a batch")] = 8
     allowed_media_domains: Annotated[tuple[str, ...], _help("hosts from which requests may name images")] = ()
-    profile_dir: Annotated[str | None, _help("the folder under which profiles and expert records are written")] = None
+    profile_dir: Annotated[str | None, _help("the folder under which /start_profile may write its traces")] = None
     disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
     cache_salt_from_api_key: Annotated[bool, _help("share cached prompts only among callers with one API key")] = False
     enable_hierarchical_cache: Annotated[bool, _help("keep prefixes beyond the KV pool")] = False
