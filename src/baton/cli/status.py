@@ -52,6 +52,8 @@ def _workers(client: Client) -> list[dict[str, Any]]:
             raise
     info = client.get("/server_info")
     problem = "it is draining" if info["is_draining"] else None
+    if released := info.get("released_memory"):
+        problem = f"it has released its {' and '.join(released)}"
     described = {
         "url": client.url,
         "healthy": not problem,

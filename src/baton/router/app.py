@@ -39,8 +39,9 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http,
-        CheckingConnector(fleet, http, own_headers) as connector,
-        aiohttp.ClientSession(connector=connector, timeout=timeout) as checked_http,
+        aiohttp.ClientSession(
+            connector=(connector := CheckingConnector(fleet, http, own_headers)), timeout=timeout
+        ) as checked_http,
     ):
         sessions, gate = Sessions(settings.sessions), Gate(settings.routing.request_timeout_secs)
         relay = Relay(Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing)

@@ -180,7 +180,7 @@ def _forget_caches(results: list[Result]) -> None:
 
 
 def _encoded_names(order: Order) -> frozenset[str]:
-    given = order.fields.get("serialized_named_tensors")
+    given = order.fields.get("serialized_named_tensors", "")
     with suppress(ValueError, TypeError):
         return frozenset().union(
             *(tensor_names(b64decode(each)) for each in (given if isinstance(given, list) else [given]))

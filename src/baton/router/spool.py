@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 from collections.abc import AsyncIterator
 from typing import IO
@@ -9,6 +10,7 @@ from typing import IO
 import msgspec
 from aiohttp import web as aiohttp_web
 
+from baton import web
 from baton.errors import RequestError
 from baton.limits import MAX_BODY_BYTES
 
@@ -28,7 +30,8 @@ class Spool:
     async def of(cls, request: aiohttp_web.Request) -> "Spool":
         spool = cls(tempfile.TemporaryFile())  # noqa: SIM115
         try:
-            await spool._fill(request)
+            async for chunk in web.read_chunks(request, sys.maxsize, _SILENCE_S):
+                await asyncio.to_thread(spool._append, chunk)
         except BaseException:
             spool.close()
             raise
@@ -45,15 +48,6 @@ class Spool:
 
     def close(self) -> None:
         self._file.close()
-
-    async def _fill(self, request: aiohttp_web.Request) -> None:
-        try:
-            while chunk := await asyncio.wait_for(request.content.read(_CHUNK_BYTES), _SILENCE_S):
-                await asyncio.to_thread(self._append, chunk)
-        except TimeoutError:
-            raise RequestError(f"no more of the body came for {_SILENCE_S:.0f} s", status=408) from None
-        except aiohttp_web.RequestPayloadError:
-            raise RequestError("the body cannot be read: its encoding is damaged") from None
 
     def _append(self, chunk: bytes) -> None:
         try:
