@@ -174,6 +174,3 @@ def read_header(path: Path) -> Iterator[StoredTensor]:
     for name, entry in header.items():
         first, end = entry["data_offsets"]
         yield StoredTensor(name, path, start_bytes + first, end - first, entry["dtype"], tuple(entry["shape"]))
-
-
-_read_header = read_header
