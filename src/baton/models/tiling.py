@@ -24,8 +24,10 @@ class Normalization(NamedTuple):
     deviations: tuple[float, ...]
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        scaled = (pixels * self.scale).astype(np.float32)
-        return (scaled - np.array(self.means, np.float32)) / np.array(self.deviations, np.float32)
+        scaled = np.asarray(pixels * self.scale, np.float32)
+        scaled -= np.array(self.means, np.float32)
+        scaled /= np.array(self.deviations, np.float32)
+        return scaled
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def cut(content: bytes, tiling: Tiling, field: str) -> Picture:
 
 def _decode(content: bytes, field: str) -> "Image":
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = RequestError(
         f"{field} has an image over the limit of {limits.MAX_IMAGE_PIXELS} pixels, "
@@ -60,7 +60,7 @@ def _decode(content: bytes, field: str) -> "Image":
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(f"{field} has a file that is none of {', '.join(_FORMATS)}", field=field) from None
     except Exception as error:  # each decoder has its own ways to fail
         raise RequestError(f"{field} has a damaged image: {error!s:.200}", field=field) from None

@@ -1,7 +1,7 @@
 """`/generate`: reading the request. In a batch, most fields take one value or a list of one for each prompt."""
 
 from hashlib import blake2b
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -110,7 +110,7 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
     all_tokens = [(history or []) + shown.tokens for shown in all_shown]
     views = _views(body, call, all_tokens)
     salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
-    adapters: list[str | None] = each(body.lora_path, count, "lora_path")
+    adapters = each(cast(str | list[str] | None, body.lora_path), count, "lora_path")  # a null entry passes through
     distinct_params = {id(params): params for params in all_params}
     matchers = {
         key: await compile_form(requested_form(params), call.model.grammars) for key, params in distinct_params.items()
