@@ -37,7 +37,7 @@ class Profile:
         finally:
             _in_use.release()
         offset_us = now_us() - time.time_ns() / 1000
-        assert profiler.profiler is not None
+        assert profiler.profiler and profiler.profiler.kineto_results
         for event in profiler.profiler.kineto_results.events()[:MAX_EVENTS]:
             track = "ops" if event.device_type().name == "CPU" else "GPU"
             start_us = event.start_ns() / 1000 + offset_us
