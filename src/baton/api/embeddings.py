@@ -109,7 +109,8 @@ class _OpenAIReply(PooledReply):
             for index, vector in sorted(self.vectors.items())
         ]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "data": data, "model": self._model_name, "usage": usage}
+        metadata = {"weight_version": self.choices[0].weight_version}
+        return {"object": "list", "data": data, "model": self._model_name, "usage": usage, "metadata": metadata}
 
 
 class _NativeReply(PooledReply):
@@ -122,7 +123,11 @@ class _NativeReply(PooledReply):
         answers = [
             {
                 "embedding": self.vectors[choice.index].tolist(),
-                "meta_info": {"id": rid, "prompt_tokens": len(choice.request.prompt)},
+                "meta_info": {
+                    "id": rid,
+                    "prompt_tokens": len(choice.request.prompt),
+                    "weight_version": choice.weight_version,
+                },
             }
             for choice, rid in zip(self.choices, self._ids, strict=True)
         ]

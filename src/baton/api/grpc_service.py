@@ -107,6 +107,9 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             envelope.bootstrap_room = split.bootstrap_room % 2**32
 
         async def prepare(call: Any) -> GenerateReply:
+            for field, is_given in (("image_data", request.mm_inputs.ByteSize()), ("lora_path", request.lora_id)):
+                if is_given:
+                    raise RequestError(f"{field} is not supported over gRPC; use HTTP", field=field)
             fields = _generate_fields(request, call.model.checkpoint.hidden_size)
             return await generate.prepare(web.convert(fields, generate.GenerateBody), call)
 
@@ -278,8 +281,6 @@ def _generate_fields(request: Any, hidden_size: int) -> Json:
         "top_logprobs_num": request.top_logprobs_num,
         "token_ids_logprob": list(request.token_ids_logprob),
         "return_hidden_states": request.return_hidden_states,
-        "image_data": request.mm_inputs.ByteSize(),
-        "lora_path": request.lora_id,
         "custom_logit_processor": request.custom_logit_processor,
     }
 

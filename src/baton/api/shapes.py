@@ -62,6 +62,7 @@ class Embeddings(TypedDict):
     model: str
     data: list[Embedding]
     usage: Usage
+    metadata: Json
 
 
 class MetaInfo(TypedDict):

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 64
 _READ_TIMEOUT_S = 600.0
-_UNLOAD_WAIT_S = 60.0
+_UNLOAD_WAIT_S = 600.0
 _POLL_S = 0.01
 
 
@@ -65,7 +65,10 @@ class Adapters:
             raise RequestError(f"lora_name {name[:MAX_NAME_CHARS]!r} is not loaded", field="lora_name")
         _, unfinished = await asyncio.wait([self._retirements.spawn(self._retire(adapter))], timeout=_UNLOAD_WAIT_S)
         if unfinished:
-            logger.warning("the adapter %r will be freed once its %d requests have ended", name, adapter.calls)
+            raise RequestError(
+                f"requests still use {name!r} after {_UNLOAD_WAIT_S:.0f} s; "
+                "no new one can name it, and it will be freed when they have ended"
+            )
 
     async def _load(self, name: str, path: str) -> None:
         number, present = next(self._numbers), self._model.adapters.get(name)

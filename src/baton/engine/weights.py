@@ -35,6 +35,7 @@ _VERSION_CHARS = 16
 class UpdateOptions(NamedTuple):
     version: str | None = None
     aborts_all: bool = False
+    checks_only: bool = False
 
 
 def new_push_file() -> IO[bytes]:
@@ -159,6 +160,8 @@ class Weights:
                 weights_id = common_weights_id(await all_of(map(stage, self._vaults)))
                 if is_loaded := WEIGHTS not in self._gate.released:
                     await all_of(vault.check_files() for vault in self._vaults)
+                if options.checks_only:
+                    return 0
                 async with self._gate.emptied(aborts_all=options.aborts_all):
                     if is_loaded:
                         await self._swap()

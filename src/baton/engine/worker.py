@@ -32,6 +32,7 @@ from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
 from baton.models.checkpoint import Checkpoint
 from baton.tasks import all_of
+from baton.transport.channel import ChannelError
 from baton.transport.selection import pins_memory
 
 _POLL_S = 0.005
@@ -192,6 +193,8 @@ class Worker:
             async with self._standstill:
                 self._apply_pause()
                 await self._until_still()
+                with suppress(ChannelError):  # a lost rank stops the worker
+                    await all_of(member.rank.until_still() for member in self._team.members)
                 if self.stopped.done():
                     raise RequestError(self.stopped.result(), status=503)
                 yield

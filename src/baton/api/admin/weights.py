@@ -37,10 +37,11 @@ class UpdateBody(Struct, kw_only=True):
     weight_version: Name | None = None
     abort_all_requests: bool | None = None
     flush_cache: bool | None = None  # old KV always goes
+    check_only: bool | None = None  # say whether it would be taken, and change nothing
 
     @property
     def options(self) -> UpdateOptions:
-        return UpdateOptions(self.weight_version, bool(self.abort_all_requests))
+        return UpdateOptions(self.weight_version, bool(self.abort_all_requests), bool(self.check_only))
 
 
 class DiskBody(UpdateBody, kw_only=True):
@@ -89,12 +90,12 @@ class MemoryBody(Struct, kw_only=True):
 async def update_from_disk(weights: Weights, body: DiskBody) -> Json:
     load_format = "dummy" if body.load_format == "dummy" else "auto"
     waiting = await weights.update_from_disk(body.model_path, load_format, body.options)
-    return _updated(weights) | {"num_paused_requests": waiting}
+    return _updated(weights, body) | {"num_paused_requests": waiting}
 
 
 async def update_from_file(weights: Weights, body: PushBody, file: IO[bytes]) -> Json:
     await weights.update_from_file(file, body.options)
-    return _updated(weights)
+    return _updated(weights, body)
 
 
 async def update_from_distributed(weights: Weights, body: DistributedBody) -> Json:
@@ -102,7 +103,7 @@ async def update_from_distributed(weights: Weights, body: DistributedBody) -> Js
         raise RequestError("names, dtypes and shapes must be equally long")
     specs = list(map(describe, body.names, body.dtypes, body.shapes))
     await weights.update_from_group(body.group_name or _DEFAULT_GROUP, specs, body.options)
-    return _updated(weights)
+    return _updated(weights, body)
 
 
 async def init_group(weights: Weights, body: InitGroupBody) -> Json:
@@ -155,7 +156,11 @@ def routes(service: Service) -> list[Route]:
         return await update_from_file(weights, body, file)
 
     post, both, done, updated = "POST", "GET POST", shapes.Result, shapes.Updated
-    query = {"weight_version": {"type": "string"}, "abort_all_requests": {"type": "boolean"}}
+    query = {
+        "weight_version": {"type": "string"},
+        "abort_all_requests": {"type": "boolean"},
+        "check_only": {"type": "boolean"},
+    }
     return [
         route(post, "/update_weights_from_disk", "Load a checkpoint", DiskBody, update_from_disk, updated),
         Route(
@@ -182,8 +187,9 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-def _updated(weights: Weights) -> Json:
-    return {"success": True, "message": "The weights are updated.", "weight_version": weights.version}
+def _updated(weights: Weights, body: UpdateBody) -> Json:
+    message = "The weights would be taken." if body.check_only else "The weights are updated."
+    return {"success": True, "message": message, "weight_version": weights.version}
 
 
 def _handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Handler:

@@ -29,6 +29,8 @@ from baton.models.checkpoint import Checkpoint
 from baton.tracing import Tracer
 from baton.transport.mailbox import Mailbox, post
 
+_POLL_S = 0.001
+
 
 class Leader(Protocol):
     """What a rank may ask of its leader."""
@@ -85,6 +87,7 @@ class Rank:
         self._ip = ip
         self._loop = asyncio.get_running_loop()
         self._runner: Runner | None = None
+        self._steps_in_flight = 0
         self._shard = assignment.shard
         whole = page_layout(assignment.config, checkpoint)
         self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.tail_count)
@@ -119,6 +122,12 @@ class Rank:
 
     def submit(self, plan: StepPlan) -> None:
         self._loaded_runner().submit(plan)
+        self._steps_in_flight += 1
+
+    async def until_still(self) -> None:
+        """The leader hears of a step's end from one rank, and the others may be a little behind it."""
+        while self._steps_in_flight and self._runner is not None:
+            await asyncio.sleep(_POLL_S)
 
     async def release_pool(self) -> None:
         if not isinstance(self._loaded_runner().pool, memoryview):  # a GPU's memory stays while anything refers to it
@@ -162,6 +171,7 @@ class Rank:
         except Exception as error:
             self._leader.fail(f"a step failed: {error}")
             raise
+        self._steps_in_flight -= len(results)
         # The last stage's ranks all sample alike, and none can before every rank has done its part.
         if results and self._shard.is_last_stage and self._shard.index == 0:
             self._leader.finish_steps(self._shard.replica, results)
