@@ -201,6 +201,33 @@ def test_bad_input_leaves_every_worker_serving(fleet, tmp_path):
     assert answer(fleet) == before
 
 
+def test_a_bad_update_aborts_nothing(fleet, tmp_path):
+    before = fleet.ok("/server_info")["fingerprint"]
+    with ThreadPoolExecutor(1) as pool:
+        fleet.ok("/pause_generation", {"mode": "in_place"})
+        waiting = pool.submit(answer, fleet)
+        wait_until(lambda: fleet.workers("decode")[0]["load"])
+        update = {"model_path": str(tmp_path), "abort_all_requests": True}
+        assert fleet.call("/update_weights_from_disk", update)[0] == 400
+        assert push(fleet, b"not safetensors", "bad&abort_all_requests=true")[0] == 400
+        assert push(fleet, norm_of(0.5), "unused&check_only=true")[0] == 200
+        fleet.ok("/continue_generation", {})
+        assert waiting.result() == answer(fleet)
+    assert fleet.ok("/server_info")["fingerprint"] == before
+
+
+def test_unloading_among_paused_requests_is_refused(fleet, adapter):
+    load(fleet, "held", adapter)
+    with ThreadPoolExecutor(1) as pool:
+        fleet.ok("/pause_generation", {"mode": "in_place"})
+        waiting = pool.submit(answer, fleet, "held")
+        wait_until(lambda: fleet.workers("decode")[0]["load"])
+        assert "paused" in fleet.call("/unload_lora_adapter", {"lora_name": "held"})[1]["error"]["message"]
+        fleet.ok("/continue_generation", {})
+        assert waiting.result() == answer(fleet, "held")
+    fleet.ok("/unload_lora_adapter", {"lora_name": "held"})
+
+
 def test_a_joiner_catches_up_or_stays_out(fleet, apart, adapter, tmp_path):
     load(fleet, "a", folder := shutil.copytree(adapter, tmp_path / "adapter"))
     expected = answer(fleet, "a")
@@ -220,6 +247,10 @@ def test_an_adapter_that_one_worker_refuses_is_loaded_on_none(fleet, adapter, ti
     assert (status, [each["success"] for each in reply["workers"]]) == (502, [True, False])
     assert [each["adapters"] for each in fleet.ok("/workers")["workers"]] == [[], ["taken"]]
     assert problems(fleet) == [None, None]
+    prefill = Endpoint(fleet.workers("prefill")[0]["url"], KEY)
+    load(prefill, "taken", adapter)
+    assert fleet.call("/load_lora_adapter", {"lora_name": "taken", "lora_path": str(adapter)})[0] == 502
+    prefill.ok("/unload_lora_adapter", {"lora_name": "taken"})  # it had the adapter before, so it still has
     decode.ok("/unload_lora_adapter", {"lora_name": "taken"})
 
 

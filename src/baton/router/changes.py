@@ -66,8 +66,14 @@ class Changes:
         return await self._turns.take(self.by_path[request.path], order)
 
     async def _update_weights(self, order: Order) -> aiohttp_web.Response:
-        abort = str(order.fields.get("abort_all_requests")).lower() in ("true", "1")
-        async with self._turns.cleared(order, abort=abort):
+        if _is_set(order, "check_only"):
+            return report(await self._turns.give_all(order))
+        # So that a bad update holds up and aborts nobody. A broadcast comes only once, and cannot be tried first.
+        if self._gate.in_the_way() and order.path != "/update_weights_from_distributed":
+            checks = await self._turns.give_all(order.with_fields(check_only=True))
+            if not any(result.is_success for result in checks):
+                return report(checks)
+        async with self._turns.cleared(order, abort=_is_set(order, "abort_all_requests")):
             current = self._current()
             before = Counter(member.holdings.weights for member in current)
             results = await self._turns.give_all(order)
@@ -97,8 +103,9 @@ class Changes:
         name = web.convert(order.fields, _AdapterBody).lora_name
         with self._gate.closed(name):
             current = self._current()
+            holders = [member for member in self._fleet.members if name in member.holdings.adapters]
             results = await self._turns.give_all(order)
-            loaded = [result for result in results if result.is_success]
+            loaded = [result for result in results if result.is_success and result.member not in holders]
             digest = _agreed(results, current, lambda holdings: holdings.adapters.get(name))
             if digest and not any(result.is_refusal and result.member in current for result in results):
                 self._set_adapter(name, Adapter(digest, order))
@@ -107,7 +114,7 @@ class Changes:
             undo = Order("/unload_lora_adapter", {"lora_name": name}, headers=order.headers)
             await asyncio.gather(*(undo.give(self._http, result.member) for result in loaded))
             await self._turns.probe([result.member for result in loaded])
-        return report(results, "they have unloaded it again")
+        return report(results, "those that did not have it before have unloaded it again")
 
     async def _unload_adapter(self, order: Order) -> aiohttp_web.Response:
         name = web.convert(order.fields, _AdapterBody).lora_name
@@ -171,6 +178,10 @@ def _agreed(results: list[Result], current: Collection[Member], outcome: Callabl
         if outcome(result.member.holdings) != agreed:
             result.status, result.message = 409, "the change has left it unlike the other workers"
     return agreed
+
+
+def _is_set(order: Order, field: str) -> bool:
+    return str(order.fields.get(field)).lower() in ("true", "1")
 
 
 def _forget_caches(results: list[Result]) -> None:

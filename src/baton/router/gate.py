@@ -62,7 +62,7 @@ class Gate:
             yield
         finally:
             self._opened.set()
-            self._opened = None
+            self._opened = self._adapter = None
 
     def in_the_way(self) -> list[Passage]:
         """Those that it is closed to, and that had entered before."""

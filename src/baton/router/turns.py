@@ -56,7 +56,7 @@ class Turns:
     async def cleared(self, order: Order, adapter: str | None = None, *, abort: bool = False) -> AsyncIterator[None]:
         """Within the block no worker has a request from this router, or none that names `adapter`."""
         with self._gate.closed(adapter):
-            await self._wait_for_requests(order, abort)
+            await self._wait_for_requests(order, abort, may_recall=adapter is None)
             yield
 
     async def give_all(self, order: Order) -> list[Result]:
@@ -110,7 +110,7 @@ class Turns:
                 async with self._turn:
                     await self._catch_up.run()
 
-    async def _wait_for_requests(self, order: Order, abort: bool) -> None:
+    async def _wait_for_requests(self, order: Order, abort: bool, may_recall: bool) -> None:
         deadline_s, look_at_s = time.monotonic() + _REQUEST_WAIT_S, 0.0
         while self._gate.in_the_way():
             if (now_s := time.monotonic()) > deadline_s:
@@ -118,7 +118,7 @@ class Turns:
                 raise RequestError(message, status=503)
             if now_s > look_at_s:  # again and again, since a request may be on its way to a worker
                 look_at_s = now_s + _PROBE_S
-                await (self._abort(order) if abort else self._recall_from_paused())
+                await (self._abort(order) if abort else self._recall_from_paused(may_recall))
                 await self._catch_up.run()  # an answer may be waiting for a worker that has restarted
             await asyncio.sleep(_POLL_S)
 
@@ -129,12 +129,12 @@ class Turns:
         members = (*self._fleet.members, *self._fleet.leaving)
         await asyncio.gather(*(abort.give(self._http, member) for member in members))
 
-    async def _recall_from_paused(self) -> None:
-        """Requests on a paused worker would never end. Those with no token yet can as well have the new model."""
+    async def _recall_from_paused(self, may_recall: bool) -> None:
+        """Requests on a paused worker would never end. Those with no token yet can as well have new weights."""
         if not (paused := [member for member in self._fleet.members if member.is_paused and member.in_flight]):
             return
         deadline_s = time.monotonic() + _RECALL_WAIT_S
-        while (passages := self._gate.in_the_way()) and time.monotonic() < deadline_s:
+        while may_recall and (passages := self._gate.in_the_way()) and time.monotonic() < deadline_s:
             for passage in passages:
                 passage.recall()
             await asyncio.sleep(_POLL_S)
