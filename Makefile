@@ -23,7 +23,7 @@ run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
 
 test: .venv/test
-	$(BIN)/pytest -m "not system"
+	$(BIN)/pytest -m "not system" --numprocesses 2 --dist loadfile
 
 test-system: .venv/test .venv/system
 	$(BIN)/pytest -m system
