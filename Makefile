@@ -7,7 +7,7 @@ GPU_HAS ?= numpy
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SYSTEM_PACKAGES := cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
+SYSTEM_PACKAGES := chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 WHEELS := .wheels
