@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from baton.bench.probe import Probe, Timing
 
-_ORDINARY_TOKENS = range(1000, 30000)  # inside every common vocabulary, and clear of its special tokens
+ORDINARY_TOKENS = range(1000, 30000)  # inside every common vocabulary, and clear of its special tokens
 
 Result = TypeVar("Result")
 
@@ -86,7 +86,7 @@ def warm_up(probe: Probe, rng: Random) -> None:
 
 
 def _prompt(rng: Random, length: int) -> list[int]:
-    return rng.choices(_ORDINARY_TOKENS, k=length)
+    return rng.choices(ORDINARY_TOKENS, k=length)
 
 
 def _together(clients: Sequence[Callable[[], Result]]) -> list[Result]:
