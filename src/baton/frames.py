@@ -30,10 +30,29 @@ class Resumed(Struct):
     transferred_tokens: int
 
 
+class Timing(Struct, array_like=True):
+    """Durations on one worker's own clock, for the choice that ended last."""
+
+    queue_s: float  # until it had pages
+    prefill_s: float  # on the decode side of a handoff, the wait for the prefill worker
+    transfer_s: float  # on the prefill side, what was left to send once the prompt was computed
+    decode_s: float
+
+
+class Account(Struct, array_like=True):
+    """What a request took on one worker. Tokens are summed over its choices."""
+
+    timing: Timing
+    prompt_tokens: int
+    cached_tokens: int  # by the worker that read the prompt
+    transferred_tokens: int
+
+
 class End(Struct, array_like=True, tag=1):
     status: int
     body: bytes  # an error, the whole answer, or the last events of a stream
     turn: Turn | None = None  # for the router's session
+    account: Account | None = None  # for the router's dashboard
 
     def as_events(self) -> bytes:
         return self.body if self.status == 200 else b"data: %b\n\n%b" % (self.body, END_OF_STREAM)

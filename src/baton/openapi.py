@@ -32,7 +32,9 @@ def describe(routes: Sequence[Route]) -> Json:
     (error, *schemas), components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: Json = {}
     for route, body, reply in zip(routes, schemas[::2], schemas[1::2], strict=True):
-        content = {"text/plain" if route.reply is str else "application/json": {"schema": reply}} if route.reply else {}
+        content = (
+            {route.text_type if route.reply is str else "application/json": {"schema": reply}} if route.reply else {}
+        )
         if route.streams:
             content["text/event-stream"] = {}
         operation: Json = {

@@ -38,6 +38,7 @@ class Route:
     streams: bool = False
     query: dict[str, Any] = field(default_factory=dict)
     takes_bytes: bool = False  # as well as its JSON body
+    text_type: str = "text/plain"  # the media type of a reply that is `str`
 
 
 class Guard:

@@ -1,7 +1,8 @@
 """The HTTP handler that every route which runs the model shares."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -24,7 +25,7 @@ def generation_handler(
     service: Service, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]
 ) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
-        raw_body = await web.read_body(request)
+        arrived_s, raw_body = time.monotonic(), await web.read_body(request)
         envelope = web.parse(raw_body, Envelope)
         caller = caller_of(request.headers.get("Authorization", ""), request.headers.get(CALLER_HEADER, ""))
         is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
@@ -42,7 +43,8 @@ def generation_handler(
                         pass
                     return aiohttp_web.Response(body=await _whole(reply), content_type="application/json")
                 await _send_tokens(request, response, reply, tokens, is_framed)
-                ending = frames.End(200, _closing_events(reply) if reply.stream else await _whole(reply), reply.turn)
+                body = _closing_events(reply) if reply.stream else await _whole(reply)
+                ending = frames.End(200, body, reply.turn, _account(reply.choices, arrived_s))
         except RequestError as error:
             if not response.prepared:
                 raise
@@ -74,6 +76,17 @@ async def _send_tokens(
         else:
             is_long = reply.stream and choice.prompt.logprobs
             await response.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
+
+
+def _account(choices: Sequence[Choice], arrived_s: float) -> frames.Account | None:
+    if not (timings := [timing for choice in choices if (timing := choice.stopwatch.timing(arrived_s))]):
+        return None
+    return frames.Account(
+        max(timings, key=lambda timing: sum(msgspec.structs.astuple(timing))),
+        sum(len(choice.request.prompt) for choice in choices),
+        sum(choice.prompt.cached_tokens for choice in choices),
+        sum(choice.prompt.transferred_tokens for choice in choices),
+    )
 
 
 def _closing_events(reply: Reply) -> bytes:

@@ -8,6 +8,8 @@ from msgspec import Struct
 from baton.core.step import LogprobOptions, Logprobs, Sampling, Tile
 
 FinishReason = Literal["stop", "length", "abort"]
+# A request has been given pages, or a prompt that is to be handed off has been computed. No output tells of either.
+Milestone = Literal["admitted", "computed"]
 
 # The status of a `Failure` that was asked for, which clients see as a finish reason and not as an error.
 ABORTED = 499

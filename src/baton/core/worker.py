@@ -1,7 +1,7 @@
 """One worker's core: a scheduler, and the three ways in which a request enters and leaves it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -13,7 +13,7 @@ from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, 
 from baton.core.handoff.receiver import Receiver
 from baton.core.handoff.sender import Sender
 from baton.core.pages import OwnershipError, PagePool
-from baton.core.request import Failure, Output, Request
+from baton.core.request import Failure, Milestone, Output, Request
 from baton.core.scheduler import Limits, Scheduler
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
@@ -60,6 +60,7 @@ class Core:
 
     def __init__(self, pool: PagePool, limits: Limits, vocab_size: int, tiers: Tiers | None = None) -> None:
         self.tiers = tiers
+        self.on_milestone: Callable[[str, Milestone], None] = lambda request_id, milestone: None
         self._pool = pool
         self._effects: list[Effect] = []
         self._scheduler = Scheduler(pool, limits, tiers)
@@ -150,6 +151,7 @@ class Core:
     def plan_step(self) -> StepPlan | None:
         while True:
             for generation in self._scheduler.admit():
+                self.on_milestone(generation.request.id, "admitted")
                 if generation.awaits_peer:
                     self._receiver.on_admitted(generation)
                 else:
@@ -238,6 +240,8 @@ class Core:
 
     def _on_progress(self, generation: Generation, output: Output | None) -> None:
         if generation.request.id in self._sender:
+            if output is not None:
+                self.on_milestone(generation.request.id, "computed")
             self._sender.on_progress(generation, output)
         elif output is not None:
             self._effects.append(output)

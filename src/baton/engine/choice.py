@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from baton.core.handoff.protocol import Room
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
+from baton.engine.stopwatch import Stopwatch
 from baton.frames import Resumed
 from baton.text.stream import Detokenizer, StopStrings
 from baton.text.tokenizer import Tokenizer
@@ -47,6 +48,7 @@ class Choice:
         self.first_new_token = 0  # of the latest output, which need not have had one
         self.prompt = PromptReport()
         self.retractions = 0
+        self.stopwatch = Stopwatch()
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         self._keep_stop = options.keep_stop
@@ -75,6 +77,8 @@ class Choice:
     def push(self, output: Output) -> str:
         """Take the next output, and return the text that it adds."""
         self.prompt, self.retractions, self.finish = output.prompt, output.retractions, output.finish
+        if not self.outputs:
+            self.stopwatch.mark("first_output")
         self.outputs += 1
         self.first_new_token = len(self.tokens)
         if output.logprobs is not None:

@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from baton.core.request import Failure, Output
+from baton.core.request import Failure, Milestone, Output
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect
 from baton.core.worker import Core
 from baton.engine.copier import Copier
 from baton.engine.pace import Pace
 from baton.engine.peers import Peers
+from baton.engine.stopwatch import Stopwatch
 from baton.errors import RequestError
 from baton.tracing import Tracer
 
@@ -43,17 +44,20 @@ class EngineLoop:
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
         self._listeners: dict[str, Listener] = {}
+        self._stopwatches: dict[str, Stopwatch] = {}
+        core.on_milestone = self._on_milestone
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
         self._ticks_in_step = 0
         self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
 
-    def listen(self, request_id: str, listener: Listener) -> None:
+    def listen(self, request_id: str, listener: Listener, stopwatch: Stopwatch) -> None:
         """Have `listener` hear the outputs of a request that the caller submits to the core next."""
         if self._stop_reason:
             raise RequestError(self._stop_reason, status=503)
         self._listeners[request_id] = listener
+        self._stopwatches[request_id] = stopwatch
         self.advance_soon()
 
     def abort(self, request_id: str, message: str, status: int) -> None:
@@ -76,6 +80,7 @@ class EngineLoop:
         """Fail every request and take no more."""
         self._stop_reason = reason
         self._next_tick.cancel()
+        self._stopwatches.clear()
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
@@ -113,6 +118,7 @@ class EngineLoop:
             if isinstance(effect, Output) and not effect.finish:
                 self._listeners[effect.request_id](effect)
             elif isinstance(effect, Output | Failure):
+                del self._stopwatches[effect.request_id]
                 self._listeners.pop(effect.request_id)(effect)
             elif isinstance(effect, TierEffect):
                 assert self.copier is not None
@@ -120,6 +126,10 @@ class EngineLoop:
             else:
                 self.peers.carry_out(effect)
         core.check_leaks()
+
+    def _on_milestone(self, request_id: str, milestone: Milestone) -> None:
+        if stopwatch := self._stopwatches.get(request_id):
+            stopwatch.mark(milestone)
 
     def _tick(self) -> None:
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)

@@ -142,11 +142,11 @@ class Worker:
             async with self.gate.entering(choices):
                 for choice in choices:
                     if meetings:
-                        await self._submit_split(choice.request, meetings[choice.index], replica, outputs.put_nowait)
+                        await self._submit_split(choice, meetings[choice.index], replica, outputs.put_nowait)
                     else:
                         if choice.request.choice == 0:  # a prompt's samples stay together, to share its pages
                             loop = self.loop_for([choice.request], replica)
-                        loop.listen(choice.request.id, outputs.put_nowait)
+                        loop.listen(choice.request.id, outputs.put_nowait, choice.stopwatch)
                         loop.core.submit(choice.request)
                     unfinished[choice.request.id] = choice
             while unfinished:
@@ -159,6 +159,7 @@ class Worker:
                 for each in [None] if isinstance(output, Failure) else choice.with_replay(output):
                     text = choice.abort() if each is None else choice.push(each)
                     if choice.finish:
+                        choice.stopwatch.mark("last_output")
                         del unfinished[output.request_id]
                         self._end(output.request_id, "a stop string has ended the answer", 200)
                     yield choice, text
@@ -234,10 +235,10 @@ class Worker:
                 self.refuse(meetings[0], replica, error)
             raise
 
-    async def _submit_split(self, request: Request, meeting: Meeting, replica: int | None, listener: Listener) -> None:
-        loop = self.loops[meeting.replica_among(len(self.loops), replica)]
+    async def _submit_split(self, choice: Choice, meeting: Meeting, replica: int | None, listener: Listener) -> None:
+        request, loop = choice.request, self.loops[meeting.replica_among(len(self.loops), replica)]
         if meeting.side == "prefill":
-            loop.listen(request.id, listener)
+            loop.listen(request.id, listener, choice.stopwatch)
             loop.core.submit_prefill(request, meeting.room, time.monotonic())
             return
         link = await loop.peers.link_to(meeting)
@@ -245,7 +246,7 @@ class Worker:
             error = RequestError(mismatch, status=502)
             self.refuse(meeting, replica, error)
             raise error
-        loop.listen(request.id, listener)
+        loop.listen(request.id, listener, choice.stopwatch)
         loop.core.submit_decode(request, link.name, meeting.room, time.monotonic())
 
     def _end(self, request_id: str, message: str, status: int) -> None:

@@ -15,8 +15,10 @@ from baton.config import RouterSettings
 from baton.router.attempt import Attempts
 from baton.router.changes import Changes
 from baton.router.connector import CheckingConnector
+from baton.router.dashboard.routes import dashboard_routes
 from baton.router.fleet import Fleet
 from baton.router.gate import Gate
+from baton.router.history import History
 from baton.router.inference import Inference
 from baton.router.inspection import Inspection
 from baton.router.membership import Membership, NewWorkerBody, WorkerBody, WorkerRoleBody
@@ -45,13 +47,14 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
     ):
         sessions, gate = Sessions(settings.sessions), Gate(settings.routing.request_timeout_secs)
         relay = Relay(Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing)
-        inference, membership = Inference(relay, sessions, own_headers), Membership(http, fleet, own_headers)
+        history = History()
+        inference, membership = Inference(relay, sessions, history, own_headers), Membership(http, fleet, own_headers)
         turns, overview = (
             Turns(http, fleet, gate, inference.drain, admin_headers),
             Overview(http, fleet, inference.drain),
         )
         model_routes = _model_routes(Changes(http, fleet, gate, turns), Inspection(http, fleet), overview)
-        routes = _routes(inference, overview, membership, sessions, model_routes)
+        routes = _routes(inference, overview, membership, sessions, model_routes + dashboard_routes(fleet, history))
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
@@ -83,7 +86,7 @@ def _model_routes(changes: Changes, inspection: Inspection, overview: Overview) 
 
 
 def _routes(
-    inference: Inference, overview: Overview, membership: Membership, sessions: Sessions, model_routes: list[Route]
+    inference: Inference, overview: Overview, membership: Membership, sessions: Sessions, more_routes: list[Route]
 ) -> list[Route]:
     async def document(request: aiohttp_web.Request) -> aiohttp_web.Response:
         """Routes with no summary stand for a worker's, and have its description, but for a reply of their own."""
@@ -127,7 +130,7 @@ def _routes(
             "POST", "/drain /undrain", membership.tell_one, "Drain a worker, or stop", "admin", WorkerBody, described
         ),
         Route("POST", "/set_role", membership.tell_one, "Change a worker's role", "admin", WorkerRoleBody, described),
-        *model_routes,
+        *more_routes,
         Route("GET", "/openapi.json", document),
     ]
     return routes

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
@@ -13,6 +13,7 @@ from baton import cluster_key, frames, web
 from baton.errors import RequestError
 from baton.router.connector import CheckingConnector, addressee
 from baton.router.fleet import Placement
+from baton.router.history import Record, Visit
 from baton.router.member import Member
 
 Frames = AsyncGenerator[frames.Part | frames.End, None]
@@ -25,6 +26,7 @@ class Outbound:
     path: str
     fields: dict[str, object]
     headers: dict[str, str]
+    record: Record = field(default_factory=Record)
 
 
 class Attempts:
@@ -39,13 +41,14 @@ class Attempts:
         """The parts of the answer, and then exactly one end."""
         fields = outbound.fields | self._meeting(placement.prefill)
         answering = _Leg(self._http, placement.answerer, outbound, fields | {"bootstrap_role": "decode"})
-        legs, prefill = [answering], None
+        legs, prefill, reading = [answering], None, None
         prefill_id = placement.prefill.info.instance_id if placement.prefill else ""
         if placement.prefill:
             legs.append(
                 _Leg(self._http, placement.prefill, outbound, fields | {"bootstrap_role": "prefill", "stream": False})
             )
-            prefill = asyncio.create_task(legs[1].ending())
+            reading = Visit(placement.prefill.url, placement.prefill.role)
+            prefill = asyncio.create_task(legs[1].ending(reading))
         first = asyncio.create_task(anext(answering.frames))
         try:
             # Prefill may fail before decode has joined it, and then only the router can tell.
@@ -55,6 +58,9 @@ class Attempts:
             while isinstance(frame, frames.Part):
                 yield frame
                 frame = await anext(answering.frames)
+            if frame.status == 200:
+                outbound.record.answering = Visit(placement.answerer.url, placement.answerer.role, frame.account)
+                outbound.record.reading = reading
             if frame.status == 200 and prefill:  # its reply is on its way, and closing would waste a connection
                 self._finishing.add(prefill)
                 prefill.add_done_callback(self._finishing.discard)
@@ -101,10 +107,11 @@ class _Leg:
         self._member = member
         self.frames = self._run(http, outbound, msgspec.json.encode(fields))
 
-    async def ending(self) -> frames.End:
+    async def ending(self, visit: Visit) -> frames.End:
         async with aclosing(self.frames):
             while isinstance(frame := await anext(self.frames), frames.Part):
                 pass
+        visit.account = frame.account
         return frame
 
     async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, body: bytes) -> Frames:

@@ -14,6 +14,7 @@ from baton import frames, web
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
 from baton.router.attempt import Outbound
+from baton.router.history import History, Record
 from baton.router.relay import Relay
 from baton.routes import ID_HEADER, log_request, request_id
 from baton.sessions import SessionParams, Sessions
@@ -47,10 +48,11 @@ class _Abort(Struct):
 
 
 class Inference:
-    def __init__(self, relay: Relay, sessions: Sessions, own_headers: dict[str, str]) -> None:
+    def __init__(self, relay: Relay, sessions: Sessions, history: History, own_headers: dict[str, str]) -> None:
         self.drain = Drain("router")
         self._relay = relay
         self._sessions = sessions
+        self._history = history
         self._own_headers = own_headers
 
     async def generate(self, request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
@@ -62,7 +64,8 @@ class Inference:
         if session:
             fields |= {"session_params": None, "session_history": session.history}
         needs_decode = request.path not in _PROMPT_ONLY_PATHS
-        outbound = Outbound(request.path, fields, passed_headers(request))
+        record = Record(request.path, started_s)
+        outbound = Outbound(request.path, fields, passed_headers(request), record)
         response, outcome = web.stream_response(web.EVENT_STREAM), "the client left"
         ids = [str(rid or request_id(request)) for rid in (noted.rid if isinstance(noted.rid, list) else [noted.rid])]
         self.drain.check()
@@ -71,11 +74,12 @@ class Inference:
             answer = self._relay.answer(outbound, ids, noted.adapter_names(), needs_decode=needs_decode)
             async with aclosing(answer) as received:
                 while isinstance(frame := await anext(received), frames.Part):
+                    self._history.note_part(record, frame, time.monotonic())
                     if noted.stream and needs_decode:
                         if not response.prepared:
                             await response.prepare(request)
                         await response.write(frame.events)
-            outcome = str(frame.status)
+            outcome, record.status = str(frame.status), frame.status
             if session and frame.turn:
                 session.record(frame.turn)
             if not response.prepared:
@@ -84,6 +88,7 @@ class Inference:
             return response
         finally:
             self.drain.active -= 1
+            self._history.note_end(record, time.monotonic())
             log_request(
                 request.path, request_id(request), noted.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
             )

@@ -1,0 +1,1 @@
+"""The page at the router's `/`, and the data that it shows."""

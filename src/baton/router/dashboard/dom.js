@@ -1,0 +1,25 @@
+// Building elements and spelling figures. Strings only ever become text nodes.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+// One piece of a bar, which takes `share` of its width.
+export function segment(className, share) {
+  const made = element("span", className);
+  made.style.width = `${100 * share}%`;
+  return made;
+}
+
+export const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+
+export function duration(seconds) {
+  if (seconds === null) return "–";
+  if (seconds >= 1) return `${Number(seconds.toFixed(seconds < 10 ? 2 : 1))} s`;
+  return `${Number((1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0))} ms`;
+}

@@ -1,0 +1,136 @@
+"""All that the page shows, from what the router knows already. Taking it asks nothing of the workers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from baton import __version__, frames
+from baton.config import Role
+from baton.core.worker import total_of
+from baton.router.dashboard.stages import Bottleneck, find_bottleneck, stages_of
+from baton.router.fleet import Fleet
+from baton.router.history import KEPT_SECONDS, Durations, History, Record, Second
+
+_RECENT_S = 60
+_HEADLINE_S = 10
+_SHOWN_REQUESTS = 20
+
+
+class WorkerCard(Struct):
+    url: str
+    role: Role
+    problem: str | None
+    state: dict[str, int | bool]  # empty while it is down
+    tiers: dict[str, dict[str, int]]
+    prompt_tokens: int  # of the requests that are remembered
+    cached_tokens: int
+
+
+class Traffic(Struct):
+    """Over a span of whole seconds. A percentile is None if nothing was measured."""
+
+    tokens_per_s: float
+    first_token_p50_s: float | None
+    first_token_p99_s: float | None
+    gap_p50_s: float | None
+    gap_p99_s: float | None
+
+
+class RequestRow(Struct):
+    number: int
+    path: str
+    status: int
+    total_s: float
+    first_token_s: float | None
+    prompt_tokens: int | None
+    output_tokens: int
+    is_split: bool
+    stages_s: dict[str, float] | None
+
+
+class Snapshot(Struct):
+    version: str
+    model: str
+    bottleneck: Bottleneck
+    workers: list[WorkerCard]
+    lately: Traffic
+    seconds: list[Traffic]  # oldest first
+    requests: list[RequestRow]  # newest first
+
+
+def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
+    records, known = list(history.records), {second.number: second for second in history.seconds}
+    seconds = [known.get(number) or Second(number) for number in range(int(now_s) - KEPT_SECONDS, int(now_s))]
+    return Snapshot(
+        version=__version__,
+        model=next((member.info.served_model_name for member in fleet.members if member.is_up), ""),
+        bottleneck=find_bottleneck(record for record in records if now_s - record.ended_s < _RECENT_S),
+        workers=_worker_cards(fleet, records),
+        lately=_traffic(seconds[-_HEADLINE_S:]),
+        seconds=[_traffic([second]) for second in seconds],
+        requests=[_request_row(record) for record in reversed(records[-_SHOWN_REQUESTS:])],
+    )
+
+
+def _worker_cards(fleet: Fleet, records: Sequence[Record]) -> list[WorkerCard]:
+    prompt_tokens, cached_tokens = Counter[str](), Counter[str]()
+    for record in records:
+        for visit in (record.reading, record.answering):
+            if not (visit and (account := visit.account)):
+                continue
+            prompt_tokens[visit.url] += account.prompt_tokens
+            if record.reading and visit is record.answering:  # it was sent all that it did not have
+                cached_tokens[visit.url] += max(account.prompt_tokens - account.transferred_tokens, 0)
+            else:
+                cached_tokens[visit.url] += account.cached_tokens
+    return [
+        WorkerCard(
+            member.url,
+            member.role,
+            fleet.problem_of(member),
+            total_of(member.info.internal_states) if member.is_up else {},
+            member.info.tiers,
+            prompt_tokens[member.url],
+            cached_tokens[member.url],
+        )
+        for member in fleet.members
+    ]
+
+
+def _traffic(seconds: Sequence[Second]) -> Traffic:
+    first_tokens, gaps = Durations(), Durations()
+    for second in seconds:
+        first_tokens.merge(second.first_tokens)
+        gaps.merge(second.gaps)
+    return Traffic(
+        sum(second.output_tokens for second in seconds) / len(seconds),
+        first_tokens.percentile(0.5),
+        first_tokens.percentile(0.99),
+        gaps.percentile(0.5),
+        gaps.percentile(0.99),
+    )
+
+
+def _request_row(record: Record) -> RequestRow:
+    account, stages = record.answering.account if record.answering else None, stages_of(record)
+    return RequestRow(
+        number=record.number,
+        path=record.path,
+        status=record.status,
+        total_s=record.ended_s - record.started_s,
+        first_token_s=record.first_token_s,
+        prompt_tokens=account.prompt_tokens if account else None,
+        output_tokens=record.output_tokens,
+        is_split=record.reading is not None,
+        stages_s=_by_name(stages) if stages else None,
+    )
+
+
+def _by_name(stages: frames.Timing) -> dict[str, float]:
+    return {
+        "queue": stages.queue_s,
+        "prefill": stages.prefill_s,
+        "transfer": stages.transfer_s,
+        "decode": stages.decode_s,
+    }

@@ -1,0 +1,66 @@
+"""Where requests' time goes, from the workers' accounts, and which stage that makes the bottleneck."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from baton import frames
+from baton.config import Role
+from baton.router.history import Record
+
+# Any request spends a moment in the queue, since it is tokenized there.
+_LEAST_DELAY_SHARE, _LEAST_DELAY_S = 0.2, 0.05
+_QUEUES: dict[Role, tuple[str, str]] = {
+    "prefill": ("Prefill is", "Add a prefill worker."),
+    "decode": ("Decode is", "Add a decode worker, or raise --max-running-requests or --max-total-tokens."),
+    "unified": ("The unified workers are", "Add a worker."),
+}
+
+
+class Bottleneck(Struct):
+    stage: str | None  # "prefill", "decode", "unified" or "transfer"
+    sentence: str
+
+
+def stages_of(record: Record) -> frames.Timing | None:
+    if not (answer := record.answering and record.answering.account):
+        return None
+    if record.reading is None:
+        return answer.timing
+    if not (reading := record.reading.account):
+        return None
+    prompt = reading.timing
+    return frames.Timing(prompt.queue_s, prompt.prefill_s, prompt.transfer_s, answer.timing.decode_s)
+
+
+def find_bottleneck(records: Iterable[Record]) -> Bottleneck:
+    """The stage that requests wait for. The longest stage need not be one: a long answer takes long on idle workers."""
+    timed = [(record, stages) for record in records if (stages := stages_of(record))]
+    if not timed:
+        return Bottleneck(None, "No request has been timed in the last minute.")
+    work_s = {
+        "prefill": sum(stages.prefill_s for _, stages in timed),
+        "transfer": sum(stages.transfer_s for _, stages in timed),
+        "decode": sum(stages.decode_s for _, stages in timed),
+    }
+    waits_s = defaultdict[Role, float](float)
+    for record, stages in timed:
+        assert record.answering and record.answering.account
+        # Prefill starts only once decode has pages, so its queue includes decode's.
+        for_answerer_s = min(record.answering.account.timing.queue_s, stages.queue_s)
+        waits_s[record.answering.role] += for_answerer_s
+        if record.reading:
+            waits_s[record.reading.role] += stages.queue_s - for_answerer_s
+    total_s = sum(work_s.values()) + sum(waits_s.values())
+    role = max(waits_s, key=waits_s.__getitem__)
+    if max(waits_s[role], work_s["transfer"]) < max(_LEAST_DELAY_SHARE * total_s, _LEAST_DELAY_S * len(timed)):
+        longest = max(work_s, key=work_s.__getitem__)
+        share = work_s[longest] / total_s
+        return Bottleneck(None, f"No stage is holding requests up. They spend {share:.0%} of their time in {longest}.")
+    if work_s["transfer"] > waits_s[role]:
+        delay = f"requests spend {work_s['transfer'] / total_s:.0%} of their time waiting for their pages to arrive"
+        return Bottleneck("transfer", f"Transfer is the bottleneck: {delay}. Try a faster transport, or do not split.")
+    subject, remedy = _QUEUES[role]
+    delay = f"requests spend {waits_s[role] / total_s:.0%} of their time in that queue"
+    return Bottleneck(role, f"{subject} the bottleneck: {delay}. {remedy}")

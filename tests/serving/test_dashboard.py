@@ -1,0 +1,125 @@
+"""The dashboard's data. tests/system/test_dashboard.py has the page in a browser."""
+
+import json
+import re
+
+import msgspec
+import pytest
+
+from baton import frames
+from baton.router.dashboard.stages import find_bottleneck, stages_of
+from baton.router.history import KEPT_RECORDS, KEPT_SECONDS, Durations, History, Record, Visit
+from tests.servers import wait_until
+
+DATA = "/dashboard/data"
+
+
+def row_of(server, send):
+    """The row of the request that `send` makes, once both workers have accounted for it."""
+    before = max((row["number"] for row in server.ok(DATA)["requests"]), default=0)
+    send()
+
+    def settled():
+        rows = [row for row in server.ok(DATA)["requests"] if row["number"] > before]
+        return rows and (rows[0]["stages_s"] or rows[0]["status"] != 200) and rows[0]
+
+    return wait_until(settled)
+
+
+@pytest.mark.parametrize("new_tokens", [1, 4])
+def test_a_split_request_has_its_four_stages(split, new_tokens):
+    row = row_of(split, lambda: split.generate([7, 8, 9] * 7, max_new_tokens=new_tokens, ignore_eos=True))
+    assert (row["path"], row["status"], row["is_split"]) == ("/generate", 200, True)
+    assert (row["prompt_tokens"], row["output_tokens"]) == (21, new_tokens)
+    assert list(row["stages_s"]) == ["queue", "prefill", "transfer", "decode"]
+    assert all(seconds > 0 for seconds in row["stages_s"].values())
+    wait_until(lambda: split.ok(DATA)["lately"]["tokens_per_s"] and split.ok(DATA)["lately"]["first_token_p50_s"])
+
+
+def test_an_embedding_has_no_transfer_and_no_tokens(split):
+    row = row_of(split, lambda: split.ok("/v1/embeddings", {"input": "Hello"}))
+    assert (row["is_split"], row["stages_s"]["transfer"], row["first_token_s"]) == (False, 0, None)
+
+
+def test_each_worker_shows_its_own_cache_hits(split):
+    prompt = list(range(4000, 4070))
+    for _ in range(2):
+        row_of(split, lambda: split.generate(prompt, max_new_tokens=1))
+    workers = split.ok(DATA)["workers"]
+    assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
+    for worker in workers:
+        assert worker["problem"] is None and worker["state"]["total_pages"] > 0
+        assert 0 < worker["cached_tokens"] < worker["prompt_tokens"]
+
+
+def test_nothing_that_a_client_wrote_is_shown(split):
+    body = {"text": "walrus prompt", "rid": "walrus-rid", "sampling_params": {"max_new_tokens": 2}}
+    row_of(split, lambda: split.ok("/generate?walrus", body, headers={"X-Request-ID": "walrus-id"}))
+    refused = row_of(split, lambda: split.call("/generate", body | {"lora_path": "walrus"}))
+    assert 400 <= refused["status"] < 500 and refused["stages_s"] is None
+    assert "walrus" not in json.dumps(split.ok(DATA))
+
+
+def test_the_page_and_its_files_are_served_as_the_document_says(split):
+    paths, found = split.ok("/openapi.json")["paths"], ["/"]
+    for path in found:
+        with split.open(path) as reply:
+            assert reply.status == 200 and "default-src 'none'" in reply.headers["Content-Security-Policy"]
+            assert list(paths[path]["get"]["responses"]["200"]["content"]) == [reply.headers.get_content_type()]
+            names = re.findall(r'"(?:dashboard|\.)/(\w+\.\w+)"', reply.read().decode())
+        found += {f"/dashboard/{name}" for name in names} - set(found)
+    assert set(found) == {"/", *(path for path in paths if path.startswith("/dashboard/"))} - {DATA}
+    assert split.call("/dashboard/routes.py")[0] == 404
+
+
+def test_frames_pass_between_this_release_and_the_last():
+    class EarlierEnd(msgspec.Struct, array_like=True, tag=1):
+        status: int
+        body: bytes
+        turn: None = None
+
+    end = frames.End(200, b"{}", None, frames.Account(frames.Timing(1, 2, 3, 4), 5, 6, 7))
+    assert msgspec.msgpack.decode(frames.encode(end)[4:], type=EarlierEnd) == EarlierEnd(200, b"{}")
+    assert frames.take(bytearray(frames.encode(EarlierEnd(200, b"{}")))) == [frames.End(200, b"{}")]
+    assert stages_of(Record(answering=Visit("d", "decode", end.account), reading=Visit("p", "prefill"))) is None
+
+
+def visit(role, *seconds):
+    return Visit(role, role, frames.Account(frames.Timing(*seconds), 1, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("reading", "answering", "stage", "words"),
+    [
+        (visit("prefill", 0.01, 1, 0.01, 0), visit("decode", 0.01, 1, 0, 9), None, "90% of their time in decode"),
+        (visit("prefill", 6, 1, 0, 0), visit("decode", 0, 7, 0, 3), "prefill", "60% of their time in that queue"),
+        (visit("prefill", 6, 1, 0, 0), visit("decode", 5, 2, 0, 3), "decode", "50% of their time in that queue"),
+        (visit("prefill", 0, 1, 4, 0), visit("decode", 0, 5, 0, 5), "transfer", "40% of their time waiting"),
+        (None, visit("unified", 5, 1, 0, 4), "unified", "50% of their time in that queue"),
+        (None, visit("unified", 0.003, 0.001, 0, 0), None, "No stage"),
+        (None, Visit("earlier", "unified"), None, "No request"),
+    ],
+)
+def test_the_bottleneck_is_the_stage_that_requests_wait_for(reading, answering, stage, words):
+    bottleneck = find_bottleneck([Record(answering=answering, reading=reading)])
+    assert bottleneck.stage == stage and words in bottleneck.sentence
+
+
+def test_percentiles_are_within_a_twentieth():
+    durations = Durations()
+    assert durations.percentile(0.5) is None
+    for milliseconds in range(1000):
+        durations.add(milliseconds / 1000)
+    assert [durations.percentile(share) for share in (0.5, 0.99)] == pytest.approx([0.5, 0.99], rel=0.05)
+
+
+def test_history_is_bounded_and_gaps_are_within_a_choice():
+    history = History()
+    for second in range(2 * KEPT_RECORDS):
+        record = Record("/generate", second)
+        for choice, after_s in [(0, 0.25), (1, 0.26), (0, 0.75), (1, 0.76)]:
+            history.note_part(record, frames.Part(choice, 5, b"", 0, 0), second + after_s)
+        history.note_end(record, second + 0.8)
+    assert (len(history.records), len(history.seconds)) == (KEPT_RECORDS, KEPT_SECONDS + 1)
+    latest = history.seconds[-1]
+    assert (latest.output_tokens, latest.first_tokens.percentile(1), latest.gaps.percentile(0.01)) == (4, 0.25, 0.5)
