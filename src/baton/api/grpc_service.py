@@ -29,6 +29,7 @@ from baton.api.service import Service
 from baton.core.worker import total_of
 from baton.engine.choice import Choice
 from baton.errors import RequestError, SetupError
+from baton.models.hub import TOKENIZER_FILES
 from baton.routes import Access, Guard, caller_of, safe_id
 
 _CODES = {
@@ -40,15 +41,6 @@ _CODES = {
 }
 _SHUTDOWN_GRACE_S = 1.0
 _CHUNK_BYTES = 1 << 18
-_TOKENIZER_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 _SAME_IN_BOTH = (
     "temperature",
     "min_p",
@@ -247,7 +239,7 @@ def _authorization(context: Any) -> str:
 def _zip_tokenizer(folder: Path) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in _TOKENIZER_FILES:
+        for name in ("config.json", *TOKENIZER_FILES):
             if (path := folder / name).exists():
                 archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -1,30 +1,26 @@
 """Backends run a model's ops. Each is imported only when asked for, so `cpu` needs no PyTorch."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from baton.backends.ops import Model
 from baton.backends.runner import Runner, RunnerOptions
 from baton.backends.seeing import SeeingRunner
 from baton.backends.sight import sight_of
+from baton.backends.weights import WeightReader
 from baton.errors import SetupError
-
-if TYPE_CHECKING:
-    from baton.models.tensors import WeightReader
 
 __all__ = ["Runner", "RunnerOptions", "load_runner"]
 
 
-def load_runner(
-    backend: Literal["cpu", "torch"], model: Model, reader: "WeightReader", options: RunnerOptions
-) -> Runner:
+def load_runner(backend: Literal["cpu", "torch"], model: Model, reader: WeightReader, options: RunnerOptions) -> Runner:
     """Read the model's weights and start the backend's threads."""
     if sight := sight_of(model):
         return SeeingRunner(model, sight, options, lambda part, its_options: _load(backend, part, reader, its_options))
     return _load(backend, model, reader, options)
 
 
-def _load(backend: Literal["cpu", "torch"], model: Model, reader: "WeightReader", options: RunnerOptions) -> Runner:
+def _load(backend: Literal["cpu", "torch"], model: Model, reader: WeightReader, options: RunnerOptions) -> Runner:
     if backend == "cpu":
         from baton.backends.cpu.runner import CpuRunner
 

@@ -1,7 +1,7 @@
 """What the engine needs of a backend that holds a loaded model."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,10 @@ from numpy.typing import NDArray
 from baton.backends.adapter import Adapter
 from baton.backends.groups import Groups
 from baton.backends.pool_bytes import PoolBytes
+from baton.backends.weights import WeightReader
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
 from baton.tracing import Event
-
-if TYPE_CHECKING:
-    from baton.models.tensors import WeightReader
 
 Quantization = Literal["int8"]
 
@@ -84,7 +82,7 @@ class Runner(Protocol):
 
     def remove_adapter(self, number: int) -> None: ...
 
-    def load_weights(self, reader: "WeightReader") -> None:
+    def load_weights(self, reader: WeightReader) -> None:
         """Take other weights of the same shapes, or take weights again after a release. Adapters stay."""
 
     def release_weights(self) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,12 +21,10 @@ from baton.backends.ops import Model
 from baton.backends.pool_bytes import PoolBytes
 from baton.backends.runner import Runner, RunnerOptions
 from baton.backends.sight import Sight, Stage
+from baton.backends.weights import WeightReader
 from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, StepResult, Tile
 from baton.layout import VALUE_BYTES
 from baton.tracing import Event
-
-if TYPE_CHECKING:
-    from baton.models.tensors import WeightReader
 
 _KEPT_TILES = 32  # so that one which is cut by the end of a chunk is encoded once
 
@@ -115,7 +113,7 @@ class SeeingRunner:
         self._stop_watching()
         self._text.remove_adapter(number)
 
-    def load_weights(self, reader: "WeightReader") -> None:
+    def load_weights(self, reader: WeightReader) -> None:
         self._features.clear()
         self._on_each(lambda runner: runner.load_weights(reader))
 

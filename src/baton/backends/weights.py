@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,3 +97,11 @@ class Projection(NamedTuple):
     @property
     def outputs(self) -> int:
         return self.weight.shape[0]
+
+
+class WeightReader(Protocol):
+    def read(self, weight: Weight) -> NDArray[Any]:
+        """Values that take memory only while they are held: in the stored dtype, or float32 if they are computed."""
+
+    def digest(self) -> str:
+        """Identifies the tensors read so far, whatever their order and their files."""

@@ -13,19 +13,17 @@ from baton.models.tensors import INDEX_FILE, no_safetensors, weight_file_names
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SMALL_FILES = [
-    INDEX_FILE,
+TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-]
+)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SMALL_FILES = [INDEX_FILE, *TOKENIZER_FILES, "preprocessor_config.json", "processor_config.json"]
 
 
 def find_folder(model_path: str, *, with_weights: bool = True) -> Path:

@@ -4,7 +4,7 @@ import json
 import mmap
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -29,14 +29,6 @@ _PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
 _DTYPES = {**_PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
 HEADER_LENGTH_BYTES = 8
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 512, 4096
-
-
-class WeightReader(Protocol):
-    def read(self, weight: Weight) -> NDArray[Any]:
-        """Values that take memory only while they are held: in the stored dtype, or float32 if they are computed."""
-
-    def digest(self) -> str:
-        """Identifies the tensors read so far, whatever their order and their files."""
 
 
 class MappedReader:

@@ -15,8 +15,8 @@ from baton.backends.cpu.recorder import Call
 from baton.backends.ops import Weight
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
+from baton.backends.weights import WeightReader
 from baton.machine import usable_cores
-from baton.models.tensors import WeightReader
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from baton.backends.cpu.places import MatrixPlace
 from baton.backends.memory import Memory, can_share_huge_pages
 from baton.backends.ops import Weight
 from baton.backends.runner import RunnerOptions
-from baton.models.tensors import WeightReader
+from baton.backends.weights import WeightReader
 
 _SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
 LARGEST_FLOAT16 = 65504

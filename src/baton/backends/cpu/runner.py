@@ -17,9 +17,9 @@ from baton.backends.cpu.recorder import Call, Recorder
 from baton.backends.ops import Model
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
+from baton.backends.weights import WeightReader
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
-from baton.models.tensors import WeightReader
 from baton.tracing import Event
 
 

@@ -17,8 +17,8 @@ from baton.backends.torch.profile import Profile
 from baton.backends.torch.stepper import Stepper
 from baton.backends.torch.warm_up import hungriest_step, varied_steps
 from baton.backends.torch.weights import Weights
+from baton.backends.weights import WeightReader
 from baton.core.step import StepPlan, StepResult
-from baton.models.tensors import WeightReader
 from baton.tracing import Event
 
 

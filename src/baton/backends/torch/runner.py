@@ -20,9 +20,9 @@ from baton.backends.pool_bytes import PoolBytes
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch.device import Device, Mark, Stream
 from baton.backends.torch.resident import Resident
+from baton.backends.weights import WeightReader
 from baton.core.step import StepPlan, StepResult
 from baton.errors import SetupError
-from baton.models.tensors import WeightReader
 from baton.tracing import Event
 
 Result = TypeVar("Result")

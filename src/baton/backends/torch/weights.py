@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.backends.ops import Expert, Model, Projection, Weight
 from baton.backends.survey import calls_of, weights_in
 from baton.backends.torch import int8
-from baton.models.tensors import WeightReader
+from baton.backends.weights import WeightReader
 
 
 class ExpertStack(NamedTuple):
