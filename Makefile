@@ -17,7 +17,7 @@ GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manyl
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
 GPU_TESTS := tests/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
-.PHONY: run test test-system chaos gpu-wheels gpu-check gpu-present lint format constraints
+.PHONY: run test test-system chaos gpu-wheels gpu-check gpu-present lint format flags constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
@@ -62,6 +62,9 @@ format: .venv/test
 	$(BIN)/ruff check --fix --quiet . || true
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+flags: .venv/base
+	$(BIN)/python -m tests.flag_reference
 
 # Pins what is installed now. Upgrade in .venv, pass the tests, then run this.
 constraints:

@@ -1,4 +1,4 @@
-"""The limits on a request. `docs/api.md` has them as a table, which a test compares with these."""
+"""The limits on a request. `docs/security.md` has them as a table, which a test compares with these."""
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128

@@ -1,34 +1,157 @@
-"""The manual's Python examples run, and its flags exist."""
+"""The manual is true: its examples run, its commands and flags are the parser's, and its links lead somewhere."""
 
-import argparse
+import os
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import pytest
+
 from baton.cli import make_parser
+from tests import flag_reference
+from tests.servers import REAL_MODEL, serve
 
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+COMMANDS = flag_reference.commands()
+FLAGS = {flag: action for command in COMMANDS.values() for flag, action in command._option_string_actions.items()}
+# Of the scripts in tests/ and benchmarks/, and of SGLang's router.
+OTHER_PROGRAMS_FLAGS = {"docs/cluster.md": {"--seconds"}, "docs/sglang.md": {"--dp-aware"}}
 
 
-def run_example(page, replacements=()):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    for old, new in replacements:
-        code = code.replace(old, new)
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+def read(page):
+    return (ROOT / page).read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)
+
+
+def tables(page):
+    """Each as its heading row and its other rows."""
+    for text in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
+        head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
+        yield head, rows
+
+
+def rows_under(page, heading):
+    [rows] = (rows for head, rows in tables(page) if heading in head)
+    return rows
+
+
+def quoted(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def example(page, replacements, index=0):
+    code = blocks(page, "python")[index]
+    for old, new in replacements.items():
+        assert old in code
+        code = code.replace(old, str(new))
+    return code
+
+
+def run(code, **options):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_every_python_example_has_a_test():
+    """The one in docs/models.md is run by tests/models/test_families.py, and the rest below."""
+    counts = {page: count for page in PAGES if (count := len(blocks(page, "python")))}
+    assert counts == {"README.md": 1, "docs/api.md": 1, "docs/images.md": 1, "docs/models.md": 1, "docs/training.md": 2}
 
 
 def test_the_readmes_client(split):
-    assert len(run_example("README.md", [("http://127.0.0.1:8000", split.url)]).split()) > 3
+    assert len(run(example("README.md", {"http://127.0.0.1:8000": split.url})).split()) > 3
 
 
 def test_the_engine_example():
-    assert run_example("docs/api.md").endswith("\n576\n")
+    assert run(example("docs/api.md", {})).endswith("\n576\n")
+
+
+def test_the_training_example(tiny_model, capsys):
+    exec(example("docs/training.md", {REAL_MODEL: tiny_model}), {})
+    assert capsys.readouterr().out == "step-0\nstep-1\n"
+
+
+def test_the_broadcast_example(tiny_model):
+    code = example("docs/training.md", {REAL_MODEL: tiny_model, "576": 64}, index=1)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert run(code, env=os.environ | loopback).endswith("[1.0, 1.0]\n")
+
+
+def test_the_image_example(tmp_path):
+    from tests.images.seeing import draw, write_idefics3
+
+    draw(40, 30).save(tmp_path / "shapes.png")
+    with serve(write_idefics3(tmp_path / "model"), "--max-total-tokens", 1024) as server:
+        assert run(example("docs/images.md", {"http://127.0.0.1:8000": server.url}), cwd=tmp_path).strip()
+
+
+def test_the_flag_reference_is_the_parsers():
+    assert flag_reference.PAGE.read_text() == flag_reference.reference(), "run `make flags`"
 
 
 def test_every_flag_in_the_manual_exists():
-    [commands] = (action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
-    flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}
-    for page in set((ROOT / "docs").iterdir()) - {ROOT / "docs/sglang.md"}:  # which has its routers' flags
-        text = page.read_text().partition("## Evidence")[0]
-        assert set(re.findall(r"`(--[a-z-]+)", text)) <= flags, page
+    left_out = {flag for flags, _ in rows_under("docs/sglang.md", "Leave out") for flag in quoted(flags)}
+    assert not left_out & set(FLAGS)
+    for page in PAGES:
+        others = OTHER_PROGRAMS_FLAGS.get(page, set()) | (left_out if page == "docs/sglang.md" else set())
+        assert set(re.findall(r"`(--[a-z-]+)", prose(page))) - others <= set(FLAGS), page
+
+
+def test_a_table_of_a_flags_values_has_them_all_and_marks_the_default():
+    found = [(FLAGS[flag], rows) for page in PAGES for head, rows in tables(page) if (flag := head[0][1:-1]) in FLAGS]
+    assert found
+    for action, rows in found:
+        assert {value for row in rows for value in quoted(row[0])} == set(action.choices)
+        marked = [quoted(row[0])[0] for row in rows if "(default)" in row[0]]
+        assert marked == ([action.default] if action.default else [])
+
+
+def test_the_defaults_that_differ_from_sglangs():
+    for flag, command, _, default in rows_under("docs/sglang.md", "Default in Baton"):
+        assert f"`{COMMANDS[command.strip('`')]._option_string_actions[flag.strip('`')].default}`" == default
+
+
+def test_the_first_page_has_every_command_and_extra():
+    extras = set(tomllib.loads(read("pyproject.toml"))["project"]["optional-dependencies"]) - {"test"}
+    assert {name for row in rows_under("docs/start.md", "Extra") for name in quoted(row[0])} == extras
+    assert {row[0] for row in rows_under("docs/start.md", "Command")} == {f"`baton {name}`" for name in COMMANDS}
+
+
+def test_every_baton_command_parses():
+    parser, count = make_parser(), 0
+    for script in (script for page in PAGES for script in blocks(page, "sh")):
+        for name, value in re.findall(r'^(\w+)="(.*)"$', script, re.MULTILINE):
+            script = script.replace(f"${name}", value)
+        for line in re.findall(r"^baton (.*)", script.replace("\\\n", ""), re.MULTILINE):
+            parser.parse_args(shlex.split(re.split(r" [&|>]", line)[0], comments=True))
+            count += 1
+    assert count
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)(.*?)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES) - set(re.findall(r"\| \[.*?\]\((.*?)\)", read("README.md"))) == {"README.md"}
