@@ -6,10 +6,10 @@ import sys
 from typing import NoReturn
 
 from baton import __version__
-from baton.cli import bench, chat, route, serve, status, up
+from baton.cli import bench, chat, plan, route, serve, status, up
 from baton.errors import SetupError
 
-_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat, "status": status, "bench": bench}
+_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat, "status": status, "bench": bench, "plan": plan}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,103 @@
+"""How long a step takes, as a formula that is fitted to a few timed steps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.core.step import StepPlan
+
+_KNEES_ROWS = [2 ** (half / 2) for half in range(-2, 21)]
+
+
+class Work(NamedTuple):
+    """All that a step's time depends on."""
+
+    rows: int
+    readouts: int
+    attended_pairs: int  # of a query and a key, which is attention's arithmetic
+    context_tokens: int  # whose KV is read
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "Work":
+        rows = pairs = context_tokens = 0
+        for segment in plan.segments:
+            count = len(segment.tokens)
+            rows += count
+            pairs += count * segment.start + count * (count + 1) // 2
+            context_tokens += segment.start + count
+        return cls(rows, len(plan.readouts), pairs, context_tokens)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    fixed_s: float = 0.0
+    row_s: float = 0.0
+    readout_s: float = 0.0
+    pair_s: float = 0.0
+    context_token_s: float = 0.0
+    # Reading the weights takes as long as multiplying this many rows. The two overlap, so fewer rows are no faster.
+    knee_rows: float = 0.0
+
+    def seconds(self, work: Work) -> float:
+        _, rows, readouts, pairs, context_tokens = _terms(work, self.knee_rows)
+        products_s = self.row_s * rows + self.readout_s * readouts
+        return self.fixed_s + products_s + self.pair_s * pairs + self.context_token_s * context_tokens
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Step costs at the thread counts that were measured, and what a deployment spends beside its steps."""
+
+    by_threads: Mapping[int, StepCost]
+    # These are CPU times that are assumed, and not measured on each machine.
+    python_step_s: float = 400e-6
+    python_token_s: float = 120e-6
+    router_token_s: float = 120e-6
+    request_s: float = 3e-3  # in the router and one worker
+    link_bytes_per_s: float = math.inf
+
+    def step_s(self, work: Work, threads: float) -> float:
+        """Between two measured counts, time is linear in 1 / threads. Below the least, threads take turns."""
+        counts = sorted(self.by_threads)
+        if threads <= counts[0]:
+            return self.by_threads[counts[0]].seconds(work) * counts[0] / threads
+        for fewer, more in pairwise(counts):
+            if threads < more:
+                share = (1 / threads - 1 / more) / (1 / fewer - 1 / more)
+                return share * self.by_threads[fewer].seconds(work) + (1 - share) * self.by_threads[more].seconds(work)
+        return self.by_threads[counts[-1]].seconds(work)
+
+
+def fit(timings_s: Mapping[Work, float]) -> StepCost:
+    """The cost with the least squared relative error."""
+
+    def fit_at(knee_rows: float) -> StepCost:
+        terms = np.array([np.divide(_terms(work, knee_rows), seconds) for work, seconds in timings_s.items()])
+        return StepCost(*_weights_that_sum_to_one(terms), knee_rows=knee_rows)  # type: ignore[misc]
+
+    return min(map(fit_at, _KNEES_ROWS), key=lambda cost: fit_error(cost, timings_s))
+
+
+def fit_error(cost: StepCost, timings_s: Mapping[Work, float]) -> float:
+    """The root mean square of the relative errors."""
+    errors = [cost.seconds(work) / seconds - 1 for work, seconds in timings_s.items()]
+    return math.hypot(*errors) / math.sqrt(len(errors))
+
+
+def _terms(work: Work, knee_rows: float) -> Sequence[float]:
+    readouts = work.readouts and math.hypot(work.readouts, knee_rows)  # without any, the head is not read
+    return 1, math.hypot(work.rows, knee_rows), readouts, work.attended_pairs, work.context_tokens
+
+
+def _weights_that_sum_to_one(terms: NDArray[np.float64]) -> list[float]:
+    """Least squares with no negative weight, which would make some step that was not timed take less than no time."""
+    scales = np.maximum(terms.max(axis=0), 1e-30)
+    scaled = terms / scales
+    while (weights := np.linalg.lstsq(scaled, np.ones(len(terms)), rcond=None)[0]).min() < -1e-9:
+        scaled[:, weights.argmin()] = 0
+    return [max(float(weight), 0.0) for weight in weights / scales]

@@ -1,0 +1,244 @@
+"""A router and its workers on a fake clock. The cores and the routing are real, and only the time is made up."""
+
+import heapq
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from baton.bench.goodput import Outcome
+from baton.bench.plan.cores import make_core
+from baton.bench.plan.costs import Costs, Work
+from baton.config import EngineConfig, Role, RouterConfig
+from baton.core.handoff.protocol import CloseWindow, Room, Send, SendPages
+from baton.core.request import Failure, Output, Request
+from baton.core.step import Sampling, StepResult
+from baton.engine.sizing import Sizes
+from baton.router.affinity import Affinity, prompt_chunks
+from baton.router.fleet import Fleet, Wish
+from baton.router.member import Member
+
+_MESSAGE_S = 0.5e-3  # from one worker's event loop to another's
+_VOCAB_SIZE = 1  # every token that is made is 0
+
+
+class Arrival(NamedTuple):
+    time_s: float
+    prompt: Sequence[int]
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Deployment:
+    roles: Sequence[Role]
+    config: EngineConfig
+    sizes: Sizes
+    routing: RouterConfig
+    shared_cores: int | None  # that the router and all workers run on; None where each has its own
+
+
+def simulate(deployment: Deployment, costs: Costs, arrivals: Sequence[Arrival]) -> list[Outcome]:
+    return _Cluster(deployment, costs).replay(arrivals)
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+
+    def after(self, delay_s: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self.now_s + delay_s, next(self._order), action))
+
+    def run(self) -> None:
+        while self._events:
+            self.now_s, _, action = heapq.heappop(self._events)
+            action()
+
+
+@dataclass(eq=False)
+class _Step:
+    work: Work
+    other_cpu_s: float  # what Python and the router take from the same cores meanwhile
+    least_s: float  # what the worker's one event loop needs for it, however many cores there are
+    on_end: Callable[[], None]
+    share_left: float = 1.0
+    whole_s: float = 0.0  # at its present share of the cores
+
+
+class _Processor:
+    """Cores that are divided among the steps that run on them, as in csrc/core_share.h. Or one GPU."""
+
+    def __init__(self, clock: _Clock, costs: Costs, cores: int, threads: int) -> None:
+        self._clock = clock
+        self._costs = costs
+        self._cores = cores
+        self._threads = threads
+        self._steps: list[_Step] = []
+        self._updated_s = 0.0
+        self._changes = 0
+
+    def start(self, step: _Step) -> None:
+        self._catch_up()
+        self._steps.append(step)
+        self._share_out()
+
+    def _catch_up(self) -> None:
+        for step in self._steps:
+            step.share_left -= (self._clock.now_s - self._updated_s) / step.whole_s
+        self._updated_s = self._clock.now_s
+
+    def _share_out(self) -> None:
+        self._changes += 1
+        if not self._steps:
+            return
+        cores = self._cores / len(self._steps)
+        for step in self._steps:
+            computing_s = self._costs.step_s(step.work, min(cores, self._threads))
+            step.whole_s = max(computing_s + step.other_cpu_s / cores, step.least_s)
+        first = min(self._steps, key=lambda step: step.share_left * step.whole_s)
+        self._clock.after(max(first.share_left, 0) * first.whole_s, partial(self._end, first, self._changes))
+
+    def _end(self, step: _Step, changes: int) -> None:
+        if changes == self._changes:  # or the shares have changed, and with them the time
+            self._catch_up()
+            self._steps.remove(step)
+            self._share_out()
+            step.on_end()
+
+
+@dataclass
+class _Call:
+    arrival: Arrival
+    token_times_s: list[float] = field(default_factory=list)
+    failure: str | None = "it never ended"
+    ended_s: float = 0.0
+
+    def outcome(self) -> Outcome:
+        time_s, prompt, output_tokens = self.arrival
+        failed_s = self.ended_s if self.failure else 0.0
+        return Outcome(time_s, len(prompt), output_tokens, self.token_times_s, self.failure, failed_s)
+
+
+class _Worker:
+    def __init__(self, cluster: "_Cluster", name: str, role: Role, processor: _Processor) -> None:
+        deployment = cluster.deployment
+        self.name = name
+        self.core = make_core(deployment.config, deployment.sizes, _VOCAB_SIZE)
+        self.member = Member(f"http://{name}", role)  # nothing connects to it
+        self.member.problem = None
+        self.member.affinity = Affinity(deployment.sizes.pool_tokens)
+        self.calls: dict[str, _Call] = {}  # those that it answers
+        self.owed_cpu_s = 0.0  # spent on requests and pages, by which its next step is longer
+        self._cluster = cluster
+        self._clock = cluster.clock
+        self._costs = cluster.costs
+        self._processor = processor
+        self._queued: deque[Work] = deque()
+        self._is_stepping = False
+        self._link_free_s = 0.0
+
+    def handle(self, event: Callable[..., None], *arguments: object) -> None:
+        """What `EngineLoop` does after an event."""
+        event(*arguments)
+        while plan := self.core.plan_step():
+            self._queued.append(Work.of(plan))
+        if self._queued and not self._is_stepping:
+            self._start(self._queued.popleft())
+        for effect in self.core.take_effects():
+            if isinstance(effect, Output | Failure):
+                self._report(effect)
+            elif isinstance(effect, Send):
+                self._clock.after(_MESSAGE_S, partial(self._cluster.workers[effect.peer].receive, self.name, effect))
+            elif isinstance(effect, SendPages):
+                self._send_pages(effect)
+            elif isinstance(effect, CloseWindow):
+                self._clock.after(0, partial(self.handle, self.core.window_closed, effect.transfer))
+
+    def receive(self, peer: str, sent: Send) -> None:
+        self.handle(self.core.peer_message, peer, sent.message, self._clock.now_s)
+
+    def _start(self, work: Work) -> None:
+        costs, deployment = self._costs, self._cluster.deployment
+        python_s = costs.python_step_s + costs.python_token_s * work.readouts
+        router_s = costs.router_token_s * work.readouts if deployment.shared_cores else 0.0
+        other_cpu_s = python_s + router_s + self.owed_cpu_s if deployment.config.device == "cpu" else 0.0
+        self._is_stepping, self.owed_cpu_s = True, 0.0
+        self._processor.start(_Step(work, other_cpu_s, python_s, partial(self._finish, work.readouts)))
+
+    def _finish(self, readouts: int) -> None:
+        self._is_stepping = False
+        self.handle(self.core.finish_step, StepResult([0] * readouts, [None] * readouts))
+
+    def _report(self, effect: Output | Failure) -> None:
+        call = self.calls.get(effect.request_id)
+        if call and isinstance(effect, Output):
+            call.token_times_s.append(self._clock.now_s)
+        if isinstance(effect, Failure) or effect.finish:
+            self.member.in_flight -= 1
+            if call:
+                call.failure, call.ended_s = effect.message if isinstance(effect, Failure) else None, self._clock.now_s
+
+    def _send_pages(self, effect: SendPages) -> None:
+        deployment, now_s = self._cluster.deployment, self._clock.now_s
+        layout = deployment.sizes.layout
+        size_bytes = len(effect.pages) * (layout.tail_bytes if effect.are_tails else layout.page_bytes)
+        copy_s = size_bytes / self._costs.link_bytes_per_s
+        if deployment.shared_cores:  # there, the link is a copy in memory
+            self._cluster.workers[effect.transfer.peer].owed_cpu_s += copy_s
+        self._link_free_s = max(self._link_free_s, now_s) + copy_s
+        sent = partial(self.handle, self.core.pages_sent, effect.ticket)
+        self._clock.after(self._link_free_s - now_s + _MESSAGE_S, sent)
+
+
+class _Cluster:
+    def __init__(self, deployment: Deployment, costs: Costs) -> None:
+        self.deployment = deployment
+        self.costs = costs
+        self.clock = _Clock()
+        threads, shared_cores = deployment.sizes.threads, deployment.shared_cores
+        shared = _Processor(self.clock, costs, shared_cores, threads) if shared_cores else None
+        self.workers: dict[str, _Worker] = {}
+        for number, role in enumerate(deployment.roles):
+            name, processor = f"{role}{number}", shared or _Processor(self.clock, costs, threads, threads)
+            self.workers[name] = _Worker(self, name, role, processor)
+        self._fleet = Fleet([worker.member for worker in self.workers.values()], deployment.routing)
+
+    def replay(self, arrivals: Sequence[Arrival]) -> list[Outcome]:
+        calls = [_Call(arrival) for arrival in arrivals]
+        for number, call in enumerate(calls):
+            self.clock.after(call.arrival.time_s + self.costs.request_s, partial(self._route, number, call))
+        self.clock.run()
+        return [call.outcome() for call in calls]
+
+    def _route(self, number: int, call: _Call) -> None:
+        _, prompt, output_tokens = call.arrival
+        sizes, routing = self.deployment.sizes, self.deployment.routing
+        if len(prompt) + output_tokens > min(sizes.context_length, sizes.sequence_tokens):
+            call.failure = "longer than the context or the KV pool"
+            return
+        request = Request(id=str(number), prompt=array("i", prompt), max_new_tokens=output_tokens, sampling=Sampling(0))
+        placement = self._fleet.place(Wish(prompt_chunks({"prompt": prompt})))
+        assert placement is not None
+        answerer = self._accept(placement.answerer)
+        answerer.calls[request.id] = call
+        is_short = routing.handoff == "auto" and answerer.core.uncached_tokens([request]) <= routing.handoff_threshold
+        if placement.prefill is None or is_short:
+            answerer.handle(answerer.core.submit, request)
+            return
+        prefill, room = self._accept(placement.prefill), Room(number)
+
+        def split() -> None:
+            prefill.handle(prefill.core.submit_prefill, request, room, self.clock.now_s)
+            answerer.handle(answerer.core.submit_decode, request, prefill.name, room, self.clock.now_s)
+
+        self.clock.after(self.costs.request_s, split)
+
+    def _accept(self, member: Member) -> _Worker:
+        worker = self.workers[member.host]
+        member.in_flight += 1
+        worker.owed_cpu_s += self.costs.request_s
+        return worker
