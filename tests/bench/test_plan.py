@@ -142,7 +142,7 @@ def test_the_command_prints_one_that_baton_up_takes(tiny_model, tmp_path):
     trace.write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
     flags = "--workers=2 --backend=cpu --page-size=8 --measure-seconds=0.2 --slo=ttft=1000s --json"
     command = [*BATON, "plan", "--model-path", tiny_model, "--trace", trace, *flags.split()]
-    done = subprocess.run([*command, "--chunked-prefill-size", "32", "64"], capture_output=True, text=True, check=False)
+    done = subprocess.run([*command, "--chunked-prefill-size", "32", "-1"], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     plan = json.loads(done.stdout)
     assert [each["estimate"]["within_slo"] for each in plan["layouts"]] == [12] * 6

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     prefill: int
     decode: int
     unified: int
-    chunk_tokens: int
+    chunk_tokens: int  # -1 for whole prompts
 
     @property
     def roles(self) -> list[Role]:
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
     @property
     def can_serve(self) -> bool:
-        return min(self) >= 0 and bool(self.prefill) == bool(self.decode)
+        return min(self.prefill, self.decode, self.unified) >= 0 and bool(self.prefill) == bool(self.decode)
 
     def scaled_to(self, workers: int) -> "Layout":
         """The same proportions."""
