@@ -8,7 +8,7 @@ from baton import frames
 from baton.config import Role
 from baton.core.request import ABORTED
 
-KEPT_SECONDS = 120
+KEPT_SECONDS = 60
 KEPT_RECORDS = 512
 _BINS_PER_DOUBLING = 8  # a percentile is within 5% of the truth
 _SHORTEST_S = 1e-5

@@ -1,4 +1,4 @@
-// Three plots of the last two minutes, with a point for each second.
+// Three plots of the last minute, with a point for each second.
 
 import { byId, count, duration, element } from "./dom.js";
 
@@ -7,8 +7,8 @@ const BOTTOM = 98;
 const LEFT = 50;
 
 const percentiles = (name) => [
-  { field: `${name}_p50_s`, label: "Median", tint: "prefill" },
-  { field: `${name}_p99_s`, label: "p99", tint: "queue" },
+  { field: `${name}_p50_s`, label: "Median", tint: "median" },
+  { field: `${name}_p99_s`, label: "p99", tint: "tail" },
 ];
 
 // A plot's headline is its first line's figure for the last ten seconds.
@@ -59,7 +59,7 @@ function draw(svg, { lines, spell }, seconds) {
 
 const views = PLOTS.map((plot) => {
   const figure = element("span", "");
-  const svg = shape("svg", { role: "img", "aria-label": `${plot.title} over the last two minutes` });
+  const svg = shape("svg", { role: "img", "aria-label": `${plot.title} over the last minute` });
   const legend = element("ul", "legend", ...plot.lines.map((line) => element("li", line.tint, line.label)));
   const heading = element("div", "heading", element("h2", "", plot.title), legend);
   const headline = element("p", "figure", figure, element("small", "", ` ${plot.note}, last 10 s`));
