@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from baton import net
 from baton.cli.flags import add_config_flags, add_server_flags, read_config
 from baton.cli.service import run_until_signalled, start_logging
-from baton.cluster.process import exit_with_parent
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError
+from baton.lifeline import exit_with_parent
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""A worker that `baton up` runs, from both ends.
+"""A worker that `baton up` runs.
 
 The child inherits its bound socket, so no other process can take its port meanwhile. Its standard input is a
 pipe that nothing writes to: it ends when the parent does, however that happens. Its standard output carries
@@ -9,7 +9,6 @@ import asyncio
 import os
 import signal
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 
 from baton import net
@@ -71,11 +70,3 @@ class WorkerProcess:
             except TimeoutError:
                 self._process.kill()
                 await self._process.wait()
-
-
-def exit_with_parent() -> None:
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=watch, name="parent watch", daemon=True).start()

@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import sys
-import threading
 from dataclasses import replace
 from typing import NoReturn
 
@@ -21,6 +20,7 @@ from baton.engine.ranks.desk import Desk
 from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, Orders
 from baton.engine.ranks.rank import Rank
 from baton.errors import SetupError
+from baton.lifeline import exit_with_parent
 from baton.models.checkpoint import open_checkpoint
 from baton.transport.channel import MISSED_HEARTBEATS, Channel
 
@@ -88,11 +88,7 @@ async def _main(orders: Orders, number: int) -> None:
 
 
 def _end_with_parent() -> None:
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=watch, name="parent watch", daemon=True).start()
+    exit_with_parent()
     if sys.platform == "linux":  # which reaches a frozen process too
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -1,0 +1,13 @@
+"""A child's standard input is a pipe from its parent, which closes however the parent ends."""
+
+import os
+import sys
+import threading
+
+
+def exit_with_parent() -> None:
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()
