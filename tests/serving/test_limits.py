@@ -91,7 +91,7 @@ def test_a_body_over_the_limit_is_refused_unread(server):
 
 
 def test_the_docs_table_has_every_limit():
-    table = (Path(__file__).parents[2] / "docs/api.md").read_text().partition("## Limits")[2]
+    table = (Path(__file__).parents[2] / "docs/security.md").read_text().partition("## Limits")[2]
     documented = {name: int(value.replace(",", "")) for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)`", table)}
     assert documented == {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
 
