@@ -9,6 +9,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES := chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
+# These meet the deadlines of real workers, which a second test on the same cores could make them miss.
+LONE_TESTS := tests/serving tests/storage tests/transport tests/backends/test_neighbours.py
 
 WHEELS := .wheels
 GPU_BIN := .venv-gpu/bin
@@ -23,7 +25,8 @@ run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
 
 test: .venv/test
-	$(BIN)/pytest -m "not system" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not system" --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONE_TESTS))
+	$(BIN)/pytest -m "not system" $(LONE_TESTS)
 
 test-system: .venv/test .venv/system
 	$(BIN)/pytest -m system
