@@ -10,12 +10,29 @@ from urllib.parse import urlsplit
 from baton import net
 from baton.errors import RequestError, SetupError, error_message
 
-_TIMEOUT_S = 1800.0
+TIMEOUT_S = 1800.0
+
+
+def ends_stream(line: bytes) -> bool:
+    return line.startswith(b"data:") and line[5:].strip() == b"[DONE]"
+
+
+def read_event(line: bytes) -> dict[str, Any] | None:
+    """The event on one line of a stream, if it holds one."""
+    if not line.startswith(b"data:"):
+        return None
+    try:
+        event = json.loads(data := line[5:])
+    except ValueError:
+        event = None
+    if not isinstance(event, dict) or "error" in event:
+        raise RequestError(error_message(data), status=500)
+    return event
 
 
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._headers = {"Content-Type": "application/json"} | (
+        self.headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -42,11 +59,9 @@ class Client:
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._call("POST", path, {**body, "stream": True}) as response:
             for line in response:
-                if line.startswith(b"data:"):
-                    if (data := line[5:].strip()) == b"[DONE]":
-                        return
-                    if "error" in (event := json.loads(data)):
-                        raise RequestError(error_message(data), status=500)
+                if ends_stream(line):
+                    return
+                if (event := read_event(line)) is not None:
                     yield event
         raise RequestError(f"the stream from {self.url} broke off", status=502)
 
@@ -54,8 +69,8 @@ class Client:
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
         kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
         try:
-            with closing(kind(self._address.netloc, timeout=_TIMEOUT_S)) as connection:
-                connection.request(method, self._address.path + path, json.dumps(body) if body else None, self._headers)
+            with closing(kind(self._address.netloc, timeout=TIMEOUT_S)) as connection:
+                connection.request(method, self._address.path + path, json.dumps(body) if body else None, self.headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise RequestError(error_message(response.read()), status=response.status)

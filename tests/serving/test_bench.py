@@ -44,6 +44,23 @@ def test_failures_name_the_workload_and_the_cause(tiny):
     assert "there is no workload 'fast'" in bench("--workloads", "fast").stderr
 
 
+def test_a_trace_is_replayed_and_a_refusal_is_a_miss(tiny, tmp_path):
+    trace, report = tmp_path / "<b>.csv", tmp_path / "report.html"
+    trace.write_text("time,ContextTokens,GeneratedTokens\n0,40,5\n0.1,9000,5\n0.2,20,7\n")
+    done = bench("--url", tiny.url, "--trace", trace, "--slo", "e2e=600s", "--report", report, "--json")
+    [result] = json.loads(done.stdout)["results"]
+    assert (result["requests"], result["within_slo"], result["misses"]) == (3, 2, {"too long for the server": 1})
+    assert result["output_tokens_per_s"] * result["duration_s"] == pytest.approx(12)
+    page = report.read_text()
+    assert page.count("<svg") == 4 and "&lt;b&gt;.csv" in page and "<script" not in page
+
+
+def test_prompts_are_replayed_as_text(tiny, tmp_path):
+    (trace := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hi", "max_tokens": 3}\n' * 2)
+    assert "2 (100.0%)" in bench("--url", tiny.url, "--trace", trace, "--slo", "e2e=600s").stdout
+    assert "--rounds does nothing with --trace" in bench("--trace", trace, "--rounds", "2").stderr
+
+
 def test_percentiles_are_values_that_were_seen():
     assert percentiles_ms(range(200, 0, -1)) == {"p50": 100_000, "p90": 180_000, "p99": 198_000, "max": 200_000}
     assert percentiles_ms([]) == {}

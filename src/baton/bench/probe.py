@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from baton.client import Client
 from baton.errors import RequestError
@@ -24,6 +25,18 @@ class Timing:
         return [later - earlier for earlier, later in pairwise(self.arrivals_s)]
 
 
+def completion_body(model: str, prompt: list[int] | str, output_tokens: int) -> dict[str, Any]:
+    return {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": output_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
 class Probe:
     def __init__(self, client: Client) -> None:
         self.url = client.url
@@ -31,14 +44,7 @@ class Probe:
         self._client = client
 
     def complete(self, prompt: list[int], output_tokens: int) -> Timing:
-        body = {
-            "model": self.model,
-            "prompt": prompt,
-            "max_tokens": output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream_options": {"include_usage": True},
-        }
+        body = completion_body(self.model, prompt, output_tokens)
         sent_s, arrivals_s, reported_tokens = time.perf_counter(), [], None
         for event in self._client.stream("/v1/completions", body):
             if event.get("choices"):

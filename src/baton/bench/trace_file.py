@@ -1,23 +1,164 @@
+"""Finding the columns of a trace in a CSV or JSONL file."""
+
 import csv
-import datetime
-from typing import NamedTuple
+import io
+import json
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from baton.bench import trace_cells
+from baton.bench.trace_cells import Column, LineError
+from baton.errors import SetupError
+
+_MAX_FILE_BYTES = 1 << 31
+_MAX_TITLE_LINES = 50
+_TEXT_ANSWER_TOKENS = 128
+_NAMES = {
+    "time": f"(timestamp|time|datetime|arrival|arrivaltime|arrivedat)({'|'.join(trace_cells.SECONDS_PER_UNIT)}|utc)?",
+    "prompt": "contexttokens|inputlength|inputtokens|prompttokens|promptlen|requesttokens",
+    "output": "generatedtokens|outputlength|outputtokens|completiontokens|outputlen|responsetokens|maxtokens",
+    "blocks": "hashids",
+    "text": "prompt|text",
+}
+_EXAMPLES = "TIMESTAMP, ContextTokens and GeneratedTokens; timestamp, input_length and output_length; or prompt"
 
 
 class TraceFile(NamedTuple):
-    arrivals_s: list
-    prompt_tokens: list
-    output_tokens: list
-    block_ids: list
-    texts: list
+    """One entry for each request, in the file's order."""
+
+    arrivals_s: list[float]
+    prompt_tokens: list[int]
+    output_tokens: list[int]
+    block_ids: list[tuple[int, ...]]
+    texts: list[str | None]
 
 
-def read_trace_file(path):
-    """Azure's CSV."""
-    rows = list(csv.reader(path.read_text().splitlines()))[1:]
-    return TraceFile(
-        [datetime.datetime.fromisoformat(r[0]).timestamp() for r in rows],
-        [int(r[1]) for r in rows],
-        [int(r[2]) for r in rows],
-        [()] * len(rows),
-        [None] * len(rows),
-    )
+def read_trace_file(path: Path) -> TraceFile:
+    try:
+        return _convert(_columns(_read_text(path)))
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}; give --trace a CSV or JSONL file") from None
+    except LineError as error:
+        raise SetupError(f"{path}, {error}") from None
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise SetupError(f"{path} is over {_MAX_FILE_BYTES >> 30} GiB; give --trace a part of it")
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise LineError(line, "this is not UTF-8 text; save the file as CSV or JSONL in UTF-8") from None
+
+
+def _columns(text: str) -> dict[str, Column]:
+    """Whatever stands above the header or the first object is a title."""
+    lines = io.StringIO(text, newline=None)
+    for number, line in enumerate(islice(lines, _MAX_TITLE_LINES), 1):
+        if line.lstrip().startswith(("{", "[{")) or (line.rstrip().endswith("}") and '":' in line):
+            return _json_columns([line, *lines], number)
+        for separator in ",;\t| ":
+            names = next(csv.reader([line[:10_000].strip("\n")], delimiter=separator, skipinitialspace=True), [])
+            roles = set(map(_role, names))
+            if {"prompt", "output"} <= roles or ("text" in roles and roles & {"time", "output"}):
+                return _csv_columns(lines, separator, names, number)
+    raise LineError(1, f"no header or JSON object names the columns; name them {_EXAMPLES}")
+
+
+def _csv_columns(lines: Iterable[str], separator: str, names: list[str], header_line: int) -> dict[str, Column]:
+    numbers: list[int] = []
+    places = _places(names, header_line)
+    columns = {role: Column(names[place].strip(), [], numbers) for role, place in places.items()}
+    keepers = [(columns[role].cells.append, place) for role, place in places.items()]
+    fewest, most = max(places.values()) + 1, len(names)
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = header_line  # the last of the row before
+    try:
+        for row in rows:
+            if "".join(row).strip() and row != names:  # joined files repeat their header
+                if len(row) != most and (len(row) < fewest or "".join(row[most:]).strip()):
+                    cause = f"the header has {most} fields and this row has {len(row)}"
+                    raise LineError(line + 1, f"{cause}; mend the row, and quote any value that holds {separator!r}")
+                numbers.append(line + 1)
+                for keep, place in keepers:
+                    keep(row[place])
+            line = header_line + rows.line_num
+    except csv.Error as error:
+        raise LineError(line + 1, f"this is not CSV ({error}); check its quotes") from None
+    if not numbers:
+        raise LineError(header_line, "there is no request below the header; add some")
+    return columns
+
+
+def _json_columns(lines: list[str], first_line: int) -> dict[str, Column]:
+    numbers: list[int] = []
+    columns: dict[str, Column] = {}
+    decode = msgspec.json.Decoder(dict[str, Any]).decode
+    names: list[str] | None = None
+    keepers: list[tuple[Callable[[Any], None], str | None]] = []
+    for number, line in enumerate(lines, first_line):
+        if line.isspace():
+            continue
+        try:
+            record = decode(line.lstrip("\ufeff"))  # joined files repeat their byte-order mark
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise LineError(number, f"{error}; write one whole JSON object on each line") from None
+        if list(record) != names:
+            names = list(record)
+            keys = {role: names[place] for role, place in _places(names, number).items()}
+            for role in keys.keys() - columns.keys():
+                columns[role] = Column(keys[role], [None] * len(numbers), numbers)
+            keepers = [(column.cells.append, keys.get(role)) for role, column in columns.items()]
+        numbers.append(number)
+        for keep, key in keepers:
+            keep(None if key is None else record[key])
+    if "text" not in columns and not {"prompt", "output"} <= columns.keys():
+        raise LineError(first_line, f"there is neither a prompt nor both lengths; name the fields {_EXAMPLES}")
+    return columns
+
+
+def _places(names: list[str], line: int) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if (role := _role(name)) and places.setdefault(role, place) != place:
+            raise LineError(line, f"{names[places[role]]!r} and {name!r} name the same thing; rename one")
+    return places
+
+
+@lru_cache(1024)
+def _role(name: str) -> str | None:
+    return next((role for role, pattern in _NAMES.items() if re.fullmatch(pattern, _plain(name))), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower().replace("µ", "u"))
+
+
+def _convert(columns: dict[str, Column]) -> TraceFile:
+    rows = len(next(iter(columns.values())).cells)
+    arrivals_s = trace_cells.times_s(columns["time"], _time_unit(columns)) if "time" in columns else [0.0] * rows
+    if "text" in columns:
+        output = columns.get("output")
+        answers = trace_cells.lengths(output, _TEXT_ANSWER_TOKENS) if output else [_TEXT_ANSWER_TOKENS] * rows
+        return TraceFile(arrivals_s, [0] * rows, answers, [()] * rows, [*trace_cells.texts(columns["text"])])
+    block_ids = trace_cells.block_ids(columns["blocks"]) if "blocks" in columns else [()] * rows
+    prompts, answers = trace_cells.lengths(columns["prompt"]), trace_cells.lengths(columns["output"])
+    return TraceFile(arrivals_s, prompts, answers, block_ids, [None] * rows)
+
+
+def _time_unit(columns: dict[str, Column]) -> str | None:
+    """The unit in the column's name. Mooncake's format names none, and means milliseconds."""
+    name = _plain(columns["time"].name)
+    match = re.fullmatch(_NAMES["time"], name)
+    if match and match[2] in trace_cells.SECONDS_PER_UNIT:
+        return match[2]
+    is_mooncake = name == "timestamp" and any(_plain(column.name) == "inputlength" for column in columns.values())
+    return "ms" if is_mooncake else None
