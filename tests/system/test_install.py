@@ -30,4 +30,5 @@ def test_an_installed_copy_is_small_and_serves(tmp_path, source):
     assert size_bytes < 300e6
     with up(REAL_MODEL, command=[environment / "bin/baton"], cwd=tmp_path) as server:
         answer = server.generate("The capital of France is", temperature=0, max_new_tokens=4)
+        assert "<html" in server.ok("/")  # the dashboard is data, which a wheel could leave out
     assert "Paris" in answer["text"] and answer["meta_info"]["transferred_tokens"] == 5

@@ -149,7 +149,7 @@ def _convert(columns: dict[str, Column]) -> TraceFile:
         output = columns.get("output")
         answers = trace_cells.lengths(output, _TEXT_ANSWER_TOKENS) if output else [_TEXT_ANSWER_TOKENS] * rows
         return TraceFile(arrivals_s, [0] * rows, answers, [()] * rows, [*trace_cells.texts(columns["text"])])
-    block_ids = trace_cells.block_ids(columns["blocks"]) if "blocks" in columns else [()] * rows
+    block_ids: list[tuple[int, ...]] = trace_cells.block_ids(columns["blocks"]) if "blocks" in columns else [()] * rows
     prompts, answers = trace_cells.lengths(columns["prompt"]), trace_cells.lengths(columns["output"])
     return TraceFile(arrivals_s, prompts, answers, block_ids, [None] * rows)
 
