@@ -82,8 +82,9 @@ def block_ids(column: Column) -> list[tuple[int, ...]]:
     def ids(cell: Any) -> tuple[int, ...]:
         if isinstance(cell, list) and set(map(type, cell)) <= {int}:
             return tuple(cell)
+        words = re.findall(r"[^][\s,;'\"]+", "" if cell is None else str(cell))
         try:
-            return tuple(map(int, re.findall(r"[^][\s,;'\"]+", "" if cell is None else str(cell))))
+            return tuple(int(word.removesuffix(".0")) for word in words)
         except ValueError:
             raise ValueError("give a list of whole numbers") from None
 
@@ -92,7 +93,11 @@ def block_ids(column: Column) -> list[tuple[int, ...]]:
 
 def times_s(column: Column, unit: str | None) -> list[float]:
     """From any origin. The first cell says whether they are numbers or dates."""
-    return _dates_s(column) if math.isnan(_number(column.cells[0])) else _numbers_s(column, unit)
+    if not math.isnan(_number(column.cells[0])):
+        return _numbers_s(column, unit)
+    if not re.search(r"\d", str(column.cells[0])):
+        raise column.error(0, "give a number, or a date with a time of day")
+    return _dates_s(column)
 
 
 def _number(cell: Any) -> float:
