@@ -2,7 +2,6 @@
 
 import json
 import math
-from os.path import commonprefix
 
 import pytest
 
@@ -28,6 +27,10 @@ def at(*times):
 
 def jsonl(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def shared(one, other):
+    return next(place for place, token in enumerate(one) if token != other[place])
 
 
 SPELLINGS = {
@@ -110,6 +113,6 @@ def test_equal_blocks_give_equal_prefixes(load, scale, shared_tokens):
     requests = load(content, scale_lengths=scale)
     prompts = [prompt_token_ids(request, 1) for request in requests]
     assert {len(prompt) for prompt in prompts} == {round(1400 * scale)}
-    assert [len(commonprefix(prompts[at : at + 2])) for at in range(4)] == [shared_tokens, 0, 0, 0]
+    assert [shared(*prompts[at : at + 2]) for at in range(4)] == [shared_tokens, 0, 0, 0]
     assert prompts[0] == prompt_token_ids(requests[0], 1)
-    assert not commonprefix([prompts[0], prompt_token_ids(requests[0], 2)])
+    assert not shared(prompts[0], prompt_token_ids(requests[0], 2))

@@ -67,13 +67,16 @@ def test_percentiles_are_values_that_were_seen():
 
 
 def test_a_trace_hits_the_cache_only_where_it_shares_blocks(tiny, tmp_path):
+    tiny.ok("/flush_cache", {})
     rows = [(0, 1024, [0, 1]), (200, 1024, [0, 2]), (200, 99_999, [3])]
     records = [{"timestamp": ms, "input_length": size, "output_length": 32, "hash_ids": ids} for ms, size, ids in rows]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
     for _ in range(2):
-        cached_tokens = tiny.stats()["cached_tokens"]
+        before = tiny.stats()["cached_pages"]
         done = bench("--url", tiny.url, "--trace", trace, "--scale-lengths", "0.25", "--slo", "e2e=99s", "--json")
         (result,) = json.loads(done.stdout)["results"]
         assert (result["within_slo"], result["misses"]) == (2, {"too long for the server": 1})
         assert result["output_tokens_per_s"] * result["duration_s"] == pytest.approx(16)
-        assert tiny.stats()["cached_tokens"] - cached_tokens == 128
+        tiny.wait_until_idle()
+        # Three blocks of 128 tokens are new in each run, and so is the warm-up's prompt.
+        assert tiny.stats()["cached_pages"] - before == (3 * 128 + 16) // 16
