@@ -61,7 +61,7 @@ def test_container_limits_and_shared_cores(tmp_path, monkeypatch, files, cores, 
 def sizes_with(monkeypatch, memory_bytes):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: memory_bytes)
     checkpoint = SimpleNamespace(
-        model=SimpleNamespace(has_experts=False, experts_per_choice=0),
+        model=SimpleNamespace(has_experts=False, experts_per_choice=0, vision=None),
         context_length=131072,
         layer_states=(AttentionState(8, 128),) * 32,
         weight_bytes=16 * GB,
