@@ -12,7 +12,7 @@ from baton.api.native.generate import choose_input, prompt_ids
 from baton.api.openai.common import choose_adapter
 from baton.api.params import Body, GenerationParams, Name, Priority, TokenId, Unsupported, split_prompts
 from baton.api.reply import Json, Reply
-from baton.core.request import Namespace, PromptReport
+from baton.core.request import ABORTED, Namespace, PromptReport
 from baton.core.step import LogprobOptions
 from baton.engine.choice import Choice
 from baton.errors import RequestError
@@ -82,7 +82,7 @@ class PooledReply(Reply):
 
     def finished(self, choice: Choice) -> None:
         if choice.finish == "abort":
-            raise RequestError("the request was aborted", status=499)
+            raise RequestError("the request was aborted", status=ABORTED)
         states = [np.frombuffer(each.hidden_state, np.float32) for each in (*choice.prompt.logprobs, *choice.logprobs)]
         pooled = np.array(states)[:, : self._dimensions].mean(axis=0, dtype=np.float64)
         self.vectors[choice.index] = (pooled / (np.linalg.norm(pooled) or 1)).astype("<f4")

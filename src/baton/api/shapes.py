@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-Json = dict[str, Any]
+from baton.api.reply import Json
+
 Finish = Literal["stop", "length", "tool_calls", "abort"]
 
 
