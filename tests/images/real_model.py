@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Pro
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 import baton
-from baton.api.images import as_data_url
+from baton.api.python.arguments import as_data_url
 from baton.models.checkpoint import open_checkpoint
 from baton.models.tiling import PLACEHOLDER, spell
 from baton.text.pictures import cut

@@ -13,8 +13,8 @@ import pytest
 
 import baton
 from baton import limits
-from baton.api.images import as_data_url
 from baton.api.media import read_source
+from baton.api.python.arguments import as_data_url
 from baton.errors import RequestError
 from baton.text import pictures
 from tests.images.seeing import draw, saved

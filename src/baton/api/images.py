@@ -1,13 +1,10 @@
 """Puts a call's images into its prompts: each placeholder becomes the tokens that stand for the image's tiles."""
 
 import asyncio
-import base64
-import io
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from baton import limits
 from baton.api.call import Call
@@ -26,25 +23,6 @@ class Illustrated(NamedTuple):
     tokens: list[int]
     tiles: tuple[Tile, ...] = ()
     digest: bytes = b""  # of the images' content
-
-
-def as_data_url(value: Any) -> Any:
-    """Bytes, a PIL image or a path as `image_data` takes it, in lists too. Anything else is returned as it is."""
-    if isinstance(value, list | tuple):
-        return [as_data_url(each) for each in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "getbands"):  # so that Pillow need not be there to ask
-        from PIL import ImageOps
-
-        image = ImageOps.exif_transpose(value)
-        image.convert("RGBA" if image.has_transparency_data else "RGB").save(
-            file := io.BytesIO(), "PNG", compress_level=1
-        )
-        value = file.getvalue()
-    if isinstance(value, bytes | bytearray | memoryview):
-        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
-    return value
 
 
 def vision_for(call: Call, field: str) -> Vision:

@@ -1,44 +1,36 @@
-"""`baton.Engine`: a worker inside the caller's process, on a thread of its own."""
+"""A worker inside the caller's process, on a thread of its own."""
 
-import asyncio
 import atexit
 import os
 import sys
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
-from baton import web
-from baton.api import embeddings
 from baton.api.admin import inspection, weights
 from baton.api.admin.adapters import LoadAdapterBody, UnloadAdapterBody
-from baton.api.call import Call
 from baton.api.envelope import Envelope
-from baton.api.images import as_data_url
 from baton.api.info import Info
-from baton.api.native import generate
-from baton.api.reply import Json, Reply
+from baton.api.python.arguments import Body, read_body, read_encoding, read_generation
+from baton.api.python.thread import SHUT_DOWN, LoopThread, Result
+from baton.api.reply import Json
 from baton.api.service import Prepare, Service
 from baton.config import EngineConfig, SessionConfig, make_config
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.weights import Weights, new_push_file
 from baton.engine.worker import Worker, open_worker
-from baton.errors import RequestError, SetupError
+from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
 from baton.models.pushed import write_tensors
 from baton.sessions import Sessions
-
-Result = TypeVar("Result")
-Body = TypeVar("Body", bound=msgspec.Struct)
 
 _LONG_BATCH = 8
 
@@ -57,18 +49,13 @@ class Engine:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
         settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
         checkpoint = open_checkpoint(config.model_path, config.load_format)
-        opening, stack = open_worker(config, checkpoint, settings), AsyncExitStack()
-        self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
-        thread.start()
-        self._stop = weakref.finalize(self, _stop, stack, self._loop, thread)
+        self._thread = LoopThread()
+        self._stop = weakref.finalize(self, self._thread.stop)
         # At exit a finalizer runs after the threads that would finish the tiers' writes have stopped.
         getattr(threading, "_register_atexit", atexit.register)(self._stop)
-        starting = asyncio.run_coroutine_threadsafe(_start(opening, stack, sessions), self._loop)
         try:
-            self._service = starting.result()
+            self._service = self._thread.enter(_serving(open_worker(config, checkpoint, settings), sessions))
         except BaseException:
-            starting.cancel()
             self._stop()
             raise
 
@@ -85,8 +72,10 @@ class Engine:
 
         `progress` shows a bar. By default a long batch has one, in a terminal or a notebook.
         """
-        prepare = _generation(prompt, sampling_params, stream, fields)
-        return self._iterate(self._events(prepare)) if stream else self._wait(self._whole(prepare, progress))
+        prepare = read_generation(prompt, sampling_params, stream, fields)
+        if stream:
+            return self._thread.iterate(self._events(prepare))
+        return self._thread.wait(self._whole(prepare, progress))
 
     async def async_generate(
         self,
@@ -98,29 +87,29 @@ class Engine:
         **fields: Any,
     ) -> Any:
         """As `generate`. With `stream`, the result is an asynchronous iterator."""
-        prepare = _generation(prompt, sampling_params, stream, fields)
+        prepare = read_generation(prompt, sampling_params, stream, fields)
         if stream:
-            return self._iterate_async(self._events(prepare))
-        return await asyncio.wrap_future(self._submit(self._whole(prepare, progress)))
+            return self._thread.iterate_async(self._events(prepare))
+        return await self._thread.wait_async(self._whole(prepare, progress))
 
     def encode(self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """What `/encode` gives: `{"embedding", "meta_info"}`, or a list of them for a batch."""
-        return self._wait(self._whole(_encoding(prompt, fields), progress))
+        return self._thread.wait(self._whole(read_encoding(prompt, fields), progress))
 
     async def async_encode(
         self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any
     ) -> Any:
-        return await asyncio.wrap_future(self._submit(self._whole(_encoding(prompt, fields), progress)))
+        return await self._thread.wait_async(self._whole(read_encoding(prompt, fields), progress))
 
     def open_session(self, capacity_of_str_len: int | None = None, session_id: str | None = None) -> str:
         """The id to give as `session_params={"id": ...}`. The first argument is SGLang's, and is not needed."""
-        return self._call(lambda: self._service.sessions.open(session_id))
+        return self._thread.call(lambda: self._service.sessions.open(session_id))
 
     def close_session(self, session_id: str) -> None:
-        self._call(lambda: self._service.sessions.close(session_id))
+        self._thread.call(lambda: self._service.sessions.close(session_id))
 
     def flush_cache(self) -> None:
-        self._wait(self._service.worker.flush_cache(0))
+        self._thread.wait(self._service.worker.flush_cache(0))
 
     def update_weights_from_disk(self, model_path: str | os.PathLike[str], **fields: Any) -> Json:
         """This and the methods below give what their routes give, and raise `RequestError` where those refuse."""
@@ -131,13 +120,13 @@ class Engine:
         self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], **fields: Any
     ) -> Json:
         """Takes PyTorch tensors on any device, or NumPy arrays."""
-        body, file = _body(fields, weights.PushBody), new_push_file()
+        body, file = read_body(fields, weights.PushBody), new_push_file()
         try:
             write_tensors(file, list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors))
         except BaseException:
             file.close()
             raise
-        return self._wait(weights.update_from_file(self._service.worker.weights, body, file))
+        return self._thread.wait(weights.update_from_file(self._service.worker.weights, body, file))
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
@@ -166,31 +155,31 @@ class Engine:
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> Json:
         """Every adapter stays in memory until it is unloaded, pinned or not."""
-        body = _body({"lora_name": lora_name, "lora_path": os.fspath(lora_path)}, LoadAdapterBody)
+        body = read_body({"lora_name": lora_name, "lora_path": os.fspath(lora_path)}, LoadAdapterBody)
         return self._on_adapters(self._service.worker.adapters.load(body.lora_name, body.lora_path))
 
     def unload_lora_adapter(self, lora_name: str) -> Json:
-        body = _body({"lora_name": lora_name}, UnloadAdapterBody)
+        body = read_body({"lora_name": lora_name}, UnloadAdapterBody)
         return self._on_adapters(self._service.worker.adapters.unload(body.lora_name))
 
     def start_profile(self, **fields: Any) -> None:
-        self._wait(inspection.start_profile(self._service.worker, _body(fields, inspection.ProfileBody)))
+        self._thread.wait(inspection.start_profile(self._service.worker, read_body(fields, inspection.ProfileBody)))
 
     def stop_profile(self) -> list[str]:
         """The paths of the traces."""
-        return self._wait(self._service.worker.inspector.stop_profile())
+        return self._thread.wait(self._service.worker.inspector.stop_profile())
 
     def start_expert_distribution_record(self) -> None:
-        self._wait(self._service.worker.inspector.start_expert_record())
+        self._thread.wait(self._service.worker.inspector.start_expert_record())
 
     def stop_expert_distribution_record(self) -> None:
-        self._wait(self._service.worker.inspector.stop_expert_record())
+        self._thread.wait(self._service.worker.inspector.stop_expert_record())
 
     def dump_expert_distribution_record(self) -> Any:
-        return msgspec.to_builtins(self._wait(self._service.worker.inspector.dump_expert_record()))
+        return msgspec.to_builtins(self._thread.wait(self._service.worker.inspector.dump_expert_record()))
 
     def get_server_info(self) -> Json:
-        return self._call(Info(self._service).server_info)
+        return self._thread.call(Info(self._service).server_info)
 
     def shutdown(self) -> None:
         """Fail what is running, and give back the threads and the memory."""
@@ -224,119 +213,23 @@ class Engine:
                 for event in reply.events(choice, text):
                     yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
 
-    # These carry work over to it.
-
-    def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        if not self._stop.alive:
-            work.close()
-            raise RequestError("the engine has been shut down", status=503)
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
-        future = self._submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # Ctrl-C aborts the request
+    # These two run on the caller's.
 
     def _on_adapters(self, change: Coroutine[Any, Any, None]) -> Json:
-        self._wait(change)
-        paths = self._call(lambda: self._service.worker.adapters.paths)
+        self._thread.wait(change)
+        paths = self._thread.call(lambda: self._service.worker.adapters.paths)
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 
     def _on_weights(
         self, act: Callable[[Weights, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
     ) -> Result:
-        return self._wait(act(self._service.worker.weights, _body(fields, kind)))
+        return self._thread.wait(act(self._service.worker.weights, read_body(fields, kind)))
 
-    def _call(self, function: Callable[[], Result]) -> Result:
-        async def call() -> Result:
-            return function()
 
-        return self._wait(call())
-
-    def _iterate(self, events: AsyncGenerator[Json, None]) -> Generator[Json, None, None]:
+@asynccontextmanager
+async def _serving(opening: AbstractAsyncContextManager[Worker], sessions: Sessions) -> AsyncIterator[Service]:
+    async with opening as worker:
         try:
-            while (event := self._wait(_next(events))) is not None:
-                yield event
+            yield Service(worker, sessions, is_shared=False)
         finally:
-            self._abandon(events)
-
-    async def _iterate_async(self, events: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
-        try:
-            while (event := await asyncio.wrap_future(self._submit(_next(events)))) is not None:
-                yield event
-        finally:
-            self._abandon(events)
-
-    def _abandon(self, events: AsyncGenerator[Json, None]) -> None:
-        async def close() -> None:
-            with suppress(RuntimeError):  # it is being cancelled, which ends it too
-                await events.aclose()
-
-        with suppress(RequestError):
-            self._submit(close())
-
-
-async def _start(opening: AbstractAsyncContextManager[Worker], stack: AsyncExitStack, sessions: Sessions) -> Service:
-    worker = await stack.enter_async_context(opening)
-    stack.callback(worker.stop, "the engine has been shut down")
-    return Service(worker, sessions, is_shared=False)
-
-
-def _stop(stack: AsyncExitStack, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-    async def wind_down() -> None:
-        try:
-            await stack.aclose()
-            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-        finally:  # as the interpreter exits, no thread takes work any more
-            loop.call_soon(loop.stop)
-
-    asyncio.run_coroutine_threadsafe(wind_down(), loop)
-    if threading.current_thread() is not thread:
-        thread.join()
-        loop.close()
-
-
-async def _next(events: AsyncGenerator[Json, None]) -> Json | None:
-    return await anext(events, None)
-
-
-def _generation(prompt: object, sampling_params: object, stream: bool, fields: Json) -> Prepare:
-    for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
-        _check_names(params if isinstance(params, dict) else {}, generate.SamplingParams)
-    fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
-    fields["image_data"] = as_data_url(fields.get("image_data"))
-    return _preparer(fields, generate.GenerateBody, generate.prepare)
-
-
-def _encoding(prompt: object, fields: Json) -> Prepare:
-    return _preparer({"text": prompt, **fields}, embeddings.EncodeBody, embeddings.prepare_native)
-
-
-def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
-    body = _body(fields, kind)
-    return lambda call: prepare(body, call)
-
-
-def _body(fields: Json, kind: type[Body]) -> Body:
-    _check_names(fields, kind)
-    try:
-        return web.parse(msgspec.json.encode(fields, enc_hook=_to_json), kind)
-    except (UnicodeEncodeError, TypeError) as error:
-        raise RequestError(f"the request cannot be written as JSON: {error}") from None
-
-
-def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
-    """HTTP must ignore what it does not know. In a program, that is a slip of the pen."""
-    if unknown := [name for name in fields if name not in kind.__struct_fields__]:
-        raise RequestError(f"{unknown[0]} is not an option", field=unknown[0])
-
-
-def _to_json(value: Any) -> Any:
-    """Paths, NumPy arrays and tensors."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not hasattr(value, "tolist"):
-        raise RequestError(f"a {type(value).__name__} cannot be part of a request")
-    return value.tolist()
+            worker.stop(SHUT_DOWN)

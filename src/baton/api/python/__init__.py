@@ -1,0 +1,1 @@
+"""`baton.Engine`: the native dialect and the admin routes, as Python methods."""

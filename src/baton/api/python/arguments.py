@@ -1,0 +1,78 @@
+"""From a method's arguments to the body that its route would have been sent."""
+
+import base64
+import io
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from baton import web
+from baton.api import embeddings
+from baton.api.call import Call
+from baton.api.native import generate
+from baton.api.reply import Json, Reply
+from baton.api.service import Prepare
+from baton.errors import RequestError
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+
+def read_generation(prompt: object, sampling_params: object, stream: bool, fields: Json) -> Prepare:
+    for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
+        _check_names(params if isinstance(params, dict) else {}, generate.SamplingParams)
+    fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
+    fields["image_data"] = as_data_url(fields.get("image_data"))
+    return _preparer(fields, generate.GenerateBody, generate.prepare)
+
+
+def read_encoding(prompt: object, fields: Json) -> Prepare:
+    return _preparer({"text": prompt, **fields}, embeddings.EncodeBody, embeddings.prepare_native)
+
+
+def read_body(fields: Json, kind: type[Body]) -> Body:
+    _check_names(fields, kind)
+    try:
+        return web.parse(msgspec.json.encode(fields, enc_hook=_to_json), kind)
+    except (UnicodeEncodeError, TypeError) as error:
+        raise RequestError(f"the request cannot be written as JSON: {error}") from None
+
+
+def as_data_url(value: Any) -> Any:
+    """Bytes, a PIL image or a path as `image_data` takes it, in lists too. Anything else is returned as it is."""
+    if isinstance(value, list | tuple):
+        return [as_data_url(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "getbands"):  # so that Pillow need not be there to ask
+        from PIL import ImageOps
+
+        image = ImageOps.exif_transpose(value)
+        image.convert("RGBA" if image.has_transparency_data else "RGB").save(
+            file := io.BytesIO(), "PNG", compress_level=1
+        )
+        value = file.getvalue()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    return value
+
+
+def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
+    body = read_body(fields, kind)
+    return lambda call: prepare(body, call)
+
+
+def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
+    """HTTP must ignore what it does not know. In a program, that is a slip of the pen."""
+    if unknown := [name for name in fields if name not in kind.__struct_fields__]:
+        raise RequestError(f"{unknown[0]} is not an option", field=unknown[0])
+
+
+def _to_json(value: Any) -> Any:
+    """Paths, NumPy arrays and tensors."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not hasattr(value, "tolist"):
+        raise RequestError(f"a {type(value).__name__} cannot be part of a request")
+    return value.tolist()
