@@ -118,3 +118,20 @@ def test_info_health_and_errors(stubs):
         with pytest.raises(grpc.RpcError) as failure:
             list(stubs[1].Generate(asked, metadata=metadata))
         assert failure.value.code() == code and words in failure.value.details()
+
+
+def test_a_draining_worker_is_not_healthy():
+    server = serve(REAL_MODEL, "--grpc-mode")
+    try:
+        wait_until(lambda: "grpc://" in server.log, 120)
+        stub = SglangSchedulerStub(grpc.insecure_channel(f"127.0.0.1:{server.port}"))
+        answer = stub.Generate(request(params={"max_new_tokens": 8000, "ignore_eos": True}, stream=True))
+        next(answer)
+        server.process.terminate()
+        wait_until(lambda: "waiting up to" in server.log)
+        health = stub.HealthCheck(pb.HealthCheckRequest())
+        answer.cancel()
+        assert (health.healthy, health.message) == (False, "the worker is draining")
+        assert server.process.wait(10) == 0
+    finally:
+        server.__exit__()

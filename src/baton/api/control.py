@@ -40,10 +40,7 @@ class Control:
         self._worker = service.worker
 
     async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        if (stopped := self._worker.stopped).done():
-            raise RequestError(stopped.result(), status=503)
-        self._service.drain.check()
-        self._worker.gate.check()
+        self._service.check_health()
         return aiohttp_web.Response()
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:

@@ -127,8 +127,11 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             return pb.AbortResponse(success=True)
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
-        stopped = self._service.worker.stopped
-        return pb.HealthCheckResponse(healthy=not stopped.done(), message=stopped.result() if stopped.done() else "ok")
+        try:
+            self._service.check_health()
+        except RequestError as error:
+            return pb.HealthCheckResponse(healthy=False, message=error.message)
+        return pb.HealthCheckResponse(healthy=True, message="ok")
 
     async def GetModelInfo(self, request: Any, context: Any) -> Any:
         async with self._checked(context):

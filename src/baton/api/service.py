@@ -31,6 +31,13 @@ class Service:
         self.drain = Drain("worker")
         self._is_shared = is_shared
 
+    def check_health(self) -> None:
+        """Raises the reason, if a request would be refused."""
+        if (stopped := self.worker.stopped).done():
+            raise RequestError(stopped.result(), status=503)
+        self.drain.check()
+        self.worker.gate.check()
+
     @asynccontextmanager
     async def answering(
         self, name: str, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes = b""
