@@ -2,6 +2,9 @@
 
 import ast
 import re
+import subprocess
+import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -57,3 +60,23 @@ def test_does_no_io(part):
         assert others <= PURE_MODULES, path
         names = {node.id for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Name)}
         assert not names & {"open", "print", "input"}, path
+
+
+def test_no_modules_import_each_other():
+    """Within a part too. The package itself is left out: it names `Engine`, which it imports on first use."""
+    paths = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCE.rglob("*.py")
+    }
+    imported = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+        if module != "baton"
+    }
+    TopologicalSorter(imported).prepare()  # its error names the cycle
+
+
+def test_the_command_line_is_read_without_the_heavy_imports():
+    code = "import sys, baton.cli; baton.cli.make_parser(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"aiohttp", "numpy", "rich", "tokenizers"} & set(loaded)

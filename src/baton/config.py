@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from baton.backends.runner import Quantization
 from baton.core.queue import SchedulePolicy
 from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
@@ -66,7 +65,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     cuda_graph_max_bs: Annotated[Size | None, _help("most requests in a step that runs as a graph (default: 256)")] = (
         None
     )
-    quantization: Annotated[Quantization | None, _help("round the weights at load (default: keep 16 bits)")] = None
+    quantization: Annotated[Literal["int8"] | None, _help("round the weights at load (default: keep 16 bits)")] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, _help("most compute threads (default: the usable cores)")
     ] = None

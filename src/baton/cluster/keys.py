@@ -6,6 +6,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from baton.config import AccessConfig, Role
+from baton.router.headers import key_headers
 from baton.router.member import Member, Payload
 from baton.routes import CALLER_HEADER, caller_of
 
@@ -24,7 +25,7 @@ class KeyedMember(Member):
 
     def __init__(self, url: str, role: Role, key: str) -> None:
         super().__init__(url, role)
-        self._authorization = {"Authorization": f"Bearer {key}"}
+        self._authorization = key_headers(key)
 
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]

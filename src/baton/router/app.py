@@ -18,6 +18,7 @@ from baton.router.connector import CheckingConnector
 from baton.router.dashboard.routes import dashboard_routes
 from baton.router.fleet import Fleet
 from baton.router.gate import Gate
+from baton.router.headers import key_headers
 from baton.router.history import History
 from baton.router.inference import Inference
 from baton.router.inspection import Inspection
@@ -37,7 +38,7 @@ _CONNECT_TIMEOUT_S = 5.0
 async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -> AsyncIterator[Inference]:
     """Run the router on `sock` for the length of the block."""
     key = next(iter(settings.access.api_keys), settings.access.admin_api_key)
-    own_headers, admin_headers = _bearing(key), _bearing(settings.access.admin_api_key or key)
+    own_headers, admin_headers = key_headers(key), key_headers(settings.access.admin_api_key or key)
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http,
@@ -65,10 +66,6 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             if load_log:
                 load_log.cancel()
             await turns.close()
-
-
-def _bearing(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _model_routes(changes: Changes, inspection: Inspection, overview: Overview) -> list[Route]:

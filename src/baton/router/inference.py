@@ -14,9 +14,10 @@ from baton import frames, web
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
 from baton.router.attempt import Outbound
+from baton.router.headers import passed_headers
 from baton.router.history import History, Record
 from baton.router.relay import Relay
-from baton.routes import ID_HEADER, log_request, request_id
+from baton.routes import log_request, request_id
 from baton.sessions import SessionParams, Sessions
 
 # What only a router may say to a worker.
@@ -117,11 +118,3 @@ class Inference:
         assert isinstance(end, frames.End)
         if end.status != 200:
             raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
-
-
-def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
-    authorization = request.headers.get("Authorization", "")
-    return {
-        ID_HEADER: request_id(request),
-        **({"Authorization": authorization} if authorization.isascii() and authorization else {}),
-    }

@@ -14,7 +14,7 @@ from baton import web
 from baton.config import Role
 from baton.errors import RequestError, SetupError
 from baton.router.fleet import Fleet
-from baton.router.inference import passed_headers
+from baton.router.headers import passed_headers
 from baton.router.member import Member
 
 logger = logging.getLogger(__name__)

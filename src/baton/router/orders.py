@@ -13,7 +13,7 @@ from aiohttp import web as aiohttp_web
 from baton import web
 from baton.config import Role
 from baton.errors import RequestError, error_message
-from baton.router.inference import passed_headers
+from baton.router.headers import passed_headers
 from baton.router.member import Member, Payload
 from baton.router.spool import Spool
 

@@ -16,7 +16,7 @@ from baton import web
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
 from baton.router.fleet import Fleet
-from baton.router.inference import passed_headers
+from baton.router.headers import passed_headers
 from baton.router.member import Member
 
 _Reply = tuple[int, bytes, str]  # status, body and content type

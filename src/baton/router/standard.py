@@ -1,11 +1,9 @@
 """What every worker must have, as far as that has been set through the router, and the orders that lead to it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from baton.router.member import Holdings
-
-if TYPE_CHECKING:
-    from baton.router.orders import Order
+from baton.router.orders import Order
 
 _MAX_KEPT_PUSHES = 512  # each is an open file
 _MAX_KEPT_BYTES = 32 * 2**30
@@ -18,11 +16,11 @@ class Weights(NamedTuple):
 
 class Adapter(NamedTuple):
     digest: str
-    order: "Order"  # that loads it
+    order: Order  # that loads it
 
 
 class _Push(NamedTuple):
-    order: "Order"
+    order: Order
     names: frozenset[str]  # of the tensors that no later update has replaced; empty if they are not known
     size_bytes: int
 
@@ -54,17 +52,17 @@ class Standard:
     def stale_adapters(self, holdings: Holdings) -> list[str]:
         return [name for name, each in self.adapters.items() if holdings.adapters.get(name) != (each and each.digest)]
 
-    def weight_orders(self) -> list["Order"]:
+    def weight_orders(self) -> list[Order]:
         """What is kept of the updates. Only the digest that they lead to tells whether it is enough."""
         assert self.weights
         orders = filter(None, [self._checkpoint, *(push.order for push in self._pushes)])
         return [order.with_fields(weight_version=self.weights.version) for order in orders]
 
-    def keep_checkpoint(self, order: "Order") -> None:
+    def keep_checkpoint(self, order: Order) -> None:
         self.forget_pushes()
         self._checkpoint = order
 
-    def keep_push(self, order: "Order", names: frozenset[str], size_bytes: int) -> None:
+    def keep_push(self, order: Order, names: frozenset[str], size_bytes: int) -> None:
         """Takes over the order's spool."""
         self.note_replaced(names)
         self._pushes.append(_Push(order, names, size_bytes))
@@ -80,7 +78,7 @@ class Standard:
             else:
                 self._pushes.append(push._replace(names=push.names - names))
 
-    def is_keeping(self, order: "Order") -> bool:
+    def is_keeping(self, order: Order) -> bool:
         return any(push.order is order for push in self._pushes)
 
     def forget_pushes(self) -> None:

@@ -1,0 +1,18 @@
+"""The headers of the router's requests to workers."""
+
+from aiohttp import web as aiohttp_web
+
+from baton.routes import ID_HEADER, request_id
+
+
+def key_headers(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
+    """Those of a client's that go on with its request."""
+    authorization = request.headers.get("Authorization", "")
+    return {
+        ID_HEADER: request_id(request),
+        **({"Authorization": authorization} if authorization.isascii() and authorization else {}),
+    }
