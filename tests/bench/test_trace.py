@@ -52,6 +52,7 @@ SPELLINGS = {
     "seconds": at("1,5", "4,250"),
     "unix milliseconds": at(1700000000000, 1700000002750),
     "named unit": at(0, 2750).replace("TIMESTAMP", "Time (ms)"),
+    "unix seconds under mooncake's names": "timestamp,input_length,output_length\n1.7e9,374,44\n1700000002.75,1313,9",
     "mooncake": jsonl(
         {"timestamp": 1000, "input_length": 374, "output_length": 44},
         {"Output_Length": "9", "Input_Length": 1313.0, "Timestamp": 3750, "note": None},
@@ -85,6 +86,13 @@ def test_spellings_give_the_same_requests(load, name):
         (jsonl({"prompt": "a", "timestamp": 1}, {"prompt": "b"}), "line 2: timestamp is missing"),
         (jsonl({"prompt": [1, 2]}), "line 1: .* as text"),
         (jsonl({"input_length": 5}), "line 1: there is neither a prompt nor both lengths"),
+        ("title\n" + CLEAN.replace("GeneratedTokens", "Made"), "line 2: .* no column for the answer's length"),
+        (json.dumps([{"prompt": "a"}], indent=2), "line 1: .* a JSON array"),
+        (json.dumps([{"prompt": "a"}]), "line 1: .* a JSON array"),
+        (jsonl({"input_length": 1.313, "output_length": 1}), "line 1: input_length is 1.313: give a whole number"),
+        (jsonl({"input_length": 5, "output_length": True}), "line 1: output_length is True"),
+        (jsonl({"input_length": 5, "output_length": -1}), "line 1: output_length is -1"),
+        (jsonl({"input_length": 32, "output_length": 1, "hash_ids": [0, 1]}), "line 1: .* one for each 512"),
     ],
 )
 def test_doubtful_files_are_refused_by_line_and_cause(load, content, message):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from baton.bench.measure import percentiles_ms
 
@@ -28,7 +29,7 @@ class Outcome:
 
     @property
     def gaps_s(self) -> list[float]:
-        return [later - earlier for earlier, later in zip(self.token_times_s, self.token_times_s[1:], strict=False)]
+        return [later - earlier for earlier, later in pairwise(self.token_times_s)]
 
     @property
     def p99_gap_s(self) -> float:

@@ -11,7 +11,6 @@ from baton.errors import RequestError
 
 @dataclass(frozen=True)
 class Timing:
-    prompt_tokens: int
     output_tokens: int
     sent_s: float
     arrivals_s: list[float]  # of the stream's events, which should be one for each token
@@ -54,4 +53,4 @@ class Probe:
         made_tokens = len(arrivals_s) if reported_tokens is None else reported_tokens
         if made_tokens != output_tokens or not arrivals_s:
             raise RequestError(f"it made {made_tokens} tokens of {output_tokens}, so it may not honour ignore_eos")
-        return Timing(len(prompt), output_tokens, sent_s, arrivals_s[:output_tokens])  # some add a closing event
+        return Timing(output_tokens, sent_s, arrivals_s[:output_tokens])  # some add a closing event

@@ -15,12 +15,12 @@ from baton import net
 from baton.bench.goodput import Outcome
 from baton.bench.probe import completion_body
 from baton.bench.trace import TraceRequest, prompt_token_ids
+from baton.bench.trace_cells import MAX_TOKENS
 from baton.client import TIMEOUT_S, Client, ends_stream, read_event
 from baton.errors import RequestError, SetupError, error_message
 
 _PATH = "/v1/completions"
 _MAX_OPEN_REQUESTS = 10_000
-_MAX_PROMPT_TOKENS = 10_000_000
 _MAX_CAUSES = 20
 _TOO_LONG = re.compile(r"context (length|size|window)|too long|KV pool|maximum (model )?length", re.IGNORECASE)
 
@@ -77,7 +77,7 @@ class Replay:
                     on_outcome()
 
     def _body(self, request: TraceRequest) -> bytes | None:
-        if request.prompt_tokens > _MAX_PROMPT_TOKENS:
+        if request.prompt_tokens > MAX_TOKENS:
             return None
         prompt = f"{self._seed:x}\n{request.text}" if request.text else prompt_token_ids(request, self._seed)
         return json.dumps(completion_body(self.model, prompt, request.output_tokens)).encode()

@@ -1,17 +1,15 @@
 """A trace as requests to send: when each arrives, and what its prompt is."""
 
 import math
-from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from random import Random
 
 from msgspec import Struct
 
+from baton.bench.trace_cells import BLOCK_TOKENS
 from baton.bench.trace_file import read_trace_file
 from baton.bench.workloads import ORDINARY_TOKENS
-
-_BLOCK_TOKENS = 512  # what one of Mooncake's hash ids stands for
 
 
 class TraceRequest(Struct, frozen=True, gc=False):
@@ -20,7 +18,7 @@ class TraceRequest(Struct, frozen=True, gc=False):
     prompt_tokens: int  # 0 for a text, whose length depends on the tokenizer
     output_tokens: int
     block_ids: tuple[int, ...] = ()  # equal ids are equal parts of a prompt
-    block_tokens: float = _BLOCK_TOKENS
+    block_tokens: float = BLOCK_TOKENS
     text: str | None = None
 
 
@@ -31,7 +29,7 @@ def load_trace(
     file = read_trace_file(Path(path))
     rows = sorted(range(len(file.arrivals_s)), key=file.arrivals_s.__getitem__)[:count]
     arrivals_s = _paced([file.arrivals_s[row] for row in rows], request_rate)
-    block_tokens = _BLOCK_TOKENS * scale_lengths
+    block_tokens = BLOCK_TOKENS * scale_lengths
     return [
         TraceRequest(
             number,
@@ -46,14 +44,14 @@ def load_trace(
     ]
 
 
-def prompt_token_ids(request: TraceRequest, seed: int, vocabulary: Sequence[int] = ORDINARY_TOKENS) -> list[int]:
+def prompt_token_ids(request: TraceRequest, seed: int) -> list[int]:
     """Random tokens. Requests share the blocks that the trace says they share, and nothing with another seed."""
     tokens: list[int] = []
     for place, block_id in enumerate(request.block_ids, 1):
         end = min(math.ceil(place * request.block_tokens), request.prompt_tokens)
-        tokens += Random(f"{seed} block {block_id}").choices(vocabulary, k=end - len(tokens))
+        tokens += Random(f"{seed} block {block_id}").choices(ORDINARY_TOKENS, k=end - len(tokens))
     rest = request.prompt_tokens - len(tokens)
-    return tokens + Random(f"{seed} request {request.number}").choices(vocabulary, k=rest)
+    return tokens + Random(f"{seed} request {request.number}").choices(ORDINARY_TOKENS, k=rest)
 
 
 def _paced(times_s: list[float], request_rate: float | None) -> list[float]:

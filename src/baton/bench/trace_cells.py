@@ -6,11 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
 
 SECONDS_PER_UNIT = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86400.0}
+MAX_TOKENS = 10_000_000
+BLOCK_TOKENS = 512  # what one of Mooncake's hash ids stands for
 
-_MAX_TOKENS = 10_000_000
+_MAX_TIME = 1e20
+_LEAST_UNIX_TIMES = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e9}
 _SPREADSHEET_DAYS = (40_000, 55_000)  # the years 2009 to 2050
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
 _CLOCK = re.compile(
@@ -35,7 +40,11 @@ class Column(NamedTuple):
     cells: list[Any]
     lines: list[int]
 
-    def read(self, parse: Callable[[Any], Value]) -> list[Value]:
+    def read(self, parse: Callable[[Any], Value], plain_type: Any = None) -> list[Value]:
+        """A column whose cells all have `plain_type` needs no parsing, which is most of the time that a load takes."""
+        if plain_type is not None:
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(self.cells, list[plain_type])
         values: list[Value] = []
         try:
             for cell in self.cells:
@@ -53,20 +62,9 @@ def lengths(column: Column, default: int | None = None) -> list[int]:
     def length(cell: Any) -> int:
         if default and cell in (None, ""):
             return default
-        text = str(cell).strip()
-        if text.isdecimal():
-            value = float(text)
-        elif grouped := _GROUPED.fullmatch(text):
-            if grouped[1] == "." and (not isinstance(cell, str) or text.partition(".")[2] == "000"):
-                raise ValueError("the point may mark thousands or decimals; leave it out")
-            value = float(text.replace(grouped[1], ""))
-        else:
-            value = _number(text)
-        if not 0 <= value <= _MAX_TOKENS or value % 1:
-            raise ValueError(f"give a whole number of tokens, up to {_MAX_TOKENS}")
-        return int(value)
+        return _spelled_length(cell) if isinstance(cell, str) else _whole_tokens(_number(cell))
 
-    return column.read(length)
+    return column.read(length, Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)])
 
 
 def texts(column: Column) -> list[str]:
@@ -78,26 +76,46 @@ def texts(column: Column) -> list[str]:
     return column.read(text)
 
 
-def block_ids(column: Column) -> list[tuple[int, ...]]:
+def block_ids(column: Column, prompt_tokens: list[int]) -> list[tuple[int, ...]]:
     def ids(cell: Any) -> tuple[int, ...]:
-        if isinstance(cell, list) and set(map(type, cell)) <= {int}:
-            return tuple(cell)
         words = re.findall(r"[^][\s,;'\"]+", "" if cell is None else str(cell))
         try:
             return tuple(int(word.removesuffix(".0")) for word in words)
         except ValueError:
             raise ValueError("give a list of whole numbers") from None
 
-    return column.read(ids)
+    values = column.read(ids, tuple[int, ...])
+    for row, tokens in enumerate(prompt_tokens):
+        # Some traces hash smaller blocks. Read as Mooncake's, their prompts would share far too much.
+        if (len(values[row]) - 1) * BLOCK_TOKENS > tokens:
+            raise column.error(row, f"these are too many for {tokens} tokens; give one for each {BLOCK_TOKENS}")
+    return values
 
 
-def times_s(column: Column, unit: str | None) -> list[float]:
+def times_s(column: Column, named_unit: str | None, usual_unit: str) -> list[float]:
     """From any origin. The first cell says whether they are numbers or dates."""
     if not math.isnan(_number(column.cells[0])):
-        return _numbers_s(column, unit)
+        values = _numbers(column)
+        low, unit_s = min(values), SECONDS_PER_UNIT[named_unit or _unit_by_size(column, values, usual_unit)]
+        return [(value - low) * unit_s for value in values]
     if not re.search(r"\d", str(column.cells[0])):
         raise column.error(0, "give a number, or a date with a time of day")
     return _dates_s(column)
+
+
+@lru_cache(1 << 16)
+def _spelled_length(text: str) -> int:
+    if not (grouped := _GROUPED.fullmatch(text.strip())):
+        return _whole_tokens(_number(text))
+    if grouped[0].partition(".")[2] == "000":
+        raise ValueError("the point may mark thousands or decimals; leave it out")
+    return _whole_tokens(float(grouped[0].replace(grouped[1], "")))
+
+
+def _whole_tokens(value: float) -> int:
+    if not 0 <= value <= MAX_TOKENS or value % 1:
+        raise ValueError(f"give a whole number of tokens, up to {MAX_TOKENS:,}")
+    return int(value)
 
 
 def _number(cell: Any) -> float:
@@ -113,23 +131,25 @@ def _number(cell: Any) -> float:
     return math.nan
 
 
-def _numbers_s(column: Column, unit: str | None) -> list[float]:
+def _numbers(column: Column) -> list[float]:
     def finite(cell: Any) -> float:
-        if not abs(value := _number(cell)) < 1e20:
+        if not abs(value := _number(cell)) < _MAX_TIME:
             raise ValueError("give a number, as on the first row")
         return value
 
-    values = column.read(finite)
+    values = column.read(finite, Annotated[float, msgspec.Meta(gt=-_MAX_TIME, lt=_MAX_TIME)])
     commas = [row for row, cell in enumerate(column.cells) if isinstance(cell, str) and "," in cell]
     doubtful = [row for row in commas if re.fullmatch(r"[1-9]\d{0,2},\d{3}", column.cells[row].strip())]
     if doubtful and not any(re.fullmatch(r"0,\d+|\d+,(\d\d?|\d{4,})", column.cells[row].strip()) for row in commas):
         raise column.error(doubtful[0], "the comma may mark thousands or decimals; write 1234 or 1.234")
+    return values
+
+
+def _unit_by_size(column: Column, values: list[float], usual_unit: str) -> str:
     low, high = min(values), max(values)
-    if unit is None:
-        if _SPREADSHEET_DAYS[0] < low <= high < min(low + 366, _SPREADSHEET_DAYS[1]):
-            raise column.error(0, "this may be a spreadsheet's date; name the column timestamp_days or timestamp_s")
-        unit = "ns" if low > 1e17 else "us" if low > 1e14 else "ms" if low > 1e11 else "s"  # Unix times
-    return [(value - low) * SECONDS_PER_UNIT[unit] for value in values]
+    if usual_unit == "s" and _SPREADSHEET_DAYS[0] < low <= high < min(low + 366, _SPREADSHEET_DAYS[1]):
+        raise column.error(0, "this may be a spreadsheet's date; name the column timestamp_days or timestamp_s")
+    return next((unit for unit, least in _LEAST_UNIX_TIMES.items() if low > least), usual_unit)
 
 
 def _dates_s(column: Column) -> list[float]:

@@ -1,12 +1,13 @@
 """Finding the columns of a trace in a CSV or JSONL file."""
 
 import csv
+import gc
 import io
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,10 @@ _NAMES = {
     "blocks": "hashids",
     "text": "prompt|text",
 }
+_OTHER_LENGTH = {
+    "prompt": "the answer's length; name one GeneratedTokens or output_length",
+    "output": "the prompt's length; name one ContextTokens or input_length",
+}
 _EXAMPLES = "TIMESTAMP, ContextTokens and GeneratedTokens; timestamp, input_length and output_length; or prompt"
 
 
@@ -40,37 +45,47 @@ class TraceFile(NamedTuple):
 
 
 def read_trace_file(path: Path) -> TraceFile:
+    was_collecting = gc.isenabled()
+    gc.disable()  # each full collection would walk all the rows so far, and they hold no cycles
     try:
-        return _convert(_columns(_read_text(path)))
+        return _convert(_columns(_read_lines(path)))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}; give --trace a CSV or JSONL file") from None
     except LineError as error:
         raise SetupError(f"{path}, {error}") from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
-def _read_text(path: Path) -> str:
+def _read_lines(path: Path) -> Iterator[str]:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise SetupError(f"{path} is over {_MAX_FILE_BYTES >> 30} GiB; give --trace a part of it")
     data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data))
+        data.decode(encoding := json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise LineError(line, "this is not UTF-8 text; save the file as CSV or JSONL in UTF-8") from None
+    return io.TextIOWrapper(io.BytesIO(data), encoding)
 
 
-def _columns(text: str) -> dict[str, Column]:
+def _columns(lines: Iterator[str]) -> dict[str, Column]:
     """Whatever stands above the header or the first object is a title."""
-    lines = io.StringIO(text, newline=None)
+    no_header = LineError(1, f"no header or JSON object names the columns; name them {_EXAMPLES}")
     for number, line in enumerate(islice(lines, _MAX_TITLE_LINES), 1):
-        if line.lstrip().startswith(("{", "[{")) or (line.rstrip().endswith("}") and '":' in line):
-            return _json_columns([line, *lines], number)
+        if re.match(r"\s*\[\s*(\{|$)", line):
+            raise LineError(number, "this starts a JSON array; write one object on each line, as `jq -c '.[]'` does")
+        if line.lstrip().startswith("{") or (line.rstrip().endswith("}") and '":' in line):
+            return _json_columns(chain([line], lines), number)
         for separator in ",;\t| ":
             names = next(csv.reader([line[:10_000].strip("\n")], delimiter=separator, skipinitialspace=True), [])
             roles = set(map(_role, names))
             if {"prompt", "output"} <= roles or ("text" in roles and roles & {"time", "output"}):
                 return _csv_columns(lines, separator, names, number)
-    raise LineError(1, f"no header or JSON object names the columns; name them {_EXAMPLES}")
+            for role in roles & _OTHER_LENGTH.keys():
+                no_header = LineError(number, f"this header has no column for {_OTHER_LENGTH[role]}")
+    raise no_header
 
 
 def _csv_columns(lines: Iterable[str], separator: str, names: list[str], header_line: int) -> dict[str, Column]:
@@ -98,7 +113,7 @@ def _csv_columns(lines: Iterable[str], separator: str, names: list[str], header_
     return columns
 
 
-def _json_columns(lines: list[str], first_line: int) -> dict[str, Column]:
+def _json_columns(lines: Iterable[str], first_line: int) -> dict[str, Column]:
     numbers: list[int] = []
     columns: dict[str, Column] = {}
     decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -144,21 +159,21 @@ def _plain(name: str) -> str:
 
 def _convert(columns: dict[str, Column]) -> TraceFile:
     rows = len(next(iter(columns.values())).cells)
-    arrivals_s = trace_cells.times_s(columns["time"], _time_unit(columns)) if "time" in columns else [0.0] * rows
+    arrivals_s = _arrivals_s(columns) if "time" in columns else [0.0] * rows
     if "text" in columns:
         output = columns.get("output")
         answers = trace_cells.lengths(output, _TEXT_ANSWER_TOKENS) if output else [_TEXT_ANSWER_TOKENS] * rows
         return TraceFile(arrivals_s, [0] * rows, answers, [()] * rows, [*trace_cells.texts(columns["text"])])
-    block_ids: list[tuple[int, ...]] = trace_cells.block_ids(columns["blocks"]) if "blocks" in columns else [()] * rows
     prompts, answers = trace_cells.lengths(columns["prompt"]), trace_cells.lengths(columns["output"])
+    blocks = columns.get("blocks")
+    block_ids: list[tuple[int, ...]] = trace_cells.block_ids(blocks, prompts) if blocks else [()] * rows
     return TraceFile(arrivals_s, prompts, answers, block_ids, [None] * rows)
 
 
-def _time_unit(columns: dict[str, Column]) -> str | None:
-    """The unit in the column's name. Mooncake's format names none, and means milliseconds."""
+def _arrivals_s(columns: dict[str, Column]) -> list[float]:
+    """The column's name may end in its unit. Mooncake's format names none, and means milliseconds."""
     name = _plain(columns["time"].name)
     match = re.fullmatch(_NAMES["time"], name)
-    if match and match[2] in trace_cells.SECONDS_PER_UNIT:
-        return match[2]
+    named_unit = match[2] if match and match[2] in trace_cells.SECONDS_PER_UNIT else None
     is_mooncake = name == "timestamp" and any(_plain(column.name) == "inputlength" for column in columns.values())
-    return "ms" if is_mooncake else None
+    return trace_cells.times_s(columns["time"], named_unit, "ms" if is_mooncake else "s")
