@@ -1,15 +1,19 @@
 """The manual is true: its examples run, its commands and flags are the parser's, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from baton.bench.goodput import DEFAULT_SLO
+from baton.bench.trace import load_trace
 from baton.cli import make_parser
 from tests import flag_reference
 from tests.servers import REAL_MODEL, serve
@@ -74,6 +78,26 @@ def test_the_readmes_client(split):
     assert len(run(example("README.md", {"http://127.0.0.1:8000": split.url})).split()) > 3
 
 
+@pytest.mark.parametrize(("page", "field"), [("docs/start.md", "choices"), ("docs/api.md", "text")])
+def test_the_curl_examples(split, page, field):
+    [line] = re.findall(r"^curl .*", read(page), re.MULTILINE)
+    _, url, _, body = shlex.split(line)
+    assert split.ok(url.removeprefix("http://127.0.0.1:8000"), json.loads(body))[field]
+
+
+def test_the_trace_examples(tmp_path):
+    def load(text):
+        (path := tmp_path / "trace").write_text(text)
+        return [(request.prompt_tokens, request.output_tokens) for request in load_trace(path)]
+
+    examples = blocks("docs/bench.md", "csv") + blocks("docs/bench.md", "jsonl")
+    assert list(map(load, examples)) == [[(374, 44)], [(900, 50)], [(0, 64)]]
+    names = {column: quoted(cell) for column, cell in rows_under("docs/bench.md", "Column")}
+    for header in product(names["Arrival"], names["Prompt length"], names["Answer length"]):
+        assert load(",".join(header) + "\n9,1,2\n0,3,4") == [(3, 4), (1, 2)]
+    assert f"`{DEFAULT_SLO}`" in read("docs/bench.md")
+
+
 def test_the_engine_example():
     assert run(example("docs/api.md", {})).endswith("\n576\n")
 
@@ -116,6 +140,11 @@ def test_a_table_of_a_flags_values_has_them_all_and_marks_the_default():
         assert {value for row in rows for value in quoted(row[0])} == set(action.choices)
         marked = [quoted(row[0])[0] for row in rows if "(default)" in row[0]]
         assert marked == ([action.default] if action.default else [])
+
+
+def test_the_table_of_devices_has_each_flags_values():
+    for flag, values, *_ in rows_under("docs/deploy.md", "Values"):
+        assert set(quoted(values)) == set(FLAGS[flag.strip("`")].choices or ())
 
 
 def test_the_defaults_that_differ_from_sglangs():

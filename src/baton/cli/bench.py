@@ -22,7 +22,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", action="append", help="a server; repeat it to compare (default: http://127.0.0.1:8000)"
     )
-    parser.add_argument("--workloads", metavar="NAMES", help=f"(default: {_USUAL_WORKLOADS})")
+    parser.add_argument(
+        "--workloads", metavar="NAMES", help=f"without --trace, the traffic to send (default: {_USUAL_WORKLOADS})"
+    )
     parser.add_argument("--rounds", type=int, metavar="N", help="figures are medians of this many (default: 3)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     add_client_key_flag(parser)

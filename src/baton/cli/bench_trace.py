@@ -31,7 +31,10 @@ def run(arguments: argparse.Namespace, clients: Sequence[Client]) -> None:
     for replay in replays:
         replay.warm_up()
     console = Console(stderr=True)
-    console.print(f"{len(requests):,} requests arrive over {requests[-1].arrival_s:,.1f} s. Ctrl-C stops and reports.")
+    span_s = requests[-1].arrival_s
+    pace = f"over {span_s:,.1f} s" if span_s else "at once"
+    traffic = f"{len(requests):,} requests arrive {pace}" if len(requests) > 1 else "One request is sent"
+    console.print(f"{traffic}. Ctrl-C stops and reports.")
 
     async def replay_all(_terminated: asyncio.Event) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is nothing to drain
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace, clients: Sequence[Client]) -> None:
     columns = (*Progress.get_default_columns()[:3], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=1) as progress:
         run_until_signalled(replay_all)
-    _report(arguments, replays)
+    _report(arguments, replays, traffic)
     if any(replay.unfinished for replay in replays):
         raise KeyboardInterrupt
     for replay in replays:
@@ -51,7 +54,7 @@ def run(arguments: argparse.Namespace, clients: Sequence[Client]) -> None:
             raise SetupError(f"no request was completed by {replay.url}; the causes are listed above")
 
 
-def _report(arguments: argparse.Namespace, replays: Sequence[Replay]) -> None:
+def _report(arguments: argparse.Namespace, replays: Sequence[Replay], traffic: str) -> None:
     slo = read_slo(arguments)
     summaries = [summarise(replay.outcomes, slo) for replay in replays]
     if arguments.json:
@@ -64,8 +67,8 @@ def _report(arguments: argparse.Namespace, replays: Sequence[Replay]) -> None:
     else:
         Console().print(replay_tables(replays, summaries, slo))
     if arguments.report:
-        rate = f"{arguments.request_rate:g} requests a second" if arguments.request_rate else "its own times"
-        settings = f"{arguments.trace.name} at {rate}, with lengths times {arguments.scale_lengths or 1:g}. SLO: {slo}."
+        scale = f", with lengths scaled by {arguments.scale_lengths:g}" if arguments.scale_lengths else ""
+        settings = f"Trace: {arguments.trace.name}{scale}. {traffic}. SLO: {slo}."
         try:
             arguments.report.write_text(page(replays, summaries, slo, settings), "utf-8", "replace")
         except OSError as error:
