@@ -44,18 +44,18 @@ class Copier:
         shelves: Sequence[Shelf],
         layout: PageLayout,
         policy: PrefetchPolicy,
-        pace: Pace,
+        has_requests: Callable[[], bool],
         on_event: Callable[[], None],
         on_failure: Callable[[str], None],
     ) -> None:
         self.stats: dict[str, dict[str, int]] = {}  # by tier
-        self.has_requests: Callable[[], bool] = lambda: True
+        self.pace = Pace()
         self.tasks = Tasks(on_error=lambda error: on_failure(f"a copy of cached pages failed: {error}"))
         self._tiers = tiers
         self._shelves = shelves
         self._layout = layout
         self._policy = policy
-        self._pace = pace
+        self._has_requests = has_requests
         self._on_event = on_event
         self._turn_to_save = asyncio.Lock()
 
@@ -86,7 +86,7 @@ class Copier:
             self._on_event()
 
     async def _look(self, look: Look) -> None:
-        compute_s = self._pace.seconds_for(self._layout.page_size) if self._policy != "wait_complete" else None
+        compute_s = self.pace.seconds_for(self._layout.page_size) if self._policy != "wait_complete" else None
         looking = self.tasks.spawn(all_of(shelf.look(look.keys, compute_s or math.inf) for shelf in self._shelves))
         if not await self._ends_in_time(looking, 0):
             self._tiers.give_up(look.ticket, 0)
@@ -128,7 +128,7 @@ class Copier:
         asked_s, saved = time.monotonic(), 0
         async with self._turn_to_save:
             for batch in self._batches(save):
-                if time.monotonic() - asked_s > _STALE_SAVE_S and self.has_requests():
+                if time.monotonic() - asked_s > _STALE_SAVE_S and self._has_requests():
                     self._shelves[0].note_dropped_writes()
                     break
                 await all_of(shelf.save(*batch) for shelf in self._shelves)
@@ -139,11 +139,11 @@ class Copier:
         self._tiers.on_saved(save.ticket, is_whole=saved == len(save.keys))
 
     async def _ends_in_time(self, task: asyncio.Task[object], token_count: int) -> bool:
-        timeout_s = _PATIENCE_S + (self._pace.seconds_for(token_count) or token_count * _UNKNOWN_TOKEN_S)
+        timeout_s = _PATIENCE_S + (self.pace.seconds_for(token_count) or token_count * _UNKNOWN_TOKEN_S)
         if self._policy == "best_effort":
             deadline_s = time.monotonic() + timeout_s
             await asyncio.wait([task], timeout=_IDLE_POLL_S)
-            while not task.done() and self._pace.is_stepping and time.monotonic() < deadline_s:
+            while not task.done() and self.pace.is_stepping and time.monotonic() < deadline_s:
                 await asyncio.wait([task], timeout=_IDLE_POLL_S)
         else:
             await asyncio.wait([task], timeout=timeout_s if self._policy == "timeout" else _LONGEST_WAIT_S)

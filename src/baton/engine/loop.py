@@ -10,7 +10,6 @@ from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect
 from baton.core.worker import Core
 from baton.engine.copier import Copier
-from baton.engine.pace import Pace
 from baton.engine.peers import Peers
 from baton.engine.stopwatch import Stopwatch
 from baton.errors import RequestError
@@ -38,7 +37,6 @@ class EngineLoop:
         self.core = core
         self._tracer = tracer
         self.peers = make_peers(self.advance_soon)
-        self.pace = Pace()
         self.copier: Copier | None = None  # for a core that has tiers
         self._submit = submit
         self._watchdog_s = watchdog_s
@@ -105,15 +103,17 @@ class EngineLoop:
             self._on_failure(f"the engine failed: {error}")
 
     def _run_core(self, results: Sequence[StepResult]) -> None:
-        core = self.core
+        core, copier = self.core, self.copier
         if results:
-            self.pace.on_finished(len(results))
             self._ticks_in_step = 0
+            if copier:
+                copier.pace.on_finished(len(results))
         for result in results:
             core.finish_step(result)
         while plan := core.plan_step():
             self._submit(plan)
-            self.pace.on_submitted(plan)
+            if copier:
+                copier.pace.on_submitted(plan)
         for effect in core.take_effects():
             if isinstance(effect, Output) and not effect.finish:
                 self._listeners[effect.request_id](effect)
@@ -121,8 +121,8 @@ class EngineLoop:
                 del self._stopwatches[effect.request_id]
                 self._listeners.pop(effect.request_id)(effect)
             elif isinstance(effect, TierEffect):
-                assert self.copier is not None
-                self.copier.carry_out(effect)
+                assert copier is not None
+                copier.carry_out(effect)
             else:
                 self.peers.carry_out(effect)
         core.check_leaks()

@@ -41,8 +41,9 @@ def make_loops(model: LoadedModel, team: Team, settings: PeerSettings) -> list[E
         loop = EngineLoop(core, submit, peers, config.watchdog_timeout, team.desk.fail, team.tracer)
         if tiers:
             shelves, policy = [member.shelf for member in members], config.hicache_storage_prefetch_policy
-            loop.copier = Copier(tiers, shelves, sizes.layout, policy, loop.pace, loop.advance_soon, team.desk.fail)
-            loop.copier.has_requests = lambda: bool(loop.request_ids)
+            loop.copier = Copier(
+                tiers, shelves, sizes.layout, policy, lambda: bool(loop.request_ids), loop.advance_soon, team.desk.fail
+            )
             loop.peers.on_other_numerics = loop.copier.note_other_numerics
         return loop
 
