@@ -53,12 +53,12 @@ def resident_bytes():
 def test_new_weights_serve_as_if_loaded_at_the_start_and_leave_a_neighbour_alone(checkpoint, backend):
     options = options_for(checkpoint.layer_states, threads=1)
     with closing(load_runner(backend, checkpoint.model, halved(checkpoint), options)) as fresh:
-        expected, expected_id = run(fresh, PLAN), fresh.weights_id
+        expected = run(fresh, PLAN)
     with open_runner(backend, checkpoint, threads=1) as runner, open_runner(backend, checkpoint, threads=1) as other:
         before, pool = run(runner, PLAN), bytes(runner.pool)
         runner.load_weights(halved(checkpoint))
         assert bytes(runner.pool) == pool
-        assert (run(runner, PLAN), runner.weights_id) == (expected, expected_id)
+        assert run(runner, PLAN) == expected
         assert run(other, PLAN) == before != expected
 
 
@@ -72,10 +72,8 @@ def test_ranks_stay_linked_through_failed_loads_and_releases(checkpoint, way):
     with open_ranks(way, checkpoint, Parallelism(tensor=2)) as runners:
         before = run_ranks(runners, [PLAN])
         for runner in runners.values():
-            weights_id = runner.weights_id
             with pytest.raises(OSError, match="damaged"):
                 runner.load_weights(SimpleNamespace(read=read_or_fail, digest=lambda: "damaged"))
-            assert runner.weights_id == weights_id
         assert run_ranks(runners, [PLAN]) == before
         for runner in runners.values():
             runner.release_weights()

@@ -104,12 +104,18 @@ def test_pending_tokens_equal_waiting_for_each_step(checkpoint, backend):
         assert run(runner, plan([[5], [9]], 0), *plans) == expected
 
 
+def test_both_backends_read_the_same_tensors_and_so_have_one_weights_id(checkpoint):
+    readers = {backend: checkpoint.reader() for backend in ("cpu", "torch")}
+    for backend, reader in readers.items():
+        load_runner(backend, checkpoint.model, reader, options_for(checkpoint.layer_states)).close()
+    assert readers["cpu"].digests == readers["torch"].digests != {}
+
+
 @pytest.mark.parametrize("receiver", ["cpu", "torch"])
 def test_a_copy_of_the_pages_continues_a_sequence(checkpoint, receiver):
     prompt = StepPlan((Segment(0, SEQUENCES[2], [3, 1, 2]),), ())
     next_token = StepPlan((Segment(37, [7], [3, 1, 2]),), (Readout(0, GREEDY, logprobs=LogprobOptions()),))
     with open_runner("cpu", checkpoint) as first, open_runner(receiver, checkpoint) as second:
-        assert first.weights_id == second.weights_id
         assert run(first, prompt) == [StepResult([], [])]
         second.pool[:] = first.pool
         [expected], [found] = run(first, next_token), run(second, next_token)

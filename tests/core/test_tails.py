@@ -1,12 +1,13 @@
 """What the core holds, sends and reuses of windowed and recurrent state."""
 
 import random
+from copy import deepcopy
 
 import pytest
 
 from baton.core.handoff.protocol import SendPages
 from baton.core.scheduler import Limits
-from baton.core.step import NO_PAGE
+from baton.core.step import NO_PAGE, Sampling
 from baton.core.tails import TailShape
 from tests.core.test_scheduling import PAGE, request, serve
 from tests.simulator.cluster import Cluster
@@ -33,6 +34,22 @@ def test_a_long_sequence_fits_a_pool_of_one_window(cluster, shape):
     worker = worker_with(cluster, shape, tail_count=shape.most_pages(400, 8))
     serve(cluster, worker, request("long", range(200), 200))
     assert worker.core.stats().retractions == 0
+
+
+@both_kinds
+def test_a_plan_never_changes_once_it_is_made(cluster, shape, monkeypatch):
+    """Backends keep no copy, and read it while the core goes on."""
+    worker, as_made = worker_with(cluster, shape), []
+    plan_step = worker.core.plan_step
+
+    def plan_and_copy():
+        if plan := plan_step():
+            as_made.append(deepcopy(plan))
+        return plan
+
+    monkeypatch.setattr(worker.core, "plan_step", plan_and_copy)
+    serve(cluster, worker, request("long", range(30), 30, sampling=Sampling(repetition_penalty=2)))
+    assert worker.plans == as_made and as_made[-1].readouts[0].history
 
 
 @both_kinds

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from baton.backends import load_runner
 from baton.backends.survey import weights_of
 from baton.layout import AttentionState, LatentState, RecurrentState
 from baton.models import registry
 from baton.models.checkpoint import open_checkpoint
-from tests.backends.driving import open_runner
+from tests.backends.driving import options_for
 from tests.checkpoints import FAMILIES, WINDOW_TOKENS, randomize, write_tiny
 from tests.models.reference import (
     BACKENDS,
@@ -175,8 +176,11 @@ def test_int8_leaves_small_and_sensitive_matrices_alone(tiny):
 def test_weights_id_follows_the_values_and_not_the_files(tmp_path):
     def weights_id(name, **options):
         folder = write_tiny("llama", tmp_path / name, vocab_size=VOCAB_SIZE, **options)
-        with open_runner("cpu", open_checkpoint(str(folder))) as runner:
-            return runner.weights_id
+        checkpoint = open_checkpoint(str(folder))
+        load_runner(
+            "cpu", checkpoint.model, reader := checkpoint.reader(), options_for(checkpoint.layer_states)
+        ).close()
+        return reader.digest()
 
     assert weights_id("single") == weights_id("sharded", sharded=True) != weights_id("other", seed=1)
     assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 1

@@ -52,10 +52,6 @@ class Runner(Protocol):
         """Runners with equal ids and weights give equal bits."""
 
     @property
-    def weights_id(self) -> str:
-        """A digest of the checkpoint's tensors, the same wherever and however they are stored."""
-
-    @property
     def pool(self) -> PoolBytes:
         """The KV pool's bytes, laid out as `RunnerOptions.pool` says."""
 
@@ -64,7 +60,7 @@ class Runner(Protocol):
         """The memory file that starts with the pool, if it is shared."""
 
     def submit(self, plan: StepPlan) -> None:
-        """Queue a step and return at once."""
+        """Queue a step and return at once. The plan may be read later, so its arrays must not change."""
 
     def fileno(self) -> int:
         """A descriptor that is readable while finished steps wait to be collected."""

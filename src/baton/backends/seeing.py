@@ -71,10 +71,6 @@ class SeeingRunner:
         return self._text.numerics_id
 
     @property
-    def weights_id(self) -> str:
-        return self._runners[-1].weights_id  # they share a reader, and this one is the last to read
-
-    @property
     def pool(self) -> PoolBytes:
         return self._text.pool
 
@@ -87,7 +83,7 @@ class SeeingRunner:
             for runner in self._runners:
                 self._selector.register(runner.fileno(), selectors.EVENT_READ)
         if self._waiting or any(segment.tiles for segment in plan.segments):
-            self._waiting.append(self._encode_and_submit(_copy(plan)))
+            self._waiting.append(self._encode_and_submit(plan))
             self._advance()
         else:
             self._text.submit(plan)
@@ -192,17 +188,6 @@ def _split(segment: Segment, features: list[bytes], row_bytes: int) -> Iterator[
     for first, stop in pairwise([*embeddings, end]):
         tokens = segment.tokens[first - start : stop - start]
         yield replace(segment, start=first, tokens=tokens, embeddings=embeddings[first], tiles=())
-
-
-def _copy(plan: StepPlan) -> StepPlan:
-    """The caller may go on to change the arrays that it passed."""
-    return StepPlan(
-        tuple(
-            replace(each, tokens=each.tokens[:], pages=each.pages[:], tail_pages=each.tail_pages[:])
-            for each in plan.segments
-        ),
-        tuple(replace(readout, history=readout.history[:]) for readout in plan.readouts),
-    )
 
 
 def _options_for(stage: Stage, text: RunnerOptions) -> RunnerOptions:

@@ -114,7 +114,6 @@ class CpuRunner:
             machine = self._blueprint.build(reader, stack)
             for number, packed in self._adapters.items():
                 machine.add_adapter(number, *packed)
-            self.weights_id = reader.digest()
             self.release_weights()
             self._machine, self._loaded = machine, stack.pop_all()
 

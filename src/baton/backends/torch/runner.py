@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton.backends.adapter import Adapter
@@ -41,7 +40,6 @@ class TorchRunner:
             os.set_blocking(end, False)
         self._is_open = True
         self.numerics_id = _numerics_id(self._device, options)
-        self.weights_id = reader.digest()
 
     @property
     def pool(self) -> PoolBytes:
@@ -53,13 +51,7 @@ class TorchRunner:
 
     def submit(self, plan: StepPlan) -> None:
         self._resident.pool.prepare_for(plan)
-        # The caller may go on to change the arrays that it passed.
-        segments = tuple(
-            replace(each, tokens=each.tokens[:], pages=each.pages[:], tail_pages=each.tail_pages[:])
-            for each in plan.segments
-        )
-        readouts = tuple(replace(readout, history=readout.history[:]) for readout in plan.readouts)
-        launched = self._queue(lambda: self._resident.launch(StepPlan(segments, readouts)))
+        launched = self._queue(lambda: self._resident.launch(plan))
         self._steps.append(step := self._waiter.submit(lambda: _outcome(launched)()))
         step.add_done_callback(self._signal)
 
@@ -97,7 +89,6 @@ class TorchRunner:
 
     def load_weights(self, reader: WeightReader) -> None:
         self._call(lambda: self._resident.load_weights(reader))
-        self.weights_id = reader.digest()
 
     def release_weights(self) -> None:
         self._call(self._resident.release_weights)
