@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
-from baton.backends.ops import Model, Ops, Weight
+from baton.backends.ops import Model, Ops, Projection, Weight
 from baton.backends.sight import sight_of
 
 
 class OpCall(NamedTuple):
     op: str
     arguments: list[Any]  # None stands for each tensor
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """Those of `linear` or `gated_linear`, which make one product. No other op has any."""
+        return tuple(argument for argument in self.arguments if isinstance(argument, Projection))
 
 
 class _Survey:

@@ -12,18 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.adapter import Factors
-from baton.backends.ops import Model, Projection, Weight
+from baton.backends.ops import Model, Weight
 from baton.backends.survey import calls_of
 from baton.errors import SetupError
 from baton.models.adapter_config import AdapterConfig, read_adapter_config
 from baton.models.decoder import Decoder
 from baton.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter_folder
 from baton.models.spelling import StoredTensor, respell
-from baton.models.tensors import MappedReader, read_header
+from baton.models.tensors import PLAIN_DTYPES, MappedReader, read_header
 
 _FACTOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _HEAD = "lm_head"
-_DTYPES = ("BF16", "F16", "F32")
 _MERGE = "Train the adapter without it, or merge the adapter into its model."
 _SAVE_AGAIN = "Save the adapter again with PEFT."
 
@@ -70,9 +69,7 @@ def read_adapter(path: str, model: Decoder) -> LoraAdapter:
 
 def projection_weights(model: Model) -> Iterator[Weight]:
     """Those that an adapter can change."""
-    for call in calls_of(model):
-        if call.op in ("linear", "gated_linear"):
-            yield from (argument.weight for argument in call.arguments if isinstance(argument, Projection))
+    return (projection.weight for call in calls_of(model) for projection in call.projections)
 
 
 def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
@@ -134,7 +131,7 @@ def _read_factor(module: _Module, side: str, shape: tuple[int, int], scale: floa
         [other] = module.tensors.values()
         raise SetupError(f"{other.path} lacks the tensor {module.name}.lora_{side}.weight. {_SAVE_AGAIN}")
     where = f"In {tensor.path}, {tensor.name}"
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in PLAIN_DTYPES:
         raise SetupError(f"{where} has the dtype {tensor.dtype}. Save it in bfloat16, float16 or float32.")
     if tensor.shape != shape:
         raise SetupError(

@@ -21,12 +21,12 @@ from baton.models.spelling import StoredTensor, respell
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
+PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(bfloat16),
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
 }
-_DTYPES = {**_PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
+_DTYPES = {**PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
 HEADER_LENGTH_BYTES = 8
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 512, 4096
 
@@ -136,9 +136,9 @@ def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | Non
 
     for weight in weights:
         name, shape = weight.name, weight.stored_shape
-        tensor = find(name, shape, _DTYPES if block and len(shape) == 2 else _PLAIN_DTYPES)
+        tensor = find(name, shape, _DTYPES if block and len(shape) == 2 else PLAIN_DTYPES)
         if block and tensor.dtype == fp8.DTYPE:
-            find(name + fp8.SCALES_SUFFIX, block.grid(shape), _PLAIN_DTYPES)
+            find(name + fp8.SCALES_SUFFIX, block.grid(shape), PLAIN_DTYPES)
     return needed
 
 

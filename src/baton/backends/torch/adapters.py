@@ -31,12 +31,10 @@ class Adapters:
 
     def add(self, number: int, adapter: Adapter) -> None:
         products = {}
-        for op, arguments in calls_of(self._model):
-            if op in ("linear", "gated_linear"):
-                product = tuple(each for each in arguments if isinstance(each, Projection))
-                factors = [adapter.factors(projection.weight) for projection in product]
-                if any(factors):
-                    products[product] = self._join(product, factors)
+        for product in (call.projections for call in calls_of(self._model)):
+            factors = [adapter.factors(projection.weight) for projection in product]
+            if any(factors):
+                products[product] = self._join(product, factors)
         self._loaded[number] = products
 
     def remove(self, number: int) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.ops import Expert, Model, Projection, Weight
-from baton.backends.survey import calls_of, weights_in
+from baton.backends.survey import OpCall, calls_of, weights_in
 from baton.backends.torch import int8
 from baton.backends.weights import WeightReader
 
@@ -35,8 +35,8 @@ class Weights:
         self._stacks: dict[Expert, ExpertStack] = {}
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
         self._places: list[tuple[Weight, Tensor]] = []
-        for op, arguments in calls_of(model):
-            self._make_room(op, arguments)
+        for call in calls_of(model):
+            self._make_room(call)
 
     def load(self, reader: WeightReader) -> None:
         """In place, since a GPU has no room for two copies. Whatever cannot be read fails before the first write."""
@@ -68,9 +68,9 @@ class Weights:
     def frequencies(self, values: Sequence[float]) -> Tensor:
         return self._frequencies[tuple(values)]
 
-    def _make_room(self, op: str, arguments: Sequence[Any]) -> None:
-        if op in ("linear", "gated_linear"):
-            projections = tuple(each for each in arguments if isinstance(each, Projection))
+    def _make_room(self, call: OpCall) -> None:
+        op, arguments = call
+        if projections := call.projections:
             self._add_matrix(*(projection.weight for projection in projections))
             if any(projection.bias for projection in projections):
                 self._add_bias(*projections)

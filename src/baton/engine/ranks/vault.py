@@ -16,7 +16,7 @@ from baton.errors import RequestError, SetupError
 from baton.fingerprint import first_difference
 from baton.models import fp8
 from baton.models.checkpoint import Checkpoint, open_checkpoint
-from baton.models.pushed import Catalogue, Revision, RevisionReader
+from baton.models.revision import Catalogue, Revision, RevisionReader
 from baton.models.spelling import StoredTensor
 
 Result = TypeVar("Result")
