@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
@@ -22,6 +22,7 @@ from baton.engine.ranks.probe import Probe
 from baton.engine.ranks.rack import Rack
 from baton.engine.ranks.shelf import Shelf
 from baton.engine.ranks.vault import Vault
+from baton.engine.sizing import Sizes
 from baton.errors import SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
@@ -60,6 +61,20 @@ class Assignment:
     graph_rows: int
     context_tokens: int
     max_sequences: int
+
+    @classmethod
+    def of(cls, shard: Shard, config: EngineConfig, sizes: Sizes) -> Self:
+        return cls(
+            shard,
+            config,
+            page_count=sizes.pool.page_count,
+            tail_count=sizes.pool.tail_count,
+            max_rows=sizes.max_rows,
+            threads=sizes.threads,
+            graph_rows=sizes.graph_rows,
+            context_tokens=sizes.context_length,
+            max_sequences=sizes.max_running_requests,
+        )
 
     @property
     def torch_options(self) -> TorchOptions:

@@ -72,18 +72,11 @@ async def start_team(
 ) -> AsyncIterator[Team]:
     """Start this node's ranks, wait for the others', and have each load its shard."""
     desk, tasks, shards = Desk(), Tasks(), sizes.parallelism.shards()
-    pool, limits = sizes.pool, (sizes.graph_rows, sizes.context_length, sizes.max_running_requests)
-    amounts = pool.page_count, pool.tail_count, sizes.max_rows, sizes.threads, *limits
     async with AsyncExitStack() as stack:
         stack.push_async_callback(tasks.close)
         channels = await _gather(config, checkpoint, sizes, settings, desk, stack) if shards[1:] else {}
-        own = Rank(
-            Assignment(shards[0], config, *amounts),
-            checkpoint,
-            settings,
-            desk,
-            channels[1].own_ip if channels else "127.0.0.1",
-        )
+        own_ip = channels[1].own_ip if channels else "127.0.0.1"
+        own = Rank(Assignment.of(shards[0], config, sizes), checkpoint, settings, desk, own_ip)
         stack.callback(own.close)
         stack.push_async_callback(own.mover.close)
         stack.push_async_callback(own.shelf.close)
@@ -92,7 +85,7 @@ async def start_team(
         members = [Member(shards[0], own, own.mover, own.shelf, own.rack, own.probe, own.vault, own.intake)]
         connections = []
         for number, channel in sorted(channels.items()):
-            assignment = Assignment(shards[number], config, *amounts)
+            assignment = Assignment.of(shards[number], config, sizes)
             channel.send(muster.Welcome(assignment, settings.host, settings.role, settings.transfer))
             channel.missed_beats_allowed = launch.MISSED_BEATS_WHILE_STARTING
             connections.append(connection := Connection(channel))
