@@ -51,11 +51,11 @@ class Tail:
 
     __slots__ = ("first", "held", "pages", "resume_points")
 
-    def __init__(self, resume_points: Sequence[int] = ()) -> None:
+    def __init__(self) -> None:
         self.pages = array("i")  # in step with the sequence's pages
         self.first = 0  # those before it are let go
         self.held = 0
-        self.resume_points = resume_points  # page counts at which another request is likely to go on
+        self.resume_points: Sequence[int] = ()  # page counts at which another request is likely to go on
 
 
 class TailPool:

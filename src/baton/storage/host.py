@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from baton.storage.buffers import scatter, size_bytes_of
 from baton.storage.protocol import Buffers, Key
 
 
@@ -18,7 +19,7 @@ class HostStore:
         return [key in self._values for key in keys]
 
     def read(self, keys: Sequence[Key], targets: Sequence[Buffers]) -> list[bool]:
-        return [_scatter(self._values.get(key, b""), pieces) for key, pieces in zip(keys, targets, strict=True)]
+        return [_fill(target, self._values.get(key, b"")) for key, target in zip(keys, targets, strict=True)]
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
         for key, pieces in zip(keys, values, strict=True):
@@ -47,10 +48,7 @@ class HostStore:
         self.clear()
 
 
-def _scatter(value: bytes, pieces: Buffers) -> bool:
-    if len(value) != sum(map(len, pieces)):
-        return False
-    rest = memoryview(value)
-    for piece in pieces:
-        piece[:], rest = rest[: len(piece)], rest[len(piece) :]
-    return True
+def _fill(target: Buffers, value: bytes) -> bool:
+    if fits := len(value) == size_bytes_of(target):
+        scatter(memoryview(value), target)
+    return fits

@@ -39,9 +39,6 @@ class Windows:
     def __contains__(self, window: int) -> bool:
         return window in self._regions
 
-    def __len__(self) -> int:
-        return len(self._regions)
-
     def open(self, window: int, regions: Sequence[Region]) -> None:
         self._regions[window] = regions
 
