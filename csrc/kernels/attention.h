@@ -10,10 +10,11 @@ namespace baton::BATON_ISA {
 
 constexpr int kWidestTile = 4;  // vectors
 constexpr int kScoreStride = kKeyBlock + kMaxLanes;
+constexpr int kKeysPerFetch = 16;  // in a page of the usual size, their values of one dimension share a cache line
 static_assert(kKeyBlock % (kWidestTile * kLanes) == 0);
 
 // A few rows take more vectors at once, or there would be too few sums to hide the latency of fma.
-constexpr int tile_width(int height) { return 3 * height <= kPassRows ? kWidestTile : 2; }
+constexpr int tile_width(int height) { return 2 * height <= kPassRows ? kWidestTile : 2; }
 constexpr int head_stride(int head_dim) { return round_up(head_dim, kWidestTile * kLanes); }
 constexpr int key_dim(const PagedHead& head) { return head.head_dim + head.rotary_dim; }
 
@@ -35,6 +36,11 @@ BATON_INLINE void store_rounded(const float* source, int count, Stored* target, 
         store(rounded, clamp(load_first(source + first, count - first), kLimit));
         for (int i = 0; i < lesser(kLanes, count - first); i++) target[(first + i) * stride] = rounded[i];
     }
+}
+
+inline void copy_scaled(const float* source, float scale, int count, float* target) {
+    for (int d = 0; d < count; d += kLanes)
+        store_first(target + d, load_first(source + d, count - d) * scale, count - d);
 }
 
 template <class Stored>
@@ -80,12 +86,13 @@ class Attention {
             locate_block();
             for (int pass = 0; pass < passes; pass++) {
                 const int first = rows_ * pass / passes, end = rows_ * (pass + 1) / passes;
-                const int keys = visible_keys(end - 1);
+                const int keys = lesser(kKeyBlock, keys_through(end - 1));
                 if (keys <= 0) continue;
                 with_height(end - first, [&]<int Height>() {
-                    score<Height>(first, keys);
-                    weigh(first, Height, keys);
-                    mix_values<Height>(first, keys);
+                    pass == 0 ? score<Height, true>(first, keys) : score<Height, false>(first, keys);
+                    mask(first, Height, keys);
+                    weigh<Height>(first, keys);
+                    pass == passes - 1 ? mix_values<Height, true>(first, keys) : mix_values<Height, false>(first, keys);
                 });
             }
         }
@@ -104,21 +111,19 @@ class Attention {
     int keys_through(int row) const {
         return greater(tile_.first_position + row / tile_.query_heads + 1, tile_.seen_by_all) - block_start_;
     }
-    int visible_keys(int row) const { return lesser(kKeyBlock, keys_through(row)); }
 
     float* head_of(Rows rows, int row, int width) const {
         return rows.data + row / tile_.query_heads * rows.stride + row % tile_.query_heads * width;
     }
 
     void start_rows() {
-        const auto copy_scaled = [&, scale = tile_.scale](Rows source, int row, int width, float* target) {
-            const float* query = head_of(source, row, width);
-            for (int d = 0; d < width; d++) target[d] = query[d] * scale;
-        };
+        const int head_dim = head_.head_dim, rotary_dim = head_.rotary_dim;
         for (int row = 0; row < rows_; row++) {
             float* query = queries_ + row * stride_;
-            copy_scaled(tile_.queries, row, head_.head_dim, query);
-            if (head_.is_latent) copy_scaled(tile_.rotary_queries, row, head_.rotary_dim, query + head_.head_dim);
+            copy_scaled(head_of(tile_.queries, row, head_dim), tile_.scale, head_dim, query);
+            if (head_.is_latent) {
+                copy_scaled(head_of(tile_.rotary_queries, row, rotary_dim), tile_.scale, rotary_dim, query + head_dim);
+            }
             for (int d = 0; d < stride_; d += kLanes) store(outputs_ + row * stride_ + d, Vec{});
             store(peaks_ + row * kLanes, broadcast(-kLargestFloat));
             store(totals_ + row * kLanes, Vec{});
@@ -128,8 +133,7 @@ class Attention {
     void finish_rows() {
         for (int row = 0; row < rows_; row++) {
             const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
-            float* output = head_of(tile_.output, row, head_.head_dim);
-            for (int d = 0; d < head_.head_dim; d++) output[d] = outputs_[row * stride_ + d] * scale;
+            copy_scaled(outputs_ + row * stride_, scale, head_.head_dim, head_of(tile_.output, row, head_.head_dim));
         }
     }
 
@@ -206,7 +210,8 @@ class Attention {
         }
     }
 
-    template <int Height>
+    // The first pass fetches the block's values meanwhile.
+    template <int Height, bool Fetches>
     __attribute__((noinline)) void score(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
         const ptrdiff_t key_stride = key_stride_, keys_to_values = head_.is_latent ? 0 : key_dim_ * head_.page_size;
@@ -216,13 +221,11 @@ class Attention {
             BATON_UNROLL
             for (int v = 0; v < kWidth; v++) sources[v] = key_vectors_[first / kLanes + v];
             const Rows queries{queries_ + first_row * stride_, stride_};
-            multiply_add(sums, queries, key_dim_, [&](Vec(&right)[kWidth]) BATON_INLINE_LAMBDA {
-                BATON_UNROLL
-                for (int v = 0; v < kWidth; v++) {
-                    __builtin_prefetch(sources[v] + keys_to_values);
-                    right[v] = load(sources[v]);
-                    sources[v] += key_stride;
-                }
+            multiply_add(sums, queries, key_dim_, [&](int v) BATON_INLINE_LAMBDA {
+                if (Fetches && v * kLanes % kKeysPerFetch == 0) __builtin_prefetch(sources[v] + keys_to_values);
+                const Vec keys = load(sources[v]);
+                sources[v] += key_stride;
+                return keys;
             });
             float* scores = scores_ + first;
             BATON_UNROLL
@@ -233,40 +236,62 @@ class Attention {
         }
     }
 
-    // Turns scores into weights relative to each row's peak so far, and notes how much its past must shrink.
-    void weigh(int first_row, int height, int keys) {
+    // Hides from each row the keys in its future and those behind its window.
+    void mask(int first_row, int height, int keys) {
+        const bool has_future = keys_through(first_row) < round_up(keys, kLanes);
+        if (!has_future && keys_through(first_row + height - 1) <= tile_.window) return;
         for (int r = 0; r < height; r++) {
-            const int row = first_row + r, visible = visible_keys(row);
+            const int through = keys_through(first_row + r), behind = lesser(keys, through - tile_.window);
             float* scores = scores_ + r * kScoreStride;
-            for (int k = visible > 0 ? visible / kLanes * kLanes : 0; k < keys; k += kLanes) {
-                store(scores + k, first_lanes_or(load(scores + k), visible - k, -kInfinity));
+            for (int k = greater(through, 0) / kLanes * kLanes; k < keys; k += kLanes) {
+                store(scores + k, first_lanes_or(load(scores + k), through - k, -kInfinity));
             }
-            const int behind = lesser(keys, keys_through(row) - tile_.window);
             for (int k = 0; k < behind; k += kLanes) {
                 store(scores + k, lane_indices() < broadcast(behind - k) ? broadcast(-kInfinity) : load(scores + k));
             }
-            const Vec old_peak = load(peaks_ + row * kLanes);
-            Vec peak = old_peak;
-            for (int k = 0; k < keys; k += kLanes) peak = max(load(scores + k), peak);
-            peak = broadcast(max_lanes(peak));
-            store(peaks_ + row * kLanes, peak);
-            shrink_[r] = exp_nonpositive(old_peak - peak);
-        }
-        for (int r = 0; r < height; r++) {
-            const int row = first_row + r;
-            float* scores = scores_ + r * kScoreStride;
-            const Vec peak = load(peaks_ + row * kLanes);
-            Vec total = load(totals_ + row * kLanes) * shrink_[r];
-            for (int k = 0; k < keys; k += kLanes) {
-                const Vec weight = exp_nonpositive(load(scores + k) - peak);
-                store(scores + k, weight);
-                total += weight;
-            }
-            store(totals_ + row * kLanes, total);
         }
     }
 
+    // Turns scores into weights relative to each row's peak so far, and notes how much its past must shrink.
+    // The rows go side by side, since each alone would wait for its own results.
     template <int Height>
+    __attribute__((noinline)) void weigh(int first_row, int keys) {
+        float *const scores = scores_, *const kept_peaks = peaks_ + first_row * kLanes;
+        float* const totals = totals_ + first_row * kLanes;
+        Vec peaks[Height], weights[Height];
+        BATON_UNROLL
+        for (int r = 0; r < Height; r++) peaks[r] = load(kept_peaks + r * kLanes);
+        for (int k = 0; k < keys; k += kLanes) {
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++) peaks[r] = max(load(scores + r * kScoreStride + k), peaks[r]);
+        }
+        BATON_UNROLL
+        for (int r = 0; r < Height; r++) {
+            peaks[r] = broadcast(max_lanes(peaks[r]));
+            weights[r] = load(kept_peaks + r * kLanes) - peaks[r];
+            store(kept_peaks + r * kLanes, peaks[r]);
+        }
+        exp_nonpositive(weights);
+        BATON_UNROLL
+        for (int r = 0; r < Height; r++) {
+            shrink_[r] = weights[r];
+            store(totals + r * kLanes, load(totals + r * kLanes) * weights[r]);
+        }
+        for (int k = 0; k < keys; k += kLanes) {
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++)
+                weights[r] = load(scores + r * kScoreStride + k) - load(kept_peaks + r * kLanes);
+            exp_nonpositive(weights);
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++) {
+                store(scores + r * kScoreStride + k, weights[r]);
+                store(totals + r * kLanes, load(totals + r * kLanes) + weights[r]);
+            }
+        }
+    }
+
+    // The last pass fetches the next block's keys meanwhile, in order and at an even rate.
+    template <int Height, bool Fetches>
     __attribute__((noinline)) void mix_values(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
         const ptrdiff_t head_dim = head_.head_dim, stride = stride_, value_stride = key_dim_;
@@ -280,19 +305,15 @@ class Attention {
             }
             const Run* run = runs_;
             for (int done = skipped_; done < keys; done += run++->tokens) {
-                const Stored *values = run->values + first, *ahead = run->ahead + first;
+                const Stored *values = run->values + first, *ahead = run->ahead + first * run->tokens;
                 const int tokens = lesser(run->tokens, keys - done);
-                multiply_add(sums, {scores_ + done, kScoreStride}, tokens,
-                             [&](Vec(&right)[kWidth]) BATON_INLINE_LAMBDA {
-                                 BATON_UNROLL
-                                 for (int v = 0; v < kWidth; v++) {
-                                     if (v * kLanes * sizeof(Stored) % kCacheLineBytes == 0)
-                                         __builtin_prefetch(ahead + v * kLanes);
-                                     right[v] = load(values + v * kLanes);
-                                 }
-                                 values += value_stride;
-                                 ahead += value_stride;
-                             });
+                multiply_add(sums, {scores_ + done, kScoreStride}, tokens, [&](int v) BATON_INLINE_LAMBDA {
+                    if (Fetches && v * kLanes * sizeof(Stored) % kCacheLineBytes == 0)
+                        __builtin_prefetch(ahead + v * kLanes);
+                    const Vec right = load(values + v * kLanes);
+                    if (v == kWidth - 1) values += value_stride, ahead += kWidth * kLanes;
+                    return right;
+                });
             }
             BATON_UNROLL
             for (int r = 0; r < Height; r++) {

@@ -5,17 +5,13 @@
 
 namespace baton::BATON_ISA {
 
+// One of the two vectors in a row of a panel.
 template <WeightFormat Format>
-BATON_INLINE void load_panel_row(const uint16_t* weights, Vec* columns) {
-    if constexpr (Format == WeightFormat::bfloat16) {
-        Bits pairs;
-        __builtin_memcpy(&pairs, weights, sizeof pairs);
-        columns[0] = Vec(pairs << 16);
-        columns[1] = Vec(pairs & 0xffff0000);
-    } else {
-        columns[0] = load(weights);
-        columns[1] = load(weights + kLanes);
-    }
+BATON_INLINE Vec load_columns(const uint16_t* weights, bool is_second) {
+    if constexpr (Format == WeightFormat::float16) return load(weights + is_second * kLanes);
+    Bits pairs;
+    __builtin_memcpy(&pairs, weights, sizeof pairs);
+    return Vec(is_second ? pairs & 0xffff0000 : pairs << 16);
 }
 
 template <WeightFormat Format, int Height, int Panels>
@@ -25,14 +21,14 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     const uint16_t* weights[Panels];
     locate_panels(tile, tile.depth * kPanelColumns, weights);
     const Rows input{tile.input.data + first_row * tile.input.stride, tile.input.stride};
-    multiply_add(sums, input, tile.depth, [&](Vec(&columns)[2 * Panels]) BATON_INLINE_LAMBDA {
-        BATON_UNROLL
-        for (int p = 0; p < Panels; p++) {
-            if constexpr (Panels == 1) fetch_line<Height, kPassRows>(weights[p], ahead);
-            load_panel_row<Format>(weights[p], columns + 2 * p);
-            weights[p] += kPanelColumns;
+    multiply_add(sums, input, tile.depth, [&](int v) BATON_INLINE_LAMBDA {
+        if (Panels == 1 && v == 0) {
+            fetch_line<Height, kPassRows>(weights[0], ahead);
+            ahead += ahead_step_bytes;
         }
-        ahead += ahead_step_bytes;
+        const Vec columns = load_columns<Format>(weights[v / 2], v % 2);
+        if (v % 2) weights[v / 2] += kPanelColumns;
+        return columns;
     });
     store_pass(tile, first_row, sums);
 }

@@ -104,9 +104,9 @@ class DeltaRule {
 
         Vec recalled[1][kWidth] = {}, changes[kWidth], answers[1][kWidth] = {};
         float* kept = tile_.scratch;
-        multiply_add(recalled, {key, 0}, key_dim, [&](Vec(&row)[kWidth]) BATON_INLINE_LAMBDA {
-            BATON_UNROLL
-            for (int v = 0; v < kWidth; v++, kept += kLanes) row[v] = load(kept);
+        multiply_add(recalled, {key, 0}, key_dim, [&](int) BATON_INLINE_LAMBDA {
+            kept += kLanes;
+            return load(kept - kLanes);
         });
         BATON_UNROLL
         for (int v = 0; v < kWidth; v++) {
@@ -115,13 +115,13 @@ class DeltaRule {
         }
         kept = tile_.scratch;
         const float* next_key = key;
-        multiply_add(answers, {query, 0}, key_dim, [&](Vec(&row)[kWidth]) BATON_INLINE_LAMBDA {
-            const Vec share = broadcast(*next_key++);
-            BATON_UNROLL
-            for (int v = 0; v < kWidth; v++, kept += kLanes) {
-                row[v] = round(fma(share, changes[v], load(kept) * decay));
-                store(kept, row[v]);
-            }
+        Vec share{};
+        multiply_add(answers, {query, 0}, key_dim, [&](int v) BATON_INLINE_LAMBDA {
+            if (v == 0) share = broadcast(*next_key++);
+            const Vec changed = round(fma(share, changes[v], load(kept) * decay));
+            store(kept, changed);
+            kept += kLanes;
+            return changed;
         });
         BATON_UNROLL
         for (int v = 0; v < kWidth; v++) {

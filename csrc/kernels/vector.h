@@ -110,19 +110,35 @@ inline float max_lanes(Vec x) {
     return reduce(x, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// e^x for x <= 0. It is exactly 1 at 0, and exactly 0 for NaN and below -87, where subnormals would begin.
-BATON_INLINE Vec exp_nonpositive(Vec x) {
+// e^x for x <= 0, in place. It is exactly 1 at 0, and exactly 0 for NaN and below -87, where subnormals would begin.
+// Each operation waits for the one before it, so several vectors go through them side by side.
+template <int Count>
+BATON_INLINE void exp_nonpositive(Vec (&x)[Count]) {
     // Adding this leaves round(x / ln 2), biased as an exponent is, in the lowest bits.
     const Vec shifter = broadcast(0x1.8p23f + 127);
-    const Vec shifted = fma(x, broadcast(1.44269504f), shifter);
-    const Vec n = shifted - shifter;
-    // ln 2 in two parts, of which the first is short enough for its product to be exact.
-    const Vec r = fma(n, broadcast(-1.42860677e-6f), fma(n, broadcast(-0x1.62e4p-1f), x));
-    constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    Vec series = broadcast(1.0f / 720);
+    Vec shifted[Count], rest[Count], series[Count];
     BATON_UNROLL
-    for (const float coefficient : kTaylor) series = fma(series, r, broadcast(coefficient));
-    return x > broadcast(-87) ? series * Vec(Bits(shifted) << 23) : Vec{};
+    for (int v = 0; v < Count; v++) {
+        shifted[v] = fma(x[v], broadcast(1.44269504f), shifter);
+        const Vec n = shifted[v] - shifter;
+        // ln 2 in two parts, of which the first is short enough for its product to be exact.
+        rest[v] = fma(n, broadcast(-1.42860677e-6f), fma(n, broadcast(-0x1.62e4p-1f), x[v]));
+        series[v] = broadcast(1.0f / 720);
+    }
+    constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    BATON_UNROLL
+    for (const float coefficient : kTaylor) {
+        BATON_UNROLL
+        for (int v = 0; v < Count; v++) series[v] = fma(series[v], rest[v], broadcast(coefficient));
+    }
+    BATON_UNROLL
+    for (int v = 0; v < Count; v++) x[v] = x[v] > broadcast(-87) ? series[v] * Vec(Bits(shifted[v]) << 23) : Vec{};
+}
+
+BATON_INLINE Vec exp_nonpositive(Vec x) {
+    Vec one[] = {x};
+    exp_nonpositive(one);
+    return one[0];
 }
 
 // x * sigmoid(gate).
