@@ -123,7 +123,7 @@ inline void widen_int8(const void* panel, int column, int depth, float* output) 
     }
 }
 
-template <int Height, int Panels>
+template <int Height, int Panels, Fetch What>
 __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, const char* ahead,
                                          ptrdiff_t ahead_step_bytes) {
     constexpr int kWidth = 2 * Panels;
@@ -138,8 +138,8 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
     }
 
     for (int b = 0; b < blocks; b++) {
-        for (int done = 0; Panels == 1 && done < ahead_step_bytes; done += kCacheLineBytes) {
-            fetch_line<Height, kInt8PassRows>(reinterpret_cast<const char*>(weights[0] + b) + done, ahead + done);
+        for (int done = 0; What != Fetch::nothing && done < ahead_step_bytes; done += kCacheLineBytes) {
+            fetch_line<What>(reinterpret_cast<const char*>(weights[0] + b) + done, ahead + done);
         }
         ahead += ahead_step_bytes;
         Ints dots[Height][kWidth];
@@ -169,9 +169,9 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
 
 inline void linear_int8(const LinearTile& tile) {
     const int blocks = divide_up(tile.depth, kInt8Block);
-    for_each_pass<kInt8PassRows>(tile, blocks, sizeof(WeightBlock), [&]<int Height, int Panels>(auto... pass) {
-        int8_pass<Height, Panels>(tile, pass...);
-    });
+    for_each_pass<WeightFormat::int8>(
+        tile, blocks, sizeof(WeightBlock),
+        [&]<int Height, int Panels, Fetch What>(auto... pass) { int8_pass<Height, Panels, What>(tile, pass...); });
 }
 
 }  // namespace baton::BATON_ISA

@@ -47,7 +47,7 @@ struct LinearTile {
     bool gated;             // the panel is a vector of gate columns, then one of up columns
     Activation activation;  // of the gate
     const void* ahead;      // the panel this thread will want next
-    int panels = 1;         // at most `Kernels::panels_at_once(rows)`
+    int panels = 1;         // at most `Kernels::panels_at_once(rows, format)`
     int panel_step = 0;     // from one of them to the next
     // If not null, what each row's adapter adds to the sums of those panels in turn, or null for a row without one.
     const float* const* deltas = nullptr;
@@ -99,7 +99,7 @@ struct Kernels {
     int lanes;      // floats in a vector; a panel is two vectors wide
     int pass_rows;  // of the register tile
 
-    int (*panels_at_once)(int rows);
+    int (*panels_at_once)(int rows, WeightFormat);
     void (*linear)(const LinearTile&);
     void (*expand)(const UpPanel&, Rows reduced, int rows, Rows output);
     void (*attend)(const AttentionTile&);

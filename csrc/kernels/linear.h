@@ -14,7 +14,7 @@ BATON_INLINE Vec load_columns(const uint16_t* weights, bool is_second) {
     return Vec(is_second ? pairs & 0xffff0000 : pairs << 16);
 }
 
-template <WeightFormat Format, int Height, int Panels>
+template <WeightFormat Format, int Height, int Panels, Fetch What>
 __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row, const char* ahead,
                                            ptrdiff_t ahead_step_bytes) {
     Vec sums[Height][2 * Panels] = {};
@@ -22,8 +22,8 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     locate_panels(tile, tile.depth * kPanelColumns, weights);
     const Rows input{tile.input.data + first_row * tile.input.stride, tile.input.stride};
     multiply_add(sums, input, tile.depth, [&](int v) BATON_INLINE_LAMBDA {
-        if (Panels == 1 && v == 0) {
-            fetch_line<Height, kPassRows>(weights[0], ahead);
+        if (v == 0) {
+            fetch_line<What>(weights[0], ahead);
             ahead += ahead_step_bytes;
         }
         const Vec columns = load_columns<Format>(weights[v / 2], v % 2);
@@ -35,9 +35,10 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
 
 template <WeightFormat Format>
 void linear_16(const LinearTile& tile) {
-    for_each_pass<kPassRows>(
-        tile, tile.depth, kPanelColumns * sizeof(uint16_t),
-        [&]<int Height, int Panels>(auto... pass) { linear_pass<Format, Height, Panels>(tile, pass...); });
+    for_each_pass<Format>(tile, tile.depth, kPanelColumns * sizeof(uint16_t),
+                          [&]<int Height, int Panels, Fetch What>(auto... pass) {
+                              linear_pass<Format, Height, Panels, What>(tile, pass...);
+                          });
 }
 
 }  // namespace baton::BATON_ISA

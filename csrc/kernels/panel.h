@@ -7,27 +7,54 @@ namespace baton::BATON_ISA {
 
 constexpr int kPanelColumns = 2 * kLanes;
 
-// A few rows wait for nothing but memory, and a core reads several streams faster than it reads one.
-constexpr int panels_at_once(int rows) { return 6 * rows <= kPassRows ? 4 : 3 * rows <= kPassRows ? 2 : 1; }
+constexpr int kSumsInFlight = 10;  // that it may take to keep a core's multipliers busy
 
-// Calls `pass<rows, panels>(first_row, ahead, ahead_step_bytes)` for as few register tiles as cover the rows. Each is
-// to fetch its share of the next panel, a step at a time, so that memory is busy for as long as arithmetic is.
-template <int MaxHeight, class Pass>
-BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
-    if (tile.panels > 1) {
-        return with_height<kPassRows / 3>(tile.rows, [&]<int Height>() {
-            pass.template operator()<Height, panels_at_once(Height)>(0, static_cast<const char*>(tile.panel),
-                                                                     step_bytes);
-        });
-    }
+constexpr int panels_at_once(int rows, WeightFormat format) {
+    // A few rows wait for nothing but memory, and a core reads several streams faster than it reads one.
+    if (3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
+    // Just over one pass of rows would make two short ones, which wait for their own sums.
+    return format != WeightFormat::int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
+}
+
+enum class Fetch {
+    nothing,     // several streams are left to the processor, which then does better unaided
+    just_ahead,  // of a tile's only pass, and past the outer caches, since no weight is read twice
+    next_tile,   // each pass its share, a step at a time, so that memory is busy for as long as arithmetic is
+};
+
+template <Fetch What>
+BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
+    if constexpr (What == Fetch::just_ahead)
+        __builtin_prefetch(static_cast<const char*>(reading) + kJustAheadBytes, 0, 0);
+    if constexpr (What == Fetch::next_tile) __builtin_prefetch(ahead, 0, 2);
+}
+
+// Calls `pass<rows, panels, fetch>(first_row, ahead, ahead_step_bytes)` for as few register tiles as cover the rows.
+template <int MaxHeight, int Panels, class Pass>
+BATON_INLINE void cover_rows(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
     const int passes = divide_up(tile.rows, MaxHeight);
-    const ptrdiff_t ahead_step_bytes = divide_up(step_bytes, passes);
+    const ptrdiff_t ahead_step_bytes = divide_up(Panels * step_bytes, passes);
     for (int index = 0; index < passes; index++) {
         const int first = tile.rows * index / passes, end = tile.rows * (index + 1) / passes;
         const char* ahead = static_cast<const char*>(tile.ahead) + index * ahead_step_bytes * steps;
-        with_height<MaxHeight>(
-            end - first, [&]<int Height>() { pass.template operator()<Height, 1>(first, ahead, ahead_step_bytes); });
+        with_height<MaxHeight>(end - first, [&]<int Height>() {
+            constexpr Fetch kFetch = 2 * Height < MaxHeight ? Fetch::just_ahead : Fetch::next_tile;
+            pass.template operator()<Height, Panels, kFetch>(first, ahead, ahead_step_bytes);
+        });
     }
+}
+
+template <WeightFormat Format, class Pass>
+BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
+    constexpr int kHeight = Format == WeightFormat::int8 ? kInt8PassRows : kPassRows;
+    if (tile.panels == 1) return cover_rows<kHeight, 1>(tile, steps, step_bytes, pass);
+    if constexpr (panels_at_once(kPassRows + 1, Format) == 2) {
+        if (tile.rows > kPassRows) return cover_rows<kHeight / 2, 2>(tile, steps, step_bytes, pass);
+    }
+    with_height<kPassRows / 3>(tile.rows, [&]<int Height>() {
+        pass.template operator()<Height, panels_at_once(Height, Format), Fetch::nothing>(
+            0, static_cast<const char*>(tile.panel), step_bytes);
+    });
 }
 
 // A tile that has fewer panels than `Panels` reads its last one again.
@@ -36,17 +63,6 @@ BATON_INLINE void locate_panels(const LinearTile& tile, ptrdiff_t panel_steps, c
     BATON_UNROLL
     for (int p = 0; p < Panels; p++) {
         starts[p] = static_cast<const Step*>(tile.panel) + lesser(p, tile.panels - 1) * tile.panel_step * panel_steps;
-    }
-}
-
-// So few rows are a tile's only pass. With one panel they do best to fetch just ahead of their reading, past the outer
-// caches, since no weight is read twice. Several panels are left to the processor, which then does better unaided.
-template <int Height, int MaxHeight>
-BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
-    if constexpr (2 * Height < MaxHeight) {
-        __builtin_prefetch(static_cast<const char*>(reading) + kJustAheadBytes, 0, 0);
-    } else {
-        __builtin_prefetch(ahead, 0, 2);
     }
 }
 

@@ -19,7 +19,7 @@ int block_rows(const Tensor& input) {
 int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
 
 // A tile is one panel for one block of rows. Consecutive tiles share their rows and walk the panels in order.
-// For only a few rows the matrix is cut into runs of panels, and a tile is one panel of each run.
+// For only a few rows a tile is several panels. With one pass they lie far apart, as streams of their own.
 class Linear : public Op {
   public:
     Linear(const Kernels& kernels, Tensor input, Matrix matrix, std::vector<float> bias, std::optional<Activation> gate,
@@ -34,17 +34,25 @@ class Linear : public Op {
           reduced_(std::move(reduced)),
           block_passes_(block_rows(input) / kernels.pass_rows) {}
 
-    int tile_count(const Batch& batch) const override { return block_count(batch) * run_panels(batch); }
+    void prepare(const Batch& batch) override {
+        cut_ = cut_for(batch);
+        const int rows = input_.rows(batch);
+        block_starts_.assign(1, 0);
+        for (int block = 1; block <= cut_.blocks; block++) {
+            block_starts_.push_back(part_start(rows, cut_.passes, part_start(cut_.passes, cut_.blocks, block)));
+        }
+    }
+
+    int tile_count(const Batch&) const override { return cut_.tiles(); }
 
     void run_tile(Batch& batch, int tile, Worker worker) override {
-        const int run = run_panels(batch), panel = tile % run, block = tile / run;
-        const int first_row = block_start(batch, block);
+        const int block = tile / cut_.block_tiles, panel = cut_.first_panel(tile), first_row = block_starts_[block];
         const int first_column = panel * (gate_ ? matrix_.lanes : matrix_.panel_columns());
         const LinearTile work{
             .input = input_.from(first_row, 0),
             .output = output_.from(first_row, first_column),
             .add = add_ ? add_->from(first_row, first_column) : Rows{},
-            .rows = block_start(batch, block + 1) - first_row,
+            .rows = block_starts_[block + 1] - first_row,
             .depth = matrix_.depth,
             .format = matrix_.format,
             .panel = matrix_.panel(panel),
@@ -52,8 +60,8 @@ class Linear : public Op {
             .gated = gate_.has_value(),
             .activation = gate_.value_or(Activation::silu),
             .ahead = panel_after(batch, tile, worker),
-            .panels = divide_up(matrix_.panels - panel, run),
-            .panel_step = run,
+            .panels = std::min(cut_.panels, divide_up(matrix_.panels - panel, cut_.panel_step)),
+            .panel_step = cut_.panel_step,
         };
         const bool is_adapted = !batch.adapter_rows[false].empty() && reduced_ && !reduced_->groups.empty();
         is_adapted ? reduced_->multiply(kernels_, work, first_row, panel) : kernels_.linear(work);
@@ -62,7 +70,8 @@ class Linear : public Op {
     bool streams_weights() const override { return true; }
 
     std::span<const char> first_weights(const Batch& batch, Worker worker) const override {
-        const int panel = part_start(tile_count(batch), worker.lanes, worker.lane % worker.lanes) % matrix_.panels;
+        const Cut cut = cut_for(batch);
+        const int panel = cut.first_panel(part_start(cut.tiles(), worker.lanes, worker.lane % worker.lanes));
         const size_t bytes = std::min(kWaitingFetchBytes, (matrix_.panels - panel) * matrix_.panel_bytes());
         return {matrix_.panel(panel), bytes};
     }
@@ -70,23 +79,28 @@ class Linear : public Op {
   private:
     static constexpr size_t kWaitingFetchBytes = 256 << 10;
 
-    int run_panels(const Batch& batch) const {
-        return divide_up(matrix_.panels, kernels_.panels_at_once(input_.rows(batch)));
-    }
+    // How a step's product falls into tiles.
+    struct Cut {
+        int passes, blocks, block_tiles;
+        int panels, panel_step;  // of a tile
+        int tile_step;           // from a tile's first panel to the next tile's
 
-    int pass_count(const Batch& batch) const { return divide_up(input_.rows(batch), kernels_.pass_rows); }
-    int block_count(const Batch& batch) const { return divide_up(pass_count(batch), block_passes_); }
+        int tiles() const { return blocks * block_tiles; }
+        int first_panel(int tile) const { return tile % block_tiles * tile_step; }
+    };
 
-    int block_start(const Batch& batch, int block) const {
-        const int passes = pass_count(batch);
-        return part_start(input_.rows(batch), passes, part_start(passes, block_count(batch), block));
+    Cut cut_for(const Batch& batch) const {
+        const int rows = input_.rows(batch), passes = divide_up(rows, kernels_.pass_rows);
+        const int panels = kernels_.panels_at_once(rows, matrix_.format), tiles = divide_up(matrix_.panels, panels);
+        const bool are_apart = passes <= 1;
+        return {passes, divide_up(passes, block_passes_), tiles, panels, are_apart ? tiles : 1, are_apart ? 1 : panels};
     }
 
     const void* panel_after(const Batch& batch, int tile, Worker worker) const {
-        const int tiles = tile_count(batch);
+        const int tiles = cut_.tiles();
         const bool stays_in_lane = tile >= part_start(tiles, worker.lanes, worker.lane) &&
                                    tile + 1 < part_start(tiles, worker.lanes, worker.lane + 1);
-        if (stays_in_lane || !next_to_stream) return matrix_.panel((tile + 1) % matrix_.panels);
+        if (stays_in_lane || !next_to_stream) return matrix_.panel(cut_.first_panel(tile + 1));
         return next_to_stream->first_weights(batch, worker).data();
     }
 
@@ -98,6 +112,8 @@ class Linear : public Op {
     const std::optional<Activation> gate_;
     const std::shared_ptr<ReducedRows> reduced_;  // null if adapters cannot change it
     const int block_passes_;
+    Cut cut_{};
+    std::vector<int> block_starts_;  // and the end of the last
 };
 
 class HeadLinear : public GroupedLinear {

@@ -44,7 +44,7 @@ def test_linear_with_several_projections_biases_and_a_residual(bench):
         x, residual = ops.split(ops.embed(table), [37, 71])
         return ops.linear(x, *projections, add=residual)
 
-    bench.check(forward, 71, [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)])
+    bench.check(forward, 71, [[bench.segment(0, rows)] for rows in (1, 2, 4, 7, 9, 19)])
 
 
 @pytest.mark.parametrize("inputs", [1, 37, 64, 130])
@@ -62,7 +62,7 @@ def test_int8_with_a_gate_biases_and_a_residual(bench):
         x = ops.readout_rows(ops.embed(table))
         return ops.linear(x, other, add=ops.gated_linear(x, gate, up))
 
-    bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)])
+    bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 2, 4, 7, 9, 19)])
 
 
 def test_int8_blocks_of_zeros_and_of_extremes(bench):
@@ -87,7 +87,7 @@ def test_subnormal_float16_weights(bench):
 def test_gated_linear(bench, bias):
     table = bench.weight(VOCAB_SIZE, 37)
     gate, up = bench.projection(51, 37, bias=bias), bench.projection(51, 37, bias=bias)
-    steps = [[bench.segment(0, rows)] for rows in (1, 2, 4, 19)]
+    steps = [[bench.segment(0, rows)] for rows in (1, 2, 4, 7, 9, 19)]
     bench.check(lambda ops: ops.gated_linear(ops.embed(table), gate, up), 51, steps)
 
 
