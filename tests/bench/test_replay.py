@@ -78,9 +78,9 @@ def test_sending_waits_for_no_answer_and_failures_are_misses(server, tmp_path):
 
 def test_a_servers_text_stays_text_and_no_run_repeats_a_prompt(server, tmp_path):
     flags = ("--url", server.url.replace("127.0.0.1", "localhost"), "--report", "report.html")
-    table, _ = start(server, tmp_path, [(0, "refuse"), (0, "answer")], *flags).communicate()
+    table, _ = start(server, tmp_path, [(0, "refuse"), (0, "long"), (0, "answer")], *flags).communicate()
     page = (tmp_path / "report.html").read_text()
-    assert "[/bold]" in table and "\x1b" not in table
+    assert "[/bold]" in table and "\x1b" not in table and "--scale-lengths" in table
     assert "&lt;script&gt;" in page and "<script" not in page and page.count("<svg") == 4
     assert len({prompt.split()[0] for prompt in server.prompts if prompt.endswith("answer")}) == 2
 
@@ -92,6 +92,13 @@ def test_ctrl_c_reports_what_has_been_measured(server, tmp_path):
     (result,) = json.loads(process.communicate()[0])["results"]
     assert (process.returncode, result["completed"], result["unfinished"]) == (130, 1, 2)
     assert "interrupted" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--num-prompts=1.5", "--num-prompts=0", "--request-rate=nan", "--scale-lengths=x"])
+def test_a_bad_number_is_refused_with_what_would_do(flag, capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_args(["bench", flag])
+    assert "number above 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

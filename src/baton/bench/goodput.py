@@ -58,7 +58,8 @@ class Slo:
         limits_s: dict[str, float] = {}
         for part in text.lower().split(","):
             if not (match := _LIMIT.fullmatch(part.strip())) or not float(match[2]):
-                raise ValueError(f"{part!r} is no limit; give ttft, itl, tpot or e2e above 0 s or ms: {DEFAULT_SLO}")
+                remedy = f"give ttft, itl, tpot or e2e a time above 0 in s or ms, as in {DEFAULT_SLO}"
+                raise ValueError(f"{part!r} is not a limit; {remedy}")
             if (name := f"{match[1]}_s") in limits_s:
                 raise ValueError(f"{match[1]} has two limits; give one")
             limits_s[name] = float(match[2]) / (1000 if match[3] == "ms" else 1)

@@ -45,9 +45,9 @@ def _plots(runs: Sequence[Sequence[Outcome]], slo: Slo) -> list[str]:
     gaps = [_ranked(1000 * outcome.p99_gap_s for outcome in run) for run in runs]
     share = "% of completed requests"
     return [
-        plot("Time to first token, by arrival", "arrival, s", "s", arrivals, joined=False, y_limit=slo.ttft_s),
+        plot("Time to first token, by arrival", "arrival, s", "seconds", arrivals, joined=False, y_limit=slo.ttft_s),
         plot("Output of completed requests", "time, s", "tokens/s", [_rates(run) for run in runs], joined=True),
-        plot("Time to first token", share, "s", first_tokens, joined=True, y_limit=slo.ttft_s),
+        plot("Time to first token", share, "seconds", first_tokens, joined=True, y_limit=slo.ttft_s),
         plot("Each request's 99th-percentile gap", share, "ms", gaps, joined=True, y_limit=1000 * slo.itl_s),
     ]
 

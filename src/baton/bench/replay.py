@@ -19,10 +19,12 @@ from baton.bench.trace_cells import MAX_TOKENS
 from baton.client import TIMEOUT_S, Client, ends_stream, read_event
 from baton.errors import RequestError, SetupError, error_message
 
+TOO_LONG = "too long for the server"
+
 _PATH = "/v1/completions"
 _MAX_OPEN_REQUESTS = 10_000
 _MAX_CAUSES = 20
-_TOO_LONG = re.compile(r"context (length|size|window)|too long|KV pool|maximum (model )?length", re.IGNORECASE)
+_SAYS_TOO_LONG = re.compile(r"context (length|size|window)|too long|KV pool|maximum (model )?length", re.IGNORECASE)
 
 
 class Replay:
@@ -90,10 +92,10 @@ class Replay:
                     raise RequestError(error_message(await response.content.read(1 << 16)), status=response.status)
                 return await self._read(response, request)
         except RequestError as error:
-            is_too_long = error.status == 413 or (error.status != 429 and _TOO_LONG.search(error.message))
+            is_too_long = error.status == 413 or (error.status != 429 and _SAYS_TOO_LONG.search(error.message))
             # Without its numbers, a message is the same for all requests that fail alike.
             message = re.sub(r"\d+", "N", _printable(error.message))
-            cause = "too long for the server" if is_too_long else f"error {error.status}: {message}"
+            cause = TOO_LONG if is_too_long else f"error {error.status}: {message}"
         except aiohttp.ClientPayloadError:
             cause = "the stream broke off"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:

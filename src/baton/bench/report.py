@@ -9,7 +9,7 @@ from rich.text import Text
 
 from baton.bench.goodput import Slo, Summary
 from baton.bench.measure import Measurement
-from baton.bench.replay import Replay
+from baton.bench.replay import TOO_LONG, Replay
 
 _LATE_SEND_S = 0.05
 
@@ -37,6 +37,8 @@ def replay_notes(replays: Sequence[Replay]) -> list[str]:
     for replay in replays:
         if replay.unfinished:
             notes.append(f"{replay.url}: interrupted. The figures leave out {replay.unfinished} unfinished requests.")
+        if any(outcome.failure == TOO_LONG for outcome in replay.outcomes):
+            notes.append(f"{replay.url}: requests did not fit. A lower --scale-lengths shortens them.")
         if replay.latest_send_s > _LATE_SEND_S:
             late = f"{_number(1000 * replay.latest_send_s)} ms"
             notes.append(f"{replay.url}: this client sent a request {late} late, which counts in its latency.")

@@ -83,7 +83,7 @@ def _columns(lines: Iterator[str]) -> dict[str, Column]:
             roles = set(map(_role, names))
             if {"prompt", "output"} <= roles or ("text" in roles and roles & {"time", "output"}):
                 return _csv_columns(lines, separator, names, number)
-            for role in roles & _OTHER_LENGTH.keys():
+            for role in _OTHER_LENGTH.keys() & roles:
                 no_header = LineError(number, f"this header has no column for {_OTHER_LENGTH[role]}")
     raise no_header
 

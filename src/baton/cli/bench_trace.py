@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace, clients: Sequence[Client]) -> None:
     async def replay_all(_terminated: asyncio.Event) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is nothing to drain
         for number, replay in enumerate(replays, 1):
-            bar = progress.add_task(f"server {number} of {len(replays)}", total=len(requests))
+            label = f"server {number} of {len(replays)}" if len(replays) > 1 else "replaying"
+            bar = progress.add_task(label, total=len(requests))
             await replay.run(partial(progress.advance, bar))
 
     # Seldom redrawn, so that it takes little time from the measurement.

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from baton.bench.goodput import DEFAULT_SLO, Slo
@@ -52,9 +53,11 @@ def read_slo(arguments: argparse.Namespace) -> Slo:
 
 def _positive(kind: Callable[[str], float], most: float = math.inf) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) <= most:
-            raise argparse.ArgumentTypeError("give a number above 0" + (f", up to {most}" if most < math.inf else ""))
-        return value
+        with suppress(ValueError):
+            if 0 < (value := kind(text)) <= most:
+                return value
+        wanted = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"give {wanted} above 0" + (f", up to {most}" if most < math.inf else ""))
 
     return number
 
