@@ -19,6 +19,7 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._entered = AsyncExitStack()
         self._is_stopped = False
+        self._handing_over = threading.RLock()  # work comes before the wind-down, or is refused
         self._thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
         self._thread.start()
 
@@ -58,8 +59,9 @@ class LoopThread:
 
     def stop(self) -> None:
         """Call it once. The loop ends when the work that it has been given has."""
-        self._is_stopped = True
-        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop)
+        with self._handing_over:
+            self._is_stopped = True
+            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self._loop.close()
@@ -72,10 +74,11 @@ class LoopThread:
             self._loop.call_soon(self._loop.stop)
 
     def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        if self._is_stopped:
-            work.close()
-            raise RequestError(SHUT_DOWN, status=503)
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._handing_over:
+            if not self._is_stopped:
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise RequestError(SHUT_DOWN, status=503)
 
     def _abandon(self, items: AsyncGenerator[Any, None]) -> None:
         async def close() -> None:
