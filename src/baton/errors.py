@@ -17,6 +17,10 @@ class RequestError(Exception):
         self.status = status
 
 
+def install_hint(extra: str) -> str:
+    return f'in a clone of Baton, run: pip install ".[{extra}]"'
+
+
 def error_message(body: bytes) -> str:
     """The message in a server's reply to a request that failed."""
     try:

@@ -45,6 +45,11 @@ class Tasks:
             self._on_error(error)
 
 
+def ignore_failure(task: asyncio.Future[Any]) -> None:
+    """Keeps asyncio from logging an error that nobody awaits."""
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+
+
 async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
     """Unlike `asyncio.gather`, it raises only when every one has ended, so none still uses what it was given."""
     if len(pending := list(work)) == 1:  # the usual case needs no task

@@ -1,10 +1,10 @@
 """Real cores on a fake clock and network. Page ownership is checked after every event."""
 
-import heapq
 from collections import defaultdict
 from functools import partial
 from itertools import count
 
+from baton.bench.plan.clock import Clock
 from baton.core.handoff.protocol import CloseWindow, OpenWindow, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
@@ -13,24 +13,6 @@ from baton.core.tiers import Load, Look, Save, Tiers
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeRunner
 from tests.simulator.store import FakeStore
-
-
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-        self._events = []
-        self._order = count()
-
-    def at(self, time, action):
-        heapq.heappush(self._events, (time, next(self._order), action))
-
-    def after(self, delay, action):
-        self.at(self.now + delay, action)
-
-    def run(self):
-        while self._events:
-            self.now, _, action = heapq.heappop(self._events)
-            action()
 
 
 class Link:
@@ -68,7 +50,7 @@ class Worker:
         event(*arguments)
         while plan := self.core.plan_step():
             self.plans.append(plan)
-            self._busy_until = max(self._busy_until, self.clock.now) + self.cluster.delay()
+            self._busy_until = max(self._busy_until, self.clock.now_s) + self.cluster.delay()
             self.clock.at(self._busy_until, partial(self._run_step, plan))
         for effect in self.core.take_effects():
             self._carry_out(effect)
@@ -76,7 +58,7 @@ class Worker:
         self.core.check_leaks()
 
     def timed(self, event, *arguments):
-        self.handle(event, *arguments, self.clock.now)
+        self.handle(event, *arguments, self.clock.now_s)
 
     def notice_break(self, link):
         if self not in link.noticed_by:
@@ -112,7 +94,7 @@ class Worker:
             if not link.broken:
                 receiver.timed(receiver.core.peer_message, link.name, message)
 
-        link.last_arrival[receiver] = max(link.last_arrival[receiver], self.clock.now + self.cluster.delay())
+        link.last_arrival[receiver] = max(link.last_arrival[receiver], self.clock.now_s + self.cluster.delay())
         self.clock.at(link.last_arrival[receiver], deliver)
 
     def _write_pages(self, effect):

@@ -10,7 +10,7 @@ from baton import net
 from baton.cli.flags import add_config_flags, add_server_flags, read_config
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.lifeline import exit_with_parent
 
 
@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.grpc_mode and find_spec("smg_grpc_proto") is None:
-        raise SetupError('--grpc-mode needs the grpc extra; in a clone of Baton, run: pip install ".[grpc]"')
+        raise SetupError(f"--grpc-mode needs the grpc extra; {install_hint('grpc')}")
     if not arguments.supervised:
         _run(arguments)
         return

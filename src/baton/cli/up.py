@@ -25,7 +25,7 @@ from baton.cli.flags import (
 )
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 _Workers = list[tuple[Role, EngineConfig]]
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
     if cluster.ray_address is None and cluster != RayConfig():
         raise SetupError("--ray-timeout does nothing on one host; pass --ray-address too")
     if cluster.ray_address is not None and find_spec("ray") is None:
-        raise SetupError('--ray-address needs the ray extra; in a clone of Baton, run: pip install ".[ray]"')
+        raise SetupError(f"--ray-address needs the ray extra; {install_hint('ray')}")
     start_logging(arguments.log_level, "router")
     sock = net.bind(arguments.host, arguments.port)
     common_flags = to_flags(read_config(arguments, TransferConfig))

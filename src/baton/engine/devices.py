@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from baton.config import EngineConfig, flag_name
 from baton.engine import gpus
 from baton.engine.gpus import Equipment
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.layout import KVDtype
 
 logger = logging.getLogger(__name__)
 
-_INSTALL = 'in a clone of Baton, run: pip install ".[torch]"'
+_INSTALL = install_hint("torch")
 _NO_GPU = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 _LEAST_GENERATION = 8  # Ampere, the first with bfloat16
 _MEMORY_FRACTION = 0.9

@@ -18,7 +18,7 @@ from baton.engine.link import Link
 from baton.engine.linker import PAIRING_TIMEOUT_S
 from baton.engine.ranks.mover import Mover
 from baton.errors import RequestError
-from baton.tasks import Tasks, all_of
+from baton.tasks import Tasks, all_of, ignore_failure
 from baton.transport.channel import ChannelError
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Peers:
         if destination not in self._dialled:
             self._dialled[destination] = self.tasks.spawn(dial())
             # Every request that wanted it may have left by the time it fails, which asyncio would log as a fault.
-            self._dialled[destination].add_done_callback(lambda task: task.cancelled() or task.exception())
+            ignore_failure(self._dialled[destination])
         link = await asyncio.shield(self._dialled[destination])
         if link.name not in self._links:
             raise RequestError("lost the prefill worker while pairing", status=502)

@@ -21,7 +21,7 @@ from baton.errors import RequestError, SetupError
 from baton.limits import MAX_BODY_BYTES
 from baton.models.hub import find_folder
 from baton.models.pushed import TensorSpec
-from baton.tasks import Tasks, all_of
+from baton.tasks import Tasks, all_of, ignore_failure
 from baton.transport.channel import ChannelError
 
 Result = TypeVar("Result")
@@ -136,7 +136,7 @@ class Weights:
                 clean_up()
 
         task = self.tasks.spawn(run())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # nobody may be left to hear of it
+        ignore_failure(task)  # nobody may be left to hear of it
         await asyncio.wait([task])
         if task.cancelled():
             raise RequestError("the worker is shutting down", status=503)

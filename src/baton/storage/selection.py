@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton import net
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.storage.file import FileStore
 from baton.storage.mooncake import MooncakeStore
 from baton.storage.protocol import Store
@@ -32,9 +32,7 @@ def check_store(backend: str, path: str | None) -> None:
             f"{_BACKEND_FLAG} {backend} needs its server's URL; pass {_PATH_FLAG} {_EXAMPLE_URLS[backend]}"
         )
     if find_spec(backend) is None:
-        raise SetupError(
-            f'{_BACKEND_FLAG} {backend} needs an extra; in a clone of Baton, run: pip install ".[{backend}]"'
-        )
+        raise SetupError(f"{_BACKEND_FLAG} {backend} needs an extra; {install_hint(backend)}")
 
 
 def open_store(backend: str, path: str | None, size_bytes: int | None, own_host: str) -> Store:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from baton import limits
-from baton.errors import RequestError
+from baton.errors import RequestError, install_hint
 from baton.models.tiling import Tiling
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Picture(NamedTuple):
 
 def check_pillow(field: str) -> None:
     if find_spec("PIL") is None:
-        raise RequestError('images need Pillow; in a clone of Baton, run: pip install ".[images]"', field=field)
+        raise RequestError(f"images need Pillow; {install_hint('images')}", field=field)
 
 
 def cut(content: bytes, tiling: Tiling, field: str) -> Picture:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from msgspec import Struct
 
 from baton.backends.pool_bytes import DeviceMemory, PoolBytes
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of, gpu_index_of
 from baton.transport.mailbox import Mailbox, MailboxName, post
@@ -53,7 +53,7 @@ def check_backend(backend: str, devices: str | None) -> None:
     if devices and backend not in _LIBRARIES:
         raise SetupError(f"--disaggregation-ib-device does nothing with {backend}; pass {_FLAG} mooncake or nixl")
     if backend in _LIBRARIES and find_spec(backend) is None:
-        raise SetupError(f'{_FLAG} {backend} needs an extra; in a clone of Baton, run: pip install ".[{backend}]"')
+        raise SetupError(f"{_FLAG} {backend} needs an extra; {install_hint(backend)}")
     if backend == "shm" and sys.platform != "linux":
         raise SetupError(f"{_FLAG} shm needs Linux; pass tcp")
 

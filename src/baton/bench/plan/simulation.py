@@ -1,21 +1,20 @@
 """A router and its workers on a fake clock. The cores and the routing are real, and only the time is made up."""
 
-import heapq
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from typing import NamedTuple
 
 from baton.bench.goodput import Outcome
-from baton.bench.plan.cores import make_core
+from baton.bench.plan.clock import Clock
 from baton.bench.plan.costs import Costs, Work
 from baton.config import EngineConfig, Role, RouterConfig
 from baton.core.handoff.protocol import CloseWindow, Room, Send, SendPages
 from baton.core.request import Failure, Output, Request
 from baton.core.step import Sampling, StepResult
+from baton.engine.cores import make_core
 from baton.engine.sizing import Sizes
 from baton.router.affinity import Affinity, prompt_chunks
 from baton.router.fleet import Fleet, Wish
@@ -44,21 +43,6 @@ def simulate(deployment: Deployment, costs: Costs, arrivals: Sequence[Arrival]) 
     return _Cluster(deployment, costs).replay(arrivals)
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self.now_s = 0.0
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = count()
-
-    def after(self, delay_s: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (self.now_s + delay_s, next(self._order), action))
-
-    def run(self) -> None:
-        while self._events:
-            self.now_s, _, action = heapq.heappop(self._events)
-            action()
-
-
 @dataclass(eq=False)
 class _Step:
     work: Work
@@ -72,7 +56,7 @@ class _Step:
 class _Processor:
     """Cores that are divided among the steps that run on them, as in csrc/core_share.h. Or one GPU."""
 
-    def __init__(self, clock: _Clock, costs: Costs, cores: int, threads: int) -> None:
+    def __init__(self, clock: Clock, costs: Costs, cores: int, threads: int) -> None:
         self._clock = clock
         self._costs = costs
         self._cores = cores
@@ -198,7 +182,7 @@ class _Cluster:
     def __init__(self, deployment: Deployment, costs: Costs) -> None:
         self.deployment = deployment
         self.costs = costs
-        self.clock = _Clock()
+        self.clock = Clock()
         threads, shared_cores = deployment.sizes.threads, deployment.shared_cores
         shared = _Processor(self.clock, costs, shared_cores, threads) if shared_cores else None
         self.workers: dict[str, _Worker] = {}

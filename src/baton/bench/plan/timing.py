@@ -12,11 +12,11 @@ from statistics import median
 import numpy as np
 
 from baton.backends import Runner, RunnerOptions, load_runner
-from baton.bench.plan.cores import make_core
 from baton.bench.plan.costs import Work
 from baton.config import EngineConfig
 from baton.core.request import Request
 from baton.core.step import Sampling, StepPlan, StepResult
+from baton.engine.cores import make_core
 from baton.engine.ranks.rank import Assignment
 from baton.engine.sizing import Sizes
 from baton.errors import SetupError
@@ -119,12 +119,10 @@ def _wait(runners: Sequence[Runner], timeout_s: float) -> None:
 
 def _load(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> Runner:
     pool, shard = sizes.pool, sizes.parallelism.shards()[0]
-    amounts = pool.page_count, pool.tail_count, sizes.max_rows, sizes.threads
-    assignment = Assignment(shard, config, *amounts, sizes.graph_rows, sizes.context_length, sizes.max_running_requests)
     options = RunnerOptions(
         *(pool.pages, pool.page_count, sizes.max_rows, sizes.threads, config.quantization),
         tail_count=pool.tail_count,
-        torch=assignment.torch_options,
+        torch=Assignment.of(shard, config, sizes).torch_options,
     )
     assert config.backend != "auto"
     runner = load_runner(config.backend, checkpoint.model.part(shard), checkpoint.reader(), options)

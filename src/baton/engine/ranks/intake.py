@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from baton.errors import RequestError
+from baton.errors import RequestError, install_hint
 from baton.models.pushed import TensorSpec
 
 _START_S = 60.0  # beyond the timeout that PyTorch keeps itself, for importing it
@@ -62,7 +62,7 @@ class Intake:
     async def join(self, invitation: Invitation) -> None:
         """Returns when every member has joined. `leave` is to follow, even if this fails."""
         if find_spec("torch") is None:
-            raise RequestError('a group needs PyTorch on the worker; in a clone of Baton, run: pip install ".[torch]"')
+            raise RequestError(f"a group needs PyTorch on the worker; {install_hint('torch')}")
         if invitation.backend == "nccl" and self._device == "cpu":
             raise RequestError("backend is nccl, and this worker has no GPU; use gloo")
         device = "cpu" if invitation.backend == "gloo" else self._device

@@ -18,7 +18,7 @@ import msgspec
 
 from baton import net
 from baton.config import EngineConfig, LoadFormat
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.layout.parallel import Parallelism
 
 MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
@@ -48,7 +48,7 @@ def meeting_place(config: EngineConfig, cluster_key: str | None) -> tuple[str, i
     if cluster_key is None and not net.is_loopback(host) and host != "localhost":
         raise SetupError(f"nodes that meet at {host} are open to other hosts; give every node a --cluster-key")
     if find_spec("torch") is None:
-        raise SetupError('--nnodes needs torch.distributed; in a clone of Baton, run: pip install ".[torch]"')
+        raise SetupError(f"--nnodes needs torch.distributed; {install_hint('torch')}")
     return host, port
 
 

@@ -27,7 +27,7 @@ from baton.errors import SetupError
 from baton.layout.parallel import Shard
 from baton.models.checkpoint import Checkpoint
 from baton.models.tensors import weights_id
-from baton.tasks import Tasks
+from baton.tasks import Tasks, ignore_failure
 from baton.tracing import Tracer
 from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
 
@@ -131,7 +131,7 @@ async def _watch(connection: Connection, number: int, desk: Desk) -> None:
 
 async def _unless_failed(desk: Desk, work: Awaitable[Result]) -> Result:
     task = asyncio.ensure_future(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # the desk's reason is the one to show
+    ignore_failure(task)  # the desk's reason is the one to show
     try:
         await asyncio.wait([task, desk.failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if task.done() and not isinstance(task.exception(), ChannelError):
