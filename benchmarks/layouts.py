@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 from baton.bench.goodput import Slo, summarise
@@ -47,7 +48,10 @@ def estimate(arguments, layout, chunk):
     flags = f"--workers={workers}", f"--measure-seconds={arguments.measure_seconds * workers}"
     trace_flags = [f"--{name.replace('_', '-')}={getattr(arguments, name)}" for name in TRACE_FLAGS]
     words = [*BATON, "plan", "--json", *trace_flags, *map(str, model_flags(arguments, chunk)), *flags]
-    plan = json.loads(subprocess.run(words, stdout=subprocess.PIPE, timeout=TIMEOUT_S, check=True).stdout)
+    done = subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    plan = json.loads(done.stdout)
     return next(each["estimate"] for each in plan["layouts"] if counts.items() <= each.items())
 
 
@@ -83,7 +87,7 @@ def main():
     parser.add_argument("--scale-lengths", type=float, default=0.25)
     parser.add_argument("--request-rate", type=float, default=1.0)
     parser.add_argument("--slos", nargs="+", type=Slo.parse, default=list(map(Slo.parse, SLOS)))
-    parser.add_argument("--measure-seconds", type=float, default=3.5, help="of step costs, for each worker")
+    parser.add_argument("--measure-seconds", type=float, default=5, help="of step costs, for each worker")
     arguments = parser.parse_args()
     layouts = arguments.layouts or [*WORKERS, *[LLAMA] * bool(arguments.llama_server or arguments.gguf)]
     if LLAMA in layouts and not (arguments.llama_server and arguments.gguf):

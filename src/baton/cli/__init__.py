@@ -25,12 +25,14 @@ def make_parser() -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a later flag starts the same way.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_flags(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, refuse=command.error)
     return parser
 
 
 def main() -> None:
-    arguments = make_parser().parse_args()
+    arguments, unknown = make_parser().parse_known_args()
+    if unknown:  # argparse would point to the help of `baton` itself, which lists no flags
+        arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         arguments.run(arguments)
     except SetupError as error:

@@ -58,7 +58,7 @@ class Costs:
     python_step_s: float = 400e-6
     python_token_s: float = 120e-6
     router_token_s: float = 120e-6
-    request_s: float = 3e-3  # in the router and one worker
+    request_s: float = 5e-3  # in the router and one worker
     link_bytes_per_s: float = math.inf
 
     def step_s(self, work: Work, threads: float) -> float:
