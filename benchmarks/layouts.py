@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.layouts TRACE [--llama-server PATH --gguf PATH] [--layouts NAME ...] [--chunks N ...]
 
-The defaults keep two cores about two thirds busy with the Azure conversation trace, and take a minute a row. Step costs
-are measured again just before each replay, since a shared host's speed drifts.
+The defaults suit two cores and the Azure conversation trace, and take two minutes a row. Step costs are measured again
+just before each replay, since a shared host's speed drifts.
 """
 
 import argparse
@@ -25,7 +25,8 @@ WORKERS = {
     "two-unified": {"prefill": 0, "decode": 0, "unified": 2},
     "split": {"prefill": 1, "decode": 1, "unified": 0},
 }
-LLAMA_FLAGS = ("--host", "127.0.0.1", "-t", 2, "-np", 16, "-c", 36864, "-fa", "on")
+LLAMA_SLOTS = 16  # it cannot start with a smaller chunk
+LLAMA_FLAGS = ("--host", "127.0.0.1", "-t", 2, "-np", LLAMA_SLOTS, "-c", 36864, "-fa", "on")
 TRACE_FLAGS = ("trace", "num_prompts", "scale_lengths", "request_rate")
 TIMEOUT_S = 600
 SLOS = ("ttft=1s,itl=500ms", "ttft=2s,itl=100ms", "ttft=5s,itl=25ms")
@@ -83,7 +84,7 @@ def main():
     parser.add_argument("--chunks", nargs="+", type=int, default=[8, 32, 192])
     parser.add_argument("--llama-server", metavar="PATH")
     parser.add_argument("--gguf", metavar="PATH")
-    parser.add_argument("--num-prompts", type=int, default=41)
+    parser.add_argument("--num-prompts", type=int, default=81)
     parser.add_argument("--scale-lengths", type=float, default=0.25)
     parser.add_argument("--request-rate", type=float, default=1.0)
     parser.add_argument("--slos", nargs="+", type=Slo.parse, default=list(map(Slo.parse, SLOS)))
@@ -96,8 +97,9 @@ def main():
     print(*(f"{name}={getattr(arguments, name)}" for name in TRACE_FLAGS))
     headings = "layout", "chunk", *map(str, arguments.slos), "tokens/s", "median first token, ms", "p99 gap, ms"
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|", flush=True)
-    for chunk in arguments.chunks:  # layouts take turns, so that drift favours none
+    for size in arguments.chunks:  # layouts take turns, so that drift favours none
         for layout in layouts:
+            chunk = max(size, LLAMA_SLOTS) if layout == LLAMA else size
             with start(arguments, layout, chunk) as server:
                 estimated = None if layout == LLAMA else estimate(arguments, layout, chunk)
                 print_row(layout, chunk, measure(arguments, server.url), estimated)
