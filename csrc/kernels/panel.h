@@ -9,9 +9,12 @@ constexpr int kPanelColumns = 2 * kLanes;
 
 constexpr int kSumsInFlight = 10;  // that it may take to keep a core's multipliers busy
 
+// A few rows wait for nothing but memory. Zen 2 and 3 (AVX2) read it fastest as several streams, and Zen 5 (AVX-512)
+// as one that is prefetched.
+constexpr bool kReadsSeveralStreams = kLanes < 16;
+
 constexpr int panels_at_once(int rows, WeightFormat format) {
-    // A few rows wait for nothing but memory, and a core reads several streams faster than it reads one.
-    if (3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
+    if (kReadsSeveralStreams && 3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
     // Just over one pass of rows would make two short ones, which wait for their own sums.
     return format != WeightFormat::int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
 }
@@ -51,10 +54,12 @@ BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_byte
     if constexpr (panels_at_once(kPassRows + 1, Format) == 2) {
         if (tile.rows > kPassRows) return cover_rows<kHeight / 2, 2>(tile, steps, step_bytes, pass);
     }
-    with_height<kPassRows / 3>(tile.rows, [&]<int Height>() {
-        pass.template operator()<Height, panels_at_once(Height, Format), Fetch::nothing>(
-            0, static_cast<const char*>(tile.panel), step_bytes);
-    });
+    if constexpr (kReadsSeveralStreams) {
+        with_height<kPassRows / 3>(tile.rows, [&]<int Height>() {
+            pass.template operator()<Height, panels_at_once(Height, Format), Fetch::nothing>(
+                0, static_cast<const char*>(tile.panel), step_bytes);
+        });
+    }
 }
 
 // A tile that has fewer panels than `Panels` reads its last one again.
