@@ -21,7 +21,8 @@ from baton.models.checkpoint import open_checkpoint
 from tests.servers import BATON
 
 # A row takes a second on two threads, and two on one. Nothing else takes any time.
-COSTS = Costs({1: StepCost(row_s=2), 2: StepCost(row_s=1)}, 0, 0, 0, 0)
+NO_PYTHON = {"python_step_s": 0, "python_token_s": 0, "router_step_s": 0, "router_token_s": 0, "request_s": 0}
+COSTS = Costs({1: StepCost(row_s=2), 2: StepCost(row_s=1)}, **NO_PYTHON)
 CPU = EngineConfig(model_path="", backend="cpu", device="cpu")
 
 
@@ -97,9 +98,9 @@ def test_only_long_prompts_pay_for_the_link(replay, tiny_model):
 
 
 def test_python_and_the_router_take_time_from_the_same_cores(replay):
-    costs = replace(COSTS, python_step_s=0.2, python_token_s=0.1, router_token_s=0.1)
+    costs = replace(COSTS, python_step_s=0.2, python_token_s=0.1, router_step_s=0.4, router_token_s=0.1)
     [outcome] = replay(Layout(0, 0, 1, 16), arrival(0, 1, 3), costs=costs)
-    assert outcome.gaps_s == pytest.approx([1.2, 1.2])
+    assert outcome.gaps_s == pytest.approx([1.4, 1.4])
 
 
 def test_a_request_that_cannot_fit_is_a_miss(replay):

@@ -54,9 +54,11 @@ class Costs:
     """Step costs at the thread counts that were measured, and what a deployment spends beside its steps."""
 
     by_threads: Mapping[int, StepCost]
-    # These are CPU times that are assumed, and not measured on each machine.
-    python_step_s: float = 400e-6
-    python_token_s: float = 120e-6
+    # These are CPU times that are assumed, and not measured on each machine. Those of a step are large because the
+    # weights have pushed Python out of the caches by the time it wakes.
+    python_step_s: float = 900e-6
+    python_token_s: float = 50e-6
+    router_step_s: float = 350e-6  # for a step that makes any token
     router_token_s: float = 120e-6
     request_s: float = 5e-3  # in the router and one worker
     link_bytes_per_s: float = math.inf

@@ -148,7 +148,8 @@ class _Worker:
     def _start(self, work: Work) -> None:
         costs, deployment = self._costs, self._cluster.deployment
         python_s = costs.python_step_s + costs.python_token_s * work.readouts
-        router_s = costs.router_token_s * work.readouts if deployment.shared_cores else 0.0
+        wakes_router = deployment.shared_cores and work.readouts
+        router_s = costs.router_step_s + costs.router_token_s * work.readouts if wakes_router else 0.0
         other_cpu_s = python_s + router_s + self.owed_cpu_s if deployment.config.device == "cpu" else 0.0
         self._is_stepping, self.owed_cpu_s = True, 0.0
         self._processor.start(_Step(work, other_cpu_s, python_s, partial(self._finish, work.readouts)))

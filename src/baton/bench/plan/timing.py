@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from random import Random
-from statistics import median
+from statistics import fmean
 
 import numpy as np
 
@@ -74,7 +74,8 @@ def time_steps(
                     beside.rest()
             if (time.monotonic() - started_s) * (rounds + 0.5) / rounds > budget_s:
                 break
-    return {count: {work: median(found) for work, found in each.items()} for count, each in samples_s.items()}
+    # A queue pays for the slow steps too, so a median would flatter.
+    return {count: {work: fmean(found) for work, found in each.items()} for count, each in samples_s.items()}
 
 
 class _Neighbour:
