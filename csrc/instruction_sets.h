@@ -7,9 +7,11 @@
 
 namespace baton {
 
-// The sets that this processor runs, fastest first.
-std::vector<const Kernels*> supported_kernels();
+Tuning best_tuning();
 
-const Kernels& kernels_named(std::string_view name);
+// The sets that this processor runs, fastest first.
+std::vector<const Kernels*> supported_kernels(Tuning = best_tuning());
+
+const Kernels& kernels_named(std::string_view name, Tuning = best_tuning());
 
 }  // namespace baton

@@ -44,12 +44,13 @@ auto appender(OpPointer (*make)(OpContext&, Arguments...)) {
     };
 }
 
-void construct(Machine* self, std::string_view instruction_set, int threads, int max_rows, int vocab_size,
-               int page_size, int page_count, int tail_count, Memory weights, Memory activations, Memory pool,
-               Memory board, int slot, int cores) {
+void construct(Machine* self, std::string_view instruction_set, Tuning tuning, int threads, int max_rows,
+               int vocab_size, int page_size, int page_count, int tail_count, Memory weights, Memory activations,
+               Memory pool, Memory board, int slot, int cores) {
     const Limits limits{max_rows, vocab_size, page_size, page_count, tail_count};
-    new (self) Machine{weights, activations, pool, board,
-                       Program(kernels_named(instruction_set), limits, threads, core_share(board, slot, cores))};
+    new (self)
+        Machine{weights, activations, pool, board,
+                Program(kernels_named(instruction_set, tuning), limits, threads, core_share(board, slot, cores))};
 }
 
 void construct_link(Link* self, Memory memory, Link::Shape shape, int member) {
@@ -120,6 +121,8 @@ NB_MODULE(_native, module) {
         .value("silu", Activation::silu)
         .value("gelu", Activation::gelu)
         .value("sigmoid", Activation::sigmoid);
+    nb::enum_<Tuning>(module, "Tuning").value("usual", Tuning::usual).value("intel", Tuning::intel);
+    module.def("best_tuning", best_tuning);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
@@ -135,9 +138,9 @@ NB_MODULE(_native, module) {
         .def("close", &Link::close);
 
     nb::class_<Machine>(module, "Machine")
-        .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "threads"_a, "max_rows"_a, "vocab_size"_a,
-             "page_size"_a, "page_count"_a, "tail_count"_a, "weights"_a.noconvert(), "activations"_a.noconvert(),
-             "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
+        .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "tuning"_a, "threads"_a, "max_rows"_a,
+             "vocab_size"_a, "page_size"_a, "page_count"_a, "tail_count"_a, "weights"_a.noconvert(),
+             "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
         .def("embed", appender(make_embed))
         .def("embed_positions", appender(make_embed_positions))
         .def("rms_norm", appender(make_rms_norm))

@@ -139,7 +139,11 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
 
     for (int b = 0; b < blocks; b++) {
         for (int done = 0; What != Fetch::nothing && done < ahead_step_bytes; done += kCacheLineBytes) {
-            fetch_line<What>(reinterpret_cast<const char*>(weights[0] + b) + done, ahead + done);
+            if constexpr (What == Fetch::next_tile) fetch_for_next_tile(ahead + done);
+            BATON_UNROLL
+            for (int p = 0; p < Panels; p++) {
+                fetch_just_ahead<What, Panels>(reinterpret_cast<const char*>(weights[p] + b) + done);
+            }
         }
         ahead += ahead_step_bytes;
         Ints dots[Height][kWidth];
@@ -167,9 +171,10 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
     store_pass(tile, first_row, sums);
 }
 
-inline void linear_int8(const LinearTile& tile) {
+template <Tuning For>
+void linear_int8(const LinearTile& tile) {
     const int blocks = divide_up(tile.depth, kInt8Block);
-    for_each_pass<WeightFormat::int8>(
+    for_each_pass<For, WeightFormat::int8>(
         tile, blocks, sizeof(WeightBlock),
         [&]<int Height, int Panels, Fetch What>(auto... pass) { int8_pass<Height, Panels, What>(tile, pass...); });
 }

@@ -12,18 +12,20 @@ namespace baton::BATON_ISA {
 #define BATON_QUOTE(name) #name
 #define BATON_NAME(name) BATON_QUOTE(name)
 
+template <Tuning For>
 static void linear(const LinearTile& tile) {
-    if (tile.format == WeightFormat::int8) return linear_int8(tile);
-    if (tile.format == WeightFormat::bfloat16) return linear_16<WeightFormat::bfloat16>(tile);
-    linear_16<WeightFormat::float16>(tile);
+    if (tile.format == WeightFormat::int8) return linear_int8<For>(tile);
+    if (tile.format == WeightFormat::bfloat16) return linear_16<For, WeightFormat::bfloat16>(tile);
+    linear_16<For, WeightFormat::float16>(tile);
 }
 
-extern const Kernels kKernels = {
+template <Tuning For>
+constexpr Kernels kTunedKernels = {
     .name = BATON_NAME(BATON_ISA),
     .lanes = kLanes,
     .pass_rows = kPassRows,
-    .panels_at_once = panels_at_once,
-    .linear = linear,
+    .panels_at_once = panels_at_once<For>,
+    .linear = linear<For>,
     .expand = expand,
     .attend = attend,
     .attention_scratch_floats = attention_scratch_floats,
@@ -43,5 +45,7 @@ extern const Kernels kKernels = {
     .exponentiate = exponentiate,
     .truncate = truncate,
 };
+
+extern const Kernels kKernels[] = {kTunedKernels<Tuning::usual>, kTunedKernels<Tuning::intel>};
 
 }  // namespace baton::BATON_ISA

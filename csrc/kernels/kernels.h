@@ -13,7 +13,7 @@ constexpr int kKernelVersion = 2;
 constexpr int kCacheLineBytes = 64;
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPassRows = 12;
-// A product with only a few rows fetches this far ahead of the weights that it reads, if it has one panel.
+// A product with only a few rows fetches this far ahead of the weights that it reads, over all of its panels.
 constexpr int kJustAheadBytes = 4096;
 // Attention walks keys in blocks of this many, counted from position 0.
 constexpr int kKeyBlock = 128;
@@ -30,6 +30,8 @@ constexpr int kInt8InputBlockFloats = kInt8Block / 4 + 2;
 enum class WeightFormat { bfloat16, float16, int8 };
 enum class StateFormat { float32, float16, bfloat16 };
 enum class Activation { silu, gelu, sigmoid };
+// How a product with only a few rows reads its weights; see panel.h. It changes no bit of a result.
+enum class Tuning { usual, intel };
 
 // Rows of floats. The stride is in floats.
 struct Rows {

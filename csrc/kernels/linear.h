@@ -22,10 +22,11 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     locate_panels(tile, tile.depth * kPanelColumns, weights);
     const Rows input{tile.input.data + first_row * tile.input.stride, tile.input.stride};
     multiply_add(sums, input, tile.depth, [&](int v) BATON_INLINE_LAMBDA {
-        if (v == 0) {
-            fetch_line<What>(weights[0], ahead);
+        if (v == 0 && What == Fetch::next_tile) {
+            fetch_for_next_tile(ahead);
             ahead += ahead_step_bytes;
         }
+        if (v % 2 == 0) fetch_just_ahead<What, Panels>(weights[v / 2]);
         const Vec columns = load_columns<Format>(weights[v / 2], v % 2);
         if (v % 2) weights[v / 2] += kPanelColumns;
         return columns;
@@ -33,12 +34,12 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     store_pass(tile, first_row, sums);
 }
 
-template <WeightFormat Format>
+template <Tuning For, WeightFormat Format>
 void linear_16(const LinearTile& tile) {
-    for_each_pass<Format>(tile, tile.depth, kPanelColumns * sizeof(uint16_t),
-                          [&]<int Height, int Panels, Fetch What>(auto... pass) {
-                              linear_pass<Format, Height, Panels, What>(tile, pass...);
-                          });
+    for_each_pass<For, Format>(tile, tile.depth, kPanelColumns * sizeof(uint16_t),
+                               [&]<int Height, int Panels, Fetch What>(auto... pass) {
+                                   linear_pass<Format, Height, Panels, What>(tile, pass...);
+                               });
 }
 
 }  // namespace baton::BATON_ISA

@@ -9,54 +9,60 @@ constexpr int kPanelColumns = 2 * kLanes;
 
 constexpr int kSumsInFlight = 10;  // that it may take to keep a core's multipliers busy
 
-// A few rows wait for nothing but memory. Zen 2 and 3 (AVX2) read it fastest as several streams, and Zen 5 (AVX-512)
-// as one that is prefetched.
-constexpr bool kReadsSeveralStreams = kLanes < 16;
+// A few rows wait for nothing but memory. Zen 2 and 3 (AVX2) read it fastest as several streams that are left alone,
+// Zen 5 (AVX-512) as one that is prefetched, and Intel's cores as several that are prefetched.
+constexpr bool reads_several_streams(Tuning tuning) { return kLanes < 16 || tuning == Tuning::intel; }
 
+template <Tuning For>
 constexpr int panels_at_once(int rows, WeightFormat format) {
-    if (kReadsSeveralStreams && 3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
+    if (reads_several_streams(For) && 3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
     // Just over one pass of rows would make two short ones, which wait for their own sums.
     return format != WeightFormat::int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
 }
 
 enum class Fetch {
-    nothing,     // several streams are left to the processor, which then does better unaided
-    just_ahead,  // of a tile's only pass, and past the outer caches, since no weight is read twice
-    next_tile,   // each pass its share, a step at a time, so that memory is busy for as long as arithmetic is
+    nothing,
+    just_ahead,       // in each stream of a tile's only pass
+    just_ahead_once,  // and past the outer caches, since no weight is read twice. That halves the rate of Intel's cores
+    next_tile,        // each pass its share, a step at a time, so that memory is busy for as long as arithmetic is
 };
 
-template <Fetch What>
-BATON_INLINE void fetch_line(const void* reading, const char* ahead) {
-    if constexpr (What == Fetch::just_ahead)
-        __builtin_prefetch(static_cast<const char*>(reading) + kJustAheadBytes, 0, 0);
-    if constexpr (What == Fetch::next_tile) __builtin_prefetch(ahead, 0, 2);
+template <Fetch What, int Streams>
+BATON_INLINE void fetch_just_ahead(const void* reading) {
+    const char* line = static_cast<const char*>(reading) + kJustAheadBytes / Streams;
+    if constexpr (What == Fetch::just_ahead) __builtin_prefetch(line, 0, 3);
+    if constexpr (What == Fetch::just_ahead_once) __builtin_prefetch(line, 0, 0);
 }
 
+BATON_INLINE void fetch_for_next_tile(const char* line) { __builtin_prefetch(line, 0, 2); }
+
 // Calls `pass<rows, panels, fetch>(first_row, ahead, ahead_step_bytes)` for as few register tiles as cover the rows.
-template <int MaxHeight, int Panels, class Pass>
+template <Tuning For, int MaxHeight, int Panels, class Pass>
 BATON_INLINE void cover_rows(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
+    constexpr Fetch kJustAhead = For == Tuning::intel ? Fetch::just_ahead : Fetch::just_ahead_once;
     const int passes = divide_up(tile.rows, MaxHeight);
     const ptrdiff_t ahead_step_bytes = divide_up(Panels * step_bytes, passes);
     for (int index = 0; index < passes; index++) {
         const int first = tile.rows * index / passes, end = tile.rows * (index + 1) / passes;
         const char* ahead = static_cast<const char*>(tile.ahead) + index * ahead_step_bytes * steps;
         with_height<MaxHeight>(end - first, [&]<int Height>() {
-            constexpr Fetch kFetch = 2 * Height < MaxHeight ? Fetch::just_ahead : Fetch::next_tile;
+            constexpr Fetch kFetch = 2 * Height < MaxHeight ? kJustAhead : Fetch::next_tile;
             pass.template operator()<Height, Panels, kFetch>(first, ahead, ahead_step_bytes);
         });
     }
 }
 
-template <WeightFormat Format, class Pass>
+template <Tuning For, WeightFormat Format, class Pass>
 BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
     constexpr int kHeight = Format == WeightFormat::int8 ? kInt8PassRows : kPassRows;
-    if (tile.panels == 1) return cover_rows<kHeight, 1>(tile, steps, step_bytes, pass);
-    if constexpr (panels_at_once(kPassRows + 1, Format) == 2) {
-        if (tile.rows > kPassRows) return cover_rows<kHeight / 2, 2>(tile, steps, step_bytes, pass);
+    if (tile.panels == 1) return cover_rows<For, kHeight, 1>(tile, steps, step_bytes, pass);
+    if constexpr (panels_at_once<For>(kPassRows + 1, Format) == 2) {
+        if (tile.rows > kPassRows) return cover_rows<For, kHeight / 2, 2>(tile, steps, step_bytes, pass);
     }
-    if constexpr (kReadsSeveralStreams) {
+    if constexpr (reads_several_streams(For)) {
+        constexpr Fetch kFetch = For == Tuning::intel ? Fetch::just_ahead : Fetch::nothing;
         with_height<kPassRows / 3>(tile.rows, [&]<int Height>() {
-            pass.template operator()<Height, panels_at_once(Height, Format), Fetch::nothing>(
+            pass.template operator()<Height, panels_at_once<For>(Height, Format), kFetch>(
                 0, static_cast<const char*>(tile.panel), step_bytes);
         });
     }

@@ -73,7 +73,7 @@ def test_the_backends_agree_on_a_mixed_batch(checkpoint):
     np.testing.assert_allclose(np.concatenate(native), np.concatenate(plain), rtol=0, atol=2e-4, equal_nan=False)
 
 
-@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.usefixtures("instruction_set", "tuning")
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_bits_depend_only_on_the_row_and_its_adapter(checkpoint, quantization):
     together = score_adapted("cpu", checkpoint, ALL_AT_ONCE, quantization=quantization)

@@ -26,12 +26,14 @@ def test_rms_norm(bench, width):
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 33), (130, 95)])
+@pytest.mark.usefixtures("tuning")
 def test_linear_at_every_tile_height(bench, inputs, outputs, dtype):
     table, projection = bench.weight(VOCAB_SIZE, inputs), bench.projection(outputs, inputs, dtype=dtype)
     steps = [[bench.segment(0, rows)] for rows in [*range(1, 14), 97, 211]]
     bench.check(lambda ops: ops.linear(ops.embed(table), projection), outputs, steps)
 
 
+@pytest.mark.usefixtures("tuning")
 def test_linear_with_several_projections_biases_and_a_residual(bench):
     table = bench.weight(VOCAB_SIZE, 37 + 71)
     projections = [
@@ -48,12 +50,14 @@ def test_linear_with_several_projections_biases_and_a_residual(bench):
 
 
 @pytest.mark.parametrize("inputs", [1, 37, 64, 130])
+@pytest.mark.usefixtures("tuning")
 def test_int8_embed_and_linear_at_every_tile_height(bench, inputs):
     table, projection = bench.weight(VOCAB_SIZE, inputs), bench.projection(VOCAB_SIZE, inputs)
     steps = [[bench.segment(0, rows)] for rows in [*range(1, 8), 97]]
     bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), projection), steps)
 
 
+@pytest.mark.usefixtures("tuning")
 def test_int8_with_a_gate_biases_and_a_residual(bench):
     table = bench.weight(VOCAB_SIZE, 45)
     gate, up, other = (bench.projection(VOCAB_SIZE, 45, bias=True, dtype=np.float32) for _ in range(3))
@@ -84,6 +88,7 @@ def test_subnormal_float16_weights(bench):
 
 
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.usefixtures("tuning")
 def test_gated_linear(bench, bias):
     table = bench.weight(VOCAB_SIZE, 37)
     gate, up = bench.projection(51, 37, bias=bias), bench.projection(51, 37, bias=bias)

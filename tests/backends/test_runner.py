@@ -81,6 +81,15 @@ def test_bits_do_not_depend_on_batch_chunks_pages_threads_or_stale_memory(checkp
         assert score(checkpoint, steps, page_size=page_size, threads=threads, dirty=True, **precision) == plain
 
 
+@pytest.mark.usefixtures("instruction_set", "tuning")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_bits_do_not_depend_on_how_weights_are_read(checkpoint, quantization):
+    # So many rows are multiplied alike under every tuning.
+    together = score(checkpoint, ALL_AT_ONCE, quantization=quantization)
+    for steps in (ONE_BY_ONE, random_steps(0)):
+        assert score(checkpoint, steps, quantization=quantization) == together
+
+
 @either_backend
 def test_pending_tokens_equal_waiting_for_each_step(checkpoint, backend):
     def plan(sequences, position):

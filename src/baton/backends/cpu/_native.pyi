@@ -30,6 +30,11 @@ class Activation(Enum):
     gelu = 1
     sigmoid = 2
 
+class Tuning(Enum):
+    usual = 0
+    intel = 1
+
+def best_tuning() -> Tuning: ...
 def mark_idle(board: Memory, slot: int, /) -> None: ...
 def instruction_sets() -> dict[str, int]: ...
 def pack(
@@ -59,6 +64,7 @@ class Machine:
         self,
         *,
         instruction_set: str,
+        tuning: Tuning,
         threads: int,
         max_rows: int,
         vocab_size: int,

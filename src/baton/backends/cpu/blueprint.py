@@ -68,6 +68,7 @@ class Blueprint:
 
         machine = _native.Machine(
             instruction_set=self.instruction_set,
+            tuning=_native.best_tuning(),
             threads=options.threads,
             max_rows=options.max_rows,
             vocab_size=self.vocab_size,
