@@ -31,10 +31,10 @@ class Ends:
             self.receiver = self._new_end()
         if self.sender.process.poll() is not None:
             self.sender, self._port = self._new_end(), None
+        self.sender.memory[:], self.receiver.memory[:] = SOURCE, bytes(MEMORY_BYTES)
         self._port = self._port or self.sender.do("listen")
         assert self.receiver.do("call", self._port) == self.backend
         self.sender.do("answer")
-        self.sender.memory[:], self.receiver.memory[:] = SOURCE, bytes(MEMORY_BYTES)
 
     def open(self, window, regions):
         self.receiver.do("open", window, regions)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import time
 from contextlib import ExitStack, asynccontextmanager
 
 import msgspec
@@ -14,7 +15,7 @@ from baton.backends.torch.pool_memory import TensorMemory
 from baton.engine.link import Hello, Link, Purpose
 from baton.errors import SetupError
 from baton.transport import mooncake
-from baton.transport.channel import ChannelError
+from baton.transport.channel import MISSED_HEARTBEATS, ChannelError
 from baton.transport.selection import Transports, Wish
 from baton.transport.shm import Copy
 from baton.transport.windows import Piece, Place, Region
@@ -130,6 +131,26 @@ def test_a_close_waits_for_the_copy_of_a_lost_link(pool, backend):
             await closing
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("backend", ["tcp", "shm"])
+def test_a_slow_copy_is_not_blamed_on_the_sender_and_its_wait_uses_no_processor(pool, backend):
+    source, target = pool(backend), pool(backend)
+    source[:] = SOURCE
+
+    async def run():
+        async with linked(on(source, backend), on(target, backend)) as (near, far):
+            with target.device.held():
+                writing = asyncio.create_task(write_and_confirm(near, WHOLE))
+                assert await asyncio.to_thread(target.device.is_waited_for.wait, 10)
+                before_s = time.thread_time()
+                await asyncio.sleep(MISSED_HEARTBEATS + 2)
+                assert not far.channel.is_closed
+                assert time.thread_time() - before_s < 1
+            await writing
+
+    asyncio.run(run())
+    assert holds_source(target)
 
 
 def test_nothing_is_sent_before_it_has_left_the_device(pool):

@@ -42,7 +42,7 @@ class Channel:
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._readable = asyncio.Event()
-        self._loop.add_reader(sock.fileno(), self._readable.set)
+        self._is_watched = False
         self._closed: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
         self._max_message_bytes = _MAX_STRANGER_MESSAGE_BYTES
         self._received_bytes = 0
@@ -63,7 +63,7 @@ class Channel:
         while missed < self.missed_beats_allowed and not self.is_closed:
             self.send(beat)
             await asyncio.sleep(_HEARTBEAT_S)
-            missed = missed + 1 if self._received_bytes == received_bytes else 0
+            missed = 0 if self._received_bytes != received_bytes or self._has_unread_bytes() else missed + 1
             received_bytes = self._received_bytes
         self.close(f"it has been silent for {missed * _HEARTBEAT_S:.0f} s")
 
@@ -117,8 +117,7 @@ class Channel:
             try:
                 count = self._socket.recv_into(target if is_wanted() else bytearray(len(target)))
             except BlockingIOError:
-                self._readable.clear()
-                await self._readable.wait()
+                await self._until_readable()
                 continue
             except OSError as error:
                 raise ChannelError(describe(error)) from None
@@ -141,6 +140,26 @@ class Channel:
         data = bytearray(count)
         await self.receive_into(memoryview(data))
         return data
+
+    async def _until_readable(self) -> None:
+        self._readable.clear()
+        if not self._is_watched:
+            self._is_watched = True
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+        await self._readable.wait()
+
+    def _on_readable(self) -> None:
+        if self._readable.is_set():  # the reader is busy elsewhere, and the loop would spin until it is back
+            self._is_watched = False
+            self._loop.remove_reader(self._socket.fileno())
+        self._readable.set()
+
+    def _has_unread_bytes(self) -> bool:
+        """A reader that waits for a slow copy hears nothing, through no fault of the peer's."""
+        try:
+            return bool(self._socket.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
 
     def _write(self) -> None:
         while self._unsent:
