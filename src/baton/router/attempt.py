@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from baton import cluster_key, frames, web
-from baton.errors import RequestError
+from baton.errors import RequestError, error_message
 from baton.router.connector import CheckingConnector, addressee
 from baton.router.fleet import Placement
 from baton.router.history import Record, Visit
@@ -127,6 +127,9 @@ class _Leg:
                             raise aiohttp.ServerDisconnectedError
                     received += data
                     for frame in frames.take(received):
+                        if isinstance(frame, frames.End) and frame.status == 500:
+                            # It may be about to exit, and a retry there would be spent on a closing connection.
+                            member.mark_down(error_message(frame.body))
                         yield frame
                 async with member.awaited():
                     refusal = frames.End(reply.status, await reply.read())
