@@ -10,9 +10,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+set(BATON_OPTIMIZATION -O3 CACHE STRING "With sanitizers, -O1 compiles in a third of the time")
 # A compiler that is free to fuse a multiply and an add may do so in one copy of a loop and not in another,
 # and a row's bits would then depend on its batch.
-set(BATON_OPTIONS -O3 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+set(BATON_OPTIONS ${BATON_OPTIMIZATION} -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp

@@ -19,17 +19,21 @@ GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manyl
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
 GPU_TESTS := tests/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
-.PHONY: run test test-system chaos gpu-wheels gpu-check gpu-present lint format flags constraints
+.PHONY: run test test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
 
-test: .venv/test
+test: .venv/test bytecode
 	$(BIN)/pytest -m "not system" --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONE_TESTS))
 	$(BIN)/pytest -m "not system" $(LONE_TESTS)
 
-test-system: .venv/test .venv/system
+test-system: .venv/test .venv/system bytecode
 	$(BIN)/pytest -m system
+
+# Tests start hundreds of servers. Where Python is told to save no bytecode, each would compile the source again.
+bytecode: .venv/test
+	@$(BIN)/python -m compileall -q src
 
 chaos: .venv/test
 	$(BIN)/python -m tests.chaos $(CHAOS_FLAGS)

@@ -9,6 +9,8 @@ from pathlib import Path
 import nanobind
 import pytest
 
+from tests.servers import together
+
 ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
@@ -41,7 +43,7 @@ def run_backend_tests(python, paths, arguments, **environment):
 
 
 def test_with_address_and_undefined_behaviour_sanitizers(tmp_path):
-    build(tmp_path, "CMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
+    build(tmp_path, "BATON_OPTIMIZATION=-O1", "CMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -98,4 +100,5 @@ def test_on_arm_under_qemu(tmp_path):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
         run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
     tests = [f"tests/backends/test_{name}.py" for name in ("ops", "state_ops", "sampler")]
-    run_backend_tests(python("neoverse-n1"), paths, [*tests, "-k", "neon"])
+    halves = ["neon_dotprod", "neon and not neon_dotprod"]  # one for each core
+    together(lambda half: run_backend_tests(python("neoverse-n1"), paths, [*tests, "-k", half]), halves)
