@@ -11,22 +11,23 @@
 namespace baton::BATON_ISA {
 
 constexpr int kBlockVectors = kInt8Block / kLanes;
-constexpr int kQuads = kInt8Block / 4;
+constexpr int kLaneLevels = sizeof(int32_t) / sizeof(Level);  // that one lane of `dot` multiplies
+constexpr int kBlockDots = kInt8Block / kLaneLevels;
 
-// A block of a panel. Each 32-bit lane is four consecutive weights of one column, plus `kWeightOffset`.
+// A block of a panel. Its levels have `kWeightOffset` added.
 struct WeightBlock {
-    int32_t quads[kQuads][kPanelColumns];
+    int8_t levels[kBlockDots][kPanelColumns][kLaneLevels];
     uint16_t scales[kPanelColumns];  // float16
 };
 
 struct InputBlock {
-    int32_t quads[kQuads];
+    Level levels[kInt8Block];
     float scale;
     int32_t start;  // what the sum must start from to cancel `kWeightOffset`
 };
 
 static_assert(sizeof(WeightBlock) == kPanelColumns * kInt8WeightBlockBytes);
-static_assert(sizeof(InputBlock) == kInt8InputBlockFloats * sizeof(float));
+static_assert(sizeof(InputBlock) <= kInt8InputBlockFloats * sizeof(float));
 
 // Applied twice, it multiplies by 32.
 template <int Distance = 1>
@@ -69,7 +70,7 @@ BATON_INLINE float best_top_level(const Vec (&x)[kBlockVectors], float largest) 
 // `count` may be less than a block, and zeros then fill it.
 template <bool IsWeight = false>
 BATON_INLINE void quantize_block(const float* values, int count, InputBlock& block) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    using Levels = Level __attribute__((vector_size(kLanes * sizeof(Level))));
     Vec x[kBlockVectors], peak = broadcast(1e-20f), total{};
     BATON_UNROLL
     for (int v = 0; v < kBlockVectors; v++) {
@@ -82,8 +83,8 @@ BATON_INLINE void quantize_block(const float* values, int count, InputBlock& blo
     BATON_UNROLL
     for (int v = 0; v < kBlockVectors; v++) {
         const Vec levels = nearest_whole(clamp(x[v] * (top_level / largest), 127));
-        const Bytes bytes = __builtin_convertvector(__builtin_convertvector(levels, Ints), Bytes);
-        __builtin_memcpy(block.quads + v * kLanes / 4, &bytes, sizeof bytes);
+        const Levels narrow = __builtin_convertvector(__builtin_convertvector(levels, Ints), Levels);
+        __builtin_memcpy(block.levels + v * kLanes, &narrow, sizeof narrow);
         total += levels;
     }
     block.scale = largest * (1 / top_level) * (IsWeight ? 1 : 1.0f / kInt8Block);
@@ -102,7 +103,9 @@ inline void pack_int8(const float* weights, int depth, void* panel, int column) 
     for (int first = 0; first < depth; first += kInt8Block, block++) {
         InputBlock quantized;
         quantize_block<true>(weights + first, depth - first, quantized);
-        for (int q = 0; q < kQuads; q++) block->quads[q][column] = quantized.quads[q] ^ kWeightOffset * 0x01010101u;
+        for (int k = 0; k < kInt8Block; k++) {
+            block->levels[k / kLaneLevels][column][k % kLaneLevels] = quantized.levels[k] ^ kWeightOffset;
+        }
         uint16_t scale[kLanes];
         store(scale, clamp(broadcast(quantized.scale), 65504));
         block->scales[column] = scale[0];
@@ -115,7 +118,7 @@ inline void widen_int8(const void* panel, int column, int depth, float* output) 
         const float scale = load(block->scales + column / kLanes * kLanes)[column % kLanes];
         Vec x[kBlockVectors];
         for (int k = 0; k < kInt8Block; k++) {
-            const int8_t level = (block->quads[k / 4][column] >> k % 4 * 8) ^ kWeightOffset;
+            const int8_t level = block->levels[k / kLaneLevels][column][k % kLaneLevels] ^ kWeightOffset;
             x[k / kLanes][k % kLanes] = level * (scale / kInt8Block);
         }
         hadamard(x);
@@ -148,15 +151,20 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
         ahead += ahead_step_bytes;
         Ints dots[Height][kWidth];
         BATON_UNROLL
-        for (int i = 0; i < Height * kWidth; i++) dots[i / kWidth][i % kWidth] = Ints{} + inputs[i / kWidth][b].start;
+        for (int i = 0; i < Height * kWidth; i++) {
+            dots[i / kWidth][i % kWidth] = Ints{} + (kWeightOffset ? inputs[i / kWidth][b].start : 0);
+        }
         BATON_UNROLL
-        for (int q = 0; q < kQuads; q++) {
+        for (int d = 0; d < kBlockDots; d++) {
+            Ints columns[kWidth];
             BATON_UNROLL
-            for (int v = 0; v < kWidth; v++) {
-                Ints columns;
-                __builtin_memcpy(&columns, weights[v / 2][b].quads[q] + v % 2 * kLanes, sizeof columns);
+            for (int v = 0; v < kWidth; v++) columns[v] = load(&weights[v / 2][b].levels[d][v % 2 * kLanes][0]);
+            BATON_UNROLL
+            for (int r = 0; r < Height; r++) {
+                int32_t lane;
+                __builtin_memcpy(&lane, inputs[r][b].levels + d * kLaneLevels, sizeof lane);
                 BATON_UNROLL
-                for (int r = 0; r < Height; r++) dots[r][v] = dot4(dots[r][v], columns, Ints{} + inputs[r][b].quads[q]);
+                for (int v = 0; v < kWidth; v++) dots[r][v] = dot(dots[r][v], columns[v], Ints{} + lane);
             }
         }
         BATON_UNROLL

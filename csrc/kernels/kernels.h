@@ -25,7 +25,7 @@ constexpr int kDeltaStripFloats = 4 * kMaxLanes;
 // An int8 block is this many values with one scale: a float16 for weights, and two words for inputs.
 constexpr int kInt8Block = 32;
 constexpr int kInt8WeightBlockBytes = kInt8Block + 2;
-constexpr int kInt8InputBlockFloats = kInt8Block / 4 + 2;
+constexpr int kInt8InputBlockFloats = kInt8Block / 2 + 2;  // at most: not every set widens them to 16 bits
 
 enum class WeightFormat { bfloat16, float16, int8 };
 enum class StateFormat { float32, float16, bfloat16 };

@@ -1,7 +1,7 @@
 // The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, float16 `load` and
-// `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints` and
-// `dot4`, which adds to each lane the dot product of that lane's four weight and four input bytes. The inputs are
-// signed, and the weights have `kWeightOffset` added. The rest is built here.
+// `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints`,
+// whose lanes are made of `Level`s, a `load` of them from bytes, and `dot`, which adds to each lane the dot product of
+// its weights and inputs. The inputs are signed, and the weights have `kWeightOffset` added. The rest is built here.
 #pragma once
 
 #include <utility>

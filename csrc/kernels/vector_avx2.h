@@ -8,7 +8,7 @@ namespace baton::avx2 {
 
 constexpr int kLanes = 8;
 constexpr int kPassRows = 6;  // 12 of the 16 registers hold sums
-constexpr int kInt8PassRows = 3;
+constexpr int kInt8PassRows = 6;
 using Vec = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
@@ -25,13 +25,16 @@ inline void store(uint16_t* halves, Vec x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// The instruction for bytes takes one side unsigned and saturates. Widening them costs less than preventing that.
+using Level = int16_t;
 constexpr int kWeightOffset = 0;
 
-// The instruction takes one side unsigned and saturates, which the weights' magnitudes never make it do.
-inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
-    const __m256i signed_inputs = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs);
-    sums += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+inline Ints load(const int8_t* levels) {
+    return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels))));
+}
+
+inline Ints dot(Ints sums, Ints weights, Ints inputs) {
+    sums += Ints(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
     asm("" : "+x"(sums));  // or the compiler puts off the additions, and keeps all their terms on the stack
     return sums;
 }

@@ -30,11 +30,15 @@ inline void store(uint16_t* halves, Vec x) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(halves), rounded);
 }
 
+using Level = int8_t;
+
+inline Ints load(const int8_t* levels) { return Ints(_mm512_loadu_si512(levels)); }
+
 #if defined(__AVX512VNNI__)
 constexpr int kWeightOffset = 128;  // the instruction takes one side unsigned
 
 // As an intrinsic, GCC 12 copies each sum to another register and back.
-inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }
@@ -42,7 +46,7 @@ inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
 constexpr int kWeightOffset = 0;
 
 // The instruction takes one side unsigned and saturates, which the weights' magnitudes never make it do.
-inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     const __mmask64 negative = _mm512_movepi8_mask(__m512i(weights));
     const __m512i signed_inputs = _mm512_mask_sub_epi8(__m512i(inputs), negative, __m512i{}, __m512i(inputs));
     const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(weights)), signed_inputs);

@@ -22,9 +22,12 @@ inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 inline Vec load(const uint16_t* halves) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves))); }
 inline void store(uint16_t* halves, Vec x) { vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+using Level = int8_t;
 constexpr int kWeightOffset = 0;
 
-inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+inline Ints load(const int8_t* levels) { return vreinterpretq_s32_s8(vld1q_s8(levels)); }
+
+inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     const int8x16_t a = vreinterpretq_s8_s32(weights), b = vreinterpretq_s8_s32(inputs);
 #if defined(__ARM_FEATURE_DOTPROD)
     return vdotq_s32(sums, a, b);

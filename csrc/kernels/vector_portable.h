@@ -43,9 +43,16 @@ inline void store(uint16_t* halves, Vec x) {
     __builtin_memcpy(halves, &narrow, sizeof narrow);
 }
 
+using Level = int8_t;
 constexpr int kWeightOffset = 0;
 
-inline Ints dot4(Ints sums, Ints weights, Ints inputs) {
+inline Ints load(const int8_t* levels) {
+    Ints x;
+    __builtin_memcpy(&x, levels, sizeof x);
+    return x;
+}
+
+inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     // In 16 bits, which every processor multiplies well: the even bytes, then the odd. Two products fit.
     using Shorts = int16_t __attribute__((vector_size(16)));
     const Shorts a = Shorts(weights), b = Shorts(inputs);
