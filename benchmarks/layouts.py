@@ -3,7 +3,8 @@
 Usage: python -m benchmarks.layouts TRACE [--llama-server PATH --gguf PATH] [--layouts NAME ...] [--chunks N ...]
 
 The defaults suit two cores and the Azure conversation trace, and take two minutes a row. Step costs are measured again
-just before each replay, since a shared host's speed drifts.
+just before each replay, since a shared host's speed drifts. It drifts even between the two, so judge the planner by the
+medians of several rounds, which --rounds adds as last rows.
 """
 
 import argparse
@@ -11,7 +12,11 @@ import asyncio
 import json
 import subprocess
 import sys
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 from baton.bench.goodput import Slo, summarise
 from baton.bench.replay import Replay
@@ -30,6 +35,11 @@ LLAMA_FLAGS = ("--host", "127.0.0.1", "-t", 2, "-np", LLAMA_SLOTS, "-c", 36864, 
 TRACE_FLAGS = ("trace", "num_prompts", "scale_lengths", "request_rate")
 TIMEOUT_S = 600
 SLOS = ("ttft=1s,itl=500ms", "ttft=2s,itl=100ms", "ttft=5s,itl=25ms")
+
+
+class Figure(NamedTuple):
+    measured: float
+    estimated: float | None = None
 
 
 def model_flags(arguments, chunk):
@@ -64,16 +74,28 @@ def measure(arguments, url):
     return [summarise(replay.outcomes, slo) for slo in arguments.slos]
 
 
-def print_row(layout, chunk, summaries, estimated):
+def figures_of(summaries, estimated):
     first = summaries[0]
-    goodputs = [f"{each.goodput_requests_per_s:.2f} ({each.within_slo_share:.0%})" for each in summaries]
-    rate, first_token = f"{first.output_tokens_per_s:.1f}", f"{first.first_token_ms['p50']:.0f}"
-    if estimated:
-        rate += f" (estimate {estimated['output_tokens_per_s'] / first.output_tokens_per_s - 1:+.0%})"
-        first_token += f" (estimate {estimated['first_token_ms']['p50'] / first.first_token_ms['p50'] - 1:+.0%})"
-    cells = layout, str(chunk), *goodputs, rate, first_token, f"{first.token_gap_ms['p99']:.0f}"
-    failures = first.requests - first.completed
-    print("|", " | ".join(cells), "|", f"{failures} failed: {first.misses}" if failures else "", flush=True)
+    return [
+        *(Figure(each.goodput_requests_per_s) for each in summaries),
+        Figure(first.output_tokens_per_s, estimated and estimated["output_tokens_per_s"]),
+        Figure(first.first_token_ms["p50"], estimated and estimated["first_token_ms"]["p50"]),
+        Figure(first.token_gap_ms["p99"]),
+        Figure(first.requests - first.completed),
+    ]
+
+
+def median_figure(figures):
+    measured, estimated = zip(*figures, strict=True)
+    return Figure(median(measured), None if None in estimated else median(estimated))
+
+
+def print_row(name, chunk, figures):
+    cells = [
+        f"{measured:.4g}" + ("" if estimated is None else f" (estimate {estimated / measured - 1:+.0%})")
+        for measured, estimated in figures
+    ]
+    print("|", " | ".join([name, str(chunk), *cells]), "|", flush=True)
 
 
 def main():
@@ -82,6 +104,7 @@ def main():
     parser.add_argument("--model-path", default=REAL_MODEL)
     parser.add_argument("--layouts", nargs="+", choices=[*WORKERS, LLAMA])
     parser.add_argument("--chunks", nargs="+", type=int, default=[8, 32, 192])
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama-server", metavar="PATH")
     parser.add_argument("--gguf", metavar="PATH")
     parser.add_argument("--num-prompts", type=int, default=81)
@@ -95,14 +118,20 @@ def main():
         parser.error("llama.cpp needs both --llama-server and --gguf")
 
     print(*(f"{name}={getattr(arguments, name)}" for name in TRACE_FLAGS))
-    headings = "layout", "chunk", *map(str, arguments.slos), "tokens/s", "median first token, ms", "p99 gap, ms"
-    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|", flush=True)
-    for size in arguments.chunks:  # layouts take turns, so that drift favours none
-        for layout in layouts:
-            chunk = max(size, LLAMA_SLOTS) if layout == LLAMA else size
-            with start(arguments, layout, chunk) as server:
-                estimated = None if layout == LLAMA else estimate(arguments, layout, chunk)
-                print_row(layout, chunk, measure(arguments, server.url), estimated)
+    columns = *map(str, arguments.slos), "tokens/s", "median first token, ms", "p99 gap, ms", "failed"
+    print("| layout | chunk |", " | ".join(columns), "|\n" + "|---" * (2 + len(columns)) + "|", flush=True)
+    rounds = defaultdict(list)
+    # Layouts take turns, so that drift favours none.
+    for _, size, layout in product(range(arguments.rounds), arguments.chunks, layouts):
+        chunk = max(size, LLAMA_SLOTS) if layout == LLAMA else size
+        with start(arguments, layout, chunk) as server:
+            estimated = None if layout == LLAMA else estimate(arguments, layout, chunk)
+            figures = figures_of(measure(arguments, server.url), estimated)
+        print_row(layout, chunk, figures)
+        rounds[layout, chunk].append(figures)
+    if arguments.rounds > 1:
+        for (layout, chunk), rows in rounds.items():
+            print_row(f"{layout}, median", chunk, map(median_figure, zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":
