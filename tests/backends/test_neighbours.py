@@ -61,6 +61,9 @@ def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path, monke
         assert np.array_equal(first, same) and not np.array_equal(first, different)
         first[0] ^= 1
         assert np.array_equal(first, same) == can_share_huge_pages()
+        monkeypatch.setattr(packing, "_PACKER_DIGESTS", ["of another build"])
+        with open_runner("cpu", checkpoint):
+            assert not np.array_equal(first, arenas[-1].memory)
 
 
 def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkpoint, monkeypatch):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ LARGEST_FLOAT16 = 65504
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
 _PATIENCE_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # for another worker that is packing the same weights
+# Another build may lay the same weights out differently. An upgrade replaces these files, so they are read at import.
+_PACKER_DIGESTS = [xxh3_128_hexdigest(Path(file).read_bytes()) for file in (__file__, _native.__file__)]
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Arena:
                 list(packers.map(partial(self._pack, memory), distinct))
 
             # Placing has read every matrix, so the digest covers all that the arena is to hold.
-            contents = repr((reader.digest(), instruction_set, _native.KERNEL_VERSION, self.places))
+            contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self.places))
             name = f"weights/{xxh3_128_hexdigest(contents.encode())}" if can_share_huge_pages() else None
             self.shared = HostMemory(name, total_bytes, fill, _PATIENCE_S + total_bytes / _SLOWEST_BYTES_PER_S)
 
