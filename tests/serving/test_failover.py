@@ -1,12 +1,15 @@
 """Losing a worker in the middle of an answer changes nothing that the client sees."""
 
+import asyncio
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
+from baton.router.member import Member
 from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
 from tests.serving.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 
@@ -184,3 +187,18 @@ def test_the_other_role_serves_as_soon_as_the_last_decode_worker_drains(tiny_mod
             decode.ok("/drain", b"")
             assert server.generate([5] * 50, max_new_tokens=2)["meta_info"]["completion_tokens"] == 2
             decode.ok("/undrain", b"")
+
+
+def test_a_probe_from_before_a_failure_does_not_bring_the_worker_back(plain):
+    async def health_after_each_probe():
+        member = Member(plain.url, None)
+        async with aiohttp.ClientSession() as http:
+            earlier = asyncio.create_task(member.probe(http, {}))
+            await asyncio.sleep(0)
+            member.mark_down("it failed a request")
+            await earlier
+            was_up = member.is_up
+            await member.probe(http, {})
+        return was_up, member.is_up
+
+    assert asyncio.run(health_after_each_probe()) == (False, True)

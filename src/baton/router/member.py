@@ -152,6 +152,7 @@ class Member:
             logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
             self._probe_now.set()  # it may have been one connection, and no more
         self.problem = problem
+        self._latest_probe = next(self._probe_numbers)  # one that is under way may have been answered before this
 
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
