@@ -24,6 +24,7 @@ constexpr Kernels kTunedKernels = {
     .name = BATON_NAME(BATON_ISA),
     .lanes = kLanes,
     .pass_rows = kPassRows,
+    .int8_input_block_bytes = sizeof(InputBlock),
     .panels_at_once = panels_at_once<For>,
     .linear = linear<For>,
     .expand = expand,

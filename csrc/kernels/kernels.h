@@ -100,6 +100,7 @@ struct Kernels {
     const char* name;
     int lanes;      // floats in a vector; a panel is two vectors wide
     int pass_rows;  // of the register tile
+    int int8_input_block_bytes;
 
     int (*panels_at_once)(int rows, WeightFormat);
     void (*linear)(const LinearTile&);

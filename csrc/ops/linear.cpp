@@ -11,9 +11,12 @@ namespace {
 constexpr int kMinBlockRows = 48;
 
 // A block's input should stay in the second-level cache while the panels stream past it.
-int block_rows(const Tensor& input) {
+int block_rows(const Kernels& kernels, const Matrix& matrix) {
     constexpr int kBlockBytes = 600 << 10;
-    return std::clamp<int>(kBlockBytes / (sizeof(float) * input.width), kMinBlockRows, kMaxBlockRows);
+    const int row_bytes = matrix.format == WeightFormat::int8
+                              ? divide_up(matrix.depth, kInt8Block) * kernels.int8_input_block_bytes
+                              : matrix.depth * sizeof(float);
+    return std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
 }
 
 int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
@@ -32,7 +35,7 @@ class Linear : public Op {
           bias_(std::move(bias)),
           gate_(gate),
           reduced_(std::move(reduced)),
-          block_passes_(block_rows(input) / kernels.pass_rows) {}
+          block_passes_(block_rows(kernels, matrix) / kernels.pass_rows) {}
 
     void prepare(const Batch& batch) override {
         cut_ = cut_for(batch);
@@ -145,7 +148,7 @@ GroupedLinear::GroupedLinear(const Kernels& kernels, Tensor input, std::vector<M
 
 void GroupedLinear::add_blocks(Block group) {
     const int passes = divide_up(group.rows, kernels_.pass_rows);
-    const int count = divide_up(passes, block_rows(input_) / kernels_.pass_rows);
+    const int count = divide_up(passes, block_rows(kernels_, matrices_[group.matrix]) / kernels_.pass_rows);
     const auto start = [&](int index) { return part_start(group.rows, passes, part_start(passes, count, index)); };
     for (int index = 0; index < count; index++) {
         Block& block = blocks_.emplace_back(group);
