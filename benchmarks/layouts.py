@@ -2,9 +2,9 @@
 
 Usage: python -m benchmarks.layouts TRACE [--llama-server PATH --gguf PATH] [--layouts NAME ...] [--chunks N ...]
 
-The defaults suit two cores and the Azure conversation trace, and take two minutes a row. Step costs are measured again
-just before each replay, since a shared host's speed drifts. It drifts even between the two, so judge the planner by the
-medians of several rounds, which --rounds adds as last rows.
+The defaults suit two cores and the Azure conversation trace, and take under three minutes a row. Step costs are
+measured again just before each replay, since a shared host's speed drifts. It drifts even between the two, so judge the
+planner by the medians of several rounds, which --rounds adds as last rows.
 """
 
 import argparse
@@ -81,7 +81,6 @@ def figures_of(summaries, estimated):
         Figure(first.output_tokens_per_s, estimated and estimated["output_tokens_per_s"]),
         Figure(first.first_token_ms["p50"], estimated and estimated["first_token_ms"]["p50"]),
         Figure(first.token_gap_ms["p99"]),
-        Figure(first.requests - first.completed),
     ]
 
 
@@ -92,7 +91,7 @@ def median_figure(figures):
 
 def print_row(name, chunk, figures):
     cells = [
-        f"{measured:.4g}" + ("" if estimated is None else f" (estimate {estimated / measured - 1:+.0%})")
+        f"{measured:.2f}" + ("" if estimated is None else f" (estimate {estimated / measured - 1:+.0%})")
         for measured, estimated in figures
     ]
     print("|", " | ".join([name, str(chunk), *cells]), "|", flush=True)
@@ -107,7 +106,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama-server", metavar="PATH")
     parser.add_argument("--gguf", metavar="PATH")
-    parser.add_argument("--num-prompts", type=int, default=81)
+    parser.add_argument("--num-prompts", type=int, default=121)
     parser.add_argument("--scale-lengths", type=float, default=0.25)
     parser.add_argument("--request-rate", type=float, default=1.0)
     parser.add_argument("--slos", nargs="+", type=Slo.parse, default=list(map(Slo.parse, SLOS)))
@@ -118,7 +117,7 @@ def main():
         parser.error("llama.cpp needs both --llama-server and --gguf")
 
     print(*(f"{name}={getattr(arguments, name)}" for name in TRACE_FLAGS))
-    columns = *map(str, arguments.slos), "tokens/s", "median first token, ms", "p99 gap, ms", "failed"
+    columns = *map(str, arguments.slos), "tokens/s", "median first token, ms", "p99 gap, ms"
     print("| layout | chunk |", " | ".join(columns), "|\n" + "|---" * (2 + len(columns)) + "|", flush=True)
     rounds = defaultdict(list)
     # Layouts take turns, so that drift favours none.
@@ -126,8 +125,11 @@ def main():
         chunk = max(size, LLAMA_SLOTS) if layout == LLAMA else size
         with start(arguments, layout, chunk) as server:
             estimated = None if layout == LLAMA else estimate(arguments, layout, chunk)
-            figures = figures_of(measure(arguments, server.url), estimated)
+            summaries = measure(arguments, server.url)
+        figures = figures_of(summaries, estimated)
         print_row(layout, chunk, figures)
+        if failures := summaries[0].requests - summaries[0].completed:
+            print(f"{failures} failed: {summaries[0].misses}")
         rounds[layout, chunk].append(figures)
     if arguments.rounds > 1:
         for (layout, chunk), rows in rounds.items():
