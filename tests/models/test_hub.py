@@ -40,7 +40,8 @@ class HubHandler(BaseHTTPRequestHandler):
             ]
             self.reply(200, json.dumps(entries).encode(), {})
         elif rest[:1] != ["resolve"]:
-            summary = {"id": "owner/tiny", "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            siblings = [{"rfilename": file} for file in files]
+            summary = {"id": "owner/tiny", "sha": self.server.listed_commit, "siblings": siblings}
             self.reply(200, json.dumps(summary).encode(), {})
         elif rest[-1] in files:
             self.reply(200, files[rest[-1]], {"ETag": hashlib.sha1(files[rest[-1]]).hexdigest()})
@@ -65,6 +66,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, files, home):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.home, self.paths = files, home, []
+        self.listed_commit = COMMIT
 
     def open(self, name, **settings):
         """The files of the opened checkpoint, or the refusal."""
@@ -100,6 +102,12 @@ def test_only_needed_files_are_fetched_and_only_once(hub, files):
     hub.paths.clear()
     assert hub.open("owner/tiny").split() == sorted(files)
     assert hub.paths == []
+
+
+def test_all_files_come_from_one_commit_though_the_branch_moves(hub, files):
+    hub.listed_commit = "deadbeef" * 5
+    assert hub.open("owner/tiny").split() == sorted(files)
+    assert [folder.name for folder in hub.home.glob("hub/*/snapshots/*")] == [COMMIT]
 
 
 def test_an_interrupted_download_is_completed(hub, files):

@@ -97,12 +97,14 @@ def _download(name: str, with_weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
+        # The folder is named for a commit. All files come from that one, since the branch may move meanwhile.
+        folder = Path(hf_hub_download(name, "config.json")).parent
         # Whatever the config asks for in vain is refused before the long wait.
-        config = Config.read(Path(hf_hub_download(name, "config.json")))
+        config = Config.read(folder / "config.json")
         find_architecture(config).build(config)
         fp8.read_block(config)
         # Weights come last, so that a cached copy which has them has the optional files too.
-        folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
         if not with_weights:
             return folder
         files = weight_file_names(folder)
