@@ -4,10 +4,13 @@ import json
 import shlex
 import subprocess
 from dataclasses import replace
+from itertools import count
+from unittest.mock import Mock
 
 import pytest
 
 from baton.bench.goodput import Outcome, Slo, summarise
+from baton.bench.plan import timing
 from baton.bench.plan.costs import Costs, StepCost, Work, fit
 from baton.bench.plan.hosts import Hosts
 from baton.bench.plan.report import verdict
@@ -135,6 +138,15 @@ def test_workers_beyond_this_host_have_cores_of_their_own():
     assert (spread.count, spread.shared_cores, spread.threads) == (50, None, 2)
     with pytest.raises(SetupError, match="--workers-per-host 8 or less"):
         Hosts.of(CPU, 200, 9, cores=8, gpus=0)
+
+
+def test_steps_are_timed_for_as_long_as_was_asked(tiny_model, monkeypatch):
+    checkpoint, shares = open_checkpoint(str(tiny_model)), []
+    sizes = work_out_sizes(CPU, checkpoint, 1)
+    # Every step seems to take a second.
+    monkeypatch.setattr(timing, "time", Mock(monotonic=count().__next__, perf_counter=count().__next__))
+    timing.time_steps(CPU, checkpoint, sizes, 20, [1], cores=1, budget_s=400, on_progress=shares.append)
+    assert shares[-1] > 0.95
 
 
 def test_the_command_prints_one_that_baton_up_takes(tiny_model, tmp_path):

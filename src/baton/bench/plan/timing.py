@@ -1,5 +1,6 @@
 """Times steps on the real runner, alone and beside a busy neighbour."""
 
+import itertools
 import select
 import time
 from collections import defaultdict
@@ -27,7 +28,7 @@ Timings = dict[Work, float]  # in seconds
 _BATCH_TOKENS_PER_ROW = 48  # the KV of all sequences of a timed batch, for each row that a step may have
 _MOST_CONTEXT_TOKENS = 4096
 _LEAST_TIMING_S = 0.03  # a shorter step is repeated, so that waking the threads is a small part
-_MOST_REPEATS, _MOST_ROUNDS = 16, 15
+_MOST_REPEATS = 16
 _PLAIN_BYTE = 0x3C  # repeated, it is an ordinary number in every type of the pool
 
 
@@ -62,7 +63,7 @@ def time_steps(
                 _run(runner, plan, 1, None, config.watchdog_timeout)
 
         started_s = time.monotonic()
-        for rounds in range(1, _MOST_ROUNDS + 1):  # all take turns, since a machine's speed drifts
+        for rounds in itertools.count(1):  # all take turns, since a machine's speed drifts
             for count, runner in runners.items():
                 beside = neighbour if count <= cores // 2 else None
                 for plan in plans:
