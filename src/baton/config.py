@@ -42,6 +42,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """The model and how it is run. None and `auto` mean: worked out from the model and the machine."""
 
     model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder")]
+    revision: Annotated[str | None, _help("the branch, tag or commit of a model on the hub (default: main)")] = None
     served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)")] = None
     load_format: Annotated[LoadFormat, _help("dummy makes up random weights, for measuring speed")] = "auto"
     backend: Annotated[
@@ -120,7 +121,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     allowed_media_domains: Annotated[tuple[str, ...], _help("hosts from which requests may name images")] = ()
     profile_dir: Annotated[str | None, _help("the folder under which /start_profile may write its traces")] = None
     disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
-    cache_salt_from_api_key: Annotated[bool, _help("share cached prompts only among callers with one API key")] = False
+    cache_salt_from_api_key: Annotated[
+        bool | None, _help("give each API key a prefix cache of its own (default: where there are several keys)")
+    ] = None
     enable_hierarchical_cache: Annotated[bool, _help("keep prefixes beyond the KV pool")] = False
     hicache_ratio: Annotated[
         Amount | None, _help("the host tier's size, in KV pools (default: 2, or none where there is storage)")
@@ -192,23 +195,34 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
 
 class AccessConfig(Struct, frozen=True, kw_only=True):
-    """Secrets. They stay apart from the rest, which is shown and logged."""
+    """Who may call. It holds secrets, so it stays apart from the rest, which is shown and logged."""
 
-    api_key: Annotated[Key | None, _help("the bearer token that clients must send, or several with commas between")] = (
-        None
-    )
+    api_key: Annotated[
+        Annotated[str, Meta(pattern=r"^,*[!-+\--~][!-~]*$")] | None,  # commas alone would leave the server open
+        _help("the bearer token that clients must send, or several with commas between"),
+    ] = None
     admin_api_key: Annotated[Key | None, _help("the bearer token for routes that change the server's state")] = None
     cluster_key: Annotated[Key | None, _help("the secret that workers prove to each other; required off loopback")] = (
         None
     )
+    allowed_hosts: Annotated[
+        tuple[str, ...], _help("further names, such as a proxy's, by which a loopback server with no key is reached")
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...], _help("other sites whose pages may send requests, such as https://chat.example.com")
+    ] = ()
 
     @property
     def api_keys(self) -> list[str]:
         return list(filter(None, (self.api_key or "").split(",")))
 
+    def salts_cache(self, cache_salt_from_api_key: bool | None) -> bool | None:
+        """What the flag comes to. None: it was not given, and there is at most one API key."""
+        return True if cache_salt_from_api_key is None and len(set(self.api_keys)) > 1 else cache_salt_from_api_key
+
 
 class SessionConfig(Struct, frozen=True, kw_only=True):
-    max_sessions: Annotated[Positive, _help("most open sessions")] = 1024
+    max_sessions: Annotated[Positive, _help("most open sessions of each API key")] = 1024
     session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
 
 

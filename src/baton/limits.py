@@ -2,6 +2,11 @@
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
+# These two keep parsing a body under about 100 ms.
+MAX_JSON_NODES = 2**18  # strings, lists and objects, the names of fields included
+MAX_JSON_VALUES = 2**22  # numbers too
+MAX_SILENCE_SECONDS = 30  # of a client that has not sent all of its request
+MAX_UNREAD_SECONDS = 60  # in which a client reads none of its reply
 MAX_TEXT_CHARS = 2**23  # over all prompts
 MAX_TOKEN_IDS = 2**21  # over all prompts
 MAX_CHOICES = 1024  # prompts times samples

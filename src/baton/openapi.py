@@ -39,7 +39,7 @@ def describe(routes: Sequence[Route]) -> Json:
             content["text/event-stream"] = {}
         operation: Json = {
             "summary": route.summary,
-            "security": [] if route.access == "open" else [{"key": []}, {}],
+            "security": [] if route.access in ("public", "open") else [{"key": []}, {}],
             "parameters": [{"name": name, "in": "query", "schema": kind} for name, kind in route.query.items()],
             "responses": {
                 "200": {"description": "Done", **({"content": content} if content else {})},

@@ -3,17 +3,18 @@
 from aiohttp import web as aiohttp_web
 
 from baton import web
-from baton.routes import Route
-from baton.sessions import CloseSession, Name, OpenSession, Sessions
+from baton.routes import Route, caller_of
+from baton.sessions import CloseSession, Name, OpenSession, SessionStore
 
 
-def session_routes(sessions: Sessions) -> list[Route]:
+def session_routes(sessions: SessionStore) -> list[Route]:
     async def open_session(request: aiohttp_web.Request) -> aiohttp_web.Response:
         body = web.parse(await web.read_body(request) or b"{}", OpenSession)
-        return web.json_response(sessions.open(body.session_id))
+        return web.json_response(sessions[caller_of(request).owner].open(body.session_id))
 
     async def close_session(request: aiohttp_web.Request) -> aiohttp_web.Response:
-        sessions.close(web.parse(await web.read_body(request), CloseSession).session_id)
+        body = web.parse(await web.read_body(request), CloseSession)
+        sessions[caller_of(request).owner].close(body.session_id)
         return aiohttp_web.Response()
 
     return [

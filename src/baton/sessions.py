@@ -82,6 +82,8 @@ class Continuation:
 
 
 class Sessions:
+    """Those of one API key."""
+
     def __init__(self, config: SessionConfig) -> None:
         self._config = config
         self._sessions: dict[str, _Session] = {}
@@ -115,3 +117,13 @@ class Sessions:
     def _expire(self) -> None:
         oldest = time.monotonic() - self._config.session_idle_timeout
         self._sessions = {name: session for name, session in self._sessions.items() if session.used_at > oldest}
+
+
+class SessionStore(dict[str, Sessions]):
+    """By `Caller.owner`. No key can name another's sessions, or use up their number."""
+
+    def __init__(self, config: SessionConfig) -> None:
+        self._config = config
+
+    def __missing__(self, owner: str) -> Sessions:
+        return self.setdefault(owner, Sessions(self._config))

@@ -3,76 +3,90 @@
 import asyncio
 import logging
 import re
-import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from baton import net
+from baton import machine
 from baton.errors import RequestError
-from baton.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from baton.json_scan import JsonScan
+from baton.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
 
 logger = logging.getLogger(__name__)
 
 BYTES = "application/octet-stream"
 EVENT_STREAM = "text/event-stream"
 END_OF_STREAM = b"data: [DONE]\n\n"
-_SHUTDOWN_GRACE_S = 1.0
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
-_NOT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
+_CHUNK_BYTES = 2**16
+_FREE_BODY_BYTES = 2**17  # so that large requests cannot crowd out small ones
+_LARGE_BODY_BYTES = 2**22
+_BREAK_S = 0.02
 
 Body = TypeVar("Body")
 
 
+class _BodyBudget:
+    """Bounds the memory and the parsing time that all of a server's requests take together."""
+
+    def __init__(self) -> None:
+        self._limit_bytes = max(machine.available_memory_bytes() // 8, 8 * MAX_BODY_BYTES)
+        self._used_bytes = 0
+        self._turn = asyncio.Lock()
+
+    def charge(self, request: web.Request, total_bytes: int) -> None:
+        more_bytes = max(total_bytes - _FREE_BODY_BYTES, 0) - request.get(_CHARGED_BYTES, 0)
+        if more_bytes > 0 and self._used_bytes + more_bytes > self._limit_bytes:
+            raise RequestError("the large requests under way have taken the memory that is set aside", status=503)
+        request[_CHARGED_BYTES] = request.get(_CHARGED_BYTES, 0) + more_bytes
+        self._used_bytes += more_bytes
+
+    async def wait_for_turn(self) -> None:
+        """Large bodies that end together are parsed one at a time, and streams move between them."""
+        async with self._turn:
+            await asyncio.sleep(_BREAK_S)
+
+
+_BODY = web.RequestKey("body", bytes)
+_CHARGED_BYTES = web.RequestKey("charged_bytes", int)
+_BUDGET = web.AppKey("budget", _BodyBudget)
+
+
 def new_app() -> web.Application:
-    return web.Application(middlewares=[_answer_errors], client_max_size=MAX_BODY_BYTES)
-
-
-@asynccontextmanager
-async def serving(app: web.Application, sock: socket.socket) -> AsyncIterator[None]:
-    """Serve `app` for the length of the block. A client that leaves cancels its handler."""
-    net.listen(sock)
-    runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=_SHUTDOWN_GRACE_S
-    )
-    await runner.setup()
-    try:
-        await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
-        yield
-    finally:
-        await runner.cleanup()
+    app = web.Application(middlewares=[_answer_errors])
+    app[_BUDGET] = _BodyBudget()
+    return app
 
 
 async def read_body(request: web.Request) -> bytes:
-    too_large = RequestError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413)
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except web.RequestPayloadError:
-        raise RequestError("the body cannot be read: its encoding is damaged") from None
-    if _is_too_deep(body):
-        raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH}")
-    return body
+    """Refuses a body that would be slow to parse, and may be called again."""
+    if _BODY not in request:
+        budget, scan, chunks = request.app[_BUDGET], JsonScan(), list[bytes]()
+        async for chunk in read_chunks(request, MAX_BODY_BYTES, MAX_SILENCE_SECONDS):
+            if chunks:
+                await asyncio.sleep(0)  # a compressed body may be there all at once
+            scan.feed(chunk)
+            budget.charge(request, scan.memory_bytes)
+            chunks.append(chunk)
+        if scan.memory_bytes > _LARGE_BODY_BYTES:
+            await budget.wait_for_turn()
+        request[_BODY] = b"".join(chunks)
+    return request[_BODY]
 
 
 async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) -> AsyncIterator[bytes]:
-    """A body that is too large to be held in memory."""
     too_large = RequestError(f"the body is over the limit of {limit_bytes} bytes", status=413)
     if (request.content_length or 0) > limit_bytes:
         raise too_large
     size_bytes = 0
     try:
-        while chunk := await asyncio.wait_for(request.content.readany(), silence_s):
+        while not request.content.at_eof():
+            async with asyncio.timeout(silence_s):
+                chunk = await request.content.read(_CHUNK_BYTES)
             if (size_bytes := size_bytes + len(chunk)) > limit_bytes:
                 raise too_large
             yield chunk
@@ -80,16 +94,6 @@ async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) 
         raise RequestError(f"no more of the body has come for {silence_s:.0f} s", status=408) from None
     except web.RequestPayloadError:
         raise RequestError("the body cannot be read: its encoding is damaged") from None
-
-
-def _is_too_deep(body: bytes) -> bool:
-    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-        return False
-    import numpy as np  # a router needs it for nothing else
-
-    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_MARKS), np.int8)
-    outside_strings = ~np.logical_xor.accumulate(marks == 0)
-    return bool(marks[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH)
 
 
 def parse(body: bytes, kind: type[Body]) -> Body:
@@ -143,10 +147,6 @@ def event(value: Any) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
-def stream_response(content_type: str) -> web.StreamResponse:
-    return web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
-
-
 @web.middleware
 async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -162,8 +162,6 @@ async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except Exception:
         logger.exception("a handler failed")
         failure = RequestError("an internal error; the server's log has the details", status=500)
+    finally:
+        request.app[_BUDGET].charge(request, 0)
     return error_response(failure)
-
-
-# SGLang's routers try gRPC on every worker's HTTP port, which would log a traceback each time.
-logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from baton import limits
+from baton.access import Guard
 from baton.config import AccessConfig
 from baton.errors import RequestError
-from baton.routes import Guard
 from tests.servers import Endpoint, serve, up, wait_until
 from tests.serving.features import ASK, CHAT, COMPLETE, GENERATE, TOOLS
 
-ADMIN_PATHS = ["/flush_cache", "/abort_request", "/pause_generation", "/continue_generation"]
+ADMIN_PATHS = ["/flush_cache", "/pause_generation", "/continue_generation"]
 
 
 def nested(depth):
@@ -130,6 +130,7 @@ def test_keys_guard_routes_and_show_nowhere(tiny_model, launch):
                 200,
                 200,
             ]
+            assert [each.call("/abort_request", {"rid": "x"})[0] for each in (anyone, user, admin)] == [401, 200, 200]
             for path in ADMIN_PATHS:
                 assert [each.call(path, {"rid": "x"})[0] for each in (anyone, user, admin)] == [401, 401, 200]
             for path in (
@@ -150,7 +151,7 @@ def test_keys_guard_routes_and_show_nowhere(tiny_model, launch):
 
 def test_off_loopback_state_changes_need_an_admin_key():
     guard = Guard(AccessConfig(api_key="user"), "0.0.0.0")
-    guard.check("inference", "Bearer user")
+    guard.check_key("inference", "Bearer user")
     with pytest.raises(RequestError, match="--admin-api-key") as refusal:
-        guard.check("admin", "Bearer user")
+        guard.check_key("admin", "Bearer user")
     assert refusal.value.status == 403

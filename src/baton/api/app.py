@@ -19,7 +19,7 @@ from baton.api.openai import chat, completions
 from baton.api.openai.common import check_model
 from baton.api.reply import Json, Reply
 from baton.api.service import Service
-from baton.routes import Route, request_id
+from baton.routes import Route, caller_of, request_id
 from baton.session_routes import session_routes
 
 Body = TypeVar("Body")
@@ -27,6 +27,9 @@ Body = TypeVar("Body")
 
 def worker_routes(service: Service) -> list[Route]:
     info, control = Info(service), Control(service)
+
+    def call_of(request: aiohttp_web.Request) -> Call:
+        return Call(service.worker.model, service.sessions[caller_of(request).owner], request_id(request))
 
     def model_route(
         methods: str,
@@ -46,14 +49,13 @@ def worker_routes(service: Service) -> list[Route]:
         paths: str, summary: str, body: type[Body], answer: Callable[[Body, Call], Awaitable[Json]], reply: Any
     ) -> Route:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
-            call = Call(service.worker.model, service.sessions, request_id(request))
-            return web.json_response(await answer(web.parse(await web.read_body(request), body), call))
+            return web.json_response(await answer(web.parse(await web.read_body(request), body), call_of(request)))
 
         return Route("POST", paths, handle, summary, body=body, reply=reply)
 
     async def one_model(request: aiohttp_web.Request) -> aiohttp_web.Response:
         name = request.match_info["model"]
-        check_model(name, Call(service.worker.model, service.sessions, request_id(request)))
+        check_model(name, call_of(request))
         return web.json_response(
             next(card for card in info.models()["data"] if name in (card["id"], f"{card['parent']}:{card['id']}"))
         )
@@ -87,10 +89,10 @@ def worker_routes(service: Service) -> list[Route]:
         Route("GET", "/server_info /get_server_info", _json(info.server_info), "Settings and state", reply=Json),
         Route("GET", "/v1/loads", _json(info.loads), "The load", reply=shapes.Loads),
         Route("GET", "/get_load", _json(info.older_loads), "The load, in its older form", reply=list[Json]),
-        Route("GET", "/health", control.health, "Whether requests can be served", "open"),
+        Route("GET", "/health", control.health, "Whether requests can be served", "public"),
         Route("GET", "/health_generate", control.health_generate, "Whether a token can be made", "open"),
-        Route("GET", "/metrics", metrics, "Prometheus metrics", "open", reply=str),
-        Route("POST", "/abort_request", control.abort, "Abort requests", "admin", AbortBody),
+        Route("GET", "/metrics", metrics, "Prometheus metrics", "public", reply=str),
+        Route("POST", "/abort_request", control.abort, "Abort requests", "own", AbortBody),
         Route(
             "GET POST", "/flush_cache", control.flush_cache, "Empty the cache", "admin", reply=str, query=flush_query
         ),

@@ -15,7 +15,7 @@ from baton.api.params import Name
 from baton.api.service import Service
 from baton.config import Role
 from baton.errors import RequestError, SetupError
-from baton.routes import request_id
+from baton.routes import caller_of, request_id
 
 MAX_FLUSH_WAIT_S = 3600
 _HEALTH_TIMEOUT_S = 20.0
@@ -66,7 +66,7 @@ class Control:
         body = web.parse(await web.read_body(request), AbortBody)
         if not (body.rid or body.abort_all):
             raise RequestError("rid is required, unless abort_all is true", field="rid")
-        self._worker.abort("" if body.abort_all else body.rid or "")
+        self._service.abort("" if body.abort_all else body.rid or "", caller_of(request))
         return aiohttp_web.Response()
 
     async def flush_cache(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -81,7 +81,7 @@ class Control:
     async def pause(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         mode = web.parse(await web.read_body(request) or b"{}", PauseBody).mode or "abort"
         if mode == "abort":
-            self._worker.abort("")
+            self._service.abort("", caller_of(request))
         await self._worker.pause("retract" if mode == "retract" else "in_place")
         return web.json_response({"message": "Generation is paused.", "status": "ok"})
 

@@ -1,5 +1,6 @@
 """The fields that routers add to any request, and which say nothing of what to generate."""
 
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -30,7 +31,8 @@ class Envelope(Struct, kw_only=True):
     # From Baton's own router.
     bootstrap_role: Literal["prefill", "decode"] | None = None  # the worker's role may change while this travels
     relay_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
-    relay_created: int | None = None
+    relay_created: Annotated[int, Meta(ge=0, le=2**33)] | None = None  # when it reached the router, in Unix time
+    relay_utc_offset_s: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # of the router's clock
     relay_resume: dict[int, Resumed] | None = None  # by choice
     relay_uncached_limit: int | None = None  # decline, if this worker has more prompt tokens than this to compute
     rid: Any = None  # for the log; the dialect checks it
@@ -39,6 +41,15 @@ class Envelope(Struct, kw_only=True):
     @property
     def replica(self) -> int | None:
         return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+
+    def entry_time(self) -> datetime:
+        """The time and zone where the request entered, so that all its workers render one prompt.
+
+        Another router names neither. The two workers of a split request then agree on UTC.
+        """
+        if self.relay_created is not None:
+            return datetime.fromtimestamp(self.relay_created, timezone(timedelta(seconds=self.relay_utc_offset_s or 0)))
+        return datetime.now(UTC) if self.bootstrap_room is not None else datetime.now().astimezone()
 
     def meetings(self, choice_count: int, role: Role) -> list[Meeting]:
         """One for each choice, or none if the request is not split."""

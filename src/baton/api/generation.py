@@ -9,14 +9,15 @@ import msgspec
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
-from baton import frames, web
+from baton import frames, http_server, web
 from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.reply import Reply
 from baton.api.service import Service, Tokens
+from baton.client_stream import ClientStream
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.routes import CALLER_HEADER, caller_of, request_id
+from baton.routes import caller_of, request_id
 
 Body = TypeVar("Body")
 
@@ -27,55 +28,51 @@ def generation_handler(
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         arrived_s, raw_body = time.monotonic(), await web.read_body(request)
         envelope = web.parse(raw_body, Envelope)
-        caller = caller_of(request.headers.get("Authorization", ""), request.headers.get(CALLER_HEADER, ""))
         is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
-        response = web.stream_response(frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
+        stream = ClientStream(request, frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
         try:
             async with service.answering(
                 request.path,
                 request_id(request),
                 envelope,
                 lambda call: prepare(web.parse(raw_body, kind), call),
-                caller,
+                caller_of(request),
+                (lambda: None) if is_framed else stream.abort,  # a router drops its own client
             ) as (reply, tokens):
                 if not (reply.stream or is_framed):
                     async for _ in tokens:
                         pass
                     return aiohttp_web.Response(body=await _whole(reply), content_type="application/json")
-                await _send_tokens(request, response, reply, tokens, is_framed)
+                if is_framed:  # the headers tell the router that the request has reached this worker
+                    http_server.extend_write_timeout(request)
+                    await stream.begin()
+                await _send_tokens(stream, reply, tokens, is_framed)
                 body = _closing_events(reply) if reply.stream else await _whole(reply)
                 ending = frames.End(200, body, reply.turn, _account(reply.choices, arrived_s))
         except RequestError as error:
-            if not response.prepared:
+            if not stream.has_begun:
                 raise
             ending = frames.End(error.status, msgspec.json.encode(web.error_body(error)))
-        await response.write_eof(frames.encode(ending) if is_framed else ending.as_events())
-        return response
+        return await stream.end(frames.encode(ending) if is_framed else ending.as_events())
 
     return handle
 
 
-async def _send_tokens(
-    request: aiohttp_web.Request, response: aiohttp_web.StreamResponse, reply: Reply, tokens: Tokens, is_framed: bool
-) -> None:
+async def _send_tokens(stream: ClientStream, reply: Reply, tokens: Tokens, is_framed: bool) -> None:
     def encode(choice: Choice, text: str) -> bytes:
         events = b"".join(map(web.event, reply.events(choice, text))) if reply.stream else b""
         token = choice.tokens[-1] if choice.first_new_token < len(choice.tokens) else None
         part = frames.Part(choice.index, token, events, choice.prompt.cached_tokens, choice.prompt.transferred_tokens)
         return frames.encode(part) if is_framed else events
 
-    if is_framed:  # the headers tell the router that the request has reached this worker
-        await response.prepare(request)
     async for choice, text in tokens:
-        if not response.prepared:  # only now, so that an early failure has its own status
-            await response.prepare(request)
         if choice.is_replaying:
             if reply.stream:
                 reply.events(choice, text)  # only to bring the parsers up to date
             await asyncio.sleep(0)
         else:
             is_long = reply.stream and choice.prompt.logprobs
-            await response.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
+            await stream.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
 
 
 def _account(choices: Sequence[Choice], arrived_s: float) -> frames.Account | None:

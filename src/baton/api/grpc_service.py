@@ -18,6 +18,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as pb_grpc
 
 from baton import __version__, limits, net, web
+from baton.access import Access, Caller, Guard
 from baton.api import embeddings
 from baton.api import grpc_messages as messages
 from baton.api.envelope import Envelope
@@ -29,7 +30,7 @@ from baton.core.request import ABORTED
 from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
 from baton.models.hub import TOKENIZER_FILES
-from baton.routes import Access, Guard, caller_of, safe_id
+from baton.routes import safe_id
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -86,11 +87,12 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             return await generate.prepare(web.convert(fields, generate.GenerateBody), call)
 
         async with (
-            self._checked(context),
+            self._checked(context) as caller,
             _blaming_the_request(context),
-            self._service.answering(
-                "Generate", safe_id(request.request_id), envelope, prepare, caller_of(_authorization(context))
-            ) as (reply, tokens),
+            self._service.answering("Generate", safe_id(request.request_id), envelope, prepare, caller) as (
+                reply,
+                tokens,
+            ),
         ):
             assert isinstance(reply, GenerateReply)
             async for choice, _ in tokens:
@@ -108,10 +110,11 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             return embeddings.PooledReply(body, choices)
 
         async with (
-            self._checked(context),
-            self._service.answering(
-                "Embed", safe_id(request.request_id), Envelope(), prepare, caller_of(_authorization(context))
-            ) as (reply, tokens),
+            self._checked(context) as caller,
+            self._service.answering("Embed", safe_id(request.request_id), Envelope(), prepare, caller) as (
+                reply,
+                tokens,
+            ),
         ):
             await anext(tokens)
             [vector] = reply.whole()
@@ -121,9 +124,9 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
     async def Abort(self, request: Any, context: Any) -> Any:
         """Routers send this for their own requests, finished ones too. It takes a whole id, so it needs no admin."""
-        async with self._checked(context):
+        async with self._checked(context) as caller:
             if request.request_id:
-                self._service.worker.abort(f"{request.request_id}/")
+                self._service.abort(f"{request.request_id}/", caller)
             return pb.AbortResponse(success=True)
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
@@ -196,10 +199,9 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
     LoadLoRAAdapter = UnloadLoRAAdapter = ListLoadedLoRAAdapters = _unsupported
 
     @asynccontextmanager
-    async def _checked(self, context: Any, access: Access = "inference") -> AsyncIterator[None]:
+    async def _checked(self, context: Any, access: Access = "inference") -> AsyncIterator[Caller]:
         try:
-            self._guard.check(access, _authorization(context))
-            yield
+            yield self._guard.check_key(access, _authorization(context))
         except RequestError as error:
             await context.abort(_CODES.get(error.status, grpc.StatusCode.UNAVAILABLE), error.message)
 

@@ -7,15 +7,18 @@ import os
 import socket
 from contextlib import AsyncExitStack
 
-from baton import net, web
+from msgspec.structs import replace
+
+from baton import http_server, net
+from baton.access import Guard
 from baton.api.app import worker_routes
 from baton.api.service import Service
 from baton.config import AccessConfig, EngineConfig, SessionConfig
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.worker import open_worker
 from baton.models.checkpoint import Checkpoint
-from baton.routes import Guard, make_app
-from baton.sessions import Sessions
+from baton.routes import make_app
+from baton.sessions import SessionStore
 from baton.tasks import cancelled_by
 
 logger = logging.getLogger(__name__)
@@ -35,16 +38,17 @@ async def serve(
 ) -> None:
     """Serve until cancelled, or until `terminated` and drained. If the engine fails, end the process."""
     host, url = sock.getsockname()[0], net.local_url(sock)
+    config = replace(config, cache_salt_from_api_key=access.salts_cache(config.cache_salt_from_api_key))
     async with AsyncExitStack() as stack:
         with cancelled_by(terminated):  # there is nothing to drain yet
             worker = await stack.enter_async_context(open_worker(config, checkpoint, peers))
-        service, guard = Service(worker, Sessions(sessions)), Guard(access, host)
+        service, guard = Service(worker, SessionStore(sessions)), Guard(access, host, config.cache_salt_from_api_key)
         if grpc:
             from baton.api import grpc_service
 
             front_end, url = grpc_service.serving(service, guard, sock), url.replace("http", "grpc", 1)
         else:
-            front_end = web.serving(make_app(worker_routes(service), guard), sock)
+            front_end = http_server.serving(make_app(worker_routes(service), guard), sock)
         gc.freeze()  # or each full collection would walk the model's description, and pause all streams
         async with front_end:
             sizes = worker.model.sizes

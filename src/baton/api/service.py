@@ -4,32 +4,48 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
 
+from baton.access import Caller
 from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.metrics import Metrics
 from baton.api.reply import Reply
+from baton.client_stream import ClientNotReading
+from baton.core.request import ABORTED
 from baton.drain import Drain
 from baton.engine.choice import Choice, Meeting
 from baton.engine.worker import Worker
 from baton.errors import RequestError
 from baton.frames import NEEDS_SPLIT
-from baton.routes import log_request
-from baton.sessions import Sessions
+from baton.routes import client_ids, log_request
+from baton.sessions import SessionStore
 from baton.text.grammar import Matcher
 
 Prepare = Callable[[Call], Awaitable[Reply]]
 Tokens = AsyncGenerator[tuple[Choice, str], None]
 
+_RESUMED_ROOM = 4096  # sequences beyond the queue's limit
+
+
+@dataclass(eq=False)
+class _ActiveCall:
+    caller: Caller
+    ids: Sequence[str]  # as the client knows them, which is all there is until it has choices
+    on_abort: Callable[[], None]
+    choices: Sequence[Choice] = ()
+    is_aborted: bool = False
+
 
 class Service:
-    def __init__(self, worker: Worker, sessions: Sessions, *, is_shared: bool = True) -> None:
+    def __init__(self, worker: Worker, sessions: SessionStore, *, is_shared: bool = True) -> None:
         """A service that is not shared has one caller, who needs no protection from large batches."""
         self.worker = worker
         self.sessions = sessions
         self.metrics = Metrics(worker)
         self.drain = Drain("worker")
         self._is_shared = is_shared
+        self._active: set[_ActiveCall] = set()
 
     def check_health(self) -> None:
         """Raises the reason, if a request would be refused."""
@@ -38,17 +54,34 @@ class Service:
         self.drain.check()
         self.worker.gate.check()
 
+    def abort(self, id_prefix: str, caller: Caller) -> None:
+        """Ends the requests with such an id, of those that the caller may end."""
+        for call in [each for each in self._active if caller.may_abort(each.caller)]:
+            ids = [choice.request.id for choice in call.choices] or [f"{each}/" for each in call.ids]
+            named = [each for each in ids if each.startswith(id_prefix)]
+            self.worker.abort(named)
+            if len(named) == len(ids):
+                call.is_aborted = True
+                call.on_abort()
+
     @asynccontextmanager
     async def answering(
-        self, name: str, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes = b""
+        self,
+        name: str,
+        request_id: str,
+        envelope: Envelope,
+        prepare: Prepare,
+        caller: Caller = Caller(),  # noqa: B008 (it is a tuple)
+        on_abort: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
         started_s, outcome = time.monotonic(), "the client left"
         is_logged = envelope.log_metrics is not False
         self.drain.active += 1
-        holds = ExitStack()
+        holds, active = ExitStack(), _ActiveCall(caller, client_ids(envelope.rid, request_id), on_abort)
+        self._active.add(active)
         try:
-            call, reply, meetings = await self._admit(request_id, envelope, prepare, caller, holds)
+            call, reply, meetings = await self._admit(request_id, envelope, prepare, active, holds)
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
             async with aclosing(self._tokens(reply, meetings, envelope.replica, started_s, is_counted)) as tokens:
                 yield reply, tokens
@@ -57,25 +90,32 @@ class Service:
             outcome = f"{error.status} {error.message!r}"
             is_logged &= error.status != NEEDS_SPLIT  # it is about to come again
             raise
+        except ClientNotReading as error:
+            outcome = str(error)
+            raise
         finally:
+            self._active.remove(active)
             holds.close()
             self.drain.active -= 1
             if is_logged:
                 log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(
-        self, request_id: str, envelope: Envelope, prepare: Prepare, caller: bytes, holds: ExitStack
+        self, request_id: str, envelope: Envelope, prepare: Prepare, active: _ActiveCall, holds: ExitStack
     ) -> tuple[Call, Reply, list[Meeting]]:
         worker, role = self.worker, self.worker.role
         first_meeting = envelope.meetings(1, role)
         prompt_only = bool(first_meeting) and first_meeting[0].side == "prefill"
-        tenant = caller if worker.model.config.cache_salt_from_api_key else b""
-        call = Call(worker.model, self.sessions, request_id, envelope, prompt_only, self._is_shared, tenant, holds)
+        sessions, tenant = self.sessions[active.caller.owner], active.caller.tenant
+        call = Call(worker.model, sessions, request_id, envelope, prompt_only, self._is_shared, tenant, holds)
         try:
             self.drain.check()
             worker.gate.check(is_split=bool(first_meeting))
             self._check_queue(1, envelope)
             reply = await prepare(call)
+            if active.is_aborted:
+                raise RequestError("the request was aborted", status=ABORTED)
+            active.choices = reply.choices
             self._check_queue(len(reply.choices), envelope)
             if not (meetings := envelope.meetings(len(reply.choices), role)):
                 self._check_worth_reading(reply, envelope)
@@ -87,11 +127,11 @@ class Service:
             raise
 
     def _check_queue(self, arriving: int, envelope: Envelope) -> None:
-        if envelope.relay_resume:  # its client is in the middle of an answer, and survivors are full just when it comes
-            return
         model = self.worker.model
         limit = model.config.max_queued_requests
         room = len(self.worker.loops) * model.sizes.max_running_requests + limit
+        if envelope.relay_resume:  # its client is in the middle of an answer, and survivors are full just when it comes
+            room += _RESUMED_ROOM
         if self._is_shared and self.worker.request_count + arriving > room:
             is_hopeless = arriving > room
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from baton.config import (
     flag_name,
     make_config,
 )
+from baton.errors import SetupError
 
 _ALIASES = {
     "model_path": ["--model"],
@@ -27,7 +29,7 @@ _ALIASES = {
     "dp_size": ["--data-parallel-size", "--dp"],
     "ep_size": ["--expert-parallel-size", "--ep"],
 }
-_SECRETS = (*AccessConfig.__struct_fields__, "hicache_storage_path")  # a URL may hold a password
+_SECRETS = ("api_key", "admin_api_key", "cluster_key", "hicache_storage_path")  # a URL may hold a password
 _PARSERS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "N"),
     inspect.FloatType: (float, "X"),
@@ -53,7 +55,7 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
             variable = _variable_name(field.name)
             options = {"default": os.environ.get(variable) or None, "help": f"{text} (default: ${variable})"}
         if isinstance(value_type, inspect.BoolType):
-            options["action"] = "store_true"
+            options["action"] = argparse.BooleanOptionalAction if default is None else "store_true"
         elif isinstance(value_type, inspect.LiteralType):
             options["choices"] = value_type.values
         elif isinstance(value_type, inspect.VarTupleType):
@@ -68,12 +70,42 @@ def read_config(arguments: argparse.Namespace, kind: type[Config]) -> Config:
 
 
 def to_flags(config: msgspec.Struct) -> list[str]:
-    return [
-        flag_name(name) if value is True else f"{flag_name(name)}={value}"
-        for name, given in msgspec.structs.asdict(config).items()
-        for value in (given if isinstance(given, tuple) else [given])
-        if value is not None and value is not False and name not in _SECRETS
-    ]
+    flags = []
+    for field in msgspec.structs.fields(config):
+        flag, given = flag_name(field.name), getattr(config, field.name)
+        if given is True:
+            flags.append(flag)
+        elif given is False:
+            flags += [flag_name(f"no_{field.name}")] if field.default is None else []
+        elif given is not None and field.name not in _SECRETS:
+            flags += [f"{flag}={value}" for value in (given if isinstance(given, tuple) else [given])]
+    return flags
+
+
+def read_access(arguments: argparse.Namespace) -> AccessConfig:
+    """Hosts and origins come to be spelled as browsers send them. A name given as --host is this server's own."""
+    access = read_config(arguments, AccessConfig)
+    hosts, origins = (
+        [each.strip().lower() for given in values for each in given.split(",") if each.strip()]
+        for values in (access.allowed_hosts, access.allowed_origins)
+    )
+    return msgspec.structs.replace(
+        access,
+        allowed_hosts=(arguments.host.lower(), *map(_host_name, hosts)),
+        allowed_origins=tuple(map(_origin, origins)),
+    )
+
+
+def _host_name(given: str) -> str:
+    if match := re.fullmatch(r"(\*|[\w.-]+?)\.?(:\d+)?", given, re.ASCII):
+        return match[1]
+    raise SetupError(f"--allowed-hosts has {given!r}; give names such as llm.example.com, or * for all")
+
+
+def _origin(given: str) -> str:
+    if match := re.fullmatch(r"(\*|null|[a-z][\w+.-]*://[\w.:\[\]-]+)/?", given, re.ASCII):
+        return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", match[1])
+    raise SetupError(f"--allowed-origins has {given!r}; give origins such as https://chat.example.com, or * for all")
 
 
 def to_environment(*configs: msgspec.Struct) -> dict[str, str]:
@@ -106,7 +138,7 @@ def add_router_flags(parser: argparse.ArgumentParser) -> None:
 def read_router_settings(arguments: argparse.Namespace) -> RouterSettings:
     return RouterSettings(
         read_config(arguments, RouterConfig),
-        read_config(arguments, AccessConfig),
+        read_access(arguments),
         read_config(arguments, SessionConfig),
         read_config(arguments, ServerConfig).drain_timeout,
     )

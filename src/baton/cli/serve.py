@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from baton import net
-from baton.cli.flags import add_config_flags, add_server_flags, read_config
+from baton.cli.flags import add_config_flags, add_server_flags, read_access, read_config
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError, install_hint
@@ -57,7 +57,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
 
     role, access, sessions = (
         read_config(arguments, RoleConfig),
-        read_config(arguments, AccessConfig),
+        read_access(arguments),
         read_config(arguments, SessionConfig),
     )
     start_logging(arguments.log_level, role.role)

@@ -5,10 +5,10 @@ import secrets
 import aiohttp
 from msgspec.structs import replace
 
+from baton.access import CALLER_HEADER, key_digest
 from baton.config import AccessConfig, Role
 from baton.router.headers import key_headers
 from baton.router.member import Member, Payload
-from baton.routes import CALLER_HEADER, caller_of
 
 _KEY_BYTES = 32
 
@@ -30,7 +30,7 @@ class KeyedMember(Member):
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        caller = {CALLER_HEADER: caller_of(headers.get("Authorization", "")).hex()}
+        caller = {CALLER_HEADER: key_digest(headers.get("Authorization", "")).hex()}
         return await super().send(http, method, path, body, headers | caller | self._authorization)
 
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:

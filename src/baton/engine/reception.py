@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from baton import net, web
+from baton import http_server, net
 from baton.config import Role
 from baton.engine import bootstrap
 from baton.engine.link import Hello, Link
@@ -50,7 +50,7 @@ class Reception:
                 if address
             ]
             service = bootstrap.BootstrapService(ranks, settings.cluster_key)
-            await stack.enter_async_context(web.serving(service.app(), sock))
+            await stack.enter_async_context(http_server.serving(service.app(), sock))
             self.bootstrap_port = sock.getsockname()[1]
             self._service = stack.pop_all()
 

@@ -173,8 +173,8 @@ class Worker:
             for request_id in unfinished:
                 self._end(request_id, ending.message, ending.status)
 
-    def abort(self, id_prefix: str) -> None:
-        for request_id in [each for loop in self.loops for each in loop.request_ids if each.startswith(id_prefix)]:
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
             self._end(request_id, "the request was aborted", ABORTED)
 
     async def pause(self, pause: Pause) -> None:

@@ -16,14 +16,14 @@ _PROMPT_FIELDS = ("tools", "messages", "session_history", "prompt", "text", "inp
 _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
-def prompt_chunks(fields: Mapping[str, object], adapters: Sequence[str] = ()) -> list[bytes]:
+def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -> list[bytes]:
     """What a worker keys the whole of a prompt by comes first. An image counts as its digest, whatever its size."""
 
     def text(name: str) -> bytes:
         return msgspec.json.encode(fields[name]) if name in fields else b""
 
     words = b"".join(map(text, _PROMPT_FIELDS))
-    keys = b"".join([*map(str.encode, adapters), text("image_data"), *_DATA_URL.findall(words)])
+    keys = b"".join([*map(str.encode, namespace), text("image_data"), *_DATA_URL.findall(words)])
     prompt = (text("cache_salt") + (keys and xxh3_64(keys).digest()) + _DATA_URL.sub(b"", words))[:_MAX_PROMPT_BYTES]
     return [prompt[start : start + _CHUNK_BYTES] for start in range(0, len(prompt), _CHUNK_BYTES)]
 

@@ -10,7 +10,8 @@ import aiohttp
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
-from baton import openapi, web
+from baton import http_server, openapi, web
+from baton.access import Guard
 from baton.config import RouterSettings
 from baton.router.attempt import Attempts
 from baton.router.changes import Changes
@@ -27,9 +28,9 @@ from baton.router.orders import FleetResult
 from baton.router.overview import Overview
 from baton.router.relay import Relay
 from baton.router.turns import Turns
-from baton.routes import Guard, Route, make_app
+from baton.routes import Route, make_app
 from baton.session_routes import session_routes
-from baton.sessions import Sessions
+from baton.sessions import SessionStore
 
 _CONNECT_TIMEOUT_S = 5.0
 
@@ -46,7 +47,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             connector=(connector := CheckingConnector(fleet, http, own_headers)), timeout=timeout
         ) as checked_http,
     ):
-        sessions, gate = Sessions(settings.sessions), Gate(settings.routing.request_timeout_secs)
+        sessions, gate = SessionStore(settings.sessions), Gate(settings.routing.request_timeout_secs)
         relay = Relay(Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing)
         history = History()
         inference, membership = Inference(relay, sessions, history, own_headers), Membership(http, fleet, own_headers)
@@ -59,8 +60,11 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
-            async with web.serving(make_app(routes, Guard(settings.access, sock.getsockname()[0])), sock):
-                yield inference
+            async with http_server.serving(make_app(routes, Guard(settings.access, sock.getsockname()[0])), sock):
+                try:
+                    yield inference
+                finally:
+                    inference.shut_down()  # before the server, so that clients hear why
         finally:
             membership.close()
             if load_log:
@@ -83,7 +87,7 @@ def _model_routes(changes: Changes, inspection: Inspection, overview: Overview) 
 
 
 def _routes(
-    inference: Inference, overview: Overview, membership: Membership, sessions: Sessions, more_routes: list[Route]
+    inference: Inference, overview: Overview, membership: Membership, sessions: SessionStore, more_routes: list[Route]
 ) -> list[Route]:
     async def document(request: aiohttp_web.Request) -> aiohttp_web.Response:
         """Routes with no summary stand for a worker's, and have its description, but for a reply of their own."""
@@ -114,11 +118,11 @@ def _routes(
         Route(
             "GET", "/workers", overview.workers, "The workers and their health", reply=dict[str, list[dict[str, Any]]]
         ),
-        Route("GET", "/health", overview.health, access="open"),
+        Route("GET", "/health", overview.health, access="public"),
         Route("GET", "/health_generate", inference.health_generate, access="open"),
-        Route("GET", "/metrics", overview.metrics, access="open"),
+        Route("GET", "/metrics", overview.metrics, access="public"),
         Route("POST", "/pause_generation /continue_generation", overview.tell_all, access="admin"),
-        Route("POST", "/abort_request", abort, access="admin"),
+        Route("POST", "/abort_request", abort, access="own"),
         Route("GET POST", "/flush_cache", overview.tell_all, access="admin"),
         Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, described),
         Route("POST", "/remove_worker", membership.remove, "Remove a worker", "admin", WorkerBody, described),

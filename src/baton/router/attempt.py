@@ -27,6 +27,7 @@ class Outbound:
     fields: dict[str, object]
     headers: dict[str, str]
     record: Record = field(default_factory=Record)
+    owner: str = ""  # as in `Caller`
 
 
 class Attempts:

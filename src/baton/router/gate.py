@@ -1,7 +1,7 @@
 """Holds requests back while the model changes, so that none meets two versions of it."""
 
 import asyncio
-from collections.abc import Awaitable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,9 +17,15 @@ Value = TypeVar("Value")
 class Passage:
     """One request's way through the gate."""
 
-    adapters: Collection[str]  # that it may be naming
+    adapters: Collection[str] = ()  # that it may be naming
+    on_abort: Callable[[], None] = lambda: None
     is_aborted: bool = False
     _wait: asyncio.Timeout | None = None
+
+    def abort(self) -> None:
+        """The workers end what they are running. This stops further tries, and any wait for the client to read."""
+        self.is_aborted = True
+        self.on_abort()
 
     async def unless_recalled(self, work: Awaitable[Value]) -> Value | None:
         try:

@@ -3,7 +3,9 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,14 +13,17 @@ from aiohttp import web as aiohttp_web
 from msgspec import Struct
 
 from baton import frames, web
+from baton.access import Caller
+from baton.client_stream import ClientNotReading, ClientStream
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
-from baton.router.attempt import Outbound
+from baton.router.attempt import Outbound, failure
+from baton.router.gate import Passage
 from baton.router.headers import passed_headers
 from baton.router.history import History, Record
 from baton.router.relay import Relay
-from baton.routes import log_request, request_id
-from baton.sessions import SessionParams, Sessions
+from baton.routes import caller_of, client_ids, log_request, request_id
+from baton.sessions import SessionParams, SessionStore
 
 # What only a router may say to a worker.
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
@@ -48,45 +53,47 @@ class _Abort(Struct):
     abort_all: bool | None = None
 
 
+@dataclass(eq=False)
+class _ActiveRequest:
+    caller: Caller
+    ids: Sequence[str]
+    passage: Passage
+    shutdown: asyncio.Timeout  # expires when the router stops
+
+
 class Inference:
-    def __init__(self, relay: Relay, sessions: Sessions, history: History, own_headers: dict[str, str]) -> None:
+    def __init__(self, relay: Relay, sessions: SessionStore, history: History, own_headers: dict[str, str]) -> None:
         self.drain = Drain("router")
         self._relay = relay
         self._sessions = sessions
         self._history = history
         self._own_headers = own_headers
+        self._active: set[_ActiveRequest] = set()
 
     async def generate(self, request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
-        started_s, raw_body = time.monotonic(), await web.read_body(request)
-        noted, given = web.parse(raw_body, _Noted), web.parse(raw_body, dict[str, msgspec.Raw])
-        fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
-        fields |= {"relay_seed": secrets.randbits(63), "relay_created": int(time.time())}
-        session = self._sessions.continuation(noted.session_params) if request.path == "/generate" else None
+        started_s, caller = time.monotonic(), caller_of(request)
+        noted, fields = _read_fields(await web.read_body(request))
+        sessions = self._sessions[caller.owner]
+        session = sessions.continuation(noted.session_params) if request.path == "/generate" else None
         if session:
             fields |= {"session_params": None, "session_history": session.history}
-        needs_decode = request.path not in _PROMPT_ONLY_PATHS
         record = Record(request.path, started_s)
-        outbound = Outbound(request.path, fields, passed_headers(request), record)
-        response, outcome = web.stream_response(web.EVENT_STREAM), "the client left"
-        ids = [str(rid or request_id(request)) for rid in (noted.rid if isinstance(noted.rid, list) else [noted.rid])]
+        outbound = Outbound(request.path, fields, passed_headers(request), record, caller.owner)
+        stream, outcome = ClientStream(request, web.EVENT_STREAM), "the client left"
+        passage = Passage(noted.adapter_names(), stream.abort)
+        active = _ActiveRequest(caller, client_ids(noted.rid, request_id(request)), passage, asyncio.timeout(None))
         self.drain.check()
         self.drain.active += 1
         try:
-            answer = self._relay.answer(outbound, ids, noted.adapter_names(), needs_decode=needs_decode)
-            async with aclosing(answer) as received:
-                while isinstance(frame := await anext(received), frames.Part):
-                    self._history.note_part(record, frame, time.monotonic())
-                    if noted.stream and needs_decode:
-                        if not response.prepared:
-                            await response.prepare(request)
-                        await response.write(frame.events)
-            outcome, record.status = str(frame.status), frame.status
-            if session and frame.turn:
-                session.record(frame.turn)
-            if not response.prepared:
-                return web.body_response(frame.body, frame.status)
-            await response.write_eof(frame.as_events())
-            return response
+            end = await self._relay_answer(active, outbound, stream if noted.stream else None)
+            outcome = str(end.status) if end.status == 200 else f"{end.status} {error_message(end.body)!r}"
+            record.status = end.status
+            if session and end.turn:
+                session.record(end.turn)
+            return await stream.end(end.as_events()) if stream.has_begun else web.body_response(end.body, end.status)
+        except ClientNotReading as error:
+            outcome = str(error)
+            raise
         finally:
             self.drain.active -= 1
             self._history.note_end(record, time.monotonic())
@@ -94,10 +101,40 @@ class Inference:
                 request.path, request_id(request), noted.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
             )
 
+    def abort(self, id_prefix: str, caller: Caller) -> None:
+        for active in self._active:
+            if caller.may_abort(active.caller) and any(each.startswith(id_prefix) for each in active.ids):
+                active.passage.abort()
+
     async def note_abort(self, request: aiohttp_web.Request) -> None:
         body = web.parse(await web.read_body(request), _Abort)
         if body.abort_all or body.rid:
-            self._relay.abort("" if body.abort_all else body.rid or "")
+            self.abort("" if body.abort_all else body.rid or "", caller_of(request))
+
+    def shut_down(self) -> None:
+        """End every request with an error, which a stream gets as its last event."""
+        self.drain.is_on = True
+        for active in self._active:
+            active.passage.abort()
+            active.shutdown.reschedule(asyncio.get_running_loop().time())
+
+    async def _relay_answer(
+        self, active: _ActiveRequest, outbound: Outbound, stream: ClientStream | None
+    ) -> frames.End:
+        needs_decode = outbound.path not in _PROMPT_ONLY_PATHS
+        answer = self._relay.answer(outbound, active.passage, needs_decode=needs_decode)
+        self._active.add(active)
+        try:
+            async with active.shutdown, aclosing(answer) as received:
+                while isinstance(frame := await anext(received), frames.Part):
+                    self._history.note_part(outbound.record, frame, time.monotonic())
+                    if stream and needs_decode:
+                        await stream.write(frame.events)
+                return frame
+        except TimeoutError:
+            return failure(RequestError("the router is shutting down", status=503))
+        finally:
+            self._active.remove(active)
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         self.drain.check()
@@ -112,9 +149,21 @@ class Inference:
         *_, end = [
             frame
             async for frame in self._relay.answer(
-                Outbound("/generate", fields, self._own_headers), must_split=must_split
+                Outbound("/generate", fields, self._own_headers), Passage(), must_split=must_split
             )
         ]
         assert isinstance(end, frames.End)
         if end.status != 200:
             raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
+
+
+def _read_fields(body: bytes) -> tuple[_Noted, dict[str, object]]:
+    """What the router needs of a body, and the fields to pass on. The seed and the time are fixed here, once."""
+    given = web.parse(body, dict[str, msgspec.Raw])
+    noted = web.parse(
+        msgspec.json.encode({name: given[name] for name in given.keys() & _Noted.__struct_fields__}), _Noted
+    )
+    fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
+    now = int(time.time())
+    entry = {"relay_created": now, "relay_utc_offset_s": time.localtime(now).tm_gmtoff}
+    return noted, fields | entry | {"relay_seed": secrets.randbits(63)}

@@ -7,7 +7,7 @@ made. Since answers are exact, the new worker goes on just as the lost one would
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
@@ -34,7 +34,6 @@ _WORKER_POLL_S = 0.02
 
 @dataclass(eq=False)
 class _Progress:
-    ids: Sequence[str]
     passage: Passage
     choices: dict[int, frames.Resumed] = field(default_factory=dict)
     parts: int = 0
@@ -61,27 +60,14 @@ class Relay:
         self._fleet = fleet
         self._gate = gate
         self._config = config
-        self._live: set[_Progress] = set()
         self._last_try = asyncio.Lock()
 
-    def abort(self, id_prefix: str) -> None:
-        """The workers end what they are running. This keeps it from being tried again."""
-        for progress in self._live:
-            progress.passage.is_aborted |= any(rid.startswith(id_prefix) for rid in progress.ids)
-
     async def answer(
-        self,
-        outbound: Outbound,
-        ids: Sequence[str] = (),
-        names: Collection[str] = (),
-        *,
-        needs_decode: bool = True,
-        must_split: bool = False,
+        self, outbound: Outbound, passage: Passage, *, needs_decode: bool = True, must_split: bool = False
     ) -> Frames:
-        """The parts of the answer, and then exactly one end. `names` are what may be the request's adapters."""
-        progress = _Progress(ids, passage := Passage(names))
+        """The parts of the answer, and then exactly one end."""
+        progress = _Progress(passage)
         resumed = replace(outbound, fields=outbound.fields | {"relay_resume": progress.choices})
-        self._live.add(progress)
         try:
             while True:
                 if not progress.parts:  # until then, any version of the model will do
@@ -111,7 +97,6 @@ class Relay:
                 failure(error) if progress.passage.is_aborted or progress.telling_end is None else progress.telling_end
             )
         finally:
-            self._live.discard(progress)
             self._gate.leave(passage)
 
     def _should_retry(
@@ -157,7 +142,9 @@ class Relay:
         while not progress.passage.is_aborted:
             adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.passage.adapters)
             if chunks is None or adapters != progress.adapters:
-                progress.adapters, chunks = adapters, prompt_chunks(outbound.fields, adapters)
+                is_salted = any(member.info.cache_salt_from_api_key for member in self._fleet.members)
+                progress.adapters = adapters
+                chunks = prompt_chunks(outbound.fields, [*adapters, outbound.owner] if is_salted else adapters)
             if placement := self._fleet.place(Wish(chunks, progress.avoided, progress.identity, must_split, adapters)):
                 return placement
             waited_s = time.monotonic() - started_s

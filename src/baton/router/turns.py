@@ -124,7 +124,7 @@ class Turns:
 
     async def _abort(self, order: Order) -> None:
         for passage in self._gate.in_the_way():
-            passage.is_aborted = True
+            passage.abort()
         abort = Order("/abort_request", {"abort_all": True}, headers=order.headers)
         members = (*self._fleet.members, *self._fleet.leaving)
         await asyncio.gather(*(abort.give(self._http, member) for member in members))

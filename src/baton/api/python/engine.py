@@ -15,6 +15,7 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
+from baton.access import Caller
 from baton.api.admin import inspection, weights
 from baton.api.admin.adapters import LoadAdapterBody, UnloadAdapterBody
 from baton.api.envelope import Envelope
@@ -30,7 +31,7 @@ from baton.engine.worker import Worker, open_worker
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
 from baton.models.pushed import write_tensors
-from baton.sessions import Sessions
+from baton.sessions import SessionStore
 
 _LONG_BATCH = 8
 
@@ -43,7 +44,7 @@ class Engine:
 
     def __init__(self, model_path: str | os.PathLike[str], **options: Any) -> None:
         session_options = {name: options.pop(name) for name in SessionConfig.__struct_fields__ if name in options}
-        sessions = Sessions(make_config(SessionConfig, session_options))
+        sessions = SessionStore(make_config(SessionConfig, session_options))
         config = make_config(EngineConfig, {"model_path": os.fspath(model_path), **options})
         if config.node_rank:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
@@ -103,10 +104,10 @@ class Engine:
 
     def open_session(self, capacity_of_str_len: int | None = None, session_id: str | None = None) -> str:
         """The id to give as `session_params={"id": ...}`. The first argument is SGLang's, and is not needed."""
-        return self._thread.call(lambda: self._service.sessions.open(session_id))
+        return self._thread.call(lambda: self._service.sessions[Caller().owner].open(session_id))
 
     def close_session(self, session_id: str) -> None:
-        self._thread.call(lambda: self._service.sessions.close(session_id))
+        self._thread.call(lambda: self._service.sessions[Caller().owner].close(session_id))
 
     def flush_cache(self) -> None:
         self._thread.wait(self._service.worker.flush_cache(0))
@@ -227,7 +228,7 @@ class Engine:
 
 
 @asynccontextmanager
-async def _serving(opening: AbstractAsyncContextManager[Worker], sessions: Sessions) -> AsyncIterator[Service]:
+async def _serving(opening: AbstractAsyncContextManager[Worker], sessions: SessionStore) -> AsyncIterator[Service]:
     async with opening as worker:
         try:
             yield Service(worker, sessions, is_shared=False)

@@ -45,4 +45,4 @@ def _file_route(path: str, name: str, summary: str) -> Route:
     async def send(request: aiohttp_web.Request) -> aiohttp_web.Response:
         return aiohttp_web.Response(body=body, content_type=media_type, charset="utf-8", headers=_HEADERS)
 
-    return Route("GET", path, send, summary, "open", reply=str, text_type=media_type)
+    return Route("GET", path, send, summary, "public", reply=str, text_type=media_type)

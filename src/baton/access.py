@@ -1,0 +1,123 @@
+"""Who a request comes from, and what that caller may do."""
+
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from contextlib import suppress
+from hashlib import sha256
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from baton.config import AccessConfig
+from baton.errors import RequestError
+
+# public: anyone, from any web page. open: anyone, but not another site's page. inference: an API key.
+# own: an API key for its own requests, and the admin key for all. admin: the admin key.
+Access = Literal["public", "open", "inference", "own", "admin"]
+
+# A router that shows workers its own key names the client's in this header.
+CALLER_HEADER = "Baton-Caller"
+
+_LOCAL_NAMES = ("localhost", "host.docker.internal")
+
+
+class Caller(NamedTuple):
+    owner: str = ""  # of its sessions and request ids. Without API keys, all callers have the same one
+    tenant: bytes = b""  # the part of its cache namespace that comes from its key
+    is_admin: bool = True
+
+    def may_abort(self, other: "Caller") -> bool:
+        return self.is_admin or self.owner == other.owner
+
+
+class Guard:
+    def __init__(self, config: AccessConfig, host: str, cache_salt_from_api_key: bool | None = None) -> None:
+        self._config = config
+        self._is_loopback = ipaddress.ip_address(host).is_loopback
+        self._salts_cache = config.salts_cache(cache_salt_from_api_key)
+        self._admin_keys = [config.admin_api_key] if config.admin_api_key else []
+        # Empty if there is no API key but the admin key, as on the workers of a deployment that has no keys.
+        self._user_keys = [key for key in config.api_keys if key not in self._admin_keys]
+        self._admin_owner = key_digest(f"Bearer {config.admin_api_key}").hex() if self._admin_keys else None
+
+    def check_key(self, access: Access, authorization: str, on_behalf_of: str = "") -> Caller:
+        caller = self._identify(authorization, on_behalf_of)
+        if access == "admin" or (access == "own" and not self._config.api_keys):
+            self._require_admin(authorization)
+        elif access in ("inference", "own") and self._config.api_keys:
+            _require(authorization, self._config.api_keys + self._admin_keys, "--api-key")
+        return caller
+
+    def check_site(self, access: Access, method: str, headers: Mapping[str, str]) -> None:
+        """Refuses what a page of another site makes its visitor's browser send."""
+        if access == "public":
+            return
+        host, origin, site = headers.get("Host", "").lower(), headers.get("Origin"), headers.get("Sec-Fetch-Site")
+        has_key = _matches(headers.get("Authorization", ""), self._config.api_keys + self._admin_keys)
+        # Under DNS rebinding the page and this server have one origin, and only the name gives it away.
+        if self._is_loopback and not self._config.api_keys and not has_key and not self._is_own_host(host):
+            message = f"the Host {host[:200]!r} is not a name of this machine; to admit it, pass it in --allowed-hosts"
+            raise RequestError(message, status=403)
+        if origin is None:
+            is_foreign = site not in (None, "none", "same-origin")
+            # Browsers label only the requests to addresses that they trust, and an image's GET has no Origin.
+            is_foreign |= site is None and access == "admin" and method == "GET" and _is_browser(headers)
+        else:
+            is_own = site == "same-origin" if site else origin.lower().partition("://")[2] == host
+            is_foreign = not is_own and origin.lower() not in self._config.allowed_origins
+        if is_foreign and "*" not in self._config.allowed_origins:
+            page = f"a page at {origin[:200]!r}" if origin else "another site's page"
+            raise RequestError(f"the request is from {page}; to admit it, pass it in --allowed-origins", status=403)
+
+    def _identify(self, authorization: str, on_behalf_of: str) -> Caller:
+        is_admin = _matches(authorization, self._admin_keys) or (self._is_loopback and not self._has_keys)
+        owner = key_digest(authorization).hex() if self._user_keys else ""
+        if on_behalf_of and is_admin and self._user_keys:
+            owner, is_admin = on_behalf_of, on_behalf_of == self._admin_owner
+        # A lone API key has no salt, so its stored pages outlive a change of key. The admin key then has one.
+        is_salted = self._salts_cache or (self._salts_cache is None and owner == self._admin_owner)
+        return Caller(owner, key_digest(authorization, on_behalf_of) if is_salted else b"", is_admin)
+
+    @property
+    def _has_keys(self) -> bool:
+        return bool(self._config.api_keys or self._admin_keys)
+
+    def _require_admin(self, authorization: str) -> None:
+        if self._admin_keys:
+            _require(authorization, self._admin_keys, "--admin-api-key")
+        elif self._has_keys or not self._is_loopback:
+            where = "on a server with --api-key" if self._has_keys else "off loopback"
+            raise RequestError(f"this is an admin route, so {where} it needs --admin-api-key", status=403)
+
+    def _is_own_host(self, host: str) -> bool:
+        """No DNS server can point these at this machine against its owner's will."""
+        name = ""
+        with suppress(ValueError):
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+            return bool(ipaddress.ip_address(name))
+        allowed = (*_LOCAL_NAMES, *self._config.allowed_hosts)
+        return not host or name in allowed or "*" in allowed or name.endswith(".localhost")
+
+
+def key_digest(authorization: str, on_behalf_of: str = "") -> bytes:
+    """Part of the keys of stored pages, so it must never change. A caller cannot leave its own key out of it."""
+    return sha256(sha256(_bearer_token(authorization)).digest() + on_behalf_of.encode(errors="replace")).digest()
+
+
+def _is_browser(headers: Mapping[str, str]) -> bool:
+    return headers.get("User-Agent", "").startswith("Mozilla/") and "Accept-Language" in headers
+
+
+def _bearer_token(authorization: str) -> bytes:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _matches(authorization: str, keys: list[str]) -> bool:
+    given = _bearer_token(authorization)
+    return any(hmac.compare_digest(given, key.encode()) for key in keys)
+
+
+def _require(authorization: str, keys: list[str], flag: str) -> None:
+    if not _matches(authorization, keys):
+        raise RequestError(f"send the server's {flag} as the header `Authorization: Bearer KEY`", status=401)
