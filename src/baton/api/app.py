@@ -16,6 +16,7 @@ from baton.api.generation import generation_handler
 from baton.api.info import Info
 from baton.api.native import generate
 from baton.api.openai import chat, completions
+from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.common import check_model
 from baton.api.reply import Json, Reply
 from baton.api.service import Service
@@ -69,7 +70,7 @@ def worker_routes(service: Service) -> list[Route]:
         "tier": {"enum": ["device", "host", "storage", "all"]},
     }
     routes = [
-        model_route("POST", "/v1/chat/completions", "Chat", chat.ChatBody, chat.prepare, shapes.ChatCompletion),
+        model_route("POST", "/v1/chat/completions", "Chat", ChatBody, chat.prepare, shapes.ChatCompletion),
         model_route(
             "POST", "/v1/completions", "Complete", completions.CompletionBody, completions.prepare, shapes.Completion
         ),

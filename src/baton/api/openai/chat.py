@@ -1,51 +1,21 @@
 """`/v1/chat/completions`: reading the request."""
 
-import asyncio
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Meta, structs
+from msgspec import structs
 
-from baton import limits
 from baton.api.call import Call
 from baton.api.constraints import Form, check_size, compile_form
-from baton.api.images import Illustrated, illustrate, vision_for
+from baton.api.openai.chat_body import ChatBody
+from baton.api.openai.chat_prompt import chat_prompt
 from baton.api.openai.chat_reply import ChatReply, MessageParser
-from baton.api.openai.common import OpenAIBody, check_model
-from baton.api.openai.messages import TOKEN_BREAK, AllowedTools, Message, NamedTool, Tool, ToolChoice
-from baton.api.params import Name, TopCount, Unsupported
-from baton.api.reply import Json
+from baton.api.openai.common import check_model
+from baton.api.openai.messages import AllowedTools, NamedTool, Tool
 from baton.core.step import LogprobOptions
-from baton.engine.model import LoadedModel
 from baton.errors import RequestError
-from baton.models.tiling import PLACEHOLDER
 from baton.text.grammar import Lark
 from baton.text.parsers import END_THINK, THINK, ReasoningParser, ToolCallParser
-from baton.text.tool_formats import ToolFormat, describe_tools_in_text
-
-_INLINE_MESSAGES = 64  # more might keep streams waiting while the template runs
-
-
-class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
-    logprobs: bool | None = None
-    top_logprobs: TopCount | None = None
-    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool | None = None
-    reasoning_effort: Name | None = None
-    separate_reasoning: bool | None = None
-    stream_reasoning: bool | None = None
-    modalities: list[Literal["text"]] | None = None
-    verbosity: Literal["medium"] | None = None
-    functions: Unsupported = None
-    function_call: Unsupported = None
-    audio: Unsupported = None
-    store: Unsupported = None
-    moderation: Unsupported = None
-    web_search_options: None = None
+from baton.text.tool_formats import ToolFormat
 
 
 class _Callable(NamedTuple):
@@ -61,16 +31,7 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
-    if sources := [source for message in body.messages for source in message.image_sources]:
-        vision_for(call, "messages")
-    render = partial(_render, body, model, callable_tools.tools)
-    text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
-    pieces = text.split(TOKEN_BREAK) if model.checkpoint.vision else [text]
-    encoded = await call.tokenize(pieces, "messages", add_special_tokens=False)  # the template has added them
-    shown = Illustrated([token for piece in encoded for token in piece])
-    if sources:
-        [shown] = await illustrate(call, [shown.tokens], [sources], "messages")
-    is_reasoning = text.rstrip().endswith(THINK)
+    shown, is_reasoning = await chat_prompt(body, call, callable_tools.tools)
     form = _answer_form(body.form(), callable_tools, model.tool_format, is_reasoning)
     if callable_tools.is_required:
         body.stop = None  # a stop string is for prose, and here it could only cut a call in two
@@ -115,29 +76,6 @@ def _callable_tools(body: ChatBody) -> _Callable:
     if mode == "required" and not names:
         raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
     return _Callable([tools[name] for name in names], mode == "required", many)
-
-
-def _render(body: ChatBody, model: LoadedModel, tools: list[Tool]) -> str:
-    image_mark = PLACEHOLDER if model.checkpoint.vision else None
-    messages = [message.for_template(image_mark) for message in body.messages]
-    described = [tool.for_template() for tool in tools]
-    if body.continue_final_message and body.messages[-1].role != "assistant":
-        raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
-    variables = _reasoning_variables(body.reasoning_effort, model) | (body.chat_template_kwargs or {})
-    if "tools" not in model.template.variables:
-        messages = describe_tools_in_text(messages, described, model.tool_format)
-    variables = {"tools": described or None, **variables}
-    return model.template.render(
-        messages, variables, continue_last=bool(body.continue_final_message), image_mark=image_mark
-    )
-
-
-def _reasoning_variables(effort: str | None, model: LoadedModel) -> Json:
-    offered: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    variables = {name: value for name, value in offered.items() if effort and name in model.template.variables}
-    if effort and effort != "none" and not variables:
-        raise RequestError("reasoning_effort means nothing to this model's chat template", field="reasoning_effort")
-    return variables
 
 
 def _answer_form(content: Form | None, callable_tools: _Callable, style: ToolFormat, is_reasoning: bool) -> Form | None:
