@@ -25,6 +25,7 @@ class Form(NamedTuple):
 
     field: str
     expression: Callable[[Lark], str]
+    is_json: bool = False
 
 
 def requested_form(params: GenerationParams, response_schema: dict[str, Any] | None = None) -> Form | None:
@@ -39,7 +40,7 @@ def requested_form(params: GenerationParams, response_schema: dict[str, Any] | N
     check_size(source, field)
     if isinstance(source, dict) or field == "json_schema":
         schema = source if isinstance(source, dict) else _parse_schema(source)
-        return Form(field, lambda lark: lark.rule(grammar.json_expression(schema)))
+        return Form(field, lambda lark: lark.rule(grammar.json_expression(schema)), is_json=True)
     text, convert = source, grammar.regex_expression if field == "regex" else grammar.ebnf_expression
     return Form(field, lambda lark: lark.rule(convert(text)))
 
