@@ -101,7 +101,7 @@ def test_only_needed_files_are_fetched_and_only_once(hub, files):
     assert hub.open("owner/tiny").split() == sorted(files)
     hub.paths.clear()
     assert hub.open("owner/tiny").split() == sorted(files)
-    assert hub.paths == []
+    assert hub.paths == ["/api/models/owner/tiny/revision/main"]
 
 
 def test_all_files_come_from_one_commit_though_the_branch_moves(hub, files):

@@ -145,7 +145,7 @@ def test_a_name_is_loaded_again_only_with_its_content(worker, folders, alone):
     paths = {name: str(folder) for name, folder in folders.items()}
     assert load(worker, "small", folders["small"]) == (
         200,
-        {"success": True, "error_message": "", "loaded_adapters": paths},
+        {"success": True, "error_message": "", "loaded_adapters": paths, "revision": None},
     )
     status, reply = load(worker, "small", folders["large"])
     assert (status, reply["success"], reply["loaded_adapters"]) == (400, False, paths)
@@ -160,7 +160,8 @@ def test_an_adapter_comes_from_the_hub_once_and_without_its_pickle(worker, hub, 
     asked = list(hub.paths)
     assert load(worker, "remote", "owner/tiny")[0] == 200
     unload(worker, "remote")
-    assert hub.paths == asked and not any(path.endswith(".bin") for path in asked)
+    assert hub.paths == [*asked, "/api/models/owner/tiny/revision/main"]
+    assert not any(path.endswith(".bin") for path in asked)
     assert "owner/absent is neither" in load(worker, "remote", "owner/absent")[1]["error_message"]
 
 

@@ -123,6 +123,7 @@ class Result(TypedDict):
 class Updated(Result):
     weight_version: NotRequired[str]
     num_paused_requests: NotRequired[int]
+    revision: NotRequired[str | None]
 
 
 class Status(TypedDict):

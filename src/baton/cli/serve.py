@@ -64,7 +64,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
     transfer = read_config(arguments, TransferConfig)
     peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    checkpoint = open_checkpoint(config.model_path, config.load_format)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
     options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode}
     run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))
 
@@ -77,7 +77,7 @@ def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
 
     start_logging(arguments.log_level, f"node {config.node_rank}")
     key = read_config(arguments, AccessConfig).cluster_key
-    checkpoint = open_checkpoint(config.model_path, config.load_format)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
     sizes = work_out_parallelism(config, checkpoint)
     host, port = launch.meeting_place(config, key)
     own = str(checkpoint.folder), config.load_format, config.threads, config.base_gpu_id

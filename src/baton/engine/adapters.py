@@ -13,6 +13,7 @@ from baton.engine.model import LoadedAdapter, LoadedModel
 from baton.engine.ranks.team import Team
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_NAME_CHARS
+from baton.models.hub import find_adapter
 from baton.tasks import Tasks, all_of
 
 logger = logging.getLogger(__name__)
@@ -50,14 +51,14 @@ class Adapters:
             except RequestError as error:
                 raise SetupError(f"--lora-paths: {error}") from error
 
-    async def load(self, name: str, path: str) -> None:
-        """On every rank, or on none. Requests go on while it is read."""
+    async def load(self, name: str, path: str, revision: str | None = None) -> str | None:
+        """On every rank, or on none. Requests go on while it is read. Returns its commit, or None for a folder."""
         served_name = self._model.config.model_name
         if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
             raise RequestError(f"lora_name must be 1 to {MAX_NAME_CHARS} printable characters", field="lora_name")
         if f"{name}:".startswith(f"{served_name}:"):
             raise RequestError(f"lora_name {name!r} clashes with the model's name; choose another", field="lora_name")
-        await self._errands.run(partial(self._load, name, path))
+        return await self._errands.run(partial(self._load, name, path, revision))
 
     async def unload(self, name: str) -> None:
         """New requests cannot name it from now on, and those under way keep it to their end."""
@@ -70,12 +71,12 @@ class Adapters:
                 "no new one can name it, and it will be freed when they have ended"
             )
 
-    async def _load(self, name: str, path: str) -> None:
+    async def _load(self, name: str, path: str, revision: str | None) -> str | None:
         number, present = next(self._numbers), self._model.adapters.get(name)
         if not present and self._held >= MAX_ADAPTERS:
             raise RequestError(f"the limit of {MAX_ADAPTERS} loaded adapters is reached; unload one first")
         try:
-            digest = await self._read(number, path)
+            digest, commit = await self._read(number, path, revision)
             if present and present.digest != digest:
                 message = f"lora_name {name!r} is loaded with other content; unload it first, or choose another name"
                 raise RequestError(message, field="lora_name")
@@ -83,19 +84,21 @@ class Adapters:
                 await self._install(number)
                 self._model.adapters[name] = LoadedAdapter(name, path, number, digest)
                 logger.info("loaded the adapter %r from %r", name, path)
+            return commit
         finally:
             for rack in self._racks:
                 rack.forget_read()
 
-    async def _read(self, number: int, path: str) -> bytes:
+    async def _read(self, number: int, path: str, revision: str | None) -> tuple[bytes, str | None]:
         try:
             async with asyncio.timeout(_READ_TIMEOUT_S):
-                digests = await all_of(rack.read(number, path) for rack in self._racks)
+                _, commit = await asyncio.to_thread(find_adapter, path, revision)  # so that all ranks read one commit
+                digests = await all_of(rack.read(number, path, commit) for rack in self._racks)
         except TimeoutError:
             raise RequestError(f"{path!r} was not read in {_READ_TIMEOUT_S:.0f} s; download it first") from None
         if len(set(digests)) > 1:
             raise RequestError(f"the ranks found different adapters at {path!r}; give every node the same files")
-        return digests[0]
+        return digests[0], commit
 
     async def _install(self, number: int) -> None:
         async with self._standstill():

@@ -19,7 +19,7 @@ from baton.engine.ranks.vault import Digests, Vault, no_room
 from baton.engine.trainers import Trainers
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_BODY_BYTES
-from baton.models.hub import find_folder
+from baton.models.hub import find_model
 from baton.models.pushed import TensorSpec
 from baton.tasks import Tasks, all_of, ignore_failure
 from baton.transport.channel import ChannelError
@@ -72,12 +72,19 @@ class Weights:
 
     # Each update returns the number of requests that it has kept waiting.
 
-    async def update_from_disk(self, model_path: str, load_format: str, options: UpdateOptions) -> int:
-        async def update() -> int:
-            # Or every rank would download it.
-            await asyncio.to_thread(find_folder, model_path, with_weights=load_format != "dummy")
+    async def update_from_disk(
+        self, model_path: str, load_format: str, revision: str | None, options: UpdateOptions
+    ) -> tuple[int, str | None]:
+        """Also returns the commit on the hub, or None for a folder."""
+
+        async def update() -> tuple[int, str | None]:
+            # The leader resolves the revision and downloads once, so that all ranks read one commit.
+            _, commit = await asyncio.to_thread(find_model, model_path, revision, with_weights=load_format != "dummy")
             path = None if load_format == "dummy" else model_path
-            return await self._update(lambda vault: vault.stage_checkpoint(model_path, load_format), options, path)
+            waiting = await self._update(
+                lambda vault: vault.stage_checkpoint(model_path, load_format, commit), options, path
+            )
+            return waiting, commit
 
         return await self._to_the_end(update)
 

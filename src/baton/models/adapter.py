@@ -17,7 +17,7 @@ from baton.backends.survey import calls_of
 from baton.errors import SetupError
 from baton.models.adapter_config import AdapterConfig, read_adapter_config
 from baton.models.decoder import Decoder
-from baton.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter_folder
+from baton.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
 from baton.models.spelling import StoredTensor, respell
 from baton.models.tensors import PLAIN_DTYPES, MappedReader, read_header
 
@@ -51,9 +51,9 @@ class _Module(NamedTuple):
     tensors: dict[str, StoredTensor]  # "A" and "B"
 
 
-def read_adapter(path: str, model: Decoder) -> LoraAdapter:
+def read_adapter(path: str, model: Decoder, revision: str | None = None) -> LoraAdapter:
     """Read a folder or a hub name for the whole model. Whatever is wrong with it raises `SetupError`."""
-    folder = find_adapter_folder(path)
+    folder = find_adapter(path, revision).folder
     config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
     weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix

@@ -13,7 +13,7 @@ from baton.models import fp8
 from baton.models.config import Config, ConfigValue
 from baton.models.decoder import Decoder
 from baton.models.dummy import DummyReader
-from baton.models.hub import find_folder
+from baton.models.hub import find_model
 from baton.models.registry import find_architecture
 from baton.models.spelling import StoredTensor
 from baton.models.tensors import MappedReader, find_tensors
@@ -33,6 +33,7 @@ _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    commit: str | None  # on the hub, or None for a local folder
     architecture: str
     model_type: str
     vocab_size: int
@@ -60,10 +61,10 @@ class Checkpoint:
         return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block)
 
 
-def open_checkpoint(model_path: str, load_format: str = "auto") -> Checkpoint:
+def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | None = None) -> Checkpoint:
     """Open a folder or a hub name, downloading if need be. Whatever is wrong with it raises `SetupError`."""
     is_dummy = load_format == "dummy"
-    folder = find_folder(model_path, with_weights=not is_dummy)
+    folder, commit = find_model(model_path, revision, with_weights=not is_dummy)
     if not (folder / "config.json").exists():
         raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
     config = Config.read(folder / "config.json")
@@ -78,6 +79,7 @@ def open_checkpoint(model_path: str, load_format: str = "auto") -> Checkpoint:
     stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
     return Checkpoint(
         folder=folder,
+        commit=commit,
         architecture=architecture.name,
         model_type=config.unnoted.text("model_type", architecture.model_type),
         vocab_size=model.vocab_size,

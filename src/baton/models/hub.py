@@ -1,15 +1,23 @@
 """From what the user typed to a folder on this disk."""
 
+import logging
 import os
 import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from functools import partial
 from glob import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.errors import SetupError
 from baton.models import fp8
 from baton.models.config import Config
+from baton.models.hub_cache import COMMIT, Listing, Repository, UnknownRevisionError, is_offline
 from baton.models.registry import find_architecture
-from baton.models.tensors import INDEX_FILE, no_safetensors, weight_file_names
+from baton.models.tensors import no_safetensors, weight_file_names, weights_entry
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -18,37 +26,64 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SMALL_FILES = [INDEX_FILE, *TOKENIZER_FILES, "preprocessor_config.json", "processor_config.json"]
+_REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+_CLIENT_TIMEOUT_S = 10.0
+
+# Given a snapshot and its commit's files, these name the files to fetch next. None are left when it is complete.
+_Missing = Callable[[Path, Collection[str] | None], list[str]]
+
+
+class Snapshot(NamedTuple):
+    folder: Path
+    commit: str | None  # None for a local folder
+
+
+def find_model(model_path: str, revision: str | None = None, *, with_weights: bool = True) -> Snapshot:
+    missing = partial(_missing_of_model, model_path, with_weights)
+    return _find_local(model_path, revision, "config.json", "a model") or _find_on_hub(model_path, revision, missing)
 
 
 def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
-    folder = _find_local(model_path, "config.json", "a model")
-    return folder or _find_cached(model_path, with_weights) or _download(model_path, with_weights)
+    return find_model(model_path, with_weights=with_weights).folder
 
 
-def find_adapter_folder(path: str) -> Path:
+def find_adapter(path: str, revision: str | None = None) -> Snapshot:
     """It has both of an adapter's files."""
-    folder = _find_local(path, ADAPTER_CONFIG, "an adapter") or _fetch_adapter(path)
-    if not os.path.isfile(folder / ADAPTER_CONFIG):  # noqa: PTH113 (Path's raises in a folder that is closed to us)
+    missing = partial(_missing_of_adapter, path)
+    found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
+    _check_adapter_files(path, lambda file: os.path.isfile(found.folder / file))  # noqa: PTH113 (Path's may raise)
+    return found
+
+
+def _check_adapter_files(path: str, has: Callable[[str], bool]) -> None:
+    if not has(ADAPTER_CONFIG):
         raise SetupError(f"{path} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
-    if not (folder / ADAPTER_WEIGHTS).is_file():
+    if not has(ADAPTER_WEIGHTS):
         raise SetupError(
             f"{path} has no {ADAPTER_WEIGHTS}, and Baton does not read .bin files. Save the adapter again with PEFT."
         )
-    return folder
 
 
-def _find_local(given: str, config_file: str, what: str) -> Path | None:
+def _find_local(given: str, revision: str | None, config_file: str, what: str) -> Snapshot | None:
     """None for a hub name."""
     try:
         path = Path(given).expanduser()
         if given and path.is_dir():
-            return path
+            if revision is not None:
+                raise SetupError(f"{given} is a folder, and has no revision. Leave revision out, or give a hub name.")
+            return Snapshot(path, None)
         if path.is_file():
             raise SetupError(f"{path} is a file. Give the folder that holds {config_file} and the weights.")
     except (OSError, RuntimeError) as error:
@@ -58,85 +93,124 @@ def _find_local(given: str, config_file: str, what: str) -> Path | None:
     return None
 
 
-def _cached_snapshot(name: str) -> Path | None:
-    """Look in the hub's cache directly: its client takes longer to import than a small model to load."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> Snapshot:
+    revision = "main" if revision is None else revision
+    if not _REVISION.fullmatch(revision):
+        raise SetupError(f"The revision {revision!r:.80} is not valid. Give a branch, a tag or a commit.")
+    repository = Repository(name)
 
-    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    def lacks(listing: Listing) -> list[str]:
+        return missing(repository.folder(listing.commit), listing.files)
+
+    cached = repository.cached(revision)
+    if cached and cached.files and COMMIT.fullmatch(revision) and not lacks(cached):
+        return Snapshot(repository.folder(revision), revision)  # a commit never changes
     try:
-        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except OSError:
-        return None
+        if is_offline():
+            raise OSError("HF_HUB_OFFLINE is set")
+        listing = repository.ask(revision)
+    except UnknownRevisionError:
+        raise _no_revision(name, revision) from None
+    except OSError as error:
+        absent = lacks(cached) if cached else []
+        if cached and not absent:
+            level = logging.INFO if is_offline() else logging.WARNING
+            logger.log(level, "cannot ask the hub about %s (%s); using the cached %s", name, error, cached.commit)
+            return Snapshot(repository.folder(cached.commit), cached.commit)
+        listing = _list_with_client(name, revision, absent)
+    # All files come from one commit, since the branch may move meanwhile.
+    while files := lacks(listing):
+        _download(name, listing.commit, files)
+        if lacks(listing) == files:
+            raise SetupError(f"The hub did not send {', '.join(files)} of {name}. Check the network, and try again.")
+    repository.remember(revision, listing.commit)
+    return Snapshot(repository.folder(listing.commit), listing.commit)
 
 
-def _fetch_adapter(name: str) -> Path:
-    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-    if (folder := _cached_snapshot(name)) and all((folder / file).exists() for file in files):
-        return folder
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=files))
-    except Exception as error:
-        raise _explain(name, error) from error
-
-
-def _find_cached(name: str, with_weights: bool) -> Path | None:
-    if (folder := _cached_snapshot(name)) is None:
-        return None
-    needed = [
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        *(weight_file_names(folder) if with_weights else ()),
-    ]
-    return folder if all((folder / file).exists() for file in needed) else None
-
-
-def _download(name: str, with_weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    try:
-        # The folder is named for a commit. All files come from that one, since the branch may move meanwhile.
-        folder = Path(hf_hub_download(name, "config.json")).parent
+def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is not None and "config.json" not in listed:
+        raise SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
+    if absent := _absent(folder, ["config.json"]):
+        return absent
+    if absent := _missing_beside_config(name, with_weights, folder, listed):
         # Whatever the config asks for in vain is refused before the long wait.
         config = Config.read(folder / "config.json")
         find_architecture(config).build(config)
         fp8.read_block(config)
-        # Weights come last, so that a cached copy which has them has the optional files too.
-        snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
-        if not with_weights:
-            return folder
-        files = weight_file_names(folder)
-        snapshot_download(name, revision=folder.name, allow_patterns=[escape(file) for file in files])
-    except SetupError:
-        raise
+    return absent
+
+
+def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is None:
+        small = ["tokenizer.json", "tokenizer_config.json"]
+    else:
+        small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
+    # Weights come last, so that a cached copy which has them has the optional files too.
+    if (absent := _absent(folder, small)) or not with_weights:
+        return absent
+    entry = weights_entry(folder, listed)
+    if listed is not None and entry not in listed:
+        raise no_safetensors(name, entry)
+    return _absent(folder, [entry]) or _absent(folder, weight_file_names(folder))
+
+
+def _missing_of_adapter(name: str, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is not None:
+        _check_adapter_files(name, listed.__contains__)
+    return _absent(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+
+
+def _absent(folder: Path, files: list[str]) -> list[str]:
+    return [file for file in files if not (folder / file).exists()]
+
+
+def _list_with_client(name: str, revision: str, absent: list[str]) -> Listing:
+    """The cache cannot serve, so a slow hub is worth a longer wait. The client also says why a name is refused."""
+    from huggingface_hub import errors, model_info
+
+    try:
+        summary = model_info(name, revision=revision, timeout=_CLIENT_TIMEOUT_S)
+    except errors.RevisionNotFoundError:
+        raise _no_revision(name, revision) from None
     except Exception as error:  # the client lets those of its HTTP library through, and has changed libraries
-        raise _explain(name, error) from error
-    if not any((folder / file).exists() for file in files):
-        raise no_safetensors(name)
-    return folder
+        lack = f"The cached copy of {name} lacks {', '.join(absent)}" if absent else f"{name} is not in the cache"
+        raise _refusal(name, error) or SetupError(
+            f"{lack}, and the hub cannot be reached ({_cause(error)}). "
+            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the files."
+        ) from error
+    return Listing(str(summary.sha), frozenset(each.rfilename for each in summary.siblings or ()))
 
 
-def _explain(name: str, error: Exception) -> SetupError:
+def _download(name: str, commit: str, files: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, revision=commit, allow_patterns=[escape(file) for file in files])
+    except Exception as error:
+        raise _refusal(name, error) or SetupError(
+            f"The download of {files[0]} of {name} failed ({_cause(error)}). "
+            "Check the network and the disk, and try again."
+        ) from error
+
+
+def _no_revision(name: str, revision: str) -> SetupError:
+    return SetupError(f"{name} has no revision {revision!r} on the hub. Give one of its branches, tags or commits.")
+
+
+def _refusal(name: str, error: Exception) -> SetupError | None:
     from huggingface_hub import errors
 
     # A refusal may come wrapped in "not in the cache either".
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    status = getattr(response, "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return SetupError(f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN.")
-    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-        return SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", None) in (401, 403, 404):
         return SetupError(
             f"{name} is neither a folder nor a model that the hub will give out. "
             "Check the spelling, and set HF_TOKEN if it is private."
         )
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return SetupError(
-            f"{name} is not in the cache, and the hub cannot be reached. "
-            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
-        )
-    cause = str(error).partition("\n")[0] or type(error).__name__
-    return SetupError(f"The download of {name} failed ({cause}). Check the network and the disk, and try again.")
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -88,25 +88,41 @@ def weights_id(digests: Mapping[str, str]) -> str:
     return xxh3_128("\n".join(sorted(digests.values())).encode()).hexdigest()
 
 
+def weights_entry(folder: Path, listed: Container[str] | None = None) -> str:
+    """The file with the weights or their index, chosen as transformers does. `listed` names the files on the hub."""
+    config = Config.read(folder / "config.json")
+    if config.has("transformers_weights"):
+        name = config.text("transformers_weights", "")
+        if not name.endswith((".safetensors", ".safetensors.index.json")) or not _is_inside(name):
+            raise config.invalid("transformers_weights", "a safetensors file or index in the model's folder")
+        return name
+    names = SINGLE_FILE, INDEX_FILE
+    return next((name for name in names if ((folder / name).exists() if listed is None else name in listed)), names[0])
+
+
+def _is_inside(name: str) -> bool:
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
 def weight_file_names(folder: Path) -> list[str]:
     """The files that should hold the weights, whether or not they are there."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    index = Config.read(folder / INDEX_FILE)
+    if (entry := weights_entry(folder)).endswith(".safetensors"):
+        return [entry]
+    index = Config.read(folder / entry)
     names = index.section("weight_map").values.values()
     if not names:
         raise index.invalid("weight_map", "an object that gives each tensor's file")
     for name in names:
-        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+        if not isinstance(name, str) or not _is_inside(name) or not name.endswith(".safetensors"):
             raise SetupError(f"{index.source} names {name!r}, which is not a safetensors file beside it. {RESTORE}")
     return sorted(set(names))
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
+    if not (folder / (entry := weights_entry(folder))).exists():
+        raise no_safetensors(str(folder), entry)
     for file_name in weight_file_names(folder):
-        if file_name == SINGLE_FILE and not (folder / file_name).exists():
-            raise no_safetensors(str(folder))
         stored.update(respell(read_header(folder / file_name)))
     return stored
 
@@ -142,7 +158,9 @@ def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | Non
     return needed
 
 
-def no_safetensors(where: str) -> SetupError:
+def no_safetensors(where: str, entry: str) -> SetupError:
+    if entry != SINGLE_FILE:
+        return SetupError(f"{where} lacks {entry}, which its config.json names in transformers_weights. {RESTORE}")
     return SetupError(
         f"{where} has neither {SINGLE_FILE} nor {INDEX_FILE}, and Baton does not read .bin or GGUF weights. "
         "Use a safetensors checkpoint, which transformers' save_pretrained writes."

@@ -1,7 +1,7 @@
 """Routes that load and unload LoRA adapters."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, TypedDict
+from typing import Annotated, NotRequired, TypedDict
 
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from baton import web
 from baton.api.params import Name
+from baton.api.reply import Json
 from baton.api.service import Service
 from baton.errors import RequestError
 from baton.routes import Route
@@ -20,6 +21,7 @@ class UnloadAdapterBody(Struct):
 
 class LoadAdapterBody(UnloadAdapterBody):
     lora_path: Annotated[str, Meta(max_length=4096)]
+    revision: Annotated[str, Meta(max_length=4096)] | None = None  # of an adapter on the hub
     pinned: bool | None = None  # every adapter stays in memory until it is unloaded
 
 
@@ -27,26 +29,29 @@ class AdapterResult(TypedDict):
     success: bool
     error_message: str
     loaded_adapters: dict[str, str]
+    revision: NotRequired[str | None]  # the commit that a load has read
 
 
 def routes(service: Service) -> list[Route]:
     adapters = service.worker.adapters
 
-    async def load(content: bytes) -> None:
+    async def load(content: bytes) -> Json:
         body = web.parse(content, LoadAdapterBody)
-        await adapters.load(body.lora_name, body.lora_path)
+        return {"revision": await adapters.load(body.lora_name, body.lora_path, body.revision)}
 
-    async def unload(content: bytes) -> None:
+    async def unload(content: bytes) -> Json:
         await adapters.unload(web.parse(content, UnloadAdapterBody).lora_name)
+        return {}
 
-    def handler(change: Callable[[bytes], Awaitable[None]]) -> Handler:
+    def handler(change: Callable[[bytes], Awaitable[Json]]) -> Handler:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
             try:
-                await change(await web.read_body(request))
+                details = await change(await web.read_body(request))
             except RequestError as error:
                 result = AdapterResult(success=False, error_message=error.message, loaded_adapters=adapters.paths)
                 return web.json_response({**result, **web.error_body(error)}, error.status)
-            return web.json_response(AdapterResult(success=True, error_message="", loaded_adapters=adapters.paths))
+            result = AdapterResult(success=True, error_message="", loaded_adapters=adapters.paths)
+            return web.json_response({**result, **details})
 
         return handle
 

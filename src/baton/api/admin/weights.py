@@ -46,6 +46,7 @@ class UpdateBody(Struct, kw_only=True):
 
 class DiskBody(UpdateBody, kw_only=True):
     model_path: _Text
+    revision: _Text | None = None  # of a model on the hub
     load_format: Literal["auto", "safetensors", "dummy"] | None = None
 
 
@@ -89,8 +90,8 @@ class MemoryBody(Struct, kw_only=True):
 
 async def update_from_disk(weights: Weights, body: DiskBody) -> Json:
     load_format = "dummy" if body.load_format == "dummy" else "auto"
-    waiting = await weights.update_from_disk(body.model_path, load_format, body.options)
-    return _updated(weights, body) | {"num_paused_requests": waiting}
+    waiting, commit = await weights.update_from_disk(body.model_path, load_format, body.revision, body.options)
+    return _updated(weights, body) | {"num_paused_requests": waiting, "revision": commit}
 
 
 async def update_from_file(weights: Weights, body: PushBody, file: IO[bytes]) -> Json:

@@ -49,7 +49,7 @@ class Engine:
         if config.node_rank:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
         settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
-        checkpoint = open_checkpoint(config.model_path, config.load_format)
+        checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
         self._thread = LoopThread()
         self._stop = weakref.finalize(self, self._thread.stop)
         # At exit a finalizer runs after the threads that would finish the tiers' writes have stopped.
@@ -154,14 +154,19 @@ class Engine:
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         self._on_weights(weights.resume, weights.MemoryBody, {"tags": tags})
 
-    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> Json:
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False, revision: str | None = None
+    ) -> Json:
         """Every adapter stays in memory until it is unloaded, pinned or not."""
-        body = read_body({"lora_name": lora_name, "lora_path": os.fspath(lora_path)}, LoadAdapterBody)
-        return self._on_adapters(self._service.worker.adapters.load(body.lora_name, body.lora_path))
+        fields = {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "revision": revision}
+        body = read_body(fields, LoadAdapterBody)
+        commit = self._thread.wait(self._service.worker.adapters.load(body.lora_name, body.lora_path, body.revision))
+        return self._adapter_result() | {"revision": commit}
 
     def unload_lora_adapter(self, lora_name: str) -> Json:
         body = read_body({"lora_name": lora_name}, UnloadAdapterBody)
-        return self._on_adapters(self._service.worker.adapters.unload(body.lora_name))
+        self._thread.wait(self._service.worker.adapters.unload(body.lora_name))
+        return self._adapter_result()
 
     def start_profile(self, **fields: Any) -> None:
         self._thread.wait(inspection.start_profile(self._service.worker, read_body(fields, inspection.ProfileBody)))
@@ -216,8 +221,7 @@ class Engine:
 
     # These two run on the caller's.
 
-    def _on_adapters(self, change: Coroutine[Any, Any, None]) -> Json:
-        self._thread.wait(change)
+    def _adapter_result(self) -> Json:
         paths = self._thread.call(lambda: self._service.worker.adapters.paths)
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 

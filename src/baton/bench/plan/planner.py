@@ -50,7 +50,8 @@ def make_plan(
 ) -> Plan:
     """`on_progress` hears what is being done, and what share of that is over."""
     on_progress("loading the model", 0)
-    checkpoint, equipment = open_checkpoint(config.model_path, config.load_format), equipment_for(config)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    equipment = equipment_for(config)
     config = resolve(config, checkpoint.stored_dtype, equipment)
     hosts = Hosts.of(config, options.workers, options.workers_per_host, machine.usable_cores(), len(equipment.gpus))
     config = replace(config, threads=hosts.threads)

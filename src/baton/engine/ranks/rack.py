@@ -18,9 +18,9 @@ class Rack:
         self._read: dict[int, LoraAdapter] = {}
         self._installed: set[int] = set()
 
-    async def read(self, number: int, path: str) -> bytes:
+    async def read(self, number: int, path: str, commit: str | None) -> bytes:
         """Check it and hold it ready, while steps go on. Returns its digest."""
-        self._read[number] = await asyncio.to_thread(self._prepare, path)
+        self._read[number] = await asyncio.to_thread(self._prepare, path, commit)
         return self._read[number].digest
 
     def forget_read(self) -> None:
@@ -42,9 +42,9 @@ class Rack:
             self._installed.remove(number)
             await asyncio.to_thread(self._runner().remove_adapter, number)
 
-    def _prepare(self, path: str) -> LoraAdapter:
+    def _prepare(self, path: str, commit: str | None) -> LoraAdapter:
         try:
-            adapter = read_adapter(path, self._model)
+            adapter = read_adapter(path, self._model, commit)
             for weight in projection_weights(self._model.part(self._shard)):
                 adapter.factors(weight)  # the first time is slow, and `install` holds every request up
         except MemoryError:

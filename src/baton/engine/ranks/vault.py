@@ -51,9 +51,9 @@ class Vault:
 
     # Staging
 
-    async def stage_checkpoint(self, model_path: str, load_format: str) -> Digests:
+    async def stage_checkpoint(self, model_path: str, load_format: str, commit: str | None) -> Digests:
         def stage() -> _Holding:
-            checkpoint = open_checkpoint(model_path, load_format)
+            checkpoint = open_checkpoint(model_path, load_format, commit)
             _check_alike(self._first, checkpoint)
             revision, stamps = Revision(checkpoint), _stamps(checkpoint)
             return _Holding(revision, stamps, self._hash(revision, self._own_names))
