@@ -1,6 +1,6 @@
 """How a worker answers Baton's own router: the bytes for the client, each with the token behind them."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,6 +19,12 @@ class Part(Struct, array_like=True, tag=0):
     events: bytes  # empty if the client does not stream
     cached_tokens: int
     transferred_tokens: int
+
+
+class Fragment(Struct, array_like=True, tag=2):
+    """Leading bytes of the next part's events or the end's body, which are too long to be copied at once."""
+
+    data: bytes
 
 
 class Resumed(Struct):
@@ -58,18 +64,48 @@ class End(Struct, array_like=True, tag=1):
         return self.body if self.status == 200 else b"data: %b\n\n%b" % (self.body, END_OF_STREAM)
 
 
-_DECODER = msgspec.msgpack.Decoder(Part | End)
+Frame = Part | Fragment | End
+
+_DECODER = msgspec.msgpack.Decoder(Frame)
 
 
-def encode(frame: Part | End) -> bytes:
+def encode(frame: Frame) -> bytes:
     encoded = msgspec.msgpack.encode(frame)
     return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
 
 
-def take(received: bytearray) -> list[Part | End]:
+def take(received: bytearray) -> list[Frame]:
     """Remove the whole frames from the front of `received`."""
-    frames: list[Part | End] = []
+    frames: list[Frame] = []
     while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")):
         frames.append(_DECODER.decode(received[_LENGTH_BYTES:end]))
         del received[:end]
     return frames
+
+
+class Reader:
+    """Joins fragments to their frame, so a client gets nothing of an event whose worker is lost halfway."""
+
+    def __init__(self) -> None:
+        self._received = bytearray()
+        self._fragments = bytearray()
+
+    def feed(self, data: bytes) -> list[Part | End]:
+        self._received += data
+        whole: list[Part | End] = []
+        for frame in take(self._received):
+            match frame:
+                case Fragment():
+                    self._fragments += frame.data
+                    continue
+                case Part() if self._fragments:
+                    frame.events = self._after_fragments(frame.events)
+                case End(200) if self._fragments:
+                    frame.body = self._after_fragments(frame.body)
+            whole.append(frame)
+        return whole
+
+    def _after_fragments(self, rest: bytes) -> bytes:
+        joined, self._fragments = self._fragments, bytearray()
+        joined += rest
+        return cast(bytes, joined)  # converting it would be one long copy

@@ -1,7 +1,8 @@
-"""Background tasks that belong to one owner."""
+"""Background tasks that belong to one owner, and sharing the event loop among tasks."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -9,6 +10,23 @@ from typing import Any, TypeVar, cast
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_TIME_SLICE_S = 0.002
+
+
+class TimeSlice:
+    """Lets long work on the event loop give way to other tasks. Unlike work on a thread, it can be cancelled."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._deadline_s = time.monotonic() + _TIME_SLICE_S
+
+    async def yield_if_spent(self) -> None:
+        if time.monotonic() > self._deadline_s:
+            await asyncio.sleep(0)
+            self.restart()
 
 
 class Tasks:

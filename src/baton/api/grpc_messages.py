@@ -1,7 +1,7 @@
 """Between the gRPC service's messages and the native dialect."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
@@ -123,3 +123,11 @@ def _input_logprobs(view: PromptView, choice: Choice) -> Json | None:
 
 def _top(entries: Sequence[tuple[int, float]]) -> Json:
     return {"token_ids": [token for token, _ in entries], "values": [logprob for _, logprob in entries]}
+
+
+async def responses(request: Any, reply: GenerateReply, choice: Choice) -> AsyncIterator[Any]:
+    """The messages for the choice's latest output."""
+    if request.stream and choice.first_new_token < len(choice.tokens):
+        yield pb.GenerateResponse(request_id=request.request_id, chunk=chunk(reply, choice))
+    if choice.finish:
+        yield pb.GenerateResponse(request_id=request.request_id, complete=complete(reply, choice))

@@ -18,6 +18,9 @@ class Reply(ABC):
     def finished(self, choice: Choice) -> None:  # noqa: B027
         """Called once for each choice, before its last events."""
 
+    async def advance(self, choice: Choice, text: str) -> None:  # noqa: B027
+        """Called for each output, which added `text`, so that work need not pile up until the end."""
+
     def events(self, choice: Choice, text: str) -> list[Json]:
         """The stream's events for the choice's latest output, which added `text`."""
         return []

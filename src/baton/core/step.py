@@ -5,9 +5,13 @@ A step is one forward pass. Its rows are the tokens of its segments, in order.
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 NO_PAGE = -1
+
+_NO_ENTRIES = Raw(msgpack.encode(()))
+_TOP_DECODER = msgpack.Decoder(tuple[tuple[int, float], ...])
+_REQUESTED_DECODER = msgpack.Decoder(tuple[float, ...])
 
 
 def pending_token(readout_index: int) -> int:
@@ -42,14 +46,42 @@ class LogprobOptions(Struct, frozen=True):
     token_ids: tuple[int, ...] = ()
     hidden_state: bool = False
 
+    @property
+    def logprobs_per_token(self) -> int:
+        return 1 + self.top + len(self.token_ids)
 
-class Logprobs(Struct, frozen=True, array_like=True):
-    """The model's own log probabilities at one position, before anything in `Sampling` changes them."""
+
+class Logprobs(Struct, frozen=True, array_like=True, gc=False):
+    """The model's own log probabilities at one position, before anything in `Sampling` changes them.
+
+    Alternatives stay encoded until they are read. As objects they would take ten times the memory, and a message
+    with millions of them would stall the event loop that decodes it.
+    """
 
     chosen: float
-    top: tuple[tuple[int, float], ...] = ()  # (token, log probability), likeliest first, then by id
-    requested: tuple[float, ...] = ()  # in the order of `LogprobOptions.token_ids`
+    packed_top: Raw = _NO_ENTRIES
+    packed_requested: Raw = _NO_ENTRIES
     hidden_state: bytes = b""  # the float32 input of the output head that gave them
+
+    @classmethod
+    def pack(
+        cls, chosen: float, top: Sequence[tuple[int, float]], requested: Sequence[float], hidden_state: bytes
+    ) -> "Logprobs":
+        return cls(chosen, _pack(top), _pack(requested), hidden_state)
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        """(token, log probability), likeliest first, then by id."""
+        return _TOP_DECODER.decode(self.packed_top)
+
+    @property
+    def requested(self) -> tuple[float, ...]:
+        """In the order of `LogprobOptions.token_ids`."""
+        return _REQUESTED_DECODER.decode(self.packed_requested)
+
+
+def _pack(entries: Sequence[object]) -> Raw:
+    return Raw(msgpack.encode(entries)) if entries else _NO_ENTRIES
 
 
 class Tile(Struct, frozen=True):

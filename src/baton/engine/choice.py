@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from baton.core.handoff.protocol import Room
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
+from baton.engine.answer_budget import AnswerBudget
 from baton.engine.stopwatch import Stopwatch
 from baton.frames import Resumed
 from baton.text.stream import Detokenizer, StopStrings
@@ -43,6 +44,7 @@ class Choice:
         self.text = ""
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []  # for each token; if none was asked for, still for the next position
+        self.budget: AnswerBudget | None = None  # for those, shared by the choices of a call
         self.outputs = 0
         self.delivered: Resumed | None = None  # what the client has had from a worker that was lost
         self.first_new_token = 0  # of the latest output, which need not have had one

@@ -83,7 +83,7 @@ class CpuRunner:
     def collect(self) -> list[StepResult]:
         results = []
         for tokens, raws, rows, op_starts_ns, expert_counts in self._machine.collect() if self._machine else ():
-            logprobs = [raw and Logprobs(raw[0], tuple(raw[1]), tuple(raw[2]), raw[3]) for raw in raws]
+            logprobs = [raw and Logprobs.pack(*raw) for raw in raws]
             results.append(StepResult(tokens, logprobs))
             if op_starts_ns and self._profile:
                 self._profile.add_step(rows, op_starts_ns)

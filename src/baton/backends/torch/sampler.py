@@ -136,7 +136,7 @@ class Sampler:
 
         def read(options: LogprobOptions, ids: list[int], logprobs: list[float], state: Tensor) -> Logprobs:
             tops = slice(1 + named.shape[1], 1 + named.shape[1] + options.top)
-            return Logprobs(
+            return Logprobs.pack(
                 logprobs[0],
                 tuple(zip(ids[tops], logprobs[tops], strict=True)),
                 tuple(logprobs[1 : 1 + len(options.token_ids)]),

@@ -1,0 +1,30 @@
+"""The limits on the log probabilities and hidden states of one call's answers."""
+
+from baton.core.step import LogprobOptions
+
+# Over all choices. An answer's length is seldom known in advance, so these are counted as tokens are made.
+MAX_ANSWER_LOGPROBS = 2**22  # tokens times alternatives
+MAX_ANSWER_HIDDEN_VALUES = 2**24  # tokens times the hidden size
+
+
+class AnswerBudget:
+    def __init__(self, hidden_size: int) -> None:
+        self._hidden_size = hidden_size
+        self._logprobs = 0
+        self._hidden_values = 0
+
+    def charge(self, options: LogprobOptions, token_count: int) -> str | None:
+        """Count the values of this many tokens. Returns the error's message once a limit is passed."""
+        self._logprobs += token_count * options.logprobs_per_token
+        self._hidden_values += token_count * self._hidden_size * options.hidden_state
+        if self._logprobs > MAX_ANSWER_LOGPROBS:
+            return (
+                f"logprobs of the answers come to more than the limit of {MAX_ANSWER_LOGPROBS} values; "
+                "ask for fewer choices, tokens or alternatives"
+            )
+        if self._hidden_values > MAX_ANSWER_HIDDEN_VALUES:
+            return (
+                f"hidden states of the answers come to more than the limit of {MAX_ANSWER_HIDDEN_VALUES} values; "
+                "ask for fewer choices or tokens"
+            )
+        return None
