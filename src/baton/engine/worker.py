@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from baton.config import LAST_SAVES_S, EngineConfig, Role
-from baton.core.request import ABORTED, Failure, Output, Request
+from baton.core.request import ABORTED, Failure, Request
 from baton.core.worker import CoreStats, Pause
 from baton.engine.adapters import Adapters
 from baton.engine.choice import Choice, Meeting
@@ -21,6 +21,7 @@ from baton.engine.inspector import Inspector
 from baton.engine.link import Hello, Link
 from baton.engine.loop import EngineLoop, Listener
 from baton.engine.model import LoadedModel, load_model
+from baton.engine.output_queue import OutputQueue
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.ranks.team import Team, start_team
 from baton.engine.reception import Reception
@@ -134,7 +135,7 @@ class Worker:
         self, choices: Sequence[Choice], meetings: Sequence[Meeting] = (), replica: int | None = None
     ) -> AsyncGenerator[tuple[Choice, str], None]:
         """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
-        outputs: asyncio.Queue[Output | Failure] = asyncio.Queue()
+        outputs = OutputQueue(choices, self._end)
         unfinished: dict[str, Choice] = {}
         ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:

@@ -116,7 +116,7 @@ class _Leg:
         return frame
 
     async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, body: bytes) -> Frames:
-        member, headers, received = self._member, {**outbound.headers, "Accept": frames.CONTENT_TYPE}, bytearray()
+        member, headers, reader = self._member, {**outbound.headers, "Accept": frames.CONTENT_TYPE}, frames.Reader()
         member.in_flight += 1
         addressee.set(member)
         try:
@@ -126,8 +126,7 @@ class _Leg:
                     async with member.awaited():
                         if not (data := await reply.content.readany()):
                             raise aiohttp.ServerDisconnectedError
-                    received += data
-                    for frame in frames.take(received):
+                    for frame in reader.feed(data):
                         if isinstance(frame, frames.End) and frame.status == 500:
                             # It may be about to exit, and a retry there would be spent on a closing connection.
                             member.mark_down(error_message(frame.body))
