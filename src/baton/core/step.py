@@ -130,7 +130,9 @@ class StepPlan(Struct, frozen=True):
 
 
 class StepResult(Struct, frozen=True):
-    """An entry in each list for each readout."""
+    """`tokens` and `logprobs` have an entry for each readout."""
 
     tokens: list[int]
     logprobs: list[Logprobs | None]
+    # Rows whose hidden state or logits hold NaN or infinity. Their segments' results and KV are worthless.
+    non_finite_rows: list[int] = []
