@@ -66,6 +66,11 @@ class Tokenizer:
         text: str = self._tokenizer.decode(list(tokens), skip_special_tokens)
         return text
 
+    def token_spans(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each token of a raw prompt stands for; (0, 0) for an added one. Runs without the GIL."""
+        spans: list[tuple[int, int]] = self._tokenizer.encode_batch([text])[0].offsets
+        return spans
+
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
         if token not in self._bytes_by_token:
