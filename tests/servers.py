@@ -61,7 +61,7 @@ class Endpoint:
     def send_only(self, path, body):
         """A connection on which the request has gone out. Closing it is a client that leaves."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
-        connection.request("POST", path, json.dumps(body))
+        connection.request("POST", path, json.dumps(body), self._headers)
         return closing(connection)
 
     def call(self, path, body=None, **options):

@@ -12,7 +12,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from tests.servers import REAL_MODEL, free_port, serve, wait_until
 
 IDS = list(range(3000, 3020))
-KEY = [("authorization", "Bearer key")]
+KEY, OTHER, ADMIN = ([("authorization", f"Bearer {key}")] for key in ("key", "other", "admin"))
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,8 @@ def stubs(bootstrap_port):
     flags = (
         "--grpc-mode",
         "--api-key",
-        "key",
+        "key,other",
+        "--admin-api-key=admin",
         "--disaggregation-bootstrap-port",
         bootstrap_port,
         "--disaggregation-mode",
@@ -96,7 +97,7 @@ def test_a_wait_in_the_queue_is_no_timeout_and_abort_ends_it(stubs):
     queued = stub.Generate(request("longer"), metadata=KEY)
     wait_until(lambda: stub.GetLoads(pb.GetLoadsRequest(), metadata=KEY).loads[0].num_waiting_reqs == 1)
     time.sleep(2)  # twenty pings, where a default server hangs up at the third
-    assert not stub.FlushCache(common_pb2.FlushCacheRequest(), metadata=KEY).success
+    assert not stub.FlushCache(common_pb2.FlushCacheRequest(), metadata=ADMIN).success
     for _ in range(2):
         assert stub.Abort(pb.AbortRequest(request_id="long"), metadata=KEY).success
     assert [reply.complete.finish_reason for reply in blocker if reply.HasField("complete")] == ["abort", "abort"]

@@ -212,7 +212,7 @@ def test_other_weights_precision_or_layout_match_nothing(tiny_model, filled, tmp
 
 
 def test_tenants_share_nothing(tiny_model, tmp_path):
-    flags = (*in_folder(tmp_path / "kv"), "--hicache-ratio=2", "--api-key=ann,bob", "--cache-salt-from-api-key")
+    flags = (*in_folder(tmp_path / "kv"), "--hicache-ratio=2", "--api-key=ann,bob", "--admin-api-key=ann")
     with up(tiny_model, *flags) as server:
         ann, bob = Endpoint(server.url, "ann"), Endpoint(server.url, "bob")
 
