@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 from aiohttp import web
 
+SLICE_BYTES = 2**18  # one write of a long reply would copy all of it, on the event loop
 _ABORT_GRACE_S = 1.0
 
 
@@ -28,9 +29,15 @@ class ClientStream:
 
     async def write(self, data: bytes) -> None:
         await self.begin()  # no sooner, so that an early failure has its own status
-        await self._wait_for(self.response.write(data))
+        for start in range(0, len(data), SLICE_BYTES):
+            if start:
+                await asyncio.sleep(0)
+            await self._wait_for(self.response.write(data[start : start + SLICE_BYTES]))
 
     async def end(self, data: bytes) -> web.StreamResponse:
+        if len(data) > SLICE_BYTES:
+            await self.write(data)
+            data = b""
         await self.begin()
         await self._wait_for(self.response.write_eof(data))
         return self.response

@@ -97,6 +97,7 @@ def test_a_wait_in_the_queue_is_no_timeout_and_abort_ends_it(stubs):
     queued = stub.Generate(request("longer"), metadata=KEY)
     wait_until(lambda: stub.GetLoads(pb.GetLoadsRequest(), metadata=KEY).loads[0].num_waiting_reqs == 1)
     time.sleep(2)  # twenty pings, where a default server hangs up at the third
+    stub.Abort(pb.AbortRequest(request_id="longer"), metadata=OTHER)  # not its request
     assert not stub.FlushCache(common_pb2.FlushCacheRequest(), metadata=ADMIN).success
     for _ in range(2):
         assert stub.Abort(pb.AbortRequest(request_id="long"), metadata=KEY).success

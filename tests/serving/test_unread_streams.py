@@ -30,6 +30,7 @@ def unread_stream(server):
     body = json.dumps(LONG).encode()
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(60)
         client.connect(("127.0.0.1", server.port))
         client.sendall(
             b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)

@@ -159,6 +159,7 @@ class Service:
                         if isinstance(choice.request.constraint, Matcher):
                             choice.request.constraint.check()
                         reply.finished(choice)
+                    await reply.advance(choice, text)
                     yield choice, text
         except RequestError as error:
             if meetings and error.status in (502, 504):

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from baton import frames, web
 from baton.access import Caller
-from baton.client_stream import ClientNotReading, ClientStream
+from baton.client_stream import SLICE_BYTES, ClientNotReading, ClientStream
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
 from baton.router.attempt import Outbound, failure
@@ -90,6 +90,9 @@ class Inference:
             record.status = end.status
             if session and end.turn:
                 session.record(end.turn)
+            if not stream.has_begun and end.status == 200 and len(end.body) > SLICE_BYTES:
+                stream.response.content_type, stream.response.content_length = "application/json", len(end.body)
+                return await stream.end(end.body)
             return await stream.end(end.as_events()) if stream.has_begun else web.body_response(end.body, end.status)
         except ClientNotReading as error:
             outcome = str(error)
