@@ -66,7 +66,7 @@ def test_a_write_that_is_cut_off_changes_nothing(server):
         assert store.used_bytes() == 0
 
 
-@pytest.mark.parametrize("lost", [name(1), "baton:v1:order", "baton:v1:sizes"])
+@pytest.mark.parametrize("lost", [name(1), "baton:v1:order", "baton:v1:sizes", "baton:v1:cap"])
 def test_the_count_recovers_from_keys_that_the_server_evicts(store, admin, lost):
     admin.delete(lost)
     store.touch(keys(range(4)))
@@ -90,7 +90,7 @@ def test_a_key_of_another_type_misses_and_makes_way(store, admin):
 def test_clear_removes_all_of_batons_keys_and_no_other(store, admin):
     admin.mset({"theirs": 1, "baton:v2:kv:00": 1, name(9): "lost from the ledger"})
     store.clear()
-    assert sorted(admin.keys()) == [b"baton:v2:kv:00", b"theirs"]
+    assert sorted(admin.keys()) == [b"baton:v1:cap", b"baton:v2:kv:00", b"theirs"]
 
 
 def test_a_full_server_refuses_writes_and_serves_reads(store, admin):
@@ -99,7 +99,7 @@ def test_a_full_server_refuses_writes_and_serves_reads(store, admin):
         write(store, [5])
     assert read(store, range(6)) == [0, 1, 2, 3]
     store.clear()
-    assert admin.keys() == []
+    assert admin.keys() == [b"baton:v1:cap"]
 
 
 def test_a_unix_socket_with_a_password(tmp_path_factory):

@@ -19,7 +19,7 @@ from baton.storage import direct_io
 from baton.storage.buffers import size_bytes_of
 from baton.storage.file_index import INDEX_ERRORS, Index, delete_index, is_damage
 from baton.storage.folder import locked, make_private
-from baton.storage.protocol import Buffers, Key, StoreError
+from baton.storage.protocol import DEFAULT_CAP_BYTES, Buffers, Key, StoreError
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +34,19 @@ _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class FileStore:
-    def __init__(self, folder: Path, cap_bytes: int) -> None:
+    def __init__(self, folder: Path, cap_bytes: int | None) -> None:
+        """Without a cap of its own, it follows the one that the folder was last given."""
         self._folder = folder.absolute() / _SUBFOLDER
-        self._cap_bytes = cap_bytes
+        self._given_cap_bytes = cap_bytes
+        self._fallback_cap_bytes = DEFAULT_CAP_BYTES
         self._index: Index | None = None
         self._index_lock = threading.Lock()
         make_private(self._folder)
         try:
-            self._shrink_to(cap_bytes)
+            with self._transaction() as index, suppress(sqlite3.OperationalError):  # a full disk must still shrink
+                self._settle_cap(index)
+            if cap_bytes is not None:
+                self._shrink_to(cap_bytes)
         except StoreError as error:
             logger.warning("%s", error)
 
@@ -96,8 +101,6 @@ class FileStore:
 
     def _write_some(self, values: dict[Key, Buffers]) -> None:
         sizes_bytes = {key: _footprint_bytes(size_bytes_of(value)) for key, value in values.items()}
-        if max(sizes_bytes.values()) > self._cap_bytes:
-            raise StoreError("one page is larger than the store; raise --hicache-storage-size")
         with ExitStack() as stack:
             descriptors: dict[Key, int] = {}
             with self._transaction() as index:
@@ -114,13 +117,26 @@ class FileStore:
             finally:
                 self._publish(descriptors, written)
 
+    def _settle_cap(self, index: Index) -> int:
+        """Only a size that was given may shrink the store. With none, the cap is at least what it has held."""
+        if self._given_cap_bytes is not None:
+            index.record_cap(self._given_cap_bytes)
+            return self._given_cap_bytes
+        if recorded_bytes := index.recorded_cap_bytes():
+            return recorded_bytes
+        self._fallback_cap_bytes = max(self._fallback_cap_bytes, index.used_bytes())
+        return self._fallback_cap_bytes
+
     def _reserve(self, index: Index, sizes_bytes: dict[Key, int]) -> list[Key]:
         """Gives the keys that have found room."""
+        cap_bytes = self._settle_cap(index)
+        if max(sizes_bytes.values()) > cap_bytes:
+            raise StoreError("one page is larger than the store; raise --hicache-storage-size")
         stuck = self._delete(index, index.completeness(list(sizes_bytes)))
         keys = [key for key in sizes_bytes if key not in stuck]
         up_to_use = index.newest_use() + len(keys)
         index.reserve((key, sizes_bytes[key]) for key in keys)
-        while self._evict_some(index, self._cap_bytes, up_to_use):
+        while self._evict_some(index, cap_bytes, up_to_use):
             pass
         reserved = index.completeness(keys)  # a batch larger than the cap evicts its own start
         index.commit()

@@ -76,6 +76,16 @@ class Index:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
         return self._number("SELECT total(size_bytes) FROM total") + 2 * pages * _PAGE_BYTES
 
+    def recorded_cap_bytes(self) -> int | None:
+        """The size that the store was last given, if any."""
+        has_table = self._number("SELECT count(*) FROM sqlite_master WHERE name = 'cap'")
+        return (self._number("SELECT total(size_bytes) FROM cap") or None) if has_table else None
+
+    def record_cap(self, size_bytes: int) -> None:
+        if self.recorded_cap_bytes() != size_bytes:
+            self._db.execute("CREATE TABLE IF NOT EXISTS cap (size_bytes INTEGER NOT NULL)")
+            self._db.execute("REPLACE INTO cap (rowid, size_bytes) VALUES (1, ?)", (size_bytes,))
+
     def all_keys(self) -> set[Key]:
         return {key for (key,) in self._db.execute("SELECT key FROM entries")}
 

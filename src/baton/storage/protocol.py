@@ -6,6 +6,8 @@ from typing import Protocol
 Key = bytes  # 32 of them
 Buffers = Sequence[memoryview]  # one value, in pieces
 
+DEFAULT_CAP_BYTES = 10 * 10**9  # of a store that has never been given a size, and holds no more than this
+
 
 class StoreError(Exception):
     """The store is full, slow or gone. The message shows no secret. A later call may succeed."""

@@ -11,30 +11,34 @@ from redis.connection import parse_url
 
 from baton.errors import SetupError
 from baton.storage.buffers import size_bytes_of
-from baton.storage.protocol import Buffers, Key, StoreError
+from baton.storage.protocol import DEFAULT_CAP_BYTES, Buffers, Key, StoreError
 
 logger = logging.getLogger(__name__)
 
 _VALUE_PREFIX = b"baton:v1:kv:"
-_LEDGER = (b"baton:v1:order", b"baton:v1:sizes")
+_LEDGER = (b"baton:v1:order", b"baton:v1:sizes", b"baton:v1:cap")
 _TIMEOUT_S = 2.0
 _SEND_BYTES = 1 << 20  # the timeout applies to each send as a whole
 _LINE_BYTES = 1024
 # An expiry removes what the ledger has lost, and lets a volatile-* policy evict values but not the ledger.
 _UNUSED_LIFE_S = 30 * 24 * 3600
 
-# Takes the cap, then names. Counts those values as they are now, and as just used. Then evicts down to the cap.
+# Takes a cap, its kind, then names. Counts those values as they are now, and as just used. Then evicts down to the cap
+# in force, and returns it. A "given" cap is recorded. A "fallback" gives way to the record, or else to what is stored,
+# so that it never shrinks the store. One that is "once" applies to this call alone.
 _ACCOUNT = f"""
-local order, sizes, cap = KEYS[1], KEYS[2], tonumber(ARGV[1])
+local order, sizes, record, cap, kind = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1]), ARGV[2]
 if redis.call('EXISTS', order, sizes) == 1 then redis.call('UNLINK', order, sizes) end -- the server evicted the other
 local total = tonumber(redis.call('HGET', sizes, 'total') or 0)
+local recorded = tonumber(redis.pcall('GET', record))
+if kind == 'fallback' then cap = recorded or math.max(cap, total) end
 local clock = tonumber(redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2] or 0)
 local function forget(name)
   total = total - (redis.call('HGET', sizes, name) or 0)
   redis.call('HDEL', sizes, name)
   redis.call('ZREM', order, name)
 end
-for i = 2, #ARGV do
+for i = 3, #ARGV do
   local name = ARGV[i]
   local size = tonumber(redis.pcall('STRLEN', name)) or 0
   forget(name)
@@ -51,14 +55,18 @@ while total > cap and redis.call('EXISTS', order) == 1 do
   forget(name)
 end
 if redis.call('EXISTS', order) == 1 then redis.call('HSET', sizes, 'total', total) else redis.call('UNLINK', sizes) end
+if kind == 'given' and recorded ~= cap then redis.pcall('SET', record, ARGV[1]) end -- a full server may refuse
+return cap
 """
 _EXIST = "local found = {} for i, name in ipairs(KEYS) do found[i] = redis.call('EXISTS', name) end return found"
 
 
 class RedisStore:
-    def __init__(self, url: str, shown_url: str, cap_bytes: int) -> None:
+    def __init__(self, url: str, shown_url: str, cap_bytes: int | None) -> None:
+        """Without a cap of its own, it follows the one that the server's store was last given."""
         self._shown_url = shown_url
-        self._cap_bytes = cap_bytes
+        self._cap_bytes = DEFAULT_CAP_BYTES if cap_bytes is None else cap_bytes  # as of the latest `touch`
+        self._cap_kind = "fallback" if cap_bytes is None else "given"
         try:
             options: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S}
             options |= parse_url(url)  # type: ignore[no-untyped-call]
@@ -68,7 +76,7 @@ class RedisStore:
         except (TypeError, ValueError, RedisError):
             raise SetupError("redis-py refuses an option in --hicache-storage-path; check what follows the ?") from None
         try:
-            self._call(*_account(cap_bytes, []))  # the cap may be smaller than it was
+            self.touch([])  # the cap may be smaller than it was
         except StoreError as error:
             logger.warning("%s", error)
 
@@ -93,16 +101,18 @@ class RedisStore:
         return hits
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
+        if self._cap_kind == "fallback":
+            self.touch([])  # which finds out the cap in force
         if any(size_bytes_of(value) > self._cap_bytes for value in values):
             raise StoreError("one page is larger than the store; raise --hicache-storage-size")
         names = _names(keys)
         self._change(names, [_packed_set(name, value) for name, value in zip(names, values, strict=True)])
 
     def touch(self, keys: Sequence[Key]) -> None:
-        self._call(*_account(self._cap_bytes, _names(keys)))
+        self._cap_bytes = self._call(*_account(self._cap_bytes, self._cap_kind, _names(keys)))
 
     def clear(self) -> None:
-        self._call(*_account(0, []))
+        self._call(*_account(0, "once", []))
         cursor = None
         while cursor != b"0":  # for values that the ledger has lost
             cursor, names = self._call("SCAN", cursor or 0, "MATCH", _VALUE_PREFIX + b"*", "COUNT", 1000)
@@ -124,7 +134,7 @@ class RedisStore:
             connection.send_command("MULTI")
             for command in packed_commands:
                 connection.send_packed_command(command, check_health=False)
-            ending = connection.pack_commands([_account(self._cap_bytes, names), ("EXEC",)])
+            ending = connection.pack_commands([_account(self._cap_bytes, self._cap_kind, names), ("EXEC",)])
             connection.send_packed_command(ending, check_health=False)
             for _ in range(len(packed_commands) + 2):
                 connection.read_response()  # each only says that its command is queued
@@ -159,8 +169,8 @@ def _names(keys: Sequence[Key]) -> list[bytes]:
     return [_VALUE_PREFIX + key.hex().encode() for key in keys]
 
 
-def _account(cap_bytes: int, names: list[bytes]) -> tuple[object, ...]:
-    return ("EVAL", _ACCOUNT, len(_LEDGER), *_LEDGER, cap_bytes, *names)
+def _account(cap_bytes: int, cap_kind: str, names: list[bytes]) -> tuple[object, ...]:
+    return ("EVAL", _ACCOUNT, len(_LEDGER), *_LEDGER, cap_bytes, cap_kind, *names)
 
 
 def _packed_set(name: bytes, value: Buffers) -> list[bytes | memoryview]:

@@ -12,8 +12,6 @@ from baton.storage.file import FileStore
 from baton.storage.mooncake import MooncakeStore
 from baton.storage.protocol import Store
 
-DEFAULT_CAP_BYTES = 10 * 10**9
-
 _BACKEND_FLAG = "--hicache-storage-backend"
 _PATH_FLAG = "--hicache-storage-path"
 _EXAMPLE_URLS = {"redis": "redis://127.0.0.1:6379", "mooncake": "mooncake://127.0.0.1:50051"}
@@ -38,16 +36,15 @@ def check_store(backend: str, path: str | None) -> None:
 def open_store(backend: str, path: str | None, size_bytes: int | None, own_host: str) -> Store:
     """A server that is down is no error: the store connects when it is used. Peers reach this process at `own_host`."""
     check_store(backend, path)
-    cap_bytes = DEFAULT_CAP_BYTES if size_bytes is None else size_bytes
     if backend == "file":
-        return FileStore(Path(path).expanduser() if path else default_folder(), cap_bytes)
+        return FileStore(Path(path).expanduser() if path else default_folder(), size_bytes)
     assert path
     if backend == "mooncake":
         master = net.split_address(urlsplit(path).netloc, _PATH_FLAG)
         return MooncakeStore(master, size_bytes or 0, own_host)
     from baton.storage.redis import RedisStore  # needs its extra
 
-    return RedisStore(path, str(shown_path(path)), cap_bytes)
+    return RedisStore(path, str(shown_path(path)), size_bytes)
 
 
 def default_folder() -> Path:
