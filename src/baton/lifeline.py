@@ -4,10 +4,12 @@ import os
 import sys
 import threading
 
+from baton.logs import exit_now
+
 
 def exit_with_parent() -> None:
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
+        exit_now(1)
 
     threading.Thread(target=watch, name="parent watch", daemon=True).start()

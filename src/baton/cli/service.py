@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import resource
 import signal
 from collections.abc import Callable, Coroutine
@@ -11,12 +10,9 @@ from typing import Any
 
 import uvloop
 
-_WANTED_DESCRIPTORS = 65536
+from baton.logs import start_logging as start_logging
 
-
-def start_logging(level: str, process_name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {process_name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("baton").setLevel(level.upper())
+_WANTED_DESCRIPTORS = 2**18
 
 
 def run_until_signalled(service: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:

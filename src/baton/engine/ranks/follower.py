@@ -21,6 +21,7 @@ from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, Orders
 from baton.engine.ranks.rank import Rank
 from baton.errors import SetupError
 from baton.lifeline import exit_with_parent
+from baton.logs import exit_now, start_logging
 from baton.models.checkpoint import open_checkpoint
 from baton.transport.channel import MISSED_HEARTBEATS, Channel
 
@@ -77,7 +78,7 @@ async def _follow(orders: Orders, number: int) -> str:
 def _exit(last_words: str) -> NoReturn:
     """At once: a thread may be waiting for a rank that is gone."""
     os.write(_last_words, last_words.encode())
-    os._exit(bool(last_words))
+    exit_now(bool(last_words))
 
 
 async def _main(orders: Orders, number: int) -> None:
@@ -96,8 +97,7 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     _last_words = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    logging.basicConfig(format=f"%(asctime)s rank {sys.argv[1]} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("baton").setLevel(int(sys.argv[2]))
+    start_logging(int(sys.argv[2]), f"rank {sys.argv[1]}")
     given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
     _end_with_parent()
     uvloop.run(_main(given, int(sys.argv[1])))

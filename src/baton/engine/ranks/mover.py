@@ -16,6 +16,7 @@ from baton.engine.linker import PAIRING_TIMEOUT_S, Linker
 from baton.engine.peer_settings import PeerSettings
 from baton.layout import PageLayout, PoolLayout
 from baton.layout.parallel import Parallelism, Shard, Span, spans
+from baton.listener import HandshakeListener
 from baton.tasks import Tasks, all_of
 from baton.tracing import Tracer
 from baton.transport.channel import ChannelError
@@ -24,7 +25,6 @@ from baton.transport.windows import Piece, Place, Region
 
 logger = logging.getLogger(__name__)
 
-_ACCEPT_RETRY_S = 0.1
 _KNOWN_PEER_RANKS = 4096
 
 
@@ -162,15 +162,8 @@ class Mover:
         self._transports.memory = memoryview(b"")
 
     async def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            while True:
-                try:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-                except OSError as error:  # such as running out of descriptors, which passes
-                    logger.warning("cannot accept a decode worker: %s", net.describe(error))
-                    await asyncio.sleep(_ACCEPT_RETRY_S)
-                else:
-                    self._tasks.spawn(self._answer(sock))
+        with listener, HandshakeListener(listener, self._answer, self._tasks):
+            await asyncio.Future()  # until the mover closes
 
     async def _answer(self, sock: socket.socket) -> None:
         try:
@@ -183,8 +176,11 @@ class Mover:
             self.on_control_link(link)
         elif link is not None:
             self._outgoing[link.purpose] = link
-            await self._carry(link)
-            self._outgoing.pop(link.purpose, None)
+            self._tasks.spawn(self._carry_outgoing(link))
+
+    async def _carry_outgoing(self, link: Link) -> None:
+        await self._carry(link)
+        self._outgoing.pop(link.purpose, None)
 
     async def _carry(self, link: Link) -> str:
         try:

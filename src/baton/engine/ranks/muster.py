@@ -17,6 +17,7 @@ from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
 from baton.fingerprint import Fingerprint, first_difference
 from baton.layout.parallel import Parallelism
+from baton.listener import HandshakeListener
 from baton.models.checkpoint import Checkpoint
 from baton.models.tensors import sampled_id
 from baton.tasks import Tasks
@@ -57,7 +58,8 @@ async def gather(listener: socket.socket, key: str | None, own: Fingerprint, ran
     channels: dict[int, Channel] = {}
     is_complete, greetings = asyncio.Event(), Tasks()
 
-    async def greet(channel: Channel) -> None:
+    async def greet(sock: socket.socket) -> None:
+        channel = Channel(sock)
         try:
             async with asyncio.timeout(PAIRING_TIMEOUT_S):
                 await authenticate_as_listener(channel, key)
@@ -74,18 +76,17 @@ async def gather(listener: socket.socket, key: str | None, own: Fingerprint, ran
         logger.log(logging.INFO if report.node else logging.DEBUG, "rank %d has come", report.rank)
         if len(channels) == len(ranks):
             is_complete.set()
+        greetings.spawn(watch(report.rank, channel))
+
+    async def watch(rank: int, channel: Channel) -> None:
         with suppress(ChannelError):  # it says no more until it is welcomed, so this waits for it to go
             await channel.expect(Report)
         if not is_complete.is_set():  # it may be started again
-            channels.pop(report.rank).close()
+            channels.pop(rank).close()
 
-    async def accept() -> None:
-        while True:
-            greetings.spawn(greet(Channel((await asyncio.get_running_loop().sock_accept(listener))[0])))
-
-    greetings.spawn(accept())
     try:
-        await asyncio.wait_for(is_complete.wait(), MUSTER_TIMEOUT_S)
+        with HandshakeListener(listener, greet, greetings):
+            await asyncio.wait_for(is_complete.wait(), MUSTER_TIMEOUT_S)
     except TimeoutError:
         missing = ", ".join(str(rank) for rank in ranks if rank not in channels)
         raise SetupError(
