@@ -131,14 +131,16 @@ def test_a_key_aborts_its_own_requests_and_the_admin_any(keyed, abort):
     def finish_of(connection):
         return json.load(connection.getresponse())["meta_info"]["finish_reason"]["type"]
 
+    def calls_by_worker():
+        info = root.ok("/server_info")
+        return [each["active_calls"] for each in info.get("prefill", []) + info.get("decode", [info])]
+
     for aborter, finishes in ((bob, ["length", "abort"]), (root, ["abort", "abort"])):
         root.ok("/pause_generation", b"")
         with ExitStack() as stack:
             body = {"input_ids": [7], "sampling_params": {"max_new_tokens": 2, "ignore_eos": True}, "rid": "job-1"}
             sent = [stack.enter_context(each.send_only("/generate", body)) for each in (alice, bob)]
-            wait_until(
-                lambda: all(each["waiting_requests"] == 2 for each in root.ok("/server_info")["internal_states"])
-            )
+            wait_until(lambda: set(calls_by_worker()) == {2})
             aborter.ok("/abort_request", abort)
             root.ok("/continue_generation", b"")
             assert list(map(finish_of, sent)) == finishes
