@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import socket
 from contextlib import AsyncExitStack
 
@@ -16,6 +15,7 @@ from baton.api.service import Service
 from baton.config import AccessConfig, EngineConfig, SessionConfig
 from baton.engine.peer_settings import PeerSettings
 from baton.engine.worker import open_worker
+from baton.logs import exit_now
 from baton.models.checkpoint import Checkpoint
 from baton.routes import make_app
 from baton.sessions import SessionStore
@@ -66,7 +66,7 @@ async def serve(
                 leaving.cancel()
                 worker.stop("the worker is shutting down")  # before the server, so that clients hear why
         if has_failed:
-            os._exit(1)  # the step may still be running, and an orderly exit would wait for it
+            exit_now(1)  # the step may still be running, and an orderly exit would wait for it
 
 
 async def _drain_when(terminated: asyncio.Event, service: Service, timeout_s: float) -> None:
