@@ -1,23 +1,18 @@
-"""Compiling the grammar of a request, away from the event loop and within limits."""
+"""From a request's constraint, however it is spelled, to its grammar."""
 
-import asyncio
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from baton import limits, web
-from baton.api.params import GenerationParams
+from baton.api.params import ConstraintFields, ResponseFormat, Schema, StructuredOutputs, TypedGrammar
 from baton.errors import RequestError
+from baton.json_scan import JsonScan
 from baton.text import grammar
 from baton.text.grammar import GrammarCompiler, Lark, Matcher
 
-# Threads of their own, so that slow grammars hold up no tokenizing.
-_COMPILERS = ThreadPoolExecutor(2, "baton-grammar")
-# llguidance recurses along a chain of rules, and the longest that the size limit allows must not overflow this.
-_STACK_BYTES = 512 * 2**20
+_ANY_OBJECT = {"type": "object"}
 
 
 class Form(NamedTuple):
@@ -28,21 +23,28 @@ class Form(NamedTuple):
     is_json: bool = False
 
 
-def requested_form(params: GenerationParams, response_schema: dict[str, Any] | None = None) -> Form | None:
-    sources = {"response_format": response_schema, "json_schema": params.json_schema}
-    sources |= {"regex": params.regex or None, "ebnf": params.ebnf or None}
-    given = {field: source for field, source in sources.items() if source is not None}
-    if len(given) > 1:
-        raise RequestError(f"{' and '.join(given)} cannot be combined; give one", field=next(iter(given)))
+class _Spelling(NamedTuple):
+    field: str
+    kind: Literal["json", "regex", "choice", "ebnf"]
+    value: Any  # None if the request does not use it
+
+
+def requested_form(params: ConstraintFields) -> Form | None:
+    given = [_checked(each) for each in _spellings(params) if each.value is not None]
+    if any(each.kind == "json" and each.value is not _ANY_OBJECT for each in given):  # a schema says which JSON
+        given = [each for each in given if each.value is not _ANY_OBJECT]
     if not given:
         return None
-    [(field, source)] = given.items()
-    check_size(source, field)
-    if isinstance(source, dict) or field == "json_schema":
-        schema = source if isinstance(source, dict) else _parse_schema(source)
-        return Form(field, lambda lark: lark.rule(grammar.json_expression(schema)), is_json=True)
-    text, convert = source, grammar.regex_expression if field == "regex" else grammar.ebnf_expression
-    return Form(field, lambda lark: lark.rule(convert(text)))
+    field, kind, value = given[0]
+    if others := [each.field for each in given if (each.kind, each.value) != (kind, value)]:
+        raise RequestError(f"{field} and {others[0]} cannot be combined; give one", field=field)
+    if kind == "json":
+        whitespace_pattern = _whitespace_pattern(params)
+        return Form(field, lambda lark: lark.rule(grammar.json_expression(value, whitespace_pattern)), is_json=True)
+    if kind == "ebnf":
+        return Form(field, lambda lark: lark.ebnf_rule(value))
+    convert = grammar.regex_expression if kind == "regex" else grammar.choice_expression
+    return Form(field, lambda lark: lark.rule(convert(value)))
 
 
 def check_size(source: object, field: str) -> None:
@@ -51,31 +53,77 @@ def check_size(source: object, field: str) -> None:
 
 
 async def compile_form(form: Form | None, compiler: GrammarCompiler) -> Matcher | None:
-    if form is None:
-        return None
-    loop, started = asyncio.get_running_loop(), asyncio.Event()
+    return None if form is None else await compiler.compile(form.expression, form.field)
 
-    def run() -> Matcher:
-        loop.call_soon_threadsafe(started.set)
-        lark = Lark(compiler)
-        return lark.compile(form.expression(lark), form.field)
 
-    usual_stack_bytes = threading.stack_size(_STACK_BYTES)  # for a thread that this starts
+def _spellings(params: ConstraintFields) -> Iterator[_Spelling]:
+    """An empty grammar stands for none, as it does in llama.cpp and over gRPC."""
+    if params.response_format:
+        yield from _response_format_spellings(params.response_format)
+    yield _Spelling("json_schema", "json", params.json_schema)
+    yield _Spelling("regex", "regex", params.regex)
+    yield _Spelling("ebnf", "ebnf", params.ebnf or None)
+    if isinstance(params.grammar, TypedGrammar):
+        yield _Spelling("grammar", params.grammar.type, params.grammar.value)
+    else:
+        yield _Spelling("grammar", "ebnf", params.grammar or None)
+    if params.format not in ("", "text"):
+        yield _Spelling("format", "json", _ANY_OBJECT if params.format == "json" else params.format)
+    yield _Spelling("guided_json", "json", params.guided_json)
+    yield _Spelling("guided_regex", "regex", params.guided_regex)
+    yield _Spelling("guided_choice", "choice", params.guided_choice)
+    yield _Spelling("guided_grammar", "ebnf", params.guided_grammar)
+    for name, outputs in _structured_outputs(params):
+        yield _Spelling(f"{name}.json", "json", outputs.json)
+        yield _Spelling(f"{name}.json_object", "json", _ANY_OBJECT if outputs.json_object else None)
+        yield _Spelling(f"{name}.regex", "regex", outputs.regex)
+        yield _Spelling(f"{name}.choice", "choice", outputs.choice)
+        yield _Spelling(f"{name}.grammar", "ebnf", outputs.grammar)
+
+
+def _response_format_spellings(given: ResponseFormat) -> Iterator[_Spelling]:
+    wrapper, field = given.json_schema, "response_format.json_schema"
+    if wrapper and wrapper.body is None and any(msgspec.structs.astuple(wrapper)):
+        raise RequestError(f'{field} must hold its schema under the key "schema"', field=field)
+    if given.type == "json_schema" and wrapper is None and given.schema is None:
+        raise RequestError(f"{field} is required", field=field)
+    schemas = {
+        "response_format": wrapper.body if wrapper else None,
+        "response_format.schema": given.schema,
+        "response_format.value": given.value,
+    }
+    if given.type != "text":
+        yield _Spelling("response_format", "json", _ANY_OBJECT)
+        yield from (_Spelling(name, "json", schema) for name, schema in schemas.items())
+    elif any(schemas.values()):
+        raise RequestError("response_format has a schema, so its type cannot be text", field="response_format.type")
+
+
+def _structured_outputs(params: ConstraintFields) -> list[tuple[str, StructuredOutputs]]:
+    named = {"structured_outputs": params.structured_outputs, "guided_decoding": params.guided_decoding}
+    return [(name, outputs) for name, outputs in named.items() if outputs]
+
+
+def _whitespace_pattern(params: ConstraintFields) -> str | None:
+    patterns = [outputs.whitespace_pattern for _, outputs in _structured_outputs(params)]
+    return next((pattern for pattern in (*patterns, params.guided_whitespace_pattern) if pattern is not None), None)
+
+
+def _checked(spelling: _Spelling) -> _Spelling:
+    field, kind, value = spelling
+    check_size(value, field)
+    if kind == "json":
+        return spelling._replace(value=_parse_schema(value, field)) if isinstance(value, str) else spelling
+    if isinstance(value, dict):
+        raise RequestError(f"{field} must give its regex as a string", field=field)
+    if not value:
+        raise RequestError(f"{field} is empty; leave it out for an answer of any form", field=field)
+    return spelling
+
+
+def _parse_schema(text: str, field: str) -> Schema:
     try:
-        compiling = loop.run_in_executor(_COMPILERS, run)
-    finally:
-        threading.stack_size(usual_stack_bytes)
-    try:
-        return await asyncio.wait_for(compiling, limits.MAX_GRAMMAR_SECONDS)
-    except TimeoutError:
-        if not started.is_set():
-            raise RequestError("too many grammars are waiting to be compiled", status=503) from None
-        message = f"{form.field} takes more than the limit of {limits.MAX_GRAMMAR_SECONDS} s to compile"
-        raise RequestError(message, field=form.field) from None
-
-
-def _parse_schema(text: str) -> dict[str, Any]:
-    try:
-        return web.parse(text.encode(), dict[str, Any])
+        JsonScan().feed(encoded := text.encode())
+        return web.parse(encoded, Schema)
     except RequestError as error:
-        raise RequestError(error.message.replace("the body", "json_schema"), field="json_schema") from None
+        raise RequestError(error.message.replace("the body", field), field=field) from None

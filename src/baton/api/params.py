@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
+import msgspec
 from msgspec import Meta, Struct, structs
 
 from baton import limits
@@ -17,6 +18,7 @@ Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Schema = dict[str, Any]
 Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it is empty.")]
 
 
@@ -26,7 +28,7 @@ class Body(Struct):
     def __post_init__(self) -> None:
         for name in _unsupported_fields(type(self)):
             value = getattr(self, name)
-            if any(value) if isinstance(value, list) else value:
+            if any(each or type(each) is int for each in value) if isinstance(value, list) else value:
                 raise RequestError(f"{name} is not supported", field=name)
 
 
@@ -35,7 +37,100 @@ def _unsupported_fields(kind: type[Body]) -> list[str]:
     return [field.name for field in structs.fields(kind) if field.type == Unsupported]
 
 
-class GenerationParams(Body, kw_only=True):
+class NamedSchema(Struct):
+    body: Schema | None = msgspec.field(default=None, name="schema")
+    # Only to notice a schema that stands here in place of its wrapper.
+    type: Any = None
+    properties: Any = None
+    enum: Any = None
+    any_of: Any = msgspec.field(default=None, name="anyOf")
+    one_of: Any = msgspec.field(default=None, name="oneOf")
+    all_of: Any = msgspec.field(default=None, name="allOf")
+    ref: Any = msgspec.field(default=None, name="$ref")
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: str | Schema | None = None  # llama.cpp and SGLang
+    value: str | Schema | None = None  # TGI
+
+
+class StructuredOutputs(Body, forbid_unknown_fields=True):
+    """vLLM's."""
+
+    json: str | Schema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    whitespace_pattern: Name | None = None
+    disable_any_whitespace: bool | None = None  # free white space is off anyway
+    disable_fallback: bool | None = None  # there is one backend
+    disable_additional_properties: Unsupported = None
+    structural_tag: Unsupported = None
+
+
+class TypedGrammar(Struct):
+    """TGI's."""
+
+    type: Literal["json", "regex"]
+    value: str | Schema
+
+
+class ConstraintFields(Body, kw_only=True):
+    """Each server spells its constraints in its own way, and one that was ignored would pass for one that held."""
+
+    response_format: ResponseFormat | None = None
+    json_schema: str | Schema | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | TypedGrammar | None = None  # llama.cpp and TGI
+    format: Literal["", "text", "json"] | Schema | None = None  # Ollama
+    structured_outputs: StructuredOutputs | None = None
+    guided_decoding: StructuredOutputs | None = None  # its older name
+    guided_json: str | Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: Name | None = None
+    structural_tag: Unsupported = None
+    grammar_lazy: Unsupported = None
+    grammar_triggers: Unsupported = None
+    allowed_token_ids: Unsupported = None
+    bad_words: Unsupported = None
+    logits_processors: Unsupported = None
+
+
+class ConstrainedBody(ConstraintFields, kw_only=True):
+    """Refuses a constraint inside the objects in which other servers and their clients keep options."""
+
+    extra_body: ConstraintFields | None = None
+    nvext: ConstraintFields | None = None
+    options: ConstraintFields | None = None
+    parameters: ConstraintFields | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for wrapper in ("extra_body", "nvext", "options", "parameters"):
+            refuse_constraints(getattr(self, wrapper), f"{wrapper}.", f"outside {wrapper}")
+
+
+class NativeBody(ConstrainedBody, kw_only=True):
+    """Has the fields of constraints only to refuse them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_constraints(self, "", "in sampling_params")
+
+
+def refuse_constraints(fields: ConstraintFields | None, prefix: str, right_place: str) -> None:
+    for name in ConstraintFields.__struct_fields__ if fields else ():
+        if getattr(fields, name) not in (None, "", [], False):
+            raise RequestError(f"{prefix}{name} is not read there; put it {right_place}", field=f"{prefix}{name}")
+
+
+class GenerationParams(ConstrainedBody, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
@@ -56,11 +151,7 @@ class GenerationParams(Body, kw_only=True):
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None  # as in SGLang, it means nothing to a `tokenizer.json`
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
     stream_interval: Annotated[int, Meta(ge=0, le=1)] | None = None  # every token is sent as it is made
-    structural_tag: Unsupported = None
     stop_regex: Unsupported = None
     custom_params: Unsupported = None
 
@@ -74,14 +165,14 @@ def split_prompts(value: str | Sequence[int | str | list[int]], field: str) -> l
     """One text, one list of token ids, or a list of those."""
     if isinstance(value, str):
         return [value]
-    if (
-        len(value) > limits.MAX_TOKEN_IDS
-        or sum(len(item) for item in value if type(item) is list) > limits.MAX_TOKEN_IDS
-    ):
-        raise RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)
-    token_count = sum(isinstance(item, int) for item in value)
-    if token_count == len(value):
+    too_many = RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)
+    if len(value) > limits.MAX_TOKEN_IDS:
+        raise too_many
+    kinds = set(map(type, value))  # a loop in Python would hold up the event loop
+    if kinds <= {int}:
         return [cast(list[int], value)]
-    if token_count:
+    if int in kinds:
         raise RequestError(f"{field} mixes token ids with prompts", field=field)
+    if sum(len(item) for item in value if type(item) is list) > limits.MAX_TOKEN_IDS:
+        raise too_many
     return cast(list[str | list[int]], value)

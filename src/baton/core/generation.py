@@ -30,6 +30,7 @@ class Generation:
         self.final_length = len(request.prompt) + request.max_new_tokens
         if first_token_only:
             self.final_length = min(self.final_length, self.given_length + 1)
+        self.first_token_only = first_token_only
         self.awaits_peer = awaits_peer  # the prompt's KV is to come from a prefill worker
         self.lease: Lease | None = None
         self.computed = 0  # tokens whose KV is in the pool
@@ -57,6 +58,9 @@ class Generation:
     def will_grow(self) -> bool:
         """Whether a token that is not yet known will need KV. The very last token never does."""
         return len(self.tokens) + 1 < self.final_length
+
+    def awaits_grammar(self) -> bool:
+        return self.request.constraint is not None and not self.request.constraint.poll()
 
     def embeddings(self, start: int, end: int) -> bytes:
         row_bytes = len(self.request.embeddings) // len(self.request.prompt)
@@ -107,16 +111,17 @@ class Generation:
         if token is None or len(self.tokens) == self.final_length:
             return Output(self.request.id, None, logprobs, "length", self.report, self.retractions)
         finish: FinishReason | None = None
-        if self._append(token) or token in self.request.stop_token_ids:
+        self._append(token)
+        if token in self.request.stop_token_ids:
             finish = "stop"
         elif len(self.tokens) == self.final_length:
             finish = "length"
         return Output(self.request.id, token, logprobs, finish, self.report, self.retractions)
 
-    def _append(self, token: int) -> bool:
-        """Whether the token completes the request's grammar."""
+    def _append(self, token: int) -> None:
         self.tokens.append(token)
-        return self.request.constraint is not None and self.request.constraint.advance(token)
+        if self.request.constraint:
+            self.request.constraint.advance(token)
 
     def _unscored_positions(self) -> range:
         request = self.request

@@ -13,6 +13,8 @@ Milestone = Literal["admitted", "computed"]
 
 # The status of a `Failure` that was asked for, which clients see as a finish reason and not as an error.
 ABORTED = 499
+# The status of a request whose logits are not finite. Any worker would compute the same, so routers must not retry it.
+NON_FINITE = 422
 
 
 class Namespace(NamedTuple):
@@ -27,13 +29,20 @@ class Namespace(NamedTuple):
 
 
 class Constraint(Protocol):
-    """A grammar, and one sequence's place in it."""
+    """A grammar, and one sequence's place in it. What follows from a token is worked out elsewhere, and takes time."""
+
+    is_complete: bool  # nothing can follow
+
+    def advance(self, token: int) -> None: ...
+
+    def poll(self) -> bool:
+        """Whether `allowed` and `is_complete` hold for all the tokens so far. If not, they are asked for."""
 
     def allowed(self) -> bytes:
         """A bit for each token that may come next."""
 
-    def advance(self, token: int) -> bool:
-        """Take a token, and say whether nothing can follow it."""
+    def release(self) -> None:
+        """End all work on it, and free what is kept for it, until the next `poll`."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -67,7 +76,7 @@ class PromptReport(Struct, frozen=True):
     logprobs: Sequence[Logprobs] = ()  # from `Request.score_from` on, and then of the earlier output
 
 
-class Output(Struct, frozen=True):
+class Output(Struct, frozen=True, gc=False):
     request_id: str
     token: int | None  # None only when no new tokens were asked for; the next position still has `logprobs`
     logprobs: Logprobs | None

@@ -2,16 +2,18 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from baton.core.generation import Generation
 from baton.core.pages import Lease, PagePool, Prefix, Spare
 from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
-from baton.core.step import Readout, Segment, StepPlan, StepResult, Tile, pending_token
+from baton.core.step import Logprobs, Readout, Segment, StepPlan, StepResult, Tile, pending_token
 from baton.core.tiers import Tiers
 
 
@@ -32,6 +34,7 @@ class _Part(NamedTuple):
     generation: Generation
     lease: Lease
     end: int
+    rows: range  # of the step
     scores: range  # its readouts that score the prompt
 
 
@@ -48,6 +51,8 @@ class Scheduler:
         self._pool = pool
         self._limits = limits
         self._steps: deque[_Step] = deque()
+        self._held: dict[Generation, Output] = {}  # until a grammar has said whether their token ends the answer
+        self._held_by_last_step: list[Generation] = []
         self.waiting = WaitingQueue(limits.policy, lambda generation: len(self._cached_prefix(generation).path))
         self.is_paused = False
         self.running: list[Generation] = []  # those with a lease, oldest first
@@ -57,6 +62,11 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._steps)
+
+    @property
+    def awaits_masks(self) -> bool:
+        """Whether a step that was planned now would leave out answers of the last one, for want of their masks."""
+        return any(each in self._held and each.awaits_grammar() for each in self._held_by_last_step)
 
     def add(self, generation: Generation) -> None:
         self.waiting.add(generation)
@@ -68,6 +78,9 @@ class Scheduler:
 
     def remove(self, generation: Generation) -> None:
         """Forget a generation, wherever it is. Steps in flight keep its pages until they end."""
+        if constraint := generation.request.constraint:
+            constraint.release()
+            self._held.pop(generation, None)
         if generation.lease is not None:
             if self._tiers:
                 self._tiers.on_leaving(generation.lease)
@@ -148,6 +161,8 @@ class Scheduler:
         for generation in self.running:
             lease, start = generation.lease, generation.planned
             assert lease is not None
+            if not generation.awaits_peer and generation.awaits_grammar():
+                continue
             pending = self._pending_token(generation)
             tokens = array("i", (pending,)) if pending is not None else self._chunk(generation, budget_tokens)
             end = start + len(tokens)
@@ -159,7 +174,8 @@ class Scheduler:
             if start < generation.given_length:
                 embeddings, tiles = generation.embeddings(start, end), generation.tiles(start, end)
                 readouts += generation.score_readouts(start, end, rows)
-            step.parts.append(_Part(generation, lease.hold(), end, range(first_score, len(readouts))))
+            scores = range(first_score, len(readouts))
+            step.parts.append(_Part(generation, lease.hold(), end, range(rows, rows + len(tokens)), scores))
             rows += len(tokens)
             if end >= len(generation.tokens):
                 step.samples[generation] = len(readouts)
@@ -187,7 +203,12 @@ class Scheduler:
         if self._steps or not stalled:
             return False
         youngest = stalled[-1]
+        if not self.is_paused and any(generation.awaits_grammar() for generation in stalled):
+            return False  # that one is about to move
+        held = self._held.get(youngest)
         self.remove(youngest)
+        if held:
+            self._hold(youngest, held)
         self.waiting.put_back(youngest)
         if self._tiers:
             self._tiers.on_retracted(youngest)
@@ -195,21 +216,48 @@ class Scheduler:
         self.retractions += 1
         return True
 
+    def generations_at(self, rows: Sequence[int]) -> list[Generation]:
+        """Those that have any of these rows of the oldest step, and have not ended."""
+        parts = (part for part in self._steps[0].parts if part.generation.lease is part.lease)
+        return [part.generation for part in parts if not set(part.rows).isdisjoint(rows)]
+
     def finish_step(self, result: StepResult, on_progress: Callable[[Generation, Output | None], None]) -> None:
         """Apply the oldest step's result. `on_progress` sees each generation while it still has its pages."""
         step = self._steps.popleft()
-        for generation, lease, end, scores in step.parts:
+        self._held_by_last_step = []
+        for generation, lease, end, _, scores in step.parts:
             if generation.lease is lease:  # or else it ended while the step ran
                 self.mark_computed(generation, end)
                 if scores:
                     generation.prompt_logprobs += filter(None, result.logprobs[scores.start : scores.stop])
                 output = None
                 if (readout := step.samples.get(generation)) is not None:
-                    output = generation.accept(result.tokens[readout], result.logprobs[readout])
+                    output = self.accept(generation, result.tokens[readout], result.logprobs[readout])
                 on_progress(generation, output)
                 if output is not None and output.finish:
                     self.remove(generation)
             self._pool.release(lease)
+
+    def accept(self, generation: Generation, token: int | None, logprobs: Logprobs | None) -> Output | None:
+        """Give a generation its next token. Under a grammar, the output comes later, from `release_outputs`."""
+        output = generation.accept(token, logprobs)
+        if generation.request.constraint is None or generation.first_token_only:
+            return output
+        self._hold(generation, output)
+        self._held_by_last_step.append(generation)
+        return None
+
+    def release_outputs(self) -> list[Output]:
+        """Those whose grammars have caught up. It must come before each plan."""
+        outputs = []
+        for generation in [each for each in self._held if not each.awaits_grammar()]:
+            output, constraint = self._held.pop(generation), generation.request.constraint
+            if constraint and constraint.is_complete:
+                output = replace(output, finish="stop")
+            if output.finish:
+                self.remove(generation)
+            outputs.append(output)
+        return outputs
 
     def mark_computed(self, generation: Generation, token_count: int) -> None:
         assert generation.lease is not None
@@ -230,6 +278,11 @@ class Scheduler:
     def holds(self) -> Iterator[Lease]:
         yield from (generation.lease for generation in self.running if generation.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
+
+    def _hold(self, generation: Generation, output: Output) -> None:
+        assert generation.request.constraint is not None
+        self._held[generation] = output
+        generation.request.constraint.poll()
 
     def _cached_prefix(self, generation: Generation) -> Prefix:
         namespace = generation.request.namespace

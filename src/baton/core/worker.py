@@ -13,13 +13,18 @@ from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, 
 from baton.core.handoff.receiver import Receiver
 from baton.core.handoff.sender import Sender
 from baton.core.pages import OwnershipError, PagePool
-from baton.core.request import Failure, Milestone, Output, Request
+from baton.core.request import NON_FINITE, Failure, Milestone, Output, Request
 from baton.core.scheduler import Limits, Scheduler
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
 
 # What becomes of running requests while no step is planned: they keep their pages, or give them up.
 Pause = Literal["in_place", "retract"]
+
+_NON_FINITE_MESSAGE = (
+    "the model's hidden state or logits for this request are not finite (NaN or infinity); "
+    "check the weights, and if the server has --dtype float16, use bfloat16"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class CoreStats:
     total_tail_pages: int
     computed_tokens: int  # rows of all steps so far
     retractions: int
+    non_finite_requests: int
 
 
 def total_of(states: Iterable[Mapping[str, int]]) -> dict[str, int]:
@@ -67,6 +73,7 @@ class Core:
         self._sender = Sender(self._scheduler, pool, self._effects)
         self._receiver = Receiver(self._scheduler, pool, self._effects, vocab_size)
         self._pause: Pause | None = None
+        self._non_finite_requests = 0
 
     # Requests
 
@@ -149,6 +156,7 @@ class Core:
     # Steps and effects
 
     def plan_step(self) -> StepPlan | None:
+        self._effects += self._scheduler.release_outputs()
         while True:
             for generation in self._scheduler.admit():
                 self.on_milestone(generation.request.id, "admitted")
@@ -161,6 +169,11 @@ class Core:
                 return plan
 
     def finish_step(self, result: StepResult) -> None:
+        if result.non_finite_rows:  # these end first, so that the step's KV is neither cached nor handed off
+            for generation in self._scheduler.generations_at(result.non_finite_rows):
+                self._non_finite_requests += 1
+                # A running handoff has met its peer, so no deadline is set and the time does not matter.
+                self.abort(generation.request.id, _NON_FINITE_MESSAGE, NON_FINITE, now=0.0)
         self._scheduler.finish_step(result, self._on_progress)
 
     def take_effects(self) -> list[Effect | TierEffect]:
@@ -176,6 +189,10 @@ class Core:
     @property
     def steps_in_flight(self) -> int:
         return self._scheduler.steps_in_flight
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self._scheduler.awaits_masks
 
     @property
     def is_idle(self) -> bool:
@@ -208,6 +225,7 @@ class Core:
             total_tail_pages=pool.tails.page_count if pool.tails else 0,
             computed_tokens=scheduler.computed_tokens,
             retractions=scheduler.retractions,
+            non_finite_requests=self._non_finite_requests,
         )
 
     def check_leaks(self) -> None:

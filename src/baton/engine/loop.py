@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 Listener = Callable[[Output | Failure], None]
 
 _TICK_S = 0.5
+# A plan waits this long for grammars' masks. A later one misses the step, so a slow grammar slows only its own answer.
+_MASK_WAIT_S = 0.01
 
 
 class EngineLoop:
@@ -38,6 +40,7 @@ class EngineLoop:
         self._tracer = tracer
         self.peers = make_peers(self.advance_soon)
         self.copier: Copier | None = None  # for a core that has tiers
+        self.on_stop: Callable[[], None] = lambda: None
         self._submit = submit
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
@@ -46,6 +49,7 @@ class EngineLoop:
         core.on_milestone = self._on_milestone
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
+        self._mask_wait: asyncio.TimerHandle | None = None
         self._ticks_in_step = 0
         self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
@@ -82,6 +86,7 @@ class EngineLoop:
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
+        self.on_stop()
 
     async def finish_saving(self, timeout_s: float) -> None:
         """Once no request is left: let the tiers have what they are due, so that it outlives this process."""
@@ -110,7 +115,12 @@ class EngineLoop:
                 copier.pace.on_finished(len(results))
         for result in results:
             core.finish_step(result)
-        while plan := core.plan_step():
+        if self._mask_wait and not core.awaits_masks:
+            self._mask_wait.cancel()
+            self._mask_wait = None
+        elif results and not self._mask_wait and core.awaits_masks:
+            self._mask_wait = self._loop.call_later(_MASK_WAIT_S, self._end_mask_wait)
+        while not self._mask_wait and (plan := core.plan_step()):
             self._submit(plan)
             if copier:
                 copier.pace.on_submitted(plan)
@@ -126,6 +136,10 @@ class EngineLoop:
             else:
                 self.peers.carry_out(effect)
         core.check_leaks()
+
+    def _end_mask_wait(self) -> None:
+        self._mask_wait = None
+        self.advance()
 
     def _on_milestone(self, request_id: str, milestone: Milestone) -> None:
         if stopwatch := self._stopwatches.get(request_id):

@@ -1,24 +1,39 @@
 """Structured output. Every kind of constraint is written as a Lark grammar, which llguidance turns into masks."""
 
+import asyncio
 import json
-import threading
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import Any, NamedTuple
 
 import llguidance
-from llguidance import gbnf_to_lark
+from msgspec import msgpack
 
+from baton import limits
 from baton.errors import RequestError
+from baton.text import grammar_process
+from baton.text.fork_server import ForkServer
+from baton.text.grammar_process import MAX_GRAMMAR_MEMORY_BYTES, Budget, Greeting, Place, Setup, Source
+from baton.text.grammar_queue import GrammarQueue, Outcome, Sequence
 from baton.text.tokenizer import Tokenizer
+
+MAX_MASK_SECONDS = 1
+MAX_GRAMMAR_WAIT_SECONDS = 15  # behind other grammars, for its turn to compile
 
 ANY_TEXT = r"/(.|\n)*/"
 # With free white space a small model may write nothing else until its token limit.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MAX_REASON_CHARS = 500
+_REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
+_QUICK_S = 0.1
+_SOURCE_IDS = count()
 
 
-def json_expression(schema: dict[str, Any]) -> str:
-    own_style = schema.get("x-guidance")
-    style = _JSON_STYLE | (own_style if isinstance(own_style, dict) else {})
+def json_expression(schema: dict[str, Any], whitespace_pattern: str | None = None) -> str:
+    style: dict[str, Any] = _JSON_STYLE
+    if whitespace_pattern is not None:
+        style = {"whitespace_flexible": False, "whitespace_pattern": whitespace_pattern or None}
+    if isinstance(own_style := schema.get("x-guidance"), dict):
+        style = style | own_style
     return f"%json {json.dumps({**schema, 'x-guidance': style})}"
 
 
@@ -26,102 +41,186 @@ def regex_expression(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, '')}/"
 
 
-def ebnf_expression(source: str) -> str:
-    """GBNF, as llama.cpp and SGLang take it, or Lark."""
-    try:
-        return f"%lark {{\n{gbnf_to_lark.any_to_lark(source)}\n}}"
-    except Exception as error:  # the converter raises no narrower type
-        raise _invalid("ebnf", str(error)) from None
-
-
-class Matcher:
-    """One sequence's place in a grammar."""
-
-    def __init__(self, matcher: llguidance.LLMatcher, field: str) -> None:
-        self._matcher = matcher
-        self._field = field
-        self._mask: bytes | None = None
-
-    def copy(self) -> "Matcher":
-        twin = Matcher(self._matcher.deep_copy(), self._field)
-        twin._mask = self._mask
-        return twin
-
-    def allowed(self) -> bytes:
-        if self._mask is None:
-            self._mask = self._matcher.compute_bitmask()
-        return self._mask
-
-    def advance(self, token: int) -> bool:
-        self._mask = None
-        self._matcher.consume_token(token)
-        return self._matcher.is_stopped()
-
-    def check(self) -> None:
-        """A grammar that proves too complex stops its sequence, which must not pass for a complete answer."""
-        if self._matcher.is_error():
-            raise _invalid(self._field, self._matcher.get_error())
-
-
-class GrammarCompiler:
-    """Call it away from the event loop. Compiling leaves the GIL free; loading the vocabulary, once, does not."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._stop_token_ids = stop_token_ids
-        self._lock = threading.Lock()
-        self._vocabulary: llguidance.LLTokenizer | None = None
-
-    def compile(self, lark: str, field: str) -> Matcher:
-        matcher = Matcher(llguidance.LLMatcher(self._load_vocabulary(), lark, log_level=0), field)
-        matcher.allowed()  # the first mask is the dearest
-        matcher.check()
-        return matcher
-
-    def special_token(self, marker: str) -> str | None:
-        """The expression for a marker that the model writes as a special token, which no text would match."""
-        token = self._tokenizer.token_id(marker)
-        return f"<[{token}]>" if token is not None and self._load_vocabulary().is_special_token(token) else None
-
-    def _load_vocabulary(self) -> llguidance.LLTokenizer:
-        with self._lock:
-            if self._vocabulary is None:
-                source, stops = self._tokenizer.path.read_text("utf-8-sig"), sorted(self._stop_token_ids) or None
-                # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
-                size = max(self._vocab_size, self._tokenizer.vocab_size)
-                try:
-                    self._vocabulary = llguidance.LLTokenizer(source, size, stops)
-                except ValueError as error:
-                    raise RequestError(f"this model's tokenizer does not work with grammars: {error}") from None
-            return self._vocabulary
+def choice_expression(choices: Iterable[str]) -> str:
+    """One regex, since llguidance limits a rule to 2,000 alternatives."""
+    return f"/({'|'.join(choice.translate(_REGEX_ESCAPES) for choice in choices)})/"
 
 
 class Lark:
     """A grammar being put together from expressions."""
 
-    def __init__(self, compiler: GrammarCompiler) -> None:
-        self._compiler = compiler
+    def __init__(self, tokenizer: Tokenizer, special_token_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._special_token_ids = special_token_ids
         self._rules: list[str] = []
+        self._ebnf_rules: list[tuple[str, str]] = []
 
     def rule(self, expression: str, attribute: str = "") -> str:
         name = f"part{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {expression}")
         return name
 
+    def ebnf_rule(self, text: str) -> str:
+        """GBNF, as llama.cpp and SGLang take it, or Lark."""
+        name = f"ebnf{len(self._ebnf_rules)}"
+        self._ebnf_rules.append((name, text))
+        return name
+
     def marker(self, text: str) -> str:
-        return self._compiler.special_token(text) or (json.dumps(text) if text else "")
+        return self._special_token(text) or (json.dumps(text) if text else "")
 
     def text_up_to(self, marker: str) -> str:
         """Any text, and then the marker."""
-        if token := self._compiler.special_token(marker):
+        if token := self._special_token(marker):
             return f"{ANY_TEXT} {token}"
         return self.rule(f"{ANY_TEXT} {json.dumps(marker)}", "[lazy]")
 
-    def compile(self, start: str, field: str) -> Matcher:
-        return self._compiler.compile("\n".join([f"start: {start}", *self._rules]), field)
+    def source(self, start: str) -> Source:
+        return Source(next(_SOURCE_IDS), "\n".join([f"start: {start}", *self._rules]), tuple(self._ebnf_rules))
+
+    def _special_token(self, marker: str) -> str | None:
+        """The expression for a marker that the model writes as a special token, which no text would match."""
+        token = self._tokenizer.token_id(marker)
+        return f"<[{token}]>" if token in self._special_token_ids else None
 
 
-def _invalid(field: str, reason: str) -> RequestError:
-    reason = " ".join(reason.split())[:_MAX_REASON_CHARS]
-    return RequestError(f"{field} is not a grammar that can be followed: {reason}", field=field)
+class _Grammar(NamedTuple):
+    source: Source
+    field: str
+    first_mask: bytes
+    queues: list[GrammarQueue]  # those that it has not proved too costly for, the quickest first
+
+
+class Matcher:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, grammar: _Grammar) -> None:
+        self._grammar = grammar
+        self._tokens: list[int] = []
+        self._mask = grammar.first_mask
+        self._is_current = True
+        self._is_asked = False
+        self._held: tuple[GrammarQueue, Sequence] | None = None
+        self._error: RequestError | None = None
+        self.is_complete = False
+
+    def copy(self) -> "Matcher":
+        """At the start of the same grammar."""
+        return Matcher(self._grammar)
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+        self._is_current = self._error is not None
+
+    def poll(self) -> bool:
+        if not (self._is_current or self._is_asked):
+            if self._held is None:
+                self._held = self._grammar.queues[0], Sequence(self._grammar.source, self._tokens, self._on_outcome)
+            queue, sequence = self._held
+            queue.submit(sequence)
+            self._is_asked = True
+        return self._is_current
+
+    def allowed(self) -> bytes:
+        return self._mask
+
+    def release(self) -> None:
+        if self._held:
+            queue, sequence = self._held
+            queue.drop(sequence)
+        self._held, self._is_asked = None, False
+
+    def check(self) -> None:
+        """A grammar that proves too complex stops its sequence, which must not pass for a complete answer."""
+        if self._error:
+            raise self._error
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        assert self._held is not None
+        field, queues, queue = self._grammar.field, self._grammar.queues, self._held[0]
+        if outcome is None and queue is not queues[-1]:
+            del queues[:-1]
+            self.release()
+            self.poll()
+            return
+        self._is_current, self._is_asked = True, False
+        self._error = _error_in(outcome, field, f"{MAX_MASK_SECONDS} s for one token")
+        self.is_complete = self._error is not None
+        if isinstance(outcome, Place):
+            self._mask = outcome.mask or self._mask
+            self.is_complete |= outcome.is_complete
+
+
+class GrammarCompiler:
+    """Keeps slow grammars apart from quick ones, and new ones apart from those under way: a process for each kind."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
+        def setup() -> bytes:
+            # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
+            size = max(vocab_size, tokenizer.vocab_size)
+            return msgpack.encode(Setup(tokenizer.to_json(), size, sorted(stop_token_ids)))
+
+        def queue(budget: Budget, batch_size: int | None = 1) -> GrammarQueue:
+            return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)
+
+        self.listeners: list[Callable[[], None]] = []  # told when matchers may have become ready
+        self._tokenizer = tokenizer
+        self._server = ForkServer(grammar_process.__name__, setup)
+        self._greeting: Greeting | None = None
+        self._trials = [queue(Budget(start_s, start_s)) for start_s in (_QUICK_S, limits.MAX_GRAMMAR_SECONDS)]
+        # With time to spare, so that a grammar which has passed its trial compiles again.
+        self._followers = [
+            queue(Budget(3 * _QUICK_S, _QUICK_S, keeps_slow_grammars=False), batch_size=None),
+            queue(Budget(2 * limits.MAX_GRAMMAR_SECONDS, MAX_MASK_SECONDS)),
+        ]
+
+    async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
+        if self._greeting is None:
+            self._greeting = msgpack.decode(await self._server.greeting(), type=Greeting)
+        if self._greeting.error:
+            raise RequestError(f"this model's tokenizer does not work with grammars: {self._greeting.error}")
+        lark = Lark(self._tokenizer, self._greeting.special_token_ids)
+        source, followers = lark.source(expression(lark)), self._followers[:]
+        if (outcome := await _try(self._trials[0], source)) is None:
+            outcome, followers = await _try(self._trials[1], source), followers[1:]
+        if error := _error_in(outcome, field, f"{limits.MAX_GRAMMAR_SECONDS} s to compile"):
+            raise error
+        assert isinstance(outcome, Place)
+        if followers == self._followers:  # while the prompt is read, so that no step waits for it
+            followers[0].precompile(source)
+        return Matcher(_Grammar(source, field, outcome.mask, followers))
+
+    def close(self) -> None:
+        self._server.close()
+        for queue in self._trials + self._followers:
+            queue.close()
+
+    def _on_progress(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+
+async def _try(queue: GrammarQueue, source: Source) -> Outcome:
+    """Compiles a grammar, and computes its first mask."""
+    outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+    sequence = Sequence(source, [], outcomes.put_nowait)
+    queue.submit(sequence)
+    try:
+        return await asyncio.wait_for(outcomes.get(), MAX_GRAMMAR_WAIT_SECONDS)
+    except TimeoutError:
+        if queue.is_waiting(sequence):
+            return RequestError("too many slow grammars are waiting to be compiled", status=503)
+        return await outcomes.get()
+    finally:
+        queue.drop(sequence)
+
+
+def _error_in(outcome: Outcome, field: str, time_limit: str) -> RequestError | None:
+    if outcome is None:
+        memory_limit = f"{MAX_GRAMMAR_MEMORY_BYTES >> 20} MiB of memory"
+        return RequestError(f"{field} takes more than the limit of {time_limit}, or of {memory_limit}", field=field)
+    if isinstance(outcome, RequestError):
+        return outcome
+    if outcome.error:
+        return RequestError(f"{field} is not a grammar that can be followed: {outcome.error}", field=field)
+    return None

@@ -1,15 +1,22 @@
 """What OpenAI's chat and completion routes have in common."""
 
 import time
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from baton.api.call import Call, Prompt, TokenLimit
 from baton.api.constraints import Form, requested_form
 from baton.api.envelope import Replica
-from baton.api.params import GenerationParams, Name, Priority, TokenCount, Unsupported
+from baton.api.params import (
+    ConstraintFields,
+    GenerationParams,
+    Name,
+    Priority,
+    TokenCount,
+    Unsupported,
+    refuse_constraints,
+)
 from baton.api.reply import Json, Reply
 from baton.core.request import Namespace
 from baton.engine.choice import Choice
@@ -21,15 +28,6 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(Struct):
-    body: dict[str, Any] | None = msgspec.field(default=None, name="schema")
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
 class OpenAIBody(GenerationParams, kw_only=True):
     model: str | None = None
     max_tokens: TokenCount | None = None
@@ -37,7 +35,6 @@ class OpenAIBody(GenerationParams, kw_only=True):
     min_tokens: TokenCount | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
     rid: Name | None = None
     priority: Priority | None = None
     cache_salt: Name | None = None
@@ -47,15 +44,13 @@ class OpenAIBody(GenerationParams, kw_only=True):
     session_params: Unsupported = None
     custom_logit_processor: Unsupported = None
     data_parallel_rank: Replica | None = None  # read from the `Envelope`, as its newer name is
+    sampling_params: ConstraintFields | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_constraints(self.sampling_params, "sampling_params.", "at the top of the body")
 
     def form(self) -> Form | None:
-        match self.response_format:
-            case ResponseFormat("json_object"):
-                return requested_form(self, {"type": "object"})
-            case ResponseFormat("json_schema", None):
-                raise RequestError("response_format.json_schema is required", field="response_format.json_schema")
-            case ResponseFormat("json_schema", NamedSchema(schema)):
-                return requested_form(self, {"type": "object"} if schema is None else schema)
         return requested_form(self)
 
     def as_prompt(self, call: Call, tokens: list[int], field: str, default_limit: int | None, **options: Any) -> Prompt:

@@ -119,10 +119,10 @@ class Receiver:
         generation.report = PromptReport(commit.cached_tokens, transferred_tokens, commit.prompt_logprobs)
         generation.awaits_peer = False
         self._scheduler.mark_computed(generation, len(generation.tokens))
-        output = generation.accept(commit.token, commit.logprobs)
-        self._effects.append(output)
-        if output.finish:
-            self._scheduler.remove(generation)
+        if output := self._scheduler.accept(generation, commit.token, commit.logprobs):
+            self._effects.append(output)
+            if output.finish:
+                self._scheduler.remove(generation)
         self._forget(handoff)
 
     def _cancel(self, handoff: _Handoff, message: str, status: int) -> None:

@@ -1,0 +1,153 @@
+"""The processes in which llguidance runs, and their messages.
+
+llguidance cannot be interrupted, and its own limits leave gaps: a grammar of 500 characters can take gigabytes for
+one mask, at any point of an answer. It also holds the GIL for a second while it indexes a large vocabulary.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
+from msgspec import Struct, msgpack
+
+from baton.text.fork_server import Parent, limit_cpu_time, serve_forks
+
+MAX_GRAMMAR_MEMORY_BYTES = 2**30  # in each process
+_KEPT_GRAMMARS = 32
+_MAX_REASON_CHARS = 500
+# A grammar is slow once its masks have taken this much more than they usually may.
+_USUAL_MASK_S, _MOST_EXCESS_S = 0.002, 0.05
+
+
+class Setup(Struct):
+    tokenizer_json: str
+    vocab_size: int
+    stop_token_ids: list[int]
+
+
+class Greeting(Struct):
+    special_token_ids: frozenset[int] = frozenset()
+    error: str = ""
+
+
+class Source(Struct, frozen=True):
+    id: int  # so that requests share nothing
+    lark: str
+    ebnf_rules: tuple[tuple[str, str], ...]  # by name, and yet to be converted
+
+
+class Budget(Struct, frozen=True):
+    start_s: float  # to compile a grammar, and to follow it through the tokens so far
+    mask_s: float
+    keeps_slow_grammars: bool = True
+
+
+class Advance(Struct, array_like=True, gc=False):
+    sequence: int
+    tokens: list[int]
+    source: Source | None  # if the process does not know the sequence
+
+
+class Batch(Struct, array_like=True):
+    dropped_sequences: list[int]
+    advances: list[Advance]
+
+
+class Place(Struct, array_like=True, gc=False):
+    """The answer to an `Advance`. It is None for a grammar that is too slow for this process."""
+
+    mask: bytes = b""  # empty if it has not changed
+    is_complete: bool = False
+    error: str = ""
+
+
+def load_vocabulary(setup: Setup) -> LLTokenizer:
+    return LLTokenizer(setup.tokenizer_json, setup.vocab_size, setup.stop_token_ids or None)
+
+
+def special_token_ids(vocabulary: LLTokenizer) -> frozenset[int]:
+    return frozenset(filter(vocabulary.is_special_token, range(vocabulary.vocab_size)))
+
+
+def compile_source(vocabulary: LLTokenizer, source: Source) -> LLMatcher:
+    try:
+        rules = [f"{name}: %lark {{\n{gbnf_to_lark.any_to_lark(text)}\n}}" for name, text in source.ebnf_rules]
+    except Exception as error:  # the converter raises no narrower type
+        raise ValueError(str(error) or type(error).__name__) from None
+    return LLMatcher(vocabulary, "\n".join([source.lark, *rules]), log_level=0)
+
+
+@dataclass
+class _Grammar:
+    start: LLMatcher
+    first_mask: bytes
+    excess_s: float = 0.0
+
+
+class _Sequence:
+    def __init__(self, grammar: _Grammar) -> None:
+        self._grammar = grammar
+        self._matcher = grammar.start.deep_copy()
+        self._mask = b""
+
+    def advance(self, tokens: list[int], budget: Budget) -> Place | None:
+        grammar, matcher = self._grammar, self._matcher
+        if not tokens:
+            return self._place(grammar.first_mask, is_complete=False)
+        if grammar.excess_s > _MOST_EXCESS_S and not budget.keeps_slow_grammars:
+            return None
+        for token in tokens[:-1]:
+            matcher.consume_token(token)
+        limit_cpu_time(budget.mask_s)
+        started_s = time.thread_time()
+        matcher.consume_token(tokens[-1])
+        is_complete = matcher.is_stopped()
+        mask = matcher.compute_bitmask()
+        grammar.excess_s = max(grammar.excess_s + time.thread_time() - started_s - _USUAL_MASK_S, 0)
+        return self._place(mask, is_complete)
+
+    def _place(self, mask: bytes, is_complete: bool) -> Place:
+        earlier, self._mask = self._mask, mask
+        return Place(b"" if mask == earlier else mask, is_complete, _shortened(self._matcher.get_error()))
+
+
+def _follow_grammars(vocabulary: LLTokenizer, parent: Parent) -> None:
+    @lru_cache(_KEPT_GRAMMARS)
+    def compiled(source: Source) -> _Grammar:
+        matcher = compile_source(vocabulary, source)
+        return _Grammar(matcher, matcher.compute_bitmask())
+
+    budget, decoder = msgpack.decode(parent.receive(), type=Budget), msgpack.Decoder(Batch)
+    sequences: dict[int, _Sequence] = {}
+    while True:
+        batch = decoder.decode(parent.receive())
+        for number in batch.dropped_sequences:
+            sequences.pop(number, None)
+        for each in batch.advances:
+            try:
+                if each.source:
+                    limit_cpu_time(budget.start_s)
+                    sequences[each.sequence] = _Sequence(compiled(each.source))
+                place = sequences[each.sequence].advance(each.tokens, budget)
+            except ValueError as error:
+                place = Place(error=_shortened(str(error)))
+            limit_cpu_time(0)
+            parent.send(msgpack.encode(place))  # one by one, so that the worker knows which one ended the process
+
+
+def _shortened(reason: str) -> str:
+    return " ".join(reason.partition("<state>")[0].split())[:_MAX_REASON_CHARS]
+
+
+def _load(setup: bytes) -> tuple[bytes, Callable[[Parent], None]]:
+    try:
+        vocabulary = load_vocabulary(msgpack.decode(setup, type=Setup))
+    except ValueError as error:
+        return msgpack.encode(Greeting(error=str(error))), lambda parent: None
+    return msgpack.encode(Greeting(special_token_ids(vocabulary))), partial(_follow_grammars, vocabulary)
+
+
+if __name__ == "__main__":
+    serve_forks(_load, MAX_GRAMMAR_MEMORY_BYTES)

@@ -1,0 +1,134 @@
+"""Feeds one grammar process. Each sequence's grammar and tokens stay here, so the process may end at any time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec import msgpack
+
+from baton.errors import RequestError
+from baton.text.fork_server import Connection, ForkServer, ProcessEnded
+from baton.text.grammar_process import Advance, Batch, Budget, Place, Source
+
+_IDLE_S = 10  # after which a process that holds no sequence ends, and gives its memory back
+_ABANDONED_S = 0.25  # for which work that nobody awaits may go on, since ending it makes other sequences start over
+_DECODER = msgpack.Decoder(Place | None)
+
+# None if the grammar is too costly for the queue, and an error if there is no process.
+Outcome = Place | RequestError | None
+
+
+@dataclass(eq=False)
+class Sequence:
+    source: Source
+    tokens: list[int]
+    on_outcome: Callable[[Outcome], None]
+    id: int = field(default_factory=count().__next__)
+
+
+class GrammarQueue:
+    def __init__(
+        self, server: ForkServer, budget: Budget, on_progress: Callable[[], None], *, batch_size: int | None
+    ) -> None:
+        self._server = server
+        self._budget = budget
+        self._on_progress = on_progress
+        self._batch_size = batch_size
+        self._waiting: dict[Sequence, None] = {}
+        self._sent: deque[Sequence] = deque()
+        self._known: dict[Sequence, int] = {}  # those that the process holds, and how many of their tokens
+        self._dropped: list[int] = []
+        self._has_work = asyncio.Event()
+        self._child: Connection | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def submit(self, sequence: Sequence) -> None:
+        """Asks for the place after all of its tokens. One outcome follows, unless it is dropped first."""
+        self._waiting[sequence] = None
+        self._has_work.set()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    def precompile(self, source: Source) -> None:
+        sequence: Sequence = Sequence(source, [], lambda _: self.drop(sequence))
+        self.submit(sequence)
+
+    def is_waiting(self, sequence: Sequence) -> bool:
+        return sequence in self._waiting
+
+    def drop(self, sequence: Sequence) -> None:
+        self._waiting.pop(sequence, None)
+        if self._known.pop(sequence, None) is not None:
+            self._dropped.append(sequence.id)
+            self._has_work.set()
+            if self._sent:
+                asyncio.get_running_loop().call_later(_ABANDONED_S, self._stop_working_on, sequence)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._fail_all("the worker is shutting down")
+
+    def _fail_all(self, reason: str) -> None:
+        unanswered = [*self._waiting, *(sequence for sequence in self._sent if sequence in self._known)]
+        self._waiting, self._sent, self._known = {}, deque(), {}
+        for sequence in unanswered:
+            sequence.on_outcome(RequestError(reason, status=503))
+
+    def _stop_working_on(self, sequence: Sequence) -> None:
+        if self._child and self._sent and self._sent[0] is sequence:
+            self._child.close()
+
+    async def _run(self) -> None:
+        while self._waiting:
+            try:
+                async with self._server.fork() as self._child:
+                    with suppress(ProcessEnded, TimeoutError):
+                        await self._feed(self._child)
+                self._start_over()
+            except (RequestError, OSError) as error:
+                self._fail_all(f"grammars cannot be followed now: {error}")
+            self._on_progress()
+
+    async def _feed(self, child: Connection) -> None:
+        child.send(msgpack.encode(self._budget))
+        while True:
+            if not (self._waiting or self._dropped):
+                self._has_work.clear()
+                async with asyncio.timeout(None if self._known else _IDLE_S):
+                    await self._has_work.wait()
+            if child.has_ended:  # by no grammar's fault
+                return
+            child.send(msgpack.encode(self._next_batch()))
+            while self._sent:
+                place = _DECODER.decode(await child.receive())
+                if (sequence := self._sent.popleft()) in self._known:
+                    sequence.on_outcome(place)
+            self._on_progress()
+
+    def _next_batch(self) -> Batch:
+        """Sequences under way, and the newest other one. So a backlog of slow grammars holds up no later request."""
+        chosen = [sequence for sequence in self._waiting if sequence in self._known][: self._batch_size]
+        if newest := next((sequence for sequence in reversed(self._waiting) if sequence not in self._known), None):
+            chosen.append(newest)
+        batch, self._dropped = Batch(self._dropped, []), []
+        for sequence in chosen:
+            known = self._known.get(sequence)
+            source = sequence.source if known is None else None
+            batch.advances.append(Advance(sequence.id, sequence.tokens[known:], source))
+            self._known[sequence] = len(sequence.tokens)
+            del self._waiting[sequence]
+        self._sent += chosen
+        return batch
+
+    def _start_over(self) -> None:
+        """The first sequence without an answer is the one that ended the process."""
+        known, sent = self._known, self._sent
+        self._known, self._sent, self._dropped = {}, deque(), []
+        culprit = sent.popleft() if sent else None
+        self._waiting |= {sequence: None for sequence in sent if sequence in known}
+        if culprit and culprit in known:
+            culprit.on_outcome(None)
