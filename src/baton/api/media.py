@@ -17,6 +17,7 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}://")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _LONGEST_PATH_CHARS = 4096
 _LONGEST_URL_CHARS = 8192
+_PIECE_CHARS = 2**20
 
 
 async def read_source(source: str, field: str, allowed_hosts: Collection[str], *, allows_paths: bool) -> bytes:
@@ -24,26 +25,38 @@ async def read_source(source: str, field: str, allowed_hosts: Collection[str], *
         source = URL(source).path
     if _URL.match(source):
         content = await _download(_allowed_url(source, field, allowed_hosts), field)
+    # A JPEG in base64 starts with a slash, so only the disk can tell a path from it.
+    elif allows_paths and len(source) < _LONGEST_PATH_CHARS and await asyncio.to_thread(os.path.isfile, source):
+        content = await asyncio.to_thread(_read_file, source, field)
     else:
-        content = await asyncio.to_thread(_read_here, source, field, allows_paths)
+        content = await _decode_base64(source, field, allows_paths)
     if len(content) > limits.MAX_IMAGE_BYTES:
         raise RequestError(f"{field} has an image over the limit of {limits.MAX_IMAGE_BYTES} bytes", field=field)
     return content
 
 
-def _read_here(source: str, field: str, allows_paths: bool) -> bytes:
-    """A JPEG in base64 starts with a slash, so only the disk can tell a path from it."""
-    if allows_paths and len(source) < _LONGEST_PATH_CHARS and os.path.isfile(source):  # noqa: PTH113 (never raises)
-        try:
-            with Path(source).open("rb") as file:
-                return file.read(limits.MAX_IMAGE_BYTES + 1)
-        except OSError as error:
-            raise RequestError(f"{field} names a file that cannot be read: {error.strerror}", field=field) from None
-    header = _DATA_URL.match(source)
+def _read_file(path: str, field: str) -> bytes:
     try:
-        return base64.b64decode(
-            source[header.end() if header else 0 :].encode().translate(None, b"\r\n"), validate=True
-        )
+        with Path(path).open("rb") as file:
+            return file.read(limits.MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise RequestError(f"{field} names a file that cannot be read: {error.strerror}", field=field) from None
+
+
+async def _decode_base64(source: str, field: str, allows_paths: bool) -> bytes:
+    """In pieces, since decoding holds the GIL. Stops soon after the limit."""
+    header, content, rest = _DATA_URL.match(source), bytearray(), b""
+    try:
+        for start in range(header.end() if header else 0, len(source), _PIECE_CHARS):
+            piece = rest + source[start : start + _PIECE_CHARS].encode().translate(None, b"\r\n")
+            whole_bytes = len(piece) - len(piece) % 4
+            content += base64.b64decode(piece[:whole_bytes], validate=True)
+            rest = piece[whole_bytes:]
+            if len(content) > limits.MAX_IMAGE_BYTES:
+                return bytes(content)
+            await asyncio.sleep(0)
+        content += base64.b64decode(rest, validate=True)
+        return bytes(content)
     except ValueError:
         paths = "the path of a file" if allows_paths else "an allowed URL; only baton.Engine reads files"
         raise RequestError(

@@ -48,10 +48,13 @@ def as_data_url(value: Any) -> Any:
     if hasattr(value, "getbands"):  # so that Pillow need not be there to ask
         from PIL import ImageOps
 
-        image = ImageOps.exif_transpose(value)
-        image.convert("RGBA" if image.has_transparency_data else "RGB").save(
-            file := io.BytesIO(), "PNG", compress_level=1
-        )
+        image, file = ImageOps.exif_transpose(value), io.BytesIO()
+        if image.mode in ("I", "F", "CMYK", "LAB"):  # RGB would lose their range or their profile
+            image.save(file, "TIFF", compression="tiff_adobe_deflate")
+        else:
+            is_grey = image.mode in ("L", "LA", "I;16", "I;16B")
+            image = image if is_grey else image.convert("RGBA" if image.has_transparency_data else "RGB")
+            image.save(file, "PNG", compress_level=1)
         value = file.getvalue()
     if isinstance(value, bytes | bytearray | memoryview):
         return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"

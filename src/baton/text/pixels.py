@@ -1,0 +1,181 @@
+"""Reads an image file as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
+
+import io
+import re
+from contextlib import suppress
+from itertools import product
+
+import numpy as np
+from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
+from PIL.Image import Transpose
+
+from baton import limits
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "TIFF", "ICO")  # Pillow runs other programs for some others
+_OTHER_FORMATS = {
+    "HEIC": rb"....ftyp(hei|hev|mif1|msf1)",
+    "JPEG XL": rb"\xff\x0a|....JXL ",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|....jP  ",
+    "SVG": rb".*<svg",
+    "PDF": rb"%PDF",
+    "PSD": rb"8BPS",
+}
+_TOO_LARGE = (
+    f"an image over the limit of {limits.MAX_IMAGE_PIXELS} pixels, "
+    f"or of {limits.MAX_IMAGE_SIDE_PIXELS} along a side; scale it down"
+)
+# By EXIF's orientation: the turn, whether upright rows are stored as columns, and whether the top one comes last.
+_ORIENTATIONS = {
+    2: (Transpose.FLIP_LEFT_RIGHT, False, False),
+    3: (Transpose.ROTATE_180, False, True),
+    4: (Transpose.FLIP_TOP_BOTTOM, False, True),
+    5: (Transpose.TRANSPOSE, True, False),
+    6: (Transpose.ROTATE_270, True, False),
+    7: (Transpose.TRANSVERSE, True, True),
+    8: (Transpose.ROTATE_90, True, True),
+}
+_STRIP_PIXELS = 2**20
+_PNG_DEPTH_OFFSET = 24
+_GREY_MODES = ("1", "L", "LA")
+_DEEP_MODES = ("I;16", "I;16B", "I;16L", "I", "F")  # all are grey
+_SCREEN_GAMMA = 2.2
+
+Box = tuple[int, int, int, int]
+
+
+class Unreadable(Exception):
+    """Its message names what a request has, as in "a damaged image"."""
+
+
+class ShownImage:
+    """Of an animation, the first frame. Only the decoded file is held whole, and the rest is done strip by strip."""
+
+    def __init__(self, content: bytes) -> None:
+        self._image = image = _open(content)
+        if image.info.get("default_image"):  # an animated PNG's stand-in, which browsers do not show
+            image.seek(1)
+        image.load()
+        orientation: tuple[Transpose | None, bool, bool] = (None, False, False)
+        with suppress(Exception):  # viewers overlook damaged metadata
+            orientation = _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), orientation)
+        self._turn, self._is_sideways, self._is_reversed = orientation
+        self.size = (image.height, image.width) if self._is_sideways else image.size
+        self._levels = _black_and_white(image) if image.mode in _DEEP_MODES else None
+        self._low_bytes = None
+        if image.format == "PNG" and "transparency" in image.info:
+            depth_bits = content[_PNG_DEPTH_OFFSET]
+            if image.mode == "L":  # Pillow widens pixels of 2 or 4 bits, and not the transparent level
+                image.info["transparency"] *= 255 // (2**depth_bits - 1)
+            elif image.mode == "RGB" and depth_bits == 16:
+                self._low_bytes = _low_bytes(content)
+        self._to_srgb = _srgb_transform(image)
+        self._gamma_table = _gamma_table(image)
+
+    def resized(self, size: tuple[int, int], resample: int) -> Image.Image:
+        """Pillow too scales the rows first and then the columns, so the pixels are those of one `resize`."""
+        width, height = self.size
+        if width * height <= 4 * _STRIP_PIXELS:
+            return self._rows(0, height).resize(size, resample)
+        narrowed, step = Image.new("RGB", (size[0], height)), _STRIP_PIXELS // width
+        for top in range(0, height, step):
+            strip = self._rows(top, min(top + step, height))
+            narrowed.paste(strip.resize((size[0], strip.height), resample), (0, top))
+        self._image.close()
+        return narrowed.resize(size, resample)
+
+    def _rows(self, top: int, bottom: int) -> Image.Image:
+        width, height = self.size
+        start, end = (height - bottom, height - top) if self._is_reversed else (top, bottom)
+        strip = self._in_8_bits((start, 0, end, width) if self._is_sideways else (0, start, width, end))
+        alpha = None
+        if strip.has_transparency_data:
+            strip = strip.convert("RGBA")
+            alpha = strip.getchannel("A")
+        if self._to_srgb:
+            strip = self._to_srgb.apply(strip.convert(self._to_srgb.input_mode))
+        elif self._gamma_table:
+            strip = strip.convert("RGB").point(self._gamma_table)
+        if alpha:
+            strip.putalpha(alpha)
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip)
+        strip = strip.convert("RGB")
+        return strip if self._turn is None else strip.transpose(self._turn)
+
+    def _in_8_bits(self, box: Box) -> Image.Image:
+        strip, transparent = self._image.crop(box), self._image.info.get("transparency")
+        if self._levels:
+            black, white = self._levels
+            samples = np.asarray(strip)
+            grey = np.clip((samples.astype(np.float64) - black) * (255 / (white - black)), 0, 255)
+            strip = Image.fromarray(grey.round().astype(np.uint8))
+            if transparent is not None:
+                strip.putalpha(Image.fromarray(samples != transparent))
+        elif self._low_bytes:
+            samples = np.asarray(strip, np.uint16) << 8 | np.asarray(self._low_bytes.crop(box))
+            del strip.info["transparency"]
+            strip.putalpha(Image.fromarray(np.any(samples != transparent, axis=2)))
+        return strip
+
+
+def _open(content: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
+    except Image.DecompressionBombError:
+        raise Unreadable(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        names = [name for name, start in _OTHER_FORMATS.items() if re.match(start, content[:1024], re.DOTALL)]
+        found = f"an image in {names[0]}, which" if names else "a file that is damaged or"
+        raise Unreadable(f"{found} is none of {', '.join(_FORMATS)}") from None
+    if image.width * image.height > limits.MAX_IMAGE_PIXELS or max(image.size) > limits.MAX_IMAGE_SIDE_PIXELS:
+        raise Unreadable(_TOO_LARGE)
+    return image
+
+
+def _black_and_white(image: Image.Image) -> tuple[float, float]:
+    """Samples of 32 bits have no agreed range, so white is the first usual one that holds them all."""
+    tags = getattr(image, "tag_v2", {})
+    depth_bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    if image.mode.startswith("I;16"):
+        white = 2**depth_bits - 1
+    else:
+        step = _STRIP_PIXELS // image.width
+        boxes = [(0, top, image.width, min(top + step, image.height)) for top in range(0, image.height, step)]
+        extremes = np.array([(each.min(), each.max()) for each in map(np.asarray, map(image.crop, boxes))], float)
+        least, most = extremes.min(), extremes.max()
+        whites = (1, 255, 65535) if image.mode == "F" else (255, 65535, 2**31 - 1) if depth_bits == 32 else (32767,)
+        # Filters overshoot a little, and viewers clip that.
+        if not (fitting := [each for each in whites if least >= -0.25 * each and most <= 1.25 * each]):
+            raise Unreadable(f"an image with samples from {least:g} to {most:g}; save it with 8 or 16 bits")
+        white = fitting[0]
+    return (white, 0) if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else (0, white)
+
+
+def _low_bytes(content: bytes) -> Image.Image:
+    """Of 16-bit colour Pillow keeps the high bytes, and the transparent colour is told by all the bits."""
+    image = Image.open(io.BytesIO(content), formats=["PNG"])
+    image.tile = [tile._replace(args="RGB;16L") for tile in image.tile]
+    image.load()
+    return image
+
+
+def _srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """None if the image is in sRGB already, so that rounding changes none of its pixels."""
+    if not (profile := image.info.get("icc_profile")):
+        return None
+    mode = "L" if image.mode in _GREY_MODES + _DEEP_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:  # viewers overlook a profile that is damaged, or for other channels
+        return None
+    colours = bytes(level for colour in product(range(0, 256, 51), repeat=3) for level in colour)
+    sample = Image.frombytes("RGB", (len(colours) // 3, 1), colours).convert(mode)
+    change = ImageChops.difference(transform.apply(sample), sample.convert("RGB"))
+    return transform if max(change.tobytes()) > 2 else None
+
+
+def _gamma_table(image: Image.Image) -> list[int] | None:
+    """For a PNG whose only word on colour is an unusual gamma."""
+    gamma = image.info.get("gamma")
+    if not gamma or image.info.keys() & {"srgb", "icc_profile"} or abs(gamma * _SCREEN_GAMMA - 1) < 0.05:
+        return None
+    return [round(255 * (level / 255) ** (1 / (gamma * _SCREEN_GAMMA))) for level in range(256)] * 3
