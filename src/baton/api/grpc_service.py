@@ -8,7 +8,6 @@ import time
 import zipfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -29,13 +28,14 @@ from baton.api.service import Service
 from baton.core.request import ABORTED
 from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
-from baton.models.hub import TOKENIZER_FILES
 from baton.routes import safe_id
+from baton.text.tokenizer import Tokenizer
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
+    422: grpc.StatusCode.FAILED_PRECONDITION,
     ABORTED: grpc.StatusCode.CANCELLED,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
@@ -96,10 +96,8 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
         ):
             assert isinstance(reply, GenerateReply)
             async for choice, _ in tokens:
-                if request.stream and choice.first_new_token < len(choice.tokens):
-                    yield pb.GenerateResponse(request_id=request.request_id, chunk=messages.chunk(reply, choice))
-                if choice.finish:
-                    yield pb.GenerateResponse(request_id=request.request_id, complete=messages.complete(reply, choice))
+                async for response in messages.responses(request, reply, choice):
+                    yield response
 
     async def Embed(self, request: Any, context: Any) -> Any:
         async def prepare(call: Any) -> embeddings.PooledReply:
@@ -154,7 +152,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
     async def GetTokenizer(self, request: Any, context: Any) -> AsyncIterator[Any]:
         """smg asks for this when it cannot open the model's path itself."""
         async with self._checked(context):
-            archive = await asyncio.to_thread(_zip_tokenizer, self._service.worker.model.checkpoint.folder)
+            archive = await asyncio.to_thread(_zip_tokenizer, self._service.worker.model.tokenizer)
             for start in range(0, len(archive), _CHUNK_BYTES):
                 end = start + _CHUNK_BYTES
                 digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
@@ -213,7 +211,7 @@ async def _blaming_the_request(context: Any) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.status == 400:
+        if error.status in (400, 422):
             with suppress(grpc.aio.UsageError):  # they have gone already
                 await context.send_initial_metadata(())
         raise
@@ -223,10 +221,10 @@ def _authorization(context: Any) -> str:
     return str(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
 
-def _zip_tokenizer(folder: Path) -> bytes:
+def _zip_tokenizer(tokenizer: Tokenizer) -> bytes:
+    """From memory, and with the settings applied, so that a router gets the ids that this worker would."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in ("config.json", *TOKENIZER_FILES):
-            if (path := folder / name).exists():
-                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for name, content in {**tokenizer.files.contents, "tokenizer.json": tokenizer.to_json().encode()}.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -1,5 +1,6 @@
 """All that a worker's leader knows of its model. The weights are with the ranks."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
 
-_HANDOFF_PROTOCOL = 4
+_HANDOFF_PROTOCOL = 5
 
 
 @dataclass
@@ -62,6 +63,10 @@ class LoadedModel:
             "model architecture": self.checkpoint.architecture,
             **{f"model {name}": value for name, value in self.checkpoint.shape.items()},
             "weights": weights_id,
+            "tokenizer": self.tokenizer.digest,
+            "chat template": self.template.digest,
+            "stop tokens": str(sorted(self.stop_token_ids)),
+            "generation defaults": json.dumps(self.checkpoint.generation_defaults, sort_keys=True),
             "quantization": self.config.quantization or "none",
             "kv_cache_dtype": self.sizes.layout.dtype,
             "mamba_ssm_dtype": self.sizes.layout.recurrent_dtype,
@@ -71,7 +76,7 @@ class LoadedModel:
 
 def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> LoadedModel:
     tokenizer = Tokenizer(checkpoint.folder)
-    template = ChatTemplate(checkpoint.folder, tokenizer)
+    template = ChatTemplate(tokenizer)
     stop_token_ids = checkpoint.stop_token_ids | {
         each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size
     }

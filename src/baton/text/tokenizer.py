@@ -1,47 +1,32 @@
 """A model's tokenizer and the settings saved beside it."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import tokenizers
+from baton.text.tokenizer_classes import build_tokenizer
+from baton.text.tokenizer_files import TokenizerFiles
 
-from baton.errors import SetupError
-
-_REMEDY = "download the model again, or copy the file from the model that it was made from"
+_SLICE_CHARS = 2**16
+_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
+_LONG_TOKENS = 2**12  # fewer take less time to decode than to get the GIL back
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer.json"
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(self.path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises no narrower type
-            raise SetupError(f"cannot read {self.path}: {error}; {_REMEDY}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.files = TokenizerFiles(folder)
+        self.backend, self.special_tokens, self.digest = build_tokenizer(self.files)
         self._bytes_by_token: dict[int, bytes] = {}
-        self.settings = read_settings(folder / "special_tokens_map.json") | read_settings(
-            folder / "tokenizer_config.json"
-        )
 
     @cached_property
-    def special_tokens(self) -> dict[str, str]:
-        """Such as `eos_token`, by the names that chat templates use."""
-        named = {name: value for name, value in self.settings.items() if name.endswith("_token")}
-        texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
-        return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-    @property
     def vocab_size(self) -> int:
-        return int(self._tokenizer.get_vocab_size())
+        return int(self.backend.get_vocab_size())
 
     @cached_property
     def longest_token_chars(self) -> int:
-        return max(len(self._tokenizer.id_to_token(token) or "") for token in range(self._tokenizer.get_vocab_size()))
+        return max(len(self.backend.id_to_token(token) or "") for token in range(self.vocab_size))
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -50,25 +35,39 @@ class Tokenizer:
 
     def to_json(self) -> str:
         """The tokenizer in use, as a `tokenizer.json` would hold it."""
-        serialized: str = self._tokenizer.to_str()
+        serialized: str = self.backend.to_str()
         return serialized
 
     def token_id(self, spelling: str) -> int | None:
-        token: int | None = self._tokenizer.token_to_id(spelling)
+        token: int | None = self.backend.token_to_id(spelling)
         return token
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
         """Runs without the GIL."""
-        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
+        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
+    def has_more_tokens(self, texts: Sequence[str], limit: int) -> bool:
+        """Whether the texts are surely over the limit. It needs little memory, where `encode` may need gigabytes."""
+        count = 0
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARS):
+                piece = text[start : start + _SLICE_CHARS]
+                [encoding] = self.backend.encode_batch_fast([piece], add_special_tokens=False)
+                count += len(encoding) - (_TOKENS_PER_CUT if start + _SLICE_CHARS < len(text) else 0)
+                if count > limit + _TOKENS_PER_CUT:
+                    return True
+        return False
+
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        text: str = self._tokenizer.decode(list(tokens), skip_special_tokens)
-        return text
+        """Many tokens are decoded without the GIL."""
+        if len(tokens) > _LONG_TOKENS:
+            return str(self.backend.decode_batch([tokens], skip_special_tokens)[0])
+        return str(self.backend.decode(list(tokens), skip_special_tokens))
 
     def token_spans(self, text: str) -> list[tuple[int, int]]:
         """The characters that each token of a raw prompt stands for; (0, 0) for an added one. Runs without the GIL."""
-        spans: list[tuple[int, int]] = self._tokenizer.encode_batch([text])[0].offsets
+        spans: list[tuple[int, int]] = self.backend.encode_batch([text])[0].offsets
         return spans
 
     def token_bytes(self, token: int) -> bytes:
@@ -78,7 +77,7 @@ class Tokenizer:
         return self._bytes_by_token[token]
 
     def _spell(self, token: int) -> bytes:
-        spelling: str = self._tokenizer.id_to_token(token) or ""
+        spelling: str = self.backend.id_to_token(token) or ""
         if self._is_byte_level:
             in_alphabet = all(character in _BYTE_OF_CHARACTER for character in spelling)
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, spelling)) if in_alphabet else spelling.encode()
@@ -92,22 +91,11 @@ class Tokenizer:
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
-        return frozenset(token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special)
+        return frozenset(token for token, added in self.backend.get_added_tokens_decoder().items() if added.special)
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        return "ByteLevel" in repr(self._tokenizer.decoder)
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object from a file that a model need not have."""
-    try:
-        settings = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}; {_REMEDY}") from None
-    if not isinstance(settings, dict):
-        raise SetupError(f"{path} is not a JSON object; {_REMEDY}")
-    return settings
+        return "ByteLevel" in repr(self.backend.decoder)
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -1,8 +1,8 @@
 """How each family of models writes its tool calls, and the grammar that makes it write one."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -57,12 +57,22 @@ def find_tool_format(name: str | None, template_source: str) -> ToolFormat:
     return LLAMA3 if "ipython" in template_source and HERMES.opener not in template_source else HERMES
 
 
-def describe_tools_in_text(messages: list[dict[str, Any]], tools: list[Any], form: ToolFormat) -> list[dict[str, Any]]:
-    """For a template that knows no tools: put them, their calls and their results into plain messages."""
+def describe_tools_in_text(
+    messages: list[dict[str, Any]], tools: list[Any], form: ToolFormat, trust: Callable[[str], str]
+) -> list[dict[str, Any]]:
+    """For a template that knows no tools: put them, their calls and their results into plain messages.
+
+    `trust` lets the markers that are written here become control tokens.
+    """
+    form = replace(form, opener=trust(form.opener), closer=trust(form.closer))
+
+    def element(name: str, content: str) -> str:
+        return f"{trust(f'<{name}>')}\n{content}\n{trust(f'</{name}>')}"
+
     plain: list[dict[str, Any]] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            results = (element("tool_response", message["content"]) for message in group)
             plain.append({"role": "user", "content": "\n".join(results)})
             continue
         for message in group:
@@ -74,9 +84,9 @@ def describe_tools_in_text(messages: list[dict[str, Any]], tools: list[Any], for
             )
     if not tools:
         return plain
-    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    listing = element("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
     example = form.write([("the function's name", {"an argument": "its value"})])
-    description = f"You can call these functions:\n<tools>\n{listing}\n</tools>\nWrite each call like this:\n{example}"
+    description = f"You can call these functions:\n{listing}\nWrite each call like this:\n{example}"
     if plain[0]["role"] == "system":
         return [{**plain[0], "content": f"{plain[0]['content']}\n\n{description}"}, *plain[1:]]
     return [{"role": "system", "content": description}, *plain]

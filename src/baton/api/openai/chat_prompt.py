@@ -1,49 +1,102 @@
 """`/v1/chat/completions`: from messages to the tokens of a prompt."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
+from typing import Any
 
 from baton.api.call import Call
 from baton.api.images import Illustrated, illustrate, vision_for
 from baton.api.openai.chat_body import ChatBody
-from baton.api.openai.messages import TOKEN_BREAK, Tool
+from baton.api.openai.messages import Tool
 from baton.api.reply import Json
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
 from baton.models.tiling import PLACEHOLDER
+from baton.text.control_tokens import RenderedPrompt
 from baton.text.parsers import THINK
+from baton.text.sandbox import Budget, OverBudget
+from baton.text.template import IMAGE_TAG
 from baton.text.tool_formats import describe_tools_in_text
 
-_INLINE_MESSAGES = 64  # more might keep streams waiting while the template runs
+MAX_TOOL_CALLS = 4096  # over a chat's messages
+
+# A chat within this budget takes less time on the event loop than a hop to another thread.
+_inline_budget = partial(Budget, values=2048, chars=2**16, seconds=0.002)
+_INLINE_TOKENS = 2**14
+# Apart from the default pool, so that tokenizing never waits for a slow template.
+_RENDER_THREADS = ThreadPoolExecutor(4, "baton-templates")
 
 
 async def chat_prompt(body: ChatBody, call: Call, tools: list[Tool]) -> tuple[Illustrated, bool]:
     """The prompt, and whether it ends inside a reasoning block."""
-    model = call.model
-    if sources := [source for message in body.messages for source in message.image_sources]:
-        vision_for(call, "messages")
-    render = partial(_render, body, model, tools)
-    text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
-    pieces = text.split(TOKEN_BREAK) if model.checkpoint.vision else [text]
-    encoded = await call.tokenize(pieces, "messages", add_special_tokens=False)  # the template has added them
-    shown = Illustrated([token for piece in encoded for token in piece])
-    if sources:
-        [shown] = await illustrate(call, [shown.tokens], [sources], "messages")
-    return shown, text.rstrip().endswith(THINK)
-
-
-def _render(body: ChatBody, model: LoadedModel, tools: list[Tool]) -> str:
-    image_mark = PLACEHOLDER if model.checkpoint.vision else None
-    messages = [message.for_template(image_mark) for message in body.messages]
-    described = [tool.for_template() for tool in tools]
+    if sum(len(message.tool_calls or ()) for message in body.messages) > MAX_TOOL_CALLS:
+        raise RequestError(f"messages is over the limit of {MAX_TOOL_CALLS} tool calls", field="messages")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
+    if sources := [source for message in body.messages for source in message.image_sources]:
+        vision_for(call, "messages")
+    prompt = await _within_budget(partial(_render, body, call.model, tools, call.envelope.entry_time()))
+    shown = Illustrated(await _tokenize(prompt, call))
+    if sources:
+        [shown] = await illustrate(call, [shown.tokens], [sources], "messages")
+    return shown, prompt.text.rstrip().endswith(THINK)
+
+
+async def _within_budget(render: Callable[[Budget], RenderedPrompt]) -> RenderedPrompt:
+    """Tries on the event loop, and starts again on a thread if the chat proves large or slow."""
+    with suppress(OverBudget):
+        return render(_inline_budget())
+    budget = Budget()
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_RENDER_THREADS, render, budget)
+    finally:
+        budget.is_cancelled = True
+
+
+async def _tokenize(prompt: RenderedPrompt, call: Call) -> list[int]:
+    [tokens] = await call.tokenize([prompt.text], "messages", add_special_tokens=False)  # the template has added them
+    control_tokens = call.model.template.control_tokens
+    check = partial(control_tokens.are_all_trusted, prompt, tokens)
+    if check() if len(tokens) <= _INLINE_TOKENS else await asyncio.to_thread(check):
+        return tokens
+    return await asyncio.to_thread(control_tokens.encode, prompt)
+
+
+def _render(body: ChatBody, model: LoadedModel, tools: list[Tool], now: datetime, budget: Budget) -> RenderedPrompt:
+    template, reads_images = model.template, model.checkpoint.vision is not None
+
+    def trust(value: Any) -> Any:
+        """Lets what the model wrote keep its control tokens. A placeholder there stands for no image."""
+        if isinstance(value, dict):
+            return {trust(key): trust(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [trust(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        pieces: list[str] = []
+        for piece in template.control_tokens.trusted_pieces(value, PLACEHOLDER if reads_images else ""):
+            if pieces:
+                budget.read(None)  # each control token counts as a value
+            pieces.append(piece)
+        return "".join(pieces)
+
+    messages = [message.for_template(budget, trust, IMAGE_TAG if reads_images else None) for message in body.messages]
+    described = [tool.for_template() for tool in tools]
     variables = _reasoning_variables(body.reasoning_effort, model) | (body.chat_template_kwargs or {})
-    if "tools" not in model.template.variables:
-        messages = describe_tools_in_text(messages, described, model.tool_format)
-    variables = {"tools": described or None, **variables}
-    return model.template.render(
-        messages, variables, continue_last=bool(body.continue_final_message), image_mark=image_mark
+    budget.read([described, variables])
+    if "tools" not in template.variables:
+        messages = describe_tools_in_text(messages, described, model.tool_format, template.control_tokens.trust)
+    return template.render(
+        messages,
+        {"tools": described or None, **variables},
+        now,
+        budget,
+        continue_last=bool(body.continue_final_message),
+        reads_images=reads_images,
     )
 
 

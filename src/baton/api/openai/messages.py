@@ -1,5 +1,6 @@
 """The messages and tools of a chat, in the forms that OpenAI's client allows."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -9,9 +10,12 @@ from msgspec import Meta, Struct
 from baton.api.params import Body, Name, Unsupported
 from baton.api.reply import Json
 from baton.errors import RequestError
+from baton.json_scan import JsonScan
+from baton.text.sandbox import Budget
 
-# Breaks up an image's placeholder in a user's text. The two sides are tokenized apart, and so it stays text.
-TOKEN_BREAK = "\ue002\U0010fffd\ue003"
+Trust = Callable[[Any], Any]  # lets the strings in a JSON value make control tokens
+
+_SCAN_BYTES = 2**16
 
 
 class ImageUrl(Struct):
@@ -35,12 +39,28 @@ class FunctionCall(Struct):
     name: Name
     arguments: str | dict[str, Any] | None = None
 
-    def for_template(self, call_id: str | None) -> Json:
+    def for_template(self, call_id: str | None, budget: Budget, trust: Trust) -> Json:
         arguments: Any = self.arguments or {}
+        budget.read([call_id, self.name, arguments])
         if isinstance(arguments, str):  # templates expect the object
-            with suppress(msgspec.DecodeError, RecursionError):
-                arguments = msgspec.json.decode(arguments)
-        return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
+            with suppress(msgspec.DecodeError):
+                arguments = _decode_arguments(arguments.encode(), budget)
+        return {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": trust(self.name), "arguments": trust(arguments)},
+        }
+
+
+def _decode_arguments(text: bytes, budget: Budget) -> Any:
+    """The limits on the body's JSON saw only a string here."""
+    scan = JsonScan("a tool call")
+    for start in range(0, len(text), _SCAN_BYTES):
+        scan.feed(text[start : start + _SCAN_BYTES])
+        budget.step()
+    arguments = msgspec.json.decode(text)
+    budget.read(arguments, counts_chars=False)
+    return arguments
 
 
 class MessageToolCall(Struct):
@@ -64,34 +84,34 @@ class Message(Body):
         parts = self.content if isinstance(self.content, list) else []
         return [part.image_source for part in parts if part.type == "image_url"]
 
-    def for_template(self, image_mark: str | None = None) -> Json:
-        """`image_mark` stands for each image, if the model reads them."""
-        calls = [call.function.for_template(call.id) for call in self.tool_calls or ()]
+    def for_template(self, budget: Budget, trust: Trust, image_tag: str | None) -> Json:
+        """`image_tag` stands for each image, if the model reads them."""
+        own: Trust = trust if self.role == "assistant" else lambda value: value
+        content = self._text(budget, image_tag)
+        for text in filter(None, (self.name, self.reasoning_content, self.tool_call_id)):
+            budget.read(text)
+        calls = [MessageToolCall(self.function_call)] if self.function_call else self.tool_calls or []
+        reasoning = own(self.reasoning_content)
         optional = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": reasoning,
+            "thinking": reasoning,  # transformers gives it under both names
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [self.function_call.for_template(None)] if self.function_call else calls,
+            "tool_calls": [call.function.for_template(call.id, budget, own) for call in calls],
         }
         return {
             "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
-            "content": self._text(image_mark),
+            "content": own(content),
             **{key: value for key, value in optional.items() if value},
         }
 
-    def _text(self, image_mark: str | None) -> str:
+    def _text(self, budget: Budget, image_tag: str | None) -> str:
         content = self.content or self.refusal or ""
-        parts = [ContentPart("text", content)] if isinstance(content, str) else content
-        if image_mark is None:
-            return "\n".join(part.text or part.refusal for part in parts)
-        between_images: list[list[str]] = [[]]
-        for part in parts:
-            if part.type == "image_url":
-                between_images.append([])
-            else:
-                between_images[-1].append(part.text or part.refusal)
-        broken_mark = image_mark[0] + TOKEN_BREAK + image_mark[1:]
-        return image_mark.join("".join(texts).replace(image_mark, broken_mark) for texts in between_images)
+        texts = []
+        for part in [ContentPart("text", content)] if isinstance(content, str) else content:
+            texts.append(image_tag if image_tag and part.type == "image_url" else part.text or part.refusal)
+            budget.read(texts[-1])
+        return ("" if image_tag else "\n").join(texts)
 
 
 class Function(Struct):
