@@ -28,6 +28,8 @@ from baton.api.service import Service
 from baton.core.request import ABORTED
 from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
+from baton.http_server import MAX_IDLE_SECONDS
+from baton.listener import max_connections
 from baton.routes import safe_id
 from baton.text.tokenizer import Tokenizer
 
@@ -52,6 +54,9 @@ async def serving(service: Service, guard: Guard, sock: socket.socket) -> AsyncI
         # Routers ping while a request waits in the queue, and by default gRPC hangs up on those that do.
         "grpc.http2.max_ping_strikes": 0,
         "grpc.keepalive_permit_without_calls": 1,
+        "grpc.server_handshake_timeout_ms": 1000 * limits.MAX_SILENCE_SECONDS,
+        "grpc.max_connection_idle_ms": 1000 * MAX_IDLE_SECONDS,
+        "grpc.max_allowed_incoming_connections": max_connections(),
     }
     server = grpc.aio.server(options=list(options.items()))
     pb_grpc.add_SglangSchedulerServicer_to_server(Scheduler(service, guard), server)
@@ -72,7 +77,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
         self._guard = guard
         self._info = Info(service)
 
-    async def Generate(self, request: Any, context: Any) -> AsyncIterator[Any]:
+    async def Generate(self, request: Any, context: Any) -> None:
         split = request.disaggregated_params
         envelope = Envelope(rid=request.request_id, data_parallel_rank=max(request.data_parallel_rank, 0) or None)
         if split.bootstrap_host:
@@ -97,7 +102,7 @@ class Scheduler(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             assert isinstance(reply, GenerateReply)
             async for choice, _ in tokens:
                 async for response in messages.responses(request, reply, choice):
-                    yield response
+                    await _write(context, response)
 
     async def Embed(self, request: Any, context: Any) -> Any:
         async def prepare(call: Any) -> embeddings.PooledReply:
@@ -215,6 +220,15 @@ async def _blaming_the_request(context: Any) -> AsyncIterator[None]:
             with suppress(grpc.aio.UsageError):  # they have gone already
                 await context.send_initial_metadata(())
         raise
+
+
+async def _write(context: Any, response: Any) -> None:
+    """Flow control holds a write back while the client is not reading."""
+    try:
+        async with asyncio.timeout(limits.MAX_UNREAD_SECONDS):
+            await context.write(response)
+    except TimeoutError:
+        raise RequestError(f"the client read none of its reply for {limits.MAX_UNREAD_SECONDS} s", status=504) from None
 
 
 def _authorization(context: Any) -> str:
