@@ -51,6 +51,11 @@ class Client:
         with self._call("GET", path) as response:
             return json.load(response)
 
+    def check(self, path: str) -> None:
+        """For a route that answers with its status alone."""
+        with self._call("GET", path):
+            pass
+
     def explain(self, error: RequestError) -> SetupError:
         """For a first contact that has failed."""
         remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"

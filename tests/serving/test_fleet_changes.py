@@ -88,9 +88,9 @@ def adapter(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deployment(tiny_model, other_model, tmp_path_factory):
-    """A split deployment, and a worker apart that has the other model under the same name."""
+    """A split deployment, and a worker apart to which the `apart` fixture gives the other model's weights."""
     flags = (*SMALL, "--served-model-name", "tiny")
-    apart = serve(other_model, *flags)
+    apart = serve(tiny_model, *flags)
     with up(tiny_model, *flags, "--profile-dir", tmp_path_factory.mktemp("profiles")) as router, apart:
         yield Endpoint(router.url, KEY), Endpoint(apart.url, KEY)
 
@@ -177,8 +177,9 @@ def test_a_restart_that_the_router_has_not_seen_serves_nothing_stale(tiny_model,
                 assert json.load(connection.getresponse())["meta_info"]["output_token_logprobs"] == answer(apart)[0]
 
 
-def test_a_request_goes_only_to_workers_that_have_its_adapter(fleet, apart, adapter):
+def test_a_request_goes_only_to_workers_that_have_its_adapter(fleet, apart, adapter, tiny_model):
     load(apart, "own", adapter)
+    apart.ok("/update_weights_from_disk", {"model_path": str(tiny_model)})
     urls = apart.url, fleet.workers("decode")[0]["url"]
     with Server("route", "--worker-urls", *urls, "--policy", "round_robin") as router:
         wait_until(lambda: problems(router) == [None, None])

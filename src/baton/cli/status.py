@@ -1,7 +1,11 @@
-"""Show the workers of a deployment: roles, queues, pages and transport."""
+"""Show the workers of a deployment: roles, queues, pages and transport.
+
+Exits with 0 if all serve, 1 if no request is taken, and 3 if some worker is out or paused.
+"""
 
 import argparse
 import json
+import sys
 from typing import Any
 
 from baton.cli.flags import add_client_key_flag
@@ -9,6 +13,7 @@ from baton.client import Client
 from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
 
+_DEGRADED = 3  # 2 is for a wrong flag
 _COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")
 _TIER_COLUMNS = ("WORKER", "TIER", "PAGES HIT", "MB READ", "MB WRITTEN", "MB HELD", "FAULTS")
 
@@ -30,7 +35,13 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [_COLUMNS, *map(_row, workers)]
     tier_rows = [_tier_row(worker["url"], *tier) for worker in workers for tier in worker["tiers"].items()]
     tables = _table(rows) + (f"\n\n{_table([_TIER_COLUMNS, *tier_rows])}" if tier_rows else "")
-    print(json.dumps({"workers": workers}, indent=2) if arguments.json else tables)
+    print(json.dumps({"workers": workers}, indent=2) if arguments.json else tables, flush=True)
+    try:
+        client.check("/health")
+    except RequestError as error:
+        raise SetupError("".join(filter(str.isprintable, error.message))) from None
+    if any(worker["problem"] or worker["state"]["is_paused"] for worker in workers):
+        sys.exit(_DEGRADED)
 
 
 def _table(rows: list[tuple[object, ...]]) -> str:

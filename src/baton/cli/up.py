@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,6 +26,10 @@ from baton.cli.flags import (
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
 from baton.errors import SetupError, install_hint
+
+if TYPE_CHECKING:
+    from baton.cluster.launch import Launch
+    from baton.models.checkpoint import Checkpoint
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 _Workers = list[tuple[Role, EngineConfig]]
@@ -109,16 +113,13 @@ def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettin
     from baton.cluster.process import WorkerProcess
     from baton.cluster.sharing import share_host
     from baton.cluster.supervisor import run_deployment
-    from baton.models.checkpoint import open_checkpoint
 
     # Here and not in each worker, so that there is one download and memory is shared out once.
-    roles, configs = zip(*workers, strict=True)
-    checkpoint = open_checkpoint(configs[0].model_path, configs[0].load_format)
-    processes = [
-        WorkerProcess(role, [*to_flags(config), *common_flags], to_environment(settings.access, config))
-        for role, config in zip(roles, share_host(configs, checkpoint), strict=True)
-    ]
-    run_until_signalled(partial(run_deployment, processes, settings, sock, partial(_announce, sock, settings)))
+    workers, checkpoint = _pin_commits(workers)
+    processes = [WorkerProcess(role, to_environment(settings.access, config)) for role, config in workers]
+    launches = _launches(share_host([config for _, config in workers], checkpoint), common_flags)
+    announce = partial(_announce, sock, settings)
+    run_until_signalled(partial(run_deployment, processes, launches, settings, sock, announce))
 
 
 def _run_on_ray(
@@ -135,19 +136,19 @@ def _run_on_ray(
     from baton.cluster.ray.worker import Order
     from baton.cluster.supervisor import run_deployment
     from baton.engine.parallelism import work_out_parallelism
-    from baton.models.checkpoint import open_checkpoint
     from baton.tasks import cancelled_by
 
-    checkpoint = open_checkpoint(workers[0][1].model_path, workers[0][1].load_format)
+    workers, checkpoint = _pin_commits(workers)
 
     def order(role: Role, config: EngineConfig) -> Order:
         if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home
             folder = str(checkpoint.folder.absolute())
             config = msgspec.structs.replace(config, model_path=folder, served_model_name=config.model_name)
         rank_count = work_out_parallelism(config, checkpoint).rank_count
-        return Order(role, config, rank_count, [*to_flags(config), *common_flags])
+        return Order(role, config, rank_count)
 
     orders = [order(*worker) for worker in workers]
+    launches = _launches([each.config for each in orders], common_flags)
     router_access, worker_access = keys_across_hosts(settings.access)
     settings = msgspec.structs.replace(settings, access=router_access)
     connect(address, timeout_s)
@@ -159,9 +160,24 @@ def _run_on_ray(
                     placed_workers(orders, to_environment(worker_access, workers[0][1]), timeout_s)
                 )
             announce = partial(_announce, sock, settings)
-            await run_deployment(placed, settings, sock, announce, terminated, worker_access.admin_api_key)
+            await run_deployment(placed, launches, settings, sock, announce, terminated, worker_access.admin_api_key)
 
     run_until_signalled(serve)
+
+
+def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
+    """The hub is asked once, so that every worker and every restart has the same commit."""
+    from baton.models.checkpoint import open_checkpoint
+
+    config = workers[0][1]
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    return [(role, msgspec.structs.replace(each, revision=checkpoint.commit)) for role, each in workers], checkpoint
+
+
+def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["Launch"]:
+    from baton.cluster.launch import Launch
+
+    return [Launch(config, lambda each: [*to_flags(each), *common_flags]) for config in configs]
 
 
 def _announce(sock: socket.socket, settings: RouterSettings) -> None:

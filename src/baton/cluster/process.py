@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from baton import net
 from baton.config import LAST_SAVES_S, Role, flag_name
@@ -19,19 +20,18 @@ _STOP_TIMEOUT_S = 5.0
 
 
 class WorkerProcess:
-    def __init__(
-        self, role: Role, flags: Sequence[str], environment: Mapping[str, str], host: str = "127.0.0.1"
-    ) -> None:
+    def __init__(self, role: Role, environment: Mapping[str, str], host: str = "127.0.0.1") -> None:
         self.role = role
         self.url = ""
-        self._flags = flags
+        self._flags: Sequence[str] = ()
         self._environment = environment
         self._host = host
         self._port = 0
         self._process: asyncio.subprocess.Process | None = None
 
-    async def start(self) -> None:
+    async def start(self, flags: Sequence[str]) -> None:
         """Start it, or start it again: at its old address, if that is still free."""
+        self._flags = flags
         try:
             sock = net.bind(self._host, self._port)
         except SetupError:
@@ -63,7 +63,8 @@ class WorkerProcess:
     async def stop(self) -> None:
         """At once: the router has done any draining."""
         if self._process is not None and self._process.returncode is None:
-            self._process.send_signal(signal.SIGINT)
+            with suppress(ProcessLookupError):  # it may be ending by itself
+                self._process.send_signal(signal.SIGINT)
             saving_s = LAST_SAVES_S if flag_name("enable_hierarchical_cache") in self._flags else 0
             try:
                 await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + saving_s)

@@ -5,16 +5,19 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn, Protocol
 
 from baton import net
 from baton.cluster.keys import KeyedMember
+from baton.cluster.launch import Launch
 from baton.config import Role, RouterSettings
 from baton.errors import RequestError, SetupError
 from baton.router.app import routing
 from baton.router.fleet import Fleet
 from baton.router.inference import Inference
 from baton.router.member import Member
+from baton.router.standard import Standard
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ class Worker(Protocol):
     role: Role
     url: str  # since its last start
 
-    async def start(self) -> None:
+    async def start(self, flags: Sequence[str]) -> None:
         """Start it, or start it again. Raises `SetupError` if there is nowhere to."""
 
     async def ended(self) -> str:
@@ -39,6 +42,7 @@ class Worker(Protocol):
 
 async def run_deployment(
     workers: Sequence[Worker],
+    launches: Sequence[Launch],
     settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
@@ -48,18 +52,23 @@ async def run_deployment(
     """Serve until cancelled, or until `terminated` and the requests under way have ended."""
     tasks: list[asyncio.Task[object]] = []
     try:
-        for worker in workers:
-            await worker.start()
+        for worker, launch in zip(workers, launches, strict=True):
+            await worker.start(launch.first_flags())
         members = [
             KeyedMember(worker.url, worker.role, worker_key) if worker_key else Member(worker.url, worker.role)
             for worker in workers
         ]
         fleet = Fleet(members, settings.routing)
         async with routing(fleet, settings, sock) as inference:
-            tasks = [asyncio.create_task(_supervise(workers, members, inference, on_ready))]
+            tasks = [asyncio.create_task(_supervise(workers, launches, fleet, inference, on_ready))]
             tasks.append(asyncio.create_task(terminated.wait()))
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                task.result()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not terminated.is_set():
+                tasks[0].result()
+            # A service manager signals the workers too. They then drain and exit, and must not be restarted.
+            tasks[0].cancel()
+            for member in fleet.members:
+                member.is_quiet = True
             await inference.drain.finish(settings.drain_timeout_s)
     finally:
         for task in tasks:
@@ -69,8 +78,13 @@ async def run_deployment(
 
 
 async def _supervise(
-    workers: Sequence[Worker], members: list[Member], inference: Inference, on_ready: Callable[[], None]
+    workers: Sequence[Worker],
+    launches: Sequence[Launch],
+    fleet: Fleet,
+    inference: Inference,
+    on_ready: Callable[[], None],
 ) -> None:
+    members = list(fleet.members)
     endings = [asyncio.create_task(worker.ended()) for worker in workers]
     check = asyncio.create_task(_check_serving(members, inference))
     try:
@@ -83,7 +97,7 @@ async def _supervise(
         raise SetupError(ended[0].result())  # what fails at the start would fail again
     check.result()
     on_ready()
-    await asyncio.gather(*map(_keep_alive, workers, members))
+    await asyncio.gather(*map(partial(_keep_alive, fleet.standard), workers, launches, members))
 
 
 async def _check_serving(members: list[Member], inference: Inference) -> None:
@@ -98,13 +112,16 @@ async def _check_serving(members: list[Member], inference: Inference) -> None:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None
 
 
-async def _keep_alive(worker: Worker, member: Member) -> NoReturn:
-    backoff_s, is_running = _FIRST_BACKOFF_S, True
+async def _keep_alive(standard: Standard, worker: Worker, launch: Launch, member: Member) -> NoReturn:
+    backoff_s, is_running, earlier_instance = _FIRST_BACKOFF_S, True, ""
     while True:
+        has_failed_to_start = False
         if is_running:
             started_s = time.monotonic()
             reason = await worker.ended()
             member.mark_down("it is being restarted")
+            has_failed_to_start = member.info.instance_id == earlier_instance
+            earlier_instance = member.info.instance_id
             if time.monotonic() - started_s > _STEADY_S:
                 backoff_s = _FIRST_BACKOFF_S
         logger.error("%s; restarting it in %.1f s", reason, backoff_s)
@@ -112,7 +129,7 @@ async def _keep_alive(worker: Worker, member: Member) -> NoReturn:
         backoff_s = min(2 * backoff_s, _MOST_BACKOFF_S)
         worker.role = member.given_role = member.role  # it may have been changed meanwhile
         try:
-            await worker.start()
+            await worker.start(launch.restart_flags(member, standard, has_failed_to_start))
         except SetupError as error:
             is_running, reason = False, str(error)
         else:

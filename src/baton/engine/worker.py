@@ -13,6 +13,7 @@ from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Request
 from baton.core.worker import CoreStats, Pause
 from baton.engine.adapters import Adapters
+from baton.engine.answer_settings import answer_settings
 from baton.engine.choice import Choice, Meeting
 from baton.engine.copier import add_up_tiers
 from baton.engine.devices import equipment_for, resolve
@@ -30,7 +31,7 @@ from baton.engine.sizing import work_out_sizes
 from baton.engine.tier_settings import write_policy
 from baton.engine.weights import KV_CACHE, Weights
 from baton.errors import RequestError
-from baton.fingerprint import describe_mismatch
+from baton.fingerprint import Fingerprint, describe_mismatch
 from baton.models.checkpoint import Checkpoint
 from baton.tasks import all_of
 from baton.transport.channel import ChannelError
@@ -47,8 +48,9 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
     async with AsyncExitStack() as stack:
         with ThreadPoolExecutor(1) as beside:
             model = beside.submit(load_model, config, checkpoint, sizes)
+            answers = beside.submit(lambda: answer_settings(model.result()))
             team = await stack.enter_async_context(start_team(config, checkpoint, sizes, settings))
-        worker = Worker(model.result(), team, settings)
+        worker = Worker(model.result(), team, settings, answers.result())
         stack.push_async_callback(worker.close)
         if config.enable_hierarchical_cache:
             model_id = worker.model.stored_id(team.weights_id)
@@ -61,8 +63,10 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
 
 
 class Worker:
-    def __init__(self, model: LoadedModel, team: Team, settings: PeerSettings) -> None:
+    def __init__(self, model: LoadedModel, team: Team, settings: PeerSettings, answers: Fingerprint) -> None:
         self.model = model
+        self.answer_settings = answers
+        self.launch_weights = team.weights_id
         self.instance_id = uuid.uuid4().hex
         self.role = self.launch_role = settings.role.role
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # resolves to the reason
@@ -118,7 +122,10 @@ class Worker:
         for loop in self.loops:
             await loop.peers.tasks.close()
         saving_s = LAST_SAVES_S if self.model.config.storage_backend else 0
-        await all_of(loop.finish_saving(saving_s) for loop in self.loops)
+        saving = asyncio.create_task(all_of(loop.finish_saving(saving_s) for loop in self.loops))
+        with suppress(asyncio.CancelledError):  # `baton up` also signals a worker that is already stopping
+            await asyncio.shield(saving)
+        await saving
         await self.reception.close()
 
     def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:

@@ -26,6 +26,7 @@ from baton.router.inspection import Inspection
 from baton.router.membership import Membership, NewWorkerBody, WorkerBody, WorkerRoleBody
 from baton.router.orders import FleetResult
 from baton.router.overview import Overview
+from baton.router.pause import Pause
 from baton.router.relay import Relay
 from baton.router.turns import Turns
 from baton.routes import Route, make_app
@@ -55,7 +56,8 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             Turns(http, fleet, gate, inference.drain, admin_headers),
             Overview(http, fleet, inference.drain),
         )
-        model_routes = _model_routes(Changes(http, fleet, gate, turns), Inspection(http, fleet), overview)
+        pause = Pause(http, fleet, gate, admin_headers)
+        model_routes = _model_routes(Changes(http, fleet, gate, turns), pause, Inspection(http, fleet), overview)
         routes = _routes(inference, overview, membership, sessions, model_routes + dashboard_routes(fleet, history))
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
@@ -69,15 +71,17 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             membership.close()
             if load_log:
                 load_log.cancel()
+            await pause.close()
             await turns.close()
 
 
-def _model_routes(changes: Changes, inspection: Inspection, overview: Overview) -> list[Route]:
+def _model_routes(changes: Changes, pause: Pause, inspection: Inspection, overview: Overview) -> list[Route]:
     def of_all(methods: str, paths: str, handler: Handler) -> Route:
         return Route(methods, paths, handler, access="admin", reply=FleetResult)
 
     return [
         *(of_all("GET POST" if "memory" in path else "POST", path, changes.handle) for path in changes.by_path),
+        Route("POST", "/pause_generation /continue_generation", pause.handle, access="admin"),
         Route("GET POST", "/get_weights_by_name", overview.ask_any, access="admin"),
         of_all("GET POST", "/start_profile", inspection.start_profile),
         of_all("GET POST", "/stop_profile", inspection.tell_all),
@@ -121,7 +125,6 @@ def _routes(
         Route("GET", "/health", overview.health, access="public"),
         Route("GET", "/health_generate", inference.health_generate, access="open"),
         Route("GET", "/metrics", overview.metrics, access="public"),
-        Route("POST", "/pause_generation /continue_generation", overview.tell_all, access="admin"),
         Route("POST", "/abort_request", abort, access="own"),
         Route("GET POST", "/flush_cache", overview.tell_all, access="admin"),
         Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, described),

@@ -68,7 +68,7 @@ class Attempts:
             reporter = legs[1] if has_prefill_failed else answering
             if frame.status == 502 and reporter.is_accepted and not all(leg.is_accepted for leg in legs):
                 frame.status = 503  # one worker only tells of the other, which the request never reached
-            if frame.status != 200 and placement.prefill and not legs[1].is_accepted:
+            if frame.status != 200 and placement.prefill and placement.prefill.is_up and not legs[1].is_accepted:
                 try:  # decode may have met a stale prefill worker before the router has
                     await self._connector.check(placement.prefill, prefill_id)
                 except RequestError as error:
@@ -80,6 +80,9 @@ class Attempts:
                 prefill.cancel()
             if not first.cancel():
                 await answering.frames.aclose()
+
+    async def refresh(self, placement: Placement) -> None:
+        await self._connector.refresh(filter(None, placement))
 
     def _meeting(self, prefill: Member | None) -> dict[str, object]:
         if prefill is None:

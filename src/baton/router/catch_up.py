@@ -47,25 +47,25 @@ class CatchUp:
             await member.probe(self._http, self._headers)
             if not result.is_success:
                 reason, retry_s = f"{order.path} failed: {result.message}", _RETRY_S
-                break
-        if not (lag := self._standard.lag_of(member.holdings)):
+                if order.path != "/load_lora_adapter" or not member.is_up:  # no later order depends on an adapter
+                    break
+        if not self._standard.lag_of(member.holdings):
             member.setback = None
             logger.info("the %s worker at %s has caught up", member.role, member.url)
         elif member.is_up and member.info.instance_id == instance_id:
             member.setback = Setback(reason, self._standard.revision, time.monotonic() + retry_s)
-            logger.warning("the %s worker at %s cannot catch up: %r", member.role, member.url, f"{lag}; {reason}")
 
     def _orders(self, member: Member) -> Iterator[Order]:
         """Each is chosen by what the worker has after the one before."""
         standard = self._standard
         if standard.released is not None and (tags := member.holdings.released - standard.released):
             yield Order("/resume_memory_occupation", {"tags": sorted(tags)})
-        if standard.weights and member.holdings.weights != standard.weights:
+        if standard.lacks_weights(member.holdings):
             yield from standard.weight_orders()
         for name in standard.stale_adapters(member.holdings):
             if name in member.holdings.adapters:
                 yield Order("/unload_lora_adapter", {"lora_name": name})
-            if adapter := standard.adapters[name]:
+            if adapter := standard.adapters.get(name):
                 yield adapter.order
         if standard.released and (tags := standard.released - member.holdings.released):
             yield Order("/release_memory_occupation", {"tags": sorted(tags)})

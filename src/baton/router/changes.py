@@ -1,15 +1,12 @@
 """The router's routes that change the model on every worker."""
 
 import asyncio
-from base64 import b64decode
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from itertools import accumulate
 from typing import Annotated, TypeVar
 
 import aiohttp
-import msgspec
 from aiohttp import web as aiohttp_web
 from msgspec import Meta, Struct
 
@@ -20,14 +17,13 @@ from baton.router.fleet import Fleet
 from baton.router.gate import Gate
 from baton.router.member import Holdings, Member
 from baton.router.orders import Order, Result, report
-from baton.router.spool import tensor_names
+from baton.router.spool import encoded_tensor_names
 from baton.router.standard import Adapter, Weights
 from baton.router.turns import Change, Turns
 
 Value = TypeVar("Value")
 
 _LEFT_OUT = "the others are out of rotation until they have caught up"
-_MAX_UNLOADED_NAMES = 4096
 
 
 class _AdapterBody(Struct):
@@ -75,16 +71,15 @@ class Changes:
                 return report(checks)
         async with self._turns.cleared(order, abort=_is_set(order, "abort_all_requests")):
             current = self._current()
-            before = Counter(member.holdings.weights for member in current)
+            earlier = [member.holdings for member in current]
             results = await self._turns.give_all(order)
             if weights := _agreed(results, current, lambda holdings: holdings.weights):
-                self._standard.weights = Weights(*weights)
-                self._standard.revision += 1
-                self._keep(order)
-            elif before and any(result.is_reached and not result.is_refusal for result in results):
+                self._fleet.set_weights(Weights(*weights), earlier)
+                self._keep(_pinned(order, results))
+            elif earlier and any(result.is_reached and not result.is_refusal for result in results):
                 # A worker that was lost may come back with the update, which the rest do not have.
-                self._standard.weights = Weights(*before.most_common(1)[0][0])
-                self._standard.revision += 1
+                before = Counter(holdings.weights for holdings in earlier).most_common(1)[0][0]
+                self._fleet.set_weights(Weights(*before), earlier)
             _forget_caches(results)
         return report(results, _LEFT_OUT)
 
@@ -96,22 +91,23 @@ class Changes:
         elif order.spool:
             self._standard.keep_push(order, order.spool.tensor_names(), order.spool.size_bytes)
         else:
-            size_bytes = len(msgspec.json.encode(order.fields))
-            self._standard.keep_push(order, _encoded_names(order), size_bytes)
+            given = order.fields["serialized_named_tensors"]  # a list has the same file for each rank
+            names = encoded_tensor_names(given if isinstance(given, str) else given[0])
+            self._standard.keep_push(order, names, 2 * len(order.json_body))  # parsed, and encoded
 
     async def _load_adapter(self, order: Order) -> aiohttp_web.Response:
         name = web.convert(order.fields, _AdapterBody).lora_name
         with self._gate.closed(name):
             current = self._current()
             holders = [member for member in self._fleet.members if name in member.holdings.adapters]
-            results = await self._turns.give_all(order)
+            undo = Order("/unload_lora_adapter", {"lora_name": name}, headers=order.headers)
+            results = await self._turns.give_all(order, undo)
             loaded = [result for result in results if result.is_success and result.member not in holders]
             digest = _agreed(results, current, lambda holdings: holdings.adapters.get(name))
             if digest and not any(result.is_refusal and result.member in current for result in results):
-                self._set_adapter(name, Adapter(digest, order))
+                self._standard.set_adapter(name, Adapter(digest, _pinned(order, results)))
                 return report(results, _LEFT_OUT)
             # One worker's missing folder is no reason to take it out of rotation.
-            undo = Order("/unload_lora_adapter", {"lora_name": name}, headers=order.headers)
             await asyncio.gather(*(undo.give(self._http, result.member) for result in loaded))
             await self._turns.probe([result.member for result in loaded])
         return report(results, "those that did not have it before have unloaded it again")
@@ -122,16 +118,8 @@ class Changes:
             results = await self._turns.give_all(order)
             # Even if no worker has it now: one that is down may, or one that cannot load it is waiting for it.
             if any(result.is_success for result in results) or self._standard.adapters.get(name):
-                self._set_adapter(name, None)
+                self._standard.set_adapter(name, None)
         return report(results, "any other that has it is out of rotation until it has caught up")
-
-    def _set_adapter(self, name: str, adapter: Adapter | None) -> None:
-        adapters = self._standard.adapters
-        adapters.pop(name, None)
-        adapters[name] = adapter
-        for oldest in [each for each in adapters if adapters[each] is None][:-_MAX_UNLOADED_NAMES]:
-            del adapters[oldest]
-        self._standard.revision += 1
 
     async def _change_memory(self, order: Order) -> aiohttp_web.Response:
         async with self._turns.cleared(order):
@@ -163,7 +151,8 @@ class Changes:
         return report(await self._turns.give_all(order))
 
     def _current(self) -> list[Member]:
-        return [each for each in self._fleet.members if each.is_up and not self._standard.lag_of(each.holdings)]
+        self._fleet.review()
+        return list(filter(self._fleet.is_current, self._fleet.members))
 
 
 def _agreed(results: list[Result], current: Collection[Member], outcome: Callable[[Holdings], Value]) -> Value | None:
@@ -190,10 +179,7 @@ def _forget_caches(results: list[Result]) -> None:
             result.member.affinity = Affinity(result.member.info.max_total_tokens)
 
 
-def _encoded_names(order: Order) -> frozenset[str]:
-    given = order.fields.get("serialized_named_tensors", "")
-    with suppress(ValueError, TypeError):
-        return frozenset().union(
-            *(tensor_names(b64decode(each)) for each in (given if isinstance(given, list) else [given]))
-        )
-    return frozenset()
+def _pinned(order: Order, results: list[Result]) -> Order:
+    """So that a worker which catches up later gets the same commit, wherever the branch has moved."""
+    commit = next((result.commit for result in results if result.commit), None)
+    return order.with_fields(revision=commit) if commit else order

@@ -1,8 +1,10 @@
-"""Keeps requests from a worker that has restarted with stale weights, before any regular probe has noticed.
+"""Keeps requests from a worker that has restarted with another model or state, before any regular probe has noticed.
 
 Only a new connection can reach a new process. So each is held back until a probe that began after it has answered.
 """
 
+import asyncio
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
@@ -27,8 +29,6 @@ class CheckingConnector(aiohttp.TCPConnector):
         self._checked: WeakSet[object] = WeakSet()
 
     async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
-        if not self._fleet.standard.revision:
-            return await super().connect(req, traces, timeout)
         member = addressee.get()
         instance_id = member.info.instance_id
         connection = await super().connect(req, traces, timeout)
@@ -41,12 +41,15 @@ class CheckingConnector(aiohttp.TCPConnector):
             self._checked.add(protocol)
         return connection
 
+    async def refresh(self, members: Iterable[Member]) -> None:
+        await asyncio.gather(*(member.refresh(self._probing, self._own_headers) for member in members))
+
     async def check(self, member: Member, instance_id: str) -> None:
         """That it is still the process that was chosen, and has the current model."""
-        if not self._fleet.standard.revision:
-            return
-        await member.probe(self._probing, self._own_headers)
-        if not member.is_up or self._fleet.standard.lag_of(member.holdings):
+        is_confirmed = await member.refresh(self._probing, self._own_headers)
+        if member.is_up and not is_confirmed and member.exhaustion.is_recent:
+            raise member.exhaustion.error()
+        if not is_confirmed or self._fleet.lag_of(member):
             raise RequestError(f"the {member.role} worker is not known to have the current model", status=503)
         if member.info.instance_id != instance_id:
             raise RequestError(f"lost the {member.role} worker: it has restarted", status=502)

@@ -70,6 +70,9 @@ class Gate:
             self._opened.set()
             self._opened = self._adapter = None
 
+    def inside(self) -> list[Passage]:
+        return list(self._inside)
+
     def in_the_way(self) -> list[Passage]:
         """Those that it is closed to, and that had entered before."""
         return list(filter(self._concerns, self._inside))

@@ -17,6 +17,8 @@ from baton.core.worker import total_of
 from baton.errors import RequestError, error_message
 from baton.fingerprint import Fingerprint
 from baton.router.affinity import Affinity
+from baton.router.exhaustion import Exhaustion
+from baton.router.rotation import ADAPTER_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,10 @@ class WorkerInfo(Struct):
     disaggregation_bootstrap_port: int | None = None
     served_model_name: str = ""
     fingerprint: Fingerprint = {}
+    answer_settings: Fingerprint = {}
+    launch_weights: str = ""
+    load_format: str = "auto"
+    is_paused: bool = False
     max_total_tokens: int = 0
     active_calls: int = 0
     transports: list[str] = []
@@ -56,22 +62,25 @@ class WorkerInfo(Struct):
 
 
 class Holdings(NamedTuple):
-    """The part of a worker that admin routes change."""
+    """A worker's model, with the parts that admin routes change."""
 
-    fingerprint: Fingerprint
+    model: Fingerprint  # all that answers depend on, but for adapters
+    launch_weights: str | None  # their digest; None if they were made up, to be replaced
     weight_version: str
     adapters: dict[str, str]  # their digests, by name
     released: frozenset[str]
 
     @classmethod
     def of(cls, info: WorkerInfo) -> "Holdings":
+        model = {**info.fingerprint, "served_model_name": info.served_model_name, **info.answer_settings}
+        launch_weights = None if info.load_format == "dummy" else info.launch_weights
         adapters = {name: adapter.digest for name, adapter in info.loaded_adapters.items()}
-        return cls(info.fingerprint, info.weight_version, adapters, frozenset(info.released_memory))
+        return cls(model, launch_weights, info.weight_version, adapters, frozenset(info.released_memory))
 
     @property
     def weights(self) -> tuple[str, str]:
         """Their digest and their version."""
-        return str(self.fingerprint.get("weights")), self.weight_version
+        return str(self.model.get("weights")), self.weight_version
 
 
 class Setback(NamedTuple):
@@ -93,6 +102,9 @@ class Member:
         self.is_changing = False  # and until that ends, `holdings` stay as they were
         self.setback: Setback | None = None
         self.problem: str | None = "it has not answered yet"
+        self.has_been_probed = False
+        self.is_quiet = False  # its end is expected, and not worth a log line
+        self.exhaustion = Exhaustion()
         self.affinity = Affinity()
         self.in_flight = 0  # requests from this router
         self._calls_of_others = 0
@@ -102,7 +114,8 @@ class Member:
         self._is_silent = False
         self._probe_now = asyncio.Event()
         self._probe_numbers = count()
-        self._latest_probe = 0
+        self._latest_probe = self._latest_answer = 0
+        self._refreshing = asyncio.Lock()
 
     @property
     def is_up(self) -> bool:
@@ -110,7 +123,7 @@ class Member:
 
     @property
     def is_paused(self) -> bool:
-        return self.is_up and any(state.get("is_paused") for state in self.info.internal_states)
+        return self.is_up and self.info.is_paused
 
     @property
     def load(self) -> int:
@@ -122,8 +135,8 @@ class Member:
 
     def identity(self, adapters: Iterable[str] = ()) -> Fingerprint:
         """All that the answer to a request for these adapters depends on."""
-        digests = {f"adapter {name}": self.holdings.adapters.get(name, "") for name in adapters}
-        return {**self.holdings.fingerprint, "served_model_name": self.info.served_model_name, **digests}
+        digests = {ADAPTER_PREFIX + name: self.holdings.adapters.get(name, "") for name in adapters}
+        return self.holdings.model | digests
 
     def adopt_holdings(self) -> None:
         self.holdings = Holdings.of(self.info)
@@ -150,9 +163,10 @@ class Member:
 
     def mark_down(self, problem: str) -> None:
         if self.is_up:
-            logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
+            level = logging.DEBUG if self.is_quiet else logging.WARNING
+            logger.log(level, "the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
             self._probe_now.set()  # it may have been one connection, and no more
-        self.problem = problem
+        self.problem, self.has_been_probed = problem, True
         self._latest_probe = next(self._probe_numbers)  # one that is under way may have been answered before this
 
     async def send(
@@ -180,6 +194,8 @@ class Member:
                 finally:
                     self._waits.discard(wait)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            if self.exhaustion.note(error):
+                raise self.exhaustion.error() from None
             self.mark_down(net.describe(error))
             raise RequestError(f"cannot reach the {self.role} worker: {net.describe(error)}", status=503) from None
         except aiohttp.SocketTimeoutError:
@@ -203,6 +219,14 @@ class Member:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._probe_now.wait(), _PROBE_INTERVAL_S if self.is_up else retry_s)
 
+    async def refresh(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> bool:
+        """Whether it is up, by a probe that began after this call. Calls that overlap share their probes."""
+        number = next(self._probe_numbers)
+        async with self._refreshing:
+            if self.is_up and self._latest_answer < number:
+                await self.probe(http, headers)
+        return self.is_up and self._latest_answer > number
+
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         number = next(self._probe_numbers)
         try:
@@ -211,7 +235,7 @@ class Member:
             if reply.status != 200:
                 self.mark_down(error_message(body))
             elif number >= self._latest_probe:  # or it has been overtaken, and may be from before a change
-                self._latest_probe = number
+                self._latest_probe = self._latest_answer = number
                 await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
         except TimeoutError:
             self.mark_down("it has stopped answering")
@@ -220,7 +244,8 @@ class Member:
                 if not wait.expired():
                     wait.reschedule(asyncio.get_running_loop().time())
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
-            self.mark_down(net.describe(error))
+            if not self.exhaustion.note(error):
+                self.mark_down(net.describe(error))
 
     async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
         earlier, self.info = self.info, info
@@ -233,8 +258,12 @@ class Member:
         is_as_given = self.given_role == "unified" and info.role == info.launch_role
         self.role = "unified" if is_as_given else info.role
         if not self.is_up:
+            earlier_problem = self.problem
             self.problem = await self._misconfiguration(http)
-            if self.is_up and earlier.instance_id:
+            self.has_been_probed = True
+            if self.problem and (info.instance_id, self.problem) != (earlier.instance_id, earlier_problem):
+                logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, self.problem)
+            elif self.is_up and earlier.instance_id:
                 logger.info("the %s worker at %s is back", self.role, self.url)
 
     async def _misconfiguration(self, http: aiohttp.ClientSession) -> str | None:

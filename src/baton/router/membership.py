@@ -20,6 +20,7 @@ from baton.router.member import Member
 logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 1024
+_REVIEW_INTERVAL_S = 0.1
 
 
 class WorkerBody(Struct):
@@ -41,9 +42,10 @@ class Membership:
         self._fleet = fleet
         self._own_headers = own_headers
         self._watchers = {member: self._watch(member) for member in fleet.members}
+        self._reviewer = asyncio.create_task(self._review())
 
     def close(self) -> None:
-        for watcher in self._watchers.values():
+        for watcher in (*self._watchers.values(), self._reviewer):
             watcher.cancel()
 
     async def log_loads(self, interval_s: float) -> NoReturn:
@@ -67,7 +69,7 @@ class Membership:
             raise RequestError(f"url {body.url!r} is a worker already", field="url", status=409)
         if len(self._fleet.members) >= _MAX_WORKERS:
             raise RequestError(f"the limit of {_MAX_WORKERS} workers is reached")
-        self._fleet.members.append(member)
+        self._fleet.add(member)
         self._watchers[member] = self._watch(member)
         return await self._described(member)
 
@@ -77,6 +79,7 @@ class Membership:
         member = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
         self._fleet.members.remove(member)
         self._fleet.leaving.append(member)
+        self._fleet.review()
         self._watchers[member].cancel()
         self._watchers[member] = asyncio.create_task(self._watch_until_idle(member))
         return web.json_response(member.describe("it has been removed"))
@@ -99,7 +102,13 @@ class Membership:
 
     async def _described(self, member: Member) -> aiohttp_web.Response:
         await member.probe(self._http, self._own_headers)
+        self._fleet.review()
         return web.json_response(member.describe(self._fleet.problem_of(member)))
+
+    async def _review(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_REVIEW_INTERVAL_S)
+            self._fleet.review()
 
     def _watch(self, member: Member) -> asyncio.Task[None]:
         return asyncio.create_task(member.watch(self._http, self._own_headers))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 from urllib.parse import urlencode
 
@@ -57,6 +58,11 @@ class Order:
     async def of_raw(cls, request: aiohttp_web.Request) -> "Order":
         return cls(request.path, _query_of(request), await Spool.of(request), passed_headers(request), is_in_query=True)
 
+    @cached_property
+    def json_body(self) -> bytes:
+        """Encoded once for all workers, since it may hold tensors."""
+        return msgspec.json.encode(self.fields)
+
     def with_fields(self, **fields: object) -> "Order":
         return replace(self, fields=self.fields | fields)
 
@@ -68,7 +74,7 @@ class Order:
         if self.is_in_query:
             path += f"?{urlencode(self.fields, doseq=True)}"
         else:
-            body = msgspec.json.encode(self.fields)
+            body = self.json_body
         if self.spool:
             body = self.spool.chunks()
             headers = headers | {"Content-Type": web.BYTES, "Content-Length": str(self.spool.size_bytes)}
@@ -99,6 +105,11 @@ class Result:
     def is_refusal(self) -> bool:
         """The worker is as it was. After any other failure, that is not known."""
         return 400 <= self.status < 500
+
+    @property
+    def commit(self) -> str | None:
+        """On the hub, of what the worker has loaded."""
+        return self.fields.get("revision") if self.is_success else None
 
     def describe(self) -> Json:
         own = {"url": self.member.url, "role": self.member.role, "status": self.status}

@@ -15,11 +15,13 @@ from prometheus_client.registry import Collector
 from baton import web
 from baton.drain import Drain
 from baton.errors import RequestError, error_message
+from baton.logs import dropped_lines_metric
 from baton.router.fleet import Fleet
 from baton.router.headers import passed_headers
 from baton.router.member import Member
 
 _Reply = tuple[int, bytes, str]  # status, body and content type
+_POLL_S = 0.02
 
 
 class Overview:
@@ -27,14 +29,20 @@ class Overview:
         self._drain = drain
         self._http = http
         self._fleet = fleet
+        self._merging = asyncio.Lock()
 
     async def health(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         self._drain.check()
-        self._fleet.answerers()
+        if self._fleet.exhaustion.is_recent:
+            raise self._fleet.exhaustion.error()
+        self._fleet.review()
+        if not self._fleet.rotation.is_switching:  # or requests are taken, and wait for a moment
+            self._fleet.answerers()
         return aiohttp_web.Response()
 
     async def workers(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         fleet = self._fleet
+        fleet.review()
         return web.json_response({"workers": [member.describe(fleet.problem_of(member)) for member in fleet.members]})
 
     async def ask_any(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -53,7 +61,7 @@ class Overview:
             role: [info for member, info in infos if member.role == role] for role in ("prefill", "decode", "unified")
         }
         totals = {"internal_states": states, "rank_count": sum(member.info.rank_count for member, _ in infos)}
-        current = [info for member, info in infos if not self._fleet.standard.lag_of(member.holdings)]
+        current = [info for member, info in infos if self._fleet.is_current(member)]
         return web.json_response({**(current[-1] if current else infos[-1][1]), **by_role, **totals})
 
     async def loads(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -66,11 +74,9 @@ class Overview:
         return web.json_response([{**load, "worker": member.url} for member, report in reports for load in report])
 
     async def metrics(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        merged = _MergedMetrics()
-        for member, (status, body, _) in await self._replies(request):
-            if status == 200:
-                merged.add(member.url, body.decode())
-        return aiohttp_web.Response(text=prometheus_client.generate_latest(merged).decode())
+        texts = {member.url: body for member, (status, body, _) in await self._replies(request) if status == 200}
+        async with self._merging:  # one thread at a time, since each competes with the event loop for the GIL
+            return aiohttp_web.Response(text=await asyncio.to_thread(_merge_metrics, texts))
 
     async def worker_document(self, request: aiohttp_web.Request) -> dict[str, Any]:
         status, body, _ = await self._ask_first(request)
@@ -84,6 +90,9 @@ class Overview:
 
     async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
         """The reply of the first worker that is not lost meanwhile."""
+        self._fleet.review()
+        while self._fleet.rotation.is_switching:
+            await asyncio.sleep(_POLL_S)
         *others, last = self._fleet.informants()
         await web.read_body(request)  # so that a bad body is not taken for a lost worker
         for member in others:
@@ -105,7 +114,8 @@ class Overview:
 
     async def _ask_all(self, request: aiohttp_web.Request) -> list[tuple[Member, bytes, str]]:
         if not (replies := await self._replies(request)):
-            raise RequestError("no worker is up", status=503)
+            exhaustion = self._fleet.exhaustion
+            raise exhaustion.error() if exhaustion.is_recent else RequestError("no worker is up", status=503)
         for member, (status, body, _) in replies:
             if status != 200:
                 raise RequestError(f"{error_message(body)} (at the {member.role} worker {member.url})", status=status)
@@ -115,9 +125,18 @@ class Overview:
         return [(member, msgspec.json.decode(body)) for member, body, _ in await self._ask_all(request)]
 
 
+def _merge_metrics(texts_by_url: dict[str, bytes]) -> str:
+    merged = _MergedMetrics()
+    for url, text in texts_by_url.items():
+        merged.add(url, text.decode())
+    return prometheus_client.generate_latest(merged).decode()
+
+
 class _MergedMetrics(Collector):
     def __init__(self) -> None:
-        self._families: dict[str, Metric] = {}
+        own = dropped_lines_metric()
+        own.samples = [sample._replace(labels={"worker": "router"}) for sample in own.samples]
+        self._families: dict[str, Metric] = {own.name: own}
 
     def add(self, worker_url: str, text: str) -> None:
         for family in text_string_to_metric_families(text):

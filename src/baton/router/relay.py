@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from baton import frames
 from baton.config import RouterConfig
 from baton.core.request import ABORTED
@@ -37,6 +39,7 @@ class _Progress:
     passage: Passage
     choices: dict[int, frames.Resumed] = field(default_factory=dict)
     parts: int = 0
+    has_started_over: bool = False
     adapters: Sequence[str] = ()
     identity: Fingerprint | None = None
     telling_end: frames.End | None = None  # the loss of a worker says more than the refusals that follow it
@@ -52,6 +55,15 @@ class _Progress:
         choice.tokens += () if part.token is None else (part.token,)
         choice.outputs += 1
         self.parts += 1
+
+    @property
+    def may_start_over(self) -> bool:
+        """Only once, or a request that crashes its workers could go from model to model for ever."""
+        return bool(self.parts) and not self.avoided and not self.has_started_over
+
+    def start_over(self) -> None:
+        self.choices.clear()
+        self.parts, self.identity, self.has_started_over = 0, None, True
 
 
 class Relay:
@@ -106,7 +118,7 @@ class Relay:
             progress.avoided.clear()
             progress.fruitless_tries = progress.refused_tries = 0
         if end.status == _UNAVAILABLE:
-            if all(map(self._fleet.is_serving, filter(None, placement))):  # one that is out may come back
+            if all(map(self._fleet.is_ready, filter(None, placement))):  # one that is out may come back
                 progress.avoided.add(placement)
             for member in filter(None, placement):  # it may have begun to drain, and then others take its place
                 member.probe_soon()
@@ -145,18 +157,35 @@ class Relay:
                 is_salted = any(member.info.cache_salt_from_api_key for member in self._fleet.members)
                 progress.adapters = adapters
                 chunks = prompt_chunks(outbound.fields, [*adapters, outbound.owner] if is_salted else adapters)
-            if placement := self._fleet.place(Wish(chunks, progress.avoided, progress.identity, must_split, adapters)):
-                return placement
+            wish = Wish(chunks, progress.avoided, progress.identity, must_split, adapters)
+            if placement := self._fleet.place(wish):
+                if not wish.identity or await self._still_suits(placement, wish):
+                    return placement
+            elif progress.may_start_over and not _is_streamed(outbound) and self._fleet.can_serve:
+                progress.start_over()  # its model is gone, and its client has seen nothing yet
+                continue
             waited_s = time.monotonic() - started_s
             is_news_in = waited_s > _PROBE_WAIT_S or not progress.avoided
-            if is_news_in and self._fleet.can_serve and not progress.parts:
+            if is_news_in and not progress.parts and self._fleet.can_serve:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            if waited_s > _WORKER_WAIT_S or (is_news_in and all(map(self._fleet.is_serving, self._fleet.members))):
+            if waited_s > _WORKER_WAIT_S or (is_news_in and not placement and self._is_all_serving()):
                 self._fleet.answerers()  # raises with the reason, if there is a better one
-                raise RequestError("no worker can go on with the request", status=_UNAVAILABLE)
+                raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
             await asyncio.sleep(_WORKER_POLL_S)
             if not progress.parts:  # a change may be what it is waiting for
                 await self._gate.enter(progress.passage)
             if not self._fleet.can_serve:
                 progress.avoided.clear()  # whichever comes back is a new chance
         raise RequestError("the request was aborted", status=ABORTED)
+
+    async def _still_suits(self, placement: Placement, wish: Wish) -> bool:
+        """A worker may have been updated directly since its last probe, and must not continue another's answer."""
+        await self._attempts.refresh(placement)
+        return all(each.is_up and each.identity(wish.adapters) == wish.identity for each in filter(None, placement))
+
+    def _is_all_serving(self) -> bool:
+        return all(map(self._fleet.is_serving, self._fleet.members))
+
+
+def _is_streamed(outbound: Outbound) -> bool:
+    return msgspec.json.encode(outbound.fields.get("stream")).strip() == b"true"

@@ -4,7 +4,8 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from base64 import b64decode
+from collections.abc import AsyncIterator, Callable
 from typing import IO
 
 import msgspec
@@ -12,11 +13,11 @@ from aiohttp import web as aiohttp_web
 
 from baton import web
 from baton.errors import RequestError
-from baton.limits import MAX_BODY_BYTES
 
 _CHUNK_BYTES = 2**20
 _SILENCE_S = 60.0
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its header
+_MAX_HEADER_BYTES = 8 * 2**20  # parsing holds the event loop
 
 
 class Spool:
@@ -28,7 +29,10 @@ class Spool:
 
     @classmethod
     async def of(cls, request: aiohttp_web.Request) -> "Spool":
-        spool = cls(tempfile.TemporaryFile())  # noqa: SIM115
+        try:
+            spool = cls(tempfile.TemporaryFile())  # noqa: SIM115
+        except OSError as error:
+            raise RequestError(f"the router cannot open a file for the body: {error.strerror}", status=503) from None
         try:
             async for chunk in web.read_chunks(request, sys.maxsize, _SILENCE_S):
                 await asyncio.to_thread(spool._append, chunk)
@@ -43,8 +47,7 @@ class Spool:
 
     def tensor_names(self) -> frozenset[str]:
         """Of a body that a worker has accepted."""
-        header_bytes = int.from_bytes(os.pread(self._file.fileno(), _LENGTH_BYTES, 0), "little")
-        return tensor_names(os.pread(self._file.fileno(), _LENGTH_BYTES + min(header_bytes, MAX_BODY_BYTES), 0))
+        return _tensor_names(lambda size_bytes: os.pread(self._file.fileno(), size_bytes, 0))
 
     def close(self) -> None:
         self._file.close()
@@ -59,11 +62,18 @@ class Spool:
         self.size_bytes += len(chunk)
 
 
-def tensor_names(safetensors: bytes) -> frozenset[str]:
-    """Needs only the header. Empty if that cannot be read."""
-    end = _LENGTH_BYTES + int.from_bytes(safetensors[:_LENGTH_BYTES], "little")
+def encoded_tensor_names(text: str) -> frozenset[str]:
+    """Of safetensors in base64, of which only the header is decoded."""
+    return _tensor_names(lambda size_bytes: b64decode(text[: -(-size_bytes // 3) * 4])[:size_bytes])
+
+
+def _tensor_names(read_start: Callable[[int], bytes]) -> frozenset[str]:
+    """Empty if the header is too large or cannot be read. The body is then kept as if nothing replaced it."""
     try:
-        header = msgspec.json.decode(safetensors[_LENGTH_BYTES:end], type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        if (header_bytes := int.from_bytes(read_start(_LENGTH_BYTES), "little")) > _MAX_HEADER_BYTES:
+            return frozenset()
+        text = read_start(_LENGTH_BYTES + header_bytes)[_LENGTH_BYTES:]
+        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, ValueError):
         return frozenset()
     return frozenset(header) - {"__metadata__"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
@@ -23,6 +24,7 @@ Change = Callable[[Order], Awaitable[aiohttp_web.Response]]
 _MAX_WAITING_CHANGES = 64
 _REQUEST_WAIT_S = 600.0
 _RECALL_WAIT_S = 2.0
+_CONFIRM_WAIT_S = 30.0
 _POLL_S, _PROBE_S, _CATCH_UP_POLL_S = 0.005, 0.25, 0.05
 
 
@@ -59,28 +61,42 @@ class Turns:
             await self._wait_for_requests(order, abort, may_recall=adapter is None)
             yield
 
-    async def give_all(self, order: Order) -> list[Result]:
+    async def give_all(self, order: Order, undo: Order | None = None) -> list[Result]:
         """The workers' new holdings are adopted all at once, and just as this returns.
 
         So the caller can set the standard before anything sees a worker differ from it, or from its partner.
+        Workers that find another commit on the hub than most do get `undo`, and then the order with that commit.
         """
         members = list(self._fleet.members)
         for member in members:
             member.is_changing = True
         try:
             results = await asyncio.gather(*(self._give(order, member) for member in members))
+            if len(commits := Counter(result.commit for result in results if result.commit)) > 1:
+                pinned = order.with_fields(revision=commits.most_common(1)[0][0])
+                results = await asyncio.gather(*(self._give_pinned(pinned, undo, result) for result in results))
         finally:
             for member in members:
                 member.is_changing = False
                 member.adopt_holdings()
         return results
 
+    async def _give_pinned(self, order: Order, undo: Order | None, first: Result) -> Result:
+        if first.commit in (None, order.fields["revision"]):
+            return first
+        if undo:
+            await undo.give(self._http, first.member)
+        return await self._give(order, first.member)
+
     async def _give(self, order: Order, member: Member) -> Result:
         instance_id = member.info.instance_id
         result = await order.give(self._http, member)
-        if result.is_reached:
-            await member.probe(self._http, self._headers)
-        if result.is_success and not (member.is_up and member.info.instance_id == instance_id):
+        deadline_s = time.monotonic() + _CONFIRM_WAIT_S
+        while not (is_confirmed := await member.refresh(self._http, self._headers)):
+            if not member.is_up or time.monotonic() > deadline_s:
+                break
+            await asyncio.sleep(_PROBE_S)  # the router is short of descriptors
+        if result.is_success and not (is_confirmed and member.info.instance_id == instance_id):
             return Result(member, 502, "it was lost before the change could be confirmed")
         return result
 

@@ -31,15 +31,17 @@ class Agent:
     async def pool_tokens(self, config: EngineConfig, process_count: int) -> int:
         """The pool that each of this many processes can have on this node. The model is fetched here if need be."""
         try:
-            checkpoint = await asyncio.to_thread(open_checkpoint, config.model_path, config.load_format)
+            checkpoint = await asyncio.to_thread(
+                open_checkpoint, config.model_path, config.load_format, config.revision
+            )
         except SetupError as error:
             raise SetupError(f"{error} Every node must be able to open --model-path.") from None
         config = resolve(config, checkpoint.stored_dtype, equipment_for(config))
         return work_out_sizes(config, checkpoint, process_count).pool_tokens
 
     async def start(self, role: Role, flags: Sequence[str], environment: Mapping[str, str]) -> str:
-        self._process = WorkerProcess(role, flags, environment, self._ip)
-        await self._process.start()
+        self._process = WorkerProcess(role, environment, self._ip)
+        await self._process.start(flags)
         self._ending = asyncio.create_task(self._watch(self._process))
         return self._process.url
 

@@ -28,7 +28,6 @@ class Order(NamedTuple):
     role: Role
     config: EngineConfig
     rank_count: int
-    flags: Sequence[str]  # for `baton serve`, with those of `config`
 
 
 class _Post(NamedTuple):
@@ -85,12 +84,12 @@ class RayWorker:
 
         return min(await asyncio.gather(*map(ask, self._posts)))
 
-    async def start(self) -> None:
+    async def start(self, flags: Sequence[str]) -> None:
         try:
             if self._placement is None:
                 await self.place()
             urls = [
-                await post.call("start", self.role, self._flags(node_rank), self._environment)
+                await post.call("start", self.role, [*flags, *self._node_flags(node_rank)], self._environment)
                 for node_rank, post in enumerate(self._posts)
             ]
         except SetupError:
@@ -118,8 +117,8 @@ class RayWorker:
         await asyncio.gather(*stops, return_exceptions=True)
         await self._release()
 
-    def _flags(self, node_rank: int) -> list[str]:
-        flags = [*self._order.flags, f"--threads={self._placer.rank_cpus}", f"--max-total-tokens={self.pool_tokens}"]
+    def _node_flags(self, node_rank: int) -> list[str]:
+        flags = [f"--threads={self._placer.rank_cpus}", f"--max-total-tokens={self.pool_tokens}"]
         if not self._placer.rank_gpus:  # any that its node has are not ours
             flags.append("--device=cpu")
         if self._meeting_place:

@@ -64,7 +64,7 @@ def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
     seconds = [known.get(number) or Second(number) for number in range(int(now_s) - KEPT_SECONDS, int(now_s))]
     return Snapshot(
         version=__version__,
-        model=next((member.info.served_model_name for member in fleet.members if member.is_up), ""),
+        model=next((member.info.served_model_name for member in fleet.members if fleet.is_current(member)), ""),
         bottleneck=find_bottleneck(record for record in records if now_s - record.ended_s < _RECENT_S),
         workers=_worker_cards(fleet, records),
         lately=_traffic(seconds[-_HEADLINE_S:]),

@@ -1,0 +1,39 @@
+"""The flags with which a worker starts, and starts again once the model has changed."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from baton.config import EngineConfig
+from baton.router.member import Member
+from baton.router.standard import Standard
+
+
+class Launch:
+    def __init__(self, config: EngineConfig, flags_of: Callable[[EngineConfig], Sequence[str]]) -> None:
+        self._config = config
+        self._flags_of = flags_of
+        self._is_from_update = False
+
+    def first_flags(self) -> Sequence[str]:
+        return self._flags_of(self._config)
+
+    def restart_flags(self, member: Member, standard: Standard, has_failed_to_start: bool) -> Sequence[str]:
+        """They name no file that the deployment has stopped needing. The router's catch-up does the rest.
+
+        The first checkpoint is preferred, since an update's folder need not have the same tokenizer, or any.
+        """
+        kept = {name for name in member.holdings.adapters if not standard.has_set_adapter(name)}
+        lora_paths = tuple(given for given in self._config.lora_paths if kept & {given, given.partition("=")[0]})
+        config = replace(self._config, lora_paths=lora_paths)
+        self._is_from_update = bool(standard.checkpoint) and self._is_from_update != has_failed_to_start
+        if standard.checkpoint and self._is_from_update:
+            update = standard.checkpoint.fields
+            config = replace(
+                config,
+                served_model_name=config.model_name,
+                model_path=update["model_path"],
+                revision=update.get("revision"),
+                load_format=update.get("load_format") or "auto",
+            )
+        return self._flags_of(config)
