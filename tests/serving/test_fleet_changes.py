@@ -250,7 +250,8 @@ def test_an_adapter_that_one_worker_refuses_is_loaded_on_none(fleet, adapter, ti
     assert problems(fleet) == [None, None]
     prefill = Endpoint(fleet.workers("prefill")[0]["url"], KEY)
     load(prefill, "taken", adapter)
-    assert fleet.call("/load_lora_adapter", {"lora_name": "taken", "lora_path": str(adapter)})[0] == 502
+    assert fleet.call("/load_lora_adapter", {"lora_name": "taken", "lora_path": str(adapter)})[0] == 400
+    assert "its adapter taken is" in problems(fleet)[0]
     prefill.ok("/unload_lora_adapter", {"lora_name": "taken"})  # it had the adapter before, so it still has
     decode.ok("/unload_lora_adapter", {"lora_name": "taken"})
 
