@@ -7,7 +7,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.text.grammar import GrammarCompiler, Lark
+from baton.text.grammar import Lark
+from baton.text.grammar_process import Setup, compile_source, load_vocabulary, special_token_ids
 from baton.text.parsers import ReasoningParser, ToolCallParser
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL, find_tool_format
@@ -73,16 +74,16 @@ def test_how_a_stream_is_cut_makes_no_difference(form, text):
 @pytest.mark.parametrize("markers_are_special", [False, True])
 def test_the_grammar_allows_calls_and_text_only_where_asked(tokenizer, tmp_path, form, markers_are_special):
     if markers_are_special:
-        extended = tokenizers.Tokenizer.from_file(str(tokenizer.path))
+        extended = tokenizers.Tokenizer.from_str(tokenizer.to_json())
         extended.add_special_tokens([marker for marker in (form.opener, form.closer) if marker])
         extended.save(str(tmp_path / "tokenizer.json"))
         tokenizer = Tokenizer(tmp_path)
-    compiler = GrammarCompiler(tokenizer, 49216, frozenset([2]))
+    vocabulary = load_vocabulary(Setup(tokenizer.to_json(), 49216, [2]))
 
     def allows(text, **options):
-        lark = Lark(compiler)
+        lark = Lark(tokenizer, special_token_ids(vocabulary))
         schemas = {"f": {"type": "object"}, "g": {"type": "object", "additionalProperties": False}}
-        matcher = lark.compile(form.expression(lark, schemas, **options), "tools")._matcher
+        matcher = compile_source(vocabulary, lark.source(form.expression(lark, schemas, **options)))
         return matcher.consume_tokens(tokenizer.encode([text], add_special_tokens=False)[0]) and matcher.is_accepting()
 
     def written(calls):

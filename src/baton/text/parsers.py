@@ -1,6 +1,8 @@
-"""Reasoning and tool calls, picked out of a stream of text. The result does not depend on how it was cut."""
+"""Reasoning and tool calls, picked out of a stream of text. The result does not depend on how it was cut.
 
-import json
+Parsing takes linear time. Text that is held back is kept in pieces, and only a partial marker is read again.
+"""
+
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,13 +14,34 @@ from baton.text.tool_formats import ToolFormat
 
 THINK, END_THINK = "<think>", "</think>"
 
+_UP_TO_END_OF_STRING = re.compile(r'[^"\\]*')
+_UP_TO_STRING_OR_BRACE = re.compile(r"[\s\[\],:0-9.+\-Eaeflnrstu]*")  # numbers, true, false and null
+
+
+class _TrailingSpace:
+    """Holds back the white space at the end of a text, which is dropped if a marker follows."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def push(self, text: str) -> str:
+        stripped = text.rstrip()
+        certain = self.take() + stripped if stripped else ""
+        self._pieces.append(text[len(stripped) :])
+        return certain
+
+    def take(self) -> str:
+        pieces, self._pieces = self._pieces, []
+        return "".join(pieces)
+
 
 class ReasoningParser:
     """An answer may begin with reasoning, between markers of which the prompt may have given the first."""
 
     def __init__(self, *, is_open: bool) -> None:
         self._state = "opened" if is_open else "start"
-        self._held = ""
+        self._space = _TrailingSpace()
+        self._partial_marker = ""
 
     @property
     def is_reasoning(self) -> bool:
@@ -26,23 +49,27 @@ class ReasoningParser:
 
     def push(self, text: str, *, is_last: bool) -> tuple[str, str]:
         """The reasoning and the answer that are certain by now. White space around the markers is dropped."""
-        text, self._held, reasoning = self._held + text, "", ""
+        text, self._partial_marker, reasoning = self._partial_marker + text, "", ""
         if self._state == "start":
             if (stripped := text.lstrip()).startswith(THINK):
-                self._state, text = "opened", stripped.removeprefix(THINK)
+                self._state, self._space, text = "opened", _TrailingSpace(), stripped.removeprefix(THINK)
             elif THINK.startswith(stripped) and not is_last:
-                self._held = text
+                self._space.push(text.removesuffix(stripped))
+                self._partial_marker = stripped
                 return "", ""
             else:
-                self._state = "answer"
+                self._state, text = "answer", self._space.take() + text
         if self._state == "opened" and (text := text.lstrip()):
             self._state = "reasoning"
         if self._state == "reasoning":
-            reasoning, end, text = text.partition(END_THINK)
+            before, end, text = text.partition(END_THINK)
             if end:
-                self._state, reasoning = "closed", reasoning.rstrip()
-            elif not is_last:
-                reasoning, self._held = _hold_back(reasoning, END_THINK)
+                self._state, reasoning = "closed", self._space.push(before)
+            elif is_last:
+                reasoning = self._space.take() + before
+            else:
+                cut = start_of_partial(before, END_THINK)
+                reasoning, self._partial_marker = self._space.push(before[:cut]), before[cut:]
         if self._state == "closed" and (text := text.lstrip()):
             self._state = "answer"
         return reasoning, text
@@ -59,6 +86,42 @@ class _WrittenCall(msgspec.Struct):
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
 
 
+class _ObjectScanner:
+    """Finds where a JSON object ends, without checking it.
+
+    It also stops at a character that JSON has only within strings. Every opener has one, so a broken call does not
+    swallow those after it, and no text is scanned for more than two calls.
+    """
+
+    def __init__(self) -> None:
+        self.earlier_pieces: list[str] = []
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False
+
+    def find_end(self, text: str, position: int) -> int | None:
+        """None if the object goes on after `text`."""
+        while position < len(text):
+            if self._is_escaped:
+                self._is_escaped, position = False, position + 1
+                continue
+            position = _skip(_UP_TO_END_OF_STRING if self._in_string else _UP_TO_STRING_OR_BRACE, text, position)
+            if position == len(text):
+                break
+            character, position = text[position], position + 1
+            if character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._is_escaped = True
+            elif character == "{":
+                self._depth += 1
+            elif character == "}" and self._depth > 1:
+                self._depth -= 1
+            else:
+                return position
+        return None
+
+
 class ToolCallParser:
     """A call is given out whole, once it is known to be one. Whatever only looked like one stays text."""
 
@@ -68,58 +131,77 @@ class ToolCallParser:
         self._markers = [marker for marker in (form.opener, form.closer) if marker]
         punctuation = "".join((form.before, form.after, form.between or ""))
         self._filler = re.compile(f"(?:{'|'.join(map(re.escape, self._markers))}|[\\s{re.escape(punctuation)}])*")
-        self._held = ""
         self._in_calls = form.opener_is_optional
         self._follows_call = False
+        # What is held back, in the order of the text.
+        self._space = _TrailingSpace()
+        self._filler_pieces: list[str] = []
+        self._object: _ObjectScanner | None = None
+        self._partial_marker = ""
 
     def push(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCall]]:
-        self._held += text
-        content = ""
+        text, self._partial_marker, position = self._partial_marker + text, "", 0
+        content: list[str] = []
         calls: list[ToolCall] = []
         while True:
-            if not self._in_calls:
-                before, opener, _ = self._held.partition(self._form.opener)
-                if not opener:
-                    certain, self._held = (before, "") if is_last else _hold_back(before, self._form.opener)
-                    return content + certain, calls
-                content += before.rstrip()
-                self._held, self._in_calls = self._held[len(before.rstrip()) :], True
-            filler = self._filler.match(self._held)
-            assert filler is not None
-            start = filler.end()
-            # A "[" may be filler or the start of a marker, so nothing is decided while a marker may be under way.
-            if not is_last and start >= min(start_of_partial(self._held, marker) for marker in self._markers):
-                return content, calls
-            end = _end_of_object(self._held, start)
-            if end is None and self._held.startswith("{", start) and not is_last:
-                return content, calls
-            if end is not None and (call := self._read_call(self._held[start:end])):
-                calls.append(call)
-                self._held, self._follows_call = self._held[end:], True
+            if self._object:
+                end = self._object.find_end(text, position)
+                if end is None and not is_last:
+                    self._object.earlier_pieces.append(text[position:])
+                    break
+                earlier, self._object = "".join(self._object.earlier_pieces), None
+                if end is not None and (call := self._read_call(earlier + text[position:end])):
+                    calls.append(call)
+                    position, self._filler_pieces, self._follows_call = end, [], True
+                else:
+                    content.append(self._leave_calls())
+                    text = earlier + text  # `position` is 0 if the object began in an earlier piece
+            elif self._in_calls:
+                end = _skip(self._filler, text, position)
+                # A "[" may be filler or the start of a marker, so nothing is decided while a marker may be under way.
+                cut = max(min(start_of_partial(text, marker) for marker in self._markers), position)
+                if end >= cut and not is_last:
+                    self._filler_pieces.append(text[position:cut])
+                    self._partial_marker = text[cut:]
+                    break
+                self._filler_pieces.append(text[position:end])
+                position = end
+                if text.startswith("{", position):
+                    self._object = _ObjectScanner()
+                else:
+                    is_leftover, filler = self._follows_call, self._leave_calls()
+                    content.append("" if is_leftover else filler)
+            elif (start := text.find(self._form.opener, position)) >= 0:
+                content.append(self._space.push(text[position:start]))
+                position, self._filler_pieces, self._in_calls = start, [self._space.take()], True
+            elif is_last:
+                content.append(self._space.take() + text[position:])
+                break
             else:
-                is_leftover = self._follows_call and not self._held.startswith("{", start)
-                content += "" if is_leftover else self._held[:start]
-                self._held, self._in_calls, self._follows_call = self._held[start:], False, False
+                cut = max(start_of_partial(text, self._form.opener), position)
+                content.append(self._space.push(text[position:cut]))
+                self._partial_marker = text[cut:]
+                break
+        return "".join(content), calls
+
+    def _leave_calls(self) -> str:
+        """Returns the filler that no call has followed."""
+        pieces, self._filler_pieces = self._filler_pieces, []
+        self._in_calls = self._follows_call = False
+        return "".join(pieces)
 
     def _read_call(self, text: str) -> ToolCall | None:
         try:
             written = msgspec.json.decode(text, type=_WrittenCall)
+            arguments = bytes(written.arguments or written.parameters).decode()
+            if arguments.startswith('"'):  # some models write the object as a string
+                arguments = msgspec.json.decode(arguments, type=str)
         except (msgspec.DecodeError, RecursionError):
             return None
-        arguments = bytes(written.arguments or written.parameters).decode()
-        if arguments.startswith('"'):  # some models write the object as a string
-            arguments = msgspec.json.decode(arguments, type=str)
         return ToolCall(written.name, arguments) if written.name in self._names and arguments.startswith("{") else None
 
 
-def _end_of_object(text: str, start: int) -> int | None:
-    try:
-        return json.JSONDecoder().raw_decode(text, start)[1] if text.startswith("{", start) else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _hold_back(text: str, marker: str) -> tuple[str, str]:
-    """Cut before what may be the start of `marker`, and the white space in front of that."""
-    end = len(text[: start_of_partial(text, marker)].rstrip())
-    return text[:end], text[end:]
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    assert match is not None  # these patterns match the empty text
+    return match.end()
