@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import secrets
 import uuid
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,11 +17,16 @@ from baton.api.envelope import Envelope
 from baton.api.params import GenerationParams
 from baton.core.request import Namespace, Request
 from baton.core.step import LogprobOptions, Sampling, Tile
+from baton.engine.answer_budget import AnswerBudget
 from baton.engine.choice import Choice, TextOptions
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
 from baton.sessions import Sessions
+from baton.tasks import TimeSlice
 from baton.text.grammar import Matcher
+from baton.text.stop_scope import ChatLayout
+
+MAX_CHOICE_TOKENS = 2**24  # prompt tokens over all choices, each of which has a copy of its own
 
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
@@ -44,12 +50,19 @@ class Prompt(Struct, frozen=True):
     logprobs: LogprobOptions | None = None
     score_from: int | None = None
     constraint: Matcher | None = None
+    is_json: bool = False  # the constraint makes JSON, which the request's stops could only break
     embeddings: bytes = b""
     namespace: Namespace = Namespace()
     priority: int = 0
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
     adapter: str | None = None  # its name
     tiles: tuple[Tile, ...] = ()
+    starts_text: bool = False  # these two are as in `TextOptions`
+    chat_layout: ChatLayout | None = None
+
+
+class OutOfVocabulary(RequestError):
+    """A token id that the model does not have."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +92,10 @@ class Call:
             raise RequestError(message, field=field)
         if self.is_limited and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
             raise RequestError(f"{field} is over the limit of {limits.MAX_TEXT_CHARS} characters in all", field=field)
+        is_long = must_fit and longest_chars > _BATCH_CHARS  # tokenizing all of it may take gigabytes
+        if is_long and await asyncio.to_thread(tokenizer.has_more_tokens, [max(texts, key=len)], context_length):
+            message = f"{field} has too many tokens for the context length of {context_length} tokens"
+            raise RequestError(message, field=field)
         encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
         encoded: list[list[int]] = []
         for batch in _batches(texts):
@@ -97,28 +114,36 @@ class Call:
         if self.is_limited and sum(params.n or 1 for params in params_by_prompt) > limits.MAX_CHOICES:
             raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
 
-    def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
+    async def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
         """Ordered by prompt, and then by sample."""
         choices: list[Choice] = []
         default_seed = secrets.randbits(63) if self.envelope.relay_seed is None else self.envelope.relay_seed
+        time_slice, samplings = TimeSlice(), dict[int, Sampling]()  # prompts often share their params
+        if self.is_limited:
+            _check_prompt_totals(prompts)
         for place, prompt in enumerate(prompts):
-            params = prompt.params
+            params, max_new_tokens = prompt.params, self._max_new_tokens(prompt)
             self._check(prompt)
-            max_new_tokens, sampling = self._max_new_tokens(prompt), self._sampling(params)
+            if (sampling := samplings.get(id(params))) is None:
+                sampling = samplings[id(params)] = self._sampling(params)
             seed = default_seed + place if params.seed is None else params.seed
-            stop_token_ids = frozenset(params.stop_token_ids or ())
+            stop_token_ids = frozenset(() if prompt.is_json else params.stop_token_ids or ())
+            if not params.ignore_eos:
+                stop_token_ids |= self.model.stop_token_ids
+            tokens = array("i", prompt.tokens)  # the core copies an array many times faster than a list
             text_options, (adapter, adapter_digest) = self._text_options(prompt), self._hold_adapter(prompt.adapter)
             for sample in range(params.n or 1):
+                await time_slice.yield_if_spent()
                 delivered = (self.envelope.relay_resume or {}).get(len(choices))
                 request = Request(
                     id=f"{prompt.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
-                    prompt=prompt.tokens,
+                    prompt=tokens,
                     max_new_tokens=max_new_tokens,
                     min_new_tokens=prompt.limit.least,
                     sampling=sampling,
                     seed=seed,
                     choice=sample,
-                    stop_token_ids=stop_token_ids if params.ignore_eos else stop_token_ids | self.model.stop_token_ids,
+                    stop_token_ids=stop_token_ids,
                     logprobs=prompt.logprobs,
                     score_from=prompt.score_from,
                     constraint=prompt.constraint and prompt.constraint.copy(),
@@ -132,13 +157,24 @@ class Call:
                 choices.append(Choice(len(choices), request, text_options, self.model.tokenizer))
                 choices[-1].delivered = delivered
         if self.is_limited:
-            _check_score_count(choices)
+            self._set_budget(choices)
         return choices
 
     def check_vocabulary(self, tokens: Iterable[int], field: str) -> None:
         vocab_size = self.model.checkpoint.vocab_size
         if (largest := max(tokens, default=0)) >= vocab_size:
-            raise RequestError(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
+            raise OutOfVocabulary(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
+
+    def _set_budget(self, choices: Sequence[Choice]) -> None:
+        """Answers that are certain to pass a limit are refused now. Others fail if they come to pass it."""
+        budget, least = (AnswerBudget(self.model.checkpoint.hidden_size) for _ in range(2))
+        for choice in choices:
+            if options := (request := choice.request).logprobs:
+                certain_tokens = request.min_new_tokens if choice.may_end_early else request.max_new_tokens
+                if message := least.charge(options, certain_tokens):
+                    raise RequestError(message, field="return_hidden_states" if options.hidden_state else "logprobs")
+                budget.charge(options, len(request.earlier_output[:-1]))  # the core does not make these again
+                choice.budget = budget
 
     def _hold_adapter(self, name: str | None) -> tuple[int, bytes]:
         """Its number and its digest."""
@@ -151,8 +187,6 @@ class Call:
         return adapter.number, adapter.digest
 
     def _check(self, prompt: Prompt) -> None:
-        if not prompt.tokens:
-            raise RequestError(f"{prompt.field} is empty", field=prompt.field)
         if prompt.constraint and prompt.limit.least:
             field = prompt.limit.least_field
             raise RequestError(f"{field} cannot be combined with a grammar, which decides where to end", field=field)
@@ -169,6 +203,8 @@ class Call:
             len(prompt.tokens),
             prompt.limit,
         )
+        if not length:
+            raise RequestError(f"{prompt.field} is empty", field=prompt.field)
         context = f"the context length of {sizes.context_length} tokens"
         pool = f"the KV pool of {sizes.pool_tokens} tokens (--max-total-tokens)"
         context_room = sizes.context_length - length
@@ -201,9 +237,11 @@ class Call:
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         skipped = frozenset() if params.skip_special_tokens is False else tokenizer.special_token_ids
         return TextOptions(
-            tuple(filter(None, stops)),
+            () if prompt.is_json else tuple(filter(None, stops)),
             bool(params.no_stop_trim),
-            skipped - set(map(tokenizer.token_id, prompt.markers)),
+            skipped - set(map(tokenizer.token_id, prompt.markers)) if prompt.markers else skipped,
+            prompt.starts_text,
+            prompt.chat_layout,
         )
 
     def _sampling(self, params: GenerationParams) -> Sampling:
@@ -237,11 +275,14 @@ def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def _check_score_count(choices: Sequence[Choice]) -> None:
+def _check_prompt_totals(prompts: Sequence[Prompt]) -> None:
+    if (count := sum(len(prompt.tokens) * (prompt.params.n or 1) for prompt in prompts)) > MAX_CHOICE_TOKENS:
+        message = f"the prompts times n come to {count} tokens, over the limit of {MAX_CHOICE_TOKENS}"
+        raise RequestError(message, field="n")
     count = sum(
-        (len(request.prompt) - request.score_from) * (1 + request.logprobs.top + len(request.logprobs.token_ids))
-        for request in (choice.request for choice in choices)
-        if request.logprobs and request.score_from
+        (len(prompt.tokens) - prompt.score_from) * prompt.logprobs.logprobs_per_token * (prompt.params.n or 1)
+        for prompt in prompts
+        if prompt.logprobs and prompt.score_from
     )
     if count > limits.MAX_PROMPT_LOGPROBS:
         message = f"logprobs of the prompts come to {count} values, over the limit of {limits.MAX_PROMPT_LOGPROBS}"

@@ -7,15 +7,22 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from baton.api.call import Call, Prompt, TokenLimit
+from baton.api.call import Call, OutOfVocabulary, Prompt, TokenLimit
+from baton.api.lazy_json import LazyList
 from baton.api.native.generate import choose_input, prompt_ids
 from baton.api.openai.common import choose_adapter
 from baton.api.params import Body, GenerationParams, Name, Priority, TokenId, Unsupported, split_prompts
 from baton.api.reply import Json, Reply
-from baton.core.request import ABORTED, Namespace, PromptReport
+from baton.core.request import Namespace
 from baton.core.step import LogprobOptions
 from baton.engine.choice import Choice
 from baton.errors import RequestError
+from baton.tasks import TimeSlice
+
+_FOREIGN_IDS_HINT = (
+    "these may be another tokenizer's ids, so send text; "
+    "with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+)
 
 
 class PoolingBody(Body, kw_only=True):
@@ -41,7 +48,10 @@ class EncodeBody(PoolingBody, kw_only=True):
 
 async def prepare_openai(body: EmbeddingBody, call: Call) -> Reply:
     body.lora_path = choose_adapter(body.model, body.lora_path, call)
-    return _OpenAIReply(body, call, await make_choices(body, call, split_prompts(body.input, "input"), "input"))
+    try:
+        return _OpenAIReply(body, call, await make_choices(body, call, split_prompts(body.input, "input"), "input"))
+    except OutOfVocabulary as error:
+        raise RequestError(f"{error.message}; {_FOREIGN_IDS_HINT}", field=error.field) from None
 
 
 async def prepare_native(body: EncodeBody, call: Call) -> Reply:
@@ -53,7 +63,7 @@ async def prepare_native(body: EncodeBody, call: Call) -> Reply:
 async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int]], field: str) -> list[Choice]:
     if (body.dimensions or 0) > (hidden_size := call.model.checkpoint.hidden_size):
         raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
-    return call.choices(
+    return await call.choices(
         [
             Prompt(
                 tokens,
@@ -80,16 +90,20 @@ class PooledReply(Reply):
         self._dimensions = body.dimensions
         self.vectors: dict[int, NDArray[np.float32]] = {}
 
-    def finished(self, choice: Choice) -> None:
-        if choice.finish == "abort":
-            raise RequestError("the request was aborted", status=ABORTED)
-        states = [np.frombuffer(each.hidden_state, np.float32) for each in (*choice.prompt.logprobs, *choice.logprobs)]
-        pooled = np.array(states)[:, : self._dimensions].mean(axis=0, dtype=np.float64)
+    async def advance(self, choice: Choice, text: str) -> None:
+        """A choice has one output, which ends it."""
+        scores, time_slice = (*choice.prompt.logprobs, *choice.logprobs), TimeSlice()
+        choice.forget_scores()  # a large batch must not keep every token's state
+        states = (np.frombuffer(score.hidden_state, np.float32)[: self._dimensions] for score in scores)
+        total = next(states).astype(np.float64)
+        for state in states:
+            total += state
+            await time_slice.yield_if_spent()
+        pooled = total / len(scores)
         self.vectors[choice.index] = (pooled / (np.linalg.norm(pooled) or 1)).astype("<f4")
-        choice.prompt = PromptReport(choice.prompt.cached_tokens)  # a large batch must not keep every token's state
 
-    def whole(self) -> object:
-        return [self.vectors[choice.index].tolist() for choice in self.choices]
+    def lazy_whole(self) -> object:
+        return LazyList(self.vectors[choice.index].tolist() for choice in self.choices)
 
 
 class _OpenAIReply(PooledReply):
@@ -98,16 +112,16 @@ class _OpenAIReply(PooledReply):
         self._model_name = body.model or call.model.config.model_name
         self._as_base64 = body.encoding_format == "base64"
 
-    def whole(self) -> Json:
+    def lazy_whole(self) -> Json:
         tokens = sum(len(choice.request.prompt) for choice in self.choices)
-        data = [
+        data = LazyList(
             {
                 "object": "embedding",
                 "index": index,
                 "embedding": base64.b64encode(vector.tobytes()).decode() if self._as_base64 else vector.tolist(),
             }
             for index, vector in sorted(self.vectors.items())
-        ]
+        )
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         metadata = {"weight_version": self.choices[0].weight_version}
         return {"object": "list", "data": data, "model": self._model_name, "usage": usage, "metadata": metadata}
@@ -119,8 +133,8 @@ class _NativeReply(PooledReply):
         self._ids = ids
         self._is_batch = is_batch
 
-    def whole(self) -> Json | list[Json]:
-        answers = [
+    def lazy_whole(self) -> Json | LazyList:
+        answers = (
             {
                 "embedding": self.vectors[choice.index].tolist(),
                 "meta_info": {
@@ -130,5 +144,5 @@ class _NativeReply(PooledReply):
                 },
             }
             for choice, rid in zip(self.choices, self._ids, strict=True)
-        ]
-        return answers if self._is_batch else answers[0]
+        )
+        return LazyList(answers) if self._is_batch else next(answers)

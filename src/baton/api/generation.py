@@ -1,8 +1,7 @@
 """The HTTP handler that every route which runs the model shares."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +9,7 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
 from baton import frames, http_server, web
+from baton.api import lazy_json
 from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.reply import Reply
@@ -18,8 +18,11 @@ from baton.client_stream import ClientStream
 from baton.engine.choice import Choice
 from baton.errors import RequestError
 from baton.routes import caller_of, request_id
+from baton.tasks import TimeSlice
 
 Body = TypeVar("Body")
+
+_WRITE_BYTES = 2**17
 
 
 def generation_handler(
@@ -42,12 +45,15 @@ def generation_handler(
                 if not (reply.stream or is_framed):
                     async for _ in tokens:
                         pass
-                    return aiohttp_web.Response(body=await _whole(reply), content_type="application/json")
+                    stream.response.content_type = "application/json"
+                    rest = await _send_all_but_last(stream, lazy_json.encode(reply.lazy_whole()), is_framed)
+                    return await stream.end(rest) if stream.has_begun else web.body_response(rest)
                 if is_framed:  # the headers tell the router that the request has reached this worker
                     http_server.extend_write_timeout(request)
                     await stream.begin()
                 await _send_tokens(stream, reply, tokens, is_framed)
-                body = _closing_events(reply) if reply.stream else await _whole(reply)
+                pieces = [_closing_events(reply)] if reply.stream else lazy_json.encode(reply.lazy_whole())
+                body = await _send_all_but_last(stream, pieces, is_framed)
                 ending = frames.End(200, body, reply.turn, _account(reply.choices, arrived_s))
         except RequestError as error:
             if not stream.has_begun:
@@ -59,20 +65,33 @@ def generation_handler(
 
 
 async def _send_tokens(stream: ClientStream, reply: Reply, tokens: Tokens, is_framed: bool) -> None:
-    def encode(choice: Choice, text: str) -> bytes:
-        events = b"".join(map(web.event, reply.events(choice, text))) if reply.stream else b""
-        token = choice.tokens[-1] if choice.first_new_token < len(choice.tokens) else None
-        part = frames.Part(choice.index, token, events, choice.prompt.cached_tokens, choice.prompt.transferred_tokens)
-        return frames.encode(part) if is_framed else events
-
+    replay_slice = TimeSlice()
     async for choice, text in tokens:
+        events = reply.lazy_events(choice, text) if reply.stream else []  # replayed ones bring the parsers up to date
         if choice.is_replaying:
-            if reply.stream:
-                reply.events(choice, text)  # only to bring the parsers up to date
-            await asyncio.sleep(0)
-        else:
-            is_long = reply.stream and choice.prompt.logprobs
-            await stream.write(await asyncio.to_thread(encode, choice, text) if is_long else encode(choice, text))
+            await replay_slice.yield_if_spent()
+            continue
+        data = await _send_all_but_last(stream, lazy_json.encode_events(events), is_framed) if events else b""
+        if is_framed:
+            token, prompt = choice.tokens[-1] if choice.first_new_token < len(choice.tokens) else None, choice.prompt
+            data = frames.encode(
+                frames.Part(choice.index, token, data, prompt.cached_tokens, prompt.transferred_tokens)
+            )
+        await stream.write(data)
+        if reply.stream and choice.finish:
+            choice.forget_scores()
+
+
+async def _send_all_but_last(stream: ClientStream, pieces: Iterable[bytes], is_framed: bool) -> bytes:
+    """Send a long text as it is made, so that it is never in memory whole. Returns its end, or all of a short one."""
+    unsent, time_slice = bytearray(), TimeSlice()
+    for piece in pieces:
+        if len(unsent) >= _WRITE_BYTES:
+            await stream.write(frames.encode(frames.Fragment(bytes(unsent))) if is_framed else bytes(unsent))
+            unsent.clear()
+        unsent += piece
+        await time_slice.yield_if_spent()
+    return bytes(unsent)
 
 
 def _account(choices: Sequence[Choice], arrived_s: float) -> frames.Account | None:
@@ -88,9 +107,3 @@ def _account(choices: Sequence[Choice], arrived_s: float) -> frames.Account | No
 
 def _closing_events(reply: Reply) -> bytes:
     return b"".join(map(web.event, reply.closing_events())) + web.END_OF_STREAM
-
-
-async def _whole(reply: Reply) -> bytes:
-    # Log probabilities can take seconds to spell out, and streams and heartbeats share this thread.
-    is_long = any(choice.request.logprobs for choice in reply.choices)
-    return msgspec.json.encode(await asyncio.to_thread(reply.whole) if is_long else reply.whole())

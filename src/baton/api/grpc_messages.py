@@ -9,6 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from baton.api.native.reply import GenerateReply, PromptView
 from baton.api.reply import Json
 from baton.engine.choice import Choice
+from baton.tasks import TimeSlice
 
 _SAME_IN_BOTH = (
     "temperature",
@@ -63,33 +64,29 @@ def generate_fields(request: Any, hidden_size: int) -> Json:
     }
 
 
-def chunk(reply: GenerateReply, choice: Choice) -> Any:
-    view, first = reply.views[choice.index], choice.first_new_token
-    return pb.GenerateStreamChunk(
-        token_ids=choice.tokens[first:],
-        output_logprobs=_output_logprobs(view, choice, first),
-        input_logprobs=_input_logprobs(view, choice) if first == 0 else None,
-        hidden_states=array("f", choice.logprobs[-1].hidden_state) if view.with_hidden_states else None,
-        **_counts(choice),
-    )
-
-
-def complete(reply: GenerateReply, choice: Choice) -> Any:
+async def responses(request: Any, reply: GenerateReply, choice: Choice) -> AsyncIterator[Any]:
+    """The messages for the choice's latest output."""
     view = reply.views[choice.index]
-    states = (*choice.prompt.logprobs, *choice.logprobs) if view.with_hidden_states else ()
-    return pb.GenerateComplete(
-        output_ids=choice.tokens,
-        finish_reason=choice.finish,
-        matched_token_id=choice.matched if isinstance(choice.matched, int) else None,
-        matched_stop_str=choice.matched if isinstance(choice.matched, str) else None,
-        output_logprobs=_output_logprobs(view, choice, 0),
-        input_logprobs=_input_logprobs(view, choice),
-        all_hidden_states=[
-            {"values": array("f", state.hidden_state), "layer": -1, "position": position}
-            for position, state in enumerate(states)
-        ],
-        **_counts(choice),
-    )
+    if request.stream and (first := choice.first_new_token) < len(choice.tokens):
+        state = array("f", choice.logprobs[-1].hidden_state) if view.with_hidden_states else None
+        chunk = {"token_ids": choice.tokens[first:], "hidden_states": state, **_counts(choice)}
+        response = pb.GenerateResponse(request_id=request.request_id, chunk=chunk)
+        await _add_logprobs(response.chunk, view, choice, first)
+        yield response
+    if choice.finish:
+        complete = {
+            "output_ids": choice.tokens,
+            "finish_reason": choice.finish,
+            "matched_token_id": choice.matched if isinstance(choice.matched, int) else None,
+            "matched_stop_str": choice.matched if isinstance(choice.matched, str) else None,
+            **_counts(choice),
+        }
+        response = pb.GenerateResponse(request_id=request.request_id, complete=complete)
+        await _add_logprobs(response.complete, view, choice, 0)
+        if view.with_hidden_states:
+            await _add_hidden_states(response.complete, choice)
+        choice.forget_scores()
+        yield response
 
 
 def _counts(choice: Choice) -> Json:
@@ -97,37 +94,35 @@ def _counts(choice: Choice) -> Json:
     return {**counts, "cached_tokens": choice.prompt.cached_tokens, "index": choice.index}
 
 
-def _output_logprobs(view: PromptView, choice: Choice, first: int) -> Json | None:
+async def _add_logprobs(message: Any, view: PromptView, choice: Choice, first: int) -> None:
+    """Those of the tokens from `first` on. The prompt's go with the first token."""
     if not (view.with_logprobs and view.options):
-        return None
-    scored, listed = choice.scored_tokens(first), view.options.token_ids
-    return {
-        "token_ids": [token for token, _ in scored],
-        "token_logprobs": [score.chosen for _, score in scored],
-        "top_logprobs": [_top(score.top) for _, score in scored if view.options.top],
-        "token_ids_logprobs": [
-            {"token_ids": listed, "values": score.requested} for score in choice.logprobs[first:] if listed
-        ],
-    }
+        return
+    options, time_slice, of_output = view.options, TimeSlice(), message.output_logprobs
+    of_output.SetInParent()
+    for token, score in choice.scored_tokens(first):
+        of_output.token_ids.append(token)
+        of_output.token_logprobs.append(score.chosen)
+        if options.top:
+            of_output.top_logprobs.add(**_top(score.top))
+        await time_slice.yield_if_spent()
+    for score in choice.logprobs[first:] if options.token_ids else ():
+        of_output.token_ids_logprobs.add(token_ids=options.token_ids, values=score.requested)
+        await time_slice.yield_if_spent()
+    for token, prompt_score in view.scored_prompt(choice) if first == 0 else ():
+        message.input_logprobs.token_ids.append(token)
+        message.input_logprobs.token_logprobs.add(value=prompt_score.chosen if prompt_score else None)
+        if options.top:
+            message.input_logprobs.top_logprobs.add(**_top(prompt_score.top if prompt_score else ()))
+        await time_slice.yield_if_spent()
 
 
-def _input_logprobs(view: PromptView, choice: Choice) -> Json | None:
-    if not ((scored := view.scored_prompt(choice)) and view.options):
-        return None
-    return {
-        "token_ids": [token for token, _ in scored],
-        "token_logprobs": [{"value": score.chosen if score else None} for _, score in scored],
-        "top_logprobs": [_top(score.top if score else ()) for _, score in scored if view.options.top],
-    }
+async def _add_hidden_states(message: Any, choice: Choice) -> None:
+    time_slice = TimeSlice()
+    for position, score in enumerate((*choice.prompt.logprobs, *choice.logprobs)):
+        message.all_hidden_states.add(values=array("f", score.hidden_state), layer=-1, position=position)
+        await time_slice.yield_if_spent()
 
 
 def _top(entries: Sequence[tuple[int, float]]) -> Json:
     return {"token_ids": [token for token, _ in entries], "values": [logprob for _, logprob in entries]}
-
-
-async def responses(request: Any, reply: GenerateReply, choice: Choice) -> AsyncIterator[Any]:
-    """The messages for the choice's latest output."""
-    if request.stream and choice.first_new_token < len(choice.tokens):
-        yield pb.GenerateResponse(request_id=request.request_id, chunk=chunk(reply, choice))
-    if choice.finish:
-        yield pb.GenerateResponse(request_id=request.request_id, complete=complete(reply, choice))

@@ -1,9 +1,13 @@
 """What a dialect gives back once it has read a request."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from baton.api import lazy_json
+from baton.core.request import ABORTED
 from baton.engine.choice import Choice
+from baton.errors import RequestError
 from baton.sessions import Turn
 
 Json = dict[str, Any]
@@ -15,14 +19,19 @@ class Reply(ABC):
         self.stream = stream
         self.turn: Turn | None = None  # what a session is to remember, once the answer is complete
 
-    def finished(self, choice: Choice) -> None:  # noqa: B027
-        """Called once for each choice, before its last events."""
+    def finished(self, choice: Choice) -> None:
+        """Called once for each choice, before its last events.
+
+        An abort is an error, unless the dialect has a finish reason for it. OpenAI's clients do not retry this status.
+        """
+        if choice.finish == "abort":
+            raise RequestError("the request was aborted", status=ABORTED)
 
     async def advance(self, choice: Choice, text: str) -> None:  # noqa: B027
         """Called for each output, which added `text`, so that work need not pile up until the end."""
 
-    def events(self, choice: Choice, text: str) -> list[Json]:
-        """The stream's events for the choice's latest output, which added `text`."""
+    def lazy_events(self, choice: Choice, text: str) -> list[Json]:
+        """The stream's events for the choice's latest output, for `lazy_json` to encode."""
         return []
 
     def closing_events(self) -> list[Json]:
@@ -30,5 +39,23 @@ class Reply(ABC):
         return []
 
     @abstractmethod
+    def lazy_whole(self) -> Any:
+        """The body of an answer that is not streamed, for `lazy_json` to encode. Call it once."""
+
+    def events(self, choice: Choice, text: str) -> list[Json]:
+        events: list[Json] = lazy_json.to_builtins(self.lazy_events(choice, text))
+        return events
+
     def whole(self) -> Any:
-        """The body of an answer that is not streamed."""
+        return lazy_json.to_builtins(self.lazy_whole())
+
+    def _for_each_choice(self, describe: Callable[[Choice], Any]) -> lazy_json.LazyList:
+        """Scores are freed choice by choice, since freeing millions at once would stall the event loop."""
+
+        def items() -> Iterator[Any]:
+            for choice in self.choices:
+                item = describe(choice)
+                choice.forget_scores()
+                yield item
+
+        return lazy_json.LazyList(items())

@@ -1,10 +1,10 @@
 """`/generate`: reading the request. In a batch, most fields take one value or a list of one for each prompt."""
 
+from array import array
 from hashlib import blake2b
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
-import numpy as np
 from msgspec import Meta
 
 from baton import limits
@@ -14,9 +14,9 @@ from baton.api.envelope import Replica
 from baton.api.images import illustrate
 from baton.api.native.reply import GenerateReply, PromptView
 from baton.api.params import (
-    Body,
     GenerationParams,
     Name,
+    NativeBody,
     Priority,
     TokenCount,
     TokenId,
@@ -29,6 +29,7 @@ from baton.core.request import Namespace
 from baton.core.step import LogprobOptions
 from baton.errors import RequestError
 from baton.sessions import SessionParams
+from baton.tasks import TimeSlice
 
 Value = TypeVar("Value")
 StartLength = Annotated[int, Meta(ge=-1)]
@@ -48,7 +49,7 @@ class SamplingParams(GenerationParams, kw_only=True):
         return TokenLimit("max_new_tokens", asked, default, "min_new_tokens", self.min_new_tokens or 0)
 
 
-class GenerateBody(Body, kw_only=True):
+class GenerateBody(NativeBody, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[TokenId | list[TokenId]] | None = None
     input_embeds: list[list[Float32 | list[Float32]]] | None = None
@@ -83,12 +84,13 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
     field, given, is_batch = choose_input(
         {"text": body.text, "input_ids": body.input_ids, "input_embeds": body.input_embeds}
     )
+    time_slice = TimeSlice()
     session = call.sessions.continuation(body.session_params)
     history = session.history if session else body.session_history
     if field == "input_embeds":
         if body.return_logprob and body.logprob_start_len not in (None, -1):
             raise RequestError("logprob_start_len needs tokens to score, not input_embeds", field="logprob_start_len")
-        all_embeddings = [_read_embeddings(rows, call) for rows in (given if is_batch else [given])]
+        all_embeddings = [await _read_embeddings(rows, call, time_slice) for rows in (given if is_batch else [given])]
         inputs: list[str | list[int]] = [[0] * len(rows) for rows in (given if is_batch else [given])]
     else:
         inputs = split_prompts(given, field)
@@ -107,14 +109,15 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
 
     all_tokens = await call.tokenize(inputs, field, add_special_tokens=not history)
     all_shown = await illustrate(call, all_tokens, sources, "image_data")
-    all_tokens = [(history or []) + shown.tokens for shown in all_shown]
+    all_tokens = [history + shown.tokens if history else shown.tokens for shown in all_shown]
     views = _views(body, call, all_tokens)
     salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
     adapters = each(cast(str | list[str] | None, body.lora_path), count, "lora_path")  # a null entry passes through
     distinct_params = {id(params): params for params in all_params}
-    matchers = {
-        key: await compile_form(requested_form(params), call.model.grammars) for key, params in distinct_params.items()
-    }
+    forms, matchers = {}, {}
+    for key, params in distinct_params.items():
+        forms[key] = requested_form(params)
+        matchers[key] = await compile_form(forms[key], call.model.grammars)
     prompts = [
         Prompt(
             tokens,
@@ -125,6 +128,7 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
             logprobs=view.options,
             score_from=view.score_from,
             constraint=matchers[id(params)],
+            is_json=bool((form := forms[id(params)]) and form.is_json),
             embeddings=embeddings,
             namespace=Namespace(
                 salt or "", extra_key or "", embeddings and blake2b(embeddings).digest(), images_digest=shown.digest
@@ -146,7 +150,8 @@ async def prepare(body: GenerateBody, call: Call) -> GenerateReply:
             if view.with_hidden_states
         ],
     )
-    reply = GenerateReply(call, call.choices(prompts), choice_views, stream=bool(body.stream), is_list=is_list)
+    choices = await call.choices(prompts)
+    reply = GenerateReply(call, choices, choice_views, stream=bool(body.stream), is_list=is_list)
     reply.session, reply.is_turn = session, history is not None
     return reply
 
@@ -228,7 +233,7 @@ def _token_lists(value: list[int | list[int] | None] | None, count: int) -> list
     """One list of ids for all prompts, or a list for each."""
     if not value:
         return [[]] * count
-    tokens = [item for item in value if isinstance(item, int)]
+    tokens = [item for item in value[: limits.MAX_LISTED_TOKENS + 1] if isinstance(item, int)]
     if not tokens and len(value) == count:
         return [item if isinstance(item, list) else [] for item in value]
     if len(tokens) < len(value) or len(tokens) > limits.MAX_LISTED_TOKENS:
@@ -237,14 +242,15 @@ def _token_lists(value: list[int | list[int] | None] | None, count: int) -> list
     return [tokens] * count
 
 
-def _read_embeddings(rows: list[Any], call: Call) -> bytes:
-    width = call.model.checkpoint.hidden_size
-    try:
-        if (matrix := np.array(rows, np.float32)).shape == (len(rows), width):
-            return matrix.tobytes()
-    except ValueError:  # rows of unequal lengths
-        pass
-    raise RequestError(f"input_embeds must have a row of {width} numbers for each token", field="input_embeds")
+async def _read_embeddings(rows: list[Any], call: Call, time_slice: TimeSlice) -> bytes:
+    width, matrix = call.model.checkpoint.hidden_size, bytearray()
+    message = f"input_embeds must have a row of {width} numbers for each token"
+    for row in rows or [None]:
+        if not isinstance(row, list) or len(row) != width or list in map(type, row):
+            raise RequestError(message, field="input_embeds")
+        matrix += array("f", row)
+        await time_slice.yield_if_spent()
+    return bytes(matrix)
 
 
 def _check_hidden_count(call: Call, prompt_lengths: list[int]) -> None:

@@ -2,11 +2,14 @@
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from baton.api.call import Call
+from baton.api.lazy_json import GrowingList, LazyList
 from baton.api.reply import Json, Reply
 from baton.core.request import ABORTED
 from baton.core.step import LogprobOptions, Logprobs
@@ -36,11 +39,13 @@ class PromptView:
     def score_from(self) -> int | None:
         return 1 if self.with_hidden_states else None if self.logprob_start is None else self.logprob_start + 1
 
-    def scored_prompt(self, choice: Choice) -> list[Scored]:
-        if self.logprob_start is None or self.score_from is None or choice.finish == "abort":
-            return []
-        scores = choice.prompt.logprobs[self.logprob_start + 1 - self.score_from :]
-        return list(zip(choice.request.prompt[self.logprob_start :], (None, *scores), strict=True))
+    def scored_prompt(self, choice: Choice, first: int = 0) -> Iterator[Scored]:
+        """`first` counts from the first position shown."""
+        if self.logprob_start is None or self.score_from is None or (choice.finish == "abort" and not choice.tokens):
+            return iter(())
+        start = self.logprob_start + first
+        scores = choice.prompt.logprobs[start + (not first) - self.score_from :]
+        return zip(choice.request.prompt[start:], scores if first else chain([None], scores), strict=True)
 
 
 class GenerateReply(Reply):
@@ -56,22 +61,21 @@ class GenerateReply(Reply):
         self._is_list = is_list
         self._started = time.monotonic()
         self._latencies_s: dict[int, float] = {}
-        self._logprob_fields: dict[int, dict[str, list[Any]]] = {}  # grown token by token, as events repeat them
+        self._repeated: dict[int, dict[str, LazyList]] = {}  # by choice, the lists that a stream's events repeat
 
     def finished(self, choice: Choice) -> None:
         self._latencies_s[choice.index] = time.monotonic() - self._started
         if self.is_turn and choice.finish != "abort":
-            self.turn = Turn(self.views[0].id, choice.request.prompt, choice.tokens)
+            self.turn = Turn(self.views[0].id, list(choice.request.prompt), choice.tokens)
             if self.session:
                 self.session.record(self.turn)
 
-    def events(self, choice: Choice, text: str) -> list[Json]:
+    def lazy_events(self, choice: Choice, text: str) -> list[Json]:
         answer = self._answer(choice)
         return [{**answer, "index": choice.index} if self._is_list else answer]
 
-    def whole(self) -> Json | list[Json]:
-        answers = [self._answer(choice) for choice in self.choices]
-        return answers if self._is_list else answers[0]
+    def lazy_whole(self) -> Json | LazyList:
+        return self._for_each_choice(self._answer) if self._is_list else self._answer(self.choices[0])
 
     def _answer(self, choice: Choice) -> Json:
         view = self.views[choice.index]
@@ -88,38 +92,56 @@ class GenerateReply(Reply):
         answer = {"text": choice.text, "output_ids": choice.tokens, "meta_info": meta_info}
         if view.with_logprobs:
             meta_info |= self._logprobs(choice, view)
+        if view.with_prompt_ids:
+            answer |= self._list(choice, "prompt_token_ids", lambda first: choice.request.prompt[first:], 1)
         if choice.finish:
+            self._repeated.pop(choice.index, None)
             meta_info["e2e_latency"] = self._latencies_s[choice.index]
             if view.with_hidden_states and not self.prompt_only:
-                meta_info["hidden_states"] = _hidden_states(choice)
-        if view.with_prompt_ids:
-            answer["prompt_token_ids"] = choice.request.prompt
+                meta_info["hidden_states"] = _hidden_states(choice, self._model.checkpoint.hidden_size)
         return answer
 
-    def _logprobs(self, choice: Choice, view: PromptView) -> dict[str, list[Any]]:
-        if (fields := self._logprob_fields.get(choice.index)) is None:
-            fields = self._logprob_fields[choice.index] = {}
-            # SGLang's routers put prefill's scores in front of decode's, and decode has them all already.
-            self._extend(fields, "input", view, [] if self.prompt_only else view.scored_prompt(choice))
-        self._extend(fields, "output", view, choice.scored_tokens(len(fields.get("output_token_logprobs", ()))))
+    def _list(
+        self, choice: Choice, name: str, items_from: Callable[[int], Iterable[Any]], values_per_item: int
+    ) -> Json:
+        if not self.stream:
+            return {name: LazyList(items_from(0), values_per_item)}
+        repeated = self._repeated.setdefault(choice.index, {})
+        if name not in repeated:
+            repeated[name] = GrowingList(items_from, values_per_item)
+        return {name: repeated[name]}
+
+    def _logprobs(self, choice: Choice, view: PromptView) -> Json:
+        # SGLang's routers put prefill's scores in front of decode's, and decode has them all already.
+        of_prompt = (lambda first: ()) if self.prompt_only else partial(view.scored_prompt, choice)
+        fields = self._side(choice, view, "input", of_prompt) | self._side(choice, view, "output", choice.scored_tokens)
         if choice.logprobs and not choice.tokens and view.options and view.options.token_ids:
             # With no new token asked for, the listed tokens' chances of coming next are the whole answer.
             fields["output_token_ids_logprobs"] = [self._listed(view, choice.logprobs[0])]
         return fields
 
-    def _extend(self, fields: dict[str, list[Any]], side: str, view: PromptView, scored: Sequence[Scored]) -> None:
+    def _side(
+        self, choice: Choice, view: PromptView, side: str, scored_from: Callable[[int], Iterable[Scored]]
+    ) -> Json:
+        def chosen(first: int) -> Iterator[Triple]:
+            return (self._triple(view, token, score.chosen if score else None) for token, score in scored_from(first))
+
+        def top(first: int) -> Iterator[list[Triple] | None]:
+            return (self._top(view, score) if score else None for _, score in scored_from(first))
+
+        def listed(first: int) -> Iterator[list[Triple] | None]:
+            return (self._listed(view, score) if score else None for _, score in scored_from(first))
+
         assert view.options is not None
-        fields.setdefault(f"{side}_token_logprobs", []).extend(
-            self._triple(view, token, score.chosen if score else None) for token, score in scored
-        )
+        fields = self._list(choice, f"{side}_token_logprobs", chosen, 1)
         if view.options.top:
-            fields.setdefault(f"{side}_top_logprobs", []).extend(
-                score and [self._triple(view, *entry) for entry in score.top] for _, score in scored
-            )
+            fields |= self._list(choice, f"{side}_top_logprobs", top, view.options.top)
         if view.options.token_ids:
-            fields.setdefault(f"{side}_token_ids_logprobs", []).extend(
-                score and self._listed(view, score) for _, score in scored
-            )
+            fields |= self._list(choice, f"{side}_token_ids_logprobs", listed, len(view.options.token_ids))
+        return fields
+
+    def _top(self, view: PromptView, score: Logprobs) -> list[Triple]:
+        return [self._triple(view, *entry) for entry in score.top]
 
     def _listed(self, view: PromptView, score: Logprobs) -> list[Triple]:
         assert view.options is not None
@@ -129,10 +151,14 @@ class GenerateReply(Reply):
         return logprob, token, self._model.tokenizer.token_text(token) if view.with_token_text else None
 
 
-def _hidden_states(choice: Choice) -> list[Any]:
+def _hidden_states(choice: Choice, width: int) -> LazyList:
     """As SGLang gives them: first a row for each prompt token, then a row for each token after the first."""
-    rows = [array("f", score.hidden_state).tolist() for score in (*choice.prompt.logprobs, *choice.logprobs)]
-    return [rows[: len(choice.request.prompt)], *rows[len(choice.request.prompt) :]]
+    scores, prompt_length = (*choice.prompt.logprobs, *choice.logprobs), len(choice.request.prompt)
+    of_prompt, of_output = (
+        (array("f", score.hidden_state).tolist() for score in part)
+        for part in (scores[:prompt_length], scores[prompt_length:])
+    )
+    return LazyList(chain([LazyList(of_prompt, width)], of_output), width)
 
 
 def _finish_reason(choice: Choice) -> Json | None:

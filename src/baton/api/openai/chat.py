@@ -15,6 +15,7 @@ from baton.core.step import LogprobOptions
 from baton.errors import RequestError
 from baton.text.grammar import Lark
 from baton.text.parsers import END_THINK, THINK, ReasoningParser, ToolCallParser
+from baton.text.stop_scope import ChatLayout
 from baton.text.tool_formats import ToolFormat
 
 
@@ -32,9 +33,8 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
     shown, is_reasoning = await chat_prompt(body, call, callable_tools.tools)
-    form = _answer_form(body.form(), callable_tools, model.tool_format, is_reasoning)
-    if callable_tools.is_required:
-        body.stop = None  # a stop string is for prose, and here it could only cut a call in two
+    content = body.form()
+    form = _answer_form(content, callable_tools, model.tool_format, is_reasoning)
     default_limit = model.checkpoint.generation_defaults.get("max_new_tokens")
     tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
     prompt = body.as_prompt(
@@ -44,6 +44,10 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
         None if default_limit is None else int(default_limit),
         logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
         constraint=await compile_form(form, model.grammars),
+        is_json=bool(form and form.is_json),
+        # A leading space is part of the answer if it continues a message, or if a regex or a grammar asks for it.
+        starts_text=not body.continue_final_message and (content is None or content.is_json),
+        chat_layout=ChatLayout(is_reasoning, model.tool_format if form and callable_tools.tools else None),
         markers=(THINK, END_THINK, *tool_markers),
         tiles=shown.tiles,
     )
@@ -57,7 +61,7 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
             holds_reasoning=body.stream_reasoning is False,
         )
 
-    return ChatReply(body, call, call.choices([prompt]), make_parser)
+    return ChatReply(body, call, await call.choices([prompt]), make_parser)
 
 
 def _callable_tools(body: ChatBody) -> _Callable:
@@ -97,4 +101,6 @@ def _answer_form(content: Form | None, callable_tools: _Callable, style: ToolFor
         answer = lark.rule(" | ".join(options))
         return f'{lark.text_up_to(END_THINK)} "\\n\\n" {answer}' if is_reasoning else answer
 
-    return Form(content.field if content and not is_required else "tools", expression)
+    if content is None or is_required:
+        return Form("tools", expression, is_json=is_required)
+    return Form(content.field, expression, content.is_json)

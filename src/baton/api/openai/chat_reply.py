@@ -1,9 +1,11 @@
 """`/v1/chat/completions`: the reply."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from baton.api.call import Call
+from baton.api.lazy_json import LazyList
 from baton.api.openai.common import OpenAIBody, OpenAIReply
 from baton.api.reply import Json
 from baton.engine.choice import Choice
@@ -21,21 +23,32 @@ class MessageParser:
         self._reasoning = reasoning
         self._tools = tools
         self._holds_reasoning = holds_reasoning
-        self._held_reasoning = ""
+        self._held_reasoning: list[str] = []
         self.call_count = 0
 
     def push(self, text: str, *, is_last: bool) -> tuple[str, str, list[tuple[int, ToolCall]]]:
         reasoning, calls = "", []
         if self._reasoning:
             reasoning, text = self._reasoning.push(text, is_last=is_last)
-            reasoning, self._held_reasoning = self._held_reasoning + reasoning, ""
+            self._held_reasoning.append(reasoning)
             if self._holds_reasoning and self._reasoning.is_reasoning and not is_last:
-                reasoning, self._held_reasoning = "", reasoning
+                reasoning = ""
+            else:
+                reasoning, self._held_reasoning = "".join(self._held_reasoning), []
         if self._tools:
             text, found = self._tools.push(text, is_last=is_last)
             calls = list(enumerate(found, self.call_count))
             self.call_count += len(found)
         return reasoning, text, calls
+
+
+@dataclass
+class _Message:
+    """The pieces so far of a choice that is not streamed."""
+
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
 
 
 class ChatReply(OpenAIReply):
@@ -46,8 +59,17 @@ class ChatReply(OpenAIReply):
         self._call_id = call.id
         self._tokenizer = call.model.tokenizer
         self._parsers = [make_parser() for _ in choices]
+        self._messages = [_Message() for _ in choices]
 
-    def events(self, choice: Choice, text: str) -> list[Json]:
+    async def advance(self, choice: Choice, text: str) -> None:
+        if not self.stream:
+            reasoning, content, calls = self._parsers[choice.index].push(text, is_last=bool(choice.finish))
+            message = self._messages[choice.index]
+            message.reasoning.append(reasoning)
+            message.content.append(content)
+            message.calls += [self._call(choice, *each) for each in calls]
+
+    def lazy_events(self, choice: Choice, text: str) -> list[Json]:
         reasoning, content, calls = self._parsers[choice.index].push(text, is_last=bool(choice.finish))
         events = [self._delta(choice, {"role": "assistant", "content": ""})] if choice.outputs == 1 else []
         delta = {"reasoning_content": reasoning} if reasoning else {}
@@ -60,16 +82,17 @@ class ChatReply(OpenAIReply):
             events.append(self._delta(choice, {}, finish=self._finish_reason(choice)))
         return events
 
-    def whole(self) -> Json:
-        return self._whole([self._whole_choice(choice) for choice in self.choices])
+    def lazy_whole(self) -> Json:
+        return {**self._whole([]), "choices": self._for_each_choice(self._whole_choice)}
 
     def _whole_choice(self, choice: Choice) -> Json:
-        reasoning, content, calls = self._parsers[choice.index].push(choice.text, is_last=True)
+        parsed = self._messages[choice.index]
+        content = "".join(parsed.content)
         message: Json = {"role": "assistant", "content": content}
-        if reasoning:
+        if reasoning := "".join(parsed.reasoning):
             message["reasoning_content"] = reasoning
-        if calls:
-            message |= {"content": content or None, "tool_calls": [self._call(choice, *each) for each in calls]}
+        if parsed.calls:
+            message |= {"content": content or None, "tool_calls": parsed.calls}
         logprobs, finish = self._logprobs(choice, 0), self._finish_reason(choice)
         return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": finish}
 
@@ -84,13 +107,13 @@ class ChatReply(OpenAIReply):
         return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _logprobs(self, choice: Choice, first_token: int) -> Json | None:
-        if choice.request.logprobs is None:
+        if (options := choice.request.logprobs) is None:
             return None
-        content = [
+        content = (
             {**self._entry(token, score.chosen), "top_logprobs": [self._entry(*other) for other in score.top]}
             for token, score in choice.scored_tokens(first_token)
-        ]
-        return {"content": content, "refusal": None}
+        )
+        return {"content": LazyList(content, options.logprobs_per_token), "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
         token_bytes = self._tokenizer.token_bytes(token)

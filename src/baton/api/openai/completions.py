@@ -1,14 +1,21 @@
 """`/v1/completions`."""
 
+from bisect import bisect_right
+from itertools import chain
+
 from baton.api.call import Call
 from baton.api.constraints import compile_form
+from baton.api.lazy_json import LazyList
 from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
+from baton.api.openai.echo import Echo, echo_of_ids, echo_of_text
 from baton.api.params import TokenId, TopCount, Unsupported, split_prompts
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions, Logprobs
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.text.stream import Detokenizer
+from baton.tasks import TimeSlice
+
+MAX_ECHO_CHARS = 2**26  # over all choices
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -29,55 +36,69 @@ async def prepare(body: CompletionBody, call: Call) -> "CompletionReply":
     call.check_choice_count([body] * len(given))
     logprobs = None if body.logprobs is None else LogprobOptions(body.logprobs)
     options = {"logprobs": logprobs, "score_from": 1 if body.echo and logprobs else None}
-    constraint = await compile_form(body.form(), call.model.grammars)
+    form = body.form()
+    constraint, is_json = await compile_form(form, call.model.grammars), bool(form and form.is_json)
     prompts = [
-        body.as_prompt(call, tokens, "prompt", _DEFAULT_MAX_TOKENS, constraint=constraint, **options)
+        body.as_prompt(call, tokens, "prompt", _DEFAULT_MAX_TOKENS, constraint=constraint, is_json=is_json, **options)
         for tokens in await call.tokenize(given, "prompt")
     ]
-    return CompletionReply(body, call, call.choices(prompts), given)
+    choices = await call.choices(prompts)
+    echoes = await _echoes(body, call, given) if body.echo and not call.prompt_only else [Echo()] * len(given)
+    return CompletionReply(body, call, choices, echoes)
+
+
+async def _echoes(body: CompletionBody, call: Call, given: list[str | list[int]]) -> list[Echo]:
+    tokenizer, time_slice, echoes, total_chars = call.model.tokenizer, TimeSlice(), [], 0
+    for prompt in given:
+        if not isinstance(prompt, str):
+            echo = await echo_of_ids(prompt, tokenizer, time_slice)
+        else:
+            echo = Echo(prompt) if body.logprobs is None else await echo_of_text(prompt, tokenizer, time_slice)
+        if (total_chars := total_chars + len(echo.text) * (body.n or 1)) > MAX_ECHO_CHARS:
+            message = f"echo comes to more than the limit of {MAX_ECHO_CHARS} characters over all choices"
+            raise RequestError(message, field="echo")
+        echoes.append(echo)
+    return echoes
 
 
 class CompletionReply(OpenAIReply):
-    def __init__(self, body: CompletionBody, call: Call, choices: list[Choice], given: list[str | list[int]]) -> None:
+    def __init__(self, body: CompletionBody, call: Call, choices: list[Choice], echoes: list[Echo]) -> None:
         super().__init__(body, call, choices, "text_completion")
-        self._body = body
         self._tokenizer = call.model.tokenizer
-        self._given = given
-        self._echo = bool(body.echo) and not call.prompt_only
-        self._offsets_chars = [0] * len(choices)
-        self._decoders = [Detokenizer(self._tokenizer) for _ in choices]
+        self._echoes = [echo for echo in echoes for _ in range(body.n or 1)]
+        self._reported_tokens = [0] * len(choices)
 
-    def events(self, choice: Choice, text: str) -> list[Json]:
-        return [self._chunk(self._part(choice, text, choice.first_new_token))]
+    def lazy_events(self, choice: Choice, text: str) -> list[Json]:
+        return [self._chunk(self._part(choice, text, is_first=choice.outputs == 1))]
 
-    def whole(self) -> Json:
-        return self._whole([self._part(choice, choice.text, 0) for choice in self.choices])
+    def lazy_whole(self) -> Json:
+        choices = self._for_each_choice(lambda choice: self._part(choice, choice.text, is_first=True))
+        return {**self._whole([]), "choices": choices}
 
-    def _part(self, choice: Choice, text: str, first_token: int) -> Json:
-        echo = self._echo and first_token == 0
-        if echo:
-            given = self._given[choice.index // (self._body.n or 1)]
-            text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
-        logprobs = None
-        if self._body.logprobs is not None:
-            prompt = zip(choice.request.prompt, (None, *choice.prompt.logprobs), strict=False) if echo else ()
-            logprobs = self._logprobs(choice, [*prompt, *choice.scored_tokens(first_token)])
-        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": choice.finish}
+    def _part(self, choice: Choice, text: str, *, is_first: bool) -> Json:
+        echo = self._echoes[choice.index] if is_first else Echo()
+        logprobs = choice.request.logprobs and self._logprobs(choice, echo, choice.request.logprobs)
+        return {"index": choice.index, "text": echo.text + text, "logprobs": logprobs, "finish_reason": choice.finish}
 
-    def _logprobs(self, choice: Choice, scored: list[tuple[int, Logprobs | None]]) -> Json:
-        tokens, scores = [token for token, _ in scored], [score for _, score in scored]
-        texts = [self._tokenizer.token_text(token) for token in tokens]
-        offsets_chars = []
-        for token in tokens:
-            offsets_chars.append(self._offsets_chars[choice.index])
-            self._offsets_chars[choice.index] += len(self._decoders[choice.index].push(token))
+    def _logprobs(self, choice: Choice, echo: Echo, options: LogprobOptions) -> Json:
+        """Of the echoed prompt, and of the answer's tokens that are not reported yet."""
+        # A token within text that is held back must wait, since a stop string may yet cut the text before it.
+        first, text_chars = self._reported_tokens[choice.index], choice.text_chars
+        end = len(choice.tokens) if choice.finish else bisect_right(choice.offsets_chars, text_chars, first)
+        self._reported_tokens[choice.index] = end
+        echo_chars, tokens = len(self._echoes[choice.index].text), choice.tokens[first:end]
+        offsets_chars = (echo_chars + min(offset, text_chars) for offset in choice.offsets_chars[first:end])
+        scores = [*((None, *choice.prompt.logprobs) if echo.offsets_chars else ()), *choice.logprobs[first:end]]
+        texts, texts_again = (
+            chain(echo.token_texts(choice.request.prompt, self._tokenizer), map(self._tokenizer.token_text, tokens))
+            for _ in range(2)
+        )
+        tops = (score and self._top(score, text) for score, text in zip(scores, texts_again, strict=True))
         return {
-            "tokens": texts,
-            "text_offset": offsets_chars,
-            "token_logprobs": [score.chosen if score else None for score in scores],
-            "top_logprobs": [
-                self._top(score, text) if score else None for score, text in zip(scores, texts, strict=True)
-            ],
+            "tokens": LazyList(texts, 1),
+            "text_offset": LazyList(chain(echo.offsets_chars, offsets_chars), 1),
+            "token_logprobs": LazyList((score and score.chosen for score in scores), 1),
+            "top_logprobs": LazyList(tops, options.logprobs_per_token),
         }
 
     def _top(self, score: Logprobs, chosen_text: str) -> dict[str, float]:
