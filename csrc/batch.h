@@ -45,6 +45,7 @@ struct Readout {
     std::optional<LogprobOptions> logprob_options;
 
     int32_t token = 0;
+    bool has_finite_logits = true;
     std::optional<Logprobs> logprobs;
     std::vector<float> hidden_state;
 };
@@ -84,6 +85,8 @@ struct Batch {
     // Among the data group's gathered tokens, and then its readouts: each member's first row, and the end.
     std::vector<int> member_starts[2] = {{0}, {0}};
     std::vector<AdapterRows> adapter_rows[2];  // among the tokens, and then the readouts
+
+    std::vector<uint8_t> is_row_finite;  // a result, with a byte for each token so that threads can write side by side
 
     // What the step notes about itself, if asked to.
     bool is_timed = false;

@@ -86,7 +86,9 @@ Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters)
 
 nb::tuple write_results(const Batch& batch) {
     nb::list tokens, logprobs;
+    std::vector<uint8_t> is_row_finite = batch.is_row_finite;
     for (const Readout& readout : batch.readouts) {
+        if (!readout.has_finite_logits) is_row_finite[readout.row] = false;
         tokens.append(readout.token);
         if (const auto& found = readout.logprobs) {
             const nb::bytes state(readout.hidden_state.data(), readout.hidden_state.size() * sizeof(float));
@@ -95,7 +97,11 @@ nb::tuple write_results(const Batch& batch) {
             logprobs.append(nb::none());
         }
     }
-    return nb::make_tuple(tokens, logprobs, batch.tokens.size(), batch.op_starts_ns, batch.expert_counts);
+    nb::list results(nb::make_tuple(tokens, logprobs, batch.tokens.size(), batch.op_starts_ns, batch.expert_counts));
+    for (size_t row = 0; row < is_row_finite.size(); row++) {
+        if (!is_row_finite[row]) results.append(row);
+    }
+    return nb::tuple(results);
 }
 
 }  // namespace baton

@@ -13,6 +13,7 @@ class Program::Step : public Job {
 
     Step(Program& program, Batch batch)
         : batch(std::move(batch)), program_(program), ops_(program.phases_[!this->batch.adapter_rows[false].empty()]) {
+        this->batch.is_row_finite.assign(this->batch.tokens.size(), true);
         if (this->batch.is_timed) this->batch.op_starts_ns.reserve(ops_.size() + 1);
     }
 

@@ -54,7 +54,7 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
       counts_(vocab_size) {}
 
 void Sampler::sample(float* logits, Readout& readout) {
-    kernels_.make_finite(logits, vocab_size_);
+    readout.has_finite_logits = kernels_.make_finite(logits, vocab_size_);
     if (readout.logprob_options) std::copy_n(logits, padded_size_, raw_logits_.begin());
     readout.token = readout.given_token ? *readout.given_token : choose(logits, readout);
     if (readout.logprob_options) {

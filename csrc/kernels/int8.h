@@ -88,6 +88,8 @@ BATON_INLINE void quantize_block(const float* values, int count, InputBlock& blo
         total += levels;
     }
     block.scale = largest * (1 / top_level) * (IsWeight ? 1 : 1.0f / kInt8Block);
+    // Levels cannot hold a NaN, so the scale carries it. The first value is now the sum of the whole block.
+    if (!IsWeight) block.scale += x[0][0] * 0;
     block.start = -kWeightOffset * int(sum_lanes(total));
 }
 

@@ -123,7 +123,7 @@ struct Kernels {
     void (*activate)(Activation, const float* input, int width, float* output);
 
     // For sampling and routing. Counts are whole vectors, but for `make_finite`, which pads its row to that with -inf.
-    void (*make_finite)(float* values, int count);
+    bool (*make_finite)(float* values, int count);  // returns whether all were finite already
     int (*argmax)(const float* values, int count);
     // Writes exp((logit - peak) * scale), or 0 for a logit under `floor`, and returns the sum.
     double (*exponentiate)(const float* logits, int count, float peak, float scale, float floor, float* weights);

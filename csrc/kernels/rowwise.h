@@ -62,10 +62,17 @@ inline void activate_row(Activation activation, const float* input, int width, f
     }
 }
 
-inline void make_finite(float* values, int count) {
+inline bool make_finite(float* values, int count) {
+    Bits changed{};
     for (int i = 0; i < count; i += kLanes) {
-        store(values + i, first_lanes_or(clamp(load(values + i), kLargestFloat), count - i, -kInfinity));
+        const Vec x = first_lanes_or(load(values + i), count - i, 0), finite = clamp(x, kLargestFloat);
+        changed |= Bits(x) ^ Bits(finite);
+        store(values + i, first_lanes_or(finite, count - i, -kInfinity));
     }
+    for (int lane = 0; lane < kLanes; lane++) {
+        if (changed[lane]) return false;
+    }
+    return true;
 }
 
 // The lowest index among equals.

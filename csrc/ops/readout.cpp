@@ -7,6 +7,32 @@
 namespace baton {
 namespace {
 
+// It also checks every token's row. One that is not finite may have no readout, and its KV was clamped when stored.
+class ReadoutRows : public Op {
+  public:
+    ReadoutRows(Tensor input, Tensor output) : input_(input), output_(output) {}
+
+    int tile_count(const Batch& batch) const override {
+        return divide_up(std::max(input_.rows(batch), output_.rows(batch)), kTileRows);
+    }
+
+    void run_tile(Batch& batch, int tile, Worker) override {
+        const int first = tile * kTileRows, end = first + kTileRows;
+        for (int row = first; row < std::min(end, input_.rows(batch)); row++) {
+            int finite = 0;  // counted, so that the compiler vectorises the loop
+            for (const float x : std::span(input_.row(row), input_.width)) finite += x * 0 == 0;
+            if (finite < input_.width) batch.is_row_finite[row] = false;
+        }
+        for (int row = first; row < std::min(end, output_.rows(batch)); row++) {
+            std::copy_n(input_.row(batch.readouts[row].row), input_.width, output_.row(row));
+        }
+    }
+
+  private:
+    static constexpr int kTileRows = 8;
+    const Tensor input_, output_;
+};
+
 class Sample : public Op {
   public:
     Sample(const Kernels& kernels, Tensor logits, int threads)
@@ -28,9 +54,7 @@ class Sample : public Op {
 OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output) {
     require(input.width == output.width && input.per_token() && output.per_readout && output.copies == 1,
             "readout_rows: the shapes do not agree");
-    return for_each_row(output, [=](const Batch& batch, int row) {
-        std::copy_n(input.row(batch.readouts[row].row), input.width, output.row(row));
-    });
+    return std::make_unique<ReadoutRows>(input, output);
 }
 
 OpPointer make_report_hidden_state(OpContext&, Tensor input) {

@@ -128,7 +128,7 @@ class Ops(Protocol[Tensor]):
         """
 
     def readout_rows(self, x: Tensor) -> Tensor:
-        """The row of each readout."""
+        """The row of each readout. Any row of x that is not finite is reported in the step's result."""
 
     def report_hidden_state(self, x: Tensor) -> None:
         """Give each readout that asks for it its row of x."""

@@ -82,7 +82,12 @@ class Machine:
     def remove_adapter(self, number: int, /) -> None: ...
     def submit(self, plan: StepPlan, is_timed: bool, counts_experts: bool, /) -> None: ...
     def fileno(self) -> int: ...
-    def collect(self) -> list[tuple[list[int], list[_Logprobs | None], int, list[tuple[int, int]], list[int]]]:
-        """Each step's tokens, log probabilities and number of rows, then its ops' starts and its experts' counts."""
+    def collect(
+        self,
+    ) -> list[tuple[list[int], list[_Logprobs | None], int, list[tuple[int, int]], list[int], *tuple[int, ...]]]:
+        """Each step's tokens, log probabilities and number of rows, then its ops' starts and its experts' counts.
+
+        Any rows that are not finite follow.
+        """
 
     def close(self) -> None: ...

@@ -82,9 +82,10 @@ class CpuRunner:
 
     def collect(self) -> list[StepResult]:
         results = []
-        for tokens, raws, rows, op_starts_ns, expert_counts in self._machine.collect() if self._machine else ():
+        steps = self._machine.collect() if self._machine else []
+        for tokens, raws, rows, op_starts_ns, expert_counts, *non_finite_rows in steps:
             logprobs = [raw and Logprobs.pack(*raw) for raw in raws]
-            results.append(StepResult(tokens, logprobs))
+            results.append(StepResult(tokens, logprobs, non_finite_rows))
             if op_starts_ns and self._profile:
                 self._profile.add_step(rows, op_starts_ns)
             if expert_counts and self._expert_counts is not None:

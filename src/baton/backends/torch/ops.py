@@ -23,6 +23,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def are_rows_finite(x: Tensor) -> Tensor:
+    """Two reductions, since `isfinite` would make copies as large as x."""
+    return torch.maximum(x.amax(dim=1), -x.amin(dim=1)) < torch.inf
+
+
 class TorchOps:
     """Tensors have the weights' dtype, but for angles and routes, which are float32. So is all work within an op."""
 
@@ -37,6 +42,7 @@ class TorchOps:
         self._layout = layout
         self._collectives = collectives
         self.hidden_states = pool.new_empty(len(batch.readout_rows), 0)
+        self.finite_rows = pool.new_ones(batch.rows, dtype=torch.bool)
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
         indices = self._batch.tokens - first_token
@@ -141,6 +147,7 @@ class TorchOps:
 
     def readout_rows(self, x: Tensor) -> Tensor:
         self.adapters.turn_to_readouts()
+        self.finite_rows &= are_rows_finite(x)
         return x.index_select(0, self._batch.readout_rows)
 
     def report_hidden_state(self, x: Tensor) -> None:

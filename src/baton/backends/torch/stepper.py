@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from baton.backends.ops import Model
@@ -14,7 +16,7 @@ from baton.backends.torch.batch import Batch, upload
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import Graphs
-from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.ops import TorchOps, are_rows_finite
 from baton.backends.torch.sampler import Sampler
 from baton.backends.torch.weights import Weights
 from baton.core.step import StepPlan, StepResult
@@ -24,6 +26,7 @@ from baton.errors import SetupError
 class _Outputs(NamedTuple):
     logits: Tensor | None
     hidden_states: Tensor
+    finite_rows: Tensor
     choices: list[tuple[Tensor, int]]
 
 
@@ -49,18 +52,29 @@ class Stepper:
     def launch(self, plan: StepPlan, expert_counts: list[Tensor] | None = None) -> Callable[[], StepResult]:
         """Returns a function that reads the result, once the device has done what is queued."""
         replayed = self._graphs.replay(plan) if expert_counts is None else None  # its padding rows would be counted
-        logits, hidden_states, choices = replayed or self._forward(upload(plan, self._device))
+        logits, hidden_states, finite_rows, choices = replayed or self._forward(upload(plan, self._device))
         if expert_counts is not None:
             _count(choices, expert_counts)
         if logits is None or not plan.segments:
             return lambda: StepResult([], [])
-        return self._sampler.sample(logits, hidden_states, plan.readouts)
+        sampled = self._sampler.sample(logits, hidden_states, plan.readouts)
+        row_count = sum(len(segment.tokens) for segment in plan.segments)  # a graph has further rows, as padding
+        is_finite = self._device.download(
+            torch.cat([finite_rows[:row_count], are_rows_finite(logits[: len(plan.readouts)])])
+        )
+
+        def read() -> StepResult:
+            places = np.flatnonzero(~is_finite.numpy()).tolist()
+            rows = {place if place < row_count else plan.readouts[place - row_count].row for place in places}
+            return replace(sampled(), non_finite_rows=sorted(rows))
+
+        return read
 
     def _forward(self, batch: Batch) -> _Outputs:
         batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
         ops = self._ops_type(batch, *self._ops_arguments)
         ops.adapters = self._adapters.of_step(batch.plan)
-        return _Outputs(self._model.forward(ops), ops.hidden_states, ops.choices)
+        return _Outputs(self._model.forward(ops), ops.hidden_states, ops.finite_rows, ops.choices)
 
 
 def _count(choices: list[tuple[Tensor, int]], totals: list[Tensor]) -> None:
