@@ -15,7 +15,7 @@ from baton.backends.adapter import Factors
 from baton.backends.ops import Model, Weight
 from baton.backends.survey import calls_of
 from baton.errors import SetupError
-from baton.models.adapter_config import AdapterConfig, read_adapter_config
+from baton.models.adapter_config import ModuleSettings, read_adapter_config
 from baton.models.decoder import Decoder
 from baton.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
 from baton.models.spelling import StoredTensor, respell
@@ -58,8 +58,10 @@ def read_adapter(path: str, model: Decoder, revision: str | None = None) -> Lora
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
     weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix
     modules = _find_modules(file, weights.keys())
-    _check_targets(config, modules, weights.keys(), file)
-    changes = {weights[name].name: _read_change(config, module, weights[name]) for name, module in modules.items()}
+    absent = _absent_modules(modules, weights.keys())
+    settings = ModuleSettings(config, folder / ADAPTER_CONFIG, [*(module.name for module in modules.values()), *absent])
+    _check_targets(settings, modules, absent, file)
+    changes = {weights[name].name: _read_change(settings, module, weights[name]) for name, module in modules.items()}
     hasher = blake2b(digest_size=32)
     for name, ((down, up), _) in sorted(changes.items()):
         for part in (f"{name} {down.shape} {up.shape}".encode(), down.data, up.data):
@@ -94,20 +96,27 @@ def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
     return modules
 
 
-def _check_targets(config: AdapterConfig, modules: dict[str, _Module], known: Collection[str], file: Path) -> None:
+def _check_targets(settings: ModuleSettings, modules: dict[str, _Module], absent: list[str], file: Path) -> None:
     """PEFT would pass over what only one of the two files has, and give the answers of part of an adapter."""
     for module in modules.values():
-        if not config.targets(module.name):
+        if not settings.targets(module.name):
             raise SetupError(
                 f"{file} has tensors for {module.name}, which target_modules, exclude_modules or "
                 f"layers_to_transform leaves out. Use the {ADAPTER_CONFIG} that belongs to them."
             )
+    if lacking := next(filter(settings.targets, absent), None):
+        raise SetupError(f"{file} lacks the tensor {lacking}.lora_A.weight, which is targeted. {_SAVE_AGAIN}")
+
+
+def _absent_modules(modules: dict[str, _Module], known: Collection[str]) -> list[str]:
+    """Those that have no tensors, as the adapter would spell them."""
     prefixes = {_prefixes(name, module.name) for name, module in modules.items() if name != _HEAD}
-    for name in known:
+
+    def spelled(name: str) -> str:
         spellings = [theirs + name.removeprefix(own) for own, theirs in prefixes if name.startswith(own)]
-        spelled = name if name == _HEAD else min(spellings, default=name)
-        if name not in modules and config.targets(spelled):
-            raise SetupError(f"{file} lacks the tensor {spelled}.lora_A.weight, which is targeted. {_SAVE_AGAIN}")
+        return name if name == _HEAD else min(spellings, default=name)
+
+    return [spelled(name) for name in known if name not in modules]
 
 
 def _prefixes(own: str, theirs: str) -> tuple[str, str]:
@@ -117,12 +126,12 @@ def _prefixes(own: str, theirs: str) -> tuple[str, str]:
     return own, theirs
 
 
-def _read_change(config: AdapterConfig, module: _Module, weight: Weight) -> _Change:
+def _read_change(settings: ModuleSettings, module: _Module, weight: Weight) -> _Change:
     is_transposed = _is_transposed(replace(weight, name=""))
     outputs, inputs = weight.stored_shape[::-1] if is_transposed else weight.stored_shape
-    rank = config.rank(module.name)
+    rank = settings.rank(module.name)
     down = _read_factor(module, "A", (rank, inputs), 1.0)
-    up = _read_factor(module, "B", (outputs, rank), config.scale(module.name))
+    up = _read_factor(module, "B", (outputs, rank), settings.scale(module.name))
     return _Change(Factors(down, up), is_transposed)
 
 

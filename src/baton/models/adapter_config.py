@@ -1,7 +1,7 @@
 """PEFT's adapter_config.json: which modules an adapter changes, and at what rank and scale."""
 
 import math
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.errors import SetupError
+from baton.models.patterns import PatternError, first_matches
 
 MAX_RANK = 512
 _MAX_FILE_BYTES = 2**22
@@ -44,30 +45,56 @@ class AdapterConfig(Struct, frozen=True):
     alpha_pattern: dict[str, float] = {}
     use_rslora: bool = False
 
+
+class ModuleSettings:
+    """What a config says of some modules. Its regular expressions are all matched at once, under a time limit."""
+
+    def __init__(self, config: AdapterConfig, path: Path, modules: Sequence[str]) -> None:
+        self._config = config
+        choices = {"target_modules": config.target_modules, "exclude_modules": config.exclude_modules}
+        self._listed = {option: set(given) for option, given in choices.items() if isinstance(given, list)}
+        layers = config.layers_to_transform
+        self._layers = {layers} if isinstance(layers, int) else set(layers)
+        self._ranks, self._alphas = list(config.rank_pattern.values()), list(config.alpha_pattern.values())
+        containers = _as_list(config.layers_pattern) or ([r"[^.]*"] if self._layers else [])
+        patterns = {
+            **{option: [given] if isinstance(given, str) else [] for option, given in choices.items()},
+            "layers_pattern": [rf"(?:.*?\.)??(?:{each})\.(?P<layer>\d+)\..*" for each in containers],
+            "rank_pattern": [rf"(.*\.)?({each})" for each in config.rank_pattern],
+            "alpha_pattern": [rf"(.*\.)?({each})" for each in config.alpha_pattern],
+        }
+        try:
+            self._matches = first_matches(patterns, modules)
+        except PatternError as error:
+            raise SetupError(f"In {path}, {error}. Correct it, or list the modules by name.") from None
+
     def targets(self, module: str) -> bool:
-        if _is_among(module, self.exclude_modules):
+        if self._is_among(module, "exclude_modules"):
             return False
-        if self.target_modules == "all-linear":
+        if self._config.target_modules == "all-linear":
             return module != "lm_head"
-        if isinstance(self.target_modules, str) or module in self.target_modules:
-            return _is_among(module, self.target_modules)
-        return _is_among(module, self.target_modules) and self._is_in_chosen_layer(module)
+        if "target_modules" not in self._listed or module in self._listed["target_modules"]:
+            return self._is_among(module, "target_modules")
+        return self._is_among(module, "target_modules") and self._is_in_chosen_layer(module)
 
     def rank(self, module: str) -> int:
-        return next((rank for key, rank in self.rank_pattern.items() if _ends_with(module, key)), self.r)
+        found = self._matches["rank_pattern"].get(module)
+        return self._ranks[found.pattern_index] if found else self._config.r
 
     def scale(self, module: str) -> float:
-        alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(module, key)), self.lora_alpha)
-        return alpha / (math.sqrt(self.rank(module)) if self.use_rslora else self.rank(module))
+        found = self._matches["alpha_pattern"].get(module)
+        alpha = self._alphas[found.pattern_index] if found else self._config.lora_alpha
+        return alpha / (math.sqrt(self.rank(module)) if self._config.use_rslora else self.rank(module))
+
+    def _is_among(self, module: str, option: str) -> bool:
+        if option not in self._listed:
+            return module in self._matches[option]
+        parts = module.split(".")
+        return any(".".join(parts[first:]) in self._listed[option] for first in range(len(parts)))
 
     def _is_in_chosen_layer(self, module: str) -> bool:
-        chosen = self.layers_to_transform
-        if not (layers := [chosen] if isinstance(chosen, int) else chosen):
-            return True
-        for pattern in _listed(self.layers_pattern) or [r"[^.]*"]:
-            if found := re.search(rf"(?:^|\.)(?:{pattern})\.(?P<layer>\d+)\.", module):
-                return int(found["layer"]) in layers
-        return False
+        found = self._matches["layers_pattern"].get(module)
+        return not self._layers or bool(found and found.layer and int(found.layer) in self._layers)
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:
@@ -81,11 +108,9 @@ def read_adapter_config(path: Path) -> AdapterConfig:
                 "Use a plain LoRA adapter, or merge this one into its model."
             )
     try:
-        config = msgspec.convert({name: value for name, value in values.items() if value is not None}, AdapterConfig)
+        return msgspec.convert({name: value for name, value in values.items() if value is not None}, AdapterConfig)
     except msgspec.ValidationError as error:
         raise SetupError(f"{path} is not valid ({error}). Save the adapter again with PEFT.") from None
-    _check_patterns(config, path)
-    return config
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -99,31 +124,5 @@ def _read_object(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} is not a JSON object ({error}). Save the adapter again with PEFT.") from error
 
 
-def _check_patterns(config: AdapterConfig, path: Path) -> None:
-    patterns = {
-        "target_modules": [config.target_modules] if isinstance(config.target_modules, str) else [],
-        "exclude_modules": [config.exclude_modules] if isinstance(config.exclude_modules, str) else [],
-        "layers_pattern": [f"(?:{each})(?P<layer>)" for each in _listed(config.layers_pattern)],
-        "rank_pattern": [f"({each})" for each in config.rank_pattern],
-        "alpha_pattern": [f"({each})" for each in config.alpha_pattern],
-    }
-    for name, listed in patterns.items():
-        try:
-            for pattern in listed:
-                re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise SetupError(f"In {path}, {name} is not a valid regular expression ({error}). Correct it.") from None
-
-
-def _listed(given: list[str] | str) -> list[str]:
+def _as_list(given: list[str] | str) -> list[str]:
     return [given] if given and isinstance(given, str) else list(given)
-
-
-def _is_among(module: str, names: list[str] | str) -> bool:
-    if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
-    return any(f".{module}".endswith(f".{name}") for name in names)
-
-
-def _ends_with(module: str, pattern: str) -> bool:
-    return re.fullmatch(rf"(.*\.)?({pattern})", module) is not None
