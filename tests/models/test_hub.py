@@ -1,100 +1,30 @@
-"""The real hub client against a hub on loopback, in subprocesses because it reads settings at import."""
-
-import hashlib
-import json
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+"""The real hub client against a hub on loopback."""
 
 import pytest
 
 from tests.checkpoints import write_tiny_llama
+from tests.hub import COMMIT, Hub, files_of
+from tests.servers import free_port
 
-COMMIT = "c0ffee00" * 5
-OPEN_CHECKPOINT = """
-import sys
-from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
-try:
-    print(*sorted(path.name for path in open_checkpoint(sys.argv[1]).folder.iterdir()))
-except SetupError as error:
-    print(error)
-"""
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        _, name, *rest = self.path.partition("?")[0].removeprefix("/api/models")[1:].split("/")
-        files = self.server.files
-        if name == "gated":
-            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
-        elif name != "tiny":
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif rest[:1] == ["tree"]:
-            entries = [
-                {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for file, data in files.items()
-            ]
-            self.reply(200, json.dumps(entries).encode(), {})
-        elif rest[:1] != ["resolve"]:
-            siblings = [{"rfilename": file} for file in files]
-            summary = {"id": "owner/tiny", "sha": self.server.listed_commit, "siblings": siblings}
-            self.reply(200, json.dumps(summary).encode(), {})
-        elif rest[-1] in files:
-            self.reply(200, files[rest[-1]], {"ETag": hashlib.sha1(files[rest[-1]]).hexdigest()})
-        else:
-            self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in {**headers, "X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self, files, home):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.files, self.home, self.paths = files, home, []
-        self.listed_commit = COMMIT
-
-    def open(self, name, **settings):
-        """The files of the opened checkpoint, or the refusal."""
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-        endpoint = f"http://127.0.0.1:{self.server_port}"
-        environment |= {
-            "HF_ENDPOINT": endpoint,
-            "HF_HOME": str(self.home),
-            "no_proxy": "127.0.0.1",
-            **settings,
-        }
-        command = [sys.executable, "-c", OPEN_CHECKPOINT, name]
-        [line] = subprocess.check_output(command, env=environment, text=True).splitlines()
-        return line
+NEWER = "deadbeef" * 5
+TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = write_tiny_llama(tmp_path_factory.mktemp("model"), vocab_size=100, sharded=True)
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return files_of(folder) | {TEMPLATE: b"tools"}
 
 
 @pytest.fixture
 def hub(files, tmp_path):
     with Hub(files | {"pytorch_model.bin": b"1", "consolidated.safetensors": b"2"}, tmp_path) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        server.commits[NEWER] = files
         yield server
-        server.shutdown()
+
+
+def commit_of(hub, revision="", **settings):
+    return hub.open("owner/tiny", revision, "checkpoint.commit", **settings)
 
 
 def test_only_needed_files_are_fetched_and_only_once(hub, files):
@@ -105,26 +35,61 @@ def test_only_needed_files_are_fetched_and_only_once(hub, files):
 
 
 def test_all_files_come_from_one_commit_though_the_branch_moves(hub, files):
-    hub.listed_commit = "deadbeef" * 5
+    hub.later_refs = {"main": NEWER}
     assert hub.open("owner/tiny").split() == sorted(files)
     assert [folder.name for folder in hub.home.glob("hub/*/snapshots/*")] == [COMMIT]
 
 
-def test_an_interrupted_download_is_completed(hub, files):
+@pytest.mark.parametrize("pattern", ["model-00001-*", TEMPLATE])
+def test_a_partial_cache_is_completed_or_refused_by_name(hub, files, pattern):
     hub.open("owner/tiny")
-    next(hub.home.glob("hub/*/snapshots/*/model-*.safetensors")).unlink()
-    assert hub.open("owner/tiny").split() == sorted(files)
+    [lost] = hub.home.glob(f"hub/*/snapshots/*/{pattern}")
+    lost.unlink()
+    refusal = hub.open("owner/tiny", HF_HUB_OFFLINE="1")
+    assert lost.name in refusal and "cannot be reached" in refusal
+    assert hub.open("owner/tiny", COMMIT).split() == sorted(files)
+
+
+def test_a_branch_is_followed_and_the_cache_serves_when_the_hub_cannot(hub):
+    hub.open("owner/tiny")
+    hub.tokens.clear()
+    assert commit_of(hub, HF_TOKEN="secret") == COMMIT and hub.tokens == {"Bearer secret"}
+    hub.refs["main"] = NEWER
+    assert commit_of(hub) == NEWER
+    hub.refs["main"] = COMMIT
+    assert commit_of(hub, HF_HUB_OFFLINE="1") == NEWER
+    assert commit_of(hub, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}") == NEWER
+    for hub.fault in (503, 200, "hang"):
+        assert commit_of(hub, HF_HUB_ETAG_TIMEOUT="1000000") == NEWER
+
+
+def test_revisions(hub):
+    hub.refs["refs/pr/1"] = NEWER
+    assert commit_of(hub, "refs/pr/1") == commit_of(hub, "refs/pr/1", HF_HUB_OFFLINE="1") == NEWER
+    hub.paths.clear()
+    show = "checkpoint.commit, 'huggingface_hub.hf_api' in sys.modules, 'urllib.request' in sys.modules"
+    assert hub.open("owner/tiny", NEWER, show) == str((NEWER, False, False)) and hub.paths == []
+    del hub.refs["refs/pr/1"]
+    assert "has no revision 'refs/pr/1'" in commit_of(hub, "refs/pr/1")
+    assert "is not valid" in commit_of(hub, "../main")
+    assert "is a folder, and has no revision" in hub.open(str(hub.home), "main")
+
+
+def test_one_file_of_weights_goes_before_an_index(hub, tmp_path):
+    single = write_tiny_llama(tmp_path / "single", vocab_size=100) / "model.safetensors"
+    hub.commits[COMMIT][single.name] = single.read_bytes()
+    assert [name for name in hub.open("owner/tiny").split() if "safetensors" in name] == [single.name]
 
 
 def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
-    hub.files["config.json"] = b'{"architectures": ["BertModel"]}'
+    hub.commits[COMMIT]["config.json"] = b'{"architectures": ["BertModel"]}'
     assert "architecture 'BertModel'" in hub.open("owner/tiny")
     assert not any("safetensors" in path for path in hub.paths)
 
 
 @pytest.mark.parametrize(("prefix", "message"), [("config", "has no config.json"), ("model", "not read .bin")])
 def test_a_repository_that_lacks_files(hub, prefix, message):
-    hub.files = {name: data for name, data in hub.files.items() if not name.startswith(prefix)}
+    hub.commits[COMMIT] = {name: data for name, data in hub.commits[COMMIT].items() if not name.startswith(prefix)}
     assert message in hub.open("owner/tiny")
 
 

@@ -1,8 +1,6 @@
 """Serving LoRA adapters: loading and unloading, choosing one, and the same bits however it is served."""
 
-import os
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from baton.engine.adapters import MAX_ADAPTERS
 from tests.adapters import write_adapter
-from tests.models.test_hub import Hub
+from tests.hub import Hub
 from tests.servers import serve, together, up, wait_until
 
 RANKS = {"small": 2, "medium": 8, "large": 19}
@@ -37,16 +35,12 @@ def flags(folders):
 def hub(folders, tmp_path_factory):
     files = {path.name: path.read_bytes() for path in folders["small"].iterdir()} | {"adapter_model.bin": b"pickle"}
     with Hub(files, tmp_path_factory.mktemp("hub")) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture(scope="module")
 def worker(tiny_model, flags, hub):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(hub.home)}
-    with serve(tiny_model, *flags, env=environment) as server:
+    with serve(tiny_model, *flags, env=hub.environment()) as server:
         yield server
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -13,7 +12,7 @@ from baton.engine.model import LoadedAdapter, LoadedModel
 from baton.engine.ranks.team import Team
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_NAME_CHARS
-from baton.models.hub import find_adapter
+from baton.models.hub import find_adapter, parse_lora_path
 from baton.tasks import Tasks, all_of
 
 logger = logging.getLogger(__name__)
@@ -44,10 +43,8 @@ class Adapters:
     async def load_given(self) -> None:
         """Those of --lora-paths."""
         for given in self._model.config.lora_paths:
-            is_named = "=" in given and not os.path.isdir(given)  # noqa: PTH112 (Path's raises on a long name)
-            name, path = given.split("=", 1) if is_named else (given, given)
             try:
-                await self.load(name, path)
+                await self.load(*parse_lora_path(given))
             except RequestError as error:
                 raise SetupError(f"--lora-paths: {error}") from error
 

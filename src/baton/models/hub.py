@@ -35,10 +35,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
 _SMALL_FILES = (
     *TOKENIZER_FILES,
+    "tokenizer.*.json",
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
 )
+_VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
 _CLIENT_TIMEOUT_S = 10.0
 
 # Given a snapshot and its commit's files, these name the files to fetch next. None are left when it is complete.
@@ -65,6 +67,20 @@ def find_adapter(path: str, revision: str | None = None) -> Snapshot:
     found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
     _check_adapter_files(path, lambda file: os.path.isfile(found.folder / file))  # noqa: PTH113 (Path's may raise)
     return found
+
+
+def parse_lora_path(given: str) -> tuple[str, str, str | None]:
+    """The name, path and revision of an entry of --lora-paths: `[NAME=]PATH`, where a hub name may end in @REVISION."""
+
+    def is_folder(path: str) -> bool:
+        return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path's raise on a long or odd name)
+
+    is_named = "=" in given and not is_folder(given)
+    name, path = given.split("=", 1) if is_named else (given, given)
+    hub_name, at, revision = path.partition("@")
+    if at and _HUB_NAME.fullmatch(hub_name) and not is_folder(path):
+        return name if is_named else hub_name, hub_name, revision
+    return name, path, None
 
 
 def _check_adapter_files(path: str, has: Callable[[str], bool]) -> None:
@@ -142,9 +158,11 @@ def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Colle
 
 def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
     if listed is None:
-        small = ["tokenizer.json", "tokenizer_config.json"]
+        has_vocabulary = not _absent(folder, _VOCABULARY_FILES)
+        small = ["tokenizer_config.json"] if has_vocabulary else ["tokenizer.json", "tokenizer_config.json"]
     else:
-        small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
+        patterns = _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES)
+        small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
     # Weights come last, so that a cached copy which has them has the optional files too.
     if (absent := _absent(folder, small)) or not with_weights:
         return absent
@@ -160,7 +178,7 @@ def _missing_of_adapter(name: str, folder: Path, listed: Collection[str] | None)
     return _absent(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
 
 
-def _absent(folder: Path, files: list[str]) -> list[str]:
+def _absent(folder: Path, files: Collection[str]) -> list[str]:
     return [file for file in files if not (folder / file).exists()]
 
 
