@@ -12,6 +12,7 @@ from baton.api.reply import Json
 from baton.core.worker import CoreStats
 from baton.engine.choice import Choice
 from baton.engine.worker import Worker
+from baton.logs import dropped_lines_metric
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 4, 7)]
 _THROUGHPUT_WINDOW_S = 5
@@ -101,6 +102,7 @@ class Metrics(Collector):
                 family = families.setdefault(name, GaugeMetricFamily(f"sglang:{name}", text, labels=list(labels)))
                 family.add_metric(list(labels.values()), value)
         yield from families.values()
+        yield dropped_lines_metric()
         for field, (name, text) in _TIER_METRICS.items() if worker.model.config.enable_hierarchical_cache else ():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             by_tier = kind(f"sglang:{name}", text, labels=["model_name", "tier"])

@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from baton.api.reply import Json
 
-Finish = Literal["stop", "length", "tool_calls", "abort"]
+Finish = Literal["stop", "length", "tool_calls"]
 
 
 class Usage(TypedDict):
