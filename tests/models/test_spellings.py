@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -100,15 +101,21 @@ def test_an_older_config_gives_the_same_model_and_shape(name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_absent_value_gets_transformers_default_or_is_asked_for(tiny, family):
+def test_an_absent_value_gets_transformers_default(tiny, family):
+    def outcome(values):
+        try:
+            return build(values)
+        except SetupError:
+            return "refused"
+
     saved = json.loads((tiny(family) / "config.json").read_text())
     for name in saved.keys() - {"model_type"}:
         pruned = {key: value for key, value in saved.items() if key != name}
         try:
-            found = build(pruned)
-        except SetupError:
+            completed = as_transformers_saves(pruned)
+        except StrictDataclassError:  # its default does not fit the other values
             continue
-        assert found == build(as_transformers_saves(pruned)), name
+        assert outcome(pruned) == outcome(completed), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -11,6 +11,17 @@ from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 
+LARGEST_FLOAT16 = 65504
+LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
+_INT8_BLOCK, _INT8_LEAST_TOP_LEVEL = 32, 119  # see csrc/kernels/int8.h
+
+
+def largest_weight(is_float16: bool, is_int8: bool) -> float:
+    """The largest magnitude that a backend is sure to keep finite. `is_float16` is for one that computes in it."""
+    if is_int8:  # a block is summed, and then kept as floats or as levels with a float16 scale
+        return LARGEST_FLOAT16 * (1 if is_float16 else _INT8_LEAST_TOP_LEVEL) / _INT8_BLOCK
+    return LARGEST_FLOAT16 if is_float16 else LARGEST_BFLOAT16
+
 
 @dataclass(frozen=True)
 class _Reshape:

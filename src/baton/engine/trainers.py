@@ -39,12 +39,12 @@ class Trainers:
 
     async def receive(self, name: str, specs: Sequence[TensorSpec], file: IO[bytes]) -> None:
         """Write the broadcast tensors to the file, as safetensors."""
-        file.write(header_for(specs))
+        await asyncio.to_thread(lambda: file.write(header_for(specs)))
         file.flush()
         async with self._free_turn(name):
             try:
                 await all_of(
-                    intake.receive(name, Delivery(list(specs), None if number else file.name))
+                    intake.receive(name, Delivery(list(specs), None if number else file.fileno()))
                     for number, intake in enumerate(self._intakes)
                 )
             except RequestError:  # the members no longer agree on which broadcast is next

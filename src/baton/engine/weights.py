@@ -5,7 +5,6 @@ An update is first staged on every rank, while the old weights serve. Only then 
 
 import asyncio
 import os
-import tempfile
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeVar
@@ -14,8 +13,9 @@ from baton.engine.gate import Gate
 from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
 from baton.engine.ranks.intake import Invitation
+from baton.engine.ranks.push_file import FileHandle, new_push_file, no_room
 from baton.engine.ranks.team import Team, common_weights_id
-from baton.engine.ranks.vault import Digests, Vault, no_room
+from baton.engine.ranks.vault import Digests, Vault
 from baton.engine.trainers import Trainers
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_BODY_BYTES
@@ -36,14 +36,6 @@ class UpdateOptions(NamedTuple):
     version: str | None = None
     aborts_all: bool = False
     checks_only: bool = False
-
-
-def new_push_file() -> IO[bytes]:
-    """Only this user can read it. Its name lasts until it is closed, for the ranks on this host to open it by."""
-    try:
-        return tempfile.NamedTemporaryFile(prefix="baton-weights-")
-    except OSError as error:
-        raise RequestError(str(no_room(error))) from None
 
 
 class Weights:
@@ -100,7 +92,7 @@ class Weights:
                 await self._trainers.receive(name, specs, file)
                 return await self._push(file, options)
 
-        if sum(spec.size_bytes for spec in specs) > self.max_push_bytes:
+        if await asyncio.to_thread(lambda: sum(spec.size_bytes for spec in specs)) > self.max_push_bytes:
             raise RequestError(f"shapes add up to over this model's limit of {self.max_push_bytes} bytes")
         return await self._to_the_end(update)
 
@@ -151,7 +143,7 @@ class Weights:
 
     async def _push(self, file: IO[bytes], options: UpdateOptions) -> int:
         async def stage(vault: Vault) -> Digests:
-            if not await vault.open_push(file.name):
+            if not await vault.open_push(FileHandle.of(file)):
                 for start in range(0, os.fstat(file.fileno()).st_size + 1, _CHUNK_BYTES):
                     await vault.add_to_push(await asyncio.to_thread(os.pread, file.fileno(), _CHUNK_BYTES, start))
             return await vault.stage_push()

@@ -1,12 +1,12 @@
 """All that can be known of a model without reading its weights."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from baton.backends.survey import weights_of
-from baton.backends.weights import Weight
+from baton.backends.weights import LARGEST_BFLOAT16, Weight
 from baton.errors import SetupError
 from baton.layout import KVDtype, LayerState
 from baton.models import fp8
@@ -15,8 +15,8 @@ from baton.models.decoder import Decoder
 from baton.models.dummy import DummyReader
 from baton.models.hub import find_model
 from baton.models.registry import find_architecture
-from baton.models.spelling import StoredTensor
-from baton.models.tensors import MappedReader, find_tensors
+from baton.models.spelling import HEAD, StoredTensor, own_name
+from baton.models.tensors import MappedReader, find_tensors, have_equal_values, stored_tensors
 from baton.models.vision import Vision
 
 _LOADED_WEIGHT_BYTES = 2
@@ -57,8 +57,23 @@ class Checkpoint:
     def vision(self) -> Vision | None:
         return self.model.vision
 
-    def reader(self) -> MappedReader | DummyReader:
-        return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block)
+    def reader(self, limit: float = LARGEST_BFLOAT16) -> MappedReader | DummyReader:
+        """It refuses a tensor with a value beyond `limit`."""
+        return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block, limit)
+
+    def untied(self) -> "Checkpoint":
+        """The same model, with a copy of the embedding as its head if the two are tied."""
+        embedding = self.model.embedding
+        if self.model.head != embedding:
+            return self
+        head = replace(embedding, name=HEAD)
+        return replace(
+            self,
+            model=replace(self.model, head=head),
+            weight_bytes=self.weight_bytes + loaded_bytes([head]),
+            shape=self.shape | {"tie_word_embeddings": False},
+            tensors=self.tensors | _aliases(self.tensors, embedding.name, HEAD),
+        )
 
 
 def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | None = None) -> Checkpoint:
@@ -71,11 +86,20 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
     architecture = find_architecture(config)
     model, fp8_block = architecture.build(config), fp8.read_block(config)
     weights = weights_of(model)
-    tensors = {} if is_dummy else find_tensors(folder, weights, fp8_block)
+    tensors = {}
+    if not is_dummy:
+        stored = _by_own_name(stored_tensors(folder), weights)
+        if model.head == model.embedding and HEAD in stored:
+            # transformers ties to whichever of the two is stored, and does not tie two that differ.
+            stored = _aliases(stored, HEAD, model.embedding.name) | stored
+            if not _is_head_a_copy(stored, model.embedding.name):
+                config = config.with_values(tie_word_embeddings=False)
+                model = architecture.build(config)
+                weights = weights_of(model)
+        tensors = find_tensors(folder, stored, weights, fp8_block)
     stated_dtype = config.values.get("dtype") or config.values.get("torch_dtype")
     is_float16 = stated_dtype == "float16" if is_dummy else tensors[model.embedding.name].dtype == "F16"
-    generation_path = folder / "generation_config.json"
-    generation = Config.read(generation_path) if generation_path.exists() else Config({}, generation_path)
+    generation = _generation_config(config)
     stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
     return Checkpoint(
         folder=folder,
@@ -100,6 +124,31 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
 def loaded_bytes(weights: Iterable[Weight]) -> int:
     """At 16 bits."""
     return _LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights)
+
+
+def _by_own_name(stored: Mapping[str, StoredTensor], weights: Iterable[Weight]) -> dict[str, StoredTensor]:
+    known = {name + suffix for name in (HEAD, *(each.name for each in weights)) for suffix in ("", fp8.SCALES_SUFFIX)}
+    return {own_name(name, known): tensor for name, tensor in stored.items()} | dict(stored)
+
+
+def _aliases(tensors: Mapping[str, StoredTensor], name: str, alias: str) -> dict[str, StoredTensor]:
+    """A tensor under another name, with its scales if it has any."""
+    return {alias + suffix: tensors[name + suffix] for suffix in ("", fp8.SCALES_SUFFIX) if name + suffix in tensors}
+
+
+def _is_head_a_copy(stored: Mapping[str, StoredTensor], embedding: str) -> bool:
+    return all(
+        name in stored and (stored[name] == tensor or have_equal_values(stored[name], tensor))
+        for name, tensor in _aliases(stored, HEAD, embedding).items()
+    )
+
+
+def _generation_config(config: Config) -> Config:
+    """Older versions of transformers kept these settings in config.json."""
+    if (path := config.source.with_name("generation_config.json")).exists():
+        return Config.read(path)
+    outer = {name: value for name, value in config.values.items() if value is not None}
+    return Config(config.section("text_config").values | outer, config.source)
 
 
 def _generation_defaults(generation: Config) -> dict[str, float | int]:

@@ -44,6 +44,11 @@ class Config:
         """For names that the file lacks. A null stays, since it may turn off what is on by default."""
         return replace(self, values=defaults | self.values)
 
+    def with_default_sizes(self, *, vocab: int, hidden: int, inner: int, layers: int, heads: int) -> "Config":
+        """transformers has left out sizes that equal its defaults, above all in the text part of a larger config."""
+        sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner}
+        return self.with_defaults(**sizes, num_hidden_layers=layers, num_attention_heads=heads)
+
     def with_values(self, **values: object) -> "Config":
         return replace(self, values=self.values | values)
 
@@ -101,11 +106,12 @@ class Config:
         self._check_choice(name, value, supported)
         return self._note(name, value)
 
-    def choices(self, name: str, default: Sequence[str], supported: Collection[str]) -> Sequence[str]:
-        """A list as long as `default`."""
+    def choices(self, name: str, default: Sequence[str], supported: Collection[str], **older: str) -> Sequence[str]:
+        """A list as long as `default`. `older` gives today's name for each older one."""
         values: Sequence[str] = self._get(name, list(default))
         if not isinstance(values, list) or len(values) != len(default):
             raise self.invalid(name, f"a list of {len(default)} strings")
+        values = [older.get(value, value) if isinstance(value, str) else value for value in values]
         for value in values:
             self._check_choice(name, value, supported)
         self._note(name, " ".join(values))

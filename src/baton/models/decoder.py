@@ -17,6 +17,7 @@ from baton.models.blocks.norm import Norm, NormKind, rms_norm
 from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import Scope
 from baton.models.config import Config
+from baton.models.spelling import HEAD
 from baton.models.vision import Vision
 
 Mixer = Attention | LatentAttention | GatedDelta  # carries information between tokens, and so has state
@@ -134,7 +135,7 @@ def decoder(
     config: Config, make_layer: Callable[[Scope, int], Layer], norm: NormKind = rms_norm, embedding_scale: float = 1.0
 ) -> Decoder:
     """A model whose layers, embedding and last norm have the usual names."""
-    config.refuse("final_logit_softcapping")
+    config.refuse("final_logit_softcapping", "per_layer_config")
     scope = Scope(config) / "model"
     embedding = scope.weight("embed_tokens.weight", config.count("vocab_size"), config.count("hidden_size"))
     return Decoder(
@@ -148,4 +149,4 @@ def decoder(
 
 
 def output_head(config: Config, embedding: Weight) -> Weight:
-    return embedding if config.flag("tie_word_embeddings", False) else Weight("lm_head.weight", embedding.shape)
+    return embedding if config.flag("tie_word_embeddings", False) else Weight(HEAD, embedding.shape)

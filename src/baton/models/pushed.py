@@ -1,10 +1,10 @@
 """Writes the tensors that a trainer sends as a safetensors file, one at a time."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from baton.errors import RequestError
@@ -50,7 +50,7 @@ def header_for(specs: Sequence[TensorSpec]) -> bytes:
             raise RequestError(f"{spec.name} is given twice")
         start, end = end, end + spec.size_bytes
         entries[spec.name] = {"dtype": DTYPES[spec.dtype][0], "shape": spec.shape, "data_offsets": (start, end)}
-    text = json.dumps(entries).encode()
+    text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % HEADER_LENGTH_BYTES)
     return len(text).to_bytes(HEADER_LENGTH_BYTES, "little") + text
 

@@ -1,5 +1,6 @@
 """The architectures that Baton runs, under their names in config.json."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,8 +22,13 @@ from baton.models.families.qwen3_next import qwen3_next
 
 class Architecture(NamedTuple):
     name: str
-    model_type: str  # identifies it in a config that names no architecture
+    model_type: str  # as in config.json
     build: Callable[[Config], Decoder]
+
+    def is_called(self, name: str) -> bool:
+        """In any case, as in the early LLaMAForCausalLM, or as the model without its head."""
+        stem = re.sub("ForCausalLM|ForConditionalGeneration|LMHeadModel", "", self.name)
+        return name.lower() in (self.name.lower(), f"{stem}Model".lower(), f"{stem}TextModel".lower())
 
 
 ARCHITECTURES = (
@@ -44,12 +50,15 @@ ARCHITECTURES = (
 
 
 def find_architecture(config: Config) -> Architecture:
+    """transformers goes by the model type. The name decides for a type that Baton does not know."""
     names = config.values.get("architectures")
     name = str(names[0] if isinstance(names, list) else names) if names else None
     model_type = config.unnoted.text("model_type", "unknown")
-    for architecture in ARCHITECTURES:
-        if architecture.name == name or (name is None and architecture.model_type == model_type):
-            return architecture
+    by_type = next((each for each in ARCHITECTURES if each.model_type == model_type), None)
+    by_name = next((each for each in ARCHITECTURES if name and each.is_called(name)), None)
+    # Any other name is that of a classifier or of custom code, whose answers Baton would not give.
+    if (found := by_type or by_name) and (by_name or name is None):
+        return found
     raise SetupError(
         f"{config.source} has the architecture {name or model_type!r}, which Baton does not support. "
         f"Choose a model with one of these: {', '.join(each.name for each in ARCHITECTURES)}."

@@ -1,5 +1,6 @@
 """A checkpoint with pushed tensors standing in for some of its own: which it takes, and how the whole is read."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,10 +15,18 @@ from baton.errors import RequestError, SetupError
 from baton.models import fp8
 from baton.models.checkpoint import Checkpoint
 from baton.models.dummy import DummyReader
-from baton.models.spelling import StoredTensor, respell
-from baton.models.tensors import PLAIN_DTYPES, MappedReader, read_header, stored_tensors, weights_id
+from baton.models.spelling import HEAD, OLD_BUFFER, StoredTensor, own_name, respell
+from baton.models.tensors import (
+    HEADER_LENGTH_BYTES,
+    PLAIN_DTYPES,
+    MappedReader,
+    have_equal_values,
+    read_header,
+    stored_tensors,
+    weights_id,
+)
 
-_HEAD = "lm_head.weight"
+_HEADER_BYTES_PER_TENSOR, _SPARE_HEADER_BYTES = 512, 2**20
 
 
 class Catalogue:
@@ -30,19 +39,21 @@ class Catalogue:
         if block := checkpoint.fp8_block:
             matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
             self._shapes |= {name + fp8.SCALES_SUFFIX: block.grid(shape) for name, shape in matrices.items()}
+        self._known = {*self._shapes, HEAD}
         self._unused: set[str] = set()  # such as buffers, which a trainer sends along with the rest
         with suppress(SetupError):  # made-up weights have no files
-            self._unused = stored_tensors(checkpoint.folder).keys() - self._shapes.keys() - {_HEAD}
+            self._unused = set(map(self._own_name, stored_tensors(checkpoint.folder))) - self._shapes.keys()
 
     def weight(self, name: str) -> Weight:
         """The whole tensor that has this name, in any spelling."""
         [(spelled, _)] = respell([StoredTensor(name, Path(), 0, 0, "", ())])
-        if (own_name := self._untied(spelled)) not in self._shapes:
+        if (own := self._own_name(spelled)) not in self._shapes:
             raise RequestError(f"the model has no tensor {name[:200]!r}")
-        return Weight(own_name, self._shapes[own_name])
+        return Weight(own, self._shapes[own])
 
     def check(self, path: Path) -> dict[str, StoredTensor]:
         """The file's tensors that the model uses, if all of them suit it."""
+        self._check_header_length(path)
         try:
             given = list(respell(read_header(path)))
         except SetupError as error:
@@ -52,12 +63,12 @@ class Catalogue:
             raise RequestError("the update has no tensors")
         tensors: dict[str, StoredTensor] = {}
         for spelled, tensor in given:
-            if spelled in self._unused:
-                continue
-            if (name := self._untied(spelled)) not in self._shapes:
+            if (name := self._own_name(spelled)) not in self._shapes:
+                if name in self._unused or OLD_BUFFER.search(name):
+                    continue
                 raise RequestError(f"the model has no tensor {tensor.name[:200]!r}")
             self._check_one(tensor, self._shapes[name], takes_fp8=name + fp8.SCALES_SUFFIX in self._shapes)
-            if (other := tensors.setdefault(name, tensor)) is not tensor and _digest(other) != _digest(tensor):
+            if (other := tensors.setdefault(name, tensor)) is not tensor and not have_equal_values(other, tensor):
                 raise RequestError(f"{other.name} and {tensor.name} differ, but the model has one tensor for both")
         scaled = {name for name, tensor in tensors.items() if tensor.dtype == fp8.DTYPE}
         with_scales = {name.removesuffix(fp8.SCALES_SUFFIX) for name in tensors if name.endswith(fp8.SCALES_SUFFIX)}
@@ -65,20 +76,23 @@ class Catalogue:
             raise RequestError(f"send {lone} in fp8 and {lone}{fp8.SCALES_SUFFIX} together")
         return tensors
 
-    def _untied(self, name: str) -> str:
-        return self._checkpoint.model.embedding.name if name == _HEAD and name not in self._shapes else name
+    def _own_name(self, spelled: str) -> str:
+        name = own_name(spelled, self._known)
+        return self._checkpoint.model.head.name if name == HEAD else name  # which may be the embedding
+
+    def _check_header_length(self, path: Path) -> None:
+        """Parsing holds the GIL, so a header may be only as long as the model's tensors can need."""
+        limit_bytes = _SPARE_HEADER_BYTES + _HEADER_BYTES_PER_TENSOR * (len(self._shapes) + len(self._unused))
+        with path.open("rb") as file:
+            length_bytes = int.from_bytes(os.pread(file.fileno(), HEADER_LENGTH_BYTES, 0), "little")
+        if limit_bytes < length_bytes < path.stat().st_size:
+            raise RequestError(f"the safetensors header is over this model's limit of {limit_bytes} bytes")
 
     def _check_one(self, tensor: StoredTensor, shape: Shape, takes_fp8: bool) -> None:
         if tensor.dtype not in PLAIN_DTYPES and not (takes_fp8 and tensor.dtype == fp8.DTYPE):
             raise RequestError(f"{tensor.name} has the dtype {tensor.dtype}; send bfloat16, float16 or float32")
         if tensor.shape != shape:
             raise RequestError(f"{tensor.name} has the shape {list(tensor.shape)}, and the model's is {list(shape)}")
-
-
-def _digest(tensor: StoredTensor) -> str:
-    reader = MappedReader({"": tensor}, None)
-    reader.note("")
-    return reader.digests[""]
 
 
 @dataclass(frozen=True)
@@ -94,9 +108,9 @@ class Revision:
 
 
 class RevisionReader:
-    def __init__(self, revision: Revision) -> None:
+    def __init__(self, revision: Revision, limit: float) -> None:
         self._tensors = revision.tensors
-        self._mapped = MappedReader(self._tensors, revision.checkpoint.fp8_block)
+        self._mapped = MappedReader(self._tensors, revision.checkpoint.fp8_block, limit)
         self._dummy = DummyReader()
 
     @property
@@ -107,7 +121,7 @@ class RevisionReader:
         return (self._mapped if weight.name in self._tensors else self._dummy).read(weight)
 
     def note(self, weight: Weight) -> None:
-        """Hash it, as reading it would."""
+        """Hash and check it, as reading it would."""
         if weight.name in self._tensors:
             self._mapped.note(weight.name)
         else:

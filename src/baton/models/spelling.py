@@ -1,10 +1,13 @@
 """Gives each tensor one name, whichever version of transformers saved it, so that models know of only one."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+HEAD = "lm_head.weight"
+
+_BASE_PREFIX = "model."
 _RENAMES = {
     "transformer.": "",  # GPT-2 was published without it
     "language_model.lm_head.": "lm_head.",  # the text part of a model that also reads images
@@ -19,6 +22,8 @@ _RENAMES = {
     "w3.": "up_proj.",
 }
 _RENAMED = re.compile(rf"\b(?:{'|'.join(map(re.escape, _RENAMES))})")
+# Older versions of transformers kept these buffers with the weights. They follow from the config.
+OLD_BUFFER = re.compile(r"(\brotary_emb\.inv_freq|\battn\.(masked_)?bias|\bposition_ids)$")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|)")
 
 
@@ -33,11 +38,23 @@ class StoredTensor(NamedTuple):
 
 def respell(tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
     for tensor in tensors:
-        name = _RENAMED.sub(lambda found: _RENAMES[found[0]], tensor.name)
+        name = _renamed(tensor.name)
         if len(tensor.shape) == 3 and tensor.size_bytes and (fused := _FUSED_EXPERTS.fullmatch(name)):
             yield from _each_expert(tensor, prefix=fused[1], parts=fused[2].split("_"), suffix=fused[3])
         else:
             yield name, tensor
+
+
+def own_name(name: str, known: Container[str]) -> str:
+    """A base model is saved without the prefix, and a wrapped one with a prefix too many. transformers takes both."""
+    if name in known:
+        return name
+    others = _renamed(_BASE_PREFIX + name), name.removeprefix(_BASE_PREFIX)
+    return next((other for other in others if other in known), name)
+
+
+def _renamed(name: str) -> str:
+    return _RENAMED.sub(lambda found: _RENAMES[found[0]], name)
 
 
 def _each_expert(fused: StoredTensor, prefix: str, parts: list[str], suffix: str) -> Iterator[tuple[str, StoredTensor]]:

@@ -1,21 +1,24 @@
 """Finds tensors in safetensors files, and maps them one at a time."""
 
 import json
+import math
 import mmap
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from xxhash import xxh3_128
 
 from baton.backends.ops import Weight
+from baton.backends.weights import LARGEST_BFLOAT16
 from baton.errors import SetupError
 from baton.models import fp8
 from baton.models.config import RESTORE, Config
+from baton.models.finite import CHUNK_BYTES, check_magnitude, largest_magnitude
 from baton.models.spelling import StoredTensor, respell
 
 SINGLE_FILE = "model.safetensors"
@@ -26,48 +29,95 @@ PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
 }
-_DTYPES = {**PLAIN_DTYPES, fp8.DTYPE: np.dtype(np.uint8)}
+_DTYPES = {**PLAIN_DTYPES, fp8.DTYPE: np.dtype(float8_e4m3fn)}
 HEADER_LENGTH_BYTES = 8
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 512, 4096
+_COMPARED_VALUES = 2**15
 
 
 class MappedReader:
-    """Hashes each tensor when it is first read."""
+    """Hashes and checks each tensor when it is first read. No value may be beyond `limit`."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], block: fp8.Block | None) -> None:
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], block: fp8.Block | None, limit: float = LARGEST_BFLOAT16
+    ) -> None:
         self._tensors = tensors
         self._block = block
+        self._limit = limit
         self.digests: dict[str, str] = {}
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        values = self._map(weight.name)
-        if self._block and self._tensors[weight.name].dtype == fp8.DTYPE:
-            values = fp8.dequantize(values, self._map(weight.name + fp8.SCALES_SUFFIX), self._block)
-        return weight.arrange(values)
+        return weight.arrange(self._values(weight.name))
 
     def note(self, name: str) -> None:
-        """Hash it, as reading it would."""
-        self._map(name)
-        if self._block and self._tensors[name].dtype == fp8.DTYPE:
-            self._map(name + fp8.SCALES_SUFFIX)
+        """Hash and check it, as reading it would."""
+        if name in self.digests:
+            return
+        tensor, magnitude, digests = self._tensors[name], 1.0, {}
+        for each in (name, name + fp8.SCALES_SUFFIX) if self._is_scaled(name) else (name,):
+            digests[each], largest = _scan(each, self._tensors[each])
+            check_magnitude(self._tensors[each].name, largest, math.inf)
+            magnitude *= largest
+        if magnitude > self._limit and self._is_scaled(name):  # the largest value may not have the largest scale
+            with np.errstate(over="ignore"):
+                magnitude = largest_magnitude(self._dequantized(name))
+        check_magnitude(tensor.name, magnitude, self._limit)
+        self.digests |= digests
 
     def digest(self) -> str:
         return weights_id(self.digests)
 
-    def _map(self, name: str) -> NDArray[Any]:
-        stored_name, path, offset_bytes, size_bytes, dtype, shape = self._tensors[name]
-        lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
-        try:
-            with path.open("rb") as file:
-                mapping = mmap.mmap(
-                    file.fileno(), lead_bytes + size_bytes, access=mmap.ACCESS_READ, offset=offset_bytes - lead_bytes
-                )
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read {stored_name} from {path} ({error}). {RESTORE}") from error
-        data = np.frombuffer(mapping, np.uint8, offset=lead_bytes)
-        if name not in self.digests:
-            self.digests[name] = f"{name} {dtype} {shape} {xxh3_128(data.data).hexdigest()}"
-        return data.view(_DTYPES[dtype]).reshape(shape)
+    def _is_scaled(self, name: str) -> bool:
+        return self._block is not None and self._tensors[name].dtype == fp8.DTYPE
+
+    def _values(self, name: str) -> NDArray[Any]:
+        self.note(name)
+        return self._dequantized(name) if self._is_scaled(name) else _map(self._tensors[name])
+
+    def _dequantized(self, name: str) -> NDArray[np.float32]:
+        assert self._block is not None
+        codes, scales = _map(self._tensors[name]), _map(self._tensors[name + fp8.SCALES_SUFFIX])
+        return fp8.dequantize(codes.view(np.uint8), scales, self._block)
+
+
+def _map(tensor: StoredTensor) -> NDArray[Any]:
+    name, path, offset_bytes, size_bytes, dtype, shape = tensor
+    lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            mapping = mmap.mmap(
+                file.fileno(), lead_bytes + size_bytes, access=mmap.ACCESS_READ, offset=offset_bytes - lead_bytes
+            )
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {name} from {path} ({error}). {RESTORE}") from error
+    values: NDArray[Any] = np.frombuffer(mapping, np.uint8, offset=lead_bytes).view(_DTYPES[dtype])
+    return values.reshape(shape)
+
+
+def _chunks(tensor: StoredTensor, length: int) -> Iterator[NDArray[Any]]:
+    values = _map(tensor).reshape(-1)
+    return (values[start : start + length] for start in range(0, len(values), length))
+
+
+def _scan(name: str, tensor: StoredTensor) -> tuple[str, float]:
+    """Its digest and its largest magnitude, from one pass over memory."""
+    hasher, magnitudes = xxh3_128(), [0.0]
+    for chunk in _chunks(tensor, CHUNK_BYTES // _DTYPES[tensor.dtype].itemsize):
+        hasher.update(chunk.view(np.uint8).data)
+        magnitudes.append(largest_magnitude(chunk))
+    return f"{name} {tensor.dtype} {tensor.shape} {hasher.hexdigest()}", float(np.max(magnitudes))
+
+
+def have_equal_values(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= _DTYPES.keys():
+        return False
+
+    def are_equal(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+        if ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes():  # which is much the faster test
+            return True
+        return np.array_equal(ours.astype(np.float32), theirs.astype(np.float32))
+
+    return all(map(are_equal, _chunks(first, _COMPARED_VALUES), _chunks(second, _COMPARED_VALUES)))
 
 
 def sampled_id(tensors: Mapping[str, StoredTensor]) -> str:
@@ -127,9 +177,11 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return stored
 
 
-def find_tensors(folder: Path, weights: Iterable[Weight], block: fp8.Block | None) -> dict[str, StoredTensor]:
+def find_tensors(
+    folder: Path, stored: Mapping[str, StoredTensor], weights: Iterable[Weight], block: fp8.Block | None
+) -> dict[str, StoredTensor]:
     """Check from the headers alone that each weight is there as the config describes it, with its scales if any."""
-    stored, needed = stored_tensors(folder), {}
+    needed = {}
 
     def find(name: str, shape: tuple[int, ...], dtypes: Container[str]) -> StoredTensor:
         if (tensor := stored.get(name)) is None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import base64
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import IO, Annotated, Any, Literal, TypeVar
 
+import msgspec
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
@@ -16,8 +17,8 @@ from baton.api.reply import Json
 from baton.api.service import Service
 from baton.config import Port
 from baton.engine.ranks.intake import Invitation
-from baton.engine.ranks.vault import no_room
-from baton.engine.weights import KV_CACHE, WEIGHTS, UpdateOptions, Weights, new_push_file
+from baton.engine.ranks.push_file import new_push_file, no_room
+from baton.engine.weights import KV_CACHE, WEIGHTS, UpdateOptions, Weights
 from baton.errors import RequestError
 from baton.models.pushed import describe
 from baton.routes import Route
@@ -27,6 +28,7 @@ Body = TypeVar("Body", bound=Struct)
 _MAX_TENSORS = 2**18
 _MAX_WORLD_SIZE = 2**16
 _UPLOAD_SILENCE_S = 60.0
+_BASE64_CHUNK_CHARS = 2**20
 _DEFAULT_GROUP = "weight_update_group"
 
 _Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
@@ -102,7 +104,9 @@ async def update_from_file(weights: Weights, body: PushBody, file: IO[bytes]) ->
 async def update_from_distributed(weights: Weights, body: DistributedBody) -> Json:
     if not len(body.names) == len(body.dtypes) == len(body.shapes):
         raise RequestError("names, dtypes and shapes must be equally long")
-    specs = list(map(describe, body.names, body.dtypes, body.shapes))
+    specs = await asyncio.to_thread(
+        lambda: [describe(*each) for each in zip(body.names, body.dtypes, body.shapes, strict=True)]
+    )
     await weights.update_from_group(body.group_name or _DEFAULT_GROUP, specs, body.options)
     return _updated(weights, body)
 
@@ -196,13 +200,20 @@ def _updated(weights: Weights, body: UpdateBody) -> Json:
 def _handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
         try:
-            return web.json_response(await answer(request))
+            if isinstance(reply := await answer(request), list):
+                return web.body_response(await asyncio.to_thread(_encode_rows, reply))
+            return web.json_response(reply)
         except RequestError as error:  # in SGLang's shape, and in that of every other route
             return web.json_response(
                 {"success": False, "message": error.message, **web.error_body(error)}, error.status
             )
 
     return handle
+
+
+def _encode_rows(rows: list[Any]) -> bytes:
+    """A row at a time, since one call for millions of values would hold the GIL."""
+    return b"[%b]" % b",".join([msgspec.json.encode(row) for row in rows])
 
 
 def _from_query(request: aiohttp_web.Request, kind: type[Body]) -> Body:
@@ -224,11 +235,21 @@ async def _receive_tensors(request: aiohttp_web.Request, file: IO[bytes], limit_
         return options
     body = web.parse(await web.read_body(request), TensorBody)
     given = body.serialized_named_tensors
-    if len(texts := {given} if isinstance(given, str) else set(given)) != 1:
+    texts = [given] if isinstance(given, str) else given
+    if not texts or texts.count(texts[0]) != len(texts):
         raise RequestError("serialized_named_tensors must be one file of whole tensors, or the same for each rank")
-    try:
-        data = base64.b64decode(texts.pop(), validate=True)
-    except ValueError:
-        raise RequestError("serialized_named_tensors is not base64") from None
-    await write(data)
+    for chunk in _decode_base64(texts[0]):
+        await write(chunk)
     return body
+
+
+def _decode_base64(text: str) -> Iterator[bytes]:
+    """In pieces, so that the loop runs between them."""
+    for start in range(0, len(text), _BASE64_CHUNK_CHARS):
+        end = start + _BASE64_CHUNK_CHARS
+        try:
+            if end < len(text) and text[end - 1] == "=":
+                raise ValueError("padding before the end")
+            yield base64.b64decode(text[start:end], validate=True)
+        except ValueError:
+            raise RequestError("serialized_named_tensors is not base64") from None

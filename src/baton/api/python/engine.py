@@ -26,7 +26,8 @@ from baton.api.reply import Json
 from baton.api.service import Prepare, Service
 from baton.config import EngineConfig, SessionConfig, make_config
 from baton.engine.peer_settings import PeerSettings
-from baton.engine.weights import Weights, new_push_file
+from baton.engine.ranks.push_file import new_push_file
+from baton.engine.weights import Weights
 from baton.engine.worker import Worker, open_worker
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint

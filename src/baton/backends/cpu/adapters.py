@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from baton.backends.adapter import Adapter, Factors
 from baton.backends.cpu._native import WeightFormat
-from baton.backends.cpu.packing import LARGEST_FLOAT16, Matrix
+from baton.backends.cpu.packing import Matrix
 from baton.backends.cpu.places import FactorsPlace, MatrixPlace
 from baton.backends.memory import Memory, reserve
 from baton.backends.ops import Weight
+from baton.backends.weights import LARGEST_FLOAT16
 
 Halves = NDArray[np.float16]
 

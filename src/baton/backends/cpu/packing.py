@@ -20,10 +20,9 @@ from baton.backends.cpu.places import MatrixPlace
 from baton.backends.memory import Memory, can_share_huge_pages
 from baton.backends.ops import Weight
 from baton.backends.runner import RunnerOptions
-from baton.backends.weights import WeightReader
+from baton.backends.weights import LARGEST_FLOAT16, WeightReader
 
 _SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
-LARGEST_FLOAT16 = 65504
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
 _PATIENCE_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # for another worker that is packing the same weights

@@ -58,7 +58,11 @@ class Adapters:
             downs += [torch.tensor(own.down.copy())] if own else []
             ups.append(torch.tensor(own.up.copy()) if own else torch.empty(projection.outputs, 0))
         up: Tensor = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
-        return _Joined(torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype))
+        joined = _Joined(torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype))
+        if not all(factor.isfinite().all() for factor in joined):
+            names = " or ".join(each.weight.name for each, own in zip(product, factors, strict=True) if own)
+            raise ValueError(f"the adapter's factors for {names} must be finite in {self._dtype}")
+        return joined
 
 
 class _Group(NamedTuple):

@@ -5,9 +5,10 @@ sent more than it expects, and the cpu backend should not have to keep PyTorch i
 """
 
 import asyncio
+import socket
 import sys
 from asyncio.subprocess import PIPE, Process
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -32,11 +33,12 @@ class Invitation(NamedTuple):
 
 class Delivery(NamedTuple):
     specs: list[TensorSpec]
-    path: str | None  # of the file to which their bytes are appended
+    descriptor: int | None  # of the file to which their bytes are appended; only for the leader's own rank
 
 
 class _Member(NamedTuple):
     process: Process
+    descriptors: socket.socket  # passes the process a file that has no name
     timeout_s: float
 
     async def order(self, order: Invitation | Delivery, answer_count: int, failure: str) -> None:
@@ -54,6 +56,18 @@ class _Member(NamedTuple):
                 raise RequestError(f"{failure}: {reason}")
 
 
+async def _start_receiver(device: str) -> tuple[Process, socket.socket]:
+    ours, theirs = socket.socketpair()
+    command = sys.executable, "-P", "-m", "baton.engine.ranks.receiver", device, str(theirs.fileno())
+    with theirs, ExitStack() as on_failure:
+        on_failure.callback(ours.close)
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, pass_fds=[theirs.fileno()], start_new_session=True
+        )
+        on_failure.pop_all()
+    return process, ours
+
+
 class Intake:
     def __init__(self, device: str) -> None:
         self._device = device
@@ -66,21 +80,25 @@ class Intake:
         if invitation.backend == "nccl" and self._device == "cpu":
             raise RequestError("backend is nccl, and this worker has no GPU; use gloo")
         device = "cpu" if invitation.backend == "gloo" else self._device
-        command = sys.executable, "-P", "-m", "baton.engine.ranks.receiver", device
         try:
-            process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
+            process, descriptors = await _start_receiver(device)
         except OSError as error:
             raise RequestError(f"cannot start a process for the group: {error}") from None
-        member = self._members[invitation.group_name] = _Member(process, invitation.timeout_s)
+        member = self._members[invitation.group_name] = _Member(process, descriptors, invitation.timeout_s)
         place = f"master_address {invitation.host!r} and master_port {invitation.port}"
         await member.order(invitation, 1, f"cannot join the group at {place}")
 
     async def receive(self, name: str, delivery: Delivery) -> None:
         failure = "the broadcast failed, and the worker has left the group"
-        await self._members[name].order(delivery, len(delivery.specs), failure)
+        member = self._members[name]
+        if delivery.descriptor is not None:
+            with suppress(OSError):  # it has ended, which the answer shows
+                socket.send_fds(member.descriptors, [b"\0"], [delivery.descriptor])
+        await member.order(delivery, len(delivery.specs), failure)
 
     async def leave(self, name: str) -> None:
         if member := self._members.pop(name, None):
+            member.descriptors.close()
             with suppress(ProcessLookupError):
                 member.process.kill()
             with suppress(TimeoutError):

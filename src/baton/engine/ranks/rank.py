@@ -12,6 +12,7 @@ from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
 from baton.backends.pool import sealed_file
 from baton.backends.runner import TorchOptions
+from baton.backends.weights import largest_weight
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.peer_settings import PeerSettings
@@ -111,7 +112,10 @@ class Rank:
         self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer)
         self.rack = Rack(self._shard, checkpoint, self._loaded_runner)
         self.probe = Probe(self._shard, assignment.config, self.tracer, self._loaded_runner)
-        self.vault = Vault(checkpoint, self._change)
+        config = assignment.config
+        is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
+        self._largest_weight = largest_weight(is_float16, is_int8=config.quantization == "int8")
+        self.vault = Vault(checkpoint, self._change, self._largest_weight)
         self.intake = Intake(assignment.torch_options.device)
 
     async def load(self) -> Loaded:
@@ -125,7 +129,7 @@ class Rank:
                 groups=groups,
                 torch=assignment.torch_options,
             )
-            reader = self._checkpoint.reader()
+            reader = self._checkpoint.reader(self._largest_weight)
             model = self._checkpoint.model.part(self._shard)
             assert config.backend != "auto"  # the leader has resolved it
             self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)

@@ -1,9 +1,10 @@
 """The process that stands for a rank in a trainer's group. `intake.py` starts it, and gives it an order a line."""
 
 import os
+import socket
 import sys
 import threading
-from pathlib import Path
+from contextlib import nullcontext
 from queue import SimpleQueue
 
 import msgspec
@@ -20,22 +21,22 @@ def _read_orders(orders: SimpleQueue[bytes]) -> None:
     os._exit(0)  # the rank is gone
 
 
-def _serve(device: str, orders: SimpleQueue[bytes], answers: int) -> None:
+def _serve(device: str, descriptors: socket.socket, orders: SimpleQueue[bytes], answers: int) -> None:
     from baton.backends.trainer_group import TrainerGroup
 
     name, host, port, rank, size, _, timeout_s = msgspec.json.decode(orders.get(), type=Invitation)
     group = TrainerGroup(host, port, name, rank, size, device, timeout_s)
     os.write(answers, b"\n")
     while True:
-        specs, path = msgspec.json.decode(orders.get(), type=Delivery)
-        for spec in specs:
-            tensor = group.receive(*spec)
-            if path:
-                with Path(path).open("r+b") as file:
-                    file.seek(0, os.SEEK_END)
+        specs, descriptor = msgspec.json.decode(orders.get(), type=Delivery)
+        with nullcontext() if descriptor is None else os.fdopen(socket.recv_fds(descriptors, 1, 1)[1][0], "ab") as file:
+            for spec in specs:
+                tensor = group.receive(*spec)
+                if file:
                     file.write(bytes_of(tensor))
-            del tensor
-            os.write(answers, b"\n")
+                    file.flush()
+                del tensor
+                os.write(answers, b"\n")
         group.free_memory()
 
 
@@ -44,7 +45,7 @@ def _main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     threading.Thread(target=_read_orders, args=[orders], daemon=True).start()
     try:
-        _serve(sys.argv[1], orders, answers)
+        _serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])), orders, answers)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:_MAX_REASON_CHARS] or type(error).__name__
         os.write(answers, f"{reason}\n".encode(errors="replace"))

@@ -12,18 +12,20 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from baton.backends import Runner
+from baton.engine.ranks.push_file import FileHandle, no_room
 from baton.errors import RequestError, SetupError
 from baton.fingerprint import first_difference
 from baton.models import fp8
 from baton.models.checkpoint import Checkpoint, open_checkpoint
 from baton.models.revision import Catalogue, Revision, RevisionReader
-from baton.models.spelling import StoredTensor
+from baton.models.spelling import HEAD, StoredTensor
 
 Result = TypeVar("Result")
 Digests = dict[str, str]  # by the tensor's name
 Stamps = dict[Path, tuple[int, ...] | None]
 
 MAX_READ_VALUES = 2**23
+_VALUES_AT_ONCE = 2**16
 _MAX_FILES = 64
 _COPY_BYTES = 16 * 2**20
 
@@ -38,8 +40,12 @@ class _Holding:
 class Vault:
     """Pushed tensors stay in files with no name, so they go with the process however it ends."""
 
-    def __init__(self, checkpoint: Checkpoint, change: Callable[[Callable[[Runner], None]], Awaitable[None]]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, change: Callable[[Callable[[Runner], None]], Awaitable[None]], limit: float
+    ) -> None:
+        """`limit` is the largest magnitude that a weight may have."""
         self._first = checkpoint
+        self._limit = limit
         self._change = change
         self._current = _Holding(Revision(checkpoint), _stamps(checkpoint), {})
         self._staged: _Holding | None = None
@@ -54,6 +60,8 @@ class Vault:
     async def stage_checkpoint(self, model_path: str, load_format: str, commit: str | None) -> Digests:
         def stage() -> _Holding:
             checkpoint = open_checkpoint(model_path, load_format, commit)
+            if self._first.model.head != self._first.model.embedding:
+                checkpoint = checkpoint.untied()
             _check_alike(self._first, checkpoint)
             revision, stamps = Revision(checkpoint), _stamps(checkpoint)
             return _Holding(revision, stamps, self._hash(revision, self._own_names))
@@ -61,13 +69,10 @@ class Vault:
         self._staged = await _in_thread(stage)
         return self._staged.digests
 
-    async def open_push(self, path: str) -> bool:
+    async def open_push(self, handle: FileHandle) -> bool:
         """Whether the leader's file is to be had on this host. If not, it is to come through `add_to_push`."""
-        try:
-            self._arriving = Path(path).open("rb")  # noqa: SIM115
-        except OSError:
-            return False
-        return True
+        self._arriving = handle.open()
+        return self._arriving is not None
 
     async def add_to_push(self, data: bytes) -> None:
         def write() -> None:
@@ -111,7 +116,7 @@ class Vault:
 
     async def load(self) -> None:
         holding = self._staged or self._current
-        reader = RevisionReader(holding.revision)
+        reader = RevisionReader(holding.revision, self._limit)
         await self._change(lambda runner: runner.load_weights(reader))
         if changed := [name for name, digest in reader.digests.items() if holding.digests.get(name) != digest]:
             raise _changed(holding, changed[0])
@@ -125,10 +130,11 @@ class Vault:
         def read() -> list[Any]:
             weight = self._catalogue.weight(name)
             self._check_unchanged(self._current, [weight.name])
-            rows = RevisionReader(self._current.revision).read(weight)[:row_count]
+            rows = RevisionReader(self._current.revision, self._limit).read(weight)[:row_count]
             if rows.size > MAX_READ_VALUES:
                 raise RequestError(f"truncate_size asks for over {MAX_READ_VALUES} values", field="truncate_size")
-            return list(rows.astype(np.float32).tolist())
+            pieces = np.array_split(rows, rows.size // _VALUES_AT_ONCE + 1)  # each holds the GIL only briefly
+            return [row for piece in pieces for row in piece.astype(np.float32).tolist()]
 
         return await _in_thread(read)
 
@@ -145,7 +151,7 @@ class Vault:
         return set(map(_weight_name, self._current.digests))
 
     def _hash(self, revision: Revision, names: Iterable[str]) -> Digests:
-        reader = RevisionReader(revision)
+        reader = RevisionReader(revision, self._limit)
         for name in names:
             reader.note(self._catalogue.weight(name))
         return reader.digests
@@ -189,10 +195,6 @@ async def _in_thread(work: Callable[[], Result]) -> Result:
         raise no_room(error) from error
 
 
-def no_room(error: OSError) -> SetupError:
-    return SetupError(f"Cannot keep tensors in {tempfile.gettempdir()} ({error}). Set TMPDIR to a folder with room.")
-
-
 def _weight_name(name: str) -> str:
     return name.removesuffix(fp8.SCALES_SUFFIX)
 
@@ -217,6 +219,11 @@ def _changed(holding: _Holding, name: str) -> SetupError:
 
 def _check_alike(served: Checkpoint, other: Checkpoint) -> None:
     ours, theirs = ({"architectures": each.architecture, **each.shape} for each in (served, other))
+    if served.model.head == served.model.embedding and other.model.head != other.model.embedding:
+        raise SetupError(
+            f"In {other.folder}, {HEAD} is not tied to the embedding, and the served model has one tensor for both "
+            "(tie_word_embeddings). Start another worker on that checkpoint."
+        )
     if field := first_difference(ours, theirs):
         raise SetupError(
             f"In {other.folder}, {field} is {theirs.get(field)!r}, and the served model's is {ours.get(field)!r}. "

@@ -94,5 +94,5 @@ def sliding_window(config: Config) -> int | None:
 def layer_windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window. `slides` picks the layers that have one, in a config without `layer_types`."""
     usual = [SLIDING if slides(index) else FULL for index in range(config.count("num_hidden_layers"))]
-    kinds = config.choices("layer_types", usual, [FULL, SLIDING])
+    kinds = config.choices("layer_types", usual, [FULL, SLIDING], attention=FULL)
     return [config.count("sliding_window") if kind == SLIDING else None for kind in kinds]

@@ -15,6 +15,8 @@ from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
 
 
 def deepseek_v2(config: Config) -> Decoder:
+    config = config.with_default_sizes(vocab=102_400, hidden=4096, inner=11_008, layers=32, heads=32)
+    config = config.with_defaults(moe_intermediate_size=1407, num_experts=64)
     config = config.with_defaults(max_position_embeddings=2048, first_k_dense_replace=0, n_shared_experts=2)
     config.refuse("norm_topk_prob")  # DeepSeek's code and transformers disagree on its meaning
     config.choice("scoring_func", "softmax")
@@ -29,6 +31,8 @@ def deepseek_v2(config: Config) -> Decoder:
 
 
 def deepseek_v3(config: Config) -> Decoder:
+    config = config.with_default_sizes(vocab=129_280, hidden=7168, inner=18_432, layers=61, heads=128)
+    config = config.with_defaults(moe_intermediate_size=2048, num_experts=config.values.get("num_local_experts", 256))
     config = config.with_defaults(
         max_position_embeddings=4096, first_k_dense_replace=3, n_shared_experts=1, n_group=8, topk_group=4
     )
@@ -51,7 +55,8 @@ def deepseek_v3(config: Config) -> Decoder:
 
 
 def _deepseek(config: Config, routing: Callable[[Scope], Routing], is_interleaved: bool, has_mlp_bias: bool) -> Decoder:
-    config = config.with_spellings(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536)
+    config = config.with_spellings(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536, kv_lora_rank=512)
+    config = config.with_defaults(qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
     config.choice("moe_layer_freq", 1)
 
     def feed_forward(scope: Scope, index: int) -> FeedForward:

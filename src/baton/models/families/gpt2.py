@@ -17,7 +17,9 @@ def gpt2(config: Config) -> Decoder:
         num_attention_heads="n_head",
         num_hidden_layers="n_layer",
         max_position_embeddings="n_positions",
-    ).with_defaults(tie_word_embeddings=True)
+    ).with_defaults(
+        tie_word_embeddings=True, vocab_size=50_257, hidden_size=768, num_hidden_layers=12, num_attention_heads=12
+    )
     config.refuse("add_cross_attention")
     hidden, heads = config.count("hidden_size"), config.divisor("num_attention_heads", "hidden_size")
     inner, context_tokens = config.count("n_inner", 4 * hidden), config.count("max_position_embeddings", 1024)

@@ -8,6 +8,8 @@ from baton.models.decoder import Decoder, Layer, decoder, layer
 
 
 def llama(config: Config) -> Decoder:
+    config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=11_008, layers=32, heads=32)
+
     def make_layer(scope: Scope, index: int) -> Layer:
         mixer = attention(scope, has_bias=config.flag("attention_bias", False))
         return layer(scope, mixer, gated_mlp(scope, has_bias=config.flag("mlp_bias", False)))

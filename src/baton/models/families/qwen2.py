@@ -20,6 +20,7 @@ def qwen2(config: Config) -> Decoder:
 
 def with_qwen_defaults(config: Config) -> Config:
     """Published configs state a window that they do not use."""
+    config = config.with_default_sizes(vocab=151_936, hidden=4096, inner=22_016, layers=32, heads=32)
     config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096)
     return config if config.unnoted.flag("use_sliding_window", False) else config.with_values(sliding_window=None)
 

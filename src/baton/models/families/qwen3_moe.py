@@ -12,7 +12,8 @@ from baton.models.families.qwen2 import with_qwen_defaults
 
 
 def qwen3_moe(config: Config) -> Decoder:
-    config = config.with_spellings(num_experts="num_local_experts")
+    config = config.with_default_sizes(vocab=151_936, hidden=2048, inner=6144, layers=24, heads=32)
+    config = config.with_spellings(num_experts="num_local_experts").with_defaults(moe_intermediate_size=768)
     config = with_qwen_defaults(config.with_defaults(num_key_value_heads=4, num_experts=128, num_experts_per_tok=8))
     window, has_bias = sliding_window(config), config.flag("attention_bias", False)
 

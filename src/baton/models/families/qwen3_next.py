@@ -12,6 +12,17 @@ from baton.models.families.qwen3_moe import qwen_feed_forward
 
 _RECURRENT = "linear_attention"
 _DEFAULTS = {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
     "max_position_embeddings": 32_768,
     "num_key_value_heads": 2,
     "head_dim": 256,
@@ -27,7 +38,7 @@ def qwen3_next(config: Config) -> Decoder:
     config = config.with_spellings(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
     interval = config.unnoted.count("full_attention_interval", 4)
     usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
-    kinds = config.choices("layer_types", usual, [FULL, _RECURRENT])
+    kinds = config.choices("layer_types", usual, [FULL, _RECURRENT], attention=FULL, mamba=_RECURRENT)
     rotary = read_rotary(config, head_dim(config), may_be_partial=True)
     has_bias = config.flag("attention_bias", False)
 
