@@ -103,6 +103,10 @@ class Metrics(Collector):
                 family.add_metric(list(labels.values()), value)
         yield from families.values()
         yield dropped_lines_metric()
+        text = "Sequences that failed because their logits were not finite."
+        non_finite = CounterMetricFamily("sglang:num_non_finite_requests_total", text, labels=["model_name"])
+        non_finite.add_metric([labels["model_name"]], sum(stats.non_finite_requests for stats in worker.stats()))
+        yield non_finite
         for field, (name, text) in _TIER_METRICS.items() if worker.model.config.enable_hierarchical_cache else ():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             by_tier = kind(f"sglang:{name}", text, labels=["model_name", "tier"])
