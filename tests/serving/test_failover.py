@@ -52,7 +52,8 @@ def at_work(server, role):
 
 
 def test_every_kind_of_stream_survives_the_loss_of_every_decode_worker(cluster, plain):
-    all_back(cluster)
+    for worker in all_back(cluster):  # a worker's first grammar is slow, and the other answers would end meanwhile
+        Endpoint(worker["url"]).generate("a", regex="a")
     expected = [comparable(plain.ok(*case)) for case in CASES.values()]
     cluster.ok("/pause_generation", {"mode": "in_place"})
     with ThreadPoolExecutor(len(CASES)) as pool:
