@@ -14,7 +14,7 @@ import baton
 from baton.api.python.arguments import as_data_url
 from baton.models.checkpoint import open_checkpoint
 from baton.models.tiling import PLACEHOLDER, spell
-from baton.text.pictures import cut
+from baton.text.picture_process import cut
 from baton.text.tokenizer import Tokenizer
 from tests.images.seeing import saved
 
@@ -29,7 +29,7 @@ def processor_of(folder):
 
 def compare_preprocessing(checkpoint, image):
     vision, expected = checkpoint.vision, processor_of(checkpoint.folder)(text=PROMPT, images=[[image]])
-    picture = cut(saved(image), vision.tiling, "image")
+    picture = cut(saved(image), vision.tiling)
     tiles = vision.encoder.normalization(np.frombuffer(b"".join(picture.tiles), np.uint8).reshape(-1, 512, 512, 3))
     text = PROMPT.replace(PLACEHOLDER, spell(picture.rows, picture.columns, vision.tile_tokens))
     [tokens] = Tokenizer(checkpoint.folder).encode([text], add_special_tokens=True)

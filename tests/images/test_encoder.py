@@ -16,7 +16,7 @@ from baton.models.checkpoint import open_checkpoint
 from baton.models.config import Config
 from baton.models.tiling import read_normalization, read_tiling
 from baton.models.vision import Connector
-from baton.text.pictures import cut
+from baton.text.picture_process import cut
 from tests.backends.driving import open_runner, read_logprobs, requested_logprobs, run
 from tests.images.seeing import SETTINGS, TILE_TOKENS, Reference, draw, saved, write_idefics3
 from tests.models.reference import BACKENDS, assert_near
@@ -38,7 +38,7 @@ def test_tiles_are_exactly_those_of_transformers(changes, tmp_path):
     for size, mode in zip(sizes, ["RGB", "RGBA", "L", "P", "LA", "RGB", "1", "RGB"], strict=True):
         content = saved(draw(*size, mode=mode))
         expected = processor([Image.open(io.BytesIO(content))], return_row_col_info=True)
-        picture = cut(content, tiling, "image")
+        picture = cut(content, tiling)
         tiles = normalize(np.frombuffer(b"".join(picture.tiles), np.uint8).reshape(-1, 32, 32, 3))
         assert np.array_equal(tiles.transpose(0, 3, 1, 2), expected["pixel_values"][0]), size
         assert (picture.rows, picture.columns) == (expected["rows"][0][0] or 1, expected["cols"][0][0] or 1)
@@ -48,12 +48,12 @@ def test_a_photo_is_turned_upright(tmp_path):
     tiling, exif = read_tiling(Config(SETTINGS, tmp_path), 32), Image.Exif()
     exif[0x0112] = 6
     upright = saved(IMAGES[0].transpose(Image.Transpose.ROTATE_270))
-    assert cut(saved(IMAGES[0], exif=exif), tiling, "image") == cut(upright, tiling, "image")
+    assert cut(saved(IMAGES[0], exif=exif), tiling) == cut(upright, tiling)
 
 
 def logprobs(runner, checkpoint, tokens, chunk_tokens):
     vision = checkpoint.vision
-    pixels = [tile for image in IMAGES for tile in cut(saved(image), vision.tiling, "image").tiles]
+    pixels = [tile for image in IMAGES for tile in cut(saved(image), vision.tiling).tiles]
     starts = [place for place, token in enumerate(tokens) if token == vision.image_token][::TILE_TOKENS]
     tiles = [Tile(start, TILE_TOKENS, each) for start, each in zip(starts, pixels, strict=True)]
     plans = []

@@ -149,7 +149,7 @@ def claiming(width, height):
         ({"image_data": None}, "0 images for a prompt with 1 of <image>"),
         ({"text": [TEXT] * 3, "image_data": [URL, URL]}, "2 entries for 3 prompts"),
         ({"image_data": "é?"}, "not base64"),
-        ({"image_data": as_data_url(saved(IMAGE, "TIFF"))}, "none of PNG, JPEG"),
+        ({"image_data": as_data_url(saved(IMAGE, "TGA"))}, "none of PNG, JPEG"),
         ({"image_data": as_data_url(saved(IMAGE)[:2000])}, "damaged image"),
         ({"image_data": claiming(9000, 9000)}, "limit of 67108864 pixels"),
         ({"image_data": claiming(90000, 90000)}, "limit of 67108864 pixels"),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -13,10 +13,7 @@ from baton.core.step import Tile
 from baton.errors import RequestError
 from baton.models.tiling import PLACEHOLDER, spell
 from baton.models.vision import Vision
-from baton.text.pictures import Picture, check_pillow, cut
-
-# Few, since a decoded image may take hundreds of megabytes, and apart, so that tokenizing never waits for them.
-_CUTTERS = ThreadPoolExecutor(2, "baton-images")
+from baton.text.pictures import Picture, check_pillow
 
 
 class Illustrated(NamedTuple):
@@ -90,8 +87,10 @@ class _Album:
     async def _load(self, source: str) -> tuple[Picture, list[int]]:
         call, vision, field = self._call, self._vision, self._field
         hosts = call.model.config.allowed_media_domains
-        content = await read_source(source, field, hosts, allows_paths=not call.is_limited)
-        picture = await asyncio.get_running_loop().run_in_executor(_CUTTERS, cut, content, vision.tiling, field)
+        read = partial(read_source, source, field, hosts, allows_paths=not call.is_limited)
+        picture = await call.model.pictures.cut(read, vision.tiling, field)
+        if call.is_limited:
+            call.holds.enter_context(call.model.pictures.holding(picture))
         text = spell(picture.rows, picture.columns, vision.tile_tokens)
         [spelling] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
         return picture, spelling

@@ -72,16 +72,19 @@ class ShownImage:
         self._gamma_table = _gamma_table(image)
 
     def resized(self, size: tuple[int, int], resample: int) -> Image.Image:
-        """Pillow too scales the rows first and then the columns, so the pixels are those of one `resize`."""
-        width, height = self.size
+        """A large image is scaled one channel at a time, which gives the same pixels in a quarter of the memory."""
+        image, (width, height) = self._image, self.size
+        is_changed = self._turn is not None or self._to_srgb or self._gamma_table or image.has_transparency_data
+        if image.mode in ("RGB", "L") and not is_changed:
+            return image.resize(size, resample).convert("RGB")
         if width * height <= 4 * _STRIP_PIXELS:
             return self._rows(0, height).resize(size, resample)
-        narrowed, step = Image.new("RGB", (size[0], height)), _STRIP_PIXELS // width
-        for top in range(0, height, step):
-            strip = self._rows(top, min(top + step, height))
-            narrowed.paste(strip.resize((size[0], strip.height), resample), (0, top))
-        self._image.close()
-        return narrowed.resize(size, resample)
+        plane, step, channels = Image.new("L", self.size), _STRIP_PIXELS // width, []
+        for channel in "RGB":
+            for top in range(0, height, step):
+                plane.paste(self._rows(top, min(top + step, height)).getchannel(channel), (0, top))
+            channels.append(plane.resize(size, resample))
+        return Image.merge("RGB", channels)
 
     def _rows(self, top: int, bottom: int) -> Image.Image:
         width, height = self.size
