@@ -40,7 +40,7 @@ class EngineLoop:
         self._tracer = tracer
         self.peers = make_peers(self.advance_soon)
         self.copier: Copier | None = None  # for a core that has tiers
-        self.on_stop: Callable[[], None] = lambda: None
+        self.on_stop: list[Callable[[], None]] = []
         self._submit = submit
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
@@ -86,7 +86,8 @@ class EngineLoop:
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
-        self.on_stop()
+        for callback in self.on_stop:
+            callback()
 
     async def finish_saving(self, timeout_s: float) -> None:
         """Once no request is left: let the tiers have what they are due, so that it outlives this process."""

@@ -37,6 +37,6 @@ def make_loops(model: LoadedModel, team: Team, settings: PeerSettings) -> list[E
     loops = [make_loop(members, partial(steps.submit, number)) for number, members in enumerate(replicas)]
     steps.listeners = {number: loop.advance for number, loop in enumerate(loops)}
     model.grammars.listeners += [loop.advance_soon for loop in loops]
-    loops[0].on_stop = model.grammars.close  # all loops stop together
+    loops[0].on_stop += [model.grammars.close, model.pictures.close]  # all loops stop together
     team.desk.on_results = steps.finish
     return loops

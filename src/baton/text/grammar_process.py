@@ -133,8 +133,8 @@ def _follow_grammars(vocabulary: LLTokenizer, parent: Parent) -> None:
                 place = sequences[each.sequence].advance(each.tokens, budget)
             except ValueError as error:
                 place = Place(error=_shortened(str(error)))
-            limit_cpu_time(0)
             parent.send(msgpack.encode(place))  # one by one, so that the worker knows which one ended the process
+        limit_cpu_time(0)
 
 
 def _shortened(reason: str) -> str:
