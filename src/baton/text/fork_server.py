@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from baton.errors import RequestError
-from baton.tasks import ignore_failure
 
 _HEADER_BYTES = 4
 _BUFFER_BYTES = 2**20
@@ -101,7 +100,6 @@ class ForkServer:
             raise RequestError("the worker is shutting down", status=503)
         if self._task is None or self._task.done():
             self._started = started = asyncio.get_running_loop().create_future()
-            ignore_failure(self._started)
             self._task = asyncio.create_task(self._run())
             self._task.add_done_callback(partial(self._on_ended, started))
         return await asyncio.shield(self._started)
@@ -130,6 +128,7 @@ class ForkServer:
     def _on_ended(self, started: asyncio.Future[Any], task: asyncio.Task[None]) -> None:
         if not started.done():
             started.set_exception(self._not_started())
+            started.exception()  # or asyncio would log it if nobody waits
 
     def _not_started(self) -> RequestError:
         return RequestError(f"a process for {self._module} could not be started", status=503)
