@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 
 import numpy as np
 import torch
@@ -44,7 +43,9 @@ def write_idefics3(folder, seed=0, model_type="idefics3"):
     randomize(model, seed)
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
-    shutil.copyfile(find_folder(REAL_MODEL) / "tokenizer_config.json", folder / "tokenizer_config.json")
+    settings = json.loads((find_folder(REAL_MODEL) / "tokenizer_config.json").read_text())
+    del settings["added_tokens_decoder"]  # it lacks the new tokens, and would overrule tokenizer.json
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
     return folder

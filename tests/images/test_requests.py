@@ -9,7 +9,9 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import aiohttp
+import numpy as np
 import pytest
+from PIL import Image
 
 import baton
 from baton import limits
@@ -105,7 +107,11 @@ def test_every_way_to_give_an_image_gives_one_answer(worker, files):
         assert scores(ask(worker, image_data)) == expected
     replies = ask(worker, [OTHER_URL, None, [URL]], [TEXT, "No image", TEXT])
     assert [scores(reply) for reply in replies] == [other, scores(ask(worker, None, "No image")), expected]
-    for kind in ("JPEG", "WEBP", "GIF"):
+    assert scores(ask(worker, as_data_url(saved(IMAGE, "TIFF")))) == expected
+    grey = IMAGE.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    assert scores(ask(worker, as_data_url(saved(deep)))) == scores(ask(worker, as_data_url(grey)))
+    for kind in ("JPEG", "WEBP", "GIF", "AVIF"):
         assert scores(ask(worker, as_data_url(saved(IMAGE, kind))))
 
 
