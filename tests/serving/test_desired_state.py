@@ -14,6 +14,7 @@ import pytest
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny_llama
 from tests.fleets import ASK, GREEDY, SMALL, answer, problems, status_code, wait_for_standby
+from tests.hub import COMMIT, Hub, files_of
 from tests.servers import Endpoint, Server, up, wait_until
 
 
@@ -116,6 +117,38 @@ def test_a_restart_needs_no_file_that_the_deployment_has_left_behind(tiny_model,
         kill(router, "prefill")
         assert answer(router, "kept") == expected
         assert [card["id"] for card in router.worker("prefill").ok("/v1/models")["data"]] == [str(first), "kept"]
+
+
+def test_all_workers_and_restarts_keep_one_commit_while_the_branch_moves(tiny_model, tmp_path):
+    def files(seed):
+        """The repository holds an adapter too."""
+        model = write_tiny_llama(tmp_path / f"model{seed}", seed=seed)
+        return files_of(model) | files_of(write_adapter(tiny_model, tmp_path / f"adapter{seed}", seed=seed))
+
+    def commits(reply):
+        return {worker["revision"] for worker in reply["workers"]}
+
+    def restart_changes_nothing(*adapters):
+        expected = [answer(router, name) for name in adapters]
+        kill(router, "decode")
+        wait_until(lambda: not any(problems(router)), 30)
+        assert [answer(router, name) for name in adapters] == expected
+
+    second, third = "2" * 40, "3" * 40
+    with Hub(files(1), tmp_path / "home") as hub:
+        hub.commits |= {second: files(2), third: files(3)}
+        hub.later_refs = {"main": second}  # as soon as one process has asked
+        with up("owner/tiny", *SMALL, "--lora-paths", "given=owner/tiny", env=hub.environment()) as router:
+            assert router.ok("/server_info")["revision"] == COMMIT
+            hub.refs["main"], hub.later_refs = third, {}
+            restart_changes_nothing("given")
+
+            hub.refs["main"], hub.later_refs = second, {"main": third}
+            assert len(commits(router.ok("/update_weights_from_disk", {"model_path": "owner/tiny"}))) == 1
+            hub.refs["main"] = second
+            assert len(commits(router.ok("/load_lora_adapter", {"lora_name": "a", "lora_path": "owner/tiny"}))) == 1
+            hub.refs["main"], hub.later_refs = COMMIT, {}
+            restart_changes_nothing("a")
 
 
 def test_a_checkpoint_that_is_replaced_on_disk_takes_over_with_the_last_restart(tiny_model, tmp_path):

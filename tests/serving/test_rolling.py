@@ -146,8 +146,8 @@ def test_whatever_changes_answers_keeps_a_worker_out(pairs, tiny_model, tmp_path
     strays = {
         "tokenizer": changed("case", "tokenizer.json", lambda old: old | {"normalizer": {"type": "Lowercase"}}),
         "chat template": start(tmp_path / "template", "unified"),
-        "stop token ids": changed("stop", "generation_config.json", lambda old: old | {"eos_token_id": [77]}),
-        "default top_k": changed("top_k", "generation_config.json", lambda old: old | {"top_k": 3}),
+        "stop tokens": changed("stop", "generation_config.json", lambda old: old | {"eos_token_id": [77]}),
+        "generation defaults": changed("top_k", "generation_config.json", lambda old: old | {"top_k": 3}),
         "served_model_name": start(tiny_model, "unified", "--served-model-name", "other"),
         "adapter a": with_adapter(1),
     }

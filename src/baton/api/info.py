@@ -68,7 +68,6 @@ class Info:
             "is_draining": self._service.drain.is_on,
             "active_calls": self._service.drain.active,
             "fingerprint": worker.hello.fingerprint,
-            "answer_settings": worker.answer_settings,
             "launch_weights": worker.launch_weights,
             "is_paused": worker.gate.is_paused,
             "weight_version": model.weight_version,

@@ -5,7 +5,7 @@ import asyncio
 import json
 import shlex
 import socket
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -171,7 +171,18 @@ def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
 
     config = workers[0][1]
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
-    return [(role, msgspec.structs.replace(each, revision=checkpoint.commit)) for role, each in workers], checkpoint
+    pinned = {"revision": checkpoint.commit, "lora_paths": tuple(map(_pin_adapter, config.lora_paths))}
+    return [(role, msgspec.structs.replace(each, **pinned)) for role, each in workers], checkpoint
+
+
+def _pin_adapter(given: str) -> str:
+    from baton.models.hub import find_adapter, parse_lora_path
+
+    name, path, revision = parse_lora_path(given)
+    with suppress(SetupError):  # a folder may be on Ray's nodes alone; a worker reports one that is nowhere
+        if commit := find_adapter(path, revision).commit:
+            return f"{name}={path}@{commit}"
+    return given
 
 
 def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["Launch"]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from baton.config import EngineConfig
+from baton.models.hub import parse_lora_path
 from baton.router.member import Member
 from baton.router.standard import Standard
 
@@ -24,7 +25,7 @@ class Launch:
         The first checkpoint is preferred, since an update's folder need not have the same tokenizer, or any.
         """
         kept = {name for name in member.holdings.adapters if not standard.has_set_adapter(name)}
-        lora_paths = tuple(given for given in self._config.lora_paths if kept & {given, given.partition("=")[0]})
+        lora_paths = tuple(given for given in self._config.lora_paths if parse_lora_path(given)[0] in kept)
         config = replace(self._config, lora_paths=lora_paths)
         self._is_from_update = bool(standard.checkpoint) and self._is_from_update != has_failed_to_start
         if standard.checkpoint and self._is_from_update:

@@ -13,7 +13,6 @@ from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Request
 from baton.core.worker import CoreStats, Pause
 from baton.engine.adapters import Adapters
-from baton.engine.answer_settings import answer_settings
 from baton.engine.choice import Choice, Meeting
 from baton.engine.copier import add_up_tiers
 from baton.engine.devices import equipment_for, resolve
@@ -31,7 +30,7 @@ from baton.engine.sizing import work_out_sizes
 from baton.engine.tier_settings import write_policy
 from baton.engine.weights import KV_CACHE, Weights
 from baton.errors import RequestError
-from baton.fingerprint import Fingerprint, describe_mismatch
+from baton.fingerprint import describe_mismatch
 from baton.models.checkpoint import Checkpoint
 from baton.tasks import all_of
 from baton.transport.channel import ChannelError
@@ -48,9 +47,8 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
     async with AsyncExitStack() as stack:
         with ThreadPoolExecutor(1) as beside:
             model = beside.submit(load_model, config, checkpoint, sizes)
-            answers = beside.submit(lambda: answer_settings(model.result()))
             team = await stack.enter_async_context(start_team(config, checkpoint, sizes, settings))
-        worker = Worker(model.result(), team, settings, answers.result())
+        worker = Worker(model.result(), team, settings)
         stack.push_async_callback(worker.close)
         if config.enable_hierarchical_cache:
             model_id = worker.model.stored_id(team.weights_id)
@@ -63,9 +61,8 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
 
 
 class Worker:
-    def __init__(self, model: LoadedModel, team: Team, settings: PeerSettings, answers: Fingerprint) -> None:
+    def __init__(self, model: LoadedModel, team: Team, settings: PeerSettings) -> None:
         self.model = model
-        self.answer_settings = answers
         self.launch_weights = team.weights_id
         self.instance_id = uuid.uuid4().hex
         self.role = self.launch_role = settings.role.role

@@ -45,7 +45,7 @@ class WorkerInfo(Struct):
     disaggregation_bootstrap_port: int | None = None
     served_model_name: str = ""
     fingerprint: Fingerprint = {}
-    answer_settings: Fingerprint = {}
+    tool_call_parser: str | None = None
     launch_weights: str = ""
     load_format: str = "auto"
     is_paused: bool = False
@@ -72,7 +72,8 @@ class Holdings(NamedTuple):
 
     @classmethod
     def of(cls, info: WorkerInfo) -> "Holdings":
-        model = {**info.fingerprint, "served_model_name": info.served_model_name, **info.answer_settings}
+        model = info.fingerprint | {"served_model_name": info.served_model_name}
+        model["tool_call_parser"] = info.tool_call_parser or "auto"
         launch_weights = None if info.load_format == "dummy" else info.launch_weights
         adapters = {name: adapter.digest for name, adapter in info.loaded_adapters.items()}
         return cls(model, launch_weights, info.weight_version, adapters, frozenset(info.released_memory))
