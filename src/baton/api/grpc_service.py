@@ -8,6 +8,7 @@ import time
 import zipfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import grpc
@@ -235,6 +236,7 @@ def _authorization(context: Any) -> str:
     return str(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
 
+@lru_cache(maxsize=1)  # serializing a vocabulary holds the GIL
 def _zip_tokenizer(tokenizer: Tokenizer) -> bytes:
     """From memory, and with the settings applied, so that a router gets the ids that this worker would."""
     buffer = io.BytesIO()
