@@ -229,9 +229,9 @@ def trainer_of(worker, folder, rank_count):
     """Gives a function that broadcasts some of the folder's tensors, with fields that may say otherwise."""
     port, tensors = free_port(), tensors_of(folder)
 
-    def broadcast(sent, **fields):
+    def broadcast(sent, file=folder / "model.safetensors", **fields):
         with suppress(BrokenPipeError):
-            trainer.stdin.write(json.dumps([str(folder / "model.safetensors"), sent]).encode() + b"\n")
+            trainer.stdin.write(json.dumps([str(file), sent]).encode() + b"\n")
         dtypes, shapes = [str(tensors[name].dtype) for name in sent], [tensors[name].shape for name in sent]
         return worker.call(
             "/update_weights_from_distributed", {"names": sent, "dtypes": dtypes, "shapes": shapes} | fields
@@ -246,13 +246,15 @@ def trainer_of(worker, folder, rank_count):
             trainer.kill()
 
 
-def test_a_trainer_process_broadcasts_to_every_rank(worker, old, new):
+def test_a_trainer_process_broadcasts_to_every_rank(worker, old, new, tmp_path):
+    save_file({NORM: tensors_of(new)[NORM] * torch.nan}, damaged := tmp_path / "damaged.safetensors")
     names, group = list(tensors_of(new)), GROUP | {"master_port": free_port(), "world_size": 3}
     assert "world_size" in refusal(worker.call("/init_weights_update_group", group | {"world_size": 2}))
     assert "gloo" in refusal(worker.call("/init_weights_update_group", group | {"backend": "nccl"}))
     with trainer_of(worker, new, rank_count=2) as broadcast:
         assert "in use" in refusal(worker.call("/init_weights_update_group", group))
         assert "model.wrong" in refusal(broadcast([NORM], names=["model.wrong"]))
+        assert f"{NORM} has values that are not finite" in refusal(broadcast([NORM], damaged))
         assert state(worker) == fresh(old)
         for bucket in (names[:5], names[5:]):
             assert broadcast(bucket)[0] == 200

@@ -12,7 +12,8 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from baton import net
 
-_UNWRITTEN = 0xFF
+# The last bytes of this are a NaN in every type of float. Arithmetic makes other NaNs, except in 8 bits.
+_UNWRITTEN = (0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xF5, 0xFF)
 
 
 class TrainerGroup:
@@ -42,10 +43,11 @@ class TrainerGroup:
 
     def receive(self, name: str, dtype: str, shape: Sequence[int]) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
-        # gloo takes a broadcast that is too short without a word. These bits are a NaN in every type of float.
-        last_value = tensor.view(-1)[-1:].view(torch.uint8).fill_(_UNWRITTEN)
+        # gloo takes a broadcast that is too short without a word.
+        unwritten = torch.tensor(_UNWRITTEN[-tensor.element_size() :], dtype=torch.uint8, device=self._device)
+        last_value = tensor.view(-1)[-1:].view(torch.uint8).copy_(unwritten)
         self._backend.broadcast(tensor, 0).wait(self._timeout)
-        if tensor.is_floating_point() and bool((last_value == _UNWRITTEN).all()):
+        if tensor.is_floating_point() and torch.equal(last_value, unwritten):
             raise RuntimeError(f"{name} is smaller than shapes and dtypes say, or ends in a NaN")
         return tensor
 
