@@ -75,7 +75,8 @@ class Service:
         on_abort: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
-        started_s, outcome = time.monotonic(), "the client left"
+        started_s = time.monotonic()
+        outcome = "the client left" if envelope.relay_created is None else "the router closed the connection"
         is_logged = envelope.log_metrics is not False
         self.drain.active += 1
         holds, active = ExitStack(), _ActiveCall(caller, client_ids(envelope.rid, request_id), on_abort)
