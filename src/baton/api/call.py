@@ -5,10 +5,11 @@ import dataclasses
 import secrets
 import uuid
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -31,6 +32,11 @@ MAX_CHOICE_TOKENS = 2**24  # prompt tokens over all choices, each of which has a
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
 _BATCH_CHARS = 2**18
+# Tokenizing takes about 100 bytes for each character, so longer texts take turns.
+_HUGE_TEXT_CHARS = 2**20
+_HUGE_TEXT_THREAD = ThreadPoolExecutor(1, "baton-huge-texts")
+
+Result = TypeVar("Result")
 
 
 class TokenLimit(NamedTuple):
@@ -99,11 +105,7 @@ class Call:
         encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
         encoded: list[list[int]] = []
         for batch in _batches(texts):
-            encoded += (
-                encode(batch)
-                if sum(map(len, batch)) <= _INLINE_TOKENIZER_CHARS
-                else await asyncio.to_thread(encode, batch)
-            )
+            encoded += await run_tokenizer(partial(encode, batch), sum(map(len, batch)))
             if must_fit and (longest := max(map(len, encoded[-len(batch) :]))) > context_length:
                 message = f"{field} has {longest} tokens, too many for the context length of {context_length} tokens"
                 raise RequestError(message, field=field)
@@ -260,6 +262,15 @@ class Call:
             presence_penalty=params.presence_penalty or 0.0,
             logit_bias=tuple((params.logit_bias or {}).items()),
         )
+
+
+async def run_tokenizer(work: Callable[[], Result], chars: int) -> Result:
+    """Runs the tokenizing of a text of this length where it holds up no other request."""
+    if chars <= _INLINE_TOKENIZER_CHARS:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(
+        _HUGE_TEXT_THREAD if chars > _HUGE_TEXT_CHARS else None, work
+    )
 
 
 def _batches(texts: Sequence[str]) -> Iterator[list[str]]:

@@ -15,7 +15,6 @@ _LONG_TOKENS = 2**12  # fewer take less time to decode than to get the GIL back
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "tokenizer.json"
         self.files = TokenizerFiles(folder)
         self.backend, self.special_tokens, self.digest = build_tokenizer(self.files)
         self._bytes_by_token: dict[int, bytes] = {}

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from baton.api.call import Call
+from baton.api.call import Call, run_tokenizer
 from baton.api.images import Illustrated, illustrate, vision_for
 from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.messages import Tool
@@ -63,7 +63,7 @@ async def _tokenize(prompt: RenderedPrompt, call: Call) -> list[int]:
     check = partial(control_tokens.are_all_trusted, prompt, tokens)
     if check() if len(tokens) <= _INLINE_TOKENS else await asyncio.to_thread(check):
         return tokens
-    return await asyncio.to_thread(control_tokens.encode, prompt)
+    return await run_tokenizer(partial(control_tokens.encode, prompt), len(prompt.text))
 
 
 def _render(body: ChatBody, model: LoadedModel, tools: list[Tool], now: datetime, budget: Budget) -> RenderedPrompt:
