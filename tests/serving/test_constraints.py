@@ -2,11 +2,12 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import baton
-from tests.servers import up
+from tests.servers import serve, up
 
 SCHEMA = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
 AS_SCHEMA, DIGITS = r'\{"a": 7\}', "[0-9]{3}"
@@ -126,3 +127,20 @@ def test_a_grammar_that_ends_on_the_last_token_is_complete(split):
 def test_in_an_engine(tiny_model):
     with baton.Engine(tiny_model, backend="cpu", max_total_tokens=1024) as engine:
         assert engine.generate("a", {"guided_choice": CHOICES})["text"] in CHOICES
+
+
+@pytest.mark.parametrize("flags", [(), ("--pp-size", 2)], ids=["overlapped", "pipelined"])
+def test_retraction_and_pauses_change_no_answer(tiny_model, flags):
+    bodies = [
+        {"prompt": "a", "max_tokens": 100, "seed": seed, "ignore_eos": True} | ({"regex": "[a-z ]+"} if seed else {})
+        for seed in range(6)
+    ]
+    with serve(tiny_model, "--max-total-tokens", 256, *flags) as worker, ThreadPoolExecutor(len(bodies)) as pool:
+        expected = [text_of(worker.ok("/v1/completions", body)) for body in bodies]
+        replies = [pool.submit(worker.ok, "/v1/completions", body) for body in bodies]
+        while wait(replies, 0.1).not_done:
+            worker.ok("/pause_generation", {"mode": "retract"})
+            worker.ok("/continue_generation", {})
+        assert [text_of(reply.result()) for reply in replies] == expected
+        assert worker.stats()["retractions"]
+        worker.wait_until_idle()

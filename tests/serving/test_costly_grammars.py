@@ -72,6 +72,18 @@ def test_compiling_ends_with_the_refusal(worker):
     wait_until(lambda: set(busy(worker)) <= set(earlier), 1)
 
 
+def test_products_are_refused_and_take_none_of_the_workers_memory(worker):
+    options = [[{"properties": {f"{side}{level}": {"enum": list(range(200))}}} for side in "ab"] for level in range(30)]
+    before_bytes = psutil.Process(worker.process.pid).memory_info().rss
+    for fields in (
+        {"json_schema": {"allOf": [{"anyOf": each} for each in options]}},
+        {"regex": "((a{999}){999}){999}"},
+    ):
+        status, reply = worker.call(COMPLETE, {"prompt": "a"} | fields)
+        assert status == 400 and reply["error"]["param"] in fields
+    assert psutil.Process(worker.process.pid).memory_info().rss < before_bytes + 2**25
+
+
 def test_a_mask_without_end_fails_its_own_request_alone(worker):
     expected = text(worker, WORDS)
     with ThreadPoolExecutor() as pool:
