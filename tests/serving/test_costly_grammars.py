@@ -107,6 +107,7 @@ def test_slow_grammars_are_still_followed(worker):
 def test_an_answer_outlives_the_grammar_processes(worker):
     expected, pieces = text(worker, WORDS), []
     for event in worker.events(COMPLETE, WORDS):
+        assert "error" not in event, event
         pieces.append(event["choices"][0]["text"])
         if len(pieces) == 3:
             psutil.Process(worker.process.pid).suspend()  # so that it finds them all gone

@@ -100,6 +100,7 @@ class Matcher:
         self._mask = grammar.first_mask
         self._is_current = True
         self._is_asked = False
+        self._has_retried = False
         self._held: tuple[GrammarQueue, Sequence] | None = None
         self._error: RequestError | None = None
         self.is_complete = False
@@ -138,7 +139,8 @@ class Matcher:
     def _on_outcome(self, outcome: Outcome) -> None:
         assert self._held is not None
         field, queues, queue = self._grammar.field, self._grammar.queues, self._held[0]
-        if outcome is None and queue is not queues[-1]:
+        if outcome is None and (queue is not queues[-1] or not self._has_retried):
+            self._has_retried = queue is queues[-1]  # once, since the process may have been killed from outside
             del queues[:-1]
             self.release()
             self.poll()

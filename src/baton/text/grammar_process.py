@@ -18,7 +18,7 @@ MAX_GRAMMAR_MEMORY_BYTES = 2**30  # in each process
 _KEPT_GRAMMARS = 32
 _MAX_REASON_CHARS = 500
 # A grammar is slow once its masks have taken this much more than they usually may.
-_USUAL_MASK_S, _MOST_EXCESS_S = 0.002, 0.05
+_USUAL_MASK_S, _MOST_EXCESS_S = 0.005, 0.05
 
 
 class Setup(Struct):
