@@ -9,9 +9,8 @@ from datetime import UTC, datetime
 import pytest
 
 from baton import limits
-from baton.api.openai.chat_prompt import MAX_TOOL_CALLS
 from baton.errors import RequestError
-from baton.text.sandbox import MAX_CHAT_VALUES, Budget
+from baton.text.sandbox import Budget
 from baton.text.template import ChatTemplate
 from tests.servers import wait_until
 from tests.text.saved_tokenizers import Prompter, assistant, byte_level, tool, tool_call, user, write_folder
@@ -33,12 +32,15 @@ def calling(*arguments):
 
 
 TOO_LARGE = {
-    "calls": (lambda: calling(*["{}"] * (MAX_TOOL_CALLS + 1)), f"{MAX_TOOL_CALLS} tool calls"),
+    "calls": (lambda: calling(*["{}"] * (limits.MAX_TOOL_CALLS + 1)), f"{limits.MAX_TOOL_CALLS} tool calls"),
     "lists in arguments": (lambda: calling(json.dumps([[]] * 10**6)), "strings, lists and objects"),
     "deep arguments": (lambda: calling("[" * 10**5), "nested deeper"),
     "values over many calls": (lambda: calling(*[json.dumps([0] * 1000)] * 200), "JSON values"),
-    "tokens in history": (lambda: {"messages": [assistant("<|endoftext|>" * MAX_CHAT_VALUES * 2)]}, "JSON values"),
-    "a tool": (lambda: {"messages": HELLO, "tools": [tool(a=[0.1] * MAX_CHAT_VALUES)]}, "JSON values"),
+    "tokens in history": (
+        lambda: {"messages": [assistant("<|endoftext|>" * limits.MAX_CHAT_VALUES * 2)]},
+        "JSON values",
+    ),
+    "a tool": (lambda: {"messages": HELLO, "tools": [tool(a=[0.1] * limits.MAX_CHAT_VALUES)]}, "JSON values"),
     "long numbers": (lambda: {"messages": HELLO, "chat_template_kwargs": {"n": [10**4000] * 999}}, "JSON values"),
     "text": (lambda: {"messages": [user("a" * 2**20)] * 9}, f"{limits.MAX_TEXT_CHARS} characters"),
 }
@@ -52,7 +54,7 @@ def test_too_large_a_chat_is_refused_by_a_stated_limit(name, tmp_path):
 
 
 def test_a_chat_with_the_most_calls_is_rendered(tmp_path):
-    assert prompter(CALLS, tmp_path).text(**calling(*['{"a":1}'] * MAX_TOOL_CALLS)) == "None" + "{'a': 1}" * 4096
+    assert prompter(CALLS, tmp_path).text(**calling(*['{"a":1}'] * limits.MAX_TOOL_CALLS)) == "None" + "{'a': 1}" * 4096
 
 
 @pytest.mark.parametrize(

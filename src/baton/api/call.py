@@ -27,8 +27,6 @@ from baton.tasks import TimeSlice
 from baton.text.grammar import Matcher
 from baton.text.stop_scope import ChatLayout
 
-MAX_CHOICE_TOKENS = 2**24  # prompt tokens over all choices, each of which has a copy of its own
-
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
 _BATCH_CHARS = 2**18
@@ -287,8 +285,8 @@ def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
 
 
 def _check_prompt_totals(prompts: Sequence[Prompt]) -> None:
-    if (count := sum(len(prompt.tokens) * (prompt.params.n or 1) for prompt in prompts)) > MAX_CHOICE_TOKENS:
-        message = f"the prompts times n come to {count} tokens, over the limit of {MAX_CHOICE_TOKENS}"
+    if (count := sum(len(prompt.tokens) * (prompt.params.n or 1) for prompt in prompts)) > limits.MAX_CHOICE_TOKENS:
+        message = f"the prompts times n come to {count} tokens, over the limit of {limits.MAX_CHOICE_TOKENS}"
         raise RequestError(message, field="n")
     count = sum(
         (len(prompt.tokens) - prompt.score_from) * prompt.logprobs.logprobs_per_token * (prompt.params.n or 1)

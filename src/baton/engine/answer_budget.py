@@ -1,10 +1,9 @@
 """The limits on the log probabilities and hidden states of one call's answers."""
 
+from baton import limits
 from baton.core.step import LogprobOptions
 
 # Over all choices. An answer's length is seldom known in advance, so these are counted as tokens are made.
-MAX_ANSWER_LOGPROBS = 2**22  # tokens times alternatives
-MAX_ANSWER_HIDDEN_VALUES = 2**24  # tokens times the hidden size
 
 
 class AnswerBudget:
@@ -17,14 +16,14 @@ class AnswerBudget:
         """Count the values of this many tokens. Returns the error's message once a limit is passed."""
         self._logprobs += token_count * options.logprobs_per_token
         self._hidden_values += token_count * self._hidden_size * options.hidden_state
-        if self._logprobs > MAX_ANSWER_LOGPROBS:
+        if self._logprobs > limits.MAX_ANSWER_LOGPROBS:
             return (
-                f"logprobs of the answers come to more than the limit of {MAX_ANSWER_LOGPROBS} values; "
+                f"logprobs of the answers come to more than the limit of {limits.MAX_ANSWER_LOGPROBS} values; "
                 "ask for fewer choices, tokens or alternatives"
             )
-        if self._hidden_values > MAX_ANSWER_HIDDEN_VALUES:
+        if self._hidden_values > limits.MAX_ANSWER_HIDDEN_VALUES:
             return (
-                f"hidden states of the answers come to more than the limit of {MAX_ANSWER_HIDDEN_VALUES} values; "
+                f"hidden states of the answers come to more than the limit of {limits.MAX_ANSWER_HIDDEN_VALUES} values; "
                 "ask for fewer choices or tokens"
             )
         return None

@@ -13,12 +13,9 @@ from baton import limits
 from baton.errors import RequestError
 from baton.text import grammar_process
 from baton.text.fork_server import ForkServer
-from baton.text.grammar_process import MAX_GRAMMAR_MEMORY_BYTES, Budget, Greeting, Place, Setup, Source
+from baton.text.grammar_process import Budget, Greeting, Place, Setup, Source
 from baton.text.grammar_queue import GrammarQueue, Outcome, Sequence
 from baton.text.tokenizer import Tokenizer
-
-MAX_MASK_SECONDS = 1
-MAX_GRAMMAR_WAIT_SECONDS = 15  # behind other grammars, for its turn to compile
 
 ANY_TEXT = r"/(.|\n)*/"
 # With free white space a small model may write nothing else until its token limit.
@@ -146,7 +143,7 @@ class Matcher:
             self.poll()
             return
         self._is_current, self._is_asked = True, False
-        self._error = _error_in(outcome, field, f"{MAX_MASK_SECONDS} s for one token")
+        self._error = _error_in(outcome, field, f"{limits.MAX_MASK_SECONDS} s for one token")
         self.is_complete = self._error is not None
         if isinstance(outcome, Place):
             self._mask = outcome.mask or self._mask
@@ -173,7 +170,7 @@ class GrammarCompiler:
         # With time to spare, so that a grammar which has passed its trial compiles again.
         self._followers = [
             queue(Budget(3 * _QUICK_S, _QUICK_S, keeps_slow_grammars=False), batch_size=None),
-            queue(Budget(2 * limits.MAX_GRAMMAR_SECONDS, MAX_MASK_SECONDS)),
+            queue(Budget(2 * limits.MAX_GRAMMAR_SECONDS, limits.MAX_MASK_SECONDS)),
         ]
 
     async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
@@ -208,7 +205,7 @@ async def _try(queue: GrammarQueue, source: Source) -> Outcome:
     sequence = Sequence(source, [], outcomes.put_nowait)
     queue.submit(sequence)
     try:
-        return await asyncio.wait_for(outcomes.get(), MAX_GRAMMAR_WAIT_SECONDS)
+        return await asyncio.wait_for(outcomes.get(), limits.MAX_GRAMMAR_WAIT_SECONDS)
     except TimeoutError:
         if queue.is_waiting(sequence):
             return RequestError("too many slow grammars are waiting to be compiled", status=503)
@@ -219,7 +216,7 @@ async def _try(queue: GrammarQueue, source: Source) -> Outcome:
 
 def _error_in(outcome: Outcome, field: str, time_limit: str) -> RequestError | None:
     if outcome is None:
-        memory_limit = f"{MAX_GRAMMAR_MEMORY_BYTES >> 20} MiB of memory"
+        memory_limit = f"{limits.MAX_GRAMMAR_MEMORY_BYTES >> 20} MiB of memory"
         return RequestError(f"{field} takes more than the limit of {time_limit}, or of {memory_limit}", field=field)
     if isinstance(outcome, RequestError):
         return outcome

@@ -12,9 +12,9 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 from msgspec import Struct, msgpack
 
+from baton import limits
 from baton.text.fork_server import Parent, limit_cpu_time, serve_forks
 
-MAX_GRAMMAR_MEMORY_BYTES = 2**30  # in each process
 _KEPT_GRAMMARS = 32
 _MAX_REASON_CHARS = 500
 # A grammar is slow once its masks have taken this much more than they usually may.
@@ -150,4 +150,4 @@ def _load(setup: bytes) -> tuple[bytes, Callable[[Parent], None]]:
 
 
 if __name__ == "__main__":
-    serve_forks(_load, MAX_GRAMMAR_MEMORY_BYTES)
+    serve_forks(_load, limits.MAX_GRAMMAR_MEMORY_BYTES)

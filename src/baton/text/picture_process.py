@@ -4,9 +4,10 @@ from hashlib import sha256
 
 from msgspec import msgpack
 
+from baton import limits
 from baton.models.tiling import Tiling
 from baton.text.fork_server import Parent, limit_cpu_time, serve_forks
-from baton.text.pictures import MAX_IMAGE_MEMORY_BYTES, MAX_IMAGE_SECONDS, Picture
+from baton.text.pictures import Picture
 from baton.text.pixels import ShownImage, Unreadable
 
 
@@ -25,7 +26,7 @@ def cut(content: bytes, tiling: Tiling) -> Picture:
 
 def _answer(parent: Parent) -> None:
     tiling, content = msgpack.decode(parent.receive(), type=Tiling), parent.receive()
-    limit_cpu_time(MAX_IMAGE_SECONDS)
+    limit_cpu_time(limits.MAX_IMAGE_SECONDS)
     try:
         picture = cut(content, tiling)
     except MemoryError:
@@ -42,4 +43,4 @@ if __name__ == "__main__":
     from PIL import Image
 
     Image.init()  # once, and not in each child
-    serve_forks(lambda setup: (b"", _answer), MAX_IMAGE_MEMORY_BYTES)
+    serve_forks(lambda setup: (b"", _answer), limits.MAX_IMAGE_MEMORY_BYTES)

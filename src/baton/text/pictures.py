@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from baton import machine
+from baton import limits, machine
 from baton.errors import RequestError, install_hint
 from baton.models.tiling import Tiling
 from baton.text.fork_server import ForkServer, ProcessEnded
 
-MAX_IMAGE_SECONDS = 20  # to decode and cut one
-MAX_IMAGE_MEMORY_BYTES = 3 * 2**29
 _FILES_AT_ONCE, _DECODED_AT_ONCE = 16, 2
 
 
@@ -53,7 +51,7 @@ class PictureCutter:
                     rows, columns, tile_count, digest = answer
                     return Picture(rows, columns, [await child.receive() for _ in range(tile_count)], digest)
                 except ProcessEnded:
-                    limit = f"{MAX_IMAGE_SECONDS} s or of {MAX_IMAGE_MEMORY_BYTES >> 20} MiB of memory"
+                    limit = f"{limits.MAX_IMAGE_SECONDS} s or of {limits.MAX_IMAGE_MEMORY_BYTES >> 20} MiB of memory"
                     message = f"{field} has an image that takes more than the limit of {limit} to decode"
                     raise RequestError(message, field=field) from None
 

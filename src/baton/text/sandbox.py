@@ -13,8 +13,6 @@ from baton import limits
 from baton.errors import RequestError
 
 # Over a chat's messages, tools and template arguments. A template prints any of them in one call that holds the GIL.
-MAX_CHAT_VALUES = 2**17
-MAX_RENDER_SECONDS = 5  # of processor time
 
 BUDGET = "_budget"  # the template variable that holds a `Budget`
 
@@ -31,7 +29,10 @@ class Budget:
     """What one rendering may take. Another thread may cancel it."""
 
     def __init__(
-        self, values: int = MAX_CHAT_VALUES, chars: int = limits.MAX_TEXT_CHARS, seconds: float = MAX_RENDER_SECONDS
+        self,
+        values: int = limits.MAX_CHAT_VALUES,
+        chars: int = limits.MAX_TEXT_CHARS,
+        seconds: float = limits.MAX_RENDER_SECONDS,
     ) -> None:
         self.is_cancelled = False
         self._values_left, self._chars_left, self._writes_left = values, chars, _WRITES_PER_CHAR * chars
@@ -62,7 +63,11 @@ class Budget:
             for item in value.values() if isinstance(value, dict) else ():
                 self.read(item, counts_chars=counts_chars)
         if self._values_left < 0 or self._chars_left < 0:
-            limit = f"{MAX_CHAT_VALUES} JSON values" if self._values_left < 0 else f"{limits.MAX_TEXT_CHARS} characters"
+            limit = (
+                f"{limits.MAX_CHAT_VALUES} JSON values"
+                if self._values_left < 0
+                else f"{limits.MAX_TEXT_CHARS} characters"
+            )
             raise OverBudget(f"messages, tools and chat_template_kwargs are over the limit of {limit} in all")
 
     def write(self, text: str) -> None:

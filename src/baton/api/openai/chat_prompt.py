@@ -8,6 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from baton import limits
 from baton.api.call import Call, run_tokenizer
 from baton.api.images import Illustrated, illustrate, vision_for
 from baton.api.openai.chat_body import ChatBody
@@ -22,8 +23,6 @@ from baton.text.sandbox import Budget, OverBudget
 from baton.text.template import IMAGE_TAG
 from baton.text.tool_formats import describe_tools_in_text
 
-MAX_TOOL_CALLS = 4096  # over a chat's messages
-
 # A chat within this budget takes less time on the event loop than a hop to another thread.
 _inline_budget = partial(Budget, values=2048, chars=2**16, seconds=0.002)
 _INLINE_TOKENS = 2**14
@@ -33,8 +32,8 @@ _RENDER_THREADS = ThreadPoolExecutor(4, "baton-templates")
 
 async def chat_prompt(body: ChatBody, call: Call, tools: list[Tool]) -> tuple[Illustrated, bool]:
     """The prompt, and whether it ends inside a reasoning block."""
-    if sum(len(message.tool_calls or ()) for message in body.messages) > MAX_TOOL_CALLS:
-        raise RequestError(f"messages is over the limit of {MAX_TOOL_CALLS} tool calls", field="messages")
+    if sum(len(message.tool_calls or ()) for message in body.messages) > limits.MAX_TOOL_CALLS:
+        raise RequestError(f"messages is over the limit of {limits.MAX_TOOL_CALLS} tool calls", field="messages")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
     if sources := [source for message in body.messages for source in message.image_sources]:

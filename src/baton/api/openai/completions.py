@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from itertools import chain
 
+from baton import limits
 from baton.api.call import Call
 from baton.api.constraints import compile_form
 from baton.api.lazy_json import LazyList
@@ -14,8 +15,6 @@ from baton.core.step import LogprobOptions, Logprobs
 from baton.engine.choice import Choice
 from baton.errors import RequestError
 from baton.tasks import TimeSlice
-
-MAX_ECHO_CHARS = 2**26  # over all choices
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -54,8 +53,8 @@ async def _echoes(body: CompletionBody, call: Call, given: list[str | list[int]]
             echo = await echo_of_ids(prompt, tokenizer, time_slice)
         else:
             echo = Echo(prompt) if body.logprobs is None else await echo_of_text(prompt, tokenizer, time_slice)
-        if (total_chars := total_chars + len(echo.text) * (body.n or 1)) > MAX_ECHO_CHARS:
-            message = f"echo comes to more than the limit of {MAX_ECHO_CHARS} characters over all choices"
+        if (total_chars := total_chars + len(echo.text) * (body.n or 1)) > limits.MAX_ECHO_CHARS:
+            message = f"echo comes to more than the limit of {limits.MAX_ECHO_CHARS} characters over all choices"
             raise RequestError(message, field="echo")
         echoes.append(echo)
     return echoes
