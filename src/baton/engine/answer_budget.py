@@ -23,7 +23,7 @@ class AnswerBudget:
             )
         if self._hidden_values > limits.MAX_ANSWER_HIDDEN_VALUES:
             return (
-                f"hidden states of the answers come to more than the limit of {limits.MAX_ANSWER_HIDDEN_VALUES} values; "
+                f"hidden states of the answers are over the limit of {limits.MAX_ANSWER_HIDDEN_VALUES} values; "
                 "ask for fewer choices or tokens"
             )
         return None
