@@ -94,7 +94,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
 	  > "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
-	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=2.4" "transformers>=5" $(GPU_TOOLS)
+	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=2.12" "transformers>=5" $(GPU_TOOLS)
 	$(GPU_INSTALL) --no-build-isolation --editable .
 	@touch $@
 

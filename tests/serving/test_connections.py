@@ -10,8 +10,11 @@ import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+import grpc
 import psutil
 import pytest
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from baton import frames
 from tests.servers import Server, free_port, serve, up, wait_until
@@ -179,6 +182,28 @@ def test_a_slow_client_and_a_router_are_not_dropped(impatient):
         assert is_closed(stuck.sock, 20)
         assert reply.read().endswith(b"data: [DONE]\n\n")
         assert b"[DONE]" in router.getresponse().read()
+
+
+def test_grpc_drops_silent_connections_and_clients_that_read_nothing(tiny_model):
+    server = serve(tiny_model, "--grpc-mode", command=IMPATIENT, preexec_fn=limit_descriptors)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    request = pb.GenerateRequest(tokenized={"input_ids": [5]}, stream=True, return_logprob=True, top_logprobs_num=100)
+    request.sampling_params.max_new_tokens, request.sampling_params.ignore_eos = 200, True
+    try:
+        wait_until(lambda: "grpc://" in server.log, 120)
+        with ExitStack() as stack:
+            silent = [stack.enter_context(connect(server.port)) for _ in range(260)]
+            assert psutil.Process(server.process.pid).num_fds() < 200
+            wait_until(lambda: all(map(is_closed, silent)), 20)
+        with grpc.insecure_channel(f"127.0.0.1:{server.port}", small_window) as channel:
+            stub = SglangSchedulerStub(channel)
+            unread = stub.Generate(request, wait_for_ready=True)
+            wait_until(lambda: "read none of its reply" in server.log, 20)
+            with pytest.raises(grpc.RpcError):
+                list(unread)
+            assert len(list(stub.Generate(request))[-1].complete.output_ids) == 200
+    finally:
+        server.__exit__()
 
 
 def test_the_descriptor_limit_is_raised(cramped):

@@ -1,28 +1,65 @@
-"""Baton as users install it: outside the checkout, with no extras."""
+"""Baton as users install it: outside the checkout, with no extras or with the oldest dependencies that it allows."""
 
+import json
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import grpc
 import pytest
+from packaging.requirements import Requirement
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from tests.servers import REAL_MODEL, up
+from baton.api.python.arguments import as_data_url
+from tests.images.seeing import draw, write_idefics3
+from tests.servers import REAL_MODEL, serve, up, wait_until
+from tests.stores import redis_server
 
 ROOT = Path(__file__).parents[2]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]
+LIGHT_EXTRAS = ("grpc", "images", "redis")
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 
 
+def install(folder, *requirements):
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+    return folder
+
+
+def lowest(line):
+    """The pin of the lowest version that a requirement allows."""
+    requirement = Requirement(line)
+    [version] = [bound.version for bound in requirement.specifier if bound.operator in (">=", "==")]
+    return f"{requirement.name}=={version}"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built with the lowest versions of the build tools. The install from git has the newest."""
+    folder = tmp_path_factory.mktemp("wheel")
+    (pins := folder / "pins.txt").write_text("\n".join(map(lowest, PYPROJECT["build-system"]["requires"])))
+    pip = [install(folder / "builder", "pip>=25.3") / "bin/pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--build-constraint", pins, "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def oldest(wheel, tmp_path_factory):
+    """The commands of an environment with the lowest version of each dependency."""
+    lines = PYPROJECT["project"]["dependencies"] + [line for extra in LIGHT_EXTRAS for line in EXTRAS[extra]]
+    return install(tmp_path_factory.mktemp("oldest"), wheel, *map(lowest, lines)) / "bin"
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_is_small_and_serves(tmp_path, source):
-    environment = tmp_path / "environment"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    pip = [environment / "bin/pip", "--quiet"]
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-        [target] = tmp_path.glob("*.whl")
-    subprocess.run([*pip, "install", target], check=True)
+def test_an_installed_copy_is_small_and_serves(request, tmp_path, source):
+    target = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    environment = install(tmp_path / "environment", target)
 
     assert not [*environment.glob("lib/*/site-packages/torch"), *environment.glob("lib/*/site-packages/transformers")]
     size_bytes = sum(512 * path.lstat().st_blocks for path in environment.rglob("*"))
@@ -32,3 +69,45 @@ def test_an_installed_copy_is_small_and_serves(tmp_path, source):
         answer = server.generate("The capital of France is", temperature=0, max_new_tokens=4)
         assert "<html" in server.ok("/")  # the dashboard is data, which a wheel could leave out
     assert "Paris" in answer["text"] and answer["meta_info"]["transferred_tokens"] == 5
+
+
+def test_the_oldest_dependencies_serve_a_chat_with_an_image_and_a_grammar(oldest, tmp_path):
+    content = [{"type": "image_url", "image_url": {"url": as_data_url(draw(50, 41))}}, {"type": "text", "text": "Red?"}]
+    schema = {"properties": {"red": {"type": "boolean"}}, "required": ["red"], "additionalProperties": False}
+    body = {
+        "messages": [{"role": "user", "content": content}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema | {"type": "object"}}},
+        "temperature": 0,
+        "max_tokens": 100,
+    }
+    model = write_idefics3(tmp_path / "model")
+    with redis_server() as store:
+        tiers = ("--enable-hierarchical-cache", "--hicache-storage-backend=redis", "--hicache-storage-path", store.url)
+        with up(model, *tiers, command=[oldest / "baton"], cwd=tmp_path) as server:
+            answer = server.ok("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+            assert json.loads(answer) in ({"red": True}, {"red": False})
+            wait_until(lambda: server.call("/flush_cache", {})[0] == 200)
+            chunks = list(server.events("/v1/chat/completions", body))
+            assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == answer
+            assert re.search(r'^sglang:hicache_hit_pages_total.*"storage".* [1-9]', server.ok("/metrics"), re.MULTILINE)
+            assert "/generate" in server.ok("/openapi.json")["paths"]
+            subprocess.run([oldest / "baton", "status", "--url", server.url], check=True)
+
+
+def test_the_oldest_dependencies_serve_a_model_from_the_hub_over_grpc(oldest, tmp_path):
+    server = serve(REAL_MODEL, "--grpc-mode", command=[oldest / "baton"], cwd=tmp_path)
+    request = pb.GenerateRequest(tokenized={"input_ids": [5, 6]}, sampling_params={"max_new_tokens": 1})
+    try:
+        wait_until(lambda: "grpc://" in server.log or server.process.poll() is not None, 120)
+        with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+            [reply] = SglangSchedulerStub(channel).Generate(request)
+        assert len(reply.complete.output_ids) == 1
+    finally:
+        server.__exit__()
+
+
+@pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {*LIGHT_EXTRAS, "test", "torch"}))
+def test_the_other_system_tests_run_the_oldest_version_of_a_heavy_extra(extra):
+    """PyTorch is left out: its oldest build on PyPI needs gigabytes of CUDA libraries."""
+    pins = map(Requirement, (ROOT / "constraints.txt").read_text().split())
+    assert {Requirement(lowest(line)) for line in EXTRAS[extra]} <= set(pins)
