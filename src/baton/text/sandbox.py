@@ -1,7 +1,8 @@
 """Jinja's sandbox, with bounds on the time and memory that a caller's input can make a template take."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 import jinja2
@@ -11,8 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton import limits
 from baton.errors import RequestError
-
-# Over a chat's messages, tools and template arguments. A template prints any of them in one call that holds the GIL.
+from baton.text import growth
 
 BUDGET = "_budget"  # the template variable that holds a `Budget`
 
@@ -91,12 +91,13 @@ def join(pieces: Iterable[str]) -> str:
 
 
 class BoundedEnvironment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(join)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(finalize=_write, **options)
         self.filters |= {"_step": _step, "_bounded": _bounded}
+        self.filters |= {name: _checked_filter(name, self.filters[name]) for name in growth.FILTERS}
 
     def from_tree(self, tree: nodes.Template) -> jinja2.Template:
         """The template spends from the budget in each loop and macro, and can keep no value that is too long."""
@@ -107,13 +108,46 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
             assignment.node = _filtered(assignment.node, "_bounded")
         return self.from_string(tree.set_lineno(1).set_environment(self))  # type: ignore[arg-type]
 
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and (length := growth.STRING_METHODS.get(function.__name__)):
+            args = tuple(map(list, args)) if function.__name__ == "join" else args  # an iterator is read twice
+            named = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
+            check_length(length(text, *args, **named))
+        return super().call(context, function, *args, **kwargs)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if (safe_format := super().wrap_str_format(value)) is None:
+            return None
+
+        def checked(*args: Any, **kwargs: Any) -> str:
+            check_length(growth.formatted(value.__self__, [*args, *kwargs.values()]))
+            return safe_format(*args, **kwargs)
+
+        return checked
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" and isinstance(left, int) and isinstance(right, int) and left.bit_length() * right > 2**12:
             raise OverflowError("a power is too large")
-        for repeated, times in ((left, right), (right, left)):
+        if operator == "%" and isinstance(left, str):
+            check_length(growth.formatted(left, right if isinstance(right, tuple) else ()))
+        for repeated, times in ((left, right), (right, left)) if operator == "*" else ():
             if isinstance(repeated, str | list | tuple) and isinstance(times, int):
                 check_length(len(repeated) * times)
         return super().call_binop(context, operator, left, right)
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    start = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts its context before the value
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if name == "join":  # an iterator is read twice
+            args = (*args[:start], list(args[start]), *args[start + 1 :])
+        check_length(growth.FILTERS[name](*args[start:], **kwargs))
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def _too_long() -> OverBudget:
