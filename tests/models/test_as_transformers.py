@@ -112,6 +112,7 @@ UNTIED = {
     "untied, with an equal head": stored(lambda tensors: tensors | {HEAD: tensors[EMBEDDING].clone()}),
     "a prefix too many": stored(lambda tensors: {f"model.{name}": each for name, each in tensors.items()}),
     "no prefix": stored(lambda tensors: {name.removeprefix("model."): each for name, each in tensors.items()}),
+    "float64": stored(lambda tensors: {name: each.double() for name, each in tensors.items()}),
     "old buffers": stored(lambda tensors: tensors | OLD_BUFFERS),
     "a bias that the config lacks": stored(lambda tensors: tensors | {"lm_head.bias": torch.randn(VOCAB_SIZE)}),
     "the early class name": stored(dict, architectures=["LLaMAForCausalLM"]),
@@ -199,7 +200,7 @@ def test_updates_from_disk_and_pushes(tiny, tmp_path, is_tied):
             engine.update_weights_from_disk(served)
             engine.update_weights_from_disk(folder)
             assert_serves(engine, folder)
-            if name in (TIED if is_tied else ("a prefix too many", "no prefix", "old buffers")):
+            if name in (TIED if is_tied else ("a prefix too many", "no prefix", "old buffers", "float64")):
                 engine.update_weights_from_disk(served)
                 engine.update_weights_from_tensor(tensors_of(folder))
                 assert_serves(engine, folder)

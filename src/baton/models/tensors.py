@@ -28,6 +28,7 @@ PLAIN_DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(bfloat16),
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
 }
 _DTYPES = {**PLAIN_DTYPES, fp8.DTYPE: np.dtype(float8_e4m3fn)}
 HEADER_LENGTH_BYTES = 8
@@ -72,12 +73,12 @@ class MappedReader:
 
     def _values(self, name: str) -> NDArray[Any]:
         self.note(name)
-        return self._dequantized(name) if self._is_scaled(name) else _map(self._tensors[name])
+        return self._dequantized(name) if self._is_scaled(name) else _narrowed(_map(self._tensors[name]))
 
     def _dequantized(self, name: str) -> NDArray[np.float32]:
         assert self._block is not None
         codes, scales = _map(self._tensors[name]), _map(self._tensors[name + fp8.SCALES_SUFFIX])
-        return fp8.dequantize(codes.view(np.uint8), scales, self._block)
+        return fp8.dequantize(codes.view(np.uint8), _narrowed(scales), self._block)
 
 
 def _map(tensor: StoredTensor) -> NDArray[Any]:
@@ -92,6 +93,11 @@ def _map(tensor: StoredTensor) -> NDArray[Any]:
         raise SetupError(f"Cannot read {name} from {path} ({error}). {RESTORE}") from error
     values: NDArray[Any] = np.frombuffer(mapping, np.uint8, offset=lead_bytes).view(_DTYPES[dtype])
     return values.reshape(shape)
+
+
+def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """No backend computes in float64."""
+    return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
 def _chunks(tensor: StoredTensor, length: int) -> Iterator[NDArray[Any]]:
