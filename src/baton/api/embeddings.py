@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from baton import limits
 from baton.api.call import Call, OutOfVocabulary, Prompt, TokenLimit
 from baton.api.lazy_json import LazyList
 from baton.api.native.generate import choose_input, prompt_ids
@@ -63,6 +64,12 @@ async def prepare_native(body: EncodeBody, call: Call) -> Reply:
 async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int]], field: str) -> list[Choice]:
     if (body.dimensions or 0) > (hidden_size := call.model.checkpoint.hidden_size):
         raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
+    prompts = await call.tokenize(given, field)
+    # For each prompt, since its states are dropped as soon as they are pooled.
+    most_tokens = limits.MAX_HIDDEN_VALUES // hidden_size
+    if call.is_limited and body.pooling == "mean" and (longest := max(map(len, prompts))) > most_tokens:
+        message = f"{field} has {longest} tokens, over this model's limit of {most_tokens} for mean pooling"
+        raise RequestError(message, field=field)
     return await call.choices(
         [
             Prompt(
@@ -77,9 +84,7 @@ async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int
                 priority=body.priority or 0,
                 adapter=body.lora_path,
             )
-            for tokens, rid in zip(
-                await call.tokenize(given, field), prompt_ids(body.rid, call, len(given)), strict=True
-            )
+            for tokens, rid in zip(prompts, prompt_ids(body.rid, call, len(given)), strict=True)
         ]
     )
 
