@@ -81,6 +81,14 @@ def test_one_file_of_weights_goes_before_an_index(hub, tmp_path):
     assert [name for name in hub.open("owner/tiny").split() if "safetensors" in name] == [single.name]
 
 
+@pytest.mark.parametrize("has_json", [True, False])
+def test_a_sentencepiece_model_is_fetched_only_in_place_of_tokenizer_json(hub, has_json):
+    hub.commits[COMMIT]["tokenizer.model"] = b"pieces"
+    if not has_json:
+        del hub.commits[COMMIT]["tokenizer.json"]
+    assert ("tokenizer.model" in hub.open("owner/tiny").split()) != has_json
+
+
 def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
     hub.commits[COMMIT]["config.json"] = b'{"architectures": ["BertModel"]}'
     assert "architecture 'BertModel'" in hub.open("owner/tiny")

@@ -21,7 +21,7 @@ from tests.stores import redis_server
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
-LIGHT_EXTRAS = ("grpc", "images", "redis")
+LIGHT_EXTRAS = ("grpc", "images", "redis", "sentencepiece")
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 

@@ -18,7 +18,7 @@ TEXT = st.lists(st.sampled_from(["The", " cat", "</s>", "e\u0301", *" \n1é😀�
 
 @pytest.fixture(scope="module")
 def kinds(tokenizer, tmp_path_factory):
-    folder, trimming = tmp_path_factory.mktemp("trimming"), tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    folder, trimming = tmp_path_factory.mktemp("trimming"), tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     trimming.post_processor = processors.ByteLevel(trim_offsets=True)
     trimming.save(str(folder / "tokenizer.json"))
     normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])

@@ -11,6 +11,7 @@ from baton.text.grammar import Lark
 from baton.text.grammar_process import Setup, compile_source, load_vocabulary, special_token_ids
 from baton.text.parsers import ReasoningParser, ToolCallParser
 from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer_process import pack
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL, find_tool_format
 
 FORMATS = pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL], ids=["hermes", "llama3", "mistral"])
@@ -74,11 +75,11 @@ def test_how_a_stream_is_cut_makes_no_difference(form, text):
 @pytest.mark.parametrize("markers_are_special", [False, True])
 def test_the_grammar_allows_calls_and_text_only_where_asked(tokenizer, tmp_path, form, markers_are_special):
     if markers_are_special:
-        extended = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+        extended = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         extended.add_special_tokens([marker for marker in (form.opener, form.closer) if marker])
         extended.save(str(tmp_path / "tokenizer.json"))
         tokenizer = Tokenizer(tmp_path)
-    vocabulary = load_vocabulary(Setup(tokenizer.to_json(), 49216, [2]))
+    vocabulary = load_vocabulary(Setup(pack(tokenizer.files), 49216, [2]))
 
     def allows(text, **options):
         lark = Lark(tokenizer, special_token_ids(vocabulary))

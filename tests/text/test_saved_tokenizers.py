@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, ProcessorMixin
 from baton.errors import SetupError
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer_process import json_of, pack
 from tests.text.saved_tokenizers import (
     Prompter,
     assistant,
@@ -155,7 +156,7 @@ def test_ids_are_those_of_transformers(name, tmp_path):
     assert ours.ids(CHAT) == reference_ids(theirs, CHAT)
     for messages, fields in ((CHAT, {"tools": [tool()]}), (CHAT[:2], {"continue_final_message": True})):
         assert ours.ids(messages, **fields) == reference_ids(theirs, messages, **fields)
-    copy = tokenizers.Tokenizer.from_str(ours.tokenizer.to_json())
+    copy = tokenizers.Tokenizer.from_str(json_of(pack(ours.tokenizer.files)))
     assert copy.encode(TEXTS[1]).ids == expected[1]
 
 
@@ -175,7 +176,9 @@ def test_json_files_may_have_a_byte_order_mark(tmp_path):
     ("files", "reason"),
     [
         ({}, "tokenizer.json: there is no such file"),
-        ({"tokenizer.model": ""}, "only as tokenizer.model.*save_pretrained"),
+        ({"tekken.json": ""}, "only as tekken.json.*save_pretrained"),
+        ({"tokenizer.model": ""}, "tokenizer.model: it has no pieces"),
+        ({"tokenizer.model": "IQ== 0"}, "cannot read .*tokenizer.model"),
         (way(None, "gpt2", {"vocab.json": {}}), "merges.txt"),
         (way(BYTES, files={"added_tokens.json": "[]"}), "added_tokens.json"),
         (way(BYTES, added_tokens_decoder={"1": 2}), "tokenizer_config.json"),

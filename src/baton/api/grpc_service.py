@@ -33,6 +33,7 @@ from baton.http_server import MAX_IDLE_SECONDS
 from baton.listener import max_connections
 from baton.routes import safe_id
 from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer_process import json_from_child
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -236,11 +237,11 @@ def _authorization(context: Any) -> str:
     return str(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
 
-@lru_cache(maxsize=1)  # serializing a vocabulary holds the GIL
+@lru_cache(maxsize=1)  # it takes a process
 def _zip_tokenizer(tokenizer: Tokenizer) -> bytes:
     """From memory, and with the settings applied, so that a router gets the ids that this worker would."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in {**tokenizer.files.contents, "tokenizer.json": tokenizer.to_json().encode()}.items():
+        for name, content in {**tokenizer.files.contents, "tokenizer.json": json_from_child(tokenizer.files)}.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -41,6 +41,7 @@ _SMALL_FILES = (
     "processor_config.json",
 )
 _VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
+_SENTENCEPIECE_FILE = "tokenizer.model"  # likewise
 _CLIENT_TIMEOUT_S = 10.0
 
 # Given a snapshot and its commit's files, these name the files to fetch next. None are left when it is complete.
@@ -158,10 +159,12 @@ def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Colle
 
 def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
     if listed is None:
-        has_vocabulary = not _absent(folder, _VOCABULARY_FILES)
+        has_vocabulary = not _absent(folder, _VOCABULARY_FILES) or (folder / _SENTENCEPIECE_FILE).exists()
         small = ["tokenizer_config.json"] if has_vocabulary else ["tokenizer.json", "tokenizer_config.json"]
     else:
-        patterns = _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES)
+        patterns = (
+            _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, _SENTENCEPIECE_FILE)
+        )
         small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
     # Weights come last, so that a cached copy which has them has the optional files too.
     if (absent := _absent(folder, small)) or not with_weights:

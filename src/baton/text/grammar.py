@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from baton import limits
 from baton.errors import RequestError
-from baton.text import grammar_process
+from baton.text import grammar_process, tokenizer_process
 from baton.text.fork_server import ForkServer
 from baton.text.grammar_process import Budget, Greeting, Place, Setup, Source
 from baton.text.grammar_queue import GrammarQueue, Outcome, Sequence
@@ -157,7 +157,7 @@ class GrammarCompiler:
         def setup() -> bytes:
             # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
             size = max(vocab_size, tokenizer.vocab_size)
-            return msgpack.encode(Setup(tokenizer.to_json(), size, sorted(stop_token_ids)))
+            return msgpack.encode(Setup(tokenizer_process.pack(tokenizer.files), size, sorted(stop_token_ids)))
 
         def queue(budget: Budget, batch_size: int | None = 1) -> GrammarQueue:
             return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)

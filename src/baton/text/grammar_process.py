@@ -14,6 +14,7 @@ from msgspec import Struct, msgpack
 
 from baton import limits
 from baton.text.fork_server import Parent, limit_cpu_time, serve_forks
+from baton.text.tokenizer_process import json_of
 
 _KEPT_GRAMMARS = 32
 _MAX_REASON_CHARS = 500
@@ -22,7 +23,7 @@ _USUAL_MASK_S, _MOST_EXCESS_S = 0.005, 0.05
 
 
 class Setup(Struct):
-    tokenizer_json: str
+    tokenizer_files: bytes  # packed
     vocab_size: int
     stop_token_ids: list[int]
 
@@ -64,7 +65,7 @@ class Place(Struct, array_like=True, gc=False):
 
 
 def load_vocabulary(setup: Setup) -> LLTokenizer:
-    return LLTokenizer(setup.tokenizer_json, setup.vocab_size, setup.stop_token_ids or None)
+    return LLTokenizer(json_of(setup.tokenizer_files), setup.vocab_size, setup.stop_token_ids or None)
 
 
 def special_token_ids(vocabulary: LLTokenizer) -> frozenset[int]:

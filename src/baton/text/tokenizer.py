@@ -32,11 +32,6 @@ class Tokenizer:
         token = self.token_id(self.special_tokens.get("eos_token", ""))
         return frozenset(() if token is None else (token,))
 
-    def to_json(self) -> str:
-        """The tokenizer in use, as a `tokenizer.json` would hold it."""
-        serialized: str = self.backend.to_str()
-        return serialized
-
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self.backend.token_to_id(spelling)
         return token

@@ -4,6 +4,7 @@ Most of transformers' tokenizer classes take only the vocabulary and the post-pr
 steps come from the class and from `tokenizer_config.json`.
 """
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from baton.errors import SetupError
+from baton.text.sentencepiece_model import from_sentencepiece
 from baton.text.tokenizer_files import TokenizerFiles, extra_special_tokens
 
 Settings = dict[str, Any]
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_UNREAD_FILES = ("tokenizer.model", "tekken.json", "tiktoken.model")
+_UNREAD_FILES = ("tekken.json", "tiktoken.model")
 _PLAIN_BPE = {
     **dict.fromkeys(["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"]),
     **dict.fromkeys(["fuse_unk", "byte_fallback", "ignore_merges"], False),
@@ -112,22 +114,29 @@ _OVERRULING_MODEL_TYPES = ("qwen2", "mistral", "mixtral", "smolvlm")  # their cl
 
 
 def build_tokenizer(files: TokenizerFiles) -> BuiltTokenizer:
-    has_json = (files.folder / files.tokenizer_name).exists()
-    source = files.read(files.tokenizer_name) if has_json else b""
+    has_json = files.tokenizer_name in files.vocabularies
+    source = files.vocabularies.get(files.tokenizer_name, b"")
     class_name = _class_name(files, is_byte_level=b'"ByteLevel"' in source)
     kind = _CLASSES.get(class_name)
+    settings = files.settings
     if has_json:
         saved = _load(files, files.tokenizer_name, lambda: Tokenizer.from_str(source.decode("utf-8-sig")))
-    elif kind and kind.reads_merges_file and (files.folder / "vocab.json").exists():
-        source = files.read("vocab.json") + files.read("merges.txt")
-        paths = [str(files.folder / name) for name in ("vocab.json", "merges.txt")]
-        saved = _load(files, "vocab.json", lambda: Tokenizer(BPE.from_file(*paths)))
+    elif kind and kind.reads_merges_file and "vocab.json" in files.vocabularies:
+        if "merges.txt" not in files.vocabularies:
+            raise files.damaged("merges.txt", "there is no such file")
+        vocabulary, merges = files.vocabularies["vocab.json"], files.vocabularies["merges.txt"]
+        source = vocabulary + merges
+        saved = _load(files, "vocab.json", lambda: Tokenizer(BPE(json.loads(vocabulary), _parse_merges(merges))))
+    elif "tokenizer.model" in files.vocabularies:
+        source = files.vocabularies["tokenizer.model"]
+        convert = partial(from_sentencepiece, source, settings, has_class=kind is not None)
+        saved, settings = _load(files, "tokenizer.model", convert)
     else:
         raise _no_tokenizer(files)
     kind = kind if isinstance(saved.model, BPE) else None
     # The post-processor in a `tokenizer.json` already says whether to add these.
     ignored = ("add_bos_token", "add_eos_token") if has_json else ()
-    settings = {name: value for name, value in files.settings.items() if name not in ignored}
+    settings = {name: value for name, value in settings.items() if name not in ignored}
     padding = {"pad_token": saved.padding["pad_token"]} if saved.padding else {}
     settings = padding | (kind.defaults if kind else {}) | settings
     tokenizer, special_tokens = _load(files, "tokenizer_config.json", lambda: _configure(saved, kind, settings, files))
@@ -141,6 +150,10 @@ def build_tokenizer(files: TokenizerFiles) -> BuiltTokenizer:
     digest = xxhash.xxh3_64(source)
     digest.update(ascii(decisive).encode())
     return BuiltTokenizer(tokenizer, special_tokens, digest.hexdigest())
+
+
+def _parse_merges(content: bytes) -> list[Any]:
+    return [tuple(line.decode().split(" ")) for line in content.splitlines() if not line.startswith(b"#version")]
 
 
 def _load(files: TokenizerFiles, name: str, load: Callable[[], Any]) -> Any:
@@ -186,7 +199,7 @@ def _configure(
         kind.set_steps(tokenizer, settings)
     named, extra = _named_tokens(settings), list(map(_token, extra_special_tokens(settings)))
     special = [*named.values(), *extra]
-    listed = _listed_tokens(files, saved, {token.content for token in special})
+    listed = _listed_tokens(files, settings, saved, {token.content for token in special})
     _add_tokens(tokenizer, listed, special, {token.content for token in named.values()})
     if kind and kind.resets_special_flags:
         tokenizer.add_tokens([AddedToken(token.content, special=True) for token in special])
@@ -219,7 +232,7 @@ def _named_tokens(settings: Settings) -> dict[str, AddedToken]:
     return {name: _token(value) for name, value in found.items() if isinstance(value, str | dict)}
 
 
-def _listed_tokens(files: TokenizerFiles, saved: Tokenizer, special: set[str]) -> list[AddedToken]:
+def _listed_tokens(files: TokenizerFiles, settings: Settings, saved: Tokenizer, special: set[str]) -> list[AddedToken]:
     """The added tokens that the files give with an id, in the order of those."""
     if files.is_old_style:
         by_id = {
@@ -227,7 +240,7 @@ def _listed_tokens(files: TokenizerFiles, saved: Tokenizer, special: set[str]) -
             for content, token in files.json("added_tokens.json").items()
         } | saved.get_added_tokens_decoder()
     else:
-        by_id = {int(token): _token(added) for token, added in files.settings["added_tokens_decoder"].items()}
+        by_id = {int(token): _token(added) for token, added in settings["added_tokens_decoder"].items()}
     return [by_id[token] for token in sorted(by_id)]
 
 

@@ -22,6 +22,7 @@ _SMALL_FILES = (
     f"{_TEMPLATE_FOLDER}/default.jinja",
     f"{_TEMPLATE_FOLDER}/tool_use.jinja",
 )
+_OTHER_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")  # read only in place of tokenizer.json
 _TRANSFORMERS_MAJOR = 5  # the version whose reading this follows
 
 
@@ -34,6 +35,9 @@ class TokenizerFiles:
         self.settings = self.json("tokenizer_config.json")
         if self.is_old_style:
             self._add_special_tokens_map()
+        names = [self.tokenizer_name] if (folder / self.tokenizer_name).exists() else _OTHER_VOCABULARY_FILES
+        # Kept too, so that another process can build the same tokenizer.
+        self.vocabularies = {name: self.read(name) for name in names if (folder / name).exists()}
 
     @property
     def is_old_style(self) -> bool:
