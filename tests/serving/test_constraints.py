@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -124,7 +125,11 @@ def test_a_grammar_that_ends_on_the_last_token_is_complete(split):
         assert reply["choices"][0]["finish_reason"] == finish
 
 
-def test_in_an_engine(tiny_model):
+@pytest.mark.parametrize("default_timeout_s", [None, 30])
+def test_in_an_engine(tiny_model, default_timeout_s, request):
+    """Programs that download often set a default timeout, and then each new socket is non-blocking."""
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    socket.setdefaulttimeout(default_timeout_s)
     with baton.Engine(tiny_model, backend="cpu", max_total_tokens=1024) as engine:
         assert engine.generate("a", {"guided_choice": CHOICES})["text"] in CHOICES
 

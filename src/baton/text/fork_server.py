@@ -147,6 +147,7 @@ class Parent:
 
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=descriptor)
+        self.socket.setblocking(True)  # it is not, if the program that made it has set a default timeout
 
     def send(self, message: bytes) -> None:
         try:
