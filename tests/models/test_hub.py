@@ -50,6 +50,17 @@ def test_a_partial_cache_is_completed_or_refused_by_name(hub, files, pattern):
     assert hub.open("owner/tiny", COMMIT).split() == sorted(files)
 
 
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_cache_needs_added_tokens_only_if_they_are_read(hub, files, is_read):
+    settings = b"{}" if is_read else b'{"added_tokens_decoder": {}}'
+    hub.commits[COMMIT] = files | {"added_tokens.json": b"{ }", "tokenizer_config.json": settings}
+    hub.open("owner/tiny")
+    [lost] = hub.home.glob("hub/*/snapshots/*/added_tokens.json")
+    lost.unlink()
+    outcome = commit_of(hub, HF_HUB_OFFLINE="1")
+    assert "lacks added_tokens.json" in outcome if is_read else outcome == COMMIT
+
+
 def test_a_branch_is_followed_and_the_cache_serves_when_the_hub_cannot(hub):
     hub.open("owner/tiny")
     hub.tokens.clear()

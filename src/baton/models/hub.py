@@ -166,6 +166,8 @@ def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: 
             _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, _SENTENCEPIECE_FILE)
         )
         small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
+    if _lists_added_tokens(folder):
+        small = [file for file in small if file != "added_tokens.json"]
     # Weights come last, so that a cached copy which has them has the optional files too.
     if (absent := _absent(folder, small)) or not with_weights:
         return absent
@@ -173,6 +175,12 @@ def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: 
     if listed is not None and entry not in listed:
         raise no_safetensors(name, entry)
     return _absent(folder, [entry]) or _absent(folder, weight_file_names(folder))
+
+
+def _lists_added_tokens(folder: Path) -> bool:
+    """Then added_tokens.json is not read, and a cached copy without it is complete."""
+    path = folder / "tokenizer_config.json"
+    return path.exists() and Config.read(path).has("added_tokens_decoder")
 
 
 def _missing_of_adapter(name: str, folder: Path, listed: Collection[str] | None) -> list[str]:
