@@ -17,6 +17,8 @@ Access = Literal["public", "open", "inference", "own", "admin"]
 
 # A router that shows workers its own key names the client's in this header.
 CALLER_HEADER = "Baton-Caller"
+# A router that passes a client's key on says here what it has found of it, since its workers may have no keys.
+KEY_STATUS_HEADER = "Baton-Key-Status"
 
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
@@ -25,6 +27,11 @@ class Caller(NamedTuple):
     owner: str = ""  # of its sessions and request ids. Without API keys, all callers have the same one
     tenant: bytes = b""  # the part of its cache namespace that comes from its key
     is_admin: bool = True
+
+    @property
+    def key_status(self) -> str:
+        """Empty if there are no API keys to tell apart."""
+        return self.owner and ("admin" if self.is_admin else "user") + " salted" * bool(self.tenant)
 
     def may_abort(self, other: "Caller") -> bool:
         return self.is_admin or self.owner == other.owner
@@ -40,15 +47,17 @@ class Guard:
         self._user_keys = [key for key in config.api_keys if key not in self._admin_keys]
         self._admin_owner = key_digest(f"Bearer {config.admin_api_key}").hex() if self._admin_keys else None
 
-    def check_key(self, access: Access, authorization: str, on_behalf_of: str = "") -> Caller:
+    def check_key(self, access: Access, authorization: str, on_behalf_of: str = "", key_status: str = "") -> Caller:
         caller = self._identify(authorization, on_behalf_of)
+        if key_status and not self._config.api_keys:
+            caller = self._narrow(caller, authorization, key_status.split())
         if access == "admin" or (access == "own" and not self._config.api_keys):
             self._require_admin(authorization)
         elif access in ("inference", "own") and self._config.api_keys:
             _require(authorization, self._config.api_keys + self._admin_keys, "--api-key")
         return caller
 
-    def check_site(self, access: Access, method: str, headers: Mapping[str, str]) -> None:
+    def check_site(self, access: Access, headers: Mapping[str, str], *, is_unsafe_get: bool) -> None:
         """Refuses what a page of another site makes its visitor's browser send."""
         if access == "public":
             return
@@ -61,7 +70,7 @@ class Guard:
         if origin is None:
             is_foreign = site not in (None, "none", "same-origin")
             # Browsers label only the requests to addresses that they trust, and an image's GET has no Origin.
-            is_foreign |= site is None and access == "admin" and method == "GET" and _is_browser(headers)
+            is_foreign |= site is None and is_unsafe_get and _is_browser(headers)
         else:
             is_own = site == "same-origin" if site else origin.lower().partition("://")[2] == host
             is_foreign = not is_own and origin.lower() not in self._config.allowed_origins
@@ -77,6 +86,13 @@ class Guard:
         # A lone API key has no salt, so its stored pages outlive a change of key. The admin key then has one.
         is_salted = self._salts_cache or (self._salts_cache is None and owner == self._admin_owner)
         return Caller(owner, key_digest(authorization, on_behalf_of) if is_salted else b"", is_admin)
+
+    def _narrow(self, caller: Caller, authorization: str, key_status: list[str]) -> Caller:
+        """The status needs no proof. It takes rights away, and leads only to what belongs to the key beside it."""
+        digest = key_digest(authorization)
+        if caller.is_admin:  # no other may abort anything here, or have sessions under any number of owners
+            caller = caller._replace(owner=digest.hex(), is_admin="admin" in key_status)
+        return caller._replace(tenant=digest) if self._salts_cache is None and "salted" in key_status else caller
 
     @property
     def _has_keys(self) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
-from baton import web
-from baton.access import CALLER_HEADER, Access, Caller, Guard
+from baton import limits, web
+from baton.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, Caller, Guard
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +58,15 @@ def request_id(request: aiohttp_web.Request) -> str:
 
 
 def client_ids(rid: object, own_id: str) -> list[str]:
-    """The ids by which a client may abort a request."""
-    return [each if each and isinstance(each, str) else own_id for each in (rid if isinstance(rid, list) else [rid])]
+    """The ids by which a client may abort a request. `rid` has not been checked yet, and may be of any size."""
+    given = rid[: limits.MAX_CHOICES] if isinstance(rid, list) else [rid]
+    return [each[: limits.MAX_NAME_CHARS] if each and isinstance(each, str) else own_id for each in given]
 
 
 def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
     """Every process that handles a request writes one such line."""
-    logger.info("request %s%s %s: %s", own_id, f" (rid {str(rid)[:1000]!r})" if rid else "", name, outcome)
+    given = ", ".join(filter(None, client_ids(rid, "")))[:1000]
+    logger.info("request %s%s %s: %s", own_id, f" (rid {given!r})" if given else "", name, outcome)
 
 
 def caller_of(request: aiohttp_web.Request) -> Caller:
@@ -74,9 +76,13 @@ def caller_of(request: aiohttp_web.Request) -> Caller:
 def _guarded(route: Route, guard: Guard) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         headers = request.headers
-        guard.check_site(route.access, request.method, headers)
+        # A route that takes POST as well as GET does more than read.
+        guard.check_site(route.access, headers, is_unsafe_get=request.method == "GET" and "POST" in route.methods)
         request[_CALLER] = guard.check_key(
-            route.access, headers.get("Authorization", ""), headers.get(CALLER_HEADER, "")
+            route.access,
+            headers.get("Authorization", ""),
+            headers.get(CALLER_HEADER, ""),
+            headers.get(KEY_STATUS_HEADER, ""),
         )
         return await route.handler(request)
 

@@ -2,7 +2,8 @@
 
 from aiohttp import web as aiohttp_web
 
-from baton.routes import ID_HEADER, request_id
+from baton.access import KEY_STATUS_HEADER
+from baton.routes import ID_HEADER, caller_of, request_id
 
 
 def key_headers(key: str | None) -> dict[str, str]:
@@ -11,8 +12,9 @@ def key_headers(key: str | None) -> dict[str, str]:
 
 def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
     """Those of a client's that go on with its request."""
-    authorization = request.headers.get("Authorization", "")
+    authorization, key_status = request.headers.get("Authorization", ""), caller_of(request).key_status
     return {
         ID_HEADER: request_id(request),
         **({"Authorization": authorization} if authorization.isascii() and authorization else {}),
+        **({KEY_STATUS_HEADER: key_status} if key_status else {}),
     }

@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web as aiohttp_web
 from msgspec import Struct
 
-from baton import frames, web
+from baton import frames, limits, web
 from baton.access import Caller
 from baton.client_stream import SLICE_BYTES, ClientNotReading, ClientStream
 from baton.drain import Drain
@@ -43,7 +43,7 @@ class _Noted(Struct):
 
     def adapter_names(self) -> set[str]:
         """Every name that may be an adapter's. `model` may be one, or MODEL:ADAPTER, and either may have colons."""
-        paths = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path]
+        paths = self.lora_path[: limits.MAX_CHOICES] if isinstance(self.lora_path, list) else [self.lora_path]
         words = self.model.split(":", _MAX_COLONS) if isinstance(self.model, str) else []
         return {name for name in paths if isinstance(name, str)} | {":".join(words[at:]) for at in range(len(words))}
 
@@ -106,8 +106,13 @@ class Inference:
 
     def abort(self, id_prefix: str, caller: Caller) -> None:
         for active in self._active:
-            if caller.may_abort(active.caller) and any(each.startswith(id_prefix) for each in active.ids):
+            if not caller.may_abort(active.caller):
+                continue
+            are_named = [each.startswith(id_prefix) for each in active.ids]
+            if all(are_named):
                 active.passage.abort()
+            elif any(are_named):  # its other prompts go on, at their client's pace
+                active.passage.is_aborted = True
 
     async def note_abort(self, request: aiohttp_web.Request) -> None:
         body = web.parse(await web.read_body(request), _Abort)

@@ -154,7 +154,7 @@ class Relay:
         while not progress.passage.is_aborted:
             adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.passage.adapters)
             if chunks is None or adapters != progress.adapters:
-                is_salted = any(member.info.cache_salt_from_api_key for member in self._fleet.members)
+                is_salted = any(member.info.cache_salt_from_api_key is not False for member in self._fleet.members)
                 progress.adapters = adapters
                 chunks = prompt_chunks(outbound.fields, [*adapters, outbound.owner] if is_salted else adapters)
             wish = Wish(chunks, progress.avoided, progress.identity, must_split, adapters)
