@@ -137,7 +137,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         _help("the storage tier (default: file, if a path or size is given)"),
     ] = None
     hicache_storage_path: Annotated[str | None, _help("its URL, or its folder if not the user's cache folder")] = None
-    hicache_storage_size: Annotated[Amount | None, _help("its cap in GB (default: 10)")] = None
+    hicache_storage_size: Annotated[Amount | None, _help("its cap in GB (default: the one last given, or 10)")] = None
     hicache_storage_prefetch_policy: Annotated[
         PrefetchPolicy, _help("wait for a load up to a deadline, only while the worker has other work, or to its end")
     ] = "timeout"

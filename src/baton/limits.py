@@ -2,9 +2,11 @@
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 128
-# These two keep parsing a body under about 100 ms.
+# These four keep the event loop from parsing for more than about 100 ms at a time.
 MAX_JSON_NODES = 2**18  # strings, lists and objects, the names of fields included
 MAX_JSON_VALUES = 2**22  # numbers too
+MAX_OTHER_VALUES = 2**19  # outside lists of token ids and input_embeds, which are parsed in slices
+MAX_BODY_FIELDS = 1024
 MAX_SILENCE_SECONDS = 30  # of a client that has not sent all of its request
 MAX_UNREAD_SECONDS = 60  # in which a client reads none of its reply
 MAX_TEXT_CHARS = 2**23  # over all prompts
@@ -18,6 +20,7 @@ MAX_TOP_LOGPROBS = 128
 # These two keep a handoff's commit within one message.
 MAX_PROMPT_LOGPROBS = 2**21  # prompt positions times alternatives, over all choices
 MAX_HIDDEN_VALUES = 2**23  # prompt positions times the hidden size, over all choices
+MAX_POOLED_VALUES = 2**26  # positions times the hidden size, in each prompt of mean pooling
 MAX_MESSAGES = 16384
 MAX_TOOLS = 256
 MAX_IMAGES = 32  # different ones, over all prompts

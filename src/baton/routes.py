@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-ID"
 _ID = aiohttp_web.RequestKey("id", str)
-_CALLER = aiohttp_web.RequestKey("caller", Caller)
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
 
 
 def caller_of(request: aiohttp_web.Request) -> Caller:
-    return request[_CALLER]
+    return request[web.CALLER]
 
 
 def _guarded(route: Route, guard: Guard) -> Handler:
@@ -78,7 +77,7 @@ def _guarded(route: Route, guard: Guard) -> Handler:
         headers = request.headers
         # A route that takes POST as well as GET does more than read.
         guard.check_site(route.access, headers, is_unsafe_get=request.method == "GET" and "POST" in route.methods)
-        request[_CALLER] = guard.check_key(
+        request[web.CALLER] = guard.check_key(
             route.access,
             headers.get("Authorization", ""),
             headers.get(CALLER_HEADER, ""),

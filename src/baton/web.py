@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
@@ -11,9 +12,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton import machine
+from baton.access import Caller
 from baton.errors import RequestError
 from baton.json_scan import JsonScan
-from baton.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
+from baton.limits import MAX_BODY_BYTES, MAX_BODY_FIELDS, MAX_SILENCE_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": 
 _CHUNK_BYTES = 2**16
 _FREE_BODY_BYTES = 2**17  # so that large requests cannot crowd out small ones
 _LARGE_BODY_BYTES = 2**22
-_BREAK_S = 0.02
+_BREAK_S = 0.01
 
 Body = TypeVar("Body")
 
@@ -34,16 +36,19 @@ class _BodyBudget:
     """Bounds the memory and the parsing time that all of a server's requests take together."""
 
     def __init__(self) -> None:
-        self._limit_bytes = max(machine.available_memory_bytes() // 8, 8 * MAX_BODY_BYTES)
-        self._used_bytes = 0
+        self._key_limit_bytes = max(machine.available_memory_bytes() // 8, 8 * MAX_BODY_BYTES)
+        self._used_bytes = Counter[str]()  # by API key; one key may take half of all
         self._turn = asyncio.Lock()
 
     def charge(self, request: web.Request, total_bytes: int) -> None:
-        more_bytes = max(total_bytes - _FREE_BODY_BYTES, 0) - request.get(_CHARGED_BYTES, 0)
-        if more_bytes > 0 and self._used_bytes + more_bytes > self._limit_bytes:
+        if not (more_bytes := max(total_bytes - _FREE_BODY_BYTES, 0) - request.get(_CHARGED_BYTES, 0)):
+            return
+        owner = request.get(CALLER, Caller()).owner
+        used_bytes = max(self._used_bytes[owner], self._used_bytes.total() // 2)
+        if more_bytes > 0 and used_bytes + more_bytes > self._key_limit_bytes:
             raise RequestError("the large requests under way have taken the memory that is set aside", status=503)
         request[_CHARGED_BYTES] = request.get(_CHARGED_BYTES, 0) + more_bytes
-        self._used_bytes += more_bytes
+        self._used_bytes[owner] += more_bytes
 
     async def wait_for_turn(self) -> None:
         """Large bodies that end together are parsed one at a time, and streams move between them."""
@@ -51,7 +56,8 @@ class _BodyBudget:
             await asyncio.sleep(_BREAK_S)
 
 
-_BODY = web.RequestKey("body", bytes)
+CALLER = web.RequestKey("caller", Caller)
+_BODY = web.RequestKey("body", bytearray)
 _CHARGED_BYTES = web.RequestKey("charged_bytes", int)
 _BUDGET = web.AppKey("budget", _BodyBudget)
 
@@ -62,20 +68,28 @@ def new_app() -> web.Application:
     return app
 
 
-async def read_body(request: web.Request) -> bytes:
+async def read_body(request: web.Request) -> bytearray:
     """Refuses a body that would be slow to parse, and may be called again."""
     if _BODY not in request:
-        budget, scan, chunks = request.app[_BUDGET], JsonScan(), list[bytes]()
+        budget, scan, body = request.app[_BUDGET], JsonScan(), bytearray()
         async for chunk in read_chunks(request, MAX_BODY_BYTES, MAX_SILENCE_SECONDS):
-            if chunks:
+            if body:
                 await asyncio.sleep(0)  # a compressed body may be there all at once
             scan.feed(chunk)
+            if scan.fields > MAX_BODY_FIELDS:
+                raise RequestError(f"the body is over the limit of {MAX_BODY_FIELDS} fields")
             budget.charge(request, scan.memory_bytes)
-            chunks.append(chunk)
+            body += chunk  # joining the chunks at the end would hold up the event loop
         if scan.memory_bytes > _LARGE_BODY_BYTES:
             await budget.wait_for_turn()
-        request[_BODY] = b"".join(chunks)
+        request[_BODY] = body
     return request[_BODY]
+
+
+async def rest_after(size_bytes: int) -> None:
+    """Between two passes over a large body. A token takes several turns of the loop to reach its client."""
+    if size_bytes > _LARGE_BODY_BYTES:
+        await asyncio.sleep(_BREAK_S)
 
 
 async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) -> AsyncIterator[bytes]:
@@ -96,7 +110,7 @@ async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) 
         raise RequestError("the body cannot be read: its encoding is damaged") from None
 
 
-def parse(body: bytes, kind: type[Body]) -> Body:
+def parse(body: bytes | bytearray, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:

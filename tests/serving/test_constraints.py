@@ -79,7 +79,7 @@ def test_honoured(split, fields, pattern):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"regex": ""}, "regex is empty"),
+        ({"guided_regex": ""}, "guided_regex is empty"),
         ({"guided_choice": []}, "guided_choice is empty"),
         ({"guided_choice": ["a" * 1000] * 300}, "guided_choice is over the limit"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex and guided_choice cannot be combined"),

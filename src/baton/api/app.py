@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import prometheus_client
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
+from msgspec import Struct
 
 from baton import openapi, web
-from baton.api import embeddings, shapes, tokens
+from baton.api import embeddings, large_body, shapes, tokens
 from baton.api.admin import adapters, inspection, weights
 from baton.api.call import Call
 from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody, RoleBody
@@ -23,7 +24,7 @@ from baton.api.service import Service
 from baton.routes import Route, caller_of, request_id
 from baton.session_routes import session_routes
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=Struct)
 
 
 def worker_routes(service: Service) -> list[Route]:
@@ -50,7 +51,10 @@ def worker_routes(service: Service) -> list[Route]:
         paths: str, summary: str, body: type[Body], answer: Callable[[Body, Call], Awaitable[Json]], reply: Any
     ) -> Route:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
-            return web.json_response(await answer(web.parse(await web.read_body(request), body), call_of(request)))
+            parsed = await large_body.parse(await web.read_body(request), body)
+            answered = await answer(parsed, call_of(request))
+            await web.rest_after(request.content.total_bytes)
+            return web.json_response(answered)
 
         return Route("POST", paths, handle, summary, body=body, reply=reply)
 

@@ -61,7 +61,7 @@ def _spellings(params: ConstraintFields) -> Iterator[_Spelling]:
     if params.response_format:
         yield from _response_format_spellings(params.response_format)
     yield _Spelling("json_schema", "json", params.json_schema)
-    yield _Spelling("regex", "regex", params.regex)
+    yield _Spelling("regex", "regex", params.regex or None)
     yield _Spelling("ebnf", "ebnf", params.ebnf or None)
     if isinstance(params.grammar, TypedGrammar):
         yield _Spelling("grammar", params.grammar.type, params.grammar.value)

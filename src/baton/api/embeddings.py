@@ -66,7 +66,7 @@ async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int
         raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
     prompts = await call.tokenize(given, field)
     # For each prompt, since its states are dropped as soon as they are pooled.
-    most_tokens = limits.MAX_HIDDEN_VALUES // hidden_size
+    most_tokens = limits.MAX_POOLED_VALUES // hidden_size
     if call.is_limited and body.pooling == "mean" and (longest := max(map(len, prompts))) > most_tokens:
         message = f"{field} has {longest} tokens, over this model's limit of {most_tokens} for mean pooling"
         raise RequestError(message, field=field)

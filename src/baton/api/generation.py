@@ -9,7 +9,7 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
 from baton import frames, http_server, web
-from baton.api import lazy_json
+from baton.api import large_body, lazy_json
 from baton.api.call import Call
 from baton.api.envelope import Envelope
 from baton.api.reply import Reply
@@ -20,7 +20,7 @@ from baton.errors import RequestError
 from baton.routes import caller_of, request_id
 from baton.tasks import TimeSlice
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=msgspec.Struct)
 
 _WRITE_BYTES = 2**17
 
@@ -30,7 +30,11 @@ def generation_handler(
 ) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         arrived_s, raw_body = time.monotonic(), await web.read_body(request)
-        envelope = web.parse(raw_body, Envelope)
+        envelope = await large_body.parse(raw_body, Envelope)
+
+        async def parse_and_prepare(call: Call) -> Reply:
+            return await prepare(await large_body.parse(raw_body, kind), call)
+
         is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
         stream = ClientStream(request, frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
         try:
@@ -38,7 +42,7 @@ def generation_handler(
                 request.path,
                 request_id(request),
                 envelope,
-                lambda call: prepare(web.parse(raw_body, kind), call),
+                parse_and_prepare,
                 caller_of(request),
                 (lambda: None) if is_framed else stream.abort,  # a router drops its own client
             ) as (reply, tokens):

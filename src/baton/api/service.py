@@ -58,9 +58,8 @@ class Service:
         """Ends the requests with such an id, of those that the caller may end."""
         for call in [each for each in self._active if caller.may_abort(each.caller)]:
             ids = [choice.request.id for choice in call.choices] or [f"{each}/" for each in call.ids]
-            named = [each for each in ids if each.startswith(id_prefix)]
-            self.worker.abort(named)
-            if len(named) == len(ids):
+            self.worker.abort(choice for choice in call.choices if choice.request.id.startswith(id_prefix))
+            if all(each.startswith(id_prefix) for each in ids):
                 call.is_aborted = True
                 call.on_abort()
 
@@ -141,8 +140,8 @@ class Service:
     def _check_worth_reading(self, reply: Reply, envelope: Envelope) -> None:
         """Reading a prompt here saves a handoff, and holds up this worker's streams for as long as it takes."""
         requests, limit = [choice.request for choice in reply.choices], envelope.relay_uncached_limit
-        loop = self.worker.loop_for(requests, envelope.replica)  # refuses a rank that there is not
-        if limit is not None and loop.core.uncached_tokens(requests) > limit:
+        loop = self.worker.loop_for(requests[0], envelope.replica)  # refuses a rank that there is not
+        if limit is not None and not loop.core.can_read(requests, limit):
             raise RequestError("the prompt is for a prefill worker to read", status=NEEDS_SPLIT)
 
     async def _tokens(

@@ -36,6 +36,8 @@ class Generation:
         self.computed = 0  # tokens whose KV is in the pool
         self.planned = 0  # the same, once the steps in flight have ended
         self.retractions = 0
+        # A running generation, its lease, and the tokens that it must have computed before this one goes on.
+        self.waits_for: tuple[Generation, Lease, int] | None = None
         self.overtaken = 0  # by later arrivals, while it waited
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []

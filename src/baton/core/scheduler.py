@@ -1,10 +1,11 @@
 """Which requests get pages, and which of their tokens each step computes."""
 
 from array import array
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import Output
 from baton.core.step import Logprobs, Readout, Segment, StepPlan, StepResult, Tile, pending_token
 from baton.core.tiers import Tiers
+
+_MAX_MATCHED_PAGES = 2**14  # in one round of admission, which all streams wait for
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Scheduler:
         spare_tails = (
             sum(self._missing_tails(other, other.planned) for other in self.running) if self._pool.tails else 0
         )
-        queue = self.waiting.in_order()
+        queue, matched_pages = self.waiting.in_order(), 0
         if tiers:
             tiers.start_loads(queue, Spare(spare_pages, spare_tails))
         for generation in queue:
@@ -120,8 +123,13 @@ class Scheduler:
                 break
             if not self._has_room_for(generation.request.adapter):
                 break  # letting others pass it could keep it out for good
+            if _is_still_waiting(generation):
+                continue
+            if matched_pages > _MAX_MATCHED_PAGES:
+                break
             prefix = self._cached_prefix(generation)
-            if any(self._page_is_coming(generation, index) for index in {len(prefix.path), prefix.known_pages}):
+            matched_pages += prefix.known_pages
+            if any(self._waits_for_page(generation, index) for index in {len(prefix.path), prefix.known_pages}):
                 continue
             if tiers and tiers.looks_again(generation, len(prefix.path)):
                 continue
@@ -268,12 +276,15 @@ class Scheduler:
         if self._tiers:
             self._tiers.on_published(generation.lease, published_pages)
 
-    def uncached_tokens(self, generations: Iterable[Generation]) -> int:
-        """Prompt tokens that this worker would have to compute with these added, beside those it has already."""
+    def can_read(self, generations: Iterable[Generation], most_tokens: int) -> bool:
+        """Whether, with these added, this worker would have at most that many prompt tokens left to compute."""
         backlog = sum(len(other.tokens) - other.computed - 1 for other in self.running if not other.awaits_peer)
         unstarted = chain(generations, (other for other in self.waiting if not other.awaits_peer))
-        page_size = self._pool.page_size
-        return backlog + sum(len(each.tokens) - len(self._cached_prefix(each).path) * page_size for each in unstarted)
+        uncached = (len(each.tokens) - self.cached_tokens(each) for each in unstarted)
+        return all(total <= most_tokens for total in accumulate(uncached, initial=backlog))
+
+    def cached_tokens(self, generation: Generation) -> int:
+        return len(self._cached_prefix(generation).path) * self._pool.page_size
 
     def holds(self) -> Iterator[Lease]:
         yield from (generation.lease for generation in self.running if generation.lease is not None)
@@ -325,8 +336,8 @@ class Scheduler:
         unplanned = len(generation.tokens) - generation.planned
         return unplanned if unplanned > 1 and not generation.awaits_peer else 0
 
-    def _page_is_coming(self, generation: Generation, index: int) -> bool:
-        """Whether a running generation is about to publish this page of a waiting one."""
+    def _waits_for_page(self, generation: Generation, index: int) -> bool:
+        """Whether a running generation is about to publish this page of a waiting one, which then notes that."""
         cached_tokens = index * self._pool.page_size
         end = cached_tokens + self._pool.page_size
         if not self._pool.caching or end > generation.reusable_tokens:
@@ -336,5 +347,23 @@ class Scheduler:
             shared_end = max(end, (cached_tokens + len(other.tokens)) // 2) if other.awaits_peer else end
             is_computing = other.computed < end and other.request.namespace == generation.request.namespace
             if is_computing and other.tokens[:shared_end] == generation.tokens[:shared_end]:
+                assert other.lease is not None
+                shared_tokens = _shared_length(other, generation) // self._pool.page_size * self._pool.page_size
+                generation.waits_for = other, other.lease, shared_tokens
                 return True
         return False
+
+
+def _is_still_waiting(generation: Generation) -> bool:
+    """Spares each waiting generation a walk of the prefix tree at every step."""
+    if generation.waits_for:
+        other, lease, tokens = generation.waits_for
+        if other.lease is lease and other.computed < tokens:
+            return True
+        generation.waits_for = None
+    return False
+
+
+def _shared_length(running: Generation, waiting: Generation) -> int:
+    lengths = range(1, min(len(running.tokens), waiting.reusable_tokens) + 1)
+    return bisect_left(lengths, True, key=lambda length: running.tokens[:length] != waiting.tokens[:length])

@@ -104,8 +104,11 @@ class Core:
             self._scheduler.remove(generation)
             self._effects.append(Failure(request_id, message, status))
 
-    def uncached_tokens(self, requests: Iterable[Request]) -> int:
-        return self._scheduler.uncached_tokens(Generation(replace(request, constraint=None)) for request in requests)
+    def can_read(self, requests: Iterable[Request], most_tokens: int) -> bool:
+        return self._scheduler.can_read((Generation(replace(each, constraint=None)) for each in requests), most_tokens)
+
+    def cached_tokens(self, request: Request) -> int:
+        return self._scheduler.cached_tokens(Generation(replace(request, constraint=None)))
 
     def unstarted_requests(self) -> list[str]:
         """Those that owe nothing to any weights yet, here or on another worker."""

@@ -59,6 +59,7 @@ class Choice:
         self.prompt = PromptReport()
         self.retractions = 0
         self.stopwatch = Stopwatch()
+        self.is_aborted = False
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.may_end_early = bool(options.stop or request.stop_token_ids or request.constraint)

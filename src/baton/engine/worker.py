@@ -32,7 +32,7 @@ from baton.engine.weights import KV_CACHE, Weights
 from baton.errors import RequestError
 from baton.fingerprint import describe_mismatch
 from baton.models.checkpoint import Checkpoint
-from baton.tasks import all_of
+from baton.tasks import TimeSlice, all_of
 from baton.transport.channel import ChannelError
 from baton.transport.selection import pins_memory
 
@@ -125,21 +125,20 @@ class Worker:
         await saving
         await self.reception.close()
 
-    def loop_for(self, requests: Iterable[Request], replica: int | None) -> EngineLoop:
+    def loop_for(self, request: Request, replica: int | None) -> EngineLoop:
         """For a prompt that is not split: the named replica, or the least busy, and of those the best cached."""
         if replica is not None and replica >= len(self.loops):
             message = f"data_parallel_rank is {replica}, and this worker's ranks are 0 to {len(self.loops) - 1}"
             raise RequestError(message, field="data_parallel_rank")
         if replica is not None or len(self.loops) == 1:
             return self.loops[replica or 0]
-        asked = list(requests)
-        return min(self.loops, key=lambda loop: (len(loop.request_ids), loop.core.uncached_tokens(asked)))
+        return min(self.loops, key=lambda loop: (len(loop.request_ids), -loop.core.cached_tokens(request)))
 
     async def generate(
         self, choices: Sequence[Choice], meetings: Sequence[Meeting] = (), replica: int | None = None
     ) -> AsyncGenerator[tuple[Choice, str], None]:
         """Yield a choice and its new text for each token. Closing the generator aborts what is unfinished."""
-        outputs = OutputQueue(choices, self._end)
+        outputs, time_slice = OutputQueue(choices, self._end), TimeSlice()
         unfinished: dict[str, Choice] = {}
         ending = RequestError("the request's connection to the other worker was closed", status=502)
         try:
@@ -150,10 +149,12 @@ class Worker:
                         await self._submit_split(choice, meetings[choice.index], replica, outputs.put_nowait)
                     else:
                         if choice.request.choice == 0:  # a prompt's samples stay together, to share its pages
-                            loop = self.loop_for([choice.request], replica)
+                            loop = self.loop_for(choice.request, replica)
                         loop.listen(choice.request.id, outputs.put_nowait, choice.stopwatch)
                         loop.core.submit(choice.request)
                     unfinished[choice.request.id] = choice
+                    await time_slice.yield_if_spent()
+            self.abort(choice for choice in choices if choice.is_aborted)  # before the core had them
             while unfinished:
                 output = await outputs.get()
                 if output.request_id not in unfinished:  # it ran on a little past its stop string
@@ -178,9 +179,10 @@ class Worker:
             for request_id in unfinished:
                 self._end(request_id, ending.message, ending.status)
 
-    def abort(self, request_ids: Iterable[str]) -> None:
-        for request_id in request_ids:
-            self._end(request_id, "the request was aborted", ABORTED)
+    def abort(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            choice.is_aborted = True
+            self._end(choice.request.id, "the request was aborted", ABORTED)
 
     async def pause(self, pause: Pause) -> None:
         """Return once no step is running. The watchdog bounds the wait."""

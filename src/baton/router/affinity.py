@@ -13,18 +13,28 @@ _BYTES_PER_TOKEN = 5  # about right for English text, and for a list of ids
 _MAX_PROMPT_BYTES = 2**16
 _MAX_CHUNKS = 2**17
 _PROMPT_FIELDS = ("tools", "messages", "session_history", "prompt", "text", "input_ids", "input")
+_NO_KEYS = xxh3_64().digest()
 _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
 def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -> list[bytes]:
     """What a worker keys the whole of a prompt by comes first. An image counts as its digest, whatever its size."""
 
-    def text(name: str) -> bytes:
-        return msgspec.json.encode(fields[name]) if name in fields else b""
+    def text(name: str) -> memoryview:
+        value = fields.get(name, msgspec.Raw())
+        return memoryview(value if isinstance(value, msgspec.Raw) else msgspec.json.encode(value))
 
-    words = b"".join(map(text, _PROMPT_FIELDS))
-    keys = b"".join([*map(str.encode, namespace), text("image_data"), *_DATA_URL.findall(words)])
-    prompt = (text("cache_salt") + (keys and xxh3_64(keys).digest()) + _DATA_URL.sub(b"", words))[:_MAX_PROMPT_BYTES]
+    keys, prompt = xxh3_64(b"".join(map(str.encode, namespace))), b""
+    keys.update(text("image_data"))
+    for words in map(text, _PROMPT_FIELDS):
+        start = 0
+        for image in _DATA_URL.finditer(words):
+            keys.update(words[image.start() : image.end()])
+            prompt += words[start : image.start()][: _MAX_PROMPT_BYTES - len(prompt)]
+            start = image.end()
+        prompt += words[start:][: _MAX_PROMPT_BYTES - len(prompt)]
+    has_keys = keys.digest() != _NO_KEYS
+    prompt = (bytes(text("cache_salt")[:_MAX_PROMPT_BYTES]) + keys.digest() * has_keys + prompt)[:_MAX_PROMPT_BYTES]
     return [prompt[start : start + _CHUNK_BYTES] for start in range(0, len(prompt), _CHUNK_BYTES)]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -10,12 +10,16 @@ import aiohttp
 import msgspec
 
 from baton import cluster_key, frames, web
+from baton.client_stream import SLICE_BYTES
 from baton.errors import RequestError, error_message
 from baton.router.connector import CheckingConnector, addressee
 from baton.router.fleet import Placement
 from baton.router.history import Record, Visit
 from baton.router.member import Member
 
+_COPIED_BYTES = 2**10  # of one field
+
+Buffer = bytes | memoryview
 Frames = AsyncGenerator[frames.Part | frames.End, None]
 
 
@@ -101,6 +105,22 @@ def failure(error: RequestError) -> frames.End:
     return frames.End(error.status, msgspec.json.encode(web.error_body(error)))
 
 
+def _json_pieces(fields: dict[str, object]) -> list[Buffer]:
+    """The object's JSON. A long field is not copied, since that would hold up the event loop."""
+    long = {name: raw for name, raw in fields.items() if isinstance(raw, msgspec.Raw) and len(raw) > _COPIED_BYTES}
+    pieces: list[Buffer] = [b"{"]
+    for name, raw in long.items():
+        pieces += [msgspec.json.encode(name), b":", memoryview(raw), b","]
+    return [*pieces, msgspec.json.encode({name: fields[name] for name in fields if name not in long})[1:]]
+
+
+async def _slices(pieces: list[Buffer]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), SLICE_BYTES):
+            yield bytes(piece[start : start + SLICE_BYTES])
+            await asyncio.sleep(0)
+
+
 class _Leg:
     """The request to one worker."""
 
@@ -109,7 +129,7 @@ class _Leg:
     ) -> None:
         self.is_accepted = False
         self._member = member
-        self.frames = self._run(http, outbound, msgspec.json.encode(fields))
+        self.frames = self._run(http, outbound, _json_pieces(fields))
 
     async def ending(self, visit: Visit) -> frames.End:
         async with aclosing(self.frames):
@@ -118,8 +138,11 @@ class _Leg:
         visit.account = frame.account
         return frame
 
-    async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, body: bytes) -> Frames:
+    async def _run(self, http: aiohttp.ClientSession, outbound: Outbound, pieces: list[Buffer]) -> Frames:
         member, headers, reader = self._member, {**outbound.headers, "Accept": frames.CONTENT_TYPE}, frames.Reader()
+        size_bytes = sum(map(len, pieces))
+        headers["Content-Length"] = str(size_bytes)
+        body = b"".join(pieces) if size_bytes <= SLICE_BYTES else _slices(pieces)
         member.in_flight += 1
         addressee.set(member)
         try:

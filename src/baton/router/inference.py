@@ -165,7 +165,7 @@ class Inference:
             raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
 
 
-def _read_fields(body: bytes) -> tuple[_Noted, dict[str, object]]:
+def _read_fields(body: bytearray) -> tuple[_Noted, dict[str, object]]:
     """What the router needs of a body, and the fields to pass on. The seed and the time are fixed here, once."""
     given = web.parse(body, dict[str, msgspec.Raw])
     noted = web.parse(

@@ -27,7 +27,7 @@ _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _PROBE_INTERVAL_S = 1.0
 _FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
 
-Payload = bytes | AsyncIterator[bytes]
+Payload = bytes | bytearray | AsyncIterator[bytes]
 
 
 class _AdapterInfo(Struct):

@@ -35,15 +35,15 @@ class AdapterResult(TypedDict):
 def routes(service: Service) -> list[Route]:
     adapters = service.worker.adapters
 
-    async def load(content: bytes) -> Json:
+    async def load(content: bytearray) -> Json:
         body = web.parse(content, LoadAdapterBody)
         return {"revision": await adapters.load(body.lora_name, body.lora_path, body.revision)}
 
-    async def unload(content: bytes) -> Json:
+    async def unload(content: bytearray) -> Json:
         await adapters.unload(web.parse(content, UnloadAdapterBody).lora_name)
         return {}
 
-    def handler(change: Callable[[bytes], Awaitable[Json]]) -> Handler:
+    def handler(change: Callable[[bytearray], Awaitable[Json]]) -> Handler:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
             try:
                 details = await change(await web.read_body(request))

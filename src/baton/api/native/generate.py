@@ -249,6 +249,7 @@ async def _read_embeddings(rows: list[Any], call: Call, time_slice: TimeSlice) -
         if not isinstance(row, list) or len(row) != width or list in map(type, row):
             raise RequestError(message, field="input_embeds")
         matrix += array("f", row)
+        row.clear()  # or the collector would walk millions of floats, and free them, in one go
         await time_slice.yield_if_spent()
     return bytes(matrix)
 

@@ -210,7 +210,7 @@ class _Cluster:
         assert placement is not None
         answerer = self._accept(placement.answerer)
         answerer.calls[request.id] = call
-        is_short = routing.handoff == "auto" and answerer.core.uncached_tokens([request]) <= routing.handoff_threshold
+        is_short = routing.handoff == "auto" and answerer.core.can_read([request], routing.handoff_threshold)
         if placement.prefill is None or is_short:
             answerer.handle(answerer.core.submit, request)
             return

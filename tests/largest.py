@@ -1,0 +1,224 @@
+"""The largest request that each limit allows, in several shapes, and a server to send them to."""
+
+import base64
+import gzip
+import io
+import json
+import random
+import re
+import resource
+from collections.abc import Callable
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from baton import limits
+from tests.servers import Server
+from tests.serving.features import CHAT, COMPLETE, GENERATE
+
+CONTEXT_TOKENS, HIDDEN_SIZE = 2**17, 64
+ROOM = 64  # for the fields around the part that grows
+MOST_BYTES, MOST_NODES = limits.MAX_BODY_BYTES - 1024, limits.MAX_JSON_NODES - ROOM
+MOST_CHAT_VALUES = limits.MAX_CHAT_VALUES - ROOM
+HI = {"role": "user", "content": "Hi"}
+ONE_TOKEN = {"sampling_params": {"max_new_tokens": 1}}
+TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+class Shape(NamedTuple):
+    path: str
+    largest: int
+    make: Callable  # the body of a size, from a seeded generator
+    refusal: str | None = None  # words of the 400 that it gets, once it has passed the limit that it tests
+
+    def body(self, size):
+        body = self.make(size, random.Random(size))
+        return body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def send(server, shape, body):
+    """The status, and the reply's bytes."""
+    headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
+    with server.open(shape.path, body, headers=headers) as reply:
+        return reply.status, reply.read()
+
+
+def words(chars, rng):
+    line = " ".join(rng.choices(["the", "cat", "sat", "on", "a", "mat", "7", "Oslo,"], k=1000))
+    return (line * (chars // len(line) + 1))[:chars]
+
+
+def ids(count, rng):
+    return rng.choices(range(100, 49000), k=count)
+
+
+def chat(*messages, **fields):
+    return {"messages": list(messages), "max_tokens": 1, **fields}
+
+
+def with_variable(value):
+    return chat(HI, chat_template_kwargs={"a": value})
+
+
+def calls(count, arguments="{}"):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * count}
+
+
+def complete(**fields):
+    return {"prompt": "a", "max_tokens": 1, "ignore_eos": True, **fields}
+
+
+def scored(prompts, tokens, rng, **fields):
+    return {"input_ids": [ids(tokens, rng)] * prompts, "sampling_params": {"max_new_tokens": 0}, **fields}
+
+
+def picture(width, height, mode, rng, padding_bytes=0):
+    from PIL import Image
+
+    Image.new(mode, (width, height), rng.randrange(256)).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return base64.b64encode(file.getvalue().ljust(padding_bytes, b"\0")).decode()
+
+
+def pictures(*sources):
+    return {"text": "<image>" * len(sources), "image_data": list(sources), **ONE_TOKEN}
+
+
+def properties(count):
+    return {"type": "object", "properties": {f"{n:x}": {} for n in range(count)}}
+
+
+TOO_LONG = "too many"
+SHAPES = {
+    "body: one string": Shape(COMPLETE, MOST_BYTES, lambda n, rng: complete(user="a" * n)),
+    "body: escapes": Shape(COMPLETE, MOST_BYTES // 2, lambda n, rng: complete(user="\n" * n)),
+    "body: gzip": Shape(COMPLETE, MOST_BYTES, lambda n, rng: gzip.compress(b'{"prompt":"a"' + b" " * n + b"}", 1)),
+    "fields": Shape(
+        CHAT, limits.MAX_BODY_FIELDS - ROOM, lambda n, rng: chat(HI, **{f"k{at}": "a" * 30000 for at in range(n)})
+    ),
+    "nodes: unknown keys": Shape(CHAT, MOST_NODES, lambda n, rng: chat(HI, metadata={f"k{at}": 0 for at in range(n)})),
+    "nodes: empty lists": Shape(CHAT, MOST_NODES, lambda n, rng: with_variable([[]] * n), "JSON values"),
+    "nodes: content parts": Shape(
+        CHAT, MOST_NODES // 3, lambda n, rng: chat({"role": "user", "content": [{"type": "text"}] * n})
+    ),
+    "nodes: rids": Shape(GENERATE, MOST_NODES, lambda n, rng: {"text": "a", "rid": ["r"] * n}, "rid has"),
+    "depth": Shape(
+        CHAT, MOST_CHAT_VALUES // 124, lambda n, rng: with_variable([json.loads("[" * 124 + "]" * 124)] * n)
+    ),
+    "values: floats": Shape(
+        CHAT, limits.MAX_OTHER_VALUES - ROOM, lambda n, rng: with_variable([0.125] * n), "JSON values"
+    ),
+    "values: rid": Shape(
+        GENERATE, limits.MAX_JSON_VALUES - ROOM, lambda n, rng: {"text": "a", "rid": [0.5] * n}, "rid"
+    ),
+    "values: input_embeds": Shape(
+        GENERATE,
+        limits.MAX_JSON_VALUES // HIDDEN_SIZE // 64 - 1,
+        lambda n, rng: {"input_embeds": [[[0.125] * HIDDEN_SIZE] * 64] * n, **ONE_TOKEN},
+    ),
+    "text: tokenize": Shape("/tokenize", limits.MAX_TEXT_CHARS, lambda n, rng: {"prompt": (" house" * n)[:n]}),
+    "text: one word": Shape(COMPLETE, limits.MAX_TEXT_CHARS, lambda n, rng: complete(prompt="xq" * (n // 2)), TOO_LONG),
+    "text: emoji": Shape(
+        CHAT, MOST_BYTES // 4 - ROOM, lambda n, rng: chat({"role": "user", "content": "🦜" * n}), TOO_LONG
+    ),
+    "text: special tokens": Shape(
+        CHAT, limits.MAX_TEXT_CHARS // 11, lambda n, rng: chat({"role": "user", "content": "<|im_end|>" * n}), TOO_LONG
+    ),
+    "ids: detokenize": Shape("/detokenize", limits.MAX_TOKEN_IDS, lambda n, rng: {"tokens": ids(n, rng)}),
+    "ids: prompts": Shape(COMPLETE, limits.MAX_CHOICES, lambda n, rng: complete(prompt=[ids(2048, rng)] * n)),
+    "choices: embeddings": Shape("/v1/embeddings", limits.MAX_CHOICES, lambda n, rng: {"input": ["a b"] * n}),
+    "choices: tokens": Shape(
+        COMPLETE, limits.MAX_CHOICE_TOKENS // 1024, lambda n, rng: complete(prompt=[ids(n, rng)] * 8, n=128)
+    ),
+    "choices: echo": Shape(
+        COMPLETE, limits.MAX_ECHO_CHARS // 1024, lambda n, rng: complete(prompt=["=" * n] * 8, n=128, echo=True)
+    ),
+    "messages": Shape(CHAT, limits.MAX_MESSAGES, lambda n, rng: chat(*[HI | {"content": "a b c d"}] * n), TOO_LONG),
+    "tool calls": Shape(CHAT, limits.MAX_TOOL_CALLS, lambda n, rng: chat(HI, calls(n)), TOO_LONG),
+    "tools": Shape(
+        CHAT,
+        limits.MAX_TOOLS,
+        lambda n, rng: chat(
+            HI, tools=[{"function": {"name": f"f{at}", "parameters": properties(245)}} for at in range(n)]
+        ),
+        TOO_LONG,
+    ),
+    "stop strings": Shape(
+        COMPLETE,
+        limits.MAX_STOP_CHARS,
+        lambda n, rng: complete(max_tokens=256, stop=[f"{words(n - 2, rng)}{at}" for at in range(64)]),
+    ),
+    "listed tokens": Shape(
+        COMPLETE,
+        limits.MAX_LISTED_TOKENS,
+        lambda n, rng: complete(n=128, stop_token_ids=ids(n, rng), logit_bias=dict.fromkeys(ids(n, rng), 1)),
+    ),
+    "logprobs: answers": Shape(
+        CHAT,
+        limits.MAX_ANSWER_LOGPROBS // 129 // 128,
+        lambda n, rng: chat(HI, n=128, max_tokens=n, ignore_eos=True, logprobs=True, top_logprobs=128),
+    ),
+    "logprobs: prompts": Shape(
+        GENERATE,
+        limits.MAX_PROMPT_LOGPROBS // 1025,
+        lambda n, rng: scored(1, n, rng, return_logprob=True, logprob_start_len=0, token_ids_logprob=ids(1024, rng)),
+    ),
+    "hidden states: prompts": Shape(
+        GENERATE,
+        limits.MAX_HIDDEN_VALUES // HIDDEN_SIZE // 256,
+        lambda n, rng: scored(n, 256, rng, return_hidden_states=True),
+    ),
+    "grammar: properties": Shape(
+        COMPLETE, limits.MAX_GRAMMAR_CHARS // 11, lambda n, rng: complete(json_schema=properties(n)), "json_schema"
+    ),
+    "grammar: regex": Shape(COMPLETE, limits.MAX_GRAMMAR_CHARS, lambda n, rng: complete(regex=words(n, rng)), "regex"),
+    "images: count": Shape(
+        GENERATE, limits.MAX_IMAGES, lambda n, rng: pictures(*(picture(1024 + at, 1024, "RGB", rng) for at in range(n)))
+    ),
+    "images: bytes": Shape(GENERATE, limits.MAX_IMAGE_BYTES, lambda n, rng: pictures(picture(8, 8, "L", rng, n))),
+    "images: pixels": Shape(
+        GENERATE, limits.MAX_IMAGE_PIXELS // 8192, lambda n, rng: pictures(picture(8192, n, "RGBA", rng))
+    ),
+    "images: side": Shape(GENERATE, limits.MAX_IMAGE_SIDE_PIXELS, lambda n, rng: pictures(picture(n, 4096, "LA", rng))),
+}
+
+
+def write_model(folder):
+    """A tiny model that reads images and tools, with a context long enough that no text is refused unread."""
+    from tests.images.seeing import write_idefics3
+
+    config = json.loads((write_idefics3(folder) / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = CONTEXT_TOKENS
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def launch(command, model, *flags):
+    return Server(command, "--model-path", model, "--backend=cpu", f"--max-total-tokens={CONTEXT_TOKENS // 2}", *flags)
+
+
+@contextmanager
+def memory_growth(server, cap_bytes):
+    """Gives a list, which comes to hold the most that each of the server's processes grew by in the block.
+
+    The kernel refuses them more than `cap_bytes`, so a fault fails a request and not the machine.
+    """
+    processes = [root := psutil.Process(server.process.pid), *root.children()]
+    before, growth_bytes = [], []
+    for process in processes:
+        process.rlimit(resource.RLIMIT_DATA, (_status_bytes(process, "VmData") + cap_bytes, resource.RLIM_INFINITY))
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+        before.append(_status_bytes(process, "VmRSS"))
+    yield growth_bytes
+    growth_bytes += [_status_bytes(process, "VmHWM") - start for process, start in zip(processes, before, strict=True)]
+
+
+def _status_bytes(process, field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])

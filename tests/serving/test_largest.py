@@ -1,0 +1,66 @@
+"""Whatever a request costs is bounded. `benchmarks/stalls.py` times the same requests."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from baton import limits
+from tests.largest import HI, SHAPES, calls, chat, launch, memory_growth, send, write_model
+from tests.servers import Endpoint, Server, together, wait_until
+from tests.serving.features import CHAT, COMPLETE
+
+MOST_GROWTH_BYTES = 600 * 2**20
+CAP_BYTES = 3 * 2**30  # of address space, which threads and allocators reserve far ahead of their use
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with launch("up", write_model(tmp_path_factory.mktemp("largest")), "--handoff=always") as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_largest_request_fits_the_memory_cap(server, name):
+    shape = SHAPES[name]
+    with memory_growth(server, CAP_BYTES) as growth_bytes:
+        status, reply = send(server, shape, shape.body(shape.largest))
+    assert status == 200 or (status == 400 and shape.refusal and shape.refusal.encode() in reply), reply[:500]
+    assert max(growth_bytes) < MOST_GROWTH_BYTES
+    server.ok(COMPLETE, {"prompt": "a", "max_tokens": 1})
+    assert "out of rotation" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: chat(HI, calls(500_000)), limits.MAX_JSON_NODES),
+        (lambda: chat(HI, **{f"k{at}": 0 for at in range(10**6)}), limits.MAX_BODY_FIELDS),
+        (lambda: chat(HI, chat_template_kwargs={"a": [[]] * 4_000_000}), limits.MAX_JSON_NODES),
+        (lambda: chat(HI, chat_template_kwargs={"a": [0] * 5_000_000}), limits.MAX_JSON_VALUES),
+        (lambda: chat(HI, chat_template_kwargs={"a": [0] * 1_000_000}), limits.MAX_OTHER_VALUES),
+    ],
+    ids=["tool calls", "unknown keys", "empty lists", "numbers", "numbers outside a prompt"],
+)
+def test_a_body_that_would_be_slow_to_parse_is_refused(server, make, limit):
+    body = json.dumps(make(), separators=(",", ":")).encode()
+    for status, reply in together(lambda each: each.call(CHAT, body), [server, server.worker("decode")]):
+        assert status == 400 and f"limit of {limit}" in reply["error"]["message"]
+
+
+def test_one_key_takes_only_its_share_of_the_memory_for_bodies():
+    code = "from baton import cli, machine; machine.available_memory_bytes = lambda: 0; cli.main()"
+    router = Server("route", "--api-key=alice,bob", command=(sys.executable, "-c", code))
+    alice, bob = Endpoint(router.url, "alice"), Endpoint(router.url, "bob")
+    body = json.dumps({"other": [0] * 4_000_000}).encode()
+    try:
+        wait_until(lambda: "routing at" in router.log, 60)
+        with socket.create_connection(("127.0.0.1", router.port)) as unfinished:
+            unfinished.sendall(b"POST /open_session HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer alice\r\n")
+            unfinished.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body[:-1]))
+            wait_until(lambda: alice.call("/open_session", body)[0] == 503, 30)
+            assert [bob.call("/open_session", body)[0], alice.call("/open_session", {})[0]] == [200, 200]
+        wait_until(lambda: alice.call("/open_session", body)[0] == 200, 30)
+    finally:
+        router.__exit__()
