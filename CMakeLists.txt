@@ -28,7 +28,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/ops/experts.cpp
     csrc/ops/linear.cpp
     csrc/ops/op.cpp
-    csrc/ops/readout.cpp
+    csrc/ops/sample_rows.cpp
     csrc/ops/recurrent.cpp
     csrc/ops/routing.cpp
     csrc/ops/rowwise.cpp

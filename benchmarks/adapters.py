@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import baton
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests.adapters import write_adapter
 from tests.checkpoints import REAL_MODEL
 

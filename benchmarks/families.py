@@ -22,11 +22,11 @@ from tokenizers.models import WordLevel
 
 import baton
 from baton.backends.cpu.recorder import Recorder
-from baton.backends.survey import weights_of
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout
-from baton.models.checkpoint import open_checkpoint
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.registry import find_architecture
+from baton.ops.trace import weights_of
 from benchmarks.limits import Limits
 
 VOCAB_SIZE = 8192
@@ -82,7 +82,7 @@ def write_checkpoint(folder, values):
     (folder / "config.json").write_text(json.dumps(values))
     words = WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, unk_token="w0")
     Tokenizer(words).save(str(folder / "tokenizer.json"))
-    config = Config.read(folder / "config.json")
+    config = ModelConfig.read(folder / "config.json")
     model = find_architecture(config).build(config)
     shapes = {weight.name: weight.stored_shape for weight in weights_of(model)}
 
@@ -117,7 +117,7 @@ def token_costs(model, context_tokens):
             rows, matrix = call.arguments[0].buffer, call.matrices[0]
             weights = rows.copies * sum(prod(part.shape) for part in matrix.parts)
             read_bytes += WEIGHT_BYTES * weights
-            flops += 0 if rows.per_readout else 2 * weights
+            flops += 0 if rows.per_sample_row else 2 * weights
     mixed_widths = [call.arguments[-1].width for call in calls if call.op in ("attend", "gated_delta")]
     for state, width in zip(model.layer_states, mixed_widths, strict=True):
         state_bytes = state.heads * layout.head_bytes(state)

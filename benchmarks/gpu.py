@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import baton
-from baton.models.checkpoint import open_checkpoint
+from baton.checkpoint.checkpoint import open_checkpoint
 from benchmarks.families import VOCAB_SIZE, generate_s, token_costs
 
 DECODE_GOAL, PREFILL_GOAL = 0.70, 0.55

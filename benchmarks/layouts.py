@@ -21,7 +21,7 @@ from typing import NamedTuple
 from baton.bench.goodput import Slo, summarise
 from baton.bench.replay import Replay
 from baton.cli.trace_flags import read_trace
-from baton.client import Client
+from baton.http.client import Client
 from tests.servers import BATON, REAL_MODEL, Server
 
 LLAMA = "llama.cpp"

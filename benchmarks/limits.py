@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.backends.memory import reserve
-from baton.machine import usable_cores
+from baton.memory.allocation import reserve
+from baton.runtime.machine import usable_cores
 
 SHARE_BYTES = 256 * 2**20  # for each thread, and far more than its caches hold
 READS = 4

@@ -5,8 +5,8 @@ import sys
 import psutil
 
 from baton.bench.measure import measure
-from baton.bench.probe import Probe
-from baton.client import Client
+from baton.bench.timed_request import TimedClient
+from baton.http.client import Client
 from tests.servers import Server, serve
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -25,7 +25,7 @@ def compare(name: str, rounds: str = "3") -> None:
     pool = f"--max-total-tokens={POOL_TOKENS}"
     with serve(MODEL, pool, "--threads=2") as whole, serve(MODEL, pool, flag, "--threads=1") as ranks:
         print(f"resident MiB once loaded: one worker {resident_mib(whole)}, {flag} {resident_mib(ranks)}")
-        probes = [Probe(Client(server.url)) for server in (whole, ranks)]
+        probes = [TimedClient(Client(server.url)) for server in (whole, ranks)]
         one, two = measure(probes, [workload], int(rounds), lambda workload: None)
     for figure, value in one.figures.items():
         shared = two.figures[figure]

@@ -9,7 +9,7 @@ import time
 from array import array
 from pathlib import Path
 
-from baton.core.pages import PagePool, Spare
+from baton.core.pages import Headroom, PagePool
 
 CAPACITIES = (1_000, 10_000, 30_000, 100_000, 1_000_000)
 
@@ -17,7 +17,7 @@ CAPACITIES = (1_000, 10_000, 30_000, 100_000, 1_000_000)
 def serve(pool, blocks):
     """How many of the blocks hit."""
     prefix = pool.match(None, blocks, len(blocks), None)
-    hits, lease = len(prefix.path), pool.lease(prefix, len(blocks), None, Spare())
+    hits, lease = len(prefix.path), pool.lease(prefix, len(blocks), None, Headroom())
     pool.publish(lease, None, blocks, len(blocks))
     pool.release(lease)
     return hits

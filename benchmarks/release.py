@@ -5,9 +5,9 @@ import time
 
 import psutil
 
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.config import EngineConfig, make_config
-from baton.engine.pool_plan import page_layout
-from baton.models.checkpoint import open_checkpoint
+from baton.sizing.pool_plan import page_layout
 from benchmarks.routing import prompt
 from tests.servers import REAL_MODEL, serve
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from itertools import pairwise
 from statistics import median
 
-from baton.bench.probe import Probe
-from baton.client import Client
+from baton.bench.timed_request import TimedClient
+from baton.http.client import Client
 from tests.servers import REAL_MODEL, Endpoint, Server, serve, wait_until
 
 PREFIXES, PREFIX_TOKENS, POOL_TOKENS = 8, 512, 2816  # one pool holds five prefixes beside its requests
@@ -20,7 +20,7 @@ def prompt(length: int) -> list[int]:
     return random.choices(range(1000, 30000), k=length)
 
 
-def shared_prefix_throughput(probe: Probe) -> float:
+def shared_prefix_throughput(probe: TimedClient) -> float:
     prefixes = [prompt(PREFIX_TOKENS) for _ in range(PREFIXES)]
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(lambda prefix: probe.complete(prefix, 1), prefixes))
@@ -35,14 +35,16 @@ def policies() -> None:
         urls = [stack.enter_context(serve(REAL_MODEL, "--max-total-tokens", POOL_TOKENS)).url for _ in range(2)]
         names = ("cache_aware", "round_robin")
         routers = [stack.enter_context(Server("route", "--worker-urls", *urls, "--policy", name)) for name in names]
-        rounds = [[shared_prefix_throughput(Probe(Client(router.url))) for router in routers] for _ in range(ROUNDS)]
+        rounds = [
+            [shared_prefix_throughput(TimedClient(Client(router.url))) for router in routers] for _ in range(ROUNDS)
+        ]
     aware, blind = map(median, zip(*rounds, strict=True))
     print(f"output tokens a second: cache_aware {aware:.0f}, round_robin {blind:.0f}, ratio {aware / blind:.2f}")
 
 
 def arrival_beside_a_stream(router: Endpoint, tokens: int) -> tuple[float, float]:
     """A prompt's time to its first token, and the longest pause in another stream meanwhile, both in ms."""
-    probe = Probe(Client(router.url))
+    probe = TimedClient(Client(router.url))
     with ThreadPoolExecutor(1) as pool:
         stream = pool.submit(probe.complete, prompt(4), 40)
         time.sleep(0.08)

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoTokenizer
 
-from baton.client import Client
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
+from baton.http.client import Client
 from tests.servers import BATON, REAL_MODEL, serve
 
 SEED = 1

@@ -10,9 +10,9 @@ import argparse
 import statistics
 from collections import defaultdict
 
-from baton.core.step import Readout, Segment, StepPlan
-from baton.machine import usable_cores
-from baton.models.checkpoint import open_checkpoint
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.core.step import SampleRow, Segment, StepPlan
+from baton.runtime.machine import usable_cores
 from benchmarks.limits import Limits
 from tests.backends.driving import GREEDY, open_runner, run
 from tests.backends.random_adapters import RandomAdapter
@@ -35,7 +35,7 @@ def make_plan(rows, tokens, adapters):
         )
         for row in range(rows)
     ]
-    return StepPlan(tuple(segments), tuple(Readout((row + 1) * tokens - 1, GREEDY) for row in range(rows)))
+    return StepPlan(tuple(segments), tuple(SampleRow((row + 1) * tokens - 1, GREEDY) for row in range(rows)))
 
 
 def op_seconds(runner, plan, steps):

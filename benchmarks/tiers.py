@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from baton.bench.probe import Probe
-from baton.client import Client
+from baton.bench.timed_request import TimedClient
+from baton.http.client import Client
 from benchmarks.routing import prompt
 from tests.servers import REAL_MODEL, serve
 
@@ -48,7 +48,7 @@ def disk(parent):
             on.generate(tokens, max_new_tokens=1)
             on.ok("/flush_cache")
             drop_from_page_cache(folder)
-            rounds.append([Probe(Client(server.url)).complete(tokens, 1).first_token_s for server in (off, on)])
+            rounds.append([TimedClient(Client(server.url)).complete(tokens, 1).first_token_s for server in (off, on)])
     cold_s, loaded_s = map(median, zip(*rounds, strict=True))
     print(f"first token: cold {1000 * cold_s:.0f} ms, from disk {1000 * loaded_s:.0f} ms, {cold_s / loaded_s:.1f}x")
 

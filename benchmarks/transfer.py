@@ -17,15 +17,15 @@ from statistics import median
 import numpy as np
 import uvloop
 
-from baton import net
-from baton.backends.memory import map_shared, reserve
 from baton.backends.pool import sealed_file
 from baton.core.handoff.protocol import Ready
-from baton.engine.link import Hello, Purpose
-from baton.engine.linker import Linker
+from baton.engine.disagg.handshake import Handshaker
+from baton.engine.disagg.link import Hello, LinkPurpose
 from baton.layout.parallel import Shard
+from baton.memory.allocation import map_shared, reserve
+from baton.runtime import net
+from baton.transport.receive_regions import Extent, Piece, RegionSlice
 from baton.transport.selection import Transports
-from baton.transport.windows import Piece, Place, Region
 from tests.servers import REAL_MODEL, Pair
 
 PAGE_BYTES = 360 * 2**10  # 16 tokens of SmolLM2-135M
@@ -52,8 +52,8 @@ async def receive(port, raw):
     """Serve each round as the sender names it, until it hangs up."""
     pool, links = touched_pool(), {}
     for backend in ("tcp", "shm"):
-        links[backend] = await Linker(Hello({}, ""), None, Transports(backend, pool, None)).call(
-            "127.0.0.1", port, Purpose(shard=Shard())
+        links[backend] = await Handshaker(Hello({}, ""), None, Transports(backend, pool, None)).call(
+            "127.0.0.1", port, LinkPurpose(shard=Shard())
         )
     pages = pages_of(pool, TARGETS)
 
@@ -64,7 +64,7 @@ async def receive(port, raw):
         raw.send(b"!")
 
     def serve(link):
-        link.transport.open_window(0, [Region(start, PAGE_BYTES) for start in TARGETS])
+        link.transport.open_region(0, [Extent(start, PAGE_BYTES) for start in TARGETS])
         return link.run(lambda message: link.channel.send(message) if message.transfer else receive_raw())
 
     await asyncio.gather(*map(serve, links.values()))
@@ -74,13 +74,13 @@ async def send(listener, raw):
     descriptor = sealed_file(POOL_BYTES)
     shared = map_shared(descriptor, POOL_BYTES)
     shared[:] = np.random.default_rng(0).integers(256, size=POOL_BYTES, dtype=np.uint8)
-    linker = Linker(Hello({}, ""), None, Transports("auto", shared.data, descriptor))
+    linker = Handshaker(Hello({}, ""), None, Transports("auto", shared.data, descriptor))
     tcp, shm = [await linker.answer((await asyncio.get_running_loop().sock_accept(listener))[0]) for _ in range(2)]
     echoes = asyncio.Queue()
     running = asyncio.gather(tcp.run(echoes.put_nowait), shm.run(echoes.put_nowait))
     sources, targets = pages_of(shared.data, SOURCES), pages_of(touched_pool(), TARGETS)
 
-    pieces = [Piece(start, Place(index, 0, PAGE_BYTES)) for index, start in enumerate(SOURCES)]
+    pieces = [Piece(start, RegionSlice(index, 0, PAGE_BYTES)) for index, start in enumerate(SOURCES)]
 
     async def over(link):
         await link.transport.write(0, pieces)

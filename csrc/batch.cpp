@@ -12,11 +12,11 @@ bool all_within(std::span<const int32_t> values, int first, int end) {
     return std::all_of(values.begin(), values.end(), [=](int value) { return value >= first && value < end; });
 }
 
-void check_tail_pages(const Limits& limits, int start, int end, std::span<const int32_t> table) {
-    require(all_within(table, kNoPage, limits.tail_count), "a tail page lies outside the pool");
+void check_state_pages(const Limits& limits, int start, int end, std::span<const int32_t> table) {
+    require(all_within(table, kNoPage, limits.state_count), "a state page lies outside the pool");
     const auto require_pages = [&](int first_position, int last_position) {
         for (int index = first_position / limits.page_size; index <= last_position / limits.page_size; index++) {
-            require(table[index] != kNoPage, "a segment lacks a tail page that it needs");
+            require(table[index] != kNoPage, "a segment lacks a state page that it needs");
         }
     };
     if (limits.widest_window > 0) require_pages(std::max(0, start + 1 - limits.widest_window), end - 1);
@@ -32,7 +32,7 @@ std::vector<int>& rows_of(std::vector<AdapterRows>& groups, const std::shared_pt
 }  // namespace
 
 void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t> new_tokens,
-                        std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_tail_pages) {
+                        std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_state_pages) {
     require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
     require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
     require(start == 0 || !limits.is_bidirectional, "with bidirectional attention a segment must start at 0");
@@ -43,11 +43,11 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
     require(sequence_pages.size() >= page_count, "a segment has too few pages");
     const auto used_pages = sequence_pages.first(page_count);
     require(all_within(used_pages, 0, limits.page_count), "a page lies outside the pool");
-    if (limits.needs_tail_pages()) {
-        require(sequence_tail_pages.size() >= page_count, "a segment has too few tail pages");
-        const auto table = sequence_tail_pages.first(page_count);
-        check_tail_pages(limits, start, start + count, table);
-        tail_pages.insert(tail_pages.end(), table.begin(), table.end());
+    if (limits.needs_state_pages()) {
+        require(sequence_state_pages.size() >= page_count, "a segment has too few state pages");
+        const auto table = sequence_state_pages.first(page_count);
+        check_state_pages(limits, start, start + count, table);
+        state_pages.insert(state_pages.end(), table.begin(), table.end());
     }
 
     segments.push_back({int(tokens.size()), count, pages.size(), start + count});
@@ -75,31 +75,31 @@ void Batch::use_adapter(const Adapters& adapters, int number, int first_row) {
     for (int row = first_row; row < int(tokens.size()); row++) rows.push_back(row);
 }
 
-void Batch::add_readout(const Limits& limits, Readout readout) {
-    require(int(readouts.size()) < limits.max_rows, "the step has too many readouts");
-    require(readout.row >= 0 && readout.row < int(tokens.size()), "a readout's row lies outside the step");
-    require(readout.prompt_length >= 0, "a readout's prompt length is negative");
-    require(!readout.allowed || readout.allowed->size() * 8 >= size_t(limits.vocab_size),
+void Batch::add_sample_row(const Limits& limits, SampleRow sample_row) {
+    require(int(sample_rows.size()) < limits.max_rows, "the step has too many sample rows");
+    require(sample_row.row >= 0 && sample_row.row < int(tokens.size()), "a sample row's row lies outside the step");
+    require(sample_row.prompt_length >= 0, "a sample row's prompt length is negative");
+    require(!sample_row.allowed || sample_row.allowed->size() * 8 >= size_t(limits.vocab_size),
             "a mask of allowed tokens is shorter than the vocabulary");
     for (const auto& [adapter, rows] : adapter_rows[false]) {
-        if (std::ranges::binary_search(rows, readout.row))
-            rows_of(adapter_rows[true], adapter).push_back(readouts.size());
+        if (std::ranges::binary_search(rows, sample_row.row))
+            rows_of(adapter_rows[true], adapter).push_back(sample_rows.size());
     }
-    readouts.push_back(std::move(readout));
+    sample_rows.push_back(std::move(sample_row));
 }
 
-void Batch::check_tokens(const Limits& limits, int previous_readouts) const {
+void Batch::check_tokens(const Limits& limits, int previous_sample_rows) const {
     const auto check = [&](std::span<const int32_t> ids, int pending = 0) {
         require(all_within(ids, -pending, limits.vocab_size),
-                "a token is neither in the vocabulary nor a readout of the previous step");
+                "a token is neither in the vocabulary nor a sample row of the previous step");
     };
-    check(tokens, previous_readouts);
-    for (const Readout& readout : readouts) {
-        check(readout.history, previous_readouts);
-        check(readout.banned);
-        for (const TokenValue& bias : readout.sampling.logit_bias) check({&bias.first, 1});
-        if (readout.given_token) check({&*readout.given_token, 1});
-        if (readout.logprob_options) check(readout.logprob_options->token_ids);
+    check(tokens, previous_sample_rows);
+    for (const SampleRow& sample_row : sample_rows) {
+        check(sample_row.history, previous_sample_rows);
+        check(sample_row.banned);
+        for (const TokenValue& bias : sample_row.sampling.logit_bias) check({&bias.first, 1});
+        if (sample_row.given_token) check({&*sample_row.given_token, 1});
+        if (sample_row.logprob_options) check(sample_row.logprob_options->token_ids);
     }
 }
 
@@ -110,7 +110,7 @@ void Batch::fill_pending_tokens(std::span<const int32_t> previous_tokens) {
         }
     };
     fill(tokens);
-    for (Readout& readout : readouts) fill(readout.history);
+    for (SampleRow& sample_row : sample_rows) fill(sample_row.history);
 }
 
 }  // namespace baton

@@ -33,7 +33,7 @@ struct Logprobs {
     std::vector<float> requested;
 };
 
-struct Readout {
+struct SampleRow {
     int row;
     Sampling sampling;
     double draw;
@@ -54,7 +54,7 @@ constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position witho
 constexpr int32_t kNoPage = -1;
 
 struct Limits {
-    int max_rows, vocab_size, page_size, page_count, tail_count;
+    int max_rows, vocab_size, page_size, page_count, state_count;
     // The rest follow from the program's ops.
     int embedding_width = 0;
     int position_count = kMaxPosition;  // rows of the table of positions
@@ -62,9 +62,9 @@ struct Limits {
     bool is_recurrent = false;
     bool is_bidirectional = false;
     int routed_experts = 0;     // over all `route` ops
-    bool is_last_stage = true;  // the others have no readouts
+    bool is_last_stage = true;  // the others have no sample_rows
 
-    bool needs_tail_pages() const { return widest_window > 0 || is_recurrent; }
+    bool needs_state_pages() const { return widest_window > 0 || is_recurrent; }
 };
 
 struct Batch {
@@ -73,18 +73,18 @@ struct Batch {
     // Consecutive rows of one segment.
     struct Span {
         int first_row, tokens;
-        size_t first_page;  // where the segment's pages start in `pages`, and in `tail_pages`
+        size_t first_page;  // where the segment's pages start in `pages`, and in `state_pages`
         int segment_end;    // the position after the segment's last token
     };
 
-    std::vector<int32_t> tokens, positions, pages, tail_pages;
+    std::vector<int32_t> tokens, positions, pages, state_pages;
     std::vector<std::vector<float>> embeddings;  // by row, up to the last that brings its own; others are empty
     std::vector<Span> segments;
     std::vector<Span> spans;  // the same rows, cut to `kSpanTokens`: the unit of work for attention
-    std::vector<Readout> readouts;
-    // Among the data group's gathered tokens, and then its readouts: each member's first row, and the end.
+    std::vector<SampleRow> sample_rows;
+    // Among the data group's gathered tokens, and then its sample_rows: each member's first row, and the end.
     std::vector<int> member_starts[2] = {{0}, {0}};
-    std::vector<AdapterRows> adapter_rows[2];  // among the tokens, and then the readouts
+    std::vector<AdapterRows> adapter_rows[2];  // among the tokens, and then the sample_rows
 
     std::vector<uint8_t> is_row_finite;  // a result, with a byte for each token so that threads can write side by side
 
@@ -95,13 +95,13 @@ struct Batch {
 
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,
-                     std::span<const int32_t> tail_pages);
+                     std::span<const int32_t> state_pages);
     // For the leading rows of the segment that is added next.
     void add_embeddings(std::span<const char> rows, int width);
     // For the rows from `first_row` to the last so far.
     void use_adapter(const Adapters&, int number, int first_row);
-    void add_readout(const Limits&, Readout);
-    void check_tokens(const Limits&, int previous_readouts) const;
+    void add_sample_row(const Limits&, SampleRow);
+    void check_tokens(const Limits&, int previous_sample_rows) const;
 
     void fill_pending_tokens(std::span<const int32_t> previous_tokens);
 };

@@ -26,23 +26,27 @@ CoreShare core_share(const Memory& board, int slot, int cores) {
 }
 
 Tensor Machine::resolve(TensorPlace place) {
-    const auto [offset_bytes, stride, width, per_readout, copies, members] = place;
+    const auto [offset_bytes, stride, width, per_sample_row, copies, members] = place;
     const int padded_width = round_up(width, 2 * program.context().kernels.lanes);
     require(width > 0 && copies > 0 && members > 0 && stride >= padded_width,
             "a tensor's rows have no room for whole panels");
     const size_t floats = (size_t(program.limits().max_rows) * members * copies - 1) * stride + padded_width;
-    return {
-        locate<float>(activations, offset_bytes, floats * sizeof(float)), stride, width, per_readout, copies, members};
+    return {locate<float>(activations, offset_bytes, floats * sizeof(float)),
+            stride,
+            width,
+            per_sample_row,
+            copies,
+            members};
 }
 
 Matrix Machine::resolve(MatrixPlace place) { return locate_matrix(program.context().kernels, weights, place); }
 
 LayerPages Machine::resolve(LayerPlace place) {
-    const auto [offset_bytes, page_stride_bytes, heads, head_bytes, format, is_tail] = place;
-    const int page_count = is_tail ? program.limits().tail_count : program.limits().page_count;
+    const auto [offset_bytes, page_stride_bytes, heads, head_bytes, format, is_state] = place;
+    const int page_count = is_state ? program.limits().state_count : program.limits().page_count;
     require(heads > 0 && page_count > 0, "a layer has no heads or no pages");
     const size_t bytes = (page_count - 1) * page_stride_bytes + heads * head_bytes + kOverreadBytes;
-    return {locate<char>(pool, offset_bytes, bytes), ptrdiff_t(page_stride_bytes), heads, head_bytes, format, is_tail};
+    return {locate<char>(pool, offset_bytes, bytes), ptrdiff_t(page_stride_bytes), heads, head_bytes, format, is_state};
 }
 
 std::optional<Tensor> Machine::resolve(std::optional<TensorPlace> place) {

@@ -45,9 +45,9 @@ auto appender(OpPointer (*make)(OpContext&, Arguments...)) {
 }
 
 void construct(Machine* self, std::string_view instruction_set, Tuning tuning, int threads, int max_rows,
-               int vocab_size, int page_size, int page_count, int tail_count, Memory weights, Memory activations,
+               int vocab_size, int page_size, int page_count, int state_count, Memory weights, Memory activations,
                Memory pool, Memory board, int slot, int cores) {
-    const Limits limits{max_rows, vocab_size, page_size, page_count, tail_count};
+    const Limits limits{max_rows, vocab_size, page_size, page_count, state_count};
     new (self)
         Machine{weights, activations, pool, board,
                 Program(kernels_named(instruction_set, tuning), limits, threads, core_share(board, slot, cores))};
@@ -139,7 +139,7 @@ NB_MODULE(_native, module) {
 
     nb::class_<Machine>(module, "Machine")
         .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "tuning"_a, "threads"_a, "max_rows"_a,
-             "vocab_size"_a, "page_size"_a, "page_count"_a, "tail_count"_a, "weights"_a.noconvert(),
+             "vocab_size"_a, "page_size"_a, "page_count"_a, "state_count"_a, "weights"_a.noconvert(),
              "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
         .def("embed", appender(make_embed))
         .def("embed_positions", appender(make_embed_positions))
@@ -170,7 +170,7 @@ NB_MODULE(_native, module) {
         .def("scatter_rows", appender(make_scatter_rows))
         .def("send", appender(make_send))
         .def("receive", appender(make_receive))
-        .def("readout_rows", appender(make_readout_rows))
+        .def("sampled_rows", appender(make_sampled_rows))
         .def("report_hidden_state", appender(make_report_hidden_state))
         .def("sample", appender(make_sample))
         .def("add_adapter", &Machine::add_adapter)

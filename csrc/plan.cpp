@@ -45,24 +45,24 @@ Sampling read_sampling(nb::handle sampling) {
     };
 }
 
-Readout read_readout(nb::handle source) {
-    Readout readout;
-    readout.row = field<int>(source, "row");
-    readout.sampling = read_sampling(source.attr("sampling"));
-    readout.draw = field<double>(source, "draw");
-    readout.history = int_field(source, "history");
-    readout.prompt_length = field<int>(source, "prompt_length");
-    readout.banned = int_field(source, "banned");
-    readout.given_token = field<std::optional<int32_t>>(source, "given_token");
+SampleRow read_sample_row(nb::handle source) {
+    SampleRow sample_row;
+    sample_row.row = field<int>(source, "row");
+    sample_row.sampling = read_sampling(source.attr("sampling"));
+    sample_row.draw = field<double>(source, "draw");
+    sample_row.history = int_field(source, "history");
+    sample_row.prompt_length = field<int>(source, "prompt_length");
+    sample_row.banned = int_field(source, "banned");
+    sample_row.given_token = field<std::optional<int32_t>>(source, "given_token");
     if (const nb::object allowed = source.attr("allowed"); !allowed.is_none()) {
         const auto mask = nb::cast<nb::bytes>(allowed);
-        readout.allowed.emplace(mask.c_str(), mask.size());
+        sample_row.allowed.emplace(mask.c_str(), mask.size());
     }
     if (const nb::object options = source.attr("logprobs"); !options.is_none()) {
-        readout.logprob_options = {field<int>(options, "top"), int_field(options, "token_ids"),
-                                   field<bool>(options, "hidden_state")};
+        sample_row.logprob_options = {field<int>(options, "top"), int_field(options, "token_ids"),
+                                      field<bool>(options, "hidden_state")};
     }
-    return readout;
+    return sample_row;
 }
 
 }  // namespace
@@ -73,25 +73,27 @@ Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters)
         if (const auto rows = field<nb::bytes>(segment, "embeddings"); rows.size() > 0) {
             batch.add_embeddings({rows.c_str(), rows.size()}, limits.embedding_width);
         }
-        const auto tail_pages = limits.needs_tail_pages() ? int_field(segment, "tail_pages") : std::vector<int32_t>();
+        const auto state_pages =
+            limits.needs_state_pages() ? int_field(segment, "state_pages") : std::vector<int32_t>();
         const int first_row = batch.tokens.size();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
-                          int_field(segment, "pages"), tail_pages);
+                          int_field(segment, "pages"), state_pages);
         if (const int number = field<int>(segment, "adapter")) batch.use_adapter(adapters, number, first_row);
     }
     if (!limits.is_last_stage) return batch;
-    for (const nb::handle readout : plan.attr("readouts")) batch.add_readout(limits, read_readout(readout));
+    for (const nb::handle sample_row : plan.attr("sample_rows"))
+        batch.add_sample_row(limits, read_sample_row(sample_row));
     return batch;
 }
 
 nb::tuple write_results(const Batch& batch) {
     nb::list tokens, logprobs;
     std::vector<uint8_t> is_row_finite = batch.is_row_finite;
-    for (const Readout& readout : batch.readouts) {
-        if (!readout.has_finite_logits) is_row_finite[readout.row] = false;
-        tokens.append(readout.token);
-        if (const auto& found = readout.logprobs) {
-            const nb::bytes state(readout.hidden_state.data(), readout.hidden_state.size() * sizeof(float));
+    for (const SampleRow& sample_row : batch.sample_rows) {
+        if (!sample_row.has_finite_logits) is_row_finite[sample_row.row] = false;
+        tokens.append(sample_row.token);
+        if (const auto& found = sample_row.logprobs) {
+            const nb::bytes state(sample_row.hidden_state.data(), sample_row.hidden_state.size() * sizeof(float));
             logprobs.append(nb::make_tuple(found->chosen, found->top, found->requested, state));
         } else {
             logprobs.append(nb::none());

@@ -28,7 +28,7 @@ class Program::Step : public Job {
         if (phase < int(ops_.size())) return prepare(*ops_[phase]) ? ops_[phase]->tile_count(batch) : 0;
         if (batch.segments.empty()) return 0;
         program_.sampled_tokens_.clear();
-        for (const Readout& readout : batch.readouts) program_.sampled_tokens_.push_back(readout.token);
+        for (const SampleRow& sample_row : batch.sample_rows) program_.sampled_tokens_.push_back(sample_row.token);
         return 0;
     }
 
@@ -83,8 +83,8 @@ void Program::append(OpPointer op) {
 }
 
 void Program::submit(Batch batch) {
-    batch.check_tokens(limits(), submitted_readouts_);
-    if (!batch.segments.empty()) submitted_readouts_ = batch.readouts.size();
+    batch.check_tokens(limits(), submitted_sample_rows_);
+    if (!batch.segments.empty()) submitted_sample_rows_ = batch.sample_rows.size();
     pool().submit(std::make_unique<Step>(*this, std::move(batch)));
     uncollected_steps_++;
 }

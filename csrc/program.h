@@ -38,7 +38,7 @@ class Program {
     std::vector<OpPointer> ops_;
     std::vector<Op*> phases_[2];  // of a step without adapters, and of one with some
     int uncollected_steps_ = 0;
-    int submitted_readouts_ = 0;           // of the latest step; Python's side
+    int submitted_sample_rows_ = 0;        // of the latest step; Python's side
     std::vector<int32_t> sampled_tokens_;  // by the latest step to end; the pool's side
     std::unique_ptr<ThreadPool> pool_;
 };

@@ -53,38 +53,38 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
       candidates_(padded_size_),
       counts_(vocab_size) {}
 
-void Sampler::sample(float* logits, Readout& readout) {
-    readout.has_finite_logits = kernels_.make_finite(logits, vocab_size_);
-    if (readout.logprob_options) std::copy_n(logits, padded_size_, raw_logits_.begin());
-    readout.token = readout.given_token ? *readout.given_token : choose(logits, readout);
-    if (readout.logprob_options) {
-        readout.logprobs = report(raw_logits_.data(), readout.token, *readout.logprob_options);
+void Sampler::sample(float* logits, SampleRow& sample_row) {
+    sample_row.has_finite_logits = kernels_.make_finite(logits, vocab_size_);
+    if (sample_row.logprob_options) std::copy_n(logits, padded_size_, raw_logits_.begin());
+    sample_row.token = sample_row.given_token ? *sample_row.given_token : choose(logits, sample_row);
+    if (sample_row.logprob_options) {
+        sample_row.logprobs = report(raw_logits_.data(), sample_row.token, *sample_row.logprob_options);
     }
 }
 
-int Sampler::choose(float* logits, const Readout& readout) {
-    penalize(logits, readout);
-    for (const auto& [token, bias] : readout.sampling.logit_bias) logits[token] = finite(logits[token] + bias);
-    for (const int token : readout.banned) logits[token] = kForbidden;
-    if (readout.allowed) {
-        const char* mask = readout.allowed->data();
+int Sampler::choose(float* logits, const SampleRow& sample_row) {
+    penalize(logits, sample_row);
+    for (const auto& [token, bias] : sample_row.sampling.logit_bias) logits[token] = finite(logits[token] + bias);
+    for (const int token : sample_row.banned) logits[token] = kForbidden;
+    if (sample_row.allowed) {
+        const char* mask = sample_row.allowed->data();
         for (int token = 0; token < vocab_size_; token++) {
             if (!(mask[token / 8] >> token % 8 & 1)) logits[token] = kForbidden;
         }
     }
     const int best = kernels_.argmax(logits, padded_size_);
-    const bool is_random = readout.sampling.temperature > 0 && logits[best] != kForbidden;
-    return is_random ? draw(logits, logits[best], readout) : best;
+    const bool is_random = sample_row.sampling.temperature > 0 && logits[best] != kForbidden;
+    return is_random ? draw(logits, logits[best], sample_row) : best;
 }
 
-void Sampler::penalize(float* logits, const Readout& readout) {
-    const Sampling& sampling = readout.sampling;
+void Sampler::penalize(float* logits, const SampleRow& sample_row) {
+    const Sampling& sampling = sample_row.sampling;
     // A count is 1 for a token in the history, plus the number of times that it was output.
-    for (size_t i = 0; i < readout.history.size(); i++) {
-        int32_t& count = counts_[readout.history[i]];
-        count = std::max(count, 1) + (i >= size_t(readout.prompt_length));
+    for (size_t i = 0; i < sample_row.history.size(); i++) {
+        int32_t& count = counts_[sample_row.history[i]];
+        count = std::max(count, 1) + (i >= size_t(sample_row.prompt_length));
     }
-    for (const int token : readout.history) {
+    for (const int token : sample_row.history) {
         const int outputs = std::exchange(counts_[token], 0) - 1;
         if (outputs < 0) continue;
         float logit = logits[token];
@@ -94,8 +94,8 @@ void Sampler::penalize(float* logits, const Readout& readout) {
     }
 }
 
-int Sampler::draw(const float* logits, float peak, const Readout& readout) {
-    const Sampling& sampling = readout.sampling;
+int Sampler::draw(const float* logits, float peak, const SampleRow& sample_row) {
+    const Sampling& sampling = sample_row.sampling;
     const bool has_top_k = sampling.top_k > 0 && sampling.top_k < vocab_size_;
     const float least_logit = has_top_k ? kth_largest(logits, sampling.top_k) : -kLargest;
     const float scale = std::clamp<double>(1 / sampling.temperature, kSmallest, kLargest);
@@ -110,7 +110,7 @@ int Sampler::draw(const float* logits, float peak, const Readout& readout) {
     }
     if (least_weight > 0) total = kernels_.truncate(weights, padded_size_, least_weight);
 
-    const double point = readout.draw * total;
+    const double point = sample_row.draw * total;
     double passed = 0;
     for (int token = 0; token < vocab_size_; token++) {
         passed += weights[token];

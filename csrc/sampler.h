@@ -12,15 +12,15 @@ class Sampler {
   public:
     Sampler(const Kernels& kernels, int vocab_size);
 
-    // Sets the readout's results. `logits` is overwritten, and has room to be padded to whole vectors.
-    void sample(float* logits, Readout& readout);
+    // Sets the sample_row's results. `logits` is overwritten, and has room to be padded to whole vectors.
+    void sample(float* logits, SampleRow& sample_row);
 
   private:
     enum class Measure { count, mass };
 
-    int choose(float* logits, const Readout&);
-    void penalize(float* logits, const Readout&);
-    int draw(const float* logits, float peak, const Readout&);
+    int choose(float* logits, const SampleRow&);
+    void penalize(float* logits, const SampleRow&);
+    int draw(const float* logits, float peak, const SampleRow&);
     Logprobs report(const float* logits, int token, const LogprobOptions&);
     float threshold(const float* values, float at_least, Measure, double target);
     float kth_largest(const float* values, int k);

@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW_TOKENS = 24

@@ -13,7 +13,7 @@ COMMIT = "c0ffee00" * 5
 OPEN_CHECKPOINT = """
 import sys
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
+from baton.checkpoint.checkpoint import open_checkpoint
 try:
     checkpoint = open_checkpoint(sys.argv[1], "auto", sys.argv[2] or None)
     print(eval(sys.argv[3]))

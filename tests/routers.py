@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 import psutil
 
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests.servers import REAL_MODEL, Pair, Server, free_port, wait_until
 from tests.serving.features import CHAT, CITY, COMPLETE, GENERATE, comparable, from_stream
 

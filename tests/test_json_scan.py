@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from baton import limits
 from baton.errors import RequestError
-from baton.json_scan import JsonScan
+from baton.http.json_scan import JsonScan
 
 TEXT = st.text('\\"[]{},a', max_size=8)
 VALUES = st.recursive(TEXT | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))

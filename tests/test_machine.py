@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton import machine
 from baton.config import EngineConfig
-from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
 from baton.layout import AttentionState
+from baton.runtime import machine
+from baton.sizing.sizes import work_out_sizes
 
 GB = 10**9
 MEMINFO = {"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB\n"}

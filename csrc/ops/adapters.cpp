@@ -18,7 +18,7 @@ class Reduce : public Op {
         groups.clear();
         tiles_.clear();
         size_t floats = 0;
-        for (const auto& [adapter, rows] : batch.adapter_rows[input_.per_readout]) {
+        for (const auto& [adapter, rows] : batch.adapter_rows[input_.per_sample_row]) {
             const std::optional<Factors>& factors = adapter->by_product[product_];
             if (!factors) continue;
             const Matrix& down = factors->down;

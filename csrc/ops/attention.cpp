@@ -13,7 +13,7 @@ class PagedLayer {
         : pages_(pages), page_size_(page_size), head_dim_(head_dim), rotary_dim_(rotary_dim) {
         const size_t token_values = rotary_dim ? head_dim + *rotary_dim : 2 * head_dim;
         require(head_dim > 0 && pages.format != StateFormat::bfloat16 &&
-                    (!rotary_dim || (*rotary_dim > 0 && !pages.is_tail)) &&
+                    (!rotary_dim || (*rotary_dim > 0 && !pages.is_state)) &&
                     pages.head_bytes == token_values * page_size * pages.value_bytes(),
                 "an attention layer does not fit its pages");
     }
@@ -148,7 +148,7 @@ OpPointer make_store_kv(OpContext& context, Tensor keys, Tensor values, LayerPag
     require(keys.per_token() && values.per_token() && values.width == pages.heads * head_dim &&
                 keys.width == pages.heads * rotary_dim.value_or(head_dim),
             "store_kv: the shapes do not agree");
-    if (pages.is_tail) context.limits.widest_window = std::max(context.limits.widest_window, 1);
+    if (pages.is_state) context.limits.widest_window = std::max(context.limits.widest_window, 1);
     return std::make_unique<StoreKV>(context.kernels, keys, values, layer);
 }
 
@@ -160,7 +160,7 @@ OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> 
     const int query_heads = queries.width / head_dim;
     require(!rotary_queries || (rotary_queries->per_token() && rotary_queries->width % query_heads == 0),
             "attend: the rotary queries do not agree with the others");
-    require(window.has_value() == pages.is_tail && window.value_or(1) > 0, "attend: a window goes with tail pages");
+    require(window.has_value() == pages.is_state && window.value_or(1) > 0, "attend: a window goes with state pages");
     require(is_causal || !window, "attend: only causal attention has a window");
     context.limits.is_bidirectional |= !is_causal;
     const auto rotary_dim = rotary_queries ? std::optional(rotary_queries->width / query_heads) : std::nullopt;

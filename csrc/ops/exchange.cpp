@@ -29,7 +29,7 @@ class Meeting : public Op {
     const OpPointer reading_;
 };
 
-// A message is the member's number of tokens and of readouts.
+// A message is the member's number of tokens and of sample_rows.
 class CountRows : public Op {
   public:
     static constexpr size_t kFloats = 2;
@@ -40,17 +40,17 @@ class CountRows : public Op {
 
     void prepare(const Batch& batch) override {
         link_.outbox()[0] = batch.tokens.size();
-        link_.outbox()[1] = batch.readouts.size();
+        link_.outbox()[1] = batch.sample_rows.size();
         link_.meet(kFloats, share_);
     }
 
     int tile_count(const Batch&) const override { return 1; }
 
     void run_tile(Batch& batch, int, Worker) override {
-        for (const bool per_readout : {false, true}) {
-            std::vector<int>& starts = batch.member_starts[per_readout];
+        for (const bool per_sample_row : {false, true}) {
+            std::vector<int>& starts = batch.member_starts[per_sample_row];
             for (int member = 0; member < link_.shape().members; member++) {
-                starts.push_back(starts.back() + int(link_.message(member)[per_readout]));
+                starts.push_back(starts.back() + int(link_.message(member)[per_sample_row]));
             }
         }
     }
@@ -85,7 +85,7 @@ void sum_messages(const Link& link, size_t row, int width, float* total) {
 
 bool is_gathered_from(const Link& link, const Tensor& all, const Tensor& own) {
     return all.members == link.shape().members && own.members == 1 && own.copies == 1 &&
-           all.per_readout == own.per_readout;
+           all.per_sample_row == own.per_sample_row;
 }
 
 }  // namespace
@@ -130,13 +130,13 @@ OpPointer make_gather_rows(OpContext& context, LinkPointer link, Tensor own, Ten
     require(is_gathered_from(*link, output, own) && own.width == output.width, "gather_rows: the shapes do not agree");
     require_room(context, *link, own, own.width);
     const auto floats = [=](const Batch& batch) {
-        const std::vector<int>& starts = batch.member_starts[own.per_readout];
+        const std::vector<int>& starts = batch.member_starts[own.per_sample_row];
         int most_rows = 0;
         for (size_t end = 1; end < starts.size(); end++) most_rows = std::max(most_rows, starts[end] - starts[end - 1]);
         return size_t(most_rows) * own.width;
     };
     OpPointer reading = for_each_row(output, [=](const Batch& batch, int row) {
-        const std::vector<int>& starts = batch.member_starts[own.per_readout];
+        const std::vector<int>& starts = batch.member_starts[own.per_sample_row];
         const int member = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
         std::copy_n(link->message(member) + size_t(row - starts[member]) * own.width, own.width, output.row(row));
     });
@@ -147,7 +147,7 @@ OpPointer make_scatter_rows(OpContext& context, LinkPointer link, Tensor input, 
     require(is_gathered_from(*link, input, output) && input.width == output.width,
             "scatter_rows: the shapes do not agree");
     OpPointer reading = for_each_row(output, [=](const Batch& batch, int row) {
-        const int first_row = batch.member_starts[output.per_readout][link->member()];
+        const int first_row = batch.member_starts[output.per_sample_row][link->member()];
         sum_messages(*link, first_row + row, output.width, output.row(row));
     });
     return meet_and_read(context, link, input, input.width, std::move(reading));

@@ -18,7 +18,8 @@ struct ExpertGroups {
 
     int top_k() const { return routes.width / 2; }
     bool holds_copies(const Tensor& tensor) const {
-        return tensor.copies == top_k() && tensor.per_readout == routes.per_readout && tensor.members == routes.members;
+        return tensor.copies == top_k() && tensor.per_sample_row == routes.per_sample_row &&
+               tensor.members == routes.members;
     }
 
     int expert_of(int choice) const {

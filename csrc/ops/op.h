@@ -16,26 +16,26 @@ namespace baton {
 
 constexpr int kMaxBlockRows = 96;  // of a product's tile
 
-// Activations: `copies` rows for each token of the batch, or for each readout. Rows have room for whole panels.
+// Activations: `copies` rows for each token of the batch, or for each sample_row. Rows have room for whole panels.
 struct Tensor {
     float* data;
     ptrdiff_t stride;
     int width;
-    bool per_readout;
+    bool per_sample_row;
     int copies;   // 1, but for rows that are grouped by expert
     int members;  // 1, but for rows that are gathered from the data group
 
     int rows(const Batch& batch) const {
-        if (members > 1) return copies * batch.member_starts[per_readout].back();
-        return copies * (per_readout ? batch.readouts.size() : batch.tokens.size());
+        if (members > 1) return copies * batch.member_starts[per_sample_row].back();
+        return copies * (per_sample_row ? batch.sample_rows.size() : batch.tokens.size());
     }
     float* row(int index) const { return data + index * stride; }
     Rows from(int first_row, int first_column) const { return {row(first_row) + first_column, stride}; }
-    bool per_token() const { return !per_readout && copies == 1 && members == 1; }
+    bool per_token() const { return !per_sample_row && copies == 1 && members == 1; }
 };
 
 inline bool same_rows(const Tensor& a, const Tensor& b) {
-    return a.per_readout == b.per_readout && a.copies == b.copies && a.members == b.members;
+    return a.per_sample_row == b.per_sample_row && a.copies == b.copies && a.members == b.members;
 }
 inline bool same_shape(const Tensor& a, const Tensor& b) { return a.width == b.width && same_rows(a, b); }
 
@@ -46,12 +46,12 @@ struct LayerPages {
     int heads;
     size_t head_bytes;
     StateFormat format;
-    bool is_tail;
+    bool is_state;
 
     size_t value_bytes() const { return format == StateFormat::float32 ? 4 : 2; }
     char* head(int page, int index) const { return base + page * page_stride_bytes + index * head_bytes; }
     const int32_t* table(const Batch& batch, const Batch::Span& span) const {
-        return &(is_tail ? batch.tail_pages : batch.pages)[span.first_page];
+        return &(is_state ? batch.state_pages : batch.pages)[span.first_page];
     }
 };
 

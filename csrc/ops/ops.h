@@ -61,8 +61,8 @@ OpPointer make_scatter_rows(OpContext&, LinkPointer, Tensor input, Tensor output
 OpPointer make_send(OpContext&, LinkPointer, Tensor input);
 OpPointer make_receive(OpContext&, LinkPointer, Tensor output);
 
-// readout.cpp
-OpPointer make_readout_rows(OpContext&, Tensor input, Tensor output);
+// sample_row.cpp
+OpPointer make_sampled_rows(OpContext&, Tensor input, Tensor output);
 OpPointer make_report_hidden_state(OpContext&, Tensor input);
 OpPointer make_sample(OpContext&, Tensor logits);
 

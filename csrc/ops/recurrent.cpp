@@ -14,7 +14,7 @@ class RecurrentOp : public Op {
           pages_(pages),
           page_size_(context.limits.page_size),
           tiles_per_segment_(tiles_per_segment) {
-        require(pages.is_tail, "a recurrent layer needs tail pages");
+        require(pages.is_state, "a recurrent layer needs state pages");
         context.limits.is_recurrent = true;
     }
 

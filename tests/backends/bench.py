@@ -6,10 +6,10 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from baton.backends.cpu.runner import CpuRunner
-from baton.backends.ops import Expert, Projection, Weight
 from baton.backends.torch.runner import TorchRunner
 from baton.core.step import NO_PAGE, Segment, StepPlan
 from baton.layout import RecurrentState, reach_tokens
+from baton.ops.protocol import Expert, Projection, Weight
 from tests.backends.driving import Sketch, fill_with_nan, options_for, read_logprobs, requested_logprobs, run
 
 VOCAB_SIZE = 301
@@ -38,15 +38,15 @@ class Bench:
         shapes = [(inner, width), (inner, width), (width, inner)]
         return [Expert(*(self.projection(*shape).weight for shape in shapes)) for _ in range(count)]
 
-    def segment(self, start, length, pages=range(128), tail_pages=()):
+    def segment(self, start, length, pages=range(128), state_pages=()):
         return Segment(
-            start, self.random.integers(VOCAB_SIZE, size=length).tolist(), list(pages), tail_pages=tail_pages
+            start, self.random.integers(VOCAB_SIZE, size=length).tolist(), list(pages), state_pages=state_pages
         )
 
     def check(self, forward, width, steps=None, layer=None, **options):
         """Both backends must agree on `forward`'s output and on the bytes that it leaves in the pool."""
         head = Projection(self.constant(np.eye(VOCAB_SIZE, width, dtype=bfloat16)))
-        sketch = Sketch(lambda ops: ops.linear(ops.readout_rows(forward(ops)), head), VOCAB_SIZE, self.tensors)
+        sketch = Sketch(lambda ops: ops.linear(ops.sampled_rows(forward(ops)), head), VOCAB_SIZE, self.tensors)
         # The last logit is 0, so subtracting its log probability gives back the others.
         self.compare(sketch, [*range(width), VOCAB_SIZE - 1], steps, layer, **options)
 
@@ -74,7 +74,7 @@ class Bench:
         compare_pools(*pools)
 
 
-def tail_table(layers, pages, page_size, start, end):
+def state_table(layers, pages, page_size, start, end):
     """`pages`, less all that a step from `start` to `end` can do without."""
     kept = set()
     for layer in layers:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from baton.backends import Runner, RunnerOptions, load_runner
-from baton.backends.ops import Ops, Weight
 from baton.backends.runner import TorchOptions
-from baton.core.step import LogprobOptions, Readout, Sampling, StepPlan, StepResult
-from baton.layout import AttentionState, LayerState, PageLayout, is_in_tail
-from baton.models.checkpoint import Checkpoint
+from baton.checkpoint.checkpoint import Checkpoint
+from baton.core.step import LogprobOptions, SampleRow, Sampling, StepPlan, StepResult
+from baton.layout import AttentionState, LayerState, PageLayout, is_in_state
+from baton.ops.protocol import Ops, Weight
 
 GREEDY = Sampling(temperature=0)
 
@@ -49,9 +49,9 @@ def options_for(
     **torch_options: Any,
 ) -> RunnerOptions:
     layout, page_count = PageLayout(layers, page_size, kv_dtype, recurrent_dtype), pool_tokens // page_size
-    tail_count = page_count if any(map(is_in_tail, layers)) else 0
+    state_count = page_count if any(map(is_in_state, layers)) else 0
     torch = TorchOptions(**torch_options)
-    return RunnerOptions(layout, page_count, max_rows, threads, quantization, tail_count=tail_count, torch=torch)
+    return RunnerOptions(layout, page_count, max_rows, threads, quantization, state_count=state_count, torch=torch)
 
 
 @contextmanager
@@ -77,9 +77,9 @@ def run(runner: Runner, *plans: StepPlan) -> list[StepResult]:
     return results
 
 
-def read_logprobs(rows: Sequence[int], token_ids: Sequence[int]) -> tuple[Readout, ...]:
+def read_logprobs(rows: Sequence[int], token_ids: Sequence[int]) -> tuple[SampleRow, ...]:
     options = LogprobOptions(token_ids=tuple(token_ids))
-    return tuple(Readout(row, GREEDY, logprobs=options) for row in rows)
+    return tuple(SampleRow(row, GREEDY, logprobs=options) for row in rows)
 
 
 def requested_logprobs(results: Sequence[StepResult]) -> NDArray[np.float64]:

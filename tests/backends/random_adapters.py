@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.backends.adapter import Factors
+from baton.ops.adapter import LoraFactors
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,4 @@ class RandomAdapter:
         random = np.random.default_rng([self.seed, zlib.crc32(weight.name.encode())])
         outputs, inputs = weight.shape
         drawn = random.normal(0, inputs**-0.5, (rank, inputs)), random.normal(0, 0.3 * rank**-0.5, (outputs, rank))
-        return Factors(*(values.astype(np.float16).astype(np.float32) for values in drawn))
+        return LoraFactors(*(values.astype(np.float16).astype(np.float32) for values in drawn))

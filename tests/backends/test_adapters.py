@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from baton.backends import load_runner
-from baton.backends.adapter import Factors
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
-from baton.models.checkpoint import open_checkpoint
+from baton.ops.adapter import LoraFactors
 from tests.backends.bench import VOCAB_SIZE
 from tests.backends.driving import Sketch, open_runner, options_for, read_logprobs, requested_logprobs, run
 from tests.backends.random_adapters import RandomAdapter
@@ -88,7 +88,7 @@ def test_bits_depend_only_on_the_row_and_its_adapter(checkpoint, quantization):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_product_gains_the_factors_times_its_unrounded_input(bench, backend, quantization):
     table, head = bench.weight(VOCAB_SIZE, 50, keeps_precision=True), bench.projection(VOCAB_SIZE, 50, bias=True)
-    sketch = Sketch(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), head), VOCAB_SIZE, bench.tensors)
+    sketch = Sketch(lambda ops: ops.linear(ops.sampled_rows(ops.embed(table)), head), VOCAB_SIZE, bench.tensors)
     adapter, tokens = RandomAdapter(0, {head.weight.name: 6}), [5, 200, 17]
     segments = (Segment(0, tokens, [0], adapter=9), Segment(0, tokens, [1]))
     options = options_for(sketch.layer_states, quantization=quantization, threads=1)
@@ -121,7 +121,7 @@ def test_adapters_outlive_the_weights_until_they_are_removed(checkpoint, backend
 def test_factors_that_cannot_be_packed_change_nothing(checkpoint, extra_inputs, value, cause):
     def factors(weight):
         outputs, inputs = weight.shape
-        return Factors(np.ones((2, inputs + extra_inputs), np.float32), np.full((outputs, 2), value, np.float32))
+        return LoraFactors(np.ones((2, inputs + extra_inputs), np.float32), np.full((outputs, 2), value, np.float32))
 
     with open_runner("cpu", checkpoint) as runner:
         with pytest.raises(ValueError, match=f"q_proj.*{cause}"):

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from baton import tracing
 from baton.backends import load_runner
-from baton.backends.ops import Projection, Routing
 from baton.backends.pool import PoolMemory
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState
 from baton.layout.parallel import Parallelism
-from baton.models.checkpoint import open_checkpoint
+from baton.ops.protocol import Projection, Routing
+from baton.runtime import tracing
 from tests.backends.bench import VOCAB_SIZE
 from tests.backends.driving import Sketch, open_runner, options_for, read_logprobs, run
 from tests.backends.ranks import WAYS, open_ranks, run_ranks
@@ -100,7 +100,7 @@ def test_a_released_pool_takes_no_memory_and_can_be_written_again(shares_pool):
 def test_released_weights_take_no_memory(bench):
     table = bench.constant(np.ones((VOCAB_SIZE, 1 << 16), np.float16))
     sketch = Sketch(
-        lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), Projection(table)), VOCAB_SIZE, bench.tensors
+        lambda ops: ops.linear(ops.sampled_rows(ops.embed(table)), Projection(table)), VOCAB_SIZE, bench.tensors
     )
     with closing(load_runner("cpu", sketch, sketch, options_for(sketch.layer_states))) as runner:
         run(runner, PLAN)
@@ -145,7 +145,7 @@ def test_experts_are_counted_exactly_for_each_route(bench, backend):
     def forward(ops):
         for table, top_k in zip(tables, top_ks, strict=True):
             ops.route(ops.embed(table), Routing(top_k=top_k, scoring="softmax", normalizes=True))
-        return ops.linear(ops.readout_rows(ops.embed(tables[0])), head)
+        return ops.linear(ops.sampled_rows(ops.embed(tables[0])), head)
 
     sketch, plan = Sketch(forward, VOCAB_SIZE, bench.tensors), StepPlan((segment,), read_logprobs([0], [0]))
     with closing(load_runner(backend, sketch, sketch, options_for(sketch.layer_states))) as runner:

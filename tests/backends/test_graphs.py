@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from baton.backends import load_runner
 from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import Graphs, bucket_sizes
-from baton.backends.torch.stepper import Stepper
+from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.warm_up import hungriest_step, varied_steps
-from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, pending_token
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
 from tests.backends.driving import GREEDY, Sketch, open_runner, options_for, requested_logprobs, run
 from tests.checkpoints import write_weights
 
@@ -42,24 +42,24 @@ def checkpoint_of(tmp_path_factory):
     return cache(write)
 
 
-def steps(batches, readout=lambda row, token: Readout(row, GREEDY, logprobs=ALL_LOGPROBS), lengths=(15, 3, 1)):
+def steps(batches, sample_row=lambda row, token: SampleRow(row, GREEDY, logprobs=ALL_LOGPROBS), lengths=(15, 3, 1)):
     """Three prompts, and then a step of pending tokens for each batch of them."""
     previous = range(3)
 
     def segment(sequence, start, tokens):
         pages = [4 * sequence + index for index in (2, 0, 3, 1)]
-        return Segment(start, tokens, pages, tail_pages=pages)
+        return Segment(start, tokens, pages, state_pages=pages)
 
     prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in lengths]
     yield StepPlan(
         tuple(segment(sequence, 0, prompt) for sequence, prompt in enumerate(prompts)),
-        tuple(readout(int(end) - 1, 0) for end in np.cumsum(lengths)),
+        tuple(sample_row(int(end) - 1, 0) for end in np.cumsum(lengths)),
     )
     for batch in batches:
         tokens = [pending_token(previous.index(sequence)) if sequence in previous else 7 for sequence in batch]
         yield StepPlan(
             tuple(segment(sequence, lengths[sequence], [token]) for sequence, token in zip(batch, tokens, strict=True)),
-            tuple(readout(row, token) for row, token in enumerate(tokens)),
+            tuple(sample_row(row, token) for row, token in enumerate(tokens)),
         )
         lengths, previous = [length + (sequence in batch) for sequence, length in enumerate(lengths)], batch
 
@@ -72,14 +72,14 @@ def test_buckets():
 def test_a_graph_sees_each_step_at_the_same_addresses_and_padded():
     def forward(batch):
         seen.append((batch.rows, batch.longest_context, batch.tokens.data_ptr(), batch.tables.data_ptr()))
-        return torch.cat([batch.tokens, batch.positions, batch.tables[batch.page_starts], batch.readout_rows]).tolist()
+        return torch.cat([batch.tokens, batch.positions, batch.tables[batch.page_starts], batch.sampled_rows]).tolist()
 
     seen, options = [], options_for(Sketch.layer_states, **FAST | {"device": "cpu"})
     graphs = Graphs(forward, Device("cpu"), options)
 
     def replay(count, tokens=1):
         segments = tuple(Segment(20 + row, [50 + row] * tokens, [row, 9, 9, 9]) for row in range(count))
-        return graphs.replay(StepPlan(segments, (Readout(count - 1, GREEDY),)))
+        return graphs.replay(StepPlan(segments, (SampleRow(count - 1, GREEDY),)))
 
     assert replay(4) == [50, 51, 52, 53, 20, 21, 22, 23, 0, 1, 2, 3, 3, 0, 0, 0]
     assert replay(3) == [50, 51, 52, 0, 20, 21, 22, 0, 0, 1, 2, -1, 2, 0, 0, 0]
@@ -121,14 +121,14 @@ class HostReads(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def hungry_readout(row, token):
+def hungry_sample_row(row, token):
     sampling = Sampling(top_k=50, top_p=0.9, min_p=0.01, frequency_penalty=1, logit_bias=((3, 2.0),))
     logprobs = LogprobOptions(top=3, token_ids=(1, 2), hidden_state=True)
-    return Readout(row, sampling, 0.5, [4, token], 1, [5], b"\xf7" * 13, 6 if row == 1 else None, logprobs)
+    return SampleRow(row, sampling, 0.5, [4, token], 1, [5], b"\xf7" * 13, 6 if row == 1 else None, logprobs)
 
 
 def host_reads(checkpoint, monkeypatch, **options):
-    reads, launch = HostReads(), Stepper.launch
+    reads, launch = HostReads(), StepLauncher.launch
 
     def watched(*arguments):
         if DEVICE != "cpu":
@@ -140,10 +140,10 @@ def host_reads(checkpoint, monkeypatch, **options):
             if DEVICE != "cpu":
                 torch.cuda.set_sync_debug_mode("default")
 
-    prompts, *decodes = steps([(2, 0, 1)], hungry_readout, lengths=(1, 1, 1))
+    prompts, *decodes = steps([(2, 0, 1)], hungry_sample_row, lengths=(1, 1, 1))
     with open_runner("torch", checkpoint, **SIZES, **options) as runner:
         run(runner, prompts)
-        monkeypatch.setattr(Stepper, "launch", watched)
+        monkeypatch.setattr(StepLauncher, "launch", watched)
         assert run(runner, *decodes)[0].tokens[1] == 6
     return reads.names
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from baton.backends.cpu.runner import CpuRunner
-from baton.backends.ops import Routing
 from baton.core.step import NO_PAGE, Segment, StepPlan
 from baton.layout import AttentionState, LatentState, RecurrentState
-from tests.backends.bench import VOCAB_SIZE, Bench, tail_table
+from baton.ops.protocol import Routing
+from tests.backends.bench import VOCAB_SIZE, Bench, state_table
 from tests.backends.driving import Sketch, fill_with_nan, options_for, read_logprobs, run
 
 WIDTH, POSITIONS = 37, 200
@@ -42,7 +42,7 @@ def hybrid(layers):
             x = ops.add(x, ops.gate(*project(mix(normed, index), WIDTH, 1), "sigmoid"))
         routes = ops.route(*project(x, 6), Routing(3, groups=3, top_groups=2))
         x = ops.experts(x, routes, bench.experts(6, WIDTH, 21), ops.activate(x, "gelu"))
-        return ops.linear(ops.readout_rows(x), bench.projection(VOCAB_SIZE, WIDTH))
+        return ops.linear(ops.sampled_rows(x), bench.projection(VOCAB_SIZE, WIDTH))
 
     return Sketch(forward, VOCAB_SIZE, bench.tensors, layers)
 
@@ -62,8 +62,8 @@ def score(layers, chunks, *, page_size=16, snapshots=False, **options):
         for index in unfinished if len(chunks) > 1 else unfinished[:1]:
             start, own = computed[index], pages[index :: len(SEQUENCES)]
             computed[index] = end = min(start + rng.choice(chunks), len(SEQUENCES[index]))
-            tails = own if snapshots else tail_table(layers, own, page_size, start, end)
-            segments.append(Segment(start, SEQUENCES[index][start:end], own, tail_pages=tails))
+            states = own if snapshots else state_table(layers, own, page_size, start, end)
+            segments.append(Segment(start, SEQUENCES[index][start:end], own, state_pages=states))
             places += [(index, position) for position in range(start, end)]
         plans.append(StepPlan(tuple(segments), read_logprobs(range(sum(len(each.tokens) for each in segments)), [0])))
     with open_hybrid(layers, page_size=page_size, **options) as runner:
@@ -93,21 +93,21 @@ def test_bits_do_not_depend_on_batch_chunks_pages_snapshots_or_threads(layers, p
 
 
 @pytest.mark.parametrize(
-    ("layer", "start", "tail_pages", "message"),
+    ("layer", "start", "state_pages", "message"),
     [
-        (WINDOWED, 0, [], "too few tail pages"),
+        (WINDOWED, 0, [], "too few state pages"),
         (WINDOWED, 0, [128], "outside the pool"),
         (WINDOWED, 40, [-2, 1, 2], "outside the pool"),
-        (WINDOWED, 35, [NO_PAGE, 1, 2], "lacks a tail page"),
-        (WINDOWED, 35, [0, NO_PAGE, 2], "lacks a tail page"),
-        (RECURRENT, 0, [NO_PAGE], "lacks a tail page"),
-        (RECURRENT, 32, [0, NO_PAGE, 2], "lacks a tail page"),
+        (WINDOWED, 35, [NO_PAGE, 1, 2], "lacks a state page"),
+        (WINDOWED, 35, [0, NO_PAGE, 2], "lacks a state page"),
+        (RECURRENT, 0, [NO_PAGE], "lacks a state page"),
+        (RECURRENT, 32, [0, NO_PAGE, 2], "lacks a state page"),
         (LATENT, POSITIONS, [], "last position"),
     ],
 )
-def test_a_segment_out_of_bounds_is_refused(layer, start, tail_pages, message):
+def test_a_segment_out_of_bounds_is_refused(layer, start, state_pages, message):
     with open_hybrid((layer,)) as runner, pytest.raises(ValueError, match=message):
-        runner.submit(StepPlan((Segment(start, [1], range(128), tail_pages=tail_pages),), ()))
+        runner.submit(StepPlan((Segment(start, [1], range(128), state_pages=state_pages),), ()))
 
 
 @pytest.mark.usefixtures("instruction_set")

@@ -10,12 +10,12 @@ import numpy as np
 import psutil
 import pytest
 
-from baton.backends.cpu import blueprint, cores, packing
-from baton.backends.cpu.cores import CoreBoard
+from baton.backends.cpu import cores, packing, program
+from baton.backends.cpu.cores import CoreShare
 from baton.backends.cpu.host_memory import HostMemory
-from baton.backends.memory import can_share_huge_pages
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
-from baton.models.checkpoint import open_checkpoint
+from baton.memory.allocation import can_share_huge_pages
 from tests.backends.driving import open_runner, run
 from tests.checkpoints import write_tiny_llama
 from tests.servers import wait_until
@@ -67,7 +67,7 @@ def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path, monke
 
 
 def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkpoint, monkeypatch):
-    monkeypatch.setattr(blueprint, "usable_cores", lambda: 2)
+    monkeypatch.setattr(program, "usable_cores", lambda: 2)
     process = psutil.Process()
     before = {thread.id for thread in process.threads()}
 
@@ -80,7 +80,7 @@ def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkp
             run(worker, *[PROMPT] * 10)
         return np.count_nonzero(spent > 0.02)
 
-    with open_runner("cpu", checkpoint, threads=2) as worker, closing(CoreBoard().shared) as neighbour:
+    with open_runner("cpu", checkpoint, threads=2) as worker, closing(CoreShare().shared) as neighbour:
         board = neighbour.memory.view("u8")
         assert threads_that_work() == 2
         board |= np.uint64(1 << neighbour.slot)
@@ -100,7 +100,7 @@ def test_the_cores_of_a_worker_that_died_at_work_come_back(monkeypatch):
         print(shared.slot, flush=True)
         input()
     """
-    board = CoreBoard()
+    board = CoreShare()
     with closing(board.shared), subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as child:
         slot = int(child.stdout.readline())
         board.sweep()

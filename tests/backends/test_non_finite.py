@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from baton.backends import load_runner
-from baton.backends.ops import Projection, Weight
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
-from baton.models.checkpoint import open_checkpoint
+from baton.ops.protocol import Projection, Weight
 from tests.backends.driving import Sketch, open_runner, options_for, read_logprobs, requested_logprobs, run
 from tests.checkpoints import write_weights
 
@@ -17,13 +17,13 @@ VOCAB_SIZE, HIDDEN_SIZE = 99, 64
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_next"])
 @pytest.mark.parametrize(("backend", "quantization"), [("cpu", None), ("cpu", "int8"), ("torch", None)])
-def test_a_row_without_a_readout_is_named_and_its_neighbour_is_unchanged(tmp_path, family, backend, quantization):
+def test_a_row_without_a_sample_row_is_named_and_its_neighbour_is_unchanged(tmp_path, family, backend, quantization):
     checkpoint = open_checkpoint(str(write_weights(family, tmp_path, vocab_size=VOCAB_SIZE)))
     embeddings = np.ones((4, HIDDEN_SIZE), np.float32)
 
     def plan():
-        first = Segment(0, [1] * 6, [0], embeddings.tobytes(), tail_pages=[0])
-        return StepPlan((first, Segment(0, [5, 6, 7], [1], tail_pages=[1])), read_logprobs([8], range(VOCAB_SIZE)))
+        first = Segment(0, [1] * 6, [0], embeddings.tobytes(), state_pages=[0])
+        return StepPlan((first, Segment(0, [5, 6, 7], [1], state_pages=[1])), read_logprobs([8], range(VOCAB_SIZE)))
 
     finite = plan()
     embeddings[2, 40] = np.nan
@@ -39,7 +39,7 @@ def test_a_row_without_a_readout_is_named_and_its_neighbour_is_unchanged(tmp_pat
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_named(backend, quantization, value):
     def forward(ops):
-        x = ops.readout_rows(ops.embed(Weight("table", (37, 32))))
+        x = ops.sampled_rows(ops.embed(Weight("table", (37, 32))))
         return ops.linear(ops.rms_norm(x, Weight("norm", (32,)), 1e-6), Projection(Weight("table", (37, 32))))
 
     tensors = {"table": np.ones((37, 32), np.float32), "norm": np.array([1] * 31 + [value], np.float32)}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from baton.backends.ops import Projection, Routing
 from baton.core.step import Segment
 from baton.layout import AttentionState
+from baton.ops.protocol import Projection, Routing
 from tests.backends.bench import VOCAB_SIZE
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -54,7 +54,7 @@ def test_linear_with_several_projections_biases_and_a_residual(bench):
 def test_int8_embed_and_linear_at_every_tile_height(bench, inputs):
     table, projection = bench.weight(VOCAB_SIZE, inputs), bench.projection(VOCAB_SIZE, inputs)
     steps = [[bench.segment(0, rows)] for rows in [*range(1, 8), 97]]
-    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), projection), steps)
+    bench.check_int8(lambda ops: ops.linear(ops.sampled_rows(ops.embed(table)), projection), steps)
 
 
 @pytest.mark.usefixtures("tuning")
@@ -63,7 +63,7 @@ def test_int8_with_a_gate_biases_and_a_residual(bench):
     gate, up, other = (bench.projection(VOCAB_SIZE, 45, bias=True, dtype=np.float32) for _ in range(3))
 
     def forward(ops):
-        x = ops.readout_rows(ops.embed(table))
+        x = ops.sampled_rows(ops.embed(table))
         return ops.linear(x, other, add=ops.gated_linear(x, gate, up))
 
     bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 2, 4, 7, 9, 19)])
@@ -72,7 +72,7 @@ def test_int8_with_a_gate_biases_and_a_residual(bench):
 def test_int8_blocks_of_zeros_and_of_extremes(bench):
     signs = bench.random.choice([-1, 1], (VOCAB_SIZE, 96)) * np.repeat([1, 0, 0.5], 32)
     table, same_signs = bench.constant(signs.astype(bfloat16)), bench.constant((signs / 16).astype(bfloat16))
-    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), Projection(same_signs)))
+    bench.check_int8(lambda ops: ops.linear(ops.sampled_rows(ops.embed(table)), Projection(same_signs)))
 
 
 def test_float32_weights_beyond_float16_keep_their_range(bench):
@@ -158,7 +158,7 @@ def test_int8_leaves_weights_that_keep_precision(bench):
         bench.weight(VOCAB_SIZE, 37, keeps_precision=True),
         bench.weight(VOCAB_SIZE, 37, scale=0.2, keeps_precision=True),
     )
-    bench.check_int8(lambda ops: ops.linear(ops.readout_rows(ops.embed(table)), Projection(weight)))
+    bench.check_int8(lambda ops: ops.linear(ops.sampled_rows(ops.embed(table)), Projection(weight)))
 
 
 @pytest.mark.parametrize("is_biased", [False, True])
@@ -197,7 +197,7 @@ def test_int8_experts(bench):
     table, experts = bench.weight(VOCAB_SIZE, VOCAB_SIZE + 5, keeps_precision=True), bench.experts(5, VOCAB_SIZE, 37)
 
     def forward(ops):
-        x, logits = ops.split(ops.readout_rows(ops.embed(table)), [VOCAB_SIZE, 5])
+        x, logits = ops.split(ops.sampled_rows(ops.embed(table)), [VOCAB_SIZE, 5])
         return ops.experts(x, ops.route(logits, Routing(2)), experts, x)
 
     bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 7)])

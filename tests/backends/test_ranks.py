@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from baton.backends import distributed
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
 from baton.layout.parallel import Parallelism
-from baton.models.checkpoint import open_checkpoint
 from tests.backends.driving import read_logprobs, requested_logprobs, run
 from tests.backends.ranks import WAYS, open_ranks, run_ranks
 from tests.checkpoints import write_tiny
@@ -35,7 +35,7 @@ def tiny(tmp_path_factory):
 
 
 def step(start, tokens, rows=None, embeddings=b""):
-    segment = Segment(start, tokens, range(8), tail_pages=range(8), embeddings=embeddings)
+    segment = Segment(start, tokens, range(8), state_pages=range(8), embeddings=embeddings)
     return StepPlan((segment,), read_logprobs(range(len(tokens)) if rows is None else rows, range(VOCAB_SIZE)))
 
 

@@ -10,9 +10,9 @@ from array import array
 import pytest
 
 from baton.backends import load_runner
-from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan, StepResult, pending_token
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, StepResult, pending_token
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
 from tests.backends.driving import GREEDY, fill_with_nan, open_runner, options_for, run
 from tests.checkpoints import write_tiny_llama
 
@@ -30,9 +30,9 @@ def checkpoint(tmp_path_factory):
     return open_checkpoint(str(folder))
 
 
-def readout_at(row, position, history=()):
+def sample_row_at(row, position, history=()):
     draw = random.Random(position).random()
-    return Readout(row, SAMPLING, draw, history, logprobs=LogprobOptions(top=3))
+    return SampleRow(row, SAMPLING, draw, history, logprobs=LogprobOptions(top=3))
 
 
 def score(checkpoint, steps, *, page_size=16, dirty=False, **options):
@@ -41,16 +41,16 @@ def score(checkpoint, steps, *, page_size=16, dirty=False, **options):
     computed = [0] * len(SEQUENCES)
     plans, places = [], []
     for step in steps:
-        segments, readouts = [], []
+        segments, sample_rows = [], []
         for index, count in step:
             start = computed[index]
             computed[index] += count
             tokens = array("i", SEQUENCES[index][start : start + count])
             segments.append(Segment(start, tokens, array("i", pages[index :: len(SEQUENCES)])))
             for position in range(start, start + count):
-                readouts.append(readout_at(len(readouts), position))
+                sample_rows.append(sample_row_at(len(sample_rows), position))
                 places.append((index, position))
-        plans.append(StepPlan(tuple(segments), tuple(readouts)))
+        plans.append(StepPlan(tuple(segments), tuple(sample_rows)))
     with open_runner("cpu", checkpoint, page_size=page_size, **options) as runner:
         if dirty:
             fill_with_nan(runner)
@@ -95,7 +95,7 @@ def test_pending_tokens_equal_waiting_for_each_step(checkpoint, backend):
     def plan(sequences, position):
         segments = tuple(Segment(position, tokens[-1:], [page]) for page, tokens in enumerate(sequences))
         # Reversed, so that a readout's index is not its row.
-        return StepPlan(segments, tuple(readout_at(row, position, sequences[row]) for row in (1, 0)))
+        return StepPlan(segments, tuple(sample_row_at(row, position, sequences[row]) for row in (1, 0)))
 
     with open_runner(backend, checkpoint, page_size=32) as runner:
         sequences = [[5], [9]]
@@ -123,7 +123,7 @@ def test_both_backends_read_the_same_tensors_and_so_have_one_weights_id(checkpoi
 @pytest.mark.parametrize("receiver", ["cpu", "torch"])
 def test_a_copy_of_the_pages_continues_a_sequence(checkpoint, receiver):
     prompt = StepPlan((Segment(0, SEQUENCES[2], [3, 1, 2]),), ())
-    next_token = StepPlan((Segment(37, [7], [3, 1, 2]),), (Readout(0, GREEDY, logprobs=LogprobOptions()),))
+    next_token = StepPlan((Segment(37, [7], [3, 1, 2]),), (SampleRow(0, GREEDY, logprobs=LogprobOptions()),))
     with open_runner("cpu", checkpoint) as first, open_runner(receiver, checkpoint) as second:
         assert run(first, prompt) == [StepResult([], [])]
         second.pool[:] = first.pool
@@ -133,8 +133,8 @@ def test_a_copy_of_the_pages_continues_a_sequence(checkpoint, receiver):
     assert abs(found.logprobs[0].chosen - expected.logprobs[0].chosen) <= tolerance
 
 
-def one_token(*readouts):
-    return StepPlan((Segment(0, [1], [0]),), readouts)
+def one_token(*sample_rows):
+    return StepPlan((Segment(0, [1], [0]),), sample_rows)
 
 
 @pytest.mark.parametrize(
@@ -147,21 +147,21 @@ def one_token(*readouts):
         (StepPlan((Segment(0, [1] * 513, range(128)),), ()), "too many rows"),
         (StepPlan((Segment(0, [VOCAB_SIZE], [0]),), ()), "vocabulary"),
         (StepPlan((Segment(0, [pending_token(0)], [0]),), ()), "previous step"),
-        (one_token(*[Readout(0, GREEDY)] * 513), "too many readouts"),
-        (one_token(Readout(1, GREEDY)), "outside the step"),
-        (one_token(Readout(0, GREEDY, history=[VOCAB_SIZE])), "vocabulary"),
-        (one_token(Readout(0, GREEDY, banned=[-1])), "vocabulary"),
-        (one_token(Readout(0, GREEDY, given_token=VOCAB_SIZE)), "vocabulary"),
-        (one_token(Readout(0, GREEDY, allowed=b"\xff")), "shorter than the vocabulary"),
-        (one_token(Readout(0, GREEDY, logprobs=LogprobOptions(token_ids=(VOCAB_SIZE,)))), "vocabulary"),
-        (one_token(Readout(0, Sampling(logit_bias=((VOCAB_SIZE, 1.0),)))), "vocabulary"),
+        (one_token(*[SampleRow(0, GREEDY)] * 513), "too many readouts"),
+        (one_token(SampleRow(1, GREEDY)), "outside the step"),
+        (one_token(SampleRow(0, GREEDY, history=[VOCAB_SIZE])), "vocabulary"),
+        (one_token(SampleRow(0, GREEDY, banned=[-1])), "vocabulary"),
+        (one_token(SampleRow(0, GREEDY, given_token=VOCAB_SIZE)), "vocabulary"),
+        (one_token(SampleRow(0, GREEDY, allowed=b"\xff")), "shorter than the vocabulary"),
+        (one_token(SampleRow(0, GREEDY, logprobs=LogprobOptions(token_ids=(VOCAB_SIZE,)))), "vocabulary"),
+        (one_token(SampleRow(0, Sampling(logit_bias=((VOCAB_SIZE, 1.0),)))), "vocabulary"),
     ],
 )
 def test_a_plan_out_of_bounds_is_refused_and_harms_nothing(checkpoint, plan, message):
     with open_runner("cpu", checkpoint) as runner:
         with pytest.raises(ValueError, match=message):
             runner.submit(plan)
-        assert len(run(runner, one_token(Readout(0, GREEDY)))[0].tokens) == 1
+        assert len(run(runner, one_token(SampleRow(0, GREEDY)))[0].tokens) == 1
 
 
 @either_backend
@@ -209,5 +209,5 @@ def test_missing_torch_gives_its_install_command(checkpoint, monkeypatch):
 
 
 def test_the_cpu_backend_does_not_import_torch():
-    code = "import sys, baton.backends.cpu.runner, baton.models.checkpoint; assert 'torch' not in sys.modules"
+    code = "import sys, baton.backends.cpu.runner, baton.checkpoint.checkpoint; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

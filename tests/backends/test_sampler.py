@@ -9,9 +9,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 from baton.backends.cpu.runner import CpuRunner
-from baton.backends.ops import Weight
 from baton.backends.torch.runner import TorchRunner
-from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
+from baton.ops.protocol import Weight
 from tests.backends.driving import GREEDY, Sketch, options_for, run
 
 INF = math.inf
@@ -20,14 +20,14 @@ FIFTHS = [math.log(share) for share in (0.1, 0.4, 0.2, 0.05, 0.25)]
 either_runner = pytest.mark.parametrize("runner_type", [CpuRunner, TorchRunner])
 
 
-def sample(runner_type, rows, readouts, dtype=bfloat16):
+def sample(runner_type, rows, sample_rows, dtype=bfloat16):
     """Sample from logits that are given, as the embeddings of tokens 0, 1 and so on."""
     size = len(rows[0])
     table = np.zeros((size, size), dtype)
     table[: len(rows)] = rows
-    sketch = Sketch(lambda ops: ops.readout_rows(ops.embed(Weight("table", table.shape))), size, {"table": table})
+    sketch = Sketch(lambda ops: ops.sampled_rows(ops.embed(Weight("table", table.shape))), size, {"table": table})
     with closing(runner_type(sketch, sketch, options_for(sketch.layer_states))) as runner:
-        return run(runner, StepPlan((Segment(0, range(len(rows)), range(8)),), tuple(readouts)))[0]
+        return run(runner, StepPlan((Segment(0, range(len(rows)), range(8)),), tuple(sample_rows)))[0]
 
 
 @either_runner
@@ -45,8 +45,8 @@ def sample(runner_type, rows, readouts, dtype=bfloat16):
     ],
 )
 def test_draws_walk_the_distribution_in_id_order(runner_type, sampling, shares):
-    readouts = [Readout(0, sampling, draw=(i + 0.5) / 500) for i in range(500)]
-    tokens = sample(runner_type, [FIFTHS], readouts, np.float16).tokens
+    sample_rows = [SampleRow(0, sampling, draw=(i + 0.5) / 500) for i in range(500)]
+    tokens = sample(runner_type, [FIFTHS], sample_rows, np.float16).tokens
     assert tokens == sorted(tokens)
     assert np.bincount(tokens, minlength=5) == pytest.approx(np.multiply(shares, 500 / sum(shares)), abs=1)
 
@@ -54,8 +54,8 @@ def test_draws_walk_the_distribution_in_id_order(runner_type, sampling, shares):
 @either_runner
 def test_ties(runner_type):
     samplings = [GREEDY, Sampling(top_k=1), Sampling(top_p=0.01)]
-    readouts = [Readout(0, sampling, draw=0.99, logprobs=LogprobOptions(top=3)) for sampling in samplings]
-    result = sample(runner_type, [[0, 2, 0, 2, 0]], readouts)
+    sample_rows = [SampleRow(0, sampling, draw=0.99, logprobs=LogprobOptions(top=3)) for sampling in samplings]
+    result = sample(runner_type, [[0, 2, 0, 2, 0]], sample_rows)
     assert result.tokens == [1, 3, 3]
     assert [token for token, _ in result.logprobs[0].top] == [1, 3, 0]
 
@@ -63,13 +63,13 @@ def test_ties(runner_type):
 @either_runner
 def test_only_the_repetition_penalty_counts_the_prompt(runner_type):
     penalties = [{"repetition_penalty": 3.0}, {"presence_penalty": 1.5}, {"frequency_penalty": 1.5}]
-    readouts = [
-        Readout(0, Sampling(temperature=0, **penalty), history=[0, 1, 1], prompt_length=1) for penalty in penalties
+    sample_rows = [
+        SampleRow(0, Sampling(temperature=0, **penalty), history=[0, 1, 1], prompt_length=1) for penalty in penalties
     ]
-    assert sample(runner_type, [[3, 5, 2]], readouts).tokens == [2, 1, 0]
+    assert sample(runner_type, [[3, 5, 2]], sample_rows).tokens == [2, 1, 0]
 
 
-def random_readout(rng, rows, size):
+def random_sample_row(rng, rows, size):
     sampling = Sampling(
         temperature=rng.choice([0, 0.3, 1, 2.5]),
         top_k=rng.choice([-1, -1, 1, 7, 50, 600, size, size + 5]),
@@ -80,7 +80,7 @@ def random_readout(rng, rows, size):
         presence_penalty=rng.choice([0, 1.5]),
         logit_bias=tuple((rng.randrange(size), rng.uniform(-5, 5)) for _ in range(rng.choice([0, 9]))),
     )
-    return Readout(
+    return SampleRow(
         row=rng.randrange(rows),
         sampling=sampling,
         draw=rng.random(),
@@ -97,8 +97,8 @@ def random_readout(rng, rows, size):
 def test_native_sampler_equals_the_reference():
     rng = random.Random(0)
     logits = np.random.default_rng(0).normal(size=(8, 1003)) * np.geomspace(0.1, 8, 8)[:, None]
-    readouts = [random_readout(rng, *logits.shape) for _ in range(500)]
-    native, reference = (sample(runner_type, logits, readouts) for runner_type in (CpuRunner, TorchRunner))
+    sample_rows = [random_sample_row(rng, *logits.shape) for _ in range(500)]
+    native, reference = (sample(runner_type, logits, sample_rows) for runner_type in (CpuRunner, TorchRunner))
     assert native.tokens == reference.tokens
     for found, expected in zip(native.logprobs, reference.logprobs, strict=True):
         assert found.chosen == pytest.approx(expected.chosen, abs=1e-5)
@@ -119,14 +119,14 @@ def test_any_input_gives_an_allowed_token_and_finite_logprobs(runner_type):
         Sampling(repetition_penalty=1e-300, frequency_penalty=1e300, logit_bias=((1, INF), (2, -INF))),
     ]
     everything = LogprobOptions(top=99, token_ids=(0, 1, 2, 3, 4))
-    readouts = [
-        Readout(row, sampling, draw, history=[1, 2, 3], banned=banned, logprobs=everything)
+    sample_rows = [
+        SampleRow(row, sampling, draw, history=[1, 2, 3], banned=banned, logprobs=everything)
         for row in range(len(rows))
         for sampling in samplings
         for draw in (0, 1 - 2**-53)
         for banned in ([0, 4], range(5))
     ]
-    result = sample(runner_type, rows, readouts)
+    result = sample(runner_type, rows, sample_rows)
     assert set(result.tokens[::2]) <= {1, 2, 3}
     assert set(result.tokens[1::2]) <= set(range(5))
     for found in result.logprobs:

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from baton.backends.ops import Projection
 from baton.layout import AttentionState, LatentState, RecurrentState
-from tests.backends.bench import VOCAB_SIZE, tail_table
+from baton.ops.protocol import Projection
+from tests.backends.bench import VOCAB_SIZE, state_table
 from tests.backends.driving import options_for
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 def two_sequences(bench, layer, page_size, lengths=((1, 121), (270, 11), (1, 1))):
-    """Steps with these counts of tokens, on shuffled pages, and with no tail page that they can do without."""
+    """Steps with these counts of tokens, on shuffled pages, and with no state page that they can do without."""
     pages = bench.random.permutation(2048 // page_size).tolist()
     ends, steps = [0, 0], []
     for counts in lengths:
@@ -21,7 +21,7 @@ def two_sequences(bench, layer, page_size, lengths=((1, 121), (270, 11), (1, 1))
         for index, count in enumerate(counts):
             start, own = ends[index], pages[index::2]
             ends[index] += count
-            steps[-1].append(bench.segment(start, count, own, tail_table([layer], own, page_size, start, ends[index])))
+            steps[-1].append(bench.segment(start, count, own, state_table([layer], own, page_size, start, ends[index])))
     return steps
 
 
@@ -74,7 +74,7 @@ def test_windowed_attention(bench, window, page_size):
 def test_what_lies_behind_the_window_is_not_read(bench, page_size):
     """The step starts in the middle of a sequence, and its window of one leaves all earlier slots as NaN."""
     table, layer = bench.weight(VOCAB_SIZE, 3 * 22), AttentionState(1, 22, window=1)
-    steps = [[bench.segment(149, 20, range(30), tail_table([layer], range(30), page_size, 149, 169))]]
+    steps = [[bench.segment(149, 20, range(30), state_table([layer], range(30), page_size, 149, 169))]]
     bench.check(
         lambda ops: ops.attention(*ops.split(ops.embed(table), [22] * 3), 0, 0.3), 22, steps, layer, page_size=page_size
     )
@@ -100,7 +100,7 @@ def test_short_convolution(bench, taps, page_size):
     table, weight = bench.weight(VOCAB_SIZE, width), bench.weight(width, taps, keeps_precision=True).transpose(1, 0)
     steps = two_sequences(bench, layer, page_size, [(1, 2), (1, 30), (40, 2)])
     steps.append(
-        [bench.segment(42, 20, range(100, 200), [*steps[-1][0].tail_pages[: 41 // page_size + 1], *range(50)])]
+        [bench.segment(42, 20, range(100, 200), [*steps[-1][0].state_pages[: 41 // page_size + 1], *range(50)])]
     )
     bench.check(
         lambda ops: ops.short_convolution(ops.embed(table), weight, 0), width, steps, layer, page_size=page_size
@@ -127,8 +127,8 @@ def test_gated_delta(bench, layer, page_size, recurrent_dtype, dtype, tolerance)
     pool = options_for((layer,), **options).pool
 
     def matrices(memory):
-        pages = memory[pool.start_bytes(0, is_tail=True) :].reshape(pool.tail_count, -1)[:, : pool.pages.tail_bytes]
-        heads = pages.reshape(pool.tail_count, layer.heads, -1)[:, :, layer.convolution_bytes :]
+        pages = memory[pool.start_bytes(0, is_state=True) :].reshape(pool.state_count, -1)[:, : pool.pages.state_bytes]
+        heads = pages.reshape(pool.state_count, layer.heads, -1)[:, :, layer.convolution_bytes :]
         return heads.view(dtype)[:, :, : layer.values_per_head * layer.key_dim * layer.value_dim].astype(np.float32)
 
     def compare_pools(found, expected):

@@ -11,16 +11,16 @@ import pytest
 
 from baton.bench.goodput import Outcome, Slo, summarise
 from baton.bench.plan import timing
-from baton.bench.plan.costs import Costs, StepCost, Work, fit
+from baton.bench.plan.costs import Costs, StepCost, StepWork, fit
 from baton.bench.plan.hosts import Hosts
 from baton.bench.plan.report import verdict
-from baton.bench.plan.search import Layout, ranked, search
+from baton.bench.plan.search import WorkerMix, ranked, search
 from baton.bench.plan.simulation import Arrival, Deployment, simulate
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.cli import make_parser
 from baton.config import EngineConfig, RouterConfig
-from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
+from baton.sizing.sizes import work_out_sizes
 from tests.servers import BATON
 
 # A row takes a second on two threads, and two on one. Nothing else takes any time.
@@ -54,41 +54,41 @@ def test_a_fit_finds_the_floor_and_predicts_other_steps():
     true = StepCost(1e-3, 2e-3, 5e-4, 6e-7, 2e-6, knee_rows=8)
     timed = [(1, 1, 99, 99), (2, 2, 900, 900), (4, 4, 400, 400), (8, 0, 36, 8), (16, 16, 1600, 1600)]
     timed += [(24, 1, 300, 24), (48, 1, 30000, 600), (192, 1, 18528, 192)]
-    found = fit({Work(*each): true.seconds(Work(*each)) for each in timed})
-    for work in (Work(1, 1, 10, 10), Work(500, 30, 400_000, 9000)):
+    found = fit({StepWork(*each): true.seconds(StepWork(*each)) for each in timed})
+    for work in (StepWork(1, 1, 10, 10), StepWork(500, 30, 400_000, 9000)):
         assert found.seconds(work) == pytest.approx(true.seconds(work))
 
 
 def test_noisy_timings_give_no_negative_cost():
-    found = fit({Work(1, 1, 9, 9): 0.02, Work(1, 1, 900, 900): 0.01, Work(64, 1, 2080, 64): 0.1})
+    found = fit({StepWork(1, 1, 9, 9): 0.02, StepWork(1, 1, 900, 900): 0.01, StepWork(64, 1, 2080, 64): 0.1})
     assert min(vars(found).values()) >= 0
 
 
 def test_costs_between_and_below_the_measured_thread_counts():
     costs = Costs({2: StepCost(fixed_s=6), 6: StepCost(fixed_s=2)})
-    assert [costs.step_s(Work(1, 1, 1, 1), threads) for threads in (1, 2, 3, 6)] == pytest.approx([12, 6, 4, 2])
+    assert [costs.step_s(StepWork(1, 1, 1, 1), threads) for threads in (1, 2, 3, 6)] == pytest.approx([12, 6, 4, 2])
 
 
 def test_a_prompt_is_read_once_and_then_found_in_the_cache(replay):
-    first, second = replay(Layout(0, 0, 1, 16), arrival(0, 40, 3), arrival(100, 40, 1))
+    first, second = replay(WorkerMix(0, 0, 1, 16), arrival(0, 40, 3), arrival(100, 40, 1))
     assert first.token_times_s == [40, 41, 42]
     assert second.first_token_s == 40 - 32
 
 
 def test_a_prompt_waits_for_the_steps_in_flight_and_pauses_a_stream_by_a_chunk(replay):
-    stream, prompt = replay(Layout(0, 0, 1, 20), arrival(0, 1, 6), arrival(0.5, 40, 1, token=2))
+    stream, prompt = replay(WorkerMix(0, 0, 1, 20), arrival(0, 1, 6), arrival(0.5, 40, 1, token=2))
     assert stream.gaps_s == [1, 21, 21, 1, 1]
     assert prompt.token_times_s == [2 + 21 + 21]
 
 
 def test_a_busy_neighbour_takes_half_of_the_cores_until_it_is_done(replay):
     arrivals = arrival(0, 10, 1), arrival(0, 30, 1, token=2)
-    assert [each.first_token_s for each in replay(Layout(0, 0, 2, 64), *arrivals)] == [20, 40]
-    assert [each.first_token_s for each in replay(Layout(0, 0, 2, 64), *arrivals, shared_cores=None)] == [10, 30]
+    assert [each.first_token_s for each in replay(WorkerMix(0, 0, 2, 64), *arrivals)] == [20, 40]
+    assert [each.first_token_s for each in replay(WorkerMix(0, 0, 2, 64), *arrivals, shared_cores=None)] == [10, 30]
 
 
 def test_a_split_slows_a_stream_without_pausing_it(replay):
-    stream, prompt = replay(Layout(1, 1, 0, 20), arrival(0, 1, 60), arrival(1, 40, 1, token=2))
+    stream, prompt = replay(WorkerMix(1, 1, 0, 20), arrival(0, 1, 60), arrival(1, 40, 1, token=2))
     assert max(stream.gaps_s) == close_to(2)
     assert prompt.first_token_s == close_to(80)
 
@@ -96,25 +96,25 @@ def test_a_split_slows_a_stream_without_pausing_it(replay):
 def test_only_long_prompts_pay_for_the_link(replay, tiny_model):
     page_bytes = work_out_sizes(CPU, open_checkpoint(str(tiny_model))).layout.page_bytes
     costs, arrivals = replace(COSTS, link_bytes_per_s=page_bytes), (arrival(0, 32, 1), arrival(99, 48, 1, token=2))
-    outcomes = replay(Layout(1, 1, 0, 64), *arrivals, shared_cores=None, costs=costs)
+    outcomes = replay(WorkerMix(1, 1, 0, 64), *arrivals, shared_cores=None, costs=costs)
     assert [each.first_token_s for each in outcomes] == close_to([32, 48 + 3])
 
 
 def test_python_and_the_router_take_time_from_the_same_cores(replay):
     costs = replace(COSTS, python_step_s=0.2, python_token_s=0.1, router_step_s=0.4, router_token_s=0.1)
-    [outcome] = replay(Layout(0, 0, 1, 16), arrival(0, 1, 3), costs=costs)
+    [outcome] = replay(WorkerMix(0, 0, 1, 16), arrival(0, 1, 3), costs=costs)
     assert outcome.gaps_s == pytest.approx([1.4, 1.4])
 
 
 def test_a_request_that_cannot_fit_is_a_miss(replay):
-    assert "longer than" in replay(Layout(0, 0, 1, 16), arrival(0, 2000, 1))[0].failure
+    assert "longer than" in replay(WorkerMix(0, 0, 1, 16), arrival(0, 2000, 1))[0].failure
 
 
 def with_goodput(goodput):
     return replace(summarise([Outcome(0, 1, 1, [1])], Slo()), goodput_requests_per_s=goodput)
 
 
-@pytest.mark.parametrize("best", [Layout(5, 11, 0, 64), Layout(13, 3, 0, 512), Layout(6, 8, 2, 128)])
+@pytest.mark.parametrize("best", [WorkerMix(5, 11, 0, 64), WorkerMix(13, 3, 0, 512), WorkerMix(6, 8, 2, 128)])
 def test_the_search_finds_a_peak_without_trying_every_layout(best):
     def estimate(layout):
         distance = abs(layout.prefill - best.prefill) + abs(layout.unified - best.unified)
@@ -128,7 +128,7 @@ def test_the_search_finds_a_peak_without_trying_every_layout(best):
 
 @pytest.mark.parametrize(("goodput", "words"), [(0.5, "Do not split"), (1.01, "Do not split"), (1.1, "Split")])
 def test_a_split_must_win_clearly(goodput, words):
-    estimates = {Layout(1, 1, 0, 64): with_goodput(goodput), Layout(0, 0, 2, 64): with_goodput(1)}
+    estimates = {WorkerMix(1, 1, 0, 64): with_goodput(goodput), WorkerMix(0, 0, 2, 64): with_goodput(1)}
     assert verdict(estimates).startswith(words)
 
 

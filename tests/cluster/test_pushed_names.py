@@ -5,7 +5,7 @@ from base64 import b64encode
 
 import pytest
 
-from baton.router.spool import encoded_tensor_names
+from baton.router.fleet.spool import encoded_tensor_names
 
 
 def encoded(header):

@@ -10,7 +10,7 @@ import yaml
 
 from baton.cli import make_parser
 from baton.cluster.keys import keys_across_hosts
-from baton.cluster.ray.room import cpus_per_rank, leading_bundles
+from baton.cluster.ray.resources import cpus_per_rank, leading_bundles
 from baton.config import AccessConfig
 
 ROOT = Path(__file__).parents[2]

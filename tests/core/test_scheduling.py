@@ -5,15 +5,15 @@ import random
 import pytest
 
 from baton.core.handoff.protocol import MEETING_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
-from baton.core.pages import OwnershipError, Prefix, Spare
+from baton.core.pages import Headroom, OwnershipError, Prefix
 from baton.core.queue import MAX_OVERTAKEN
 from baton.core.request import Namespace, Request
-from baton.core.scheduler import Limits
+from baton.core.scheduler import SchedulerLimits
 from tests.simulator.cluster import Cluster
 from tests.simulator.scenario import check_ending
 
 PAGE = 4
-LIMITS = Limits(max_running_requests=16, chunk_tokens=8, steps_in_flight=2)
+LIMITS = SchedulerLimits(max_running_requests=16, chunk_tokens=8, steps_in_flight=2)
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def test_prefill_fails_a_reservation_beyond_the_prompt(cluster):
 
 def test_the_idle_check_reports_a_leak(cluster):
     worker = cluster.add_worker(20, PAGE, LIMITS)
-    worker.core._pool.lease(Prefix([], 0), 5, None, Spare())
+    worker.core._pool.lease(Prefix([], 0), 5, None, Headroom())
     with pytest.raises(OwnershipError, match="2 KV pages"):
         worker.core.check_leaks()
 
@@ -146,7 +146,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_handoff_that_shares_one_page(cl
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", "abc"), ("lpm", "bac"), ("priority", "cab")])
 def test_each_policy_has_its_order(cluster, policy, order):
-    worker = cluster.add_worker(100, PAGE, Limits(1, 8, 2, policy))
+    worker = cluster.add_worker(100, PAGE, SchedulerLimits(1, 8, 2, policy))
     serve(cluster, worker, request("warm", [2] * 9))
     waiting = [request("a", [1] * 9), request("b", [2] * 9), request("c", [3] * 9, priority=5)]
     serve(cluster, worker, request("running", [4]), *waiting)
@@ -155,7 +155,7 @@ def test_each_policy_has_its_order(cluster, policy, order):
 
 @pytest.mark.parametrize("policy", ["lpm", "priority"])
 def test_no_policy_starves_a_request(cluster, policy):
-    worker = cluster.add_worker(100, PAGE, Limits(1, 8, 2, policy))
+    worker = cluster.add_worker(100, PAGE, SchedulerLimits(1, 8, 2, policy))
     favoured = [request(f"r{number}", [2] * 9, 1, priority=9) for number in range(3 * MAX_OVERTAKEN)]
     serve(cluster, worker, favoured[0], request("plain", [1] * 9), *favoured[1:])
     assert list(worker.ends).index("plain") == MAX_OVERTAKEN + 1
@@ -206,7 +206,7 @@ def test_a_prefix_that_decode_has_claimed_cannot_be_evicted_under_it(cluster):
 
 
 def test_a_step_has_few_adapters_and_one_that_waits_is_not_passed(cluster):
-    worker = cluster.add_worker(100, PAGE, Limits(16, chunk_tokens=8, steps_in_flight=2, max_adapters=2))
+    worker = cluster.add_worker(100, PAGE, SchedulerLimits(16, chunk_tokens=8, steps_in_flight=2, max_adapters=2))
     adapters = [1, 0, 2, 1, 3, 1]
     serve(cluster, worker, *(request(f"r{n}", [n + 1], 6, adapter=each) for n, each in enumerate(adapters)))
     steps = [[segment.adapter for segment in plan.segments] for plan in worker.plans]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.machine import usable_cores
+from baton.runtime.machine import usable_cores
 from tests.checkpoints import FAMILIES
 from tests.gpu.offline import IS_REHEARSAL, NEEDS_GPU, write_offline
 from tests.models.reference import VOCAB_SIZE, load_reference, reference_logprobs

@@ -12,9 +12,9 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 import baton
 from baton.api.python.arguments import as_data_url
-from baton.models.checkpoint import open_checkpoint
-from baton.models.tiling import PLACEHOLDER, spell
-from baton.text.picture_process import cut
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.images.process import cut
+from baton.models.vision.tiling import PLACEHOLDER, spell
 from baton.text.tokenizer import Tokenizer
 from tests.images.seeing import saved
 

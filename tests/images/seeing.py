@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, Idefics3Processor, PreTrainedTokenizerFast
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests.checkpoints import FAMILIES, REAL_MODEL, randomize
 
 TILE_TOKENS = 16

@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from baton.backends.survey import weights_of
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan, Tile
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
-from baton.models.config import Config
-from baton.models.tiling import read_normalization, read_tiling
-from baton.models.vision import Connector
-from baton.text.picture_process import cut
+from baton.images.process import cut
+from baton.models.config import ModelConfig
+from baton.models.vision.encoder import Connector
+from baton.models.vision.tiling import read_normalization, read_tiling
+from baton.ops.trace import weights_of
 from tests.backends.driving import open_runner, read_logprobs, requested_logprobs, run
 from tests.images.seeing import SETTINGS, TILE_TOKENS, Reference, draw, saved, write_idefics3
 from tests.models.reference import BACKENDS, assert_near
@@ -31,7 +31,7 @@ SCORED = range(0, 49000, 250)
     ids=str,
 )
 def test_tiles_are_exactly_those_of_transformers(changes, tmp_path):
-    settings = Config(SETTINGS | changes, tmp_path)
+    settings = ModelConfig(SETTINGS | changes, tmp_path)
     tiling, normalize = read_tiling(settings, 32), read_normalization(settings)
     processor = Idefics3ImageProcessorPil(**settings.values)
     sizes = [(1, 1), (32, 32), (33, 20), (64, 33), (97, 49), (70, 211), (300, 2), (5, 90)]
@@ -45,7 +45,7 @@ def test_tiles_are_exactly_those_of_transformers(changes, tmp_path):
 
 
 def test_a_photo_is_turned_upright(tmp_path):
-    tiling, exif = read_tiling(Config(SETTINGS, tmp_path), 32), Image.Exif()
+    tiling, exif = read_tiling(ModelConfig(SETTINGS, tmp_path), 32), Image.Exif()
     exif[0x0112] = 6
     upright = saved(IMAGES[0].transpose(Image.Transpose.ROTATE_270))
     assert cut(saved(IMAGES[0], exif=exif), tiling) == cut(upright, tiling)

@@ -18,7 +18,7 @@ from baton import limits
 from baton.api.media import read_source
 from baton.api.python.arguments import as_data_url
 from baton.errors import RequestError
-from baton.text import pictures
+from baton.images import preprocessor
 from tests.images.seeing import draw, saved
 from tests.servers import serve, together, up
 
@@ -207,6 +207,6 @@ def test_no_other_host_is_dialled(url, monkeypatch):
 
 
 def test_without_pillow_the_error_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(pictures, "find_spec", lambda name: None)
+    monkeypatch.setattr(preprocessor, "find_spec", lambda name: None)
     with pytest.raises(RequestError, match=r'pip install "\.\[images\]"'):
-        pictures.check_pillow("image_data")
+        preprocessor.check_pillow("image_data")

@@ -18,9 +18,9 @@ from PIL import Image, ImageCms, ImageOps
 from baton.api.media import read_source
 from baton.api.python.arguments import as_data_url
 from baton.errors import RequestError
-from baton.models.tiling import Tiling
-from baton.text.pictures import Picture, PictureCutter
-from baton.text.pixels import ShownImage, Unreadable
+from baton.images.decoding import ShownImage, Unreadable
+from baton.images.preprocessor import ImagePreprocessor, TiledImage
+from baton.models.vision.tiling import Tiling
 
 LANCZOS = Image.Resampling.LANCZOS
 TILING = Tiling(32, 64, True, LANCZOS)
@@ -170,7 +170,7 @@ def test_strips_give_the_pixels_of_the_whole(orientation):
 def test_memory_is_near_the_decoded_size(colour_type, pixel_bytes):
     content = png((8192, 8192), 8, colour_type, [bytes(8192 * pixel_bytes)] * 8192)
     code = (
-        "import re, sys; from baton.text.picture_process import Tiling, cut\n"
+        "import re, sys; from baton.images.process import Tiling, cut\n"
         "peak_kb = lambda: int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
         "before_kb = peak_kb(); cut(sys.stdin.buffer.read(), Tiling(512, 2048, True, 2)); print(peak_kb() - before_kb)"
     )
@@ -185,11 +185,11 @@ def test_two_images_are_decoded_at_once_and_none_after_its_request():
         return content
 
     def decoders():
-        [server] = [each for each in psutil.Process().children() if "baton.text.picture_process" in each.cmdline()]
+        [server] = [each for each in psutil.Process().children() if "baton.images.process" in each.cmdline()]
         return server.children()
 
     async def main():
-        with closing(PictureCutter()) as cutter:
+        with closing(ImagePreprocessor()) as cutter:
             await cutter.cut(lambda: asyncio.sleep(0, saved(GREY)), TILING, "image")
             async with asyncio.timeout(30):
                 while decoders():
@@ -207,7 +207,7 @@ def test_two_images_are_decoded_at_once_and_none_after_its_request():
 
 
 def test_tiles_are_bounded_over_requests():
-    cutter, picture = PictureCutter(), Picture(1, 1, [bytes(2**20)], b"")
+    cutter, picture = ImagePreprocessor(), TiledImage(1, 1, [bytes(2**20)], b"")
     cutter._most_tile_bytes = 2**20
     for _ in range(2):
         with cutter.holding(picture), pytest.raises(RequestError, match="set aside"), cutter.holding(picture):

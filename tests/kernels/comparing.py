@@ -10,12 +10,12 @@ from baton.backends.torch.kernels.ops import TritonOps
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import NO_PAGE, Segment, StepPlan
-from baton.layout import PageLayout, PoolLayout, RecurrentState, is_in_tail, reach_tokens
+from baton.layout import PageLayout, PoolLayout, RecurrentState, is_in_state, reach_tokens
 
 DEVICE = Device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = ["float32", "float16", *["bfloat16"] * DEVICE.is_gpu]  # the interpreter's bfloat16 is wrong
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # 16-bit: four steps of the dtype
-PADDING = Segment(0, [0], [NO_PAGE], tail_pages=[NO_PAGE])
+PADDING = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE])
 
 
 def random(*shape, dtype="float32"):
@@ -70,7 +70,7 @@ class Pools:
         self._tables = [table.tolist() for table in torch.randperm(sum(sizes)).split(sizes)]
         self._starts = [0] * len(lengths)
         pages = PageLayout((state, state), page_size, state_dtype, state_dtype)
-        self._layout = PoolLayout(pages, sum(sizes), sum(sizes) * is_in_tail(state))
+        self._layout = PoolLayout(pages, sum(sizes), sum(sizes) * is_in_state(state))
         self._plain = torch.full([self._layout.size_bytes], 255, dtype=torch.uint8, device=DEVICE.torch)
         self._kernels = self._plain.clone()
 
@@ -91,11 +91,11 @@ class Pools:
         self._compare_pools()
 
     def _compare_pools(self):
-        layout, is_tail = self._layout, is_in_tail(self._state)
+        layout, is_state = self._layout, is_in_state(self._state)
         head_bytes, pools = layout.pages.head_bytes(self._state), (self._kernels, self._plain)
         assert torch.equal(*(pool.view(torch.int32) == -1 for pool in pools))  # the same bytes are unwritten
-        pages = [pool[layout.start_bytes(0, is_tail) :].view(layout.page_count, -1) for pool in pools]
-        heads = [each[:, : layout.page_bytes(is_tail)].unflatten(1, (-1, head_bytes)) for each in pages]
+        pages = [pool[layout.start_bytes(0, is_state) :].view(layout.page_count, -1) for pool in pools]
+        heads = [each[:, : layout.page_bytes(is_state)].unflatten(1, (-1, head_bytes)) for each in pages]
         skip_bytes = self._state.convolution_bytes if isinstance(self._state, RecurrentState) else 0
         assert torch.equal(*(each[:, :, :skip_bytes] for each in heads))
         assert_close(*(each[:, :, skip_bytes:].view(self._state_dtype) for each in heads), self._weights.dtype)
@@ -108,10 +108,10 @@ class Pools:
             self._starts[index] = end
             if length:
                 table = self._tables[index][: -(-end // self._page_size)]
-                segments.append(Segment(start, [0] * length, table, tail_pages=self._tail_pages(table, start)))
+                segments.append(Segment(start, [0] * length, table, state_pages=self._state_pages(table, start)))
         return segments
 
-    def _tail_pages(self, table, start):
+    def _state_pages(self, table, start):
         """Without those out of reach, nor some of those in which a recurrent layer could save."""
         if (reach := reach_tokens(self._state)) is None:
             return []

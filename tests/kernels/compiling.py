@@ -11,12 +11,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.backends.ops import Expert, Routing, Weight
-from baton.backends.torch.batch import Batch, pack
+from baton.backends.torch.batch import DeviceBatch, pack
 from baton.backends.torch.kernels.ops import TritonOps
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout, RecurrentState
+from baton.ops.protocol import Expert, Routing, Weight
 
 LAYERS = (
     AttentionState(8, 128),
@@ -31,7 +31,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def run_step(lengths):
-    plan = StepPlan(tuple(Segment(4096, [0] * length, [0], tail_pages=[0]) for length in lengths), ())
+    plan = StepPlan(tuple(Segment(4096, [0] * length, [0], state_pages=[0]) for length in lengths), ())
     layout, rows = PoolLayout(PageLayout(LAYERS, 16, "bfloat16"), 1024, 1024), sum(lengths)
     weights = SimpleNamespace(
         vector=lambda weight: empty(*weight.shape, dtype=torch.float32),
@@ -39,7 +39,7 @@ def run_step(lengths):
         is_rounded=lambda _: False,
     )
     pool = empty(layout.size_bytes, dtype=torch.uint8)
-    ops = TritonOps(Batch(plan, torch.from_numpy(pack(plan))), weights, pool, layout, None)
+    ops = TritonOps(DeviceBatch(plan, torch.from_numpy(pack(plan))), weights, pool, layout, None)
 
     def x(width):
         return empty(rows, width)

@@ -1,7 +1,7 @@
 import pytest
 
-from baton.backends.ops import Weight
 from baton.layout import RecurrentState
+from baton.ops.protocol import Weight
 from tests.kernels.comparing import DTYPES, Pools, columns
 
 

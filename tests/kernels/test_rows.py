@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.backends.ops import Expert, Projection, Routing, Weight
+from baton.ops.protocol import Expert, Projection, Routing, Weight
 from tests.kernels.comparing import DTYPES, assert_close, both_ops, columns, random
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.layout import AttentionState, LatentState, PageLayout, RecurrentState, is_in_tail
+from baton.layout import AttentionState, LatentState, PageLayout, RecurrentState, is_in_state
 from baton.layout.parallel import Parallelism, Shard, spans
 
 
@@ -24,12 +24,12 @@ def layouts_and_two_splits(draw):
     return whole, *(Parallelism(size, draw(st.integers(1, len(layers)))) for size in tensor_sizes)
 
 
-def meaning_of_page(whole, shard, is_tail):
+def meaning_of_page(whole, shard, is_state):
     """(layer, head, byte) for each byte of a rank's page, worked out from the layout's description alone."""
     return [
         (layer, head, byte)
         for layer in shard.layers(len(whole.layers))
-        if is_in_tail(state := whole.layers[layer]) == is_tail
+        if is_in_state(state := whole.layers[layer]) == is_state
         for head in shard.heads_of(state)
         for byte in range(whole.head_bytes(state))
     ]
@@ -37,25 +37,25 @@ def meaning_of_page(whole, shard, is_tail):
 
 @settings(max_examples=150)
 @given(layouts_and_two_splits(), st.booleans())
-def test_every_destination_byte_is_written_once_from_the_right_source(case, is_tail):
+def test_every_destination_byte_is_written_once_from_the_right_source(case, is_state):
     whole, source_sizes, target_sizes = case
-    sources = {shard: meaning_of_page(whole, shard, is_tail) for shard in source_sizes.shards()}
+    sources = {shard: meaning_of_page(whole, shard, is_state) for shard in source_sizes.shards()}
     for target in target_sizes.shards():
         layout = target.layout(whole)
-        page = [[] for _ in range(layout.tail_bytes if is_tail else layout.page_bytes)]
+        page = [[] for _ in range(layout.state_bytes if is_state else layout.page_bytes)]
         for source, meanings in sources.items():
-            for source_bytes, target_bytes, size_bytes in spans(whole, source, target, is_tail):
+            for source_bytes, target_bytes, size_bytes in spans(whole, source, target, is_state):
                 for byte in range(size_bytes):
                     page[target_bytes + byte].append(meanings[source_bytes + byte])
-        assert page == [[meaning] for meaning in meaning_of_page(whole, target, is_tail)]
+        assert page == [[meaning] for meaning in meaning_of_page(whole, target, is_state)]
 
 
 @given(layouts_and_two_splits())
 def test_the_ranks_between_them_keep_all_of_the_state(case):
     whole, sizes, _ = case
-    for is_tail in (False, True):
-        kept = {meaning for shard in sizes.shards() for meaning in meaning_of_page(whole, shard, is_tail)}
-        assert kept == set(meaning_of_page(whole, Shard(), is_tail))
+    for is_state in (False, True):
+        kept = {meaning for shard in sizes.shards() for meaning in meaning_of_page(whole, shard, is_state)}
+        assert kept == set(meaning_of_page(whole, Shard(), is_state))
 
 
 def test_equal_layouts_move_a_page_in_one_piece():

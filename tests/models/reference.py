@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.backends import RunnerOptions, load_runner
-from baton.backends.survey import weights_of
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
 from baton.layout import PageLayout
-from baton.models.checkpoint import open_checkpoint
+from baton.ops.trace import weights_of
 from tests.backends.driving import read_logprobs, requested_logprobs, run
 
 BACKENDS = ["cpu", "torch"]
@@ -27,10 +27,10 @@ _PAGES = range(10)
 def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None):
     checkpoint = open_checkpoint(str(folder))
     layout = PageLayout(checkpoint.layer_states, 16, kv_dtype)
-    options = RunnerOptions(layout, len(_PAGES), 128, 1, quantization, tail_count=len(_PAGES))
+    options = RunnerOptions(layout, len(_PAGES), 128, 1, quantization, state_count=len(_PAGES))
     plans = [
         StepPlan(
-            (Segment(start, TOKENS[start:end], _PAGES, tail_pages=_PAGES[::-1]),),
+            (Segment(start, TOKENS[start:end], _PAGES, state_pages=_PAGES[::-1]),),
             read_logprobs(range(end - start), range(VOCAB_SIZE)),
         )
         for start, end in _CHUNKS

@@ -6,10 +6,10 @@ import shutil
 import psutil
 import pytest
 
+from baton.checkpoint.adapter import read_adapter
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.checkpoint.patterns import first_matches
 from baton.errors import SetupError
-from baton.models.adapter import read_adapter
-from baton.models.checkpoint import open_checkpoint
-from baton.models.patterns import first_matches
 from tests.adapters import write_adapter
 
 ENDLESS = "((.*)*)*!"

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import baton
+from baton.checkpoint.adapter import projection_weights, read_adapter
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
 from baton.layout.parallel import Parallelism
-from baton.models.adapter import projection_weights, read_adapter
-from baton.models.checkpoint import open_checkpoint
 from tests.adapters import peft_logprobs, write_adapter
 
 TOKENS = [7 * n % 97 + 3 for n in range(40)]
@@ -166,7 +166,7 @@ def test_a_refusal_names_the_option(copy, read, option):
 def test_every_option_of_peft_has_been_considered():
     from peft import LoraConfig
 
-    from baton.models.adapter_config import _WITHOUT_EFFECT
+    from baton.checkpoint.adapter_config import _WITHOUT_EFFECT
 
     assert {field.name for field in dataclasses.fields(LoraConfig)} <= {*REFUSED_OPTIONS, *_WITHOUT_EFFECT}
 

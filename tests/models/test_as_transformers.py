@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 from baton import Engine
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import RequestError, SetupError
-from baton.models.checkpoint import open_checkpoint
 from tests.checkpoints import write_tiny
 from tests.models.reference import (
     TOKENS,

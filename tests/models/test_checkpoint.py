@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
 from baton.layout import AttentionState
-from baton.models.checkpoint import open_checkpoint
 from tests.checkpoints import write_tiny_llama
 
 INDEX = "model.safetensors.index.json"

@@ -8,10 +8,10 @@ import pytest
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from baton.backends import load_runner
-from baton.backends.survey import weights_of
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.layout import AttentionState, LatentState, RecurrentState
 from baton.models import registry
-from baton.models.checkpoint import open_checkpoint
+from baton.ops.trace import weights_of
 from tests.backends.driving import options_for
 from tests.checkpoints import FAMILIES, WINDOW_TOKENS, randomize, write_tiny
 from tests.models.reference import (

@@ -7,8 +7,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from safetensors.torch import load_file, save_file
 
 from baton import Engine
+from baton.checkpoint.finite import largest_magnitude
 from baton.errors import RequestError, SetupError
-from baton.models.finite import largest_magnitude
 from tests.adapters import write_adapter
 from tests.models.reference import edit_config, weights_id
 

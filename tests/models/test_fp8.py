@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
 from tests.models.reference import (
     assert_near,
     baton_logprobs,

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import baton
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests.models.reference import assert_near, load_reference, reference_logprobs, round_matrices
 from tests.models.test_real_weights import PROMPTS
 from tests.servers import serve

@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from baton.core.step import LogprobOptions, Readout, Segment, StepPlan, pending_token
-from baton.models.checkpoint import open_checkpoint
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.core.step import LogprobOptions, SampleRow, Segment, StepPlan, pending_token
 from tests.backends.driving import GREEDY, open_runner, run
 from tests.checkpoints import REAL_MODEL
 
@@ -49,11 +49,13 @@ def compare_with_transformers(checkpoint, reference, runner, name):
     plans = []
     for start in range(0, len(prompt), CHUNK_TOKENS):
         chunk, following = prompt[start : start + CHUNK_TOKENS], [*prompt[start + 1 :], None]
-        readouts = [Readout(row, GREEDY, given_token=following[row], logprobs=options) for row in range(len(chunk))]
-        plans.append(StepPlan((Segment(start, chunk, pages),), tuple(readouts)))
+        sample_rows = [
+            SampleRow(row, GREEDY, given_token=following[row], logprobs=options) for row in range(len(chunk))
+        ]
+        plans.append(StepPlan((Segment(start, chunk, pages),), tuple(sample_rows)))
     for position in range(len(prompt), len(prompt) + NEW_TOKENS):
-        segment = Segment(position, [pending_token(len(plans[-1].readouts) - 1)], pages)
-        plans.append(StepPlan((segment,), (Readout(0, GREEDY, logprobs=options),)))
+        segment = Segment(position, [pending_token(len(plans[-1].sample_rows) - 1)], pages)
+        plans.append(StepPlan((segment,), (SampleRow(0, GREEDY, logprobs=options),)))
     results = run(runner, *plans)
     tokens = [token for result in results for token in result.tokens]
     logprobs = [found for result in results for found in result.logprobs]

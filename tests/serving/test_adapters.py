@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from baton.engine.adapters import MAX_ADAPTERS
+from baton.engine.admin.adapters import MAX_ADAPTERS
 from tests.adapters import write_adapter
 from tests.hub import Hub
 from tests.servers import serve, together, up, wait_until

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.access import CALLER_HEADER, Guard, key_digest
 from baton.config import AccessConfig
 from baton.errors import RequestError
+from baton.http.access import CALLER_HEADER, Guard, key_digest
 from tests.servers import BATON, Endpoint, serve, up, wait_until
 
 SMALL = ("--threads=1", "--max-total-tokens=4096")

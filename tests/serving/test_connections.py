@@ -16,7 +16,7 @@ import pytest
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from baton import frames
+from baton.http import frames
 from tests.servers import Server, free_port, serve, up, wait_until
 
 TIMEOUT_S = 2

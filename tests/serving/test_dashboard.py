@@ -6,9 +6,9 @@ import re
 import msgspec
 import pytest
 
-from baton import frames
+from baton.http import frames
 from baton.router.dashboard.stages import find_bottleneck, stages_of
-from baton.router.history import KEPT_RECORDS, KEPT_SECONDS, Durations, History, Record, Visit
+from baton.router.proxy.history import KEPT_RECORDS, KEPT_SECONDS, Durations, History, RequestRecord, WorkerShare
 from tests.servers import wait_until
 
 DATA = "/dashboard/data"
@@ -78,14 +78,17 @@ def test_frames_pass_between_this_release_and_the_last():
         body: bytes
         turn: None = None
 
-    end = frames.End(200, b"{}", None, frames.Account(frames.Timing(1, 2, 3, 4), 5, 6, 7))
+    end = frames.End(200, b"{}", None, frames.WorkerReport(frames.StageDurations(1, 2, 3, 4), 5, 6, 7))
     assert msgspec.msgpack.decode(frames.encode(end)[4:], type=EarlierEnd) == EarlierEnd(200, b"{}")
     assert frames.take(bytearray(frames.encode(EarlierEnd(200, b"{}")))) == [frames.End(200, b"{}")]
-    assert stages_of(Record(answering=Visit("d", "decode", end.account), reading=Visit("p", "prefill"))) is None
+    assert (
+        stages_of(RequestRecord(answering=WorkerShare("d", "decode", end.account), reading=WorkerShare("p", "prefill")))
+        is None
+    )
 
 
 def visit(role, *seconds):
-    return Visit(role, role, frames.Account(frames.Timing(*seconds), 1, 0, 0))
+    return WorkerShare(role, role, frames.WorkerReport(frames.StageDurations(*seconds), 1, 0, 0))
 
 
 @pytest.mark.parametrize(
@@ -97,11 +100,11 @@ def visit(role, *seconds):
         (visit("prefill", 0, 1, 4, 0), visit("decode", 0, 5, 0, 5), "transfer", "40% of their time waiting"),
         (None, visit("unified", 5, 1, 0, 4), "unified", "50% of their time in that queue"),
         (None, visit("unified", 0.003, 0.001, 0, 0), None, "No stage"),
-        (None, Visit("earlier", "unified"), None, "No request"),
+        (None, WorkerShare("earlier", "unified"), None, "No request"),
     ],
 )
 def test_the_bottleneck_is_the_stage_that_requests_wait_for(reading, answering, stage, words):
-    bottleneck = find_bottleneck([Record(answering=answering, reading=reading)])
+    bottleneck = find_bottleneck([RequestRecord(answering=answering, reading=reading)])
     assert bottleneck.stage == stage and words in bottleneck.sentence
 
 
@@ -116,7 +119,7 @@ def test_percentiles_are_within_a_twentieth():
 def test_history_is_bounded_and_gaps_are_within_a_choice():
     history = History()
     for second in range(2 * KEPT_RECORDS):
-        record = Record("/generate", second)
+        record = RequestRecord("/generate", second)
         for choice, after_s in [(0, 0.25), (1, 0.26), (0, 0.75), (1, 0.76)]:
             history.note_part(record, frames.Part(choice, 5, b"", 0, 0), second + after_s)
         history.note_end(record, second + 0.8)

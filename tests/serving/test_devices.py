@@ -12,28 +12,28 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import baton
-from baton import machine
 from baton.backends.groups import Group, Groups
 from baton.backends.torch.collectives import Collectives
-from baton.cluster.ray.room import bundles_led_by, cpus_beside_gpu, gpus_per_rank
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.cluster.ray.resources import bundles_led_by, cpus_beside_gpu, gpus_per_rank
 from baton.cluster.sharing import seat_workers, share_host
 from baton.config import EngineConfig
-from baton.engine import gpus
-from baton.engine.devices import resolve
-from baton.engine.gpus import Equipment, Gpu
 from baton.engine.ranks.rank import Assignment
-from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
 from baton.layout.parallel import Parallelism
-from baton.models.checkpoint import open_checkpoint
+from baton.runtime import machine
+from baton.sizing import gpus
+from baton.sizing.devices import resolve
+from baton.sizing.gpus import Gpu, GpuSupport
+from baton.sizing.sizes import work_out_sizes
 from tests.backends.ranks import DictStore
 from tests.checkpoints import FAMILIES
 from tests.servers import together
 
 GB = 10**9
 CARD = Gpu("H100", 9, 80 * GB)
-ONE = Equipment((CARD,), 13, None, True, 13, True)
-NONE = Equipment()
+ONE = GpuSupport((CARD,), 13, None, True, 13, True)
+NONE = GpuSupport()
 LLAMA_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -78,11 +78,11 @@ def large(tmp_path_factory):
 @pytest.fixture
 def cards(monkeypatch):
     def install(*free_gb, total_gb=80):
-        equipment = replace(ONE, gpus=(replace(CARD, total_bytes=total_gb * GB),) * len(free_gb))
-        monkeypatch.setattr(gpus, "find_equipment", lambda: equipment)
+        gpu_support = replace(ONE, gpus=(replace(CARD, total_bytes=total_gb * GB),) * len(free_gb))
+        monkeypatch.setattr(gpus, "find_equipment", lambda: gpu_support)
         monkeypatch.setattr(gpus, "measure_memory", lambda ids: [(free_gb[each] * GB, total_gb * GB) for each in ids])
         monkeypatch.setattr(machine, "available_memory_bytes", lambda: 32 * GB)
-        return equipment
+        return gpu_support
 
     return install
 
@@ -101,11 +101,11 @@ def cards(monkeypatch):
         (ONE, {"device": "cpu", "attention_backend": "triton"}, "torch cpu float32 float16 triton"),
     ],
 )
-def test_what_auto_comes_to(equipment, flags, expected, caplog):
-    config = resolve(config_of(**flags), "bfloat16", equipment)
+def test_what_auto_comes_to(gpu_support, flags, expected, caplog):
+    config = resolve(config_of(**flags), "bfloat16", gpu_support)
     fields = ("backend", "device", "dtype", "kv_cache_dtype", "attention_backend")
     assert " ".join(str(asdict(config)[field]) for field in fields) == expected
-    assert resolve(config, "float16", equipment) == config and not caplog.messages
+    assert resolve(config, "float16", gpu_support) == config and not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -148,9 +148,9 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(lack, remedy, caplog):
         (replace(ONE, gpus=(CARD,) * 2), {"pp_size": 2, "cuda_graph_max_bs": 4}, "use no graphs"),
     ],
 )
-def test_refusals(equipment, flags, message):
+def test_refusals(gpu_support, flags, message):
     with pytest.raises(SetupError, match=message):
-        resolve(config_of(**flags), "bfloat16", equipment)
+        resolve(config_of(**flags), "bfloat16", gpu_support)
 
 
 def test_the_driver_is_asked_through_its_library(tmp_path, monkeypatch):
@@ -161,15 +161,15 @@ def test_the_driver_is_asked_through_its_library(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(gpus, "_DRIVER_FILES", [tmp_path / "libcuda.so.1"])
-    assert gpus.find_equipment() == NONE
+    assert gpus.find_gpu_support() == NONE
     install_driver(0)
-    found = gpus.find_equipment()
+    found = gpus.find_gpu_support()
     assert (found.gpus, found.driver_cuda, found.has_torch) == ((CARD, CARD), 12, True)
     assert gpus.measure_memory([1]) == [(40 * GB, 80 * GB)]
     install_driver(803)
-    assert "cuInit gave CUDA error 803" in gpus.find_equipment().driver_fault
+    assert "cuInit gave CUDA error 803" in gpus.find_gpu_support().driver_fault
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert gpus.find_equipment() == NONE
+    assert gpus.find_gpu_support() == NONE
 
 
 @pytest.mark.parametrize(
@@ -180,8 +180,8 @@ def test_pytorchs_build_is_read_without_importing_it(tmp_path, line, major):
     assert gpus.cuda_of_build(tmp_path / "version.py") == major
 
 
-def sizes_on(equipment, checkpoint, **flags):
-    return work_out_sizes(resolve(config_of(**flags), "bfloat16", equipment), checkpoint)
+def sizes_on(gpu_support, checkpoint, **flags):
+    return work_out_sizes(resolve(config_of(**flags), "bfloat16", gpu_support), checkpoint)
 
 
 def test_the_pool_takes_what_the_card_has_left(cards, large):

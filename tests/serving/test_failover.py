@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from baton.router.member import Member
+from baton.router.fleet.worker_handle import WorkerHandle
 from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
 from tests.serving.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 
@@ -192,7 +192,7 @@ def test_the_other_role_serves_as_soon_as_the_last_decode_worker_drains(tiny_mod
 
 def test_a_probe_from_before_a_failure_does_not_bring_the_worker_back(plain):
     async def health_after_each_probe():
-        member = Member(plain.url, None)
+        member = WorkerHandle(plain.url, None)
         async with aiohttp.ClientSession() as http:
             earlier = asyncio.create_task(member.probe(http, {}))
             await asyncio.sleep(0)

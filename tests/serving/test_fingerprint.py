@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.config import EngineConfig
 from baton.engine.model import load_model
 from baton.layout import PageLayout
-from baton.models.checkpoint import open_checkpoint
 
 
 def fingerprint(folder):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.router.affinity import prompt_chunks
+from baton.router.fleet.affinity import prompt_chunks
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny_llama
 from tests.servers import Endpoint, Server, free_port, serve, up, wait_until

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from baton.api.envelope import Envelope
+from baton.api.routing_fields import RoutingFields
 from tests.checkpoints import write_tiny_llama
 from tests.servers import REAL_MODEL, Endpoint, Pair, Server, wait_until
 
@@ -67,7 +67,7 @@ def test_handoffs_reuse_one_connection(pair):
 
 def test_the_no_peer_marker_skips_the_transfer():
 
-    assert Envelope(bootstrap_host="2.2.2.2", bootstrap_room=1).meetings(1, "decode") == []
+    assert RoutingFields(bootstrap_host="2.2.2.2", bootstrap_room=1).meetings(1, "decode") == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton.tracing import complete_event, lay_out
+from baton.runtime.tracing import complete_event, lay_out
 from tests.servers import Pair, serve, wait_until
 
 PROMPT = [7 * n % 97 + 3 for n in range(40)]

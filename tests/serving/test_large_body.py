@@ -7,10 +7,10 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton import web
 from baton.api import large_body
-from baton.api.native.generate import GenerateBody
+from baton.api.sglang.generate import GenerateBody
 from baton.errors import RequestError
+from baton.http import web
 
 NESTED = st.recursive(st.integers(-1, 999) | st.sampled_from([0.5, None, "a,]"]), st.lists, max_leaves=12)
 IDS = st.lists(st.integers(0, 999))

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from baton import limits
-from baton.access import Guard
 from baton.config import AccessConfig
 from baton.errors import RequestError
+from baton.http.access import Guard
 from tests.servers import Endpoint, serve, up, wait_until
 from tests.serving.features import ASK, CHAT, COMPLETE, GENERATE, TOOLS
 

@@ -50,9 +50,9 @@ def test_logprob_options(server):
         body = {"input_ids": IDS, "return_logprob": True, "sampling_params": GREEDY | options.pop("params", {})}
         return server.ok("/generate", body | options)["meta_info"]
 
-    whole, tail = meta(logprob_start_len=0, top_logprobs_num=2), meta(logprob_start_len=30)
+    whole, state = meta(logprob_start_len=0, top_logprobs_num=2), meta(logprob_start_len=30)
     assert meta()["input_token_logprobs"] == []
-    assert tail["input_token_logprobs"] == [[None, IDS[30], None], *whole["input_token_logprobs"][31:]]
+    assert state["input_token_logprobs"] == [[None, IDS[30], None], *whole["input_token_logprobs"][31:]]
     assert [top[0] for top in whole["output_top_logprobs"]] == whole["output_token_logprobs"]
     first = whole["output_token_logprobs"][0]
     assert meta(token_ids_logprob=[first[1]], params={"max_new_tokens": 0})["output_token_ids_logprobs"] == [[first]]

@@ -9,7 +9,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from baton import frames
+from baton.http import frames
 from tests.sentencepiece_model import LONG_PIECE, VOCABULARY, write_model
 from tests.servers import up, wait_until
 from tests.serving.features import CHAT, COMPLETE, GENERATE

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import pytest
 
 from baton import limits
-from baton.routes import client_ids, log_request
+from baton.http.routes import client_ids, log_request
 from tests.fleets import SMALL
 from tests.servers import up
 

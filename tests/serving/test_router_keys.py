@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.access import KEY_STATUS_HEADER, Guard
 from baton.config import AccessConfig
+from baton.http.access import KEY_STATUS_HEADER, Guard
 from tests.fleets import SMALL
 from tests.servers import Endpoint, Server, serve, wait_until
 

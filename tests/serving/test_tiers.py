@@ -13,7 +13,7 @@ import aiohttp
 import psutil
 import pytest
 
-from baton.cluster.keys import KeyedMember
+from baton.cluster.keys import KeyedWorkerHandle
 from tests.checkpoints import write_tiny_llama
 from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up, wait_until
 from tests.serving.test_exact import ask, bits
@@ -229,7 +229,7 @@ def test_tenants_share_nothing(tiny_model, tmp_path):
 
         async def through_a_keyed_router(key):
             """As on Ray, where the router shows workers a key of its own."""
-            member = KeyedMember(ann.worker("prefill").url, "prefill", "ann")
+            member = KeyedWorkerHandle(ann.worker("prefill").url, "prefill", "ann")
             body = json.dumps({"input_ids": CASE[0], "sampling_params": {"max_new_tokens": 1}}).encode()
             async with aiohttp.ClientSession() as http:
                 _, reply, _ = await member.fetch(http, "POST", "/generate", body, {"Authorization": f"Bearer {key}"})

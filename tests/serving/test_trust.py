@@ -5,17 +5,18 @@ import subprocess
 
 import pytest
 
-from baton import cluster_key, net
 from baton.config import RoleConfig
 from baton.core.handoff.protocol import Room
-from baton.engine import bootstrap
-from baton.engine.bootstrap import FoundRank
-from baton.engine.choice import Meeting
-from baton.engine.dialler import Dialler
-from baton.engine.link import Hello
-from baton.engine.linker import Linker
-from baton.engine.peer_settings import PeerSettings
+from baton.engine.choice import BootstrapInfo
+from baton.engine.disagg import bootstrap
+from baton.engine.disagg.bootstrap import FoundRank
+from baton.engine.disagg.connector import PeerConnector
+from baton.engine.disagg.handshake import Handshaker
+from baton.engine.disagg.link import Hello
+from baton.engine.disagg.peer_settings import PeerSettings
 from baton.errors import RequestError, SetupError
+from baton.http import cluster_key
+from baton.runtime import net
 from tests.servers import BATON, Endpoint, Pair
 
 KEY = "a-secret-key"
@@ -25,7 +26,7 @@ NAMES = {"prefill.example": ["192.0.2.7"], "mixed.example": ["198.51.100.1", "19
 
 def make_dialler(host="127.0.0.1", key=None, allowed=None):
     settings = PeerSettings(host, RoleConfig(disaggregation_allowed_hosts=allowed), cluster_key=key)
-    return Dialler(Linker(Hello({}, "test"), key, None), settings)
+    return PeerConnector(Handshaker(Hello({}, "test"), key, None), settings)
 
 
 def signed(host, port=8998, key=KEY):
@@ -53,7 +54,7 @@ def dial(monkeypatch):
         monkeypatch.setattr(net, "resolve", resolve)
         monkeypatch.setattr(net, "connect", connect)
         monkeypatch.setattr(bootstrap, "find_rank", find_rank)
-        dialler, meeting = make_dialler(**settings), Meeting(target, 8998, Room(1), "decode", signature)
+        dialler, meeting = make_dialler(**settings), BootstrapInfo(target, 8998, Room(1), "decode", signature)
         with pytest.raises(RequestError) as failure:
             asyncio.run(dialler.dial(dialler.destination(meeting, 0), []))
         return failure.value.status, dialled

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save, save_file
 from transformers import AutoModelForCausalLM
 
 from baton import Engine
-from baton.engine.ranks.vault import Vault
+from baton.engine.ranks.weights import RankWeights
 from baton.errors import RequestError
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny, write_tiny_llama
@@ -355,8 +355,8 @@ def test_ranks_on_other_hosts_are_sent_the_file_and_old_files_go(old, new, monke
                 names.append(str(link.readlink()))
         return sum(name.endswith("(deleted)") and "memfd" not in name for name in names)
 
-    monkeypatch.setattr(Vault, "open_push", not_here)
-    monkeypatch.setattr("baton.engine.ranks.vault._MAX_FILES", 4)
+    monkeypatch.setattr(RankWeights, "open_push", not_here)
+    monkeypatch.setattr("baton.engine.ranks.weights._MAX_FILES", 4)
     before = open_files()
     with Engine(old, **SMALL) as engine:
         engine.update_weights_from_tensor({NORM: tensors_of(old)[NORM].float().numpy()})

@@ -5,11 +5,11 @@ from functools import partial
 from itertools import count
 
 from baton.bench.plan.clock import Clock
-from baton.core.handoff.protocol import CloseWindow, OpenWindow, Room, Send, SendPages
+from baton.core.handoff.protocol import CloseReceiveRegion, OpenReceiveRegion, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
-from baton.core.tails import TailPool
-from baton.core.tiers import Load, Look, Save, Tiers
+from baton.core.state_pages import StatePool
+from baton.core.tiers import Load, Lookup, Save, Tiers
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeRunner
 from tests.simulator.store import FakeStore
@@ -29,18 +29,18 @@ class Link:
 
 class Worker:
     def __init__(
-        self, cluster, page_count, page_size, limits, caching=True, tail_shape=None, tail_count=0, write_policy=None
+        self, cluster, page_count, page_size, limits, caching=True, state_shape=None, state_count=0, write_policy=None
     ):
         self.cluster = cluster
         self.clock = cluster.clock
-        self.settings = (page_count, page_size, limits, caching, tail_shape, tail_count, write_policy)
+        self.settings = (page_count, page_size, limits, caching, state_shape, state_count, write_policy)
         self.is_dead = False
-        tails = tail_shape and TailPool(tail_shape, tail_count)
-        pool = PagePool(page_count, page_size, caching=caching, tails=tails)
+        states = state_shape and StatePool(state_shape, state_count)
+        pool = PagePool(page_count, page_size, caching=caching, states=states)
         self.core = Core(pool, limits, VOCAB_SIZE, Tiers(pool, write_policy) if write_policy and caching else None)
-        self.runner = FakeRunner(page_count, page_size, tail_shape, tail_count)
+        self.runner = FakeRunner(page_count, page_size, state_shape, state_count)
         self.plans = []
-        self.windows = {}
+        self.regions = {}
         self.ends = defaultdict(list)  # request id -> its outputs and failure
         self._busy_until = 0.0
 
@@ -74,18 +74,18 @@ class Worker:
                 self.ends[effect.request_id].append(effect)
                 if client := self.cluster.clients.get(effect.request_id):
                     self.clock.after(0, partial(client, self, effect))
-            case Look() | Load() | Save():
+            case Lookup() | Load() | Save():
                 self.cluster.store.carry_out(self, effect)
             case Send():
                 self._send(self.cluster.links[effect.peer], effect.message)
             case SendPages():
                 self.clock.after(self.cluster.delay(), partial(self._write_pages, effect))
-            case OpenWindow():
-                pages, tail_pages = self.runner.pages, self.runner.tail_pages
-                window = [pages[page] for page in effect.pages] + [tail_pages[page] for page in effect.tail_pages]
-                self.windows[effect.transfer] = window
-            case CloseWindow():  # as with a remote write, pages go on landing for a while
-                self.clock.after(self.cluster.delay(), partial(self._close_window, effect.transfer))
+            case OpenReceiveRegion():
+                pages, state_pages = self.runner.pages, self.runner.state_pages
+                region = [pages[page] for page in effect.pages] + [state_pages[page] for page in effect.state_pages]
+                self.regions[effect.transfer] = region
+            case CloseReceiveRegion():  # as with a remote write, pages go on landing for a while
+                self.clock.after(self.cluster.delay(), partial(self._close_region, effect.transfer))
 
     def _send(self, link, message):
         receiver = link.other[self]
@@ -100,16 +100,16 @@ class Worker:
     def _write_pages(self, effect):
         link = self.cluster.links[effect.transfer.peer]
         receiver = link.other[self]
-        if not self.is_dead and (window := receiver.windows.get(effect.transfer)) is not None:
-            for place, page in enumerate(effect.pages, effect.window_page):
-                window[place][:] = (self.runner.tail_pages if effect.are_tails else self.runner.pages)[page]
+        if not self.is_dead and (region := receiver.regions.get(effect.transfer)) is not None:
+            for place, page in enumerate(effect.pages, effect.region_page):
+                region[place][:] = (self.runner.state_pages if effect.are_states else self.runner.pages)[page]
         if link.broken:
             self.notice_break(link)
         self.handle(self.core.pages_sent, effect.ticket)
 
-    def _close_window(self, transfer):
-        del self.windows[transfer]
-        self.handle(self.core.window_closed, transfer)
+    def _close_region(self, transfer):
+        del self.regions[transfer]
+        self.handle(self.core.region_closed, transfer)
 
 
 class Cluster:

@@ -1,17 +1,17 @@
 """A fake model whose KV is a hash of the prefix, so one misplaced or stale page changes the answer.
 
-With tail pages, it keeps a second copy of recent KV in them, and a wrong copy changes the answer too.
+With state pages, it keeps a second copy of recent KV in them, and a wrong copy changes the answer too.
 """
 
-from baton.core.generation import draw
+from baton.core.sequence import draw
 from baton.core.step import NO_PAGE, Logprobs, StepResult
 
 VOCAB_SIZE = 11
 GARBAGE = -1
 
 
-def kv_after(earlier_kv, token, tail=()):
-    return hash((*earlier_kv, token, *tail))
+def kv_after(earlier_kv, token, state=()):
+    return hash((*earlier_kv, token, *state))
 
 
 def choose(kv, draw_value, history):
@@ -23,10 +23,10 @@ def score(kv, token):
 
 
 class FakeRunner:
-    def __init__(self, page_count, page_size, tail_shape=None, tail_count=0):
+    def __init__(self, page_count, page_size, state_shape=None, state_count=0):
         self.page_size = page_size
-        self.tail_shape = tail_shape
-        self.tail_pages = [[GARBAGE] * page_size for _ in range(tail_count)]
+        self.state_shape = state_shape
+        self.state_pages = [[GARBAGE] * page_size for _ in range(state_count)]
         self.pages = [[GARBAGE] * page_size for _ in range(page_count)]
         self.last_tokens = []
 
@@ -35,39 +35,39 @@ class FakeRunner:
         for segment in plan.segments:
             kv = [self.pages[page][slot] for page, slot in self._slots(segment, range(segment.start))]
             positions = range(segment.start, segment.start + len(segment.tokens))
-            faults = self._tail_faults(segment, kv) if self.tail_shape else ()
+            faults = self._state_faults(segment, kv) if self.state_shape else ()
             for token, (page, slot) in zip(segment.tokens, self._slots(segment, positions), strict=True):
                 kv.append(kv_after(kv, self._resolve(token), faults))
                 self.pages[page][slot] = kv[-1]
                 row_kv.append(kv[-1])
-                if self.tail_shape:
-                    self._write_tail(segment, len(kv) - 1, kv[-1])
+                if self.state_shape:
+                    self._write_state(segment, len(kv) - 1, kv[-1])
         tokens, logprobs = [], []
-        for readout in plan.readouts:
-            kv, token = row_kv[readout.row], readout.given_token
+        for sample_row in plan.sample_rows:
+            kv, token = row_kv[sample_row.row], sample_row.given_token
             if token is None:
-                token = choose(kv, readout.draw, map(self._resolve, readout.history))
+                token = choose(kv, sample_row.draw, map(self._resolve, sample_row.history))
             tokens.append(token)
-            logprobs.append(score(kv, token) if readout.logprobs else None)
+            logprobs.append(score(kv, token) if sample_row.logprobs else None)
         self.last_tokens = tokens
         return StepResult(tokens, logprobs)
 
-    def _tail_faults(self, segment, kv):
-        positions = range(max(segment.start - self.tail_shape.reach_tokens, 0), segment.start)
-        places = [self._tail_place(segment, position) for position in positions]
+    def _state_faults(self, segment, kv):
+        positions = range(max(segment.start - self.state_shape.reach_tokens, 0), segment.start)
+        places = [self._state_place(segment, position) for position in positions]
         assert all(page != NO_PAGE for page, _ in places)
-        return [p for p, (page, slot) in zip(positions, places, strict=True) if self.tail_pages[page][slot] != kv[p]]
+        return [p for p, (page, slot) in zip(positions, places, strict=True) if self.state_pages[page][slot] != kv[p]]
 
-    def _write_tail(self, segment, position, value):
-        page, slot = self._tail_place(segment, position)
+    def _write_state(self, segment, position, value):
+        page, slot = self._state_place(segment, position)
         if page != NO_PAGE:
-            self.tail_pages[page][slot] = value
+            self.state_pages[page][slot] = value
         else:
-            assert self.tail_shape.is_recurrent and position < segment.start + len(segment.tokens) - 1
+            assert self.state_shape.is_recurrent and position < segment.start + len(segment.tokens) - 1
 
-    def _tail_place(self, segment, position):
+    def _state_place(self, segment, position):
         index, slot = divmod(position, self.page_size)
-        return segment.tail_pages[index], 0 if self.tail_shape.is_recurrent else slot
+        return segment.state_pages[index], 0 if self.state_shape.is_recurrent else slot
 
     def _resolve(self, token):
         return token if token >= 0 else self.last_tokens[-1 - token]

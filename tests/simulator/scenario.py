@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from baton.core.handoff.protocol import MEETING_TIMEOUT_S
 from baton.core.request import Failure, Output, Request
-from baton.core.scheduler import Limits
+from baton.core.scheduler import SchedulerLimits
+from baton.core.state_pages import StateShape
 from baton.core.step import LogprobOptions, Sampling
-from baton.core.tails import TailShape
 from baton.core.tiers import WritePolicy
 from tests.simulator.cluster import Cluster
 from tests.simulator.model import VOCAB_SIZE, reference_answer
@@ -36,10 +36,10 @@ def random_request(rng, request_id, prefixes):
     )
 
 
-def add_random_worker(cluster, page_size, tail_shape, has_tiers):
+def add_random_worker(cluster, page_size, state_shape, has_tiers):
     rng = cluster.rng
     least_pages = -(-MAX_TOKENS // page_size)
-    limits = Limits(
+    limits = SchedulerLimits(
         rng.choice([1, 3, 16]),
         rng.choice([1, 5, 64]),
         rng.choice([1, 2, 2, 3]),
@@ -48,8 +48,8 @@ def add_random_worker(cluster, page_size, tail_shape, has_tiers):
     )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
     policy = rng.choice(get_args(WritePolicy)) if has_tiers else None
-    tail_count = tail_shape and int(tail_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))
-    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, tail_shape, tail_count or 0, policy)
+    state_count = state_shape and int(state_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))
+    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, state_shape, state_count or 0, policy)
 
 
 def check_ending(request, effects, may_fail):
@@ -145,11 +145,11 @@ def run_scenario(seed):
     cluster = Cluster(rng)
     clock = cluster.clock
     page_size = rng.choice([1, 3, 4, 8, 8])
-    window, recurrent = TailShape(page_size, rng.choice([0, 1, 4, 11]), False), TailShape(page_size, 1, True)
-    tail_shape = rng.choice([None, window, recurrent])
+    window, recurrent = StateShape(page_size, rng.choice([0, 1, 4, 11]), False), StateShape(page_size, 1, True)
+    state_shape = rng.choice([None, window, recurrent])
     has_tiers, cluster.store.fault_rate = rng.random() < 0.4, rng.choice([0, 0.02, 0.2])
     for _ in range(rng.randint(2, 4)):
-        add_random_worker(cluster, page_size, tail_shape, has_tiers)
+        add_random_worker(cluster, page_size, state_shape, has_tiers)
     prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
     span_s = rng.choice([0.01, 0.2, 1])
 

@@ -3,19 +3,19 @@
 from functools import partial
 
 from baton.core.step import NO_PAGE
-from baton.core.tiers import Load, Look
+from baton.core.tiers import Load, Lookup
 from tests.simulator.model import GARBAGE
 
 
 class FakeStore:
     def __init__(self, cluster):
         self.cluster = cluster
-        self.records = {}  # (key, is a tail page) -> values
+        self.records = {}  # (key, is a state page) -> values
         self.fault_rate = 0.0  # of pages that are lost or damaged, and of waits that are given up
         self.loaded_pages = 0
 
     def carry_out(self, worker, effect):
-        work = self._look if isinstance(effect, Look) else self._load if isinstance(effect, Load) else self._save
+        work = self._look if isinstance(effect, Lookup) else self._load if isinstance(effect, Load) else self._save
         self._later(worker, work, effect)
 
     def _later(self, worker, work, *arguments):
@@ -25,7 +25,7 @@ class FakeStore:
         return self.cluster.rng.random() < self.fault_rate
 
     def _look(self, worker, look):
-        answers = [[(key, is_tail) in self.records for key in look.keys] for is_tail in (False, True)]
+        answers = [[(key, is_state) in self.records for key in look.keys] for is_state in (False, True)]
         if self._fails():
             worker.handle(worker.core.tiers.give_up, look.ticket, 0)
         self._later(worker, lambda _: worker.handle(worker.core.tiers.on_found, look.ticket, *answers))
@@ -34,12 +34,12 @@ class FakeStore:
         """In two halves, between which its request may give up."""
         end = len(load.keys) if first else self.cluster.rng.randint(1, len(load.keys))
         good = end
-        for index, key, is_tail, memory in self._places(worker, load):
+        for index, key, is_state, memory in self._places(worker, load):
             if first <= index < end:
                 if self._fails():
-                    self.records.pop((key, is_tail), None)
-                memory[:] = self.records.get((key, is_tail), [GARBAGE] * len(memory))
-                good = good if (key, is_tail) in self.records else min(good, index)
+                    self.records.pop((key, is_state), None)
+                memory[:] = self.records.get((key, is_state), [GARBAGE] * len(memory))
+                good = good if (key, is_state) in self.records else min(good, index)
         if good == end < len(load.keys):
             if self._fails():
                 worker.handle(worker.core.tiers.give_up, load.ticket, good)
@@ -49,15 +49,15 @@ class FakeStore:
             worker.handle(worker.core.tiers.on_loaded, load.ticket, good)
 
     def _save(self, worker, save):
-        for _, key, is_tail, memory in self._places(worker, save):
+        for _, key, is_state, memory in self._places(worker, save):
             if not self._fails():
-                assert self.records.setdefault((key, is_tail), memory.copy()) == memory, "a key has two values"
+                assert self.records.setdefault((key, is_state), memory.copy()) == memory, "a key has two values"
         worker.handle(worker.core.tiers.on_saved, save.ticket)
 
     @staticmethod
     def _places(worker, copy):
-        for index, (key, page, tail_page) in enumerate(zip(copy.keys, copy.pages, copy.tail_pages, strict=True)):
+        for index, (key, page, state_page) in enumerate(zip(copy.keys, copy.pages, copy.state_pages, strict=True)):
             if page != NO_PAGE:
                 yield index, key, False, worker.runner.pages[page]
-            if tail_page != NO_PAGE:
-                yield index, key, True, worker.runner.tail_pages[tail_page]
+            if state_page != NO_PAGE:
+                yield index, key, True, worker.runner.state_pages[state_page]

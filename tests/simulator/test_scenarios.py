@@ -1,6 +1,6 @@
 import pytest
 
-from baton.core.handoff.receiver import Receiver
+from baton.core.handoff.receiver import HandoffReceiver
 from baton.core.pages import Lease, OwnershipError, PagePool
 from tests.simulator.scenario import run_scenario
 
@@ -26,15 +26,15 @@ def test_the_ownership_check_catches_a_hold_that_is_not_counted(monkeypatch):
 
 
 def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
-    forget, close = Receiver._forget, Receiver.window_closed
+    forget, close = HandoffReceiver._forget, HandoffReceiver.region_closed
 
     def forget_and_free_early(receiver, handoff):
         forget(receiver, handoff)
         if handoff.transfer in receiver._windows:
             close(receiver, handoff.transfer)
 
-    monkeypatch.setattr(Receiver, "_forget", forget_and_free_early)
-    monkeypatch.setattr(Receiver, "window_closed", lambda receiver, transfer: None)
+    monkeypatch.setattr(HandoffReceiver, "_forget", forget_and_free_early)
+    monkeypatch.setattr(HandoffReceiver, "region_closed", lambda receiver, transfer: None)
     with pytest.raises(AssertionError):
         for seed in range(5000):
             run_scenario(seed)

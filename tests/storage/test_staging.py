@@ -2,9 +2,9 @@
 
 import random
 
-from baton.engine.ranks import staging
-from baton.engine.ranks.staging import InPlace, Slot, Staged
-from baton.engine.ranks.tier import Tier
+from baton.engine.hicache import staging
+from baton.engine.hicache.staging import InPlace, Slot, Staged
+from baton.engine.hicache.tier import Tier
 from baton.storage.host import HostStore
 from tests.transport.device import DevicePool
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests.servers import BATON, REAL_MODEL, Endpoint, Server, free_port, wait_until
 from tests.serving.features import GENERATE, comparable, from_stream
 from tests.system.ray_nodes import HEAD_CPUS, ray_cluster

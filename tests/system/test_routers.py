@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from baton.models.hub import find_folder
+from baton.checkpoint.hub import find_folder
 from tests import routers
 from tests.namespaces import two_hosts
 from tests.routers import MINI_BALANCER, SGLANG_ROUTER, SMG

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.models.checkpoint import open_checkpoint
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.text.tokenizer import Tokenizer
 from tests.servers import REAL_MODEL
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from baton.api.call import Call
+from baton.api.call import CallContext
 from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.chat_prompt import chat_prompt
 from baton.text import tokenizer as baton_tokenizer
@@ -82,7 +82,7 @@ class Prompter:
 
     async def prompt(self, messages, **fields):
         body = msgspec.convert({"model": "any", "messages": messages, **fields}, ChatBody)
-        shown, _ = await chat_prompt(body, Call(self._model, None, "id"), body.tools or [])
+        shown, _ = await chat_prompt(body, CallContext(self._model, None, "id"), body.tools or [])
         return shown.tokens
 
     def ids(self, messages, **fields):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, processors
 
 from baton.api.openai.echo import echo_of_ids, echo_of_text
-from baton.tasks import TimeSlice
+from baton.runtime.tasks import TimeSlice
 from baton.text.tokenizer import Tokenizer
 from tests.sentencepiece_model import write_tokenizer
 

@@ -10,7 +10,7 @@ import pytest
 
 from baton import limits
 from baton.errors import RequestError
-from baton.text.sandbox import Budget
+from baton.text.sandbox import RenderBudget
 from baton.text.template import ChatTemplate
 from tests.servers import wait_until
 from tests.text.saved_tokenizers import Prompter, assistant, byte_level, tool, tool_call, user, write_folder
@@ -77,7 +77,7 @@ def test_a_callers_number_cannot_fill_the_memory(source, tmp_path):
 def test_a_slow_template_is_stopped(source, tmp_path):
     template = ChatTemplate(prompter(source, tmp_path).tokenizer)
     with pytest.raises(RequestError, match=r"limit of 0\.05 s"):
-        template.render(HELLO, {"n": 99_999}, datetime.now(UTC), Budget(seconds=0.05))
+        template.render(HELLO, {"n": 99_999}, datetime.now(UTC), RenderBudget(seconds=0.05))
 
 
 def test_a_slow_chat_leaves_the_loop_and_ends_with_its_request(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from baton.core.request import Output, PromptReport, Request
 from baton.engine.choice import Choice, TextOptions
-from baton.frames import Resumed
+from baton.http.frames import Resumed
 from baton.text.stop_scope import ChatLayout, StopScope
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL
 

@@ -42,7 +42,7 @@ def test_huge_results_are_never_made(expression):
     tracemalloc.start()
     try:
         with pytest.raises(sandbox.OverBudget):
-            template.render({sandbox.BUDGET: sandbox.Budget()}, text="a\n" * 5000, n=10**8)
+            template.render({sandbox.BUDGET: sandbox.RenderBudget()}, text="a\n" * 5000, n=10**8)
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
@@ -50,5 +50,5 @@ def test_huge_results_are_never_made(expression):
 
 @pytest.mark.parametrize("expression", [*GROWING, "n % 4", "'%d' % 10**9", "'{}'.format(10**9)", "missing | join"])
 def test_ordinary_results_are_jinjas(expression):
-    variables = {"text": "a\nb", "n": 7, sandbox.BUDGET: sandbox.Budget()}
+    variables = {"text": "a\nb", "n": 7, sandbox.BUDGET: sandbox.RenderBudget()}
     assert bounded(expression).render(variables) == jinja2.Template(in_loop(expression)).render(variables)

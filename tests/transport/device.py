@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from baton.backends.memory import map_file
 from baton.backends.pool import sealed_file
 from baton.backends.torch.device import Device
 from baton.backends.torch.pool import share
 from baton.backends.torch.pool_memory import TensorMemory
+from baton.memory.allocation import map_file
 
 DEVICE_NAME = "cuda:0" if torch.cuda.is_available() else "cpu"
 

@@ -11,15 +11,15 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from baton import net
 from baton.backends.pool import sealed_file
 from baton.core.handoff.protocol import Ready
-from baton.engine.link import Hello, Purpose
-from baton.engine.linker import Linker
+from baton.engine.disagg.handshake import Handshaker
+from baton.engine.disagg.link import Hello, LinkPurpose
 from baton.layout.parallel import Shard
+from baton.runtime import net
 from baton.transport.channel import ChannelError
+from baton.transport.receive_regions import Extent, Piece, RegionSlice
 from baton.transport.selection import Transports
-from baton.transport.windows import Piece, Place, Region
 
 MEMORY_BYTES = 48 * 2**20
 
@@ -95,7 +95,7 @@ def _serve_mirror(pool, file, descriptor):
 
 class _Commands:
     def __init__(self, transports):
-        self._linker = Linker(Hello({}, "test"), "key", transports)
+        self._handshaker = Handshaker(Hello({}, "test"), "key", transports)
         self._tasks = []
         self._answered = asyncio.Queue()
 
@@ -106,21 +106,21 @@ class _Commands:
         return listener.getsockname()[1]
 
     async def call(self, port):
-        self._adopt(await self._linker.call("127.0.0.1", port, Purpose(shard=Shard())))
+        self._adopt(await self._handshaker.call("127.0.0.1", port, LinkPurpose(shard=Shard())))
         return self._link.transport.name
 
     async def answer(self):
         self._adopt(await self._answered.get())
 
-    async def open(self, window, regions):
-        self._link.transport.open_window(window, [Region(*region) for region in regions])
+    async def open(self, region, extents):
+        self._link.transport.open_region(region, [Extent(*extent) for extent in extents])
         await self.tell()
 
-    async def close(self, window):
-        await self._link.transport.close_window(window)
+    async def close(self, region):
+        await self._link.transport.close_region(region)
 
-    async def write(self, window, pieces):
-        await self._link.transport.write(window, [Piece(source, Place(*place)) for source, place in pieces])
+    async def write(self, region, pieces):
+        await self._link.transport.write(region, [Piece(source, RegionSlice(*place)) for source, place in pieces])
         await self.tell()
 
     async def tell(self):
@@ -139,7 +139,7 @@ class _Commands:
         while True:
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             with suppress(ChannelError):
-                if link := await self._linker.answer(sock):
+                if link := await self._handshaker.answer(sock):
                     self._answered.put_nowait(link)
 
     def _adopt(self, link):

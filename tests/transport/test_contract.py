@@ -36,12 +36,12 @@ class Ends:
         assert self.receiver.do("call", self._port) == self.backend
         self.sender.do("answer")
 
-    def open(self, window, regions):
-        self.receiver.do("open", window, regions)
+    def open(self, region, extents):
+        self.receiver.do("open", region, extents)
         self.sender.do("hear")
 
-    def write(self, window, pieces):
-        assert self.sender.do("write", window, pieces) is None
+    def write(self, region, pieces):
+        assert self.sender.do("write", region, pieces) is None
         self.receiver.do("hear")
 
     def start_long_write(self):
@@ -52,8 +52,8 @@ class Ends:
             assert time.monotonic() < deadline
             time.sleep(0.001)
 
-    def close_and_wipe(self, window):
-        assert self.receiver.do("close", window) is None
+    def close_and_wipe(self, region):
+        assert self.receiver.do("close", region) is None
         self.receiver.memory[:] = bytes(MEMORY_BYTES)
 
     def nothing_lands(self):
@@ -86,13 +86,13 @@ def ends(processes):
 
 def test_scattered_pieces_land_in_their_places_and_nowhere_else(ends):
     draw = random.Random(1)
-    regions = [(slot * 8192, 6144) for slot in draw.sample(range(MEMORY_BYTES // 8192), 5000)]
+    extents = [(slot * 8192, 6144) for slot in draw.sample(range(MEMORY_BYTES // 8192), 5000)]
     pieces = [(draw.randrange(2**25), (index, draw.randrange(99), draw.randrange(1, 6000))) for index in range(5000)]
     expected = bytearray(MEMORY_BYTES)
     for source, (index, offset, size) in pieces:
-        start = regions[index][0] + offset
+        start = extents[index][0] + offset
         expected[start : start + size] = SOURCE[source : source + size]
-    ends.open(1, regions)
+    ends.open(1, extents)
     ends.write(1, pieces)
     assert is_same(ends.receiver.memory, expected)
 
@@ -104,7 +104,7 @@ def test_a_large_write_lands_whole_and_an_empty_one_completes(ends):
     assert is_same(ends.receiver.memory, SOURCE)
 
 
-def test_a_write_to_a_closed_window_is_dropped(ends):
+def test_a_write_to_a_closed_region_is_dropped(ends):
     ends.open(1, EVERYTHING)
     ends.close_and_wipe(1)
     ends.write(1, ALL_OF_IT)
@@ -112,7 +112,7 @@ def test_a_write_to_a_closed_window_is_dropped(ends):
 
 
 @pytest.mark.parametrize("place", [(1, 0, 1), (0, 5, 6)])
-def test_a_write_outside_the_window_ends_the_link(ends, place):
+def test_a_write_outside_the_region_ends_the_link(ends, place):
     ends.open(1, [(10, 10)])
     ends.sender.do("write", 1, [(0, place)])
     assert "outside its window" in ends.sender.do("why_lost") + ends.receiver.do("why_lost")
@@ -175,7 +175,7 @@ def test_an_idle_link_uses_no_processor(ends):
     wait_until(lambda: all(process.cpu_percent(0.3) < 5 for process in both))
 
 
-def test_a_killed_sender_frees_the_window(ends):
+def test_a_killed_sender_frees_the_region(ends):
     ends.start_long_write()
     ends.sender.kill()
     ends.receiver.do("why_lost")

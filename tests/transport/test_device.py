@@ -10,22 +10,22 @@ import msgspec
 import pytest
 
 from baton.backends.pool import sealed_file
-from baton.backends.pool_bytes import Move, coalesce
 from baton.backends.torch.pool_memory import TensorMemory
-from baton.engine.link import Hello, Link, Purpose
+from baton.engine.disagg.link import Hello, Link, LinkPurpose
 from baton.errors import SetupError
+from baton.memory.pool_bytes import Move, coalesce
 from baton.transport import mooncake
 from baton.transport.channel import MISSED_HEARTBEATS, ChannelError
-from baton.transport.selection import Transports, Wish
-from baton.transport.shm import Copy
-from baton.transport.windows import Piece, Place, Region
+from baton.transport.receive_regions import Extent, Piece, RegionSlice
+from baton.transport.selection import TransportRequest, Transports
+from baton.transport.shm import CopyRequest
 from tests.transport.device import DEVICE_NAME, DevicePool
 from tests.transport.test_tcp import channels
 
 SIZE_BYTES = 13 * 2**20  # more frames than stages
 SOURCE = random.Random(0).randbytes(SIZE_BYTES)
-WHOLE = [Piece(0, Place(0, 0, SIZE_BYTES))]
-SMALL = [Piece(0, Place(0, 0, 100))]
+WHOLE = [Piece(0, RegionSlice(0, 0, SIZE_BYTES))]
+SMALL = [Piece(0, RegionSlice(0, 0, 100))]
 
 
 @pytest.fixture
@@ -60,10 +60,10 @@ async def linked(sender, receiver):
         if isinstance(transports[0], Exception):
             assert str(transports[0]) == str(transports[1])
             raise transports[0]
-        links = [Link(end, Purpose(), each, Hello({}, ""), "") for end, each in zip(ends, transports, strict=True)]
+        links = [Link(end, LinkPurpose(), each, Hello({}, ""), "") for end, each in zip(ends, transports, strict=True)]
         for link in links:
             link.running = asyncio.create_task(link.run(print))
-        transports[1].open_window(1, [Region(0, SIZE_BYTES)])
+        transports[1].open_region(1, [Extent(0, SIZE_BYTES)])
         try:
             yield links
         finally:
@@ -108,7 +108,7 @@ def test_a_write_and_a_close_wait_for_the_copy_to_land(pool, backend):
             with target.device.held():
                 writing = asyncio.create_task(write_and_confirm(near, SMALL))
                 assert await asyncio.to_thread(target.device.is_waited_for.wait, 10)
-                closing = asyncio.create_task(far.transport.close_window(1))
+                closing = asyncio.create_task(far.transport.close_region(1))
                 assert await is_stuck(writing, closing)
             await asyncio.gather(writing, closing)
 
@@ -126,7 +126,7 @@ def test_a_close_waits_for_the_copy_of_a_lost_link(pool, backend):
                 assert await asyncio.to_thread(target.device.is_waited_for.wait, 10)
                 far.running.cancel()
                 far.running = asyncio.gather(far.running, writing, return_exceptions=True)
-                closing = asyncio.create_task(far.transport.close_window(1))
+                closing = asyncio.create_task(far.transport.close_region(1))
                 assert await is_stuck(closing)
             await closing
 
@@ -175,7 +175,7 @@ def test_writes_at_once_do_not_mix_in_the_stages(pool):
 
     async def run():
         async with linked(on(source, "tcp"), on(target, "tcp")) as (near, _):
-            parts = [[Piece(start, Place(0, start, part_bytes))] for start in range(0, SIZE_BYTES, part_bytes)]
+            parts = [[Piece(start, RegionSlice(0, start, part_bytes))] for start in range(0, SIZE_BYTES, part_bytes)]
             await asyncio.gather(*(write_and_confirm(near, part) for part in parts))
 
     asyncio.run(run())
@@ -208,15 +208,19 @@ def test_a_pool_that_cannot_be_opened_goes_over_tcp(pool, monkeypatch):
 def test_a_wish_is_understood_across_versions():
     earlier = msgspec.defstruct("Wish", [("backend", str), ("mailbox", str)], tag=True)
     name, encode = "0" * 32, msgspec.msgpack.encode
-    assert msgspec.msgpack.decode(encode(earlier("auto", name)), type=Wish) == Wish("auto", name)
-    assert msgspec.msgpack.decode(encode(Wish("auto", name, {"cuda": "1" * 32})), type=earlier) == earlier("auto", name)
+    assert msgspec.msgpack.decode(encode(earlier("auto", name)), type=TransportRequest) == TransportRequest(
+        "auto", name
+    )
+    assert msgspec.msgpack.decode(encode(TransportRequest("auto", name, {"cuda": "1" * 32})), type=earlier) == earlier(
+        "auto", name
+    )
 
 
 def test_bytes_outside_the_senders_pool_end_the_link_and_the_pool_is_let_go(pool):
     async def run():
         async with linked(on(pool()), on(pool())) as (near, far):
             peer = far.transport._peer
-            near.channel.send(Copy(1, [Piece(SIZE_BYTES - 1, Place(0, 0, 2))]))
+            near.channel.send(CopyRequest(1, [Piece(SIZE_BYTES - 1, RegionSlice(0, 0, 2))]))
             assert "outside its memory" in await far.running
         async with asyncio.timeout(10):
             while len(peer):
@@ -229,7 +233,7 @@ def test_a_failed_copy_ends_the_link(pool):
     async def run():
         async with linked(on(pool(), "tcp"), on(pool(), "tcp")) as (near, _):
             with pytest.raises(ChannelError, match="a copy of device memory failed"):
-                await near.transport.write(1, [Piece(SIZE_BYTES - 1, Place(0, 0, 2))])
+                await near.transport.write(1, [Piece(SIZE_BYTES - 1, RegionSlice(0, 0, 2))])
             assert near.channel.is_closed
 
     asyncio.run(run())

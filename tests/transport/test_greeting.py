@@ -6,13 +6,13 @@ import os
 
 import pytest
 
-from baton import net
 from baton.backends.pool import sealed_file
-from baton.engine import greeting
-from baton.engine.link import Hello, Purpose
-from baton.engine.linker import Linker
+from baton.engine.disagg import auth
+from baton.engine.disagg.handshake import Handshaker
+from baton.engine.disagg.link import Hello, LinkPurpose
 from baton.layout.parallel import Shard
-from baton.transport import mailbox, selection
+from baton.runtime import net
+from baton.transport import fd_passing, selection
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.selection import Transports
 
@@ -20,10 +20,10 @@ KEY = "a-secret-key"
 
 
 @pytest.fixture
-def linker():
+def handshaker():
     descriptor = sealed_file(4096)
     memory = memoryview(mmap.mmap(descriptor, 4096))
-    yield lambda backend="auto", key=None, shares=True: Linker(
+    yield lambda backend="auto", key=None, shares=True: Handshaker(
         Hello({}, "test"), key, Transports(backend, memory, descriptor if shares else None)
     )
     os.close(descriptor)
@@ -43,7 +43,7 @@ def meet(sender, call):
     async def run():
         with net.bind("127.0.0.1", 0) as listener:
             net.listen(listener)
-            calling = asyncio.create_task(outcome(call(*listener.getsockname(), Purpose(shard=Shard()))))
+            calling = asyncio.create_task(outcome(call(*listener.getsockname(), LinkPurpose(shard=Shard()))))
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
             return {await outcome(sender.answer(sock)), await calling}
 
@@ -60,56 +60,56 @@ def meet(sender, call):
         ("auto", "mooncake", "is auto on prefill and mooncake on decode"),
     ],
 )
-def test_the_choice_of_transport(linker, sender, receiver, expected):
-    [outcome] = meet(linker(sender), linker(receiver).call)
+def test_the_choice_of_transport(handshaker, sender, receiver, expected):
+    [outcome] = meet(handshaker(sender), handshaker(receiver).call)
     assert expected in outcome
 
 
-def test_ends_that_cannot_share_memory(linker, monkeypatch):
-    assert meet(linker(shares=False), linker().call) == {"tcp"}
+def test_ends_that_cannot_share_memory(handshaker, monkeypatch):
+    assert meet(handshaker(shares=False), handshaker().call) == {"tcp"}
     # A mailbox on another host is one that does not exist here.
-    monkeypatch.setattr(selection, "post", lambda name, descriptor: mailbox.post(name[::-1], descriptor))
-    assert meet(linker(), linker().call) == {"tcp"}
-    [refusal] = meet(linker(), linker("shm").call)
+    monkeypatch.setattr(selection, "post", lambda name, descriptor: fd_passing.post(name[::-1], descriptor))
+    assert meet(handshaker(), handshaker().call) == {"tcp"}
+    [refusal] = meet(handshaker(), handshaker("shm").call)
     assert "is auto on prefill and shm on decode, but they cannot share memory" in refusal
 
 
-def test_memory_is_not_given_to_another_user(linker, monkeypatch):
+def test_memory_is_not_given_to_another_user(handshaker, monkeypatch):
     monkeypatch.setattr(net, "is_same_user", lambda peer: False)
-    assert meet(linker(), linker().call) == {"tcp"}
+    assert meet(handshaker(), handshaker().call) == {"tcp"}
 
 
 @pytest.mark.parametrize(("sender_key", "receiver_key"), [(KEY, "other"), (KEY, None), (None, KEY)])
-def test_unlike_keys_are_refused_at_both_ends(linker, sender_key, receiver_key):
-    [refusal] = meet(linker(key=sender_key), linker(key=receiver_key).call)
+def test_unlike_keys_are_refused_at_both_ends(handshaker, sender_key, receiver_key):
+    [refusal] = meet(handshaker(key=sender_key), handshaker(key=receiver_key).call)
     assert "--cluster-key" in refusal and KEY not in refusal
 
 
-def test_the_caller_checks_the_listener_too(linker, monkeypatch):
-    check = greeting._check
+def test_the_caller_checks_the_listener_too(handshaker, monkeypatch):
+    check = auth._check
 
     async def take_any_caller(channel, key, peer_role, nonces):
-        await (channel.expect(greeting.Proof) if peer_role == "decode" else check(channel, key, peer_role, nonces))
+        await (channel.expect(auth.Proof) if peer_role == "decode" else check(channel, key, peer_role, nonces))
 
-    monkeypatch.setattr(greeting, "_check", take_any_caller)
-    [refusal] = meet(linker(key="other"), linker(key=KEY).call)
+    monkeypatch.setattr(auth, "_check", take_any_caller)
+    [refusal] = meet(handshaker(key="other"), handshaker(key=KEY).call)
     assert "different values of --cluster-key" in refusal
 
 
-def test_the_key_never_travels(linker, monkeypatch):
+def test_the_key_never_travels(handshaker, monkeypatch):
     sent, send = [], Channel.send
     monkeypatch.setattr(Channel, "send", lambda self, message: (sent.append(message), send(self, message)))
-    assert meet(linker(key=KEY), linker(key=KEY).call) == {"shm"}
+    assert meet(handshaker(key=KEY), handshaker(key=KEY).call) == {"shm"}
     assert sent and KEY not in repr(sent)
 
 
-def test_a_stranger_may_send_only_small_messages(linker):
+def test_a_stranger_may_send_only_small_messages(handshaker):
     async def call(ip, port, purpose):
         channel = Channel(await net.connect(ip, port))
-        channel.send(greeting.Challenge(bytes(1000)))
+        channel.send(auth.Challenge(bytes(1000)))
         try:
-            await channel.expect(greeting.Challenge)
+            await channel.expect(auth.Challenge)
         finally:
             channel.close()
 
-    assert "the peer sent a message that is too large" in meet(linker(), call)
+    assert "the peer sent a message that is too large" in meet(handshaker(), call)

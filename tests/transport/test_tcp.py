@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 from baton.transport.channel import Channel, ChannelError
+from baton.transport.receive_regions import Extent, RegionSlice
 from baton.transport.tcp import TcpTransport, Write
-from baton.transport.windows import Place, Region
 
 MB = 2**20
 WRITES = msgspec.msgpack.Decoder(Write)
@@ -26,19 +26,19 @@ async def channels():
             end.close("done")
 
 
-def test_nothing_lands_after_a_window_is_closed_in_the_middle_of_a_piece():
+def test_nothing_lands_after_a_region_is_closed_in_the_middle_of_a_piece():
     target = bytearray(64 * MB)
 
     async def run():
         async with channels() as (near, far):
             receiver = TcpTransport(far, memoryview(target))
-            receiver.open_window(1, [Region(0, len(target))])
-            near.send(Write(1, [Place(0, 0, len(target))]), [memoryview(b"x" * len(target))])
+            receiver.open_region(1, [Extent(0, len(target))])
+            near.send(Write(1, [RegionSlice(0, 0, len(target))]), [memoryview(b"x" * len(target))])
             near.send(Write(2, []))
             receiving = asyncio.create_task(receiver.on_message(await far.receive(WRITES)))
             while not target[0]:
                 await asyncio.sleep(0)
-            await receiver.close_window(1)
+            await receiver.close_region(1)
             landed = target.count(b"x")
             await receiving
             assert target.count(b"x") == landed < len(target)
@@ -47,12 +47,12 @@ def test_nothing_lands_after_a_window_is_closed_in_the_middle_of_a_piece():
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("place", [Place(1, 0, 1), Place(0, 5, 6), Place(0, -1, 1)])
-def test_a_write_outside_the_window_ends_the_link(place):
+@pytest.mark.parametrize("place", [RegionSlice(1, 0, 1), RegionSlice(0, 5, 6), RegionSlice(0, -1, 1)])
+def test_a_write_outside_the_region_ends_the_link(place):
     async def run():
         async with channels() as (near, far):
             receiver = TcpTransport(far, memoryview(bytearray(100)))
-            receiver.open_window(1, [Region(10, 10)])
+            receiver.open_region(1, [Extent(10, 10)])
             near.send(Write(1, [place]))
             await receiver.on_message(await far.receive(WRITES))
 

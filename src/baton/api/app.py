@@ -8,37 +8,37 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from baton import openapi, web
-from baton.api import embeddings, large_body, shapes, tokens
-from baton.api.admin import adapters, inspection, weights
-from baton.api.call import Call
-from baton.api.control import MAX_FLUSH_WAIT_S, AbortBody, Control, PauseBody, RoleBody
-from baton.api.generation import generation_handler
-from baton.api.info import Info
-from baton.api.native import generate
+from baton.api import embeddings, large_body, schemas, tokenization
+from baton.api.admin import adapters, profiling, weights
+from baton.api.admin.control import MAX_FLUSH_WAIT_S, AbortBody, ControlRoutes, PauseBody, RoleBody
+from baton.api.admin.info import ServerInfo
+from baton.api.call import CallContext
+from baton.api.handler import generation_handler
 from baton.api.openai import chat, completions
 from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.common import check_model
 from baton.api.reply import Json, Reply
 from baton.api.service import Service
-from baton.routes import Route, caller_of, request_id
-from baton.session_routes import session_routes
+from baton.api.sglang import generate
+from baton.http import openapi, web
+from baton.http.routes import Route, caller_of, request_id
+from baton.http.session_routes import session_routes
 
 Body = TypeVar("Body", bound=Struct)
 
 
 def worker_routes(service: Service) -> list[Route]:
-    info, control = Info(service), Control(service)
+    info, control = ServerInfo(service), ControlRoutes(service)
 
-    def call_of(request: aiohttp_web.Request) -> Call:
-        return Call(service.worker.model, service.sessions[caller_of(request).owner], request_id(request))
+    def call_of(request: aiohttp_web.Request) -> CallContext:
+        return CallContext(service.worker.model, service.sessions[caller_of(request).owner], request_id(request))
 
     def model_route(
         methods: str,
         path: str,
         summary: str,
         body: type[Body],
-        prepare: Callable[[Body, Call], Awaitable[Reply]],
+        prepare: Callable[[Body, CallContext], Awaitable[Reply]],
         reply: Any,
     ) -> Route:
         handler, streams = (
@@ -48,7 +48,7 @@ def worker_routes(service: Service) -> list[Route]:
         return Route(methods, path, handler, summary, body=body, reply=reply, streams=streams)
 
     def text_route(
-        paths: str, summary: str, body: type[Body], answer: Callable[[Body, Call], Awaitable[Json]], reply: Any
+        paths: str, summary: str, body: type[Body], answer: Callable[[Body, CallContext], Awaitable[Json]], reply: Any
     ) -> Route:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
             parsed = await large_body.parse(await web.read_body(request), body)
@@ -68,31 +68,37 @@ def worker_routes(service: Service) -> list[Route]:
     async def metrics(request: aiohttp_web.Request) -> aiohttp_web.Response:
         return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
 
-    generated, encoded = shapes.Generated | list[shapes.Generated], shapes.Encoded | list[shapes.Encoded]
+    generated, encoded = schemas.Generated | list[schemas.Generated], schemas.Encoded | list[schemas.Encoded]
     flush_query = {
         "timeout": {"type": "number", "minimum": 0, "maximum": MAX_FLUSH_WAIT_S},
         "tier": {"enum": ["device", "host", "storage", "all"]},
     }
     routes = [
-        model_route("POST", "/v1/chat/completions", "Chat", ChatBody, chat.prepare, shapes.ChatCompletion),
+        model_route("POST", "/v1/chat/completions", "Chat", ChatBody, chat.prepare, schemas.ChatCompletion),
         model_route(
-            "POST", "/v1/completions", "Complete", completions.CompletionBody, completions.prepare, shapes.Completion
+            "POST", "/v1/completions", "Complete", completions.CompletionBody, completions.prepare, schemas.Completion
         ),
         model_route(
-            "POST", "/v1/embeddings", "Embed", embeddings.EmbeddingBody, embeddings.prepare_openai, shapes.Embeddings
+            "POST", "/v1/embeddings", "Embed", embeddings.EmbeddingBody, embeddings.prepare_openai, schemas.Embeddings
         ),
         model_route("POST PUT", "/generate", "Generate", generate.GenerateBody, generate.prepare, generated),
         model_route("POST PUT", "/encode", "Embed", embeddings.EncodeBody, embeddings.prepare_native, encoded),
-        text_route("/tokenize /v1/tokenize", "Text to ids", tokens.TokenizeBody, tokens.tokenize, shapes.Tokenized),
         text_route(
-            "/detokenize /v1/detokenize", "Ids to text", tokens.DetokenizeBody, tokens.detokenize, shapes.Detokenized
+            "/tokenize /v1/tokenize", "Text to ids", tokenization.TokenizeBody, tokenization.tokenize, schemas.Tokenized
+        ),
+        text_route(
+            "/detokenize /v1/detokenize",
+            "Ids to text",
+            tokenization.DetokenizeBody,
+            tokenization.detokenize,
+            schemas.Detokenized,
         ),
         *session_routes(service.sessions),
-        Route("GET", "/v1/models", _json(info.models), "The served model", reply=shapes.Models),
+        Route("GET", "/v1/models", _json(info.models), "The served model", reply=schemas.Models),
         Route("GET", "/v1/models/{model:.+}", one_model, "One model", reply=Json),
         Route("GET", "/model_info /get_model_info", _json(info.model_info), "About the model", reply=Json),
         Route("GET", "/server_info /get_server_info", _json(info.server_info), "Settings and state", reply=Json),
-        Route("GET", "/v1/loads", _json(info.loads), "The load", reply=shapes.Loads),
+        Route("GET", "/v1/loads", _json(info.loads), "The load", reply=schemas.Loads),
         Route("GET", "/get_load", _json(info.older_loads), "The load, in its older form", reply=list[Json]),
         Route("GET", "/health", control.health, "Whether requests can be served", "public"),
         Route("GET", "/health_generate", control.health_generate, "Whether a token can be made", "open"),
@@ -101,13 +107,15 @@ def worker_routes(service: Service) -> list[Route]:
         Route(
             "GET POST", "/flush_cache", control.flush_cache, "Empty the cache", "admin", reply=str, query=flush_query
         ),
-        Route("POST", "/pause_generation", control.pause, "Stop stepping", "admin", PauseBody, shapes.Status),
-        Route("POST", "/continue_generation", control.resume, "Step again", "admin", reply=shapes.Status),
-        Route("POST", "/drain /undrain", control.drain, "Refuse or take new requests", "admin", reply=shapes.Status),
-        Route("POST", "/set_role", control.set_role, "Change the role", "admin", RoleBody, shapes.Status),
+        Route("POST", "/pause_generation", control.pause, "Stop stepping", "admin", PauseBody, schemas.StatusReply),
+        Route("POST", "/continue_generation", control.resume, "Step again", "admin", reply=schemas.StatusReply),
+        Route(
+            "POST", "/drain /undrain", control.drain, "Refuse or take new requests", "admin", reply=schemas.StatusReply
+        ),
+        Route("POST", "/set_role", control.set_role, "Change the role", "admin", RoleBody, schemas.StatusReply),
         *adapters.routes(service),
         *weights.routes(service),
-        *inspection.routes(service),
+        *profiling.routes(service),
         Route("GET", "/openapi.json", _json(lambda: openapi.describe(routes)), "This document", reply=Json),
     ]
     return routes

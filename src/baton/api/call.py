@@ -14,16 +14,16 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from baton import limits
-from baton.api.envelope import Envelope
 from baton.api.params import GenerationParams
+from baton.api.routing_fields import RoutingFields
 from baton.core.request import Namespace, Request
 from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.engine.answer_budget import AnswerBudget
 from baton.engine.choice import Choice, TextOptions
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
-from baton.sessions import Sessions
-from baton.tasks import TimeSlice
+from baton.http.sessions import Sessions
+from baton.runtime.tasks import TimeSlice
 from baton.text.grammar import Matcher
 from baton.text.stop_scope import ChatLayout
 
@@ -70,11 +70,11 @@ class OutOfVocabulary(RequestError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class CallContext:
     model: LoadedModel
     sessions: Sessions
     id: str
-    envelope: Envelope = dataclasses.field(default_factory=Envelope)
+    routing_fields: RoutingFields = dataclasses.field(default_factory=RoutingFields)
     prompt_only: bool = False  # another worker writes the answer
     is_limited: bool = True  # by the limits that protect other callers
     tenant: bytes = b""
@@ -117,7 +117,9 @@ class Call:
     async def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
         """Ordered by prompt, and then by sample."""
         choices: list[Choice] = []
-        default_seed = secrets.randbits(63) if self.envelope.relay_seed is None else self.envelope.relay_seed
+        default_seed = (
+            secrets.randbits(63) if self.routing_fields.relay_seed is None else self.routing_fields.relay_seed
+        )
         time_slice, samplings = TimeSlice(), dict[int, Sampling]()  # prompts often share their params
         if self.is_limited:
             _check_prompt_totals(prompts)
@@ -134,7 +136,7 @@ class Call:
             text_options, (adapter, adapter_digest) = self._text_options(prompt), self._hold_adapter(prompt.adapter)
             for sample in range(params.n or 1):
                 await time_slice.yield_if_spent()
-                delivered = (self.envelope.relay_resume or {}).get(len(choices))
+                delivered = (self.routing_fields.relay_resume or {}).get(len(choices))
                 request = Request(
                     id=f"{prompt.id}/{uuid.uuid4().hex}",  # clients and retrying routers may repeat an id
                     prompt=tokens,

@@ -5,17 +5,18 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from baton import limits, web
+from baton import limits
 from baton.api.params import ConstraintFields, ResponseFormat, Schema, StructuredOutputs, TypedGrammar
 from baton.errors import RequestError
-from baton.json_scan import JsonScan
+from baton.http import web
+from baton.http.json_scan import JsonScan
 from baton.text import grammar
 from baton.text.grammar import GrammarCompiler, Lark, Matcher
 
 _ANY_OBJECT = {"type": "object"}
 
 
-class Form(NamedTuple):
+class GrammarSpec(NamedTuple):
     """A form that an answer must have."""
 
     field: str
@@ -23,13 +24,13 @@ class Form(NamedTuple):
     is_json: bool = False
 
 
-class _Spelling(NamedTuple):
+class _ConstraintField(NamedTuple):
     field: str
     kind: Literal["json", "regex", "choice", "ebnf"]
     value: Any  # None if the request does not use it
 
 
-def requested_form(params: ConstraintFields) -> Form | None:
+def requested_grammar(params: ConstraintFields) -> GrammarSpec | None:
     given = [_checked(each) for each in _spellings(params) if each.value is not None]
     if any(each.kind == "json" and each.value is not _ANY_OBJECT for each in given):  # a schema says which JSON
         given = [each for each in given if each.value is not _ANY_OBJECT]
@@ -40,11 +41,13 @@ def requested_form(params: ConstraintFields) -> Form | None:
         raise RequestError(f"{field} and {others[0]} cannot be combined; give one", field=field)
     if kind == "json":
         whitespace_pattern = _whitespace_pattern(params)
-        return Form(field, lambda lark: lark.rule(grammar.json_expression(value, whitespace_pattern)), is_json=True)
+        return GrammarSpec(
+            field, lambda lark: lark.rule(grammar.json_expression(value, whitespace_pattern)), is_json=True
+        )
     if kind == "ebnf":
-        return Form(field, lambda lark: lark.ebnf_rule(value))
+        return GrammarSpec(field, lambda lark: lark.ebnf_rule(value))
     convert = grammar.regex_expression if kind == "regex" else grammar.choice_expression
-    return Form(field, lambda lark: lark.rule(convert(value)))
+    return GrammarSpec(field, lambda lark: lark.rule(convert(value)))
 
 
 def check_size(source: object, field: str) -> None:
@@ -52,36 +55,36 @@ def check_size(source: object, field: str) -> None:
         raise RequestError(f"{field} is over the limit of {limits.MAX_GRAMMAR_CHARS} characters", field=field)
 
 
-async def compile_form(form: Form | None, compiler: GrammarCompiler) -> Matcher | None:
+async def compile_grammar(form: GrammarSpec | None, compiler: GrammarCompiler) -> Matcher | None:
     return None if form is None else await compiler.compile(form.expression, form.field)
 
 
-def _spellings(params: ConstraintFields) -> Iterator[_Spelling]:
+def _spellings(params: ConstraintFields) -> Iterator[_ConstraintField]:
     """An empty grammar stands for none, as it does in llama.cpp and over gRPC."""
     if params.response_format:
         yield from _response_format_spellings(params.response_format)
-    yield _Spelling("json_schema", "json", params.json_schema)
-    yield _Spelling("regex", "regex", params.regex or None)
-    yield _Spelling("ebnf", "ebnf", params.ebnf or None)
+    yield _ConstraintField("json_schema", "json", params.json_schema)
+    yield _ConstraintField("regex", "regex", params.regex or None)
+    yield _ConstraintField("ebnf", "ebnf", params.ebnf or None)
     if isinstance(params.grammar, TypedGrammar):
-        yield _Spelling("grammar", params.grammar.type, params.grammar.value)
+        yield _ConstraintField("grammar", params.grammar.type, params.grammar.value)
     else:
-        yield _Spelling("grammar", "ebnf", params.grammar or None)
+        yield _ConstraintField("grammar", "ebnf", params.grammar or None)
     if params.format not in ("", "text"):
-        yield _Spelling("format", "json", _ANY_OBJECT if params.format == "json" else params.format)
-    yield _Spelling("guided_json", "json", params.guided_json)
-    yield _Spelling("guided_regex", "regex", params.guided_regex)
-    yield _Spelling("guided_choice", "choice", params.guided_choice)
-    yield _Spelling("guided_grammar", "ebnf", params.guided_grammar)
+        yield _ConstraintField("format", "json", _ANY_OBJECT if params.format == "json" else params.format)
+    yield _ConstraintField("guided_json", "json", params.guided_json)
+    yield _ConstraintField("guided_regex", "regex", params.guided_regex)
+    yield _ConstraintField("guided_choice", "choice", params.guided_choice)
+    yield _ConstraintField("guided_grammar", "ebnf", params.guided_grammar)
     for name, outputs in _structured_outputs(params):
-        yield _Spelling(f"{name}.json", "json", outputs.json)
-        yield _Spelling(f"{name}.json_object", "json", _ANY_OBJECT if outputs.json_object else None)
-        yield _Spelling(f"{name}.regex", "regex", outputs.regex)
-        yield _Spelling(f"{name}.choice", "choice", outputs.choice)
-        yield _Spelling(f"{name}.grammar", "ebnf", outputs.grammar)
+        yield _ConstraintField(f"{name}.json", "json", outputs.json)
+        yield _ConstraintField(f"{name}.json_object", "json", _ANY_OBJECT if outputs.json_object else None)
+        yield _ConstraintField(f"{name}.regex", "regex", outputs.regex)
+        yield _ConstraintField(f"{name}.choice", "choice", outputs.choice)
+        yield _ConstraintField(f"{name}.grammar", "ebnf", outputs.grammar)
 
 
-def _response_format_spellings(given: ResponseFormat) -> Iterator[_Spelling]:
+def _response_format_spellings(given: ResponseFormat) -> Iterator[_ConstraintField]:
     wrapper, field = given.json_schema, "response_format.json_schema"
     if wrapper and wrapper.body is None and any(msgspec.structs.astuple(wrapper)):
         raise RequestError(f'{field} must hold its schema under the key "schema"', field=field)
@@ -93,8 +96,8 @@ def _response_format_spellings(given: ResponseFormat) -> Iterator[_Spelling]:
         "response_format.value": given.value,
     }
     if given.type != "text":
-        yield _Spelling("response_format", "json", _ANY_OBJECT)
-        yield from (_Spelling(name, "json", schema) for name, schema in schemas.items())
+        yield _ConstraintField("response_format", "json", _ANY_OBJECT)
+        yield from (_ConstraintField(name, "json", schema) for name, schema in schemas.items())
     elif any(schemas.values()):
         raise RequestError("response_format has a schema, so its type cannot be text", field="response_format.type")
 
@@ -109,7 +112,7 @@ def _whitespace_pattern(params: ConstraintFields) -> str | None:
     return next((pattern for pattern in (*patterns, params.guided_whitespace_pattern) if pattern is not None), None)
 
 
-def _checked(spelling: _Spelling) -> _Spelling:
+def _checked(spelling: _ConstraintField) -> _ConstraintField:
     field, kind, value = spelling
     check_size(value, field)
     if kind == "json":

@@ -8,17 +8,17 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from baton import limits
-from baton.api.call import Call, OutOfVocabulary, Prompt, TokenLimit
+from baton.api.call import CallContext, OutOfVocabulary, Prompt, TokenLimit
 from baton.api.lazy_json import LazyList
-from baton.api.native.generate import choose_input, prompt_ids
 from baton.api.openai.common import choose_adapter
-from baton.api.params import Body, GenerationParams, Name, Priority, TokenId, Unsupported, split_prompts
+from baton.api.params import GenerationParams, Name, Priority, RequestBody, TokenId, Unsupported, split_prompts
 from baton.api.reply import Json, Reply
+from baton.api.sglang.generate import choose_input, prompt_ids
 from baton.core.request import Namespace
 from baton.core.step import LogprobOptions
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.tasks import TimeSlice
+from baton.runtime.tasks import TimeSlice
 
 _FOREIGN_IDS_HINT = (
     "these may be another tokenizer's ids, so send text; "
@@ -26,7 +26,7 @@ _FOREIGN_IDS_HINT = (
 )
 
 
-class PoolingBody(Body, kw_only=True):
+class PoolingBody(RequestBody, kw_only=True):
     pooling: Literal["last", "mean"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     rid: Name | list[Name] | None = None
@@ -47,7 +47,7 @@ class EncodeBody(PoolingBody, kw_only=True):
     input_ids: list[TokenId | list[TokenId]] | None = None
 
 
-async def prepare_openai(body: EmbeddingBody, call: Call) -> Reply:
+async def prepare_openai(body: EmbeddingBody, call: CallContext) -> Reply:
     body.lora_path = choose_adapter(body.model, body.lora_path, call)
     try:
         return _OpenAIReply(body, call, await make_choices(body, call, split_prompts(body.input, "input"), "input"))
@@ -55,13 +55,13 @@ async def prepare_openai(body: EmbeddingBody, call: Call) -> Reply:
         raise RequestError(f"{error.message}; {_FOREIGN_IDS_HINT}", field=error.field) from None
 
 
-async def prepare_native(body: EncodeBody, call: Call) -> Reply:
+async def prepare_native(body: EncodeBody, call: CallContext) -> Reply:
     field, given, is_batch = choose_input({"text": body.text, "input_ids": body.input_ids})
     choices = await make_choices(body, call, split_prompts(given, field), field)
     return _NativeReply(body, choices, prompt_ids(body.rid, call, len(choices)), is_batch)
 
 
-async def make_choices(body: PoolingBody, call: Call, given: list[str | list[int]], field: str) -> list[Choice]:
+async def make_choices(body: PoolingBody, call: CallContext, given: list[str | list[int]], field: str) -> list[Choice]:
     if (body.dimensions or 0) > (hidden_size := call.model.checkpoint.hidden_size):
         raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
     prompts = await call.tokenize(given, field)
@@ -112,7 +112,7 @@ class PooledReply(Reply):
 
 
 class _OpenAIReply(PooledReply):
-    def __init__(self, body: EmbeddingBody, call: Call, choices: list[Choice]) -> None:
+    def __init__(self, body: EmbeddingBody, call: CallContext, choices: list[Choice]) -> None:
         super().__init__(body, choices)
         self._model_name = body.model or call.model.config.model_name
         self._as_base64 = body.encoding_format == "base64"

@@ -7,34 +7,34 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from baton import limits
-from baton.api.call import Call
+from baton.api.call import CallContext
 from baton.api.media import read_source
 from baton.core.step import Tile
 from baton.errors import RequestError
-from baton.models.tiling import PLACEHOLDER, spell
-from baton.models.vision import Vision
-from baton.text.pictures import Picture, check_pillow
+from baton.images.preprocessor import TiledImage, check_pillow
+from baton.models.vision.encoder import Vision
+from baton.models.vision.tiling import PLACEHOLDER, spell
 
 
-class Illustrated(NamedTuple):
+class MultimodalPrompt(NamedTuple):
     tokens: list[int]
     tiles: tuple[Tile, ...] = ()
     digest: bytes = b""  # of the images' content
 
 
-def vision_for(call: Call, field: str) -> Vision:
+def vision_for(call: CallContext, field: str) -> Vision:
     if (vision := call.model.checkpoint.vision) is None:
         message = f"{field} has an image, but this model reads only text; serve an Idefics3 or SmolVLM model"
         raise RequestError(message, field=field)
     return vision
 
 
-async def illustrate(
-    call: Call, prompts: Sequence[list[int]], sources: Sequence[Sequence[str]], field: str
-) -> list[Illustrated]:
+async def insert_images(
+    call: CallContext, prompts: Sequence[list[int]], sources: Sequence[Sequence[str]], field: str
+) -> list[MultimodalPrompt]:
     """`sources` has each prompt's images, in the order of its placeholders."""
     if call.model.checkpoint.vision is None and not any(sources):
-        return [Illustrated(tokens) for tokens in prompts]
+        return [MultimodalPrompt(tokens) for tokens in prompts]
     vision = vision_for(call, field)
     for tokens, own in zip(prompts, sources, strict=True):
         if (count := tokens.count(vision.image_token)) != len(own):
@@ -42,24 +42,24 @@ async def illustrate(
             raise RequestError(message, field=field)
     if call.is_limited and len({source for own in sources for source in own}) > limits.MAX_IMAGES:
         raise RequestError(f"{field} is over the limit of {limits.MAX_IMAGES} images", field=field)
-    album = _Album(call, vision, field)
+    loader = _ImageLoader(call, vision, field)
     return [
-        await album.fill_in(tokens, own) if own else Illustrated(tokens)
+        await loader.fill_in(tokens, own) if own else MultimodalPrompt(tokens)
         for tokens, own in zip(prompts, sources, strict=True)
     ]
 
 
-class _Album:
+class _ImageLoader:
     """Reads each of a call's images once, however many prompts show it."""
 
-    def __init__(self, call: Call, vision: Vision, field: str) -> None:
+    def __init__(self, call: CallContext, vision: Vision, field: str) -> None:
         check_pillow(field)
         self._call = call
         self._vision = vision
         self._field = field
-        self._read: dict[str, tuple[Picture, list[int]]] = {}
+        self._read: dict[str, tuple[TiledImage, list[int]]] = {}
 
-    async def fill_in(self, given: list[int], sources: Sequence[str]) -> Illustrated:
+    async def fill_in(self, given: list[int], sources: Sequence[str]) -> MultimodalPrompt:
         image_token, tile_tokens = self._vision.image_token, self._vision.tile_tokens
         context_length = self._call.model.sizes.context_length
         tokens: list[int] = []
@@ -82,9 +82,9 @@ class _Album:
             if len(tokens) > context_length:
                 message = f"{self._field} has images of too many tokens for the context length of {context_length}"
                 raise RequestError(message, field=self._field)
-        return Illustrated(tokens + given[taken:], tuple(tiles), digest.digest())
+        return MultimodalPrompt(tokens + given[taken:], tuple(tiles), digest.digest())
 
-    async def _load(self, source: str) -> tuple[Picture, list[int]]:
+    async def _load(self, source: str) -> tuple[TiledImage, list[int]]:
         call, vision, field = self._call, self._vision, self._field
         hosts = call.model.config.allowed_media_domains
         read = partial(read_source, source, field, hosts, allows_paths=not call.is_limited)

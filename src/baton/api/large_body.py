@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from baton import limits, web
+from baton import limits
 from baton.errors import RequestError
-from baton.json_scan import JsonScan
-from baton.tasks import TimeSlice
+from baton.http import web
+from baton.http.json_scan import JsonScan
+from baton.runtime.tasks import TimeSlice
 
 Body = TypeVar("Body", bound=Struct)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from baton import web
+from baton.http import web
 
 _BATCH_VALUES = 2048
 _REPEATED_PIECE_BYTES = 2**18

@@ -12,7 +12,7 @@ from baton.api.reply import Json
 from baton.core.worker import CoreStats
 from baton.engine.choice import Choice
 from baton.engine.worker import Worker
-from baton.logs import dropped_lines_metric
+from baton.runtime.logs import dropped_lines_metric
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 4, 7)]
 _THROUGHPUT_WINDOW_S = 5

@@ -22,7 +22,7 @@ Schema = dict[str, Any]
 Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it is empty.")]
 
 
-class Body(Struct):
+class RequestBody(Struct):
     """An option that is known and cannot be honoured is refused, so that nobody relies on it unawares."""
 
     def __post_init__(self) -> None:
@@ -33,7 +33,7 @@ class Body(Struct):
 
 
 @cache
-def _unsupported_fields(kind: type[Body]) -> list[str]:
+def _unsupported_fields(kind: type[RequestBody]) -> list[str]:
     return [field.name for field in structs.fields(kind) if field.type == Unsupported]
 
 
@@ -56,7 +56,7 @@ class ResponseFormat(Struct):
     value: str | Schema | None = None  # TGI
 
 
-class StructuredOutputs(Body, forbid_unknown_fields=True):
+class StructuredOutputs(RequestBody, forbid_unknown_fields=True):
     """vLLM's."""
 
     json: str | Schema | None = None
@@ -78,7 +78,7 @@ class TypedGrammar(Struct):
     value: str | Schema
 
 
-class ConstraintFields(Body, kw_only=True):
+class ConstraintFields(RequestBody, kw_only=True):
     """Each server spells its constraints in its own way, and one that was ignored would pass for one that held."""
 
     response_format: ResponseFormat | None = None

@@ -8,7 +8,7 @@ from baton.api import lazy_json
 from baton.core.request import ABORTED
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.sessions import Turn
+from baton.http.sessions import Turn
 
 Json = dict[str, Any]
 

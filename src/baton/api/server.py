@@ -8,18 +8,19 @@ from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
-from baton import http_server, net
-from baton.access import Guard
 from baton.api.app import worker_routes
 from baton.api.service import Service
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import AccessConfig, EngineConfig, SessionConfig
-from baton.engine.peer_settings import PeerSettings
+from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.worker import open_worker
-from baton.logs import exit_now
-from baton.models.checkpoint import Checkpoint
-from baton.routes import make_app
-from baton.sessions import SessionStore
-from baton.tasks import cancelled_by
+from baton.http import server
+from baton.http.access import Guard
+from baton.http.routes import make_app
+from baton.http.sessions import SessionStore
+from baton.runtime import net
+from baton.runtime.logs import exit_now
+from baton.runtime.tasks import cancelled_by
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,11 @@ async def serve(
             worker = await stack.enter_async_context(open_worker(config, checkpoint, peers))
         service, guard = Service(worker, SessionStore(sessions)), Guard(access, host, config.cache_salt_from_api_key)
         if grpc:
-            from baton.api import grpc_service
+            from baton.api.grpc import servicer
 
-            front_end, url = grpc_service.serving(service, guard, sock), url.replace("http", "grpc", 1)
+            front_end, url = servicer.serving(service, guard, sock), url.replace("http", "grpc", 1)
         else:
-            front_end = http_server.serving(make_app(worker_routes(service), guard), sock)
+            front_end = server.serving(make_app(worker_routes(service), guard), sock)
         gc.freeze()  # or each full collection would walk the model's description, and pause all streams
         async with front_end:
             sizes = worker.model.sizes

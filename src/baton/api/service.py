@@ -6,23 +6,23 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
-from baton.access import Caller
-from baton.api.call import Call
-from baton.api.envelope import Envelope
+from baton.api.call import CallContext
 from baton.api.metrics import Metrics
 from baton.api.reply import Reply
-from baton.client_stream import ClientNotReading
+from baton.api.routing_fields import RoutingFields
 from baton.core.request import ABORTED
-from baton.drain import Drain
-from baton.engine.choice import Choice, Meeting
+from baton.engine.choice import BootstrapInfo, Choice
 from baton.engine.worker import Worker
 from baton.errors import RequestError
-from baton.frames import NEEDS_SPLIT
-from baton.routes import client_ids, log_request
-from baton.sessions import SessionStore
+from baton.http.access import Caller
+from baton.http.client_stream import ClientNotReading
+from baton.http.drain import Drain
+from baton.http.frames import NEEDS_SPLIT
+from baton.http.routes import client_ids, log_request
+from baton.http.sessions import SessionStore
 from baton.text.grammar import Matcher
 
-Prepare = Callable[[Call], Awaitable[Reply]]
+Prepare = Callable[[CallContext], Awaitable[Reply]]
 Tokens = AsyncGenerator[tuple[Choice, str], None]
 
 _RESUMED_ROOM = 4096  # sequences beyond the queue's limit
@@ -68,22 +68,24 @@ class Service:
         self,
         name: str,
         request_id: str,
-        envelope: Envelope,
+        routing_fields: RoutingFields,
         prepare: Prepare,
         caller: Caller = Caller(),  # noqa: B008 (it is a tuple)
         on_abort: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
         started_s = time.monotonic()
-        outcome = "the client left" if envelope.relay_created is None else "the router closed the connection"
-        is_logged = envelope.log_metrics is not False
+        outcome = "the client left" if routing_fields.relay_created is None else "the router closed the connection"
+        is_logged = routing_fields.log_metrics is not False
         self.drain.active += 1
-        holds, active = ExitStack(), _ActiveCall(caller, client_ids(envelope.rid, request_id), on_abort)
+        holds, active = ExitStack(), _ActiveCall(caller, client_ids(routing_fields.rid, request_id), on_abort)
         self._active.add(active)
         try:
-            call, reply, meetings = await self._admit(request_id, envelope, prepare, active, holds)
+            call, reply, bootstrap_infos = await self._admit(request_id, routing_fields, prepare, active, holds)
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
-            async with aclosing(self._tokens(reply, meetings, envelope.replica, started_s, is_counted)) as tokens:
+            async with aclosing(
+                self._tokens(reply, bootstrap_infos, routing_fields.replica, started_s, is_counted)
+            ) as tokens:
                 yield reply, tokens
             outcome = _summary(reply.choices)
         except RequestError as error:
@@ -98,58 +100,69 @@ class Service:
             holds.close()
             self.drain.active -= 1
             if is_logged:
-                log_request(name, request_id, envelope.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
+                log_request(name, request_id, routing_fields.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(
-        self, request_id: str, envelope: Envelope, prepare: Prepare, active: _ActiveCall, holds: ExitStack
-    ) -> tuple[Call, Reply, list[Meeting]]:
+        self, request_id: str, routing_fields: RoutingFields, prepare: Prepare, active: _ActiveCall, holds: ExitStack
+    ) -> tuple[CallContext, Reply, list[BootstrapInfo]]:
         worker, role = self.worker, self.worker.role
-        first_meeting = envelope.meetings(1, role)
-        prompt_only = bool(first_meeting) and first_meeting[0].side == "prefill"
+        first_bootstrap = routing_fields.bootstrap_infos(1, role)
+        prompt_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
         sessions, tenant = self.sessions[active.caller.owner], active.caller.tenant
-        call = Call(worker.model, sessions, request_id, envelope, prompt_only, self._is_shared, tenant, holds)
+        call = CallContext(
+            worker.model, sessions, request_id, routing_fields, prompt_only, self._is_shared, tenant, holds
+        )
         try:
             self.drain.check()
-            worker.gate.check(is_split=bool(first_meeting))
-            self._check_queue(1, envelope)
+            worker.gate.check(is_split=bool(first_bootstrap))
+            self._check_queue(1, routing_fields)
             reply = await prepare(call)
             if active.is_aborted:
                 raise RequestError("the request was aborted", status=ABORTED)
             active.choices = reply.choices
-            self._check_queue(len(reply.choices), envelope)
-            if not (meetings := envelope.meetings(len(reply.choices), role)):
-                self._check_worth_reading(reply, envelope)
-            return call, reply, meetings
+            self._check_queue(len(reply.choices), routing_fields)
+            if not (bootstrap_infos := routing_fields.bootstrap_infos(len(reply.choices), role)):
+                self._check_worth_reading(reply, routing_fields)
+            return call, reply, bootstrap_infos
         except (RequestError, asyncio.CancelledError) as error:
-            if first_meeting:
+            if first_bootstrap:
                 gone = RequestError("the request's connection to the other worker was closed", status=502)
-                worker.refuse(first_meeting[0], envelope.replica, error if isinstance(error, RequestError) else gone)
+                worker.refuse(
+                    first_bootstrap[0], routing_fields.replica, error if isinstance(error, RequestError) else gone
+                )
             raise
 
-    def _check_queue(self, arriving: int, envelope: Envelope) -> None:
+    def _check_queue(self, arriving: int, routing_fields: RoutingFields) -> None:
         model = self.worker.model
         limit = model.config.max_queued_requests
         room = len(self.worker.loops) * model.sizes.max_running_requests + limit
-        if envelope.relay_resume:  # its client is in the middle of an answer, and survivors are full just when it comes
+        if (
+            routing_fields.relay_resume
+        ):  # its client is in the middle of an answer, and survivors are full just when it comes
             room += _RESUMED_ROOM
         if self._is_shared and self.worker.request_count + arriving > room:
             is_hopeless = arriving > room
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
             raise RequestError(message, status=400 if is_hopeless else 503)
 
-    def _check_worth_reading(self, reply: Reply, envelope: Envelope) -> None:
+    def _check_worth_reading(self, reply: Reply, routing_fields: RoutingFields) -> None:
         """Reading a prompt here saves a handoff, and holds up this worker's streams for as long as it takes."""
-        requests, limit = [choice.request for choice in reply.choices], envelope.relay_uncached_limit
-        loop = self.worker.loop_for(requests[0], envelope.replica)  # refuses a rank that there is not
+        requests, limit = [choice.request for choice in reply.choices], routing_fields.relay_uncached_limit
+        loop = self.worker.loop_for(requests[0], routing_fields.replica)  # refuses a rank that there is not
         if limit is not None and not loop.core.can_read(requests, limit):
             raise RequestError("the prompt is for a prefill worker to read", status=NEEDS_SPLIT)
 
     async def _tokens(
-        self, reply: Reply, meetings: Sequence[Meeting], replica: int | None, started_s: float, is_counted: bool
+        self,
+        reply: Reply,
+        bootstrap_infos: Sequence[BootstrapInfo],
+        replica: int | None,
+        started_s: float,
+        is_counted: bool,
     ) -> Tokens:
         latest_s = [started_s] * len(reply.choices)
         try:
-            async with aclosing(self.worker.generate(reply.choices, meetings, replica)) as tokens:
+            async with aclosing(self.worker.generate(reply.choices, bootstrap_infos, replica)) as tokens:
                 async for choice, text in tokens:
                     if is_counted and not choice.is_replaying:
                         now_s = time.monotonic()
@@ -162,7 +175,7 @@ class Service:
                     await reply.advance(choice, text)
                     yield choice, text
         except RequestError as error:
-            if meetings and error.status in (502, 504):
+            if bootstrap_infos and error.status in (502, 504):
                 self.metrics.failed_transfers.inc()
             raise
         finally:

@@ -3,20 +3,20 @@
 from importlib.util import find_spec
 from typing import Literal
 
-from baton.backends.ops import Model
 from baton.backends.runner import Runner, RunnerOptions
-from baton.backends.seeing import SeeingRunner
-from baton.backends.sight import sight_of
-from baton.backends.weights import WeightReader
+from baton.backends.vision_runner import VisionRunner
 from baton.errors import SetupError
+from baton.ops.protocol import Model
+from baton.ops.vision import vision_of
+from baton.ops.weights import WeightReader
 
 __all__ = ["Runner", "RunnerOptions", "load_runner"]
 
 
 def load_runner(backend: Literal["cpu", "torch"], model: Model, reader: WeightReader, options: RunnerOptions) -> Runner:
     """Read the model's weights and start the backend's threads."""
-    if sight := sight_of(model):
-        return SeeingRunner(model, sight, options, lambda part, its_options: _load(backend, part, reader, its_options))
+    if vision := vision_of(model):
+        return VisionRunner(model, vision, options, lambda part, its_options: _load(backend, part, reader, its_options))
     return _load(backend, model, reader, options)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore
 from torch._C._distributed_c10d import Store as TorchStore  # the public name has no type
 
-from baton import net
-from baton.backends.groups import Group, Store
+from baton.backends.groups import Group, RendezvousStore
 from baton.errors import SetupError
+from baton.runtime import net
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # A step may be slow without being stuck. The engine watches the ranks, and closes the group if one falls silent.
@@ -102,7 +102,7 @@ def _connect_gpus(store: TorchStore, group: Group) -> Any:
 class _StoreAdapter(TorchStore):
     """As much of one as gloo and NCCL use."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RendezvousStore) -> None:
         super().__init__()
         self._store = store
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 SEND_AHEAD_STEPS = 2  # a stage waits for the next one only when it is further ahead than this
 
 
-class Store(Protocol):
+class RendezvousStore(Protocol):
     """Where a group's members leave each other their addresses. It may be called from any thread but the loop's."""
 
     def put(self, key: str, value: bytes) -> None: ...
@@ -18,7 +18,7 @@ class Group(NamedTuple):
     size: int
     # An empty memory file that every member has, if they are on one host. The backend sizes it, and does not close it.
     descriptor: int | None
-    store: Store  # for torch.distributed; no other group sees its keys
+    store: RendezvousStore  # for torch.distributed; no other group sees its keys
     ip: str  # at which the other members reach this rank
 
 

@@ -5,9 +5,9 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from baton.backends.memory import HUGE_PAGE_BYTES, collapse, discard, map_file, reserve
 from baton.backends.runner import RunnerOptions
 from baton.core.step import StepPlan
+from baton.memory.allocation import HUGE_PAGE_BYTES, collapse, discard, map_file, reserve
 
 
 class PoolMemory:
@@ -28,9 +28,9 @@ class PoolMemory:
         if self.descriptor is None:
             return
         for segment in plan.segments:
-            self._collapse_through(max(segment.pages), is_tail=False)
-            if segment.tail_pages:
-                self._collapse_through(max(segment.tail_pages), is_tail=True)
+            self._collapse_through(max(segment.pages), is_state=False)
+            if segment.state_pages:
+                self._collapse_through(max(segment.state_pages), is_state=True)
 
     def release(self) -> None:
         """The contents are lost. The addresses stay valid, and take memory again as they are touched."""
@@ -45,13 +45,13 @@ class PoolMemory:
         self.descriptor, self.memory = None, self.memory[:0].copy()
 
     def _nothing_collapsed(self) -> dict[bool, int]:
-        tails_start_bytes = self._layout.start_bytes(0, is_tail=True)
-        return {False: 0, True: tails_start_bytes - tails_start_bytes % HUGE_PAGE_BYTES}
+        states_start_bytes = self._layout.start_bytes(0, is_state=True)
+        return {False: 0, True: states_start_bytes - states_start_bytes % HUGE_PAGE_BYTES}
 
-    def _collapse_through(self, page: int, is_tail: bool) -> None:
-        while (start_bytes := self._collapsed_bytes[is_tail]) < self._layout.start_bytes(page + 1, is_tail):
+    def _collapse_through(self, page: int, is_state: bool) -> None:
+        while (start_bytes := self._collapsed_bytes[is_state]) < self._layout.start_bytes(page + 1, is_state):
             self._collapser.submit(collapse, self.memory[start_bytes:][:HUGE_PAGE_BYTES])
-            self._collapsed_bytes[is_tail] += HUGE_PAGE_BYTES
+            self._collapsed_bytes[is_state] += HUGE_PAGE_BYTES
 
 
 def sealed_file(size_bytes: int) -> int:

@@ -6,13 +6,13 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.adapter import Adapter
 from baton.backends.groups import Groups
-from baton.backends.pool_bytes import PoolBytes
-from baton.backends.weights import WeightReader
 from baton.core.step import StepPlan, StepResult
 from baton.layout import PageLayout, PoolLayout
-from baton.tracing import Event
+from baton.memory.pool_bytes import PoolBytes
+from baton.ops.adapter import AdapterWeights
+from baton.ops.weights import WeightReader
+from baton.runtime.tracing import Event
 
 Quantization = Literal["int8"]
 
@@ -35,13 +35,13 @@ class RunnerOptions:
     threads: int
     quantization: Quantization | None = None
     shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
-    tail_count: int = 0
+    state_count: int = 0
     groups: Groups = Groups()
     torch: TorchOptions = field(default_factory=TorchOptions)
 
     @property
     def pool(self) -> PoolLayout:
-        return PoolLayout(self.layout, self.page_count, self.tail_count)
+        return PoolLayout(self.layout, self.page_count, self.state_count)
 
 
 class Runner(Protocol):
@@ -73,7 +73,7 @@ class Runner(Protocol):
 
     # The rest block, and are called one at a time while no step is in flight. Afterwards `fileno` may be another.
 
-    def add_adapter(self, number: int, adapter: Adapter) -> None:
+    def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
         """Copy it in, for segments that name this positive number. On failure nothing has changed."""
 
     def remove_adapter(self, number: int) -> None: ...

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from baton import net
+from baton.runtime import net
 
 # The last bytes of this are a NaN in every type of float. Arithmetic makes other NaNs, except in 8 bits.
 _UNWRITTEN = (0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xF5, 0xFF)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from statistics import median
 
-from baton.bench.probe import Probe
+from baton.bench.timed_request import TimedClient
 from baton.bench.workloads import WORKLOADS, Round, warm_up
 from baton.errors import RequestError, SetupError
 
@@ -28,12 +28,12 @@ class Measurement:
 
 
 def measure(
-    probes: Sequence[Probe], workloads: Sequence[str], rounds: int, on_round: Callable[[str], None]
+    probes: Sequence[TimedClient], workloads: Sequence[str], rounds: int, on_round: Callable[[str], None]
 ) -> list[Measurement]:
     """Servers take turns within each round on the same prompts, so that a machine's drift falls on all alike."""
     measurements: list[Measurement] = []
     for workload in workloads:
-        results: dict[Probe, list[Round]] = {probe: [] for probe in probes}
+        results: dict[TimedClient, list[Round]] = {probe: [] for probe in probes}
         for _ in range(rounds):
             seed = secrets.randbits(64)  # new in every run, or a second run would be served from the cache
             for probe in probes:
@@ -56,7 +56,7 @@ def percentiles_ms(values_s: Sequence[float]) -> dict[str, float]:
     }
 
 
-def _summarise(workload: str, probe: Probe, rounds: Sequence[Round]) -> Measurement:
+def _summarise(workload: str, probe: TimedClient, rounds: Sequence[Round]) -> Measurement:
     timings = [timing for result in rounds for timing in result.timings]
     return Measurement(
         workload=workload,

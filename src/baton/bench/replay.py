@@ -11,13 +11,13 @@ from typing import Any
 
 import aiohttp
 
-from baton import net
 from baton.bench.goodput import Outcome
-from baton.bench.probe import completion_body
+from baton.bench.timed_request import completion_body
 from baton.bench.trace import TraceRequest, prompt_token_ids
 from baton.bench.trace_cells import MAX_TOKENS
-from baton.client import TIMEOUT_S, Client, ends_stream, read_event
 from baton.errors import RequestError, SetupError, error_message
+from baton.http.client import TIMEOUT_S, Client, ends_stream, read_event
+from baton.runtime import net
 
 TOO_LONG = "too long for the server"
 

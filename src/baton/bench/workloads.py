@@ -8,7 +8,7 @@ from random import Random
 from statistics import mean
 from typing import NamedTuple, TypeVar
 
-from baton.bench.probe import Probe, Timing
+from baton.bench.timed_request import TimedClient, TokenTimes
 
 ORDINARY_TOKENS = range(1000, 30000)  # inside every common vocabulary, and clear of its special tokens
 
@@ -17,10 +17,10 @@ Result = TypeVar("Result")
 
 class Round(NamedTuple):
     figures: dict[str, float]
-    timings: Sequence[Timing]
+    timings: Sequence[TokenTimes]
 
 
-def single(probe: Probe, rng: Random) -> Round:
+def single(probe: TimedClient, rng: Random) -> Round:
     """One stream, 32 tokens in and 128 out."""
     timing = probe.complete(_prompt(rng, 32), 128)
     if len(timing.arrivals_s) < 2:  # the server sent the answer in one piece
@@ -28,32 +28,32 @@ def single(probe: Probe, rng: Random) -> Round:
     return Round({"decode_tokens_per_s": 127 / sum(timing.gaps_s)}, [timing])
 
 
-def prefill(probe: Probe, rng: Random, prompt_tokens: int = 2048) -> Round:
+def prefill(probe: TimedClient, rng: Random, prompt_tokens: int = 2048) -> Round:
     """One prompt of 2,048 tokens."""
     timing = probe.complete(_prompt(rng, prompt_tokens), 1)
     return Round({"prompt_tokens_per_s": prompt_tokens / timing.first_token_s}, [timing])
 
 
-def batch(probe: Probe, rng: Random, streams: int = 16) -> Round:
+def batch(probe: TimedClient, rng: Random, streams: int = 16) -> Round:
     """16 requests at once, 128 tokens in and 128 out."""
     return _throughput(_together([partial(probe.complete, _prompt(rng, 128), 128) for _ in range(streams)]))
 
 
-def chat(probe: Probe, rng: Random) -> Round:
+def chat(probe: TimedClient, rng: Random) -> Round:
     """8 conversations of 3 turns behind one 1,024-token system prompt; 64 new tokens in and 32 out a turn."""
     system = _prompt(rng, 1024)
 
-    def converse(turns: list[int]) -> list[Timing]:
+    def converse(turns: list[int]) -> list[TokenTimes]:
         return [probe.complete(system + turns[:end], 32) for end in (64, 128, 192)]
 
     conversations = _together([partial(converse, _prompt(rng, 192)) for _ in range(8)])
     return _throughput([timing for conversation in conversations for timing in conversation])
 
 
-def interference(probe: Probe, rng: Random) -> Round:
+def interference(probe: TimedClient, rng: Random) -> Round:
     """4 streams of 256 tokens, while 3 prompts of 1,024 tokens arrive a second apart."""
 
-    def arrive(delay_s: float, prompt: list[int]) -> Timing:
+    def arrive(delay_s: float, prompt: list[int]) -> TokenTimes:
         time.sleep(delay_s)
         return probe.complete(prompt, 2)
 
@@ -66,22 +66,22 @@ def interference(probe: Probe, rng: Random) -> Round:
     return Round(figures, timings)
 
 
-def long_prompt(probe: Probe, rng: Random) -> Round:
+def long_prompt(probe: TimedClient, rng: Random) -> Round:
     """One prompt of 8,000 tokens."""
     return prefill(probe, rng, 8000)
 
 
-def crowd(probe: Probe, rng: Random) -> Round:
+def crowd(probe: TimedClient, rng: Random) -> Round:
     """160 requests at once, 128 tokens in and 128 out."""
     return batch(probe, rng, 160)
 
 
-WORKLOADS: dict[str, Callable[[Probe, Random], Round]] = {
+WORKLOADS: dict[str, Callable[[TimedClient, Random], Round]] = {
     workload.__name__: workload for workload in (single, prefill, batch, chat, interference, long_prompt, crowd)
 }
 
 
-def warm_up(probe: Probe, rng: Random) -> None:
+def warm_up(probe: TimedClient, rng: Random) -> None:
     probe.complete(_prompt(rng, 16), 8)
 
 
@@ -94,6 +94,6 @@ def _together(clients: Sequence[Callable[[], Result]]) -> list[Result]:
         return list(pool.map(lambda client: client(), clients))
 
 
-def _throughput(timings: Sequence[Timing]) -> Round:
+def _throughput(timings: Sequence[TokenTimes]) -> Round:
     elapsed_s = max(timing.arrivals_s[-1] for timing in timings) - min(timing.sent_s for timing in timings)
     return Round({"output_tokens_per_s": sum(timing.output_tokens for timing in timings) / elapsed_s}, timings)

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from baton.bench.measure import measure
-from baton.bench.probe import Probe
+from baton.bench.timed_request import TimedClient
 from baton.bench.workloads import WORKLOADS
 from baton.cli.flags import add_client_key_flag
 from baton.cli.trace_flags import add_trace_flags
-from baton.client import Client
 from baton.errors import SetupError
+from baton.http.client import Client
 
 _USUAL_WORKLOADS = "single,prefill,batch,chat,interference"
 _WORKLOAD_FLAGS = ("workloads", "rounds")
@@ -61,7 +61,7 @@ def _run_workloads(arguments: argparse.Namespace, clients: list[Client]) -> None
         raise SetupError(f"there is no workload {unknown[0]!r}; give --workloads from {', '.join(WORKLOADS)}")
     if rounds < 1:
         raise SetupError("there is nothing to measure; give --rounds of 1 or more")
-    probes = [Probe(client) for client in clients]
+    probes = [TimedClient(client) for client in clients]
 
     # Redrawn only between rounds, so that it takes no time from a server on this machine.
     with Progress(console=Console(stderr=True), auto_refresh=False) as progress:

@@ -19,8 +19,8 @@ from baton.bench.replay import Replay
 from baton.bench.report import replay_tables
 from baton.cli.service import run_until_signalled
 from baton.cli.trace_flags import read_slo, read_trace
-from baton.client import Client
 from baton.errors import SetupError
+from baton.http.client import Client
 
 
 def run(arguments: argparse.Namespace, clients: Sequence[Client]) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from baton.cli.flags import add_client_key_flag
-from baton.client import Client
 from baton.errors import RequestError, SetupError
+from baton.http.client import Client
 
 # A model can be talked into writing escape sequences, and a terminal would obey them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

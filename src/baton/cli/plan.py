@@ -17,7 +17,7 @@ from baton.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.bench.plan.hosts import Hosts
-    from baton.bench.plan.search import Layout
+    from baton.bench.plan.search import WorkerMix
 
 
 def _part_of(kind: type[Struct], names: Collection[str]) -> type[Struct]:
@@ -105,7 +105,7 @@ def _given(flags: Struct) -> dict[str, object]:
     return given
 
 
-def _up_command(layout: "Layout", hosts: "Hosts", engine: Struct, routing: Struct) -> str:
+def _up_command(layout: "WorkerMix", hosts: "Hosts", engine: Struct, routing: Struct) -> str:
     values = _given(engine) | _given(routing) | {role: layout.roles.count(role) for role in layout.roles}
     values |= {"chunked_prefill_size": layout.chunk_tokens, "threads": hosts.threads}
     values |= {"ray_address": "auto" if hosts.count > 1 else None}

@@ -5,10 +5,10 @@ import asyncio
 import logging
 from itertools import cycle
 
-from baton import net
 from baton.cli.flags import add_router_flags, read_router_settings
 from baton.cli.service import run_until_signalled, start_logging
 from baton.errors import SetupError
+from baton.runtime import net
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from baton.router.app import routing
-    from baton.router.fleet import Fleet
-    from baton.router.member import Member
+    from baton.router.fleet.fleet import Fleet
+    from baton.router.fleet.worker_handle import WorkerHandle
 
     settings, prefill_words, ports = (
         read_router_settings(arguments),
@@ -49,17 +49,17 @@ def run(arguments: argparse.Namespace) -> None:
         if len(ports) not in (1, len(prefill_words)):
             raise SetupError("--prefill-bootstrap-ports does not match --prefill; give one port, or one for each URL")
         prefill_words = [word for pair in zip(prefill_words, cycle(ports)) for word in pair]
-    members = [
-        *(Member(url, "prefill", port) for url, port in _prefill_addresses(prefill_words)),
-        *(Member(url, "decode") for url in arguments.decode),
-        *(Member(url, "unified") for url in arguments.worker_urls),
+    workers = [
+        *(WorkerHandle(url, "prefill", port) for url, port in _prefill_addresses(prefill_words)),
+        *(WorkerHandle(url, "decode") for url in arguments.decode),
+        *(WorkerHandle(url, "unified") for url in arguments.worker_urls),
     ]
     start_logging(arguments.log_level, "router")
     sock = net.bind(arguments.host, arguments.port)
 
     async def serve(terminated: asyncio.Event) -> None:
-        async with routing(Fleet(members, settings.routing), settings, sock) as inference:
-            logger.info("routing at %s to %d workers", net.local_url(sock), len(members))
+        async with routing(Fleet(workers, settings.routing), settings, sock) as inference:
+            logger.info("routing at %s to %d workers", net.local_url(sock), len(workers))
             await terminated.wait()
             await inference.drain.finish(settings.drain_timeout_s)
 

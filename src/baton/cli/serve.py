@@ -6,12 +6,12 @@ import sys
 from functools import partial
 from importlib.util import find_spec
 
-from baton import net
 from baton.cli.flags import add_config_flags, add_server_flags, read_access, read_config
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError, install_hint
-from baton.lifeline import exit_with_parent
+from baton.runtime import net
+from baton.runtime.parent_watch import exit_with_parent
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +52,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.socket) -> None:
     from baton.api.server import serve
-    from baton.engine.peer_settings import PeerSettings
-    from baton.models.checkpoint import open_checkpoint
+    from baton.checkpoint.checkpoint import open_checkpoint
+    from baton.engine.disagg.peer_settings import PeerSettings
 
     role, access, sessions = (
         read_config(arguments, RoleConfig),
@@ -71,16 +71,16 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
 
 def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
     """A node other than the first serves nothing itself, and takes its settings from the first."""
-    from baton.engine.parallelism import work_out_parallelism
+    from baton.checkpoint.checkpoint import open_checkpoint
     from baton.engine.ranks import launch
-    from baton.models.checkpoint import open_checkpoint
+    from baton.sizing.parallelism import work_out_parallelism
 
     start_logging(arguments.log_level, f"node {config.node_rank}")
     key = read_config(arguments, AccessConfig).cluster_key
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
     sizes = work_out_parallelism(config, checkpoint)
-    host, port = launch.meeting_place(config, key)
+    host, port = launch.rendezvous_address(config, key)
     own = str(checkpoint.folder), config.load_format, config.threads, config.base_gpu_id
-    orders = launch.Orders(host, port, key, key, sizes, config.node_rank, *own)
+    spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own)
     ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
-    run_until_signalled(partial(launch.run_node, orders, ranks, arguments.drain_timeout))
+    run_until_signalled(partial(launch.run_node, spec, ranks, arguments.drain_timeout))

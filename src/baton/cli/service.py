@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from baton.logs import start_logging as start_logging
+from baton.runtime.logs import start_logging as start_logging
 
 _WANTED_DESCRIPTORS = 2**18
 

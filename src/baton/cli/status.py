@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 from baton.cli.flags import add_client_key_flag
-from baton.client import Client
 from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
+from baton.http.client import Client
 
 _DEGRADED = 3  # 2 is for a wrong flag
 _COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from baton import net
 from baton.cli.flags import (
     add_config_flags,
     add_router_flags,
@@ -26,10 +25,11 @@ from baton.cli.flags import (
 from baton.cli.service import run_until_signalled, start_logging
 from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
 from baton.errors import SetupError, install_hint
+from baton.runtime import net
 
 if TYPE_CHECKING:
-    from baton.cluster.launch import Launch
-    from baton.models.checkpoint import Checkpoint
+    from baton.checkpoint.checkpoint import Checkpoint
+    from baton.cluster.launch import LaunchFlags
 
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 _Workers = list[tuple[Role, EngineConfig]]
@@ -133,19 +133,19 @@ def _run_on_ray(
     from baton.cluster.keys import keys_across_hosts
     from baton.cluster.ray.connection import connect
     from baton.cluster.ray.deployment import placed_workers
-    from baton.cluster.ray.worker import Order
+    from baton.cluster.ray.worker import WorkerSpec
     from baton.cluster.supervisor import run_deployment
-    from baton.engine.parallelism import work_out_parallelism
-    from baton.tasks import cancelled_by
+    from baton.runtime.tasks import cancelled_by
+    from baton.sizing.parallelism import work_out_parallelism
 
     workers, checkpoint = _pin_commits(workers)
 
-    def order(role: Role, config: EngineConfig) -> Order:
+    def order(role: Role, config: EngineConfig) -> WorkerSpec:
         if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home
             folder = str(checkpoint.folder.absolute())
             config = msgspec.structs.replace(config, model_path=folder, served_model_name=config.model_name)
         rank_count = work_out_parallelism(config, checkpoint).rank_count
-        return Order(role, config, rank_count)
+        return WorkerSpec(role, config, rank_count)
 
     orders = [order(*worker) for worker in workers]
     launches = _launches([each.config for each in orders], common_flags)
@@ -167,7 +167,7 @@ def _run_on_ray(
 
 def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
     """The hub is asked once, so that every worker and every restart has the same commit."""
-    from baton.models.checkpoint import open_checkpoint
+    from baton.checkpoint.checkpoint import open_checkpoint
 
     config = workers[0][1]
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
@@ -176,7 +176,7 @@ def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
 
 
 def _pin_adapter(given: str) -> str:
-    from baton.models.hub import find_adapter, parse_lora_path
+    from baton.checkpoint.hub import find_adapter, parse_lora_path
 
     name, path, revision = parse_lora_path(given)
     with suppress(SetupError):  # a folder may be on Ray's nodes alone; a worker reports one that is nowhere
@@ -185,10 +185,10 @@ def _pin_adapter(given: str) -> str:
     return given
 
 
-def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["Launch"]:
-    from baton.cluster.launch import Launch
+def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["LaunchFlags"]:
+    from baton.cluster.launch import LaunchFlags
 
-    return [Launch(config, lambda each: [*to_flags(each), *common_flags]) for config in configs]
+    return [LaunchFlags(config, lambda each: [*to_flags(each), *common_flags]) for config in configs]
 
 
 def _announce(sock: socket.socket, settings: RouterSettings) -> None:

@@ -5,10 +5,10 @@ import secrets
 import aiohttp
 from msgspec.structs import replace
 
-from baton.access import CALLER_HEADER, key_digest
 from baton.config import AccessConfig, Role
-from baton.router.headers import key_headers
-from baton.router.member import Member, Payload
+from baton.http.access import CALLER_HEADER, key_digest
+from baton.router.fleet.headers import key_headers
+from baton.router.fleet.worker_handle import Payload, WorkerHandle
 
 _KEY_BYTES = 32
 
@@ -20,7 +20,7 @@ def keys_across_hosts(given: AccessConfig) -> tuple[AccessConfig, AccessConfig]:
     return router, replace(router, api_key=given.api_key or admin_key, admin_api_key=admin_key)
 
 
-class KeyedMember(Member):
+class KeyedWorkerHandle(WorkerHandle):
     """A worker whose key clients may not have. The router checks theirs, and shows this one in its place."""
 
     def __init__(self, url: str, role: Role, key: str) -> None:

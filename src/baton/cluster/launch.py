@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from baton.checkpoint.hub import parse_lora_path
 from baton.config import EngineConfig
-from baton.models.hub import parse_lora_path
-from baton.router.member import Member
-from baton.router.standard import Standard
+from baton.router.fleet.desired_state import DesiredState
+from baton.router.fleet.worker_handle import WorkerHandle
 
 
-class Launch:
+class LaunchFlags:
     def __init__(self, config: EngineConfig, flags_of: Callable[[EngineConfig], Sequence[str]]) -> None:
         self._config = config
         self._flags_of = flags_of
@@ -19,17 +19,17 @@ class Launch:
     def first_flags(self) -> Sequence[str]:
         return self._flags_of(self._config)
 
-    def restart_flags(self, member: Member, standard: Standard, has_failed_to_start: bool) -> Sequence[str]:
+    def restart_flags(self, handle: WorkerHandle, desired: DesiredState, has_failed_to_start: bool) -> Sequence[str]:
         """They name no file that the deployment has stopped needing. The router's catch-up does the rest.
 
         The first checkpoint is preferred, since an update's folder need not have the same tokenizer, or any.
         """
-        kept = {name for name in member.holdings.adapters if not standard.has_set_adapter(name)}
+        kept = {name for name in handle.model_state.adapters if not desired.has_set_adapter(name)}
         lora_paths = tuple(given for given in self._config.lora_paths if parse_lora_path(given)[0] in kept)
         config = replace(self._config, lora_paths=lora_paths)
-        self._is_from_update = bool(standard.checkpoint) and self._is_from_update != has_failed_to_start
-        if standard.checkpoint and self._is_from_update:
-            update = standard.checkpoint.fields
+        self._is_from_update = bool(desired.checkpoint) and self._is_from_update != has_failed_to_start
+        if desired.checkpoint and self._is_from_update:
+            update = desired.checkpoint.fields
             config = replace(
                 config,
                 served_model_name=config.model_name,

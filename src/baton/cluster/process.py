@@ -12,9 +12,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from baton import net
 from baton.config import LAST_SAVES_S, Role, flag_name
 from baton.errors import SetupError
+from baton.runtime import net
 
 _STOP_TIMEOUT_S = 5.0
 

@@ -5,27 +5,28 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
-from baton.engine.devices import equipment_for, resolve
-from baton.engine.sizing import work_out_sizes
-from baton.models.checkpoint import Checkpoint
+from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.sizes import work_out_sizes
 
 
-class Seat(NamedTuple):
+class HostShare(NamedTuple):
     base_gpu_id: int
     sharers: int  # the workers on the fullest of its GPUs, itself among them
 
 
 def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[EngineConfig]:
     """Each worker's config with nothing left open that depends on the others. They may differ in their ranks."""
-    equipment = equipment_for(configs[0])
-    first = resolve(configs[0], checkpoint.stored_dtype, equipment)
-    configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, equipment) for each in configs]
-    seats = [Seat(0, 1)] * len(configs)
+    gpu_support = gpu_support_for(configs[0])
+    first = resolve(configs[0], checkpoint.stored_dtype, gpu_support)
+    configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support) for each in configs]
+    shares = [HostShare(0, 1)] * len(configs)
     if first.device == "cuda":
-        seats = seat_workers([each.rank_count for each in configs], range(first.base_gpu_id, len(equipment.gpus)))
+        shares = seat_workers([each.rank_count for each in configs], range(first.base_gpu_id, len(gpu_support.gpus)))
     seated = [
-        (replace(each, base_gpu_id=seat.base_gpu_id), seat.sharers) for each, seat in zip(configs, seats, strict=True)
+        (replace(each, base_gpu_id=share.base_gpu_id), share.sharers)
+        for each, share in zip(configs, shares, strict=True)
     ]
     sizes = {
         (config, sharers): work_out_sizes(config, checkpoint, len(configs), gpu_sharers=sharers)
@@ -43,7 +44,7 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
     ]
 
 
-def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[Seat]:
+def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[HostShare]:
     """Each worker takes a run of GPUs, one for each rank: the largest first, and each the emptiest run."""
     loads, taken = dict.fromkeys(gpus, 0), {}
 
@@ -54,4 +55,4 @@ def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[Seat]:
         taken[worker] = min((gpus[first : first + count] for first in range(len(gpus) - count + 1)), key=fullness)
         for gpu in taken[worker]:
             loads[gpu] += 1
-    return [Seat(run.start, fullness(run)[0]) for _, run in sorted(taken.items())]
+    return [HostShare(run.start, fullness(run)[0]) for _, run in sorted(taken.items())]

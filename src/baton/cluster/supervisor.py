@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
-from baton import net
-from baton.cluster.keys import KeyedMember
-from baton.cluster.launch import Launch
+from baton.cluster.keys import KeyedWorkerHandle
+from baton.cluster.launch import LaunchFlags
 from baton.config import Role, RouterSettings
 from baton.errors import RequestError, SetupError
 from baton.router.app import routing
-from baton.router.fleet import Fleet
-from baton.router.inference import Inference
-from baton.router.member import Member
-from baton.router.standard import Standard
+from baton.router.fleet.desired_state import DesiredState
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.worker_handle import WorkerHandle
+from baton.router.proxy.inference import InferenceRoutes
+from baton.runtime import net
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.1, 30.0
 _STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
 
 
-class Worker(Protocol):
+class SupervisedWorker(Protocol):
     role: Role
     url: str  # since its last start
 
@@ -41,8 +41,8 @@ class Worker(Protocol):
 
 
 async def run_deployment(
-    workers: Sequence[Worker],
-    launches: Sequence[Launch],
+    workers: Sequence[SupervisedWorker],
+    launches: Sequence[LaunchFlags],
     settings: RouterSettings,
     sock: socket.socket,
     on_ready: Callable[[], None],
@@ -54,11 +54,13 @@ async def run_deployment(
     try:
         for worker, launch in zip(workers, launches, strict=True):
             await worker.start(launch.first_flags())
-        members = [
-            KeyedMember(worker.url, worker.role, worker_key) if worker_key else Member(worker.url, worker.role)
+        handles = [
+            KeyedWorkerHandle(worker.url, worker.role, worker_key)
+            if worker_key
+            else WorkerHandle(worker.url, worker.role)
             for worker in workers
         ]
-        fleet = Fleet(members, settings.routing)
+        fleet = Fleet(handles, settings.routing)
         async with routing(fleet, settings, sock) as inference:
             tasks = [asyncio.create_task(_supervise(workers, launches, fleet, inference, on_ready))]
             tasks.append(asyncio.create_task(terminated.wait()))
@@ -67,8 +69,8 @@ async def run_deployment(
                 tasks[0].result()
             # A service manager signals the workers too. They then drain and exit, and must not be restarted.
             tasks[0].cancel()
-            for member in fleet.members:
-                member.is_quiet = True
+            for handle in fleet.workers:
+                handle.is_quiet = True
             await inference.drain.finish(settings.drain_timeout_s)
     finally:
         for task in tasks:
@@ -78,15 +80,15 @@ async def run_deployment(
 
 
 async def _supervise(
-    workers: Sequence[Worker],
-    launches: Sequence[Launch],
+    workers: Sequence[SupervisedWorker],
+    launches: Sequence[LaunchFlags],
     fleet: Fleet,
-    inference: Inference,
+    inference: InferenceRoutes,
     on_ready: Callable[[], None],
 ) -> None:
-    members = list(fleet.members)
+    handles = list(fleet.workers)
     endings = [asyncio.create_task(worker.ended()) for worker in workers]
-    check = asyncio.create_task(_check_serving(members, inference))
+    check = asyncio.create_task(_check_serving(handles, inference))
     try:
         first, _ = await asyncio.wait([check, *endings], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -97,40 +99,42 @@ async def _supervise(
         raise SetupError(ended[0].result())  # what fails at the start would fail again
     check.result()
     on_ready()
-    await asyncio.gather(*map(partial(_keep_alive, fleet.standard), workers, launches, members))
+    await asyncio.gather(*map(partial(_keep_alive, fleet.desired), workers, launches, handles))
 
 
-async def _check_serving(members: list[Member], inference: Inference) -> None:
+async def _check_serving(handles: list[WorkerHandle], inference: InferenceRoutes) -> None:
     try:
         async with asyncio.timeout(_START_TIMEOUT_S):
-            while not all(member.is_up for member in members):
+            while not all(handle.is_up for handle in handles):
                 await asyncio.sleep(_POLL_S)
-            await inference.make_one_token(must_split=any(member.role == "decode" for member in members))
+            await inference.make_one_token(must_split=any(handle.role == "decode" for handle in handles))
     except RequestError as error:
         raise SetupError(error.message) from None
     except TimeoutError:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None
 
 
-async def _keep_alive(standard: Standard, worker: Worker, launch: Launch, member: Member) -> NoReturn:
+async def _keep_alive(
+    desired: DesiredState, worker: SupervisedWorker, launch: LaunchFlags, handle: WorkerHandle
+) -> NoReturn:
     backoff_s, is_running, earlier_instance = _FIRST_BACKOFF_S, True, ""
     while True:
         has_failed_to_start = False
         if is_running:
             started_s = time.monotonic()
             reason = await worker.ended()
-            member.mark_down("it is being restarted")
-            has_failed_to_start = member.info.instance_id == earlier_instance
-            earlier_instance = member.info.instance_id
+            handle.mark_down("it is being restarted")
+            has_failed_to_start = handle.info.instance_id == earlier_instance
+            earlier_instance = handle.info.instance_id
             if time.monotonic() - started_s > _STEADY_S:
                 backoff_s = _FIRST_BACKOFF_S
         logger.error("%s; restarting it in %.1f s", reason, backoff_s)
         await asyncio.sleep(backoff_s)
         backoff_s = min(2 * backoff_s, _MOST_BACKOFF_S)
-        worker.role = member.given_role = member.role  # it may have been changed meanwhile
+        worker.role = handle.given_role = handle.role  # it may have been changed meanwhile
         try:
-            await worker.start(launch.restart_flags(member, standard, has_failed_to_start))
+            await worker.start(launch.restart_flags(handle, desired, has_failed_to_start))
         except SetupError as error:
             is_running, reason = False, str(error)
         else:
-            is_running, member.url, member.host = True, worker.url, net.host_of(worker.url)
+            is_running, handle.url, handle.host = True, worker.url, net.host_of(worker.url)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from baton.core.request import Namespace
-from baton.core.tree import Node
+from baton.core.tree import TreeNode
 
 
-def path_keys(path: Sequence[Node]) -> list[bytes]:
+def path_keys(path: Sequence[TreeNode]) -> list[bytes]:
     """For a path from the root. A node keeps its key once it has been asked for."""
     keys: list[bytes] = []
     for node in path:

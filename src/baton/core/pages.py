@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from baton.core.state_pages import StatePages, StatePool
 from baton.core.step import NO_PAGE
-from baton.core.tails import Tail, TailPool
-from baton.core.tree import Node, PrefixTree
+from baton.core.tree import PrefixTree, TreeNode
 
 # A chat template may end a prompt with this many tokens, such as "<think>", that the next turn leaves out.
 _TEMPLATE_END_TOKENS = 8
@@ -20,26 +20,26 @@ class OwnershipError(Exception):
 class Prefix(NamedTuple):
     """What the cache has of a sequence."""
 
-    path: list[Node]  # as far as it can be resumed
-    known_pages: int  # which goes further if tail pages are missing
+    path: list[TreeNode]  # as far as it can be resumed
+    known_pages: int  # which goes further if state pages are missing
 
 
-class Spare(NamedTuple):
+class Headroom(NamedTuple):
     """What must stay available after a lease is made."""
 
     pages: int = 0
-    tail_pages: int = 0
+    state_pages: int = 0
 
 
 class Lease:
     """One sequence's pages. Its request, its running steps and its transfers each hold it."""
 
-    __slots__ = ("holders", "pages", "path", "tail")
+    __slots__ = ("holders", "pages", "path", "state")
 
-    def __init__(self, path: list[Node]) -> None:
+    def __init__(self, path: list[TreeNode]) -> None:
         self.path = path  # the tree's nodes for the leading full pages
         self.pages = array("i", [node.page for node in path])
-        self.tail = Tail()
+        self.state = StatePages()
         self.holders = 1
 
     def hold(self) -> "Lease":
@@ -53,15 +53,17 @@ class Lease:
 
 
 class PagePool:
-    def __init__(self, page_count: int, page_size: int, *, caching: bool = True, tails: TailPool | None = None) -> None:
+    def __init__(
+        self, page_count: int, page_size: int, *, caching: bool = True, states: StatePool | None = None
+    ) -> None:
         self.page_count = page_count
         self.page_size = page_size
         self.caching = caching
-        self.tails = tails
+        self.states = states
         self._tree = PrefixTree()
         # A stack, so that memory which was touched before is used before memory which was not.
         self._free = array("i", reversed(range(page_count)))
-        self._pins = Counter[Node]()  # a node whose page is being copied may leave the tree, and the page stays
+        self._pins = Counter[TreeNode]()  # a node whose page is being copied may leave the tree, and the page stays
 
     @property
     def cached_pages(self) -> int:
@@ -79,16 +81,16 @@ class PagePool:
 
     @property
     def used_tail_pages(self) -> int:
-        return self.tails.page_count - self.tails.available_pages if self.tails else 0
+        return self.states.page_count - self.states.available_pages if self.states else 0
 
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
 
-    def tail_span(self, first_page: int, token_count: int) -> range:
-        """Which tail pages, from `first_page` on, a sequence needs in order to go on after `token_count` tokens."""
-        if not self.tails:
+    def state_span(self, first_page: int, token_count: int) -> range:
+        """Which state pages, from `first_page` on, a sequence needs in order to go on after `token_count` tokens."""
+        if not self.states:
             return range(0)
-        return range(max(first_page, self.tails.shape.first_needed(token_count)), self.pages_for(token_count))
+        return range(max(first_page, self.states.shape.first_needed(token_count)), self.pages_for(token_count))
 
     def match(self, namespace: Hashable, tokens: "array[int]", token_limit: int, resume_at: int | None) -> Prefix:
         """The cached pages that lie wholly within the first `token_limit` tokens.
@@ -96,38 +98,38 @@ class PagePool:
         `resume_at` is where computing will start, if the pages between the prefix and there are to come from a peer.
         """
         path = self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
-        if self.tails is None:
+        if self.states is None:
             return Prefix(path, len(path))
-        resumable_pages = self.tails.shape.resumable((node.tail_page != NO_PAGE for node in path), resume_at)
+        resumable_pages = self.states.shape.resumable((node.state_page != NO_PAGE for node in path), resume_at)
         return Prefix(path[:resumable_pages], len(path))
 
-    def lease(self, prefix: Prefix, token_count: int, resume_at: int | None, spare: Spare) -> Lease | None:
+    def lease(self, prefix: Prefix, token_count: int, resume_at: int | None, headroom: Headroom) -> Lease | None:
         """Pages for `token_count` tokens that start with `prefix`, if that leaves enough to spare.
 
-        Tail pages come later, as they are needed, so `spare` counts those of this sequence too.
+        State pages come later, as they are needed, so `headroom` counts those of this sequence too.
         """
-        path, tails = prefix.path, self.tails
+        path, states = prefix.path, self.states
         revived_pages = sum(node.holders == 0 and node not in self._pins for node in path)
-        if revived_pages + self.pages_for(token_count) - len(path) + spare.pages > self.available_pages:
+        if revived_pages + self.pages_for(token_count) - len(path) + headroom.pages > self.available_pages:
             return None
         lease = Lease(path)
-        if tails:
-            first_tail = tails.shape.first_needed(resume_at or len(path) * self.page_size)
-            if spare.tail_pages - tails.in_use(path[first_tail:]) > tails.available_pages:
+        if states:
+            first_state = states.shape.first_needed(resume_at or len(path) * self.page_size)
+            if headroom.state_pages - states.in_use(path[first_state:]) > states.available_pages:
                 return None
             if self.caching:  # where it starts, where it leaves the tree, and where it would go on if it came again
                 ends = (max(token_count - dropped, 0) // self.page_size for dropped in (1, _TEMPLATE_END_TOKENS))
-                lease.tail.resume_points = (len(path), prefix.known_pages, *ends)
-            tails.adopt(lease.tail, path, first_tail)
-            if resume_at and (span := self.tail_span(len(path), resume_at)):
-                tails.cover(lease.tail, span.start * self.page_size, resume_at)
+                lease.state.resume_points = (len(path), prefix.known_pages, *ends)
+            states.adopt(lease.state, path, first_state)
+            if resume_at and (span := self.state_span(len(path), resume_at)):
+                states.cover(lease.state, span.start * self.page_size, resume_at)
         self._tree.hold(path)
         self.grow(lease, token_count)
         return lease
 
     def prepare(self, lease: Lease, start: int, end: int) -> bool:
         """Give the lease all that a step over the tokens at [start, end) writes, or report that the pool cannot."""
-        return self.grow(lease, end) and (self.tails is None or self.tails.cover(lease.tail, start, end))
+        return self.grow(lease, end) and (self.states is None or self.states.cover(lease.state, start, end))
 
     def grow(self, lease: Lease, token_count: int) -> bool:
         """Make the lease cover `token_count` tokens, or report that the pool cannot."""
@@ -143,15 +145,15 @@ class PagePool:
         return True
 
     def publish(self, lease: Lease, namespace: Hashable, tokens: "array[int]", computed_tokens: int) -> None:
-        """Offer the lease's full, computed pages to other requests, and let go of the tail pages that it has passed."""
+        """Offer the lease's full, computed pages to other requests, and release the state pages that it has passed."""
         full_pages = computed_tokens // self.page_size
         if self.caching:
             for index in range(len(lease.path), full_pages):
                 self._tree.extend(lease.path, self._key(namespace, tokens, index), lease.pages[index])
-                if self.tails and index >= lease.tail.first:
-                    self.tails.publish(lease.path[index], lease.tail.pages[index])
-        if self.tails:  # the sequence may end at any token, and its next turn would go on from the last page edge
-            self.tails.move_on(lease.tail, full_pages * self.page_size if self.caching else computed_tokens)
+                if self.states and index >= lease.state.first:
+                    self.states.publish(lease.path[index], lease.state.pages[index])
+        if self.states:  # the sequence may end at any token, and its next turn would go on from the last page edge
+            self.states.move_on(lease.state, full_pages * self.page_size if self.caching else computed_tokens)
 
     def release(self, lease: Lease) -> None:
         """Let go of one hold. The last one gives the pages back."""
@@ -159,23 +161,23 @@ class PagePool:
         if lease.holders == 0:
             self._free.extend(reversed(lease.private_pages()))
             self._tree.release(lease.path)
-            if self.tails:
-                self.tails.release(lease.tail)
+            if self.states:
+                self.states.release(lease.state)
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[TreeNode]:
         return self._tree.nodes()
 
-    def eviction_order(self) -> Iterator[Node]:
+    def eviction_order(self) -> Iterator[TreeNode]:
         return self._tree.idle_nodes()
 
-    def pin(self, nodes: Iterable[Node]) -> None:
+    def pin(self, nodes: Iterable[TreeNode]) -> None:
         """Keep these nodes' pages from being reused. Unlike a hold, it does not count as a use."""
         self._pins.update(nodes)
 
-    def is_pinned(self, node: Node) -> bool:
+    def is_pinned(self, node: TreeNode) -> bool:
         return node in self._pins
 
-    def unpin(self, nodes: Iterable[Node]) -> None:
+    def unpin(self, nodes: Iterable[TreeNode]) -> None:
         for node in nodes:
             self._pins[node] -= 1
             if not self._pins[node]:
@@ -188,7 +190,7 @@ class PagePool:
         while self._tree.idle_pages:
             self._evict()
 
-    def check(self, holds: Iterable[Lease], saves: Collection[tuple[list[Node], Tail]] = ()) -> None:
+    def check(self, holds: Iterable[Lease], saves: Collection[tuple[list[TreeNode], StatePages]] = ()) -> None:
         """Prove that each page has one owner, given every hold that exists. Costs a walk of the pool."""
         leases = Counter(holds)
         if any(lease.holders != count for lease, count in leases.items()):
@@ -203,16 +205,16 @@ class PagePool:
             raise OwnershipError("a page's pins differ from the copies that read it")
         private = [page for lease in leases for page in lease.private_pages()]
         private += [node.page for node in self._pins if node.parent is None]
-        tails = [*(lease.tail for lease in leases), *(tail for _, tail in saves)]
+        states = [*(lease.state for lease in leases), *(state for _, state in saves)]
         if sorted([*self._free, *(node.page for node in nodes), *private]) != list(range(self.page_count)):
             raise OwnershipError("a page has no owner, or two")
-        if self.tails and not self.tails.is_in_order(tails, nodes):
-            raise OwnershipError("a tail page's count differs from its holders")
+        if self.states and not self.states.is_in_order(states, nodes):
+            raise OwnershipError("a state page's count differs from its holders")
 
     def _evict(self) -> None:
         node = self._tree.evict()
-        if self.tails:
-            self.tails.drop(node)
+        if self.states:
+            self.states.drop(node)
         if node not in self._pins:
             self._free.append(node.page)
 

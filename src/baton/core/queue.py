@@ -1,10 +1,11 @@
 """The generations that wait for pages, and the order in which they are offered them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal
 
-from baton.core.generation import Generation
+from baton.core.sequence import Sequence
 
 SchedulePolicy = Literal["fcfs", "lpm", "priority"]
 
@@ -14,49 +15,49 @@ _LPM_CANDIDATES = 128  # each costs a walk of the prefix tree
 
 
 class WaitingQueue:
-    def __init__(self, policy: SchedulePolicy, cached_pages: Callable[[Generation], int]) -> None:
+    def __init__(self, policy: SchedulePolicy, cached_pages: Callable[[Sequence], int]) -> None:
         self._policy = policy
         self._cached_pages = cached_pages
-        self._generations: list[Generation] = []  # oldest first
+        self._sequences: list[Sequence] = []  # oldest first
 
     def __len__(self) -> int:
-        return len(self._generations)
+        return len(self._sequences)
 
-    def __iter__(self) -> Iterator[Generation]:
-        return iter(self._generations)
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences)
 
-    def add(self, generation: Generation) -> None:
-        self._generations.append(generation)
+    def add(self, sequence: Sequence) -> None:
+        self._sequences.append(sequence)
 
-    def put_back(self, generation: Generation) -> None:
+    def put_back(self, sequence: Sequence) -> None:
         """A retracted generation has had its wait, and its client is in the middle of an answer."""
-        generation.overtaken = MAX_OVERTAKEN
-        self._generations.insert(0, generation)
+        sequence.overtaken = MAX_OVERTAKEN
+        self._sequences.insert(0, sequence)
 
-    def discard(self, generation: Generation) -> None:
-        if generation in self._generations:
-            self._generations.remove(generation)
+    def discard(self, sequence: Sequence) -> None:
+        if sequence in self._sequences:
+            self._sequences.remove(sequence)
 
-    def in_order(self) -> Sequence[Generation]:
+    def in_order(self) -> abc.Sequence[Sequence]:
         if self._policy == "lpm":
-            return _best_first(islice(self._generations, _LPM_CANDIDATES), self._cached_pages)
-        if self._policy == "priority" and any(generation.request.priority for generation in self._generations):
-            return _best_first(self, lambda generation: generation.request.priority)
-        return self._generations
+            return _best_first(islice(self._sequences, _LPM_CANDIDATES), self._cached_pages)
+        if self._policy == "priority" and any(sequence.request.priority for sequence in self._sequences):
+            return _best_first(self, lambda sequence: sequence.request.priority)
+        return self._sequences
 
-    def take(self, admitted: Sequence[Generation]) -> None:
+    def take(self, admitted: abc.Sequence[Sequence]) -> None:
         if not admitted:
             return
         leaving = set(admitted)
         staying = []
-        for generation in self._generations:
-            if generation in leaving:
-                leaving.remove(generation)
+        for sequence in self._sequences:
+            if sequence in leaving:
+                leaving.remove(sequence)
             else:
-                generation.overtaken += len(leaving)
-                staying.append(generation)
-        self._generations = staying
+                sequence.overtaken += len(leaving)
+                staying.append(sequence)
+        self._sequences = staying
 
 
-def _best_first(generations: Iterable[Generation], merit: Callable[[Generation], int]) -> list[Generation]:
-    return sorted(generations, key=lambda each: (0, 0) if each.overtaken >= MAX_OVERTAKEN else (1, -merit(each)))
+def _best_first(sequences: Iterable[Sequence], merit: Callable[[Sequence], int]) -> list[Sequence]:
+    return sorted(sequences, key=lambda each: (0, 0) if each.overtaken >= MAX_OVERTAKEN else (1, -merit(each)))

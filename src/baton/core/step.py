@@ -14,12 +14,12 @@ _TOP_DECODER = msgpack.Decoder(tuple[tuple[int, float], ...])
 _REQUESTED_DECODER = msgpack.Decoder(tuple[float, ...])
 
 
-def pending_token(readout_index: int) -> int:
+def pending_token(sample_row_index: int) -> int:
     """Stand in for the token that a readout of the previous step is still choosing.
 
     The backend fills it in, so a step can be planned before the one ahead of it has ended.
     """
-    return -1 - readout_index
+    return -1 - sample_row_index
 
 
 class Sampling(Struct, frozen=True):
@@ -103,12 +103,12 @@ class Segment(Struct, frozen=True):
     # finds one for every token that the segment's first can see, and for each of its own. A recurrent layer goes on
     # from the page of token `start - 1`. It saves its state into the page of each of the segment's tokens that has
     # one, and the last token's always has.
-    tail_pages: Sequence[int] = ()
+    state_pages: Sequence[int] = ()
     adapter: int = 0  # the number under which the runner has it, or 0 for the model alone
     tiles: tuple[Tile, ...] = ()  # those that stand for any of its tokens
 
 
-class Readout(Struct, frozen=True):
+class SampleRow(Struct, frozen=True):
     """One row whose logits are wanted. Rows without a readout skip the output head."""
 
     row: int
@@ -126,7 +126,7 @@ class StepPlan(Struct, frozen=True):
     """One with no segments only lends this rank's experts to other replicas. Pending tokens pass over it."""
 
     segments: tuple[Segment, ...]
-    readouts: tuple[Readout, ...]
+    sample_rows: tuple[SampleRow, ...]
 
 
 class StepResult(Struct, frozen=True):

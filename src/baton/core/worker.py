@@ -8,13 +8,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from baton.core.generation import Generation
 from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, Room, Transfer
-from baton.core.handoff.receiver import Receiver
-from baton.core.handoff.sender import Sender
+from baton.core.handoff.receiver import HandoffReceiver
+from baton.core.handoff.sender import HandoffSender
 from baton.core.pages import OwnershipError, PagePool
 from baton.core.request import NON_FINITE, Failure, Milestone, Output, Request
-from baton.core.scheduler import Limits, Scheduler
+from baton.core.scheduler import Scheduler, SchedulerLimits
+from baton.core.sequence import Sequence
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
 
@@ -64,21 +64,21 @@ class Core:
     Every submitted request ends in exactly one finishing `Output` or one `Failure`.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, vocab_size: int, tiers: Tiers | None = None) -> None:
+    def __init__(self, pool: PagePool, limits: SchedulerLimits, vocab_size: int, tiers: Tiers | None = None) -> None:
         self.tiers = tiers
         self.on_milestone: Callable[[str, Milestone], None] = lambda request_id, milestone: None
         self._pool = pool
         self._effects: list[Effect] = []
         self._scheduler = Scheduler(pool, limits, tiers)
-        self._sender = Sender(self._scheduler, pool, self._effects)
-        self._receiver = Receiver(self._scheduler, pool, self._effects, vocab_size)
+        self._sender = HandoffSender(self._scheduler, pool, self._effects)
+        self._receiver = HandoffReceiver(self._scheduler, pool, self._effects, vocab_size)
         self._pause: Pause | None = None
         self._non_finite_requests = 0
 
     # Requests
 
     def submit(self, request: Request) -> None:
-        self._scheduler.add(Generation(request))
+        self._scheduler.add(Sequence(request))
 
     def submit_prefill(self, request: Request, room: Room, now: float) -> None:
         """Compute the prompt for the decode worker that joins `room`, and stop after one token."""
@@ -86,7 +86,7 @@ class Core:
 
     def submit_decode(self, request: Request, peer: str, room: Room, now: float) -> None:
         """Get the prompt's KV and the first token from `peer`, and go on from there."""
-        self._receiver.submit(Generation(request, awaits_peer=True), peer, room, now)
+        self._receiver.submit(Sequence(request, awaits_peer=True), peer, room, now)
 
     def refuse_prefill(self, room: Room, message: str, status: int, now: float) -> None:
         self._sender.refuse(room, message, status, now)
@@ -100,15 +100,15 @@ class Core:
             self._sender.abort(request_id, message, status, now)
         elif request_id in self._receiver:
             self._receiver.abort(request_id, message, status)
-        elif generation := self._scheduler.find(request_id):
-            self._scheduler.remove(generation)
+        elif sequence := self._scheduler.find(request_id):
+            self._scheduler.remove(sequence)
             self._effects.append(Failure(request_id, message, status))
 
     def can_read(self, requests: Iterable[Request], most_tokens: int) -> bool:
-        return self._scheduler.can_read((Generation(replace(each, constraint=None)) for each in requests), most_tokens)
+        return self._scheduler.can_read((Sequence(replace(each, constraint=None)) for each in requests), most_tokens)
 
     def cached_tokens(self, request: Request) -> int:
-        return self._scheduler.cached_tokens(Generation(replace(request, constraint=None)))
+        return self._scheduler.cached_tokens(Sequence(replace(request, constraint=None)))
 
     def unstarted_requests(self) -> list[str]:
         """Those that owe nothing to any weights yet, here or on another worker."""
@@ -149,8 +149,8 @@ class Core:
         """A `SendPages` is over. If it failed, `peer_lost` must have come first."""
         self._sender.pages_sent(ticket)
 
-    def window_closed(self, transfer: Transfer) -> None:
-        self._receiver.window_closed(transfer)
+    def region_closed(self, transfer: Transfer) -> None:
+        self._receiver.region_closed(transfer)
 
     def expire(self, now: float) -> None:
         self._sender.expire(now)
@@ -161,22 +161,22 @@ class Core:
     def plan_step(self) -> StepPlan | None:
         self._effects += self._scheduler.release_outputs()
         while True:
-            for generation in self._scheduler.admit():
-                self.on_milestone(generation.request.id, "admitted")
-                if generation.awaits_peer:
-                    self._receiver.on_admitted(generation)
+            for sequence in self._scheduler.admit():
+                self.on_milestone(sequence.request.id, "admitted")
+                if sequence.awaits_peer:
+                    self._receiver.on_admitted(sequence)
                 else:
-                    self._on_progress(generation, None)  # a cached prefix can be sent at once
+                    self._on_progress(sequence, None)  # a cached prefix can be sent at once
             plan = self._scheduler.plan_step()
             if plan is not None or not self._make_room():
                 return plan
 
     def finish_step(self, result: StepResult) -> None:
         if result.non_finite_rows:  # these end first, so that the step's KV is neither cached nor handed off
-            for generation in self._scheduler.generations_at(result.non_finite_rows):
+            for sequence in self._scheduler.sequences_at(result.non_finite_rows):
                 self._non_finite_requests += 1
                 # A running handoff has met its peer, so no deadline is set and the time does not matter.
-                self.abort(generation.request.id, _NON_FINITE_MESSAGE, NON_FINITE, now=0.0)
+                self.abort(sequence.request.id, _NON_FINITE_MESSAGE, NON_FINITE, now=0.0)
         self._scheduler.finish_step(result, self._on_progress)
 
     def take_effects(self) -> list[Effect | TierEffect]:
@@ -212,8 +212,8 @@ class Core:
         return CoreStats(
             running_requests=len(scheduler.running),
             waiting_requests=len(scheduler.waiting),
-            waiting_tokens=sum(len(generation.tokens) for generation in scheduler.waiting),
-            retracted_requests=sum(generation.retractions > 0 for generation in scheduler.waiting),
+            waiting_tokens=sum(len(sequence.tokens) for sequence in scheduler.waiting),
+            retracted_requests=sum(sequence.retractions > 0 for sequence in scheduler.waiting),
             is_paused=scheduler.is_paused,
             sending_handoffs=len(self._sender),
             receiving_handoffs=len(self._receiver),
@@ -225,7 +225,7 @@ class Core:
             cached_pages=pool.cached_pages,
             total_pages=pool.page_count,
             used_tail_pages=pool.used_tail_pages,
-            total_tail_pages=pool.tails.page_count if pool.tails else 0,
+            total_tail_pages=pool.states.page_count if pool.states else 0,
             computed_tokens=scheduler.computed_tokens,
             retractions=scheduler.retractions,
             non_finite_requests=self._non_finite_requests,
@@ -259,10 +259,10 @@ class Core:
         self._receiver.abort(self._scheduler.running[-1].request.id, "the decode worker is changing its role", 503)
         return True
 
-    def _on_progress(self, generation: Generation, output: Output | None) -> None:
-        if generation.request.id in self._sender:
+    def _on_progress(self, sequence: Sequence, output: Output | None) -> None:
+        if sequence.request.id in self._sender:
             if output is not None:
-                self.on_milestone(generation.request.id, "computed")
-            self._sender.on_progress(generation, output)
+                self.on_milestone(sequence.request.id, "computed")
+            self._sender.on_progress(sequence, output)
         elif output is not None:
             self._effects.append(output)

@@ -12,8 +12,8 @@ from baton.core.handoff.protocol import Room
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
 from baton.engine.answer_budget import AnswerBudget
-from baton.engine.stopwatch import Stopwatch
-from baton.frames import Resumed
+from baton.engine.timings import RequestTimings
+from baton.http.frames import Resumed
 from baton.text.parsers import END_THINK
 from baton.text.stop_scope import ChatLayout, StopScope
 from baton.text.stream import Detokenizer, StopStrings
@@ -28,7 +28,7 @@ class TextOptions(Struct, frozen=True):
     chat_layout: ChatLayout | None = None  # without one, a stop string counts anywhere
 
 
-class Meeting(Struct, frozen=True):
+class BootstrapInfo(Struct, frozen=True):
     """Where a split request's two workers find each other."""
 
     host: str
@@ -58,7 +58,7 @@ class Choice:
         self.first_new_token = 0  # of the latest output, which need not have had one
         self.prompt = PromptReport()
         self.retractions = 0
-        self.stopwatch = Stopwatch()
+        self.timings = RequestTimings()
         self.is_aborted = False
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
@@ -99,7 +99,7 @@ class Choice:
         """Take the next output, and return the text that it adds."""
         self.prompt, self.retractions, self.finish = output.prompt, output.retractions, output.finish
         if not self.outputs:
-            self.stopwatch.mark("first_output")
+            self.timings.mark("first_output")
         self.outputs += 1
         self.first_new_token = len(self.tokens)
         if output.logprobs is not None:

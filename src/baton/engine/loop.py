@@ -9,11 +9,11 @@ from baton.core.request import Failure, Milestone, Output
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect
 from baton.core.worker import Core
-from baton.engine.copier import Copier
-from baton.engine.peers import Peers
-from baton.engine.stopwatch import Stopwatch
+from baton.engine.disagg.peers import Peers
+from baton.engine.hicache.controller import CacheController
+from baton.engine.timings import RequestTimings
 from baton.errors import RequestError
-from baton.tracing import Tracer
+from baton.runtime.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ class EngineLoop:
         self.core = core
         self._tracer = tracer
         self.peers = make_peers(self.advance_soon)
-        self.copier: Copier | None = None  # for a core that has tiers
+        self.cache_controller: CacheController | None = None  # for a core that has tiers
         self.on_stop: list[Callable[[], None]] = []
         self._submit = submit
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
         self._listeners: dict[str, Listener] = {}
-        self._stopwatches: dict[str, Stopwatch] = {}
+        self._timings: dict[str, RequestTimings] = {}
         core.on_milestone = self._on_milestone
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
@@ -54,12 +54,12 @@ class EngineLoop:
         self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
 
-    def listen(self, request_id: str, listener: Listener, stopwatch: Stopwatch) -> None:
+    def listen(self, request_id: str, listener: Listener, timings: RequestTimings) -> None:
         """Have `listener` hear the outputs of a request that the caller submits to the core next."""
         if self._stop_reason:
             raise RequestError(self._stop_reason, status=503)
         self._listeners[request_id] = listener
-        self._stopwatches[request_id] = stopwatch
+        self._timings[request_id] = timings
         self.advance_soon()
 
     def abort(self, request_id: str, message: str, status: int) -> None:
@@ -82,7 +82,7 @@ class EngineLoop:
         """Fail every request and take no more."""
         self._stop_reason = reason
         self._next_tick.cancel()
-        self._stopwatches.clear()
+        self._timings.clear()
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
@@ -91,11 +91,11 @@ class EngineLoop:
 
     async def finish_saving(self, timeout_s: float) -> None:
         """Once no request is left: let the tiers have what they are due, so that it outlives this process."""
-        if self.copier and (tiers := self.core.tiers):
+        if self.cache_controller and (tiers := self.core.tiers):
             tiers.write_everything_back()
             while tiers.effects:
-                self.copier.carry_out(tiers.effects.pop(0))
-            await self.copier.tasks.finish(timeout_s)
+                self.cache_controller.carry_out(tiers.effects.pop(0))
+            await self.cache_controller.tasks.finish(timeout_s)
 
     def advance(self, results: Sequence[StepResult] = ()) -> None:
         self._advance_is_due = False
@@ -109,11 +109,11 @@ class EngineLoop:
             self._on_failure(f"the engine failed: {error}")
 
     def _run_core(self, results: Sequence[StepResult]) -> None:
-        core, copier = self.core, self.copier
+        core, cache_controller = self.core, self.cache_controller
         if results:
             self._ticks_in_step = 0
-            if copier:
-                copier.pace.on_finished(len(results))
+            if cache_controller:
+                cache_controller.prefill_rate.on_finished(len(results))
         for result in results:
             core.finish_step(result)
         if self._mask_wait and not core.awaits_masks:
@@ -123,17 +123,17 @@ class EngineLoop:
             self._mask_wait = self._loop.call_later(_MASK_WAIT_S, self._end_mask_wait)
         while not self._mask_wait and (plan := core.plan_step()):
             self._submit(plan)
-            if copier:
-                copier.pace.on_submitted(plan)
+            if cache_controller:
+                cache_controller.prefill_rate.on_submitted(plan)
         for effect in core.take_effects():
             if isinstance(effect, Output) and not effect.finish:
                 self._listeners[effect.request_id](effect)
             elif isinstance(effect, Output | Failure):
-                del self._stopwatches[effect.request_id]
+                del self._timings[effect.request_id]
                 self._listeners.pop(effect.request_id)(effect)
             elif isinstance(effect, TierEffect):
-                assert copier is not None
-                copier.carry_out(effect)
+                assert cache_controller is not None
+                cache_controller.carry_out(effect)
             else:
                 self.peers.carry_out(effect)
         core.check_leaks()
@@ -143,8 +143,8 @@ class EngineLoop:
         self.advance()
 
     def _on_milestone(self, request_id: str, milestone: Milestone) -> None:
-        if stopwatch := self._stopwatches.get(request_id):
-            stopwatch.mark(milestone)
+        if timings := self._timings.get(request_id):
+            timings.mark(milestone)
 
     def _tick(self) -> None:
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)

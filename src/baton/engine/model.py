@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
-from baton.engine.sizing import Sizes
-from baton.fingerprint import Fingerprint
-from baton.models.checkpoint import Checkpoint
+from baton.http.fingerprint import Fingerprint
+from baton.images.preprocessor import ImagePreprocessor
+from baton.sizing.sizes import Sizes
 from baton.text.grammar import GrammarCompiler
-from baton.text.pictures import PictureCutter
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
@@ -48,7 +48,7 @@ class LoadedModel:
     weight_version: str = "default"
     weights_path: str | None = field(init=False)  # of the checkpoint that has just these weights, if one has
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)  # those that a new request may name
-    pictures: PictureCutter = field(default_factory=PictureCutter)
+    pictures: ImagePreprocessor = field(default_factory=ImagePreprocessor)
 
     def __post_init__(self) -> None:
         self.weights_path = None if self.checkpoint.is_dummy else self.config.model_path

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from baton.core.request import Failure, Output
 from baton.engine.choice import Choice
-from baton.tasks import TimeSlice
+from baton.runtime.tasks import TimeSlice
 
 _BAD_REQUEST = 400
 

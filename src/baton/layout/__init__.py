@@ -1,7 +1,7 @@
 """What each layer keeps of a sequence, and where that lies in the pool.
 
 A **page** holds `page_size` tokens for every layer that keeps them all. Layers that need only a sequence's end,
-the windowed and the recurrent, share a **tail page** instead. Either is ordered by layer and then by head, so it
+the windowed and the recurrent, share a **state page** instead. Either is ordered by layer and then by head, so it
 moves between workers in one piece, and between ranks in a piece for each layer.
 """
 
@@ -69,7 +69,7 @@ def reach_tokens(state: LayerState) -> int | None:
     return 1 if isinstance(state, RecurrentState) else None
 
 
-def is_in_tail(state: LayerState) -> bool:
+def is_in_state(state: LayerState) -> bool:
     return reach_tokens(state) is not None
 
 
@@ -92,47 +92,47 @@ class PageLayout:
 
     def offset_bytes(self, layer: int) -> int:
         """Where a layer starts in its kind of page."""
-        return self._size_bytes(self.layers[:layer], is_in_tail(self.layers[layer]))
+        return self._size_bytes(self.layers[:layer], is_in_state(self.layers[layer]))
 
     @cached_property
     def page_bytes(self) -> int:
-        return self._size_bytes(self.layers, is_tail=False)
+        return self._size_bytes(self.layers, is_state=False)
 
     @cached_property
-    def tail_bytes(self) -> int:
-        return self._size_bytes(self.layers, is_tail=True)
+    def state_bytes(self) -> int:
+        return self._size_bytes(self.layers, is_state=True)
 
     @cached_property
     def page_stride_bytes(self) -> int:
         return _stride_bytes(self.page_bytes)
 
     @cached_property
-    def tail_stride_bytes(self) -> int:
-        return _stride_bytes(self.tail_bytes)
+    def state_stride_bytes(self) -> int:
+        return _stride_bytes(self.state_bytes)
 
-    def _size_bytes(self, states: tuple[LayerState, ...], is_tail: bool) -> int:
-        return sum(state.heads * self.head_bytes(state) for state in states if is_in_tail(state) == is_tail)
+    def _size_bytes(self, states: tuple[LayerState, ...], is_state: bool) -> int:
+        return sum(state.heads * self.head_bytes(state) for state in states if is_in_state(state) == is_state)
 
 
 @dataclass(frozen=True)
 class PoolLayout:
-    """All pages, and then all tail pages. Each kind is numbered from 0."""
+    """All pages, and then all state pages. Each kind is numbered from 0."""
 
     pages: PageLayout
     page_count: int
-    tail_count: int = 0
+    state_count: int = 0
 
-    def start_bytes(self, page: int, is_tail: bool) -> int:
-        if is_tail:
-            return self.page_count * self.pages.page_stride_bytes + page * self.pages.tail_stride_bytes
+    def start_bytes(self, page: int, is_state: bool) -> int:
+        if is_state:
+            return self.page_count * self.pages.page_stride_bytes + page * self.pages.state_stride_bytes
         return page * self.pages.page_stride_bytes
 
-    def page_bytes(self, is_tail: bool) -> int:
-        return self.pages.tail_bytes if is_tail else self.pages.page_bytes
+    def page_bytes(self, is_state: bool) -> int:
+        return self.pages.state_bytes if is_state else self.pages.page_bytes
 
     @property
     def size_bytes(self) -> int:
-        return self.start_bytes(self.tail_count, is_tail=True)
+        return self.start_bytes(self.state_count, is_state=True)
 
 
 def _round_up(size_bytes: int, unit_bytes: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.layout import LatentState, LayerState, PageLayout, is_in_tail
+from baton.layout import LatentState, LayerState, PageLayout, is_in_state
 
 
 class IndivisibleError(Exception):
@@ -118,10 +118,10 @@ class Span(NamedTuple):
     size_bytes: int
 
 
-def spans(whole: PageLayout, source: Shard, target: Shard, is_tail: bool) -> list[Span]:
+def spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool) -> list[Span]:
     """What `source` sends `target` of each page. Over all of a replica's ranks, these fill the target's page once."""
     merged: list[Span] = []
-    for span in _head_spans(whole, source, target, is_tail):
+    for span in _head_spans(whole, source, target, is_state):
         if merged and (last := merged[-1]) and span[:2] == (last[0] + last.size_bytes, last[1] + last.size_bytes):
             merged[-1] = last._replace(size_bytes=last.size_bytes + span.size_bytes)
         else:
@@ -129,12 +129,12 @@ def spans(whole: PageLayout, source: Shard, target: Shard, is_tail: bool) -> lis
     return merged
 
 
-def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_tail: bool) -> Iterator[Span]:
+def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool) -> Iterator[Span]:
     source_layout, source_layers = source.layout(whole), source.layers(len(whole.layers))
     target_layout, target_layers = target.layout(whole), target.layers(len(whole.layers))
     for layer in source_layers:
         state = whole.layers[layer]
-        if layer not in target_layers or is_in_tail(state) != is_tail:
+        if layer not in target_layers or is_in_state(state) != is_state:
             continue
         copies = max(source.sizes.tensor // state.heads, 1)
         if source.index % copies != target.index % copies:  # the ranks that have one head take turns to send it

@@ -16,7 +16,7 @@ RESTORE = "Restore the file, or delete the model's folder and download it again.
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     """A JSON object. A null counts as absent, and a value with no default must be there.
 
     It notes each value that is read, so whatever a model's arithmetic depends on is in `used` without being listed.
@@ -29,7 +29,7 @@ class Config:
     label: str = ""  # goes before names in `used`
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
+    def read(cls, path: Path) -> "ModelConfig":
         try:
             values = json.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
@@ -40,32 +40,32 @@ class Config:
             raise SetupError(f"{path} does not hold a JSON object. {RESTORE}")
         return cls(values, path)
 
-    def with_defaults(self, **defaults: object) -> "Config":
+    def with_defaults(self, **defaults: object) -> "ModelConfig":
         """For names that the file lacks. A null stays, since it may turn off what is on by default."""
         return replace(self, values=defaults | self.values)
 
-    def with_default_sizes(self, *, vocab: int, hidden: int, inner: int, layers: int, heads: int) -> "Config":
+    def with_default_sizes(self, *, vocab: int, hidden: int, inner: int, layers: int, heads: int) -> "ModelConfig":
         """transformers has left out sizes that equal its defaults, above all in the text part of a larger config."""
         sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner}
         return self.with_defaults(**sizes, num_hidden_layers=layers, num_attention_heads=heads)
 
-    def with_values(self, **values: object) -> "Config":
+    def with_values(self, **values: object) -> "ModelConfig":
         return replace(self, values=self.values | values)
 
-    def with_spellings(self, **spellings: str) -> "Config":
+    def with_spellings(self, **spellings: str) -> "ModelConfig":
         """Read each name from another, if the file has that one."""
         return replace(self, spellings=self.spellings | spellings)
 
     @property
-    def unnoted(self) -> "Config":
+    def unnoted(self) -> "ModelConfig":
         """For an older way to say what a noted value says, so that `used` is the same for both."""
         return replace(self, used={})
 
-    def section(self, name: str, label: str = "") -> "Config":
+    def section(self, name: str, label: str = "") -> "ModelConfig":
         value = self._get(name, {})
         if not isinstance(value, dict):
             raise self.invalid(name, "an object")
-        return Config(value, self.source, used=self.used, label=self.label + label)
+        return ModelConfig(value, self.source, used=self.used, label=self.label + label)
 
     def has(self, name: str) -> bool:
         return self._get(name, None) is not None

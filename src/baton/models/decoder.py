@@ -4,24 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from baton.backends.ops import Ops, Projection, Tensor, Weight
-from baton.backends.sight import Sight
+from baton.checkpoint.names import HEAD
 from baton.layout import AttentionState, LayerState
 from baton.layout.parallel import Shard
 from baton.models.blocks.attention import Attention
-from baton.models.blocks.delta import GatedDelta
-from baton.models.blocks.experts import Experts
-from baton.models.blocks.latent_attention import LatentAttention
+from baton.models.blocks.gated_delta_net import GatedDeltaNet
+from baton.models.blocks.mla import LatentAttention
 from baton.models.blocks.mlp import MLP
+from baton.models.blocks.moe import MoE
 from baton.models.blocks.norm import Norm, NormKind, rms_norm
 from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
-from baton.models.spelling import HEAD
-from baton.models.vision import Vision
+from baton.models.config import ModelConfig
+from baton.models.vision.encoder import Vision
+from baton.ops.protocol import Ops, Projection, Tensor, Weight
+from baton.ops.vision import VisionModel
 
-Mixer = Attention | LatentAttention | GatedDelta  # carries information between tokens, and so has state
-FeedForward = MLP | Experts
+Mixer = Attention | LatentAttention | GatedDeltaNet  # carries information between tokens, and so has state
+FeedForward = MLP | MoE
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Decoder:
             mixed = layer.mixer(ops, layer.mixer_norm(ops, x), index, angles)
             if layer is self.layers[-1] and self.shard.is_last_stage:
                 # All state is stored by now, so other rows have nothing left to give.
-                x, mixed = ops.readout_rows(x), ops.readout_rows(mixed)
+                x, mixed = ops.sampled_rows(x), ops.sampled_rows(mixed)
             x = layer.mixer.output(ops, mixed, residual=x)
             x = layer.feed_forward(ops, layer.feed_forward_norm(ops, x), residual=x)
         if self.shard.is_last_stage:
@@ -68,11 +68,11 @@ class Decoder:
         return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
 
     @property
-    def sight(self) -> Sight | None:
+    def sight(self) -> VisionModel | None:
         """Images enter where tokens do, and the first rank there encodes them for all."""
         if self.vision is None or not self.shard.is_first_stage:
             return None
-        return Sight(() if self.shard.index else (self.vision.encoder, self.vision.connector), self.hidden_size)
+        return VisionModel(() if self.shard.index else (self.vision.encoder, self.vision.connector), self.hidden_size)
 
     @property
     def has_experts(self) -> bool:
@@ -81,7 +81,7 @@ class Decoder:
     @property
     def experts_per_choice(self) -> int:
         """A step of this many tokens gives each expert about one."""
-        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)]
+        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
         return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
 
     @property
@@ -132,7 +132,10 @@ def layer(scope: Scope, mixer: Mixer, feed_forward: FeedForward, norm: NormKind 
 
 
 def decoder(
-    config: Config, make_layer: Callable[[Scope, int], Layer], norm: NormKind = rms_norm, embedding_scale: float = 1.0
+    config: ModelConfig,
+    make_layer: Callable[[Scope, int], Layer],
+    norm: NormKind = rms_norm,
+    embedding_scale: float = 1.0,
 ) -> Decoder:
     """A model whose layers, embedding and last norm have the usual names."""
     config.refuse("final_logit_softcapping", "per_layer_config")
@@ -148,5 +151,5 @@ def decoder(
     )
 
 
-def output_head(config: Config, embedding: Weight) -> Weight:
+def output_head(config: ModelConfig, embedding: Weight) -> Weight:
     return embedding if config.flag("tie_word_embeddings", False) else Weight(HEAD, embedding.shape)

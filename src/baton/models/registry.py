@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.errors import SetupError
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder
 from baton.models.families.deepseek import deepseek_v2, deepseek_v3
 from baton.models.families.gemma3 import gemma3, gemma3_without_images
@@ -23,7 +23,7 @@ from baton.models.families.qwen3_next import qwen3_next
 class Architecture(NamedTuple):
     name: str
     model_type: str  # as in config.json
-    build: Callable[[Config], Decoder]
+    build: Callable[[ModelConfig], Decoder]
 
     def is_called(self, name: str) -> bool:
         """In any case, as in the early LLaMAForCausalLM, or as the model without its head."""
@@ -49,7 +49,7 @@ ARCHITECTURES = (
 )
 
 
-def find_architecture(config: Config) -> Architecture:
+def find_architecture(config: ModelConfig) -> Architecture:
     """transformers goes by the model type. The name decides for a type that Baton does not know."""
     names = config.values.get("architectures")
     name = str(names[0] if isinstance(names, list) else names) if names else None

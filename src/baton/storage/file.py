@@ -17,7 +17,7 @@ from pathlib import Path
 from baton.errors import SetupError
 from baton.storage import direct_io
 from baton.storage.buffers import size_bytes_of
-from baton.storage.file_index import INDEX_ERRORS, Index, delete_index, is_damage
+from baton.storage.file_index import INDEX_ERRORS, FileIndex, delete_index, is_damage
 from baton.storage.folder import locked, make_private
 from baton.storage.protocol import DEFAULT_CAP_BYTES, Buffers, Key, StoreError
 
@@ -39,7 +39,7 @@ class FileStore:
         self._folder = folder.absolute() / _SUBFOLDER
         self._given_cap_bytes = cap_bytes
         self._fallback_cap_bytes = DEFAULT_CAP_BYTES
-        self._index: Index | None = None
+        self._index: FileIndex | None = None
         self._index_lock = threading.Lock()
         make_private(self._folder)
         try:
@@ -117,7 +117,7 @@ class FileStore:
             finally:
                 self._publish(descriptors, written)
 
-    def _settle_cap(self, index: Index) -> int:
+    def _settle_cap(self, index: FileIndex) -> int:
         """Only a size that was given may shrink the store. With none, the cap is at least what it has held."""
         if self._given_cap_bytes is not None:
             index.record_cap(self._given_cap_bytes)
@@ -127,7 +127,7 @@ class FileStore:
         self._fallback_cap_bytes = max(self._fallback_cap_bytes, index.used_bytes())
         return self._fallback_cap_bytes
 
-    def _reserve(self, index: Index, sizes_bytes: dict[Key, int]) -> list[Key]:
+    def _reserve(self, index: FileIndex, sizes_bytes: dict[Key, int]) -> list[Key]:
         """Gives the keys that have found room."""
         cap_bytes = self._settle_cap(index)
         if max(sizes_bytes.values()) > cap_bytes:
@@ -161,7 +161,7 @@ class FileStore:
             with self._transaction() as index:
                 is_evicting = self._evict_some(index, limit_bytes, up_to_use)
 
-    def _evict_some(self, index: Index, limit_bytes: int, up_to_use: int) -> bool:
+    def _evict_some(self, index: FileIndex, limit_bytes: int, up_to_use: int) -> bool:
         """Whether there was anything to evict. `up_to_use` keeps files that cannot be deleted from a second try."""
         excess_bytes = index.used_bytes() - limit_bytes
         victims = []
@@ -175,7 +175,7 @@ class FileStore:
             raise sqlite3.DatabaseError("an entry cannot be found by its key")
         return bool(victims)
 
-    def _delete(self, index: Index, keys: Iterable[Key], past_use: int = 0) -> list[Key]:
+    def _delete(self, index: FileIndex, keys: Iterable[Key], past_use: int = 0) -> list[Key]:
         """Gives the keys whose files cannot be deleted. Those still count, and go to the back of the line."""
         deleted: list[Key] = []
         stuck: list[Key] = []
@@ -198,7 +198,7 @@ class FileStore:
         return True
 
     @contextmanager
-    def _transaction(self) -> Iterator[Index]:
+    def _transaction(self) -> Iterator[FileIndex]:
         if not self._index_lock.acquire(timeout=_LOCK_TIMEOUT_S):
             raise self._failure(TimeoutError())
         try:
@@ -217,13 +217,13 @@ class FileStore:
         finally:
             self._index_lock.release()
 
-    def _abandon(self, index: Index, error: BaseException) -> None:
+    def _abandon(self, index: FileIndex, error: BaseException) -> None:
         if is_damage(error):
             self._discard_index()
         else:
             index.roll_back()
 
-    def _current_index(self) -> Index:
+    def _current_index(self) -> FileIndex:
         if self._index and self._index.is_current():
             return self._index
         self._close_index()
@@ -236,16 +236,16 @@ class FileStore:
             self._index = self._open_index()
         return self._index
 
-    def _open_index(self) -> Index:
+    def _open_index(self) -> FileIndex:
         with ExitStack() as on_failure:
-            index = Index(self._folder / _INDEX)
+            index = FileIndex(self._folder / _INDEX)
             on_failure.callback(index.close)
             self._adopt_strays(index)
             index.commit()
             on_failure.pop_all()
         return index
 
-    def _adopt_strays(self, index: Index) -> None:
+    def _adopt_strays(self, index: FileIndex) -> None:
         """Count the files whose entries were lost, with the index or in a power cut."""
         known = index.all_keys()
         strays = []

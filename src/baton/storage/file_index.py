@@ -43,7 +43,7 @@ def delete_index(path: Path) -> None:
     path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
 
 
-class Index:
+class FileIndex:
     """Its user keeps other threads and processes out. An entry that is not complete only reserves its space."""
 
     def __init__(self, path: Path) -> None:

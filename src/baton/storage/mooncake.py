@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from baton import net
 from baton.errors import SetupError
+from baton.runtime import net
 from baton.storage.buffers import gather, scatter, size_bytes_of
-from baton.storage.mooncake_client import STAGING_BYTES, Client
+from baton.storage.mooncake_client import STAGING_BYTES, MooncakeClient
 from baton.storage.protocol import Buffers, Key, StoreError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MASTER_FAILURES = range(-999, -899)
 
 
 @dataclass
-class _Batch:
+class _KeyBatch:
     """Values that lie end to end in the staging memory."""
 
     names: list[str] = field(default_factory=list)
@@ -42,7 +42,7 @@ class _Batch:
         self.sizes_bytes.append(size_bytes_of(value))
         self.total_bytes += self.sizes_bytes[-1]
 
-    def move(self, client: Client, method: str) -> list[int]:
+    def move(self, client: MooncakeClient, method: str) -> list[int]:
         timeout_s = _TIMEOUT_S + self.total_bytes / _SLOWEST_BYTES_PER_S
         return list(client.call(method, self.names, self.offsets, self.sizes_bytes, timeout_s=timeout_s))
 
@@ -53,8 +53,8 @@ class MooncakeStore:
         self._lent_bytes = lent_bytes
         self._own_host = own_host
         self._lock = threading.Lock()
-        self._client: Client | None = None
-        self._lender: Client | None = None  # apart, so that killing a stuck client loses no values
+        self._client: MooncakeClient | None = None
+        self._lender: MooncakeClient | None = None  # apart, so that killing a stuck client loses no values
         logger.warning(
             "Mooncake listens on all interfaces and asks for no key: whoever reaches its ports can read and write the "
             "stored pages, so keep this worker behind a firewall"
@@ -103,7 +103,7 @@ class MooncakeStore:
                 if client:
                     client.close()
 
-    def _read_batch(self, batch: _Batch) -> list[bool]:
+    def _read_batch(self, batch: _KeyBatch) -> list[bool]:
         hits, spoilt = [], []
         with self._turn() as client:
             codes = batch.move(client, "get")
@@ -119,7 +119,7 @@ class MooncakeStore:
         return hits
 
     @contextmanager
-    def _turn(self) -> Iterator[Client]:
+    def _turn(self) -> Iterator[MooncakeClient]:
         if not self._lock.acquire(timeout=_CONNECT_TIMEOUT_S):
             raise self._failure("it stays busy")
         try:
@@ -129,16 +129,16 @@ class MooncakeStore:
         finally:
             self._lock.release()
 
-    def _connect(self) -> Client:
+    def _connect(self) -> MooncakeClient:
         if self._lent_bytes and not (self._lender and self._lender.is_running):
             self._lender = self._start(self._lent_bytes)
         if not (self._client and self._client.is_running):
             self._client = self._start(0)
         return self._client
 
-    def _start(self, lent_bytes: int) -> Client:
+    def _start(self, lent_bytes: int) -> MooncakeClient:
         socket.create_connection(self._master, _TIMEOUT_S).close()  # far cheaper than a process that finds no master
-        client = Client(self._own_host)
+        client = MooncakeClient(self._own_host)
         master = net.host_and_port(*self._master)
         if code := client.call("connect", master, self._own_host, lent_bytes, timeout_s=_CONNECT_TIMEOUT_S):
             client.close()
@@ -160,14 +160,14 @@ def _name(key: Key) -> str:
     return _PREFIX + key.hex()
 
 
-def _batches(keys: Sequence[Key], values: Sequence[Buffers]) -> Iterator[_Batch]:
-    batch = _Batch()
+def _batches(keys: Sequence[Key], values: Sequence[Buffers]) -> Iterator[_KeyBatch]:
+    batch = _KeyBatch()
     for key, value in zip(keys, values, strict=True):
         batch.add(_name(key), value)
         if batch.total_bytes > STAGING_BYTES:
             raise StoreError("one page is too large for Mooncake; pass another --hicache-storage-backend")
         if batch.total_bytes >= _BATCH_BYTES or len(batch.names) == _BATCH_VALUES:
             yield batch
-            batch = _Batch()
+            batch = _KeyBatch()
     if batch.names:
         yield batch

@@ -28,7 +28,7 @@ _SETTINGS = {
 }
 
 
-class Client:
+class MooncakeClient:
     """For one thread at a time. Values pass through `staging`. After an OSError, the process is gone."""
 
     def __init__(self, own_host: str) -> None:

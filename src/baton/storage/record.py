@@ -15,9 +15,9 @@ _CHECKSUM_BYTES = 16
 HEADER_BYTES = _CHECKED.size + _CHECKSUM_BYTES
 
 
-def record_key(scope: str, is_tail: bool, link: bytes) -> Key:
+def record_key(scope: str, is_state: bool, link: bytes) -> Key:
     """`scope` names the weights and the page's layout, and `link` the tokens up to the page's end."""
-    return sha256(sha256(scope.encode()).digest() + (b"tail" if is_tail else b"page") + link).digest()
+    return sha256(sha256(scope.encode()).digest() + (b"tail" if is_state else b"page") + link).digest()
 
 
 def make_header(key: Key, numerics_id: str, page: memoryview) -> bytes:

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from baton import net
 from baton.errors import SetupError, install_hint
+from baton.runtime import net
 from baton.storage.file import FileStore
 from baton.storage.mooncake import MooncakeStore
 from baton.storage.protocol import Store

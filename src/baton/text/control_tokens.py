@@ -39,7 +39,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 _SEARCH_CHARS = 2**16  # a search holds the GIL
 
 
-class Place(NamedTuple):
+class TokenSpan(NamedTuple):
     start: int
     end: int
     token: int
@@ -47,7 +47,7 @@ class Place(NamedTuple):
 
 class RenderedPrompt(NamedTuple):
     text: str
-    places: list[Place]  # of the control tokens from trusted text, in order
+    places: list[TokenSpan]  # of the control tokens from trusted text, in order
 
 
 class ControlTokens:
@@ -99,7 +99,7 @@ class ControlTokens:
     def untag(self, tagged: str) -> RenderedPrompt:
         pieces = _TAG.split(tagged)
         text, end = "".join(pieces[::2]), 0
-        places: list[Place] = []
+        places: list[TokenSpan] = []
         for piece, tag in zip(pieces[::2], pieces[1::2], strict=False):
             end += len(piece)
             if tag == TOKEN_TAG:
@@ -110,7 +110,7 @@ class ControlTokens:
                 found = ((start, each) for start, each in starts if text.startswith(each, start))
             if first := next(found, None):
                 start, spelling = first
-                places.append(Place(start, start + len(spelling), self._ids[spelling]))
+                places.append(TokenSpan(start, start + len(spelling), self._ids[spelling]))
         return RenderedPrompt(text, places)
 
     def are_all_trusted(self, prompt: RenderedPrompt, tokens: list[int]) -> bool:

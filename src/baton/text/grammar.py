@@ -11,10 +11,10 @@ from msgspec import msgpack
 
 from baton import limits
 from baton.errors import RequestError
+from baton.runtime.fork_server import ForkServer
 from baton.text import grammar_process, tokenizer_process
-from baton.text.fork_server import ForkServer
-from baton.text.grammar_process import Budget, Greeting, Place, Setup, Source
-from baton.text.grammar_queue import GrammarQueue, Outcome, Sequence
+from baton.text.grammar_process import GrammarBudget, GrammarSource, NextMask, Setup, VocabularyInfo
+from baton.text.grammar_queue import GrammarQueue, GrammarSequence, Outcome
 from baton.text.tokenizer import Tokenizer
 
 ANY_TEXT = r"/(.|\n)*/"
@@ -72,8 +72,8 @@ class Lark:
             return f"{ANY_TEXT} {token}"
         return self.rule(f"{ANY_TEXT} {json.dumps(marker)}", "[lazy]")
 
-    def source(self, start: str) -> Source:
-        return Source(next(_SOURCE_IDS), "\n".join([f"start: {start}", *self._rules]), tuple(self._ebnf_rules))
+    def source(self, start: str) -> GrammarSource:
+        return GrammarSource(next(_SOURCE_IDS), "\n".join([f"start: {start}", *self._rules]), tuple(self._ebnf_rules))
 
     def _special_token(self, marker: str) -> str | None:
         """The expression for a marker that the model writes as a special token, which no text would match."""
@@ -82,7 +82,7 @@ class Lark:
 
 
 class _Grammar(NamedTuple):
-    source: Source
+    source: GrammarSource
     field: str
     first_mask: bytes
     queues: list[GrammarQueue]  # those that it has not proved too costly for, the quickest first
@@ -98,7 +98,7 @@ class Matcher:
         self._is_current = True
         self._is_asked = False
         self._has_retried = False
-        self._held: tuple[GrammarQueue, Sequence] | None = None
+        self._held: tuple[GrammarQueue, GrammarSequence] | None = None
         self._error: RequestError | None = None
         self.is_complete = False
 
@@ -113,7 +113,10 @@ class Matcher:
     def poll(self) -> bool:
         if not (self._is_current or self._is_asked):
             if self._held is None:
-                self._held = self._grammar.queues[0], Sequence(self._grammar.source, self._tokens, self._on_outcome)
+                self._held = (
+                    self._grammar.queues[0],
+                    GrammarSequence(self._grammar.source, self._tokens, self._on_outcome),
+                )
             queue, sequence = self._held
             queue.submit(sequence)
             self._is_asked = True
@@ -145,7 +148,7 @@ class Matcher:
         self._is_current, self._is_asked = True, False
         self._error = _error_in(outcome, field, f"{limits.MAX_MASK_SECONDS} s for one token")
         self.is_complete = self._error is not None
-        if isinstance(outcome, Place):
+        if isinstance(outcome, NextMask):
             self._mask = outcome.mask or self._mask
             self.is_complete |= outcome.is_complete
 
@@ -159,23 +162,23 @@ class GrammarCompiler:
             size = max(vocab_size, tokenizer.vocab_size)
             return msgpack.encode(Setup(tokenizer_process.pack(tokenizer.files), size, sorted(stop_token_ids)))
 
-        def queue(budget: Budget, batch_size: int | None = 1) -> GrammarQueue:
+        def queue(budget: GrammarBudget, batch_size: int | None = 1) -> GrammarQueue:
             return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)
 
         self.listeners: list[Callable[[], None]] = []  # told when matchers may have become ready
         self._tokenizer = tokenizer
         self._server = ForkServer(grammar_process.__name__, setup)
-        self._greeting: Greeting | None = None
-        self._trials = [queue(Budget(start_s, start_s)) for start_s in (_QUICK_S, limits.MAX_GRAMMAR_SECONDS)]
+        self._greeting: VocabularyInfo | None = None
+        self._trials = [queue(GrammarBudget(start_s, start_s)) for start_s in (_QUICK_S, limits.MAX_GRAMMAR_SECONDS)]
         # With time to spare, so that a grammar which has passed its trial compiles again.
         self._followers = [
-            queue(Budget(3 * _QUICK_S, _QUICK_S, keeps_slow_grammars=False), batch_size=None),
-            queue(Budget(2 * limits.MAX_GRAMMAR_SECONDS, limits.MAX_MASK_SECONDS)),
+            queue(GrammarBudget(3 * _QUICK_S, _QUICK_S, keeps_slow_grammars=False), batch_size=None),
+            queue(GrammarBudget(2 * limits.MAX_GRAMMAR_SECONDS, limits.MAX_MASK_SECONDS)),
         ]
 
     async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
         if self._greeting is None:
-            self._greeting = msgpack.decode(await self._server.greeting(), type=Greeting)
+            self._greeting = msgpack.decode(await self._server.greeting(), type=VocabularyInfo)
         if self._greeting.error:
             raise RequestError(f"this model's tokenizer does not work with grammars: {self._greeting.error}")
         lark = Lark(self._tokenizer, self._greeting.special_token_ids)
@@ -184,7 +187,7 @@ class GrammarCompiler:
             outcome, followers = await _try(self._trials[1], source), followers[1:]
         if error := _error_in(outcome, field, f"{limits.MAX_GRAMMAR_SECONDS} s to compile"):
             raise error
-        assert isinstance(outcome, Place)
+        assert isinstance(outcome, NextMask)
         if followers == self._followers:  # while the prompt is read, so that no step waits for it
             followers[0].precompile(source)
         return Matcher(_Grammar(source, field, outcome.mask, followers))
@@ -199,10 +202,10 @@ class GrammarCompiler:
             listener()
 
 
-async def _try(queue: GrammarQueue, source: Source) -> Outcome:
+async def _try(queue: GrammarQueue, source: GrammarSource) -> Outcome:
     """Compiles a grammar, and computes its first mask."""
     outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
-    sequence = Sequence(source, [], outcomes.put_nowait)
+    sequence = GrammarSequence(source, [], outcomes.put_nowait)
     queue.submit(sequence)
     try:
         return await asyncio.wait_for(outcomes.get(), limits.MAX_GRAMMAR_WAIT_SECONDS)

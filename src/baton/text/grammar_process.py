@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 from msgspec import Struct, msgpack
 
 from baton import limits
-from baton.text.fork_server import Parent, limit_cpu_time, serve_forks
+from baton.runtime.fork_server import ParentConnection, limit_cpu_time, serve_forks
 from baton.text.tokenizer_process import json_of
 
 _KEPT_GRAMMARS = 32
@@ -28,18 +28,18 @@ class Setup(Struct):
     stop_token_ids: list[int]
 
 
-class Greeting(Struct):
+class VocabularyInfo(Struct):
     special_token_ids: frozenset[int] = frozenset()
     error: str = ""
 
 
-class Source(Struct, frozen=True):
+class GrammarSource(Struct, frozen=True):
     id: int  # so that requests share nothing
     lark: str
     ebnf_rules: tuple[tuple[str, str], ...]  # by name, and yet to be converted
 
 
-class Budget(Struct, frozen=True):
+class GrammarBudget(Struct, frozen=True):
     start_s: float  # to compile a grammar, and to follow it through the tokens so far
     mask_s: float
     keeps_slow_grammars: bool = True
@@ -48,15 +48,15 @@ class Budget(Struct, frozen=True):
 class Advance(Struct, array_like=True, gc=False):
     sequence: int
     tokens: list[int]
-    source: Source | None  # if the process does not know the sequence
+    source: GrammarSource | None  # if the process does not know the sequence
 
 
-class Batch(Struct, array_like=True):
+class AdvanceBatch(Struct, array_like=True):
     dropped_sequences: list[int]
     advances: list[Advance]
 
 
-class Place(Struct, array_like=True, gc=False):
+class NextMask(Struct, array_like=True, gc=False):
     """The answer to an `Advance`. It is None for a grammar that is too slow for this process."""
 
     mask: bytes = b""  # empty if it has not changed
@@ -72,7 +72,7 @@ def special_token_ids(vocabulary: LLTokenizer) -> frozenset[int]:
     return frozenset(filter(vocabulary.is_special_token, range(vocabulary.vocab_size)))
 
 
-def compile_source(vocabulary: LLTokenizer, source: Source) -> LLMatcher:
+def compile_source(vocabulary: LLTokenizer, source: GrammarSource) -> LLMatcher:
     try:
         rules = [f"{name}: %lark {{\n{gbnf_to_lark.any_to_lark(text)}\n}}" for name, text in source.ebnf_rules]
     except Exception as error:  # the converter raises no narrower type
@@ -81,19 +81,19 @@ def compile_source(vocabulary: LLTokenizer, source: Source) -> LLMatcher:
 
 
 @dataclass
-class _Grammar:
+class _CompiledGrammar:
     start: LLMatcher
     first_mask: bytes
     excess_s: float = 0.0
 
 
-class _Sequence:
-    def __init__(self, grammar: _Grammar) -> None:
+class _MatcherState:
+    def __init__(self, grammar: _CompiledGrammar) -> None:
         self._grammar = grammar
         self._matcher = grammar.start.deep_copy()
         self._mask = b""
 
-    def advance(self, tokens: list[int], budget: Budget) -> Place | None:
+    def advance(self, tokens: list[int], budget: GrammarBudget) -> NextMask | None:
         grammar, matcher = self._grammar, self._matcher
         if not tokens:
             return self._place(grammar.first_mask, is_complete=False)
@@ -109,19 +109,19 @@ class _Sequence:
         grammar.excess_s = max(grammar.excess_s + time.thread_time() - started_s - _USUAL_MASK_S, 0)
         return self._place(mask, is_complete)
 
-    def _place(self, mask: bytes, is_complete: bool) -> Place:
+    def _place(self, mask: bytes, is_complete: bool) -> NextMask:
         earlier, self._mask = self._mask, mask
-        return Place(b"" if mask == earlier else mask, is_complete, _shortened(self._matcher.get_error()))
+        return NextMask(b"" if mask == earlier else mask, is_complete, _shortened(self._matcher.get_error()))
 
 
-def _follow_grammars(vocabulary: LLTokenizer, parent: Parent) -> None:
+def _follow_grammars(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
     @lru_cache(_KEPT_GRAMMARS)
-    def compiled(source: Source) -> _Grammar:
+    def compiled(source: GrammarSource) -> _CompiledGrammar:
         matcher = compile_source(vocabulary, source)
-        return _Grammar(matcher, matcher.compute_bitmask())
+        return _CompiledGrammar(matcher, matcher.compute_bitmask())
 
-    budget, decoder = msgpack.decode(parent.receive(), type=Budget), msgpack.Decoder(Batch)
-    sequences: dict[int, _Sequence] = {}
+    budget, decoder = msgpack.decode(parent.receive(), type=GrammarBudget), msgpack.Decoder(AdvanceBatch)
+    sequences: dict[int, _MatcherState] = {}
     while True:
         batch = decoder.decode(parent.receive())
         for number in batch.dropped_sequences:
@@ -130,10 +130,10 @@ def _follow_grammars(vocabulary: LLTokenizer, parent: Parent) -> None:
             try:
                 if each.source:
                     limit_cpu_time(budget.start_s)
-                    sequences[each.sequence] = _Sequence(compiled(each.source))
+                    sequences[each.sequence] = _MatcherState(compiled(each.source))
                 place = sequences[each.sequence].advance(each.tokens, budget)
             except ValueError as error:
-                place = Place(error=_shortened(str(error)))
+                place = NextMask(error=_shortened(str(error)))
             parent.send(msgpack.encode(place))  # one by one, so that the worker knows which one ended the process
         limit_cpu_time(0)
 
@@ -142,12 +142,12 @@ def _shortened(reason: str) -> str:
     return " ".join(reason.partition("<state>")[0].split())[:_MAX_REASON_CHARS]
 
 
-def _load(setup: bytes) -> tuple[bytes, Callable[[Parent], None]]:
+def _load(setup: bytes) -> tuple[bytes, Callable[[ParentConnection], None]]:
     try:
         vocabulary = load_vocabulary(msgpack.decode(setup, type=Setup))
     except ValueError as error:
-        return msgpack.encode(Greeting(error=str(error))), lambda parent: None
-    return msgpack.encode(Greeting(special_token_ids(vocabulary))), partial(_follow_grammars, vocabulary)
+        return msgpack.encode(VocabularyInfo(error=str(error))), lambda parent: None
+    return msgpack.encode(VocabularyInfo(special_token_ids(vocabulary))), partial(_follow_grammars, vocabulary)
 
 
 if __name__ == "__main__":

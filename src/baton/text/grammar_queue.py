@@ -10,20 +10,20 @@ from itertools import count
 from msgspec import msgpack
 
 from baton.errors import RequestError
-from baton.text.fork_server import Connection, ForkServer, ProcessEnded
-from baton.text.grammar_process import Advance, Batch, Budget, Place, Source
+from baton.runtime.fork_server import ChildConnection, ForkServer, ProcessEnded
+from baton.text.grammar_process import Advance, AdvanceBatch, GrammarBudget, GrammarSource, NextMask
 
 _IDLE_S = 10  # after which a process that holds no sequence ends, and gives its memory back
 _ABANDONED_S = 0.25  # for which work that nobody awaits may go on, since ending it makes other sequences start over
-_DECODER = msgpack.Decoder(Place | None)
+_DECODER = msgpack.Decoder(NextMask | None)
 
 # None if the grammar is too costly for the queue, and an error if there is no process.
-Outcome = Place | RequestError | None
+Outcome = NextMask | RequestError | None
 
 
 @dataclass(eq=False)
-class Sequence:
-    source: Source
+class GrammarSequence:
+    source: GrammarSource
     tokens: list[int]
     on_outcome: Callable[[Outcome], None]
     id: int = field(default_factory=count().__next__)
@@ -31,35 +31,35 @@ class Sequence:
 
 class GrammarQueue:
     def __init__(
-        self, server: ForkServer, budget: Budget, on_progress: Callable[[], None], *, batch_size: int | None
+        self, server: ForkServer, budget: GrammarBudget, on_progress: Callable[[], None], *, batch_size: int | None
     ) -> None:
         self._server = server
         self._budget = budget
         self._on_progress = on_progress
         self._batch_size = batch_size
-        self._waiting: dict[Sequence, None] = {}
-        self._sent: deque[Sequence] = deque()
-        self._known: dict[Sequence, int] = {}  # those that the process holds, and how many of their tokens
+        self._waiting: dict[GrammarSequence, None] = {}
+        self._sent: deque[GrammarSequence] = deque()
+        self._known: dict[GrammarSequence, int] = {}  # those that the process holds, and how many of their tokens
         self._dropped: list[int] = []
         self._has_work = asyncio.Event()
-        self._child: Connection | None = None
+        self._child: ChildConnection | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def submit(self, sequence: Sequence) -> None:
+    def submit(self, sequence: GrammarSequence) -> None:
         """Asks for the place after all of its tokens. One outcome follows, unless it is dropped first."""
         self._waiting[sequence] = None
         self._has_work.set()
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
 
-    def precompile(self, source: Source) -> None:
-        sequence: Sequence = Sequence(source, [], lambda _: self.drop(sequence))
+    def precompile(self, source: GrammarSource) -> None:
+        sequence: GrammarSequence = GrammarSequence(source, [], lambda _: self.drop(sequence))
         self.submit(sequence)
 
-    def is_waiting(self, sequence: Sequence) -> bool:
+    def is_waiting(self, sequence: GrammarSequence) -> bool:
         return sequence in self._waiting
 
-    def drop(self, sequence: Sequence) -> None:
+    def drop(self, sequence: GrammarSequence) -> None:
         self._waiting.pop(sequence, None)
         if self._known.pop(sequence, None) is not None:
             self._dropped.append(sequence.id)
@@ -78,7 +78,7 @@ class GrammarQueue:
         for sequence in unanswered:
             sequence.on_outcome(RequestError(reason, status=503))
 
-    def _stop_working_on(self, sequence: Sequence) -> None:
+    def _stop_working_on(self, sequence: GrammarSequence) -> None:
         if self._child and self._sent and self._sent[0] is sequence:
             self._child.close()
 
@@ -93,7 +93,7 @@ class GrammarQueue:
                 self._fail_all(f"grammars cannot be followed now: {error}")
             self._on_progress()
 
-    async def _feed(self, child: Connection) -> None:
+    async def _feed(self, child: ChildConnection) -> None:
         child.send(msgpack.encode(self._budget))
         while True:
             if not (self._waiting or self._dropped):
@@ -109,12 +109,12 @@ class GrammarQueue:
                     sequence.on_outcome(place)
             self._on_progress()
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self) -> AdvanceBatch:
         """Sequences under way, and the newest other one. So a backlog of slow grammars holds up no later request."""
         chosen = [sequence for sequence in self._waiting if sequence in self._known][: self._batch_size]
         if newest := next((sequence for sequence in reversed(self._waiting) if sequence not in self._known), None):
             chosen.append(newest)
-        batch, self._dropped = Batch(self._dropped, []), []
+        batch, self._dropped = AdvanceBatch(self._dropped, []), []
         for sequence in chosen:
             known = self._known.get(sequence)
             source = sequence.source if known is None else None

@@ -14,7 +14,7 @@ from baton import limits
 from baton.errors import RequestError
 from baton.text import growth
 
-BUDGET = "_budget"  # the template variable that holds a `Budget`
+BUDGET = "_budget"  # the template variable that holds a `RenderBudget`
 
 _TURN_S = 0.001
 _WRITES_PER_CHAR = 8  # each macro that a text passes through writes it again
@@ -25,7 +25,7 @@ class OverBudget(RequestError):
         super().__init__(message, field="messages")
 
 
-class Budget:
+class RenderBudget:
     """What one rendering may take. Another thread may cancel it."""
 
     def __init__(

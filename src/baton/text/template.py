@@ -52,7 +52,7 @@ class ChatTemplate:
         messages: list[dict[str, Any]],
         variables: dict[str, Any],
         now: datetime,
-        budget: sandbox.Budget,
+        budget: sandbox.RenderBudget,
         *,
         continue_last: bool = False,
         reads_images: bool = False,

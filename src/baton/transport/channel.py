@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from baton.net import describe
+from baton.runtime.net import describe
 
 _LENGTH_BYTES = 4
 _MAX_STRANGER_MESSAGE_BYTES = 512

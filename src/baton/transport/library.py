@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
 
-from baton.backends.pool_bytes import PoolBytes
+from baton.memory.pool_bytes import PoolBytes
 
 _POLL_S = 0.0001
 _POLL_TURN_S = 0.02

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from baton import net
-from baton.backends.pool_bytes import PoolBytes
 from baton.errors import SetupError
+from baton.memory.pool_bytes import PoolBytes
+from baton.runtime import net
 from baton.transport.library import LibraryError, RemoteCopy, address_of, gpu_index_of, use_on_this_thread
 
 

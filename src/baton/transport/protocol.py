@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from baton.transport.windows import Piece, Region
+from baton.transport.receive_regions import Extent, Piece
 
 
 class Transport(Protocol):
@@ -14,13 +14,13 @@ class Transport(Protocol):
     def message_type(self) -> Any:
         """The type, or union of types, that `on_message` takes."""
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
         """Let the peer write these regions. It may start when it gets any message sent after this call."""
 
-    async def close_window(self, window: int) -> None:
+    async def close_region(self, region: int) -> None:
         """Return once no write can land in the window any more, even if the link is lost meanwhile."""
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         """Return once the source may be reused. A message sent after that finds the bytes in place.
 
         A write to a closed window is dropped. On `ChannelError` the channel is closed, so the peer will never be

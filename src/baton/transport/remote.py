@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.library import Endpoint, EndpointThread, LibraryError, RemoteCopy
-from baton.transport.windows import Count, Piece, Region, Windows, in_frames
+from baton.transport.receive_regions import Count, Extent, Piece, ReceiveRegions, in_frames
 
 _FRAME_BYTES = 16 * 2**20  # the most that is still written after a window's closing is heard of
 
@@ -27,16 +27,16 @@ class Target(Struct, frozen=True, tag=True):
 
 
 class Opened(Struct, frozen=True, tag=True):
-    window: int
-    regions: Sequence[Region]
+    region: int
+    extents: Sequence[Extent]
 
 
 class Closing(Struct, frozen=True, tag=True):
-    window: int
+    region: int
 
 
 class Drained(Struct, frozen=True, tag=True):
-    window: int
+    region: int
 
 
 class RemoteReceiver:
@@ -59,27 +59,27 @@ class RemoteReceiver:
         self._taking_in: asyncio.Task[None] | None = None
         self._sender_stopped = asyncio.Event()
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
         if self._channel.is_closed:  # the sender will never hear of it
             return
-        self._drained[window] = asyncio.get_running_loop().create_future()
-        self._channel.send(Opened(window, regions))
+        self._drained[region] = asyncio.get_running_loop().create_future()
+        self._channel.send(Opened(region, extents))
         if self._taking_in is None and (take_in := self._endpoint.take_in):
             self._taking_in = asyncio.create_task(self._thread.repeat(take_in))
 
-    async def close_window(self, window: int) -> None:
-        if drained := self._drained.get(window):
-            self._channel.send(Closing(window))
+    async def close_region(self, region: int) -> None:
+        if drained := self._drained.get(region):
+            self._channel.send(Closing(region))
             try:
                 await self._channel.wait_for(drained)
             except ChannelError:
                 await self._sender_stopped.wait()
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         raise ChannelError("this end of the link only receives")
 
     async def on_message(self, message: Drained) -> None:
-        if drained := self._drained.pop(message.window, None):
+        if drained := self._drained.pop(message.region, None):
             drained.set_result(None)
         if not self._drained:
             self._rest()
@@ -120,27 +120,27 @@ class RemoteSender:
         self._base_address = base_address
         self._target = target
         self._on_stopped = on_stopped
-        self._windows = Windows()
+        self._regions = ReceiveRegions()
         self._turn = asyncio.Lock()  # held while the library has a write under way
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_failed = False
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
         raise ChannelError("this end of the link only sends")
 
-    async def close_window(self, window: int) -> None:
+    async def close_region(self, region: int) -> None:
         raise ChannelError("this end of the link only sends")
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         # A task of its own, since the write must be followed to its end even when nobody waits for it any more.
-        await self._channel.wait_for(self._spawn(self._write(window, pieces)))
+        await self._channel.wait_for(self._spawn(self._write(region, pieces)))
 
     async def on_message(self, message: Opened | Closing) -> None:
         if isinstance(message, Opened):
-            self._windows.open(message.window, message.regions)
+            self._regions.open(message.region, message.extents)
         else:
-            self._windows.close(message.window)
-            self._spawn(self._confirm_drained(message.window))
+            self._regions.close(message.region)
+            self._spawn(self._confirm_drained(message.region))
 
     async def close(self) -> None:
         try:
@@ -156,13 +156,13 @@ class RemoteSender:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def _write(self, region: int, pieces: Sequence[Piece]) -> None:
         try:
             for frame in in_frames(pieces, _FRAME_BYTES):
                 async with self._turn:
-                    if self._channel.is_closed or window not in self._windows:
+                    if self._channel.is_closed or region not in self._regions:
                         return
-                    copies = [self._copy_of(window, piece) for piece in frame]
+                    copies = [self._copy_of(region, piece) for piece in frame]
                     start = partial(self._endpoint.start_write, self._target.contact, self._target.gpu_index, copies)
                     await self._thread.poll(await self._thread.call(start))
         except ChannelError as error:
@@ -171,10 +171,10 @@ class RemoteSender:
             self._has_failed = True
             self._channel.close(f"a {self.name} write failed: {error}")
 
-    def _copy_of(self, window: int, piece: Piece) -> RemoteCopy:
-        target_address = self._target.base_address + self._windows.locate(window, piece.place).start
+    def _copy_of(self, region: int, piece: Piece) -> RemoteCopy:
+        target_address = self._target.base_address + self._regions.locate(region, piece.place).start
         return RemoteCopy(self._base_address + piece.source_offset_bytes, target_address, piece.place.size_bytes)
 
-    async def _confirm_drained(self, window: int) -> None:
+    async def _confirm_drained(self, region: int) -> None:
         async with self._turn:  # a write that fails closes the channel before this gets its turn
-            self._channel.send(Drained(window))
+            self._channel.send(Drained(region))

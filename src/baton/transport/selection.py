@@ -9,11 +9,11 @@ from importlib.util import find_spec
 
 from msgspec import Struct
 
-from baton.backends.pool_bytes import DeviceMemory, PoolBytes
 from baton.errors import SetupError, install_hint
+from baton.memory.pool_bytes import DeviceMemory, PoolBytes
 from baton.transport.channel import Channel, ChannelError
+from baton.transport.fd_passing import FdPassing, MailboxName, post
 from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of, gpu_index_of
-from baton.transport.mailbox import Mailbox, MailboxName, post
 from baton.transport.mooncake import Mooncake
 from baton.transport.nixl import Nixl
 from baton.transport.protocol import Transport
@@ -29,17 +29,17 @@ _FLAG = "--disaggregation-transfer-backend"
 _LIBRARIES: dict[str, Callable[[PoolBytes, str, str | None], Library]] = {"mooncake": Mooncake, "nixl": Nixl}
 
 
-class Wish(Struct, frozen=True, tag=True):
+class TransportRequest(Struct, frozen=True, tag=True):
     backend: str
     mailbox: MailboxName  # for a pool in host memory
     device_mailboxes: dict[str, MailboxName] = {}  # for a pool on a device, by its kind
 
 
-class Chosen(Struct, frozen=True, tag=True):
+class TransportChoice(Struct, frozen=True, tag=True):
     backend: str
 
 
-class Reached(Struct, frozen=True, tag=True):
+class ReachResult(Struct, frozen=True, tag=True):
     """Answers a choice of shm between devices, which only a try can settle. A problem gets another choice."""
 
     problem: str | None
@@ -83,7 +83,7 @@ class Transports:
             self._library = await asyncio.to_thread(_LIBRARIES[self._backend], self.memory, host, devices)
 
     async def for_receiving(self, channel: Channel, until_sender_stops: Callable[[], Awaitable[None]]) -> Transport:
-        with Mailbox() as mailbox:
+        with FdPassing() as mailbox:
             channel.send(self._wish(mailbox))
             chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend))
             if chosen == "shm":
@@ -99,7 +99,7 @@ class Transports:
         return RemoteReceiver(chosen, channel, endpoint, thread, until_sender_stops)
 
     async def for_sending(self, channel: Channel, link_id: str) -> Transport:
-        chosen = await self._choose(channel, await channel.expect(Wish))
+        chosen = await self._choose(channel, await channel.expect(TransportRequest))
         if self._library is None:
             return ShmTransport(channel, memoryview(b"")) if chosen == "shm" else self._tcp(channel)
         target = await channel.expect(Target)
@@ -126,30 +126,32 @@ class Transports:
             return TcpTransport(channel, self.memory)
         return StagedTcpTransport(channel, self.memory)
 
-    def _wish(self, mailbox: Mailbox) -> Wish:
+    def _wish(self, mailbox: FdPassing) -> TransportRequest:
         if isinstance(self.memory, memoryview):
-            return Wish(self._backend, mailbox.name)
+            return TransportRequest(self._backend, mailbox.name)
         # A sender with a host pool finds no such mailbox, and so takes tcp, whatever its version.
-        return Wish(self._backend, secrets.token_hex(16), {self.memory.kind: mailbox.name})
+        return TransportRequest(self._backend, secrets.token_hex(16), {self.memory.kind: mailbox.name})
 
-    def _post_pool(self, wish: Wish) -> bool:
-        name = wish.mailbox if isinstance(self.memory, memoryview) else wish.device_mailboxes.get(self.memory.kind)
+    def _post_pool(self, request: TransportRequest) -> bool:
+        name = (
+            request.mailbox if isinstance(self.memory, memoryview) else request.device_mailboxes.get(self.memory.kind)
+        )
         return name is not None and self._descriptor is not None and post(name, self._descriptor)
 
-    async def _choose(self, channel: Channel, wish: Wish) -> str:
-        common = _acceptable(self._backend) & _acceptable(wish.backend)
-        both = f"{_FLAG} is {self._backend} on prefill and {wish.backend} on decode"
+    async def _choose(self, channel: Channel, request: TransportRequest) -> str:
+        common = _acceptable(self._backend) & _acceptable(request.backend)
+        both = f"{_FLAG} is {self._backend} on prefill and {request.backend} on decode"
         problem = None
-        if "shm" in common and self._post_pool(wish):
-            channel.send(Chosen("shm"))
-            if isinstance(self.memory, memoryview) or (problem := (await channel.expect(Reached)).problem) is None:
+        if "shm" in common and self._post_pool(request):
+            channel.send(TransportChoice("shm"))
+            if isinstance(self.memory, memoryview) or (problem := (await channel.expect(ReachResult)).problem) is None:
                 return "shm"
         if common == {"shm"}:
             cause = problem or "that takes one host, user and network namespace, and two pools on GPUs or two off them"
             channel.refuse(f"{both}, but they cannot share memory; {cause}")
         if not common:
             channel.refuse(f"{both}; give both the same")
-        channel.send(Chosen(chosen := (common - {"shm"}).pop()))
+        channel.send(TransportChoice(chosen := (common - {"shm"}).pop()))
         return chosen
 
 
@@ -159,19 +161,19 @@ def _acceptable(backend: str) -> set[str]:
 
 
 async def _expect_choice(channel: Channel, backend: str, acceptable: set[str]) -> str:
-    chosen = (await channel.expect(Chosen)).backend
+    chosen = (await channel.expect(TransportChoice)).backend
     if chosen not in acceptable:
         raise ChannelError(f"the sender chose {chosen!r}, and {_FLAG} is {backend} here")
     return chosen
 
 
-async def _reach_device(channel: Channel, memory: DeviceMemory, mailbox: Mailbox) -> Transport | None:
+async def _reach_device(channel: Channel, memory: DeviceMemory, mailbox: FdPassing) -> Transport | None:
     transport = DeviceShmReceiver(channel)
     if (problem := await transport.open_peer(memory, mailbox)) is None:
-        channel.send(Reached(None))
+        channel.send(ReachResult(None))
         return transport
     logger.warning("cannot open the prefill worker's KV pool for shm: %s", problem)
-    channel.send(Reached(f"decode cannot open prefill's pool: {problem}"))
+    channel.send(ReachResult(f"decode cannot open prefill's pool: {problem}"))
     return None
 
 

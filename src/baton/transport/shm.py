@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.windows import Piece, Region, Windows, in_frames
+from baton.transport.receive_regions import Extent, Piece, ReceiveRegions, in_frames
 
 _FRAME_BYTES = 16 * 2**20  # about a millisecond of the event loop's time
 
 
-class Copy(Struct, frozen=True, tag=True):
-    window: int
+class CopyRequest(Struct, frozen=True, tag=True):
+    region: int
     pieces: list[Piece]
 
 
@@ -31,32 +31,32 @@ class Copied(Struct, frozen=True, tag=True):
 
 class ShmTransport:
     name = "shm"
-    message_type = Copy | EndOfWrite | Copied
+    message_type = CopyRequest | EndOfWrite | Copied
 
     def __init__(self, channel: Channel, memory: memoryview, peer_memory: memoryview | None = None) -> None:
         """Only the receiving end has `peer_memory`."""
         self._channel = channel
         self._memory = memory
         self._peer_memory = peer_memory or memoryview(b"")
-        self._windows = Windows()
+        self._regions = ReceiveRegions()
         self._unanswered: deque[asyncio.Future[None]] = deque()
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
-        self._windows.open(window, regions)
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
+        self._regions.open(region, extents)
 
-    async def close_window(self, window: int) -> None:
-        self._windows.close(window)
+    async def close_region(self, region: int) -> None:
+        self._regions.close(region)
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         for frame in in_frames(pieces, _FRAME_BYTES):
-            self._channel.send(Copy(window, frame))
+            self._channel.send(CopyRequest(region, frame))
         self._channel.send(EndOfWrite())
         self._unanswered.append(asyncio.get_running_loop().create_future())
         await self._channel.wait_for(self._unanswered[-1])
 
-    async def on_message(self, message: Copy | EndOfWrite | Copied) -> None:
+    async def on_message(self, message: CopyRequest | EndOfWrite | Copied) -> None:
         match message:
-            case Copy() if message.window in self._windows:
+            case CopyRequest() if message.region in self._regions:
                 await self._copy(message)
             case EndOfWrite():
                 self._channel.send(Copied())
@@ -66,10 +66,10 @@ class ShmTransport:
     async def close(self) -> None:
         self._memory = self._peer_memory = memoryview(b"")  # or a dead sender's pool would stay in memory
 
-    async def _copy(self, message: Copy) -> None:
+    async def _copy(self, message: CopyRequest) -> None:
         for start, place in message.pieces:
             source = self._peer_memory[start : start + place.size_bytes]
             if len(source) != place.size_bytes:
                 raise ChannelError("the sender named bytes outside its memory")
-            self._memory[self._windows.locate(message.window, place)] = source
+            self._memory[self._regions.locate(message.region, place)] = source
         await asyncio.sleep(0)

@@ -3,13 +3,13 @@
 import asyncio
 import os
 
-from baton import net
-from baton.backends.pool_bytes import DeviceMemory, Move, PeerMemory
 from baton.errors import SetupError
+from baton.memory.pool_bytes import DeviceMemory, Move, PeerMemory
+from baton.runtime import net
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.copier import Copier
-from baton.transport.mailbox import Mailbox
-from baton.transport.shm import Copy, ShmTransport
+from baton.transport.device_copier import DeviceCopier
+from baton.transport.fd_passing import FdPassing
+from baton.transport.shm import CopyRequest, ShmTransport
 
 
 class DeviceShmReceiver(ShmTransport):
@@ -17,10 +17,10 @@ class DeviceShmReceiver(ShmTransport):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel, memoryview(b""))
-        self._copier = Copier(channel)
+        self._copier = DeviceCopier(channel)
         self._peer: PeerMemory | None = None
 
-    async def open_peer(self, memory: DeviceMemory, mailbox: Mailbox) -> str | None:
+    async def open_peer(self, memory: DeviceMemory, mailbox: FdPassing) -> str | None:
         """Open the pool that the sender has posted. If that fails, say why, and hold nothing."""
 
         def attempt(descriptor: int) -> str | None:
@@ -43,8 +43,8 @@ class DeviceShmReceiver(ShmTransport):
             await self.close()
         return problem
 
-    async def close_window(self, window: int) -> None:
-        await super().close_window(window)
+    async def close_region(self, region: int) -> None:
+        await super().close_region(region)
         await self._copier.drain()
 
     async def close(self) -> None:
@@ -56,12 +56,12 @@ class DeviceShmReceiver(ShmTransport):
         if peer is not None:
             peer.close()
 
-    async def _copy(self, message: Copy) -> None:
+    async def _copy(self, message: CopyRequest) -> None:
         peer = self._peer
         if peer is None or any(start + place.size_bytes > len(peer) for start, place in message.pieces):
             raise ChannelError("the sender named bytes outside its memory")
         moves = [
-            Move(start, self._windows.locate(message.window, place).start, place.size_bytes)
+            Move(start, self._regions.locate(message.region, place).start, place.size_bytes)
             for start, place in message.pieces
         ]
         await self._copier.call(peer.pull, moves)

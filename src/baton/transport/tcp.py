@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from baton.transport.channel import Channel
-from baton.transport.windows import Piece, Place, Region, Windows, in_frames
+from baton.transport.receive_regions import Extent, Piece, ReceiveRegions, RegionSlice, in_frames
 
 FRAME_BYTES = 4 * 2**20
 
 
 class Write(Struct, frozen=True, tag=True):
-    window: int
-    places: list[Place]
+    region: int
+    places: list[RegionSlice]
 
 
 class TcpTransport:
@@ -27,26 +27,26 @@ class TcpTransport:
     def __init__(self, channel: Channel, memory: memoryview) -> None:
         self._channel = channel
         self._memory = memory
-        self._windows = Windows()
+        self._regions = ReceiveRegions()
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
-        self._windows.open(window, regions)
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
+        self._regions.open(region, extents)
 
-    async def close_window(self, window: int) -> None:
-        self._windows.close(window)
+    async def close_region(self, region: int) -> None:
+        self._regions.close(region)
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         for frame in in_frames(pieces, FRAME_BYTES):
             payload = [self._memory[source : source + place.size_bytes] for source, place in frame]
-            self._channel.send(Write(window, [piece.place for piece in frame]), payload)
+            self._channel.send(Write(region, [piece.place for piece in frame]), payload)
             await self._channel.flush()
             await asyncio.sleep(0)
 
     async def on_message(self, message: Write) -> None:
         for place in message.places:
-            if message.window in self._windows:
-                target = self._memory[self._windows.locate(message.window, place)]
-                await self._channel.receive_into(target, lambda: message.window in self._windows)
+            if message.region in self._regions:
+                target = self._memory[self._regions.locate(message.region, place)]
+                await self._channel.receive_into(target, lambda: message.region in self._regions)
             else:
                 for start in range(0, place.size_bytes, FRAME_BYTES):
                     dropped = bytearray(min(FRAME_BYTES, place.size_bytes - start))

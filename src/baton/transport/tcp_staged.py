@@ -7,11 +7,11 @@ import asyncio
 from collections.abc import Sequence
 from itertools import accumulate
 
-from baton.backends.pool_bytes import DeviceMemory, Move, Stage
+from baton.memory.pool_bytes import DeviceMemory, Move, StagingBuffer
 from baton.transport.channel import Channel
-from baton.transport.copier import Copier
+from baton.transport.device_copier import DeviceCopier
+from baton.transport.receive_regions import Extent, Piece, ReceiveRegions, in_frames
 from baton.transport.tcp import FRAME_BYTES, Write
-from baton.transport.windows import Piece, Region, Windows, in_frames
 
 _STAGE_BYTES = 2 * FRAME_BYTES  # a frame's last piece may take it past its size
 
@@ -23,22 +23,22 @@ class StagedTcpTransport:
     def __init__(self, channel: Channel, memory: DeviceMemory) -> None:
         self._channel = channel
         self._memory = memory
-        self._windows = Windows()
-        self._copier = Copier(channel)
+        self._regions = ReceiveRegions()
+        self._copier = DeviceCopier(channel)
         self._turn = asyncio.Lock()  # of the writes, at the two stages that go out
         # Each is pinned at its first use, since most links carry pages one way only.
-        self._incoming: Stage | None = None
-        self._filling: Stage | None = None
-        self._leaving: Stage | None = None  # the channel may still be reading it
+        self._incoming: StagingBuffer | None = None
+        self._filling: StagingBuffer | None = None
+        self._leaving: StagingBuffer | None = None  # the channel may still be reading it
 
-    def open_window(self, window: int, regions: Sequence[Region]) -> None:
-        self._windows.open(window, regions)
+    def open_region(self, region: int, extents: Sequence[Extent]) -> None:
+        self._regions.open(region, extents)
 
-    async def close_window(self, window: int) -> None:
-        self._windows.close(window)
+    async def close_region(self, region: int) -> None:
+        self._regions.close(region)
         await self._copier.drain()
 
-    async def write(self, window: int, pieces: Sequence[Piece]) -> None:
+    async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         for frame in in_frames(pieces, FRAME_BYTES):
             *starts, size_bytes = _starts_in_stage(frame)
             moves = [
@@ -48,23 +48,23 @@ class StagedTcpTransport:
                 stage = self._filling = self._filling or await self._new_stage()
                 await self._copier.call(stage.download, moves)
                 await self._channel.flush()
-                self._channel.send(Write(window, [piece.place for piece in frame]), [stage.buffer[:size_bytes]])
+                self._channel.send(Write(region, [piece.place for piece in frame]), [stage.buffer[:size_bytes]])
                 self._filling, self._leaving = self._leaving, stage
         await self._channel.flush()
 
     async def on_message(self, message: Write) -> None:
-        window = message.window
-        if window in self._windows:
+        region = message.region
+        if region in self._regions:
             for place in message.places:  # refuse at once, not after bytes that may never come
-                self._windows.locate(window, place)
+                self._regions.locate(region, place)
         stage = self._incoming = self._incoming or await self._new_stage()
         # The sender's frames need not fit the stage.
         for frame in in_frames([Piece(0, place) for place in message.places], FRAME_BYTES):
             *starts, size_bytes = _starts_in_stage(frame)
             await self._channel.receive_into(stage.buffer[:size_bytes])
-            if window in self._windows:
+            if region in self._regions:
                 moves = [
-                    Move(start, self._windows.locate(window, place).start, place.size_bytes)
+                    Move(start, self._regions.locate(region, place).start, place.size_bytes)
                     for (_, place), start in zip(frame, starts, strict=True)
                 ]
                 await self._copier.call(stage.upload, moves)
@@ -75,7 +75,7 @@ class StagedTcpTransport:
         self._copier.close()
         self._incoming = self._filling = self._leaving = None
 
-    async def _new_stage(self) -> Stage:
+    async def _new_stage(self) -> StagingBuffer:
         return await self._copier.call(self._memory.new_stage, _STAGE_BYTES)
 
 

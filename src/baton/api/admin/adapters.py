@@ -7,12 +7,12 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
-from baton import web
 from baton.api.params import Name
 from baton.api.reply import Json
 from baton.api.service import Service
 from baton.errors import RequestError
-from baton.routes import Route
+from baton.http import web
+from baton.http.routes import Route
 
 
 class UnloadAdapterBody(Struct):

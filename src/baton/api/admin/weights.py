@@ -10,18 +10,18 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
-from baton import web
-from baton.api import shapes
+from baton.api import schemas
 from baton.api.params import Name
 from baton.api.reply import Json
 from baton.api.service import Service
+from baton.checkpoint.pushed import describe
 from baton.config import Port
-from baton.engine.ranks.intake import Invitation
+from baton.engine.admin.weights import KV_CACHE, WEIGHTS, UpdateOptions, WeightManager
+from baton.engine.ranks.broadcast import GroupSpec
 from baton.engine.ranks.push_file import new_push_file, no_room
-from baton.engine.weights import KV_CACHE, WEIGHTS, UpdateOptions, Weights
 from baton.errors import RequestError
-from baton.models.pushed import describe
-from baton.routes import Route
+from baton.http import web
+from baton.http.routes import Route
 
 Body = TypeVar("Body", bound=Struct)
 
@@ -90,18 +90,18 @@ class MemoryBody(Struct, kw_only=True):
     tags: Annotated[list[Literal["kv_cache", "weights", "cuda_graph"]], Meta(max_length=16)] | None = None
 
 
-async def update_from_disk(weights: Weights, body: DiskBody) -> Json:
+async def update_from_disk(weights: WeightManager, body: DiskBody) -> Json:
     load_format = "dummy" if body.load_format == "dummy" else "auto"
     waiting, commit = await weights.update_from_disk(body.model_path, load_format, body.revision, body.options)
     return _updated(weights, body) | {"num_paused_requests": waiting, "revision": commit}
 
 
-async def update_from_file(weights: Weights, body: PushBody, file: IO[bytes]) -> Json:
+async def update_from_file(weights: WeightManager, body: PushBody, file: IO[bytes]) -> Json:
     await weights.update_from_file(file, body.options)
     return _updated(weights, body)
 
 
-async def update_from_distributed(weights: Weights, body: DistributedBody) -> Json:
+async def update_from_distributed(weights: WeightManager, body: DistributedBody) -> Json:
     if not len(body.names) == len(body.dtypes) == len(body.shapes):
         raise RequestError("names, dtypes and shapes must be equally long")
     specs = await asyncio.to_thread(
@@ -111,26 +111,26 @@ async def update_from_distributed(weights: Weights, body: DistributedBody) -> Js
     return _updated(weights, body)
 
 
-async def init_group(weights: Weights, body: InitGroupBody) -> Json:
+async def init_group(weights: WeightManager, body: InitGroupBody) -> Json:
     place = body.master_address, body.master_port, body.rank_offset, body.world_size
-    await weights.join_group(Invitation(body.group_name or _DEFAULT_GROUP, *place, body.backend, body.timeout))
+    await weights.join_group(GroupSpec(body.group_name or _DEFAULT_GROUP, *place, body.backend, body.timeout))
     return {"success": True, "message": "The worker has joined the group."}
 
 
-async def destroy_group(weights: Weights, body: GroupBody) -> Json:
+async def destroy_group(weights: WeightManager, body: GroupBody) -> Json:
     await weights.leave_group(body.group_name or _DEFAULT_GROUP)
     return {"success": True, "message": "The worker has left the group."}
 
 
-async def read(weights: Weights, body: ReadBody) -> list[Any]:
+async def read(weights: WeightManager, body: ReadBody) -> list[Any]:
     return await weights.read(body.name, body.truncate_size)
 
 
-async def release(weights: Weights, body: MemoryBody) -> None:
+async def release(weights: WeightManager, body: MemoryBody) -> None:
     await weights.release(body.tags or (KV_CACHE, WEIGHTS))
 
 
-async def resume(weights: Weights, body: MemoryBody) -> None:
+async def resume(weights: WeightManager, body: MemoryBody) -> None:
     await weights.resume(body.tags or (KV_CACHE, WEIGHTS))
 
 
@@ -142,7 +142,7 @@ def routes(service: Service) -> list[Route]:
         path: str,
         summary: str,
         kind: type[Body],
-        act: Callable[[Weights, Body], Awaitable[Any]],
+        act: Callable[[WeightManager, Body], Awaitable[Any]],
         reply: Any,
     ) -> Route:
         async def answer(request: aiohttp_web.Request) -> Any:
@@ -160,7 +160,7 @@ def routes(service: Service) -> list[Route]:
             raise
         return await update_from_file(weights, body, file)
 
-    post, both, done, updated = "POST", "GET POST", shapes.Result, shapes.Updated
+    post, both, done, updated = "POST", "GET POST", schemas.SuccessReply, schemas.Updated
     query = {
         "weight_version": {"type": "string"},
         "abort_all_requests": {"type": "boolean"},
@@ -192,7 +192,7 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-def _updated(weights: Weights, body: UpdateBody) -> Json:
+def _updated(weights: WeightManager, body: UpdateBody) -> Json:
     message = "The weights would be taken." if body.check_only else "The weights are updated."
     return {"success": True, "message": message, "weight_version": weights.version}
 

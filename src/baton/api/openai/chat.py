@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from baton.api.call import Call
-from baton.api.constraints import Form, check_size, compile_form
+from baton.api.call import CallContext
+from baton.api.constraints import GrammarSpec, check_size, compile_grammar
 from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.chat_prompt import chat_prompt
 from baton.api.openai.chat_reply import ChatReply, MessageParser
@@ -19,7 +19,7 @@ from baton.text.stop_scope import ChatLayout
 from baton.text.tool_formats import ToolFormat
 
 
-class _Callable(NamedTuple):
+class _CallableTools(NamedTuple):
     """The tools that this answer may call."""
 
     tools: list[Tool]
@@ -27,31 +27,31 @@ class _Callable(NamedTuple):
     many: bool
 
 
-async def prepare(body: ChatBody, call: Call) -> ChatReply:
+async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
     check_model(body.model, call)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
-    shown, is_reasoning = await chat_prompt(body, call, callable_tools.tools)
+    multimodal, is_reasoning = await chat_prompt(body, call, callable_tools.tools)
     content = body.form()
-    form = _answer_form(content, callable_tools, model.tool_format, is_reasoning)
+    form = _answer_grammar(content, callable_tools, model.tool_format, is_reasoning)
     default_limit = model.checkpoint.generation_defaults.get("max_new_tokens")
     tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
     prompt = body.as_prompt(
         call,
-        shown.tokens,
+        multimodal.tokens,
         "messages",
         None if default_limit is None else int(default_limit),
         logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
-        constraint=await compile_form(form, model.grammars),
+        constraint=await compile_grammar(form, model.grammars),
         is_json=bool(form and form.is_json),
         # A leading space is part of the answer if it continues a message, or if a regex or a grammar asks for it.
         starts_text=not body.continue_final_message and (content is None or content.is_json),
         chat_layout=ChatLayout(is_reasoning, model.tool_format if form and callable_tools.tools else None),
         markers=(THINK, END_THINK, *tool_markers),
-        tiles=shown.tiles,
+        tiles=multimodal.tiles,
     )
-    prompt = structs.replace(prompt, namespace=prompt.namespace._replace(images_digest=shown.digest))
+    prompt = structs.replace(prompt, namespace=prompt.namespace._replace(images_digest=multimodal.digest))
     names = {tool.function.name for tool in callable_tools.tools}
 
     def make_parser() -> MessageParser:
@@ -64,7 +64,7 @@ async def prepare(body: ChatBody, call: Call) -> ChatReply:
     return ChatReply(body, call, await call.choices([prompt]), make_parser)
 
 
-def _callable_tools(body: ChatBody) -> _Callable:
+def _callable_tools(body: ChatBody) -> _CallableTools:
     tools, many = {tool.function.name: tool for tool in body.tools or ()}, body.parallel_tool_calls is not False
     if len(tools) < len(body.tools or ()):
         raise RequestError("tools has two functions of one name", field="tools")
@@ -79,10 +79,12 @@ def _callable_tools(body: ChatBody) -> _Callable:
         raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", field="tool_choice")
     if mode == "required" and not names:
         raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
-    return _Callable([tools[name] for name in names], mode == "required", many)
+    return _CallableTools([tools[name] for name in names], mode == "required", many)
 
 
-def _answer_form(content: Form | None, callable_tools: _Callable, style: ToolFormat, is_reasoning: bool) -> Form | None:
+def _answer_grammar(
+    content: GrammarSpec | None, callable_tools: _CallableTools, style: ToolFormat, is_reasoning: bool
+) -> GrammarSpec | None:
     """Calls are left to the model unless something about them must hold."""
     tools, is_required, many = callable_tools
     is_enforced = bool(tools) and (
@@ -102,5 +104,5 @@ def _answer_form(content: Form | None, callable_tools: _Callable, style: ToolFor
         return f'{lark.text_up_to(END_THINK)} "\\n\\n" {answer}' if is_reasoning else answer
 
     if content is None or is_required:
-        return Form("tools", expression, is_json=is_required)
-    return Form(content.field, expression, content.is_json)
+        return GrammarSpec("tools", expression, is_json=is_required)
+    return GrammarSpec(content.field, expression, content.is_json)

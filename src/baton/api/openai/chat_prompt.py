@@ -9,28 +9,28 @@ from functools import partial
 from typing import Any
 
 from baton import limits
-from baton.api.call import Call, run_tokenizer
-from baton.api.images import Illustrated, illustrate, vision_for
+from baton.api.call import CallContext, run_tokenizer
+from baton.api.images import MultimodalPrompt, insert_images, vision_for
 from baton.api.openai.chat_body import ChatBody
 from baton.api.openai.messages import Tool
 from baton.api.reply import Json
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
-from baton.models.tiling import PLACEHOLDER
+from baton.models.vision.tiling import PLACEHOLDER
 from baton.text.control_tokens import RenderedPrompt
 from baton.text.parsers import THINK
-from baton.text.sandbox import Budget, OverBudget
+from baton.text.sandbox import OverBudget, RenderBudget
 from baton.text.template import IMAGE_TAG
 from baton.text.tool_formats import describe_tools_in_text
 
 # A chat within this budget takes less time on the event loop than a hop to another thread.
-_inline_budget = partial(Budget, values=2048, chars=2**16, seconds=0.002)
+_inline_budget = partial(RenderBudget, values=2048, chars=2**16, seconds=0.002)
 _INLINE_TOKENS = 2**14
 # Apart from the default pool, so that tokenizing never waits for a slow template.
 _RENDER_THREADS = ThreadPoolExecutor(4, "baton-templates")
 
 
-async def chat_prompt(body: ChatBody, call: Call, tools: list[Tool]) -> tuple[Illustrated, bool]:
+async def chat_prompt(body: ChatBody, call: CallContext, tools: list[Tool]) -> tuple[MultimodalPrompt, bool]:
     """The prompt, and whether it ends inside a reasoning block."""
     if sum(len(message.tool_calls or ()) for message in body.messages) > limits.MAX_TOOL_CALLS:
         raise RequestError(f"messages is over the limit of {limits.MAX_TOOL_CALLS} tool calls", field="messages")
@@ -38,25 +38,25 @@ async def chat_prompt(body: ChatBody, call: Call, tools: list[Tool]) -> tuple[Il
         raise RequestError("continue_final_message needs the assistant's message last", field="continue_final_message")
     if sources := [source for message in body.messages for source in message.image_sources]:
         vision_for(call, "messages")
-    prompt = await _within_budget(partial(_render, body, call.model, tools, call.envelope.entry_time()))
-    shown = Illustrated(await _tokenize(prompt, call))
+    prompt = await _within_budget(partial(_render, body, call.model, tools, call.routing_fields.entry_time()))
+    multimodal = MultimodalPrompt(await _tokenize(prompt, call))
     if sources:
-        [shown] = await illustrate(call, [shown.tokens], [sources], "messages")
-    return shown, prompt.text.rstrip().endswith(THINK)
+        [multimodal] = await insert_images(call, [multimodal.tokens], [sources], "messages")
+    return multimodal, prompt.text.rstrip().endswith(THINK)
 
 
-async def _within_budget(render: Callable[[Budget], RenderedPrompt]) -> RenderedPrompt:
+async def _within_budget(render: Callable[[RenderBudget], RenderedPrompt]) -> RenderedPrompt:
     """Tries on the event loop, and starts again on a thread if the chat proves large or slow."""
     with suppress(OverBudget):
         return render(_inline_budget())
-    budget = Budget()
+    budget = RenderBudget()
     try:
         return await asyncio.get_running_loop().run_in_executor(_RENDER_THREADS, render, budget)
     finally:
         budget.is_cancelled = True
 
 
-async def _tokenize(prompt: RenderedPrompt, call: Call) -> list[int]:
+async def _tokenize(prompt: RenderedPrompt, call: CallContext) -> list[int]:
     [tokens] = await call.tokenize([prompt.text], "messages", add_special_tokens=False)  # the template has added them
     control_tokens = call.model.template.control_tokens
     check = partial(control_tokens.are_all_trusted, prompt, tokens)
@@ -65,7 +65,9 @@ async def _tokenize(prompt: RenderedPrompt, call: Call) -> list[int]:
     return await run_tokenizer(partial(control_tokens.encode, prompt), len(prompt.text))
 
 
-def _render(body: ChatBody, model: LoadedModel, tools: list[Tool], now: datetime, budget: Budget) -> RenderedPrompt:
+def _render(
+    body: ChatBody, model: LoadedModel, tools: list[Tool], now: datetime, budget: RenderBudget
+) -> RenderedPrompt:
     template, reads_images = model.template, model.checkpoint.vision is not None
 
     def trust(value: Any) -> Any:

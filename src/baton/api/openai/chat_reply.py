@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from baton.api.call import Call
+from baton.api.call import CallContext
 from baton.api.lazy_json import LazyList
 from baton.api.openai.common import OpenAIBody, OpenAIReply
 from baton.api.reply import Json
@@ -53,7 +53,7 @@ class _Message:
 
 class ChatReply(OpenAIReply):
     def __init__(
-        self, body: OpenAIBody, call: Call, choices: list[Choice], make_parser: Callable[[], MessageParser]
+        self, body: OpenAIBody, call: CallContext, choices: list[Choice], make_parser: Callable[[], MessageParser]
     ) -> None:
         super().__init__(body, call, choices, "chat.completion.chunk" if body.stream else "chat.completion")
         self._call_id = call.id

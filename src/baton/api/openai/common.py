@@ -5,9 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton.api.call import Call, Prompt, TokenLimit
-from baton.api.constraints import Form, requested_form
-from baton.api.envelope import Replica
+from baton.api.call import CallContext, Prompt, TokenLimit
+from baton.api.constraints import GrammarSpec, requested_grammar
 from baton.api.params import (
     ConstraintFields,
     GenerationParams,
@@ -18,6 +17,7 @@ from baton.api.params import (
     refuse_constraints,
 )
 from baton.api.reply import Json, Reply
+from baton.api.routing_fields import Replica
 from baton.core.request import Namespace
 from baton.engine.choice import Choice
 from baton.errors import RequestError
@@ -50,10 +50,12 @@ class OpenAIBody(GenerationParams, kw_only=True):
         super().__post_init__()
         refuse_constraints(self.sampling_params, "sampling_params.", "at the top of the body")
 
-    def form(self) -> Form | None:
-        return requested_form(self)
+    def form(self) -> GrammarSpec | None:
+        return requested_grammar(self)
 
-    def as_prompt(self, call: Call, tokens: list[int], field: str, default_limit: int | None, **options: Any) -> Prompt:
+    def as_prompt(
+        self, call: CallContext, tokens: list[int], field: str, default_limit: int | None, **options: Any
+    ) -> Prompt:
         limit_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limit = TokenLimit(limit_field, getattr(self, limit_field), default_limit, "min_tokens", self.min_tokens or 0)
         options |= {"namespace": Namespace(self.cache_salt or "", self.extra_key or ""), "priority": self.priority or 0}
@@ -61,7 +63,7 @@ class OpenAIBody(GenerationParams, kw_only=True):
         return Prompt(tokens, field, self, limit, self.rid or call.id, adapter=adapter, **options)
 
 
-def check_model(name: str | None, call: Call) -> str | None:
+def check_model(name: str | None, call: CallContext) -> str | None:
     """Returns the adapter that is named, alone or as MODEL:ADAPTER, if one is."""
     served_name = call.model.config.model_name
     if name is None or name == served_name:
@@ -73,7 +75,7 @@ def check_model(name: str | None, call: Call) -> str | None:
     raise RequestError(message, field="model", status=404)
 
 
-def choose_adapter(model: str | None, lora_path: str | None, call: Call) -> str | None:
+def choose_adapter(model: str | None, lora_path: str | None, call: CallContext) -> str | None:
     if (named := check_model(model, call)) and lora_path and named != lora_path:
         raise RequestError("lora_path names another adapter than model does", field="lora_path")
     return named or lora_path
@@ -82,13 +84,13 @@ def choose_adapter(model: str | None, lora_path: str | None, call: Call) -> str 
 class OpenAIReply(Reply):
     """The frame around a route's choices."""
 
-    def __init__(self, body: OpenAIBody, call: Call, choices: list[Choice], kind: str) -> None:
+    def __init__(self, body: OpenAIBody, call: CallContext, choices: list[Choice], kind: str) -> None:
         super().__init__(choices, stream=bool(body.stream))
         self._options = body.stream_options or StreamOptions()
         self._head = {
             "id": body.rid or call.id,
             "object": kind,
-            "created": call.envelope.relay_created or int(time.time()),
+            "created": call.routing_fields.relay_created or int(time.time()),
             "model": body.model or call.model.config.model_name,
         }
 

@@ -4,17 +4,17 @@ from bisect import bisect_right
 from itertools import chain
 
 from baton import limits
-from baton.api.call import Call
-from baton.api.constraints import compile_form
+from baton.api.call import CallContext
+from baton.api.constraints import compile_grammar
 from baton.api.lazy_json import LazyList
 from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
-from baton.api.openai.echo import Echo, echo_of_ids, echo_of_text
+from baton.api.openai.echo import EchoedPrompt, echo_of_ids, echo_of_text
 from baton.api.params import TokenId, TopCount, Unsupported, split_prompts
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions, Logprobs
 from baton.engine.choice import Choice
 from baton.errors import RequestError
-from baton.tasks import TimeSlice
+from baton.runtime.tasks import TimeSlice
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -27,7 +27,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
     suffix: Unsupported = None
 
 
-async def prepare(body: CompletionBody, call: Call) -> "CompletionReply":
+async def prepare(body: CompletionBody, call: CallContext) -> "CompletionReply":
     check_model(body.model, call)
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of is not supported; ask for n choices with logprobs, and pick", field="best_of")
@@ -36,23 +36,23 @@ async def prepare(body: CompletionBody, call: Call) -> "CompletionReply":
     logprobs = None if body.logprobs is None else LogprobOptions(body.logprobs)
     options = {"logprobs": logprobs, "score_from": 1 if body.echo and logprobs else None}
     form = body.form()
-    constraint, is_json = await compile_form(form, call.model.grammars), bool(form and form.is_json)
+    constraint, is_json = await compile_grammar(form, call.model.grammars), bool(form and form.is_json)
     prompts = [
         body.as_prompt(call, tokens, "prompt", _DEFAULT_MAX_TOKENS, constraint=constraint, is_json=is_json, **options)
         for tokens in await call.tokenize(given, "prompt")
     ]
     choices = await call.choices(prompts)
-    echoes = await _echoes(body, call, given) if body.echo and not call.prompt_only else [Echo()] * len(given)
+    echoes = await _echoes(body, call, given) if body.echo and not call.prompt_only else [EchoedPrompt()] * len(given)
     return CompletionReply(body, call, choices, echoes)
 
 
-async def _echoes(body: CompletionBody, call: Call, given: list[str | list[int]]) -> list[Echo]:
+async def _echoes(body: CompletionBody, call: CallContext, given: list[str | list[int]]) -> list[EchoedPrompt]:
     tokenizer, time_slice, echoes, total_chars = call.model.tokenizer, TimeSlice(), [], 0
     for prompt in given:
         if not isinstance(prompt, str):
             echo = await echo_of_ids(prompt, tokenizer, time_slice)
         else:
-            echo = Echo(prompt) if body.logprobs is None else await echo_of_text(prompt, tokenizer, time_slice)
+            echo = EchoedPrompt(prompt) if body.logprobs is None else await echo_of_text(prompt, tokenizer, time_slice)
         if (total_chars := total_chars + len(echo.text) * (body.n or 1)) > limits.MAX_ECHO_CHARS:
             message = f"echo comes to more than the limit of {limits.MAX_ECHO_CHARS} characters over all choices"
             raise RequestError(message, field="echo")
@@ -61,7 +61,9 @@ async def _echoes(body: CompletionBody, call: Call, given: list[str | list[int]]
 
 
 class CompletionReply(OpenAIReply):
-    def __init__(self, body: CompletionBody, call: Call, choices: list[Choice], echoes: list[Echo]) -> None:
+    def __init__(
+        self, body: CompletionBody, call: CallContext, choices: list[Choice], echoes: list[EchoedPrompt]
+    ) -> None:
         super().__init__(body, call, choices, "text_completion")
         self._tokenizer = call.model.tokenizer
         self._echoes = [echo for echo in echoes for _ in range(body.n or 1)]
@@ -75,11 +77,11 @@ class CompletionReply(OpenAIReply):
         return {**self._whole([]), "choices": choices}
 
     def _part(self, choice: Choice, text: str, *, is_first: bool) -> Json:
-        echo = self._echoes[choice.index] if is_first else Echo()
+        echo = self._echoes[choice.index] if is_first else EchoedPrompt()
         logprobs = choice.request.logprobs and self._logprobs(choice, echo, choice.request.logprobs)
         return {"index": choice.index, "text": echo.text + text, "logprobs": logprobs, "finish_reason": choice.finish}
 
-    def _logprobs(self, choice: Choice, echo: Echo, options: LogprobOptions) -> Json:
+    def _logprobs(self, choice: Choice, echo: EchoedPrompt, options: LogprobOptions) -> Json:
         """Of the echoed prompt, and of the answer's tokens that are not reported yet."""
         # A token within text that is held back must wait, since a stop string may yet cut the text before it.
         first, text_chars = self._reported_tokens[choice.index], choice.text_chars

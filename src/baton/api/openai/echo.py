@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from baton.tasks import TimeSlice
+from baton.runtime.tasks import TimeSlice
 from baton.text.stream import Detokenizer
 from baton.text.tokenizer import Tokenizer
 
 
-class Echo(NamedTuple):
+class EchoedPrompt(NamedTuple):
     text: str = ""
     offsets_chars: Sequence[int] = ()
 
@@ -27,16 +27,16 @@ class Echo(NamedTuple):
             yield own if is_added or "\ufffd" in own else self.text[start:end]
 
 
-async def echo_of_ids(tokens: list[int], tokenizer: Tokenizer, time_slice: TimeSlice) -> Echo:
+async def echo_of_ids(tokens: list[int], tokenizer: Tokenizer, time_slice: TimeSlice) -> EchoedPrompt:
     detokenizer, offsets_chars, pieces = Detokenizer(tokenizer, starts_text=True), array("i"), []
     for token in tokens:
         offsets_chars.append(detokenizer.next_offset_chars(token))
         pieces.append(detokenizer.push(token))
         await time_slice.yield_if_spent()
-    return Echo("".join(pieces) + detokenizer.flush(), offsets_chars)
+    return EchoedPrompt("".join(pieces) + detokenizer.flush(), offsets_chars)
 
 
-async def echo_of_text(text: str, tokenizer: Tokenizer, time_slice: TimeSlice) -> Echo:
+async def echo_of_text(text: str, tokenizer: Tokenizer, time_slice: TimeSlice) -> EchoedPrompt:
     offsets_chars, offset, covered_chars = array("i"), 0, 0
     for start, end in await asyncio.to_thread(tokenizer.token_spans, text):
         start = start if end else covered_chars  # a token that the tokenizer added
@@ -45,4 +45,4 @@ async def echo_of_text(text: str, tokenizer: Tokenizer, time_slice: TimeSlice) -
         offset, covered_chars = max(offset, start), max(covered_chars, end)
         offsets_chars.append(offset)
         await time_slice.yield_if_spent()
-    return Echo(text, offsets_chars)
+    return EchoedPrompt(text, offsets_chars)

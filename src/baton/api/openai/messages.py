@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from baton.api.params import Body, Name, Unsupported
+from baton.api.params import Name, RequestBody, Unsupported
 from baton.api.reply import Json
 from baton.errors import RequestError
-from baton.json_scan import JsonScan
-from baton.text.sandbox import Budget
+from baton.http.json_scan import JsonScan
+from baton.text.sandbox import RenderBudget
 
 Trust = Callable[[Any], Any]  # lets the strings in a JSON value make control tokens
 
@@ -39,7 +39,7 @@ class FunctionCall(Struct):
     name: Name
     arguments: str | dict[str, Any] | None = None
 
-    def for_template(self, call_id: str | None, budget: Budget, trust: Trust) -> Json:
+    def for_template(self, call_id: str | None, budget: RenderBudget, trust: Trust) -> Json:
         arguments: Any = self.arguments or {}
         budget.read([call_id, self.name, arguments])
         if isinstance(arguments, str):  # templates expect the object
@@ -52,7 +52,7 @@ class FunctionCall(Struct):
         }
 
 
-def _decode_arguments(text: bytes, budget: Budget) -> Any:
+def _decode_arguments(text: bytes, budget: RenderBudget) -> Any:
     """The limits on the body's JSON saw only a string here."""
     scan = JsonScan("a tool call")
     for start in range(0, len(text), _SCAN_BYTES):
@@ -68,7 +68,7 @@ class MessageToolCall(Struct):
     id: str | None = None
 
 
-class Message(Body):
+class Message(RequestBody):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -84,7 +84,7 @@ class Message(Body):
         parts = self.content if isinstance(self.content, list) else []
         return [part.image_source for part in parts if part.type == "image_url"]
 
-    def for_template(self, budget: Budget, trust: Trust, image_tag: str | None) -> Json:
+    def for_template(self, budget: RenderBudget, trust: Trust, image_tag: str | None) -> Json:
         """`image_tag` stands for each image, if the model reads them."""
         own: Trust = trust if self.role == "assistant" else lambda value: value
         content = self._text(budget, image_tag)
@@ -105,7 +105,7 @@ class Message(Body):
             **{key: value for key, value in optional.items() if value},
         }
 
-    def _text(self, budget: Budget, image_tag: str | None) -> str:
+    def _text(self, budget: RenderBudget, image_tag: str | None) -> str:
         content = self.content or self.refusal or ""
         texts = []
         for part in [ContentPart("text", content)] if isinstance(content, str) else content:

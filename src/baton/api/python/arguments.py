@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from baton import web
 from baton.api import embeddings
-from baton.api.call import Call
-from baton.api.native import generate
+from baton.api.call import CallContext
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare
+from baton.api.sglang import generate
 from baton.errors import RequestError
+from baton.http import web
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -61,7 +61,7 @@ def as_data_url(value: Any) -> Any:
     return value
 
 
-def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, Call], Awaitable[Reply]]) -> Prepare:
+def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, CallContext], Awaitable[Reply]]) -> Prepare:
     body = read_body(fields, kind)
     return lambda call: prepare(body, call)
 

@@ -15,24 +15,24 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
-from baton.access import Caller
-from baton.api.admin import inspection, weights
+from baton.api.admin import profiling, weights
 from baton.api.admin.adapters import LoadAdapterBody, UnloadAdapterBody
-from baton.api.envelope import Envelope
-from baton.api.info import Info
+from baton.api.admin.info import ServerInfo
 from baton.api.python.arguments import Body, read_body, read_encoding, read_generation
 from baton.api.python.thread import SHUT_DOWN, LoopThread, Result
 from baton.api.reply import Json
+from baton.api.routing_fields import RoutingFields
 from baton.api.service import Prepare, Service
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.checkpoint.pushed import write_tensors
 from baton.config import EngineConfig, SessionConfig, make_config
-from baton.engine.peer_settings import PeerSettings
+from baton.engine.admin.weights import WeightManager
+from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.ranks.push_file import new_push_file
-from baton.engine.weights import Weights
 from baton.engine.worker import Worker, open_worker
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
-from baton.models.pushed import write_tensors
-from baton.sessions import SessionStore
+from baton.http.access import Caller
+from baton.http.sessions import SessionStore
 
 _LONG_BATCH = 8
 
@@ -170,23 +170,23 @@ class Engine:
         return self._adapter_result()
 
     def start_profile(self, **fields: Any) -> None:
-        self._thread.wait(inspection.start_profile(self._service.worker, read_body(fields, inspection.ProfileBody)))
+        self._thread.wait(profiling.start_profile(self._service.worker, read_body(fields, profiling.ProfileBody)))
 
     def stop_profile(self) -> list[str]:
         """The paths of the traces."""
-        return self._thread.wait(self._service.worker.inspector.stop_profile())
+        return self._thread.wait(self._service.worker.profiler.stop_profile())
 
     def start_expert_distribution_record(self) -> None:
-        self._thread.wait(self._service.worker.inspector.start_expert_record())
+        self._thread.wait(self._service.worker.profiler.start_expert_record())
 
     def stop_expert_distribution_record(self) -> None:
-        self._thread.wait(self._service.worker.inspector.stop_expert_record())
+        self._thread.wait(self._service.worker.profiler.stop_expert_record())
 
     def dump_expert_distribution_record(self) -> Any:
-        return msgspec.to_builtins(self._thread.wait(self._service.worker.inspector.dump_expert_record()))
+        return msgspec.to_builtins(self._thread.wait(self._service.worker.profiler.dump_expert_record()))
 
     def get_server_info(self) -> Json:
-        return self._thread.call(Info(self._service).server_info)
+        return self._thread.call(ServerInfo(self._service).server_info)
 
     def shutdown(self) -> None:
         """Fail what is running, and give back the threads and the memory."""
@@ -203,7 +203,7 @@ class Engine:
     # These two run on the engine's thread.
 
     async def _whole(self, prepare: Prepare, progress: bool | None) -> Any:
-        async with self._service.answering("Engine", uuid.uuid4().hex, Envelope(), prepare) as (reply, tokens):
+        async with self._service.answering("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
             console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
             if progress is None:
                 progress = len(reply.choices) >= _LONG_BATCH and (console.is_terminal or console.is_jupyter)
@@ -215,7 +215,7 @@ class Engine:
             return reply.whole()
 
     async def _events(self, prepare: Prepare) -> AsyncGenerator[Json, None]:
-        async with self._service.answering("Engine", uuid.uuid4().hex, Envelope(), prepare) as (reply, tokens):
+        async with self._service.answering("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
             async for choice, text in tokens:
                 for event in reply.events(choice, text):
                     yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
@@ -227,7 +227,7 @@ class Engine:
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 
     def _on_weights(
-        self, act: Callable[[Weights, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
+        self, act: Callable[[WeightManager, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
     ) -> Result:
         return self._thread.wait(act(self._service.worker.weights, read_body(fields, kind)))
 

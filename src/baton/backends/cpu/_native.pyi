@@ -3,9 +3,9 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.cpu.places import FactorsPlace, MatrixPlace
-from baton.backends.memory import Memory
+from baton.backends.cpu.offsets import FactorsPlace, MatrixPlace
 from baton.core.step import StepPlan
+from baton.memory.allocation import Memory
 
 KERNEL_VERSION: int
 OVERREAD_BYTES: int
@@ -70,7 +70,7 @@ class Machine:
         vocab_size: int,
         page_size: int,
         page_count: int,
-        tail_count: int,
+        state_count: int,
         weights: Memory,
         activations: Memory,
         pool: Memory,

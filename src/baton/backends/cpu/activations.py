@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.backends.cpu.places import TensorPlace
-from baton.backends.memory import reserve
+from baton.backends.cpu.offsets import TensorPlace
+from baton.memory.allocation import reserve
 
 _FLOAT_BYTES = 4
 _LINE_FLOATS = 16
@@ -16,7 +16,7 @@ class Buffer:
     """The output of one op."""
 
     width: int
-    per_readout: bool
+    per_sample_row: bool
     copies: int = 1  # of each row: one for each expert that it chose
     members: int = 1  # of the data group, if it has all of their rows
 
@@ -63,5 +63,5 @@ class Activations:
         buffer = view.buffer
         offset_bytes = self._offsets_bytes[buffer] + view.first_column * _FLOAT_BYTES
         return TensorPlace(
-            offset_bytes, buffer.stride_floats, view.width, buffer.per_readout, buffer.copies, buffer.members
+            offset_bytes, buffer.stride_floats, view.width, buffer.per_sample_row, buffer.copies, buffer.members
         )

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.adapter import Adapter, Factors
 from baton.backends.cpu._native import WeightFormat
+from baton.backends.cpu.offsets import FactorsPlace, MatrixPlace
 from baton.backends.cpu.packing import Matrix
-from baton.backends.cpu.places import FactorsPlace, MatrixPlace
-from baton.backends.memory import Memory, reserve
-from baton.backends.ops import Weight
-from baton.backends.weights import LARGEST_FLOAT16
+from baton.memory.allocation import Memory, reserve
+from baton.ops.adapter import AdapterWeights, LoraFactors
+from baton.ops.protocol import Weight
+from baton.ops.weights import LARGEST_FLOAT16
 
 Halves = NDArray[np.float16]
 
@@ -22,7 +22,7 @@ class PackedAdapter(NamedTuple):
     places: list[FactorsPlace]
 
 
-def pack_adapter(adapter: Adapter, products: Sequence[Matrix], lanes: int) -> PackedAdapter:
+def pack_adapter(adapter: AdapterWeights, products: Sequence[Matrix], lanes: int) -> PackedAdapter:
     """All factors in one piece of memory, in order of use."""
     pieces: list[Halves] = []
     places, size_bytes = [], 0
@@ -42,7 +42,7 @@ def pack_adapter(adapter: Adapter, products: Sequence[Matrix], lanes: int) -> Pa
     return PackedAdapter(memory, places)
 
 
-def _factors(adapter: Adapter, weight: Weight) -> Factors | None:
+def _factors(adapter: AdapterWeights, weight: Weight) -> LoraFactors | None:
     if (factors := adapter.factors(weight)) is None:
         return None
     (outputs, inputs), rank = weight.shape, len(factors.down)
@@ -54,14 +54,14 @@ def _factors(adapter: Adapter, weight: Weight) -> Factors | None:
     return factors
 
 
-def _pack_down(parts: Sequence[Factors], lanes: int) -> Halves:
+def _pack_down(parts: Sequence[LoraFactors], lanes: int) -> Halves:
     """[panel][depth][column], with a column for each rank of each part in turn."""
     down = np.concatenate([part.down for part in parts]).astype(np.float16)
     down = np.pad(down, ((0, -len(down) % (2 * lanes)), (0, 0)))
     return down.reshape(-1, 2 * lanes, down.shape[1]).transpose(0, 2, 1)
 
 
-def _pack_up(matrix: Matrix, by_part: dict[int, Factors], lanes: int) -> tuple[Halves, NDArray[np.int32]]:
+def _pack_up(matrix: Matrix, by_part: dict[int, LoraFactors], lanes: int) -> tuple[Halves, NDArray[np.int32]]:
     """The panels' rows end to end, and each panel's depth and two starts.
 
     Joined parts make a block-diagonal matrix. A vector of its columns keeps only the ranks of the parts that it has.

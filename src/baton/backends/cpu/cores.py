@@ -13,7 +13,7 @@ _PATIENCE_S = 5.0
 _SWEEP_INTERVAL_S = 1.0
 
 
-class CoreBoard:
+class CoreShare:
     def __init__(self) -> None:
         cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         name = f"cores/{xxh3_64_hexdigest(repr(cpus).encode())}"

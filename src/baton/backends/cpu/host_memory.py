@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from baton.backends.memory import Memory, map_shared, reserve
-from baton.net import is_same_user
+from baton.memory.allocation import Memory, map_shared, reserve
+from baton.runtime.net import is_same_user
 
 SLOTS = 64
 

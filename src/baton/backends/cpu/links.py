@@ -9,21 +9,21 @@ from typing import Literal
 
 from baton.backends.cpu import _native
 from baton.backends.groups import SEND_AHEAD_STEPS, Groups
-from baton.backends.memory import map_file, reserve
 from baton.errors import SetupError
+from baton.memory.allocation import map_file, reserve
 
 GroupName = Literal["tensor", "data", "upstream", "downstream"]
 
 
 @dataclass(frozen=True)
-class Via:
+class LinkSpec:
     """An op's link, and how long its message may be for each of a step's rows."""
 
     group: GroupName
     row_floats: int
 
 
-def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
+def join_groups(groups: Groups, uses: Iterable[LinkSpec], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
     """A link for each group that an op uses. They close with `stack`."""
     widest = {use.group: use.row_floats for use in sorted(uses, key=lambda use: use.row_floats)}
     links: dict[str, _native.Link] = {}
@@ -39,8 +39,8 @@ def join_groups(groups: Groups, uses: Iterable[Via], max_rows: int, stack: ExitS
             continue
         if find_spec("torch") is None:
             raise SetupError('Ranks on several hosts need PyTorch. In a clone of Baton, run: pip install ".[torch]"')
-        from baton.backends.cpu.relay import Relay
+        from baton.backends.cpu.forwarder import LinkForwarder
 
         memory = reserve(shape.size_bytes, "messages between ranks")
-        links[name] = stack.enter_context(closing(Relay(group, memory, shape, is_pipe))).link
+        links[name] = stack.enter_context(closing(LinkForwarder(group, memory, shape, is_pipe))).link
     return links

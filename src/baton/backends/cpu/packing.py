@@ -16,11 +16,11 @@ from xxhash import xxh3_128_hexdigest
 from baton.backends.cpu import _native
 from baton.backends.cpu._native import WeightFormat
 from baton.backends.cpu.host_memory import HostMemory
-from baton.backends.cpu.places import MatrixPlace
-from baton.backends.memory import Memory, can_share_huge_pages
-from baton.backends.ops import Weight
+from baton.backends.cpu.offsets import MatrixPlace
 from baton.backends.runner import RunnerOptions
-from baton.backends.weights import LARGEST_FLOAT16, WeightReader
+from baton.memory.allocation import Memory, can_share_huge_pages
+from baton.ops.protocol import Weight
+from baton.ops.weights import LARGEST_FLOAT16, WeightReader
 
 _SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from baton import tracing
-from baton.backends.cpu.recorder import Call
-from baton.tracing import Event, complete_event
+from baton.backends.cpu.recorder import NativeCall
+from baton.runtime import tracing
+from baton.runtime.tracing import Event, complete_event
 
 OpStarts = list[tuple[int, int]]  # each op's index and start in nanoseconds, and then the step's end
 
 
-class Profile:
+class CpuProfile:
     """Events are made at the end, so that taking a profile slows the steps as little as it can."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[NativeCall]) -> None:
         self._calls = calls
         self._steps: list[tuple[int, OpStarts]] = []
         self._event_count = 0
@@ -37,6 +37,6 @@ class Profile:
         return events[: tracing.MAX_EVENTS]
 
 
-def _name(call: Call) -> str:
+def _name(call: NativeCall) -> str:
     """Products are told apart by shape."""
     return " ".join([call.op, *(f"{matrix.depth}x{matrix.outputs}" for matrix in call.matrices[:1])])

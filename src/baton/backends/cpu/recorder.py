@@ -9,15 +9,15 @@ import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
-from baton.backends.cpu.links import GroupName, Via
+from baton.backends.cpu.links import GroupName, LinkSpec
+from baton.backends.cpu.offsets import LayerPlace
 from baton.backends.cpu.packing import Bias, Matrices, Matrix
-from baton.backends.cpu.places import LayerPlace
 from baton.backends.groups import Groups
-from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
-from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_state
+from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     """A method of the native `Machine`. Views, matrices and weights among its arguments have no place yet."""
 
     op: str
@@ -34,18 +34,18 @@ class Call(NamedTuple):
 @dataclass
 class Recorder:
     pool: PoolLayout
-    calls: list[Call]
+    calls: list[NativeCall]
     is_int8: bool
     groups: Groups = Groups()
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> View:
         tokens, width = table.shape
-        buffer = Buffer(width, per_readout=False)
+        buffer = Buffer(width, per_sample_row=False)
         return self._record_into(buffer, "embed", Matrix((table,)), scale, first_token, tokens)
 
     def embed_positions(self, table: Weight) -> View:
         positions, width = table.shape
-        return self._record_into(Buffer(width, per_readout=False), "embed_positions", Matrix((table,)), positions)
+        return self._record_into(Buffer(width, per_sample_row=False), "embed_positions", Matrix((table,)), positions)
 
     def rms_norm(self, x: View, scale: Weight, epsilon: float) -> View:
         return self._record("rms_norm", x, scale, epsilon)
@@ -76,7 +76,7 @@ class Recorder:
         return [View(x.buffer, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> View:
-        buffer = Buffer(2 * len(frequencies), per_readout=False)
+        buffer = Buffer(2 * len(frequencies), per_sample_row=False)
         return self._record_into(buffer, "rotary_angles", np.array(frequencies, np.float32), scale)
 
     def rotary(self, x: View, angles: View, head_dim: int) -> View:
@@ -93,7 +93,7 @@ class Recorder:
     ) -> View:
         state, place = self.pool.pages.layers[layer], self._place(layer)
         assert isinstance(state, LatentState)
-        self.calls.append(Call("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
+        self.calls.append(NativeCall("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
         return self._record("attend", queries, rotary_queries, place, state.rank, None, True, scale)
 
     def route(self, logits: View, routing: Routing) -> View:
@@ -122,11 +122,11 @@ class Recorder:
         width = state.heads * state.values_per_head * state.value_dim
         return self._record("gated_delta", x, write, step, rate, bias, place, state.convolution_bytes, width=width)
 
-    def readout_rows(self, x: View) -> View:
-        return self._record_into(Buffer(x.width, per_readout=True), "readout_rows", x)
+    def sampled_rows(self, x: View) -> View:
+        return self._record_into(Buffer(x.width, per_sample_row=True), "sampled_rows", x)
 
     def report_hidden_state(self, x: View) -> None:
-        self.calls.append(Call("report_hidden_state", (x,)))
+        self.calls.append(NativeCall("report_hidden_state", (x,)))
 
     def all_reduce(self, x: View, add: View | None = None) -> View:
         via = self._post("tensor", x, x.width)
@@ -139,7 +139,7 @@ class Recorder:
     def gather_rows(self, x: View) -> View:
         assert self.groups.data is not None
         if not any(call.op == "count_rows" for call in self.calls):
-            self.calls.append(Call("count_rows", (Via("data", 2),)))
+            self.calls.append(NativeCall("count_rows", (LinkSpec("data", 2),)))
         buffer = replace(x.buffer, width=x.width, members=self.groups.data.size)
         return self._record_into(buffer, "gather_rows", self._post("data", x, x.width), x)
 
@@ -148,36 +148,36 @@ class Recorder:
 
     def send(self, x: View) -> None:
         via = self._post("downstream", x, x.width)
-        self.calls.append(Call("send", (via, x)))
+        self.calls.append(NativeCall("send", (via, x)))
 
     def receive(self, width: int) -> View:
-        return self._record_into(Buffer(width, per_readout=False), "receive", Via("upstream", width))
+        return self._record_into(Buffer(width, per_sample_row=False), "receive", LinkSpec("upstream", width))
 
     def sample(self, logits: View) -> None:
-        self.calls.append(Call("sample", (logits,)))
+        self.calls.append(NativeCall("sample", (logits,)))
 
     def _attend(self, queries: View, keys: View, values: View, layer: int, scale: float, is_causal: bool) -> View:
         state, place = self.pool.pages.layers[layer], self._place(layer)
         assert isinstance(state, AttentionState)
-        self.calls.append(Call("store_kv", (keys, values, place, state.head_dim, None)))
+        self.calls.append(NativeCall("store_kv", (keys, values, place, state.head_dim, None)))
         return self._record("attend", queries, None, place, state.head_dim, state.window, is_causal, scale)
 
-    def _post(self, group: GroupName, x: View, row_floats: int) -> Via:
-        via = Via(group, row_floats * x.buffer.members)
-        self.calls.append(Call("post", (via, x, row_floats)))
+    def _post(self, group: GroupName, x: View, row_floats: int) -> LinkSpec:
+        via = LinkSpec(group, row_floats * x.buffer.members)
+        self.calls.append(NativeCall("post", (via, x, row_floats)))
         return via
 
     def _place(self, layer: int) -> LayerPlace:
         pages = self.pool.pages
         state = pages.layers[layer]
-        is_tail = is_in_tail(state)
+        is_state = is_in_state(state)
         return LayerPlace(
-            offset_bytes=self.pool.start_bytes(0, is_tail) + pages.offset_bytes(layer),
-            page_stride_bytes=pages.tail_stride_bytes if is_tail else pages.page_stride_bytes,
+            offset_bytes=self.pool.start_bytes(0, is_state) + pages.offset_bytes(layer),
+            page_stride_bytes=pages.state_stride_bytes if is_state else pages.page_stride_bytes,
             heads=state.heads,
             head_bytes=pages.head_bytes(state),
             format=_native.StateFormat[pages.recurrent_dtype if isinstance(state, RecurrentState) else pages.dtype],
-            is_tail=is_tail,
+            is_state=is_state,
         )
 
     def _product(
@@ -186,7 +186,7 @@ class Recorder:
         matrix = Matrix(tuple(projection.weight for projection in projections), gated=gate is not None)
         bias = Bias(matrix, tuple(projection.bias for projection in projections))
         if x.buffer.members == 1:  # a rank does not know the adapters of others' rows
-            self.calls.append(Call("reduce_for_adapters", (x, matrix)))
+            self.calls.append(NativeCall("reduce_for_adapters", (x, matrix)))
         return self._record("linear", self._input_for(matrix, x), matrix, bias, gate, add, width=matrix.outputs)
 
     def _input_for(self, matrix: Matrix, x: View) -> View:
@@ -200,5 +200,5 @@ class Recorder:
 
     def _record_into(self, buffer: Buffer, op: str, *arguments: object) -> View:
         output = View(buffer, 0, buffer.width)
-        self.calls.append(Call(op, (*arguments, output)))
+        self.calls.append(NativeCall(op, (*arguments, output)))
         return output

@@ -6,21 +6,21 @@ from contextlib import ExitStack, closing
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.adapter import Adapter
 from baton.backends.cpu import _native
 from baton.backends.cpu.adapters import PackedAdapter, pack_adapter
-from baton.backends.cpu.blueprint import Blueprint
-from baton.backends.cpu.cores import CoreBoard
-from baton.backends.cpu.links import Via, join_groups
-from baton.backends.cpu.profile import Profile
-from baton.backends.cpu.recorder import Call, Recorder
-from baton.backends.ops import Model
+from baton.backends.cpu.cores import CoreShare
+from baton.backends.cpu.links import LinkSpec, join_groups
+from baton.backends.cpu.profile import CpuProfile
+from baton.backends.cpu.program import ProgramSpec
+from baton.backends.cpu.recorder import NativeCall, Recorder
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
-from baton.backends.weights import WeightReader
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
-from baton.tracing import Event
+from baton.ops.adapter import AdapterWeights
+from baton.ops.protocol import Model
+from baton.ops.weights import WeightReader
+from baton.runtime.tracing import Event
 
 
 def choose_instruction_set() -> str:
@@ -41,27 +41,27 @@ class CpuRunner:
         precision = options.quantization or "w16"
         self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
 
-        calls: list[Call] = []
+        calls: list[NativeCall] = []
         recorder = Recorder(options.pool, calls, options.quantization == "int8", options.groups)
         if (logits := model.forward(recorder)) is not None:
             recorder.sample(logits)
-        uses = [item for call in calls for item in call.arguments if isinstance(item, Via)]
+        uses = [item for call in calls for item in call.arguments if isinstance(item, LinkSpec)]
 
         self._adapters: dict[int, PackedAdapter] = {}
-        self._profile: Profile | None = None
+        self._profile: CpuProfile | None = None
         self._expert_counts: NDArray[np.int64] | None = None  # of each `route` op in turn
         self._machine: _native.Machine | None = None
         self._loaded = ExitStack()  # the machine and its weights
         with ExitStack() as stack:
             self._pool = stack.enter_context(closing(PoolMemory(options, _native.OVERREAD_BYTES)))
-            self._board = CoreBoard()
+            self._board = CoreShare()
             stack.callback(self._board.shared.close)
             self._silent_pipe = os.pipe()  # to wait on while there is no machine
             for end in self._silent_pipe:
                 stack.callback(os.close, end)
             stack.callback(self.release_weights)
             links = join_groups(options.groups, uses, options.max_rows, stack)
-            self._blueprint = Blueprint(
+            self._program_spec = ProgramSpec(
                 calls, model.vocab_size, instruction_set, options, self._pool, self._board.shared, links
             )
             self.load_weights(reader)
@@ -97,9 +97,9 @@ class CpuRunner:
         self._adapters.clear()
         self.pool = memoryview(b"")
 
-    def add_adapter(self, number: int, adapter: Adapter) -> None:
-        lanes = _native.instruction_sets()[self._blueprint.instruction_set]
-        packed = pack_adapter(adapter, self._blueprint.products, lanes)
+    def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
+        lanes = _native.instruction_sets()[self._program_spec.instruction_set]
+        packed = pack_adapter(adapter, self._program_spec.products, lanes)
         if self._machine:
             self._machine.add_adapter(number, *packed)
         self._adapters[number] = packed
@@ -112,7 +112,7 @@ class CpuRunner:
     def load_weights(self, reader: WeightReader) -> None:
         """The old weights go only once the new are whole, and are never written to: other workers may share them."""
         with ExitStack() as stack:
-            machine = self._blueprint.build(reader, stack)
+            machine = self._program_spec.build(reader, stack)
             for number, packed in self._adapters.items():
                 machine.add_adapter(number, *packed)
             self.release_weights()
@@ -129,16 +129,16 @@ class CpuRunner:
         """Pages come back as steps touch them."""
 
     def start_profile(self) -> None:
-        self._profile = Profile(self._blueprint.calls)
+        self._profile = CpuProfile(self._program_spec.calls)
 
     def stop_profile(self) -> list[Event]:
         profile, self._profile = self._profile, None
         return profile.events() if profile else []
 
     def start_counting_experts(self) -> None:
-        self._expert_counts = np.zeros(sum(self._blueprint.experts_by_route), np.int64)
+        self._expert_counts = np.zeros(sum(self._program_spec.experts_by_route), np.int64)
 
     def stop_counting_experts(self) -> list[NDArray[np.int64]]:
         counts, self._expert_counts = self._expert_counts, None
-        ends = np.cumsum(self._blueprint.experts_by_route, dtype=np.int64)
+        ends = np.cumsum(self._program_spec.experts_by_route, dtype=np.int64)
         return [] if counts is None else np.split(counts, ends)[:-1]

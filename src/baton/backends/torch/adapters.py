@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.backends.adapter import Adapter, Factors
-from baton.backends.ops import Model, Projection
-from baton.backends.survey import calls_of
 from baton.backends.torch.device import Device
 from baton.core.step import StepPlan
+from baton.ops.adapter import AdapterWeights, LoraFactors
+from baton.ops.protocol import Model, Projection
+from baton.ops.trace import calls_of
 
 _Product = tuple[Projection, ...]  # of one op, and so of one input
 
@@ -22,14 +22,14 @@ class _Joined(NamedTuple):
     up: Tensor  # which is zero where a projection meets another's rows
 
 
-class Adapters:
+class DeviceLoras:
     def __init__(self, model: Model, device: Device, dtype: torch.dtype) -> None:
         self._model = model
         self._device = device
         self._dtype = dtype
         self._loaded: dict[int, dict[_Product, _Joined]] = {}
 
-    def add(self, number: int, adapter: Adapter) -> None:
+    def add(self, number: int, adapter: AdapterWeights) -> None:
         products = {}
         for product in (call.projections for call in calls_of(self._model)):
             factors = [adapter.factors(projection.weight) for projection in product]
@@ -44,7 +44,9 @@ class Adapters:
         if not any(segment.adapter for segment in plan.segments):
             return StepAdapters([], [])
         numbers = [segment.adapter for segment in plan.segments for _ in segment.tokens]
-        return StepAdapters(self._group(numbers), self._group([numbers[readout.row] for readout in plan.readouts]))
+        return StepAdapters(
+            self._group(numbers), self._group([numbers[sample_row.row] for sample_row in plan.sample_rows])
+        )
 
     def _group(self, numbers: list[int]) -> list["_Group"]:
         rows = defaultdict(list)
@@ -52,7 +54,7 @@ class Adapters:
             rows[number].append(row)
         return [_Group(self._loaded[each], self._device.upload(np.array(rows[each]))) for each in rows if each]
 
-    def _join(self, product: _Product, factors: list[Factors | None]) -> _Joined:
+    def _join(self, product: _Product, factors: list[LoraFactors | None]) -> _Joined:
         downs, ups = [], []
         for projection, own in zip(product, factors, strict=True):
             downs += [torch.tensor(own.down.copy())] if own else []
@@ -71,12 +73,12 @@ class _Group(NamedTuple):
 
 
 class StepAdapters:
-    def __init__(self, of_tokens: list[_Group], of_readouts: list[_Group]) -> None:
+    def __init__(self, of_tokens: list[_Group], of_sample_rows: list[_Group]) -> None:
         self._groups = of_tokens
-        self._of_readouts = of_readouts
+        self._of_sample_rows = of_sample_rows
 
-    def turn_to_readouts(self) -> None:
-        self._groups = self._of_readouts
+    def turn_to_sample_rows(self) -> None:
+        self._groups = self._of_sample_rows
 
     def apply(self, x: Tensor, product: _Product, output: Tensor) -> Tensor:
         for products, rows in self._groups:

@@ -10,7 +10,7 @@ from baton.backends.torch.device import Device
 from baton.core.step import StepPlan
 
 
-class Batch:
+class DeviceBatch:
     """Under a graph the tensors are refilled for each step, and the rest holds for all of them."""
 
     def __init__(self, plan: StepPlan, buffer: Tensor, longest_context: int | None = None) -> None:
@@ -21,19 +21,19 @@ class Batch:
         self.segment_count = count = len(segments)
         self.longest_segment = max((len(segment.tokens) for segment in segments), default=0)
         self.longest_context = longest_context or max((each.start + len(each.tokens) for each in segments), default=0)
-        sizes = [rows, rows, rows, count + 1, count, count, len(plan.readouts)]
+        sizes = [rows, rows, rows, count + 1, count, count, len(plan.sample_rows)]
         # Each part starts on 16 bytes, or Triton would compile a kernel again for each way in which they are aligned.
         starts = list(accumulate(map(_aligned, sizes), initial=0))
         parts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self.tokens, self.positions, self.row_segments = parts[:3]
         self.row_starts = parts[3]  # each segment's first row, and then the number of rows
-        self.page_starts, self.tail_starts = parts[4:6]  # where each segment's tables begin in `tables`
-        self.readout_rows = parts[6]
+        self.page_starts, self.state_starts = parts[4:6]  # where each segment's tables begin in `tables`
+        self.sampled_rows = parts[6]
         self.tables = buffer[starts[-1] :]
 
 
-def upload(plan: StepPlan, device: Device) -> Batch:
-    return Batch(plan, device.upload(pack(plan)))
+def upload(plan: StepPlan, device: Device) -> DeviceBatch:
+    return DeviceBatch(plan, device.upload(pack(plan)))
 
 
 def pack(plan: StepPlan) -> NDArray[np.int32]:
@@ -42,7 +42,7 @@ def pack(plan: StepPlan) -> NDArray[np.int32]:
     row_starts = np.concatenate([[0], lengths.cumsum()])
     row_segments = np.repeat(np.arange(len(segments)), lengths)
     first_positions = np.array([segment.start for segment in segments], np.int32)
-    tables = [np.asarray(table, np.int32) for segment in segments for table in (segment.pages, segment.tail_pages)]
+    tables = [np.asarray(table, np.int32) for segment in segments for table in (segment.pages, segment.state_pages)]
     table_starts = np.cumsum([0, *map(len, tables)])[:-1]
     parts = [
         [token for segment in segments for token in segment.tokens],
@@ -51,7 +51,7 @@ def pack(plan: StepPlan) -> NDArray[np.int32]:
         row_starts,
         table_starts[::2],
         table_starts[1::2],
-        [readout.row for readout in plan.readouts],
+        [sample_row.row for sample_row in plan.sample_rows],
     ]
     head, start = np.zeros(sum(_aligned(len(part)) for part in parts), np.int32), 0
     for part in parts:

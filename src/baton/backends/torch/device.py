@@ -12,7 +12,7 @@ from torch import Tensor
 Result = TypeVar("Result")
 
 
-class Mark:
+class StreamEvent:
     """A point in a stream's work."""
 
     def __init__(self, event: torch.cuda.Event | None) -> None:
@@ -42,12 +42,12 @@ class Stream:
         if self._stream is not None:
             self._entered.context.__exit__(*error)
 
-    def mark(self) -> Mark:
+    def mark(self) -> StreamEvent:
         if self._stream is None:
-            return Mark(None)
+            return StreamEvent(None)
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]  # its waiter sleeps, and frees a core
         event.record(self._stream)
-        return Mark(event)
+        return StreamEvent(event)
 
 
 class Device:

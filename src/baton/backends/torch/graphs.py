@@ -7,14 +7,14 @@ from typing import Generic, TypeVar
 import torch
 
 from baton.backends.runner import RunnerOptions
-from baton.backends.torch.batch import Batch, pack
+from baton.backends.torch.batch import DeviceBatch, pack
 from baton.backends.torch.device import Device
-from baton.core.step import NO_PAGE, Readout, Sampling, Segment, StepPlan
+from baton.core.step import NO_PAGE, SampleRow, Sampling, Segment, StepPlan
 
 Output = TypeVar("Output")
 
 # It has no page, so the kernels keep nothing of it.
-_IDLE_SEGMENT, _IDLE_READOUT = Segment(0, [0], [NO_PAGE], tail_pages=[NO_PAGE]), Readout(0, Sampling())
+_IDLE_SEGMENT, _IDLE_SAMPLE_ROW = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE]), SampleRow(0, Sampling())
 
 
 def bucket_sizes(most_rows: int) -> list[int]:
@@ -24,7 +24,7 @@ def bucket_sizes(most_rows: int) -> list[int]:
 
 
 class Graphs(Generic[Output]):
-    def __init__(self, forward: Callable[[Batch], Output], device: Device, options: RunnerOptions) -> None:
+    def __init__(self, forward: Callable[[DeviceBatch], Output], device: Device, options: RunnerOptions) -> None:
         self._device = device
         self._page_size = options.layout.page_size
         self._sizes = bucket_sizes(min(options.torch.graph_rows, options.torch.max_sequences))
@@ -38,13 +38,13 @@ class Graphs(Generic[Output]):
         for size in reversed(self._sizes):  # so that the smaller ones fit into the memory of the largest
             plan = self._padded(StepPlan((), ()), size)
             self._fill(plan)
-            self._replays[size] = device.capture(partial(forward, Batch(plan, self._buffer, context_tokens)))
+            self._replays[size] = device.capture(partial(forward, DeviceBatch(plan, self._buffer, context_tokens)))
 
     def replay(self, plan: StepPlan) -> Output | None:
         """None for a step that no graph serves. The output has rows beyond the plan's readouts."""
         if not plan.segments or any(len(each.tokens) > 1 or each.embeddings or each.adapter for each in plan.segments):
             return None
-        rows = max(len(plan.segments), len(plan.readouts))
+        rows = max(len(plan.segments), len(plan.sample_rows))
         if (size := next((size for size in self._sizes if size >= rows), None)) is None:
             return None
         self._fill(self._padded(plan, size))
@@ -53,11 +53,11 @@ class Graphs(Generic[Output]):
     def _padded(self, plan: StepPlan, size: int) -> StepPlan:
         def trimmed(segment: Segment) -> Segment:
             pages = slice(segment.start // self._page_size + 1)
-            return Segment(segment.start, segment.tokens, segment.pages[pages], tail_pages=segment.tail_pages[pages])
+            return Segment(segment.start, segment.tokens, segment.pages[pages], state_pages=segment.state_pages[pages])
 
         return StepPlan(
             (*map(trimmed, plan.segments), *[_IDLE_SEGMENT] * (size - len(plan.segments))),
-            (*plan.readouts, *[_IDLE_READOUT] * (size - len(plan.readouts))),
+            (*plan.sample_rows, *[_IDLE_SAMPLE_ROW] * (size - len(plan.sample_rows))),
         )
 
     def _fill(self, plan: StepPlan) -> None:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch import int8
 from baton.backends.torch.adapters import StepAdapters
-from baton.backends.torch.batch import Batch
+from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.state import LayerPages
-from baton.backends.torch.weights import Weights
+from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
+from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -32,7 +32,7 @@ class TorchOps:
     """Tensors have the weights' dtype, but for angles and routes, which are float32. So is all work within an op."""
 
     def __init__(
-        self, batch: Batch, weights: Weights, pool: Tensor, layout: PoolLayout, collectives: Collectives
+        self, batch: DeviceBatch, weights: DeviceWeights, pool: Tensor, layout: PoolLayout, collectives: Collectives
     ) -> None:
         self.adapters = StepAdapters([], [])
         self.choices: list[tuple[Tensor, int]] = []  # what each `route` has given, and among how many experts
@@ -41,7 +41,7 @@ class TorchOps:
         self._pool = pool
         self._layout = layout
         self._collectives = collectives
-        self.hidden_states = pool.new_empty(len(batch.readout_rows), 0)
+        self.hidden_states = pool.new_empty(len(batch.sampled_rows), 0)
         self.finite_rows = pool.new_ones(batch.rows, dtype=torch.bool)
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
@@ -145,10 +145,10 @@ class TorchOps:
         decays = torch.exp(-self._weights.vector(rate).exp() * functional.softplus(step + self._weights.vector(bias)))
         return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.float().sigmoid(), decays)
 
-    def readout_rows(self, x: Tensor) -> Tensor:
-        self.adapters.turn_to_readouts()
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        self.adapters.turn_to_sample_rows()
         self.finite_rows &= are_rows_finite(x)
-        return x.index_select(0, self._batch.readout_rows)
+        return x.index_select(0, self._batch.sampled_rows)
 
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x

@@ -6,13 +6,13 @@ import os
 import torch
 
 from baton.backends.pool import PoolMemory
-from baton.backends.pool_bytes import PoolBytes
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch import ipc
 from baton.backends.torch.device import Device
 from baton.backends.torch.pool_memory import TensorMemory
 from baton.core.step import StepPlan
 from baton.errors import SetupError
+from baton.memory.pool_bytes import PoolBytes
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from baton.backends.memory import map_file
-from baton.backends.pool_bytes import Move, PeerMemory, Stage, coalesce
 from baton.backends.torch import ipc
 from baton.backends.torch.device import Device, Stream
+from baton.memory.allocation import map_file
+from baton.memory.pool_bytes import Move, PeerMemory, StagingBuffer, coalesce
 
 
 class TensorMemory:
@@ -29,7 +29,7 @@ class TensorMemory:
         if self.gpu_index is not None:
             ipc.use_gpu(self.gpu_index)
 
-    def new_stage(self, size_bytes: int) -> Stage:
+    def new_stage(self, size_bytes: int) -> StagingBuffer:
         self.use_on_this_thread()  # or pinning would start a context on the first GPU
         return _PinnedStage(self._tensor, self._device.pinned(size_bytes, torch.uint8), self._device.new_stream())
 

@@ -5,14 +5,14 @@ import time
 
 from torch.profiler import ProfilerActivity, profile
 
-from baton.tracing import MAX_EVENTS, Event, complete_event, now_us
+from baton.runtime.tracing import MAX_EVENTS, Event, complete_event, now_us
 
 _MOST_STEPS = 256  # the profiler keeps all that it sees, and thousands of events for each
 
 _in_use = threading.Lock()  # a process can run only one, and may have a second runner for images
 
 
-class Profile:
+class TorchProfile:
     """All of its methods belong on the thread that launches the steps."""
 
     def __init__(self, with_gpu: bool) -> None:

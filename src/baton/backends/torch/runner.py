@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.backends.adapter import Adapter
-from baton.backends.ops import Model
-from baton.backends.pool_bytes import PoolBytes
 from baton.backends.runner import RunnerOptions
-from baton.backends.torch.device import Device, Mark, Stream
-from baton.backends.torch.resident import Resident
-from baton.backends.weights import WeightReader
+from baton.backends.torch.device import Device, Stream, StreamEvent
+from baton.backends.torch.device_state import DeviceState
 from baton.core.step import StepPlan, StepResult
 from baton.errors import SetupError
-from baton.tracing import Event
+from baton.memory.pool_bytes import PoolBytes
+from baton.ops.adapter import AdapterWeights
+from baton.ops.protocol import Model
+from baton.ops.weights import WeightReader
+from baton.runtime.tracing import Event
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ class TorchRunner:
         self._steps: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "baton-torch", self._start_thread, (options.threads,))
         self._waiter = ThreadPoolExecutor(1, "baton-results", self._device.make_current)
-        self._resident = self._call(lambda: Resident(model, reader, self._device, options))
+        self._device_state = self._call(lambda: DeviceState(model, reader, self._device, options))
         self._pipe = os.pipe()
         for end in self._pipe:
             os.set_blocking(end, False)
@@ -43,15 +43,15 @@ class TorchRunner:
 
     @property
     def pool(self) -> PoolBytes:
-        return self._resident.pool.memory
+        return self._device_state.pool.memory
 
     @property
     def pool_descriptor(self) -> int | None:
-        return self._resident.pool.descriptor
+        return self._device_state.pool.descriptor
 
     def submit(self, plan: StepPlan) -> None:
-        self._resident.pool.prepare_for(plan)
-        launched = self._queue(lambda: self._resident.launch(plan))
+        self._device_state.pool.prepare_for(plan)
+        launched = self._queue(lambda: self._device_state.launch(plan))
         self._steps.append(step := self._waiter.submit(lambda: _outcome(launched)()))
         step.add_done_callback(self._signal)
 
@@ -70,53 +70,53 @@ class TorchRunner:
         if not self._is_open:
             return
         self._is_open = False
-        self._resident.collectives.close()  # the thread may be waiting for a rank that is gone
+        self._device_state.collectives.close()  # the thread may be waiting for a rank that is gone
         self._launcher.shutdown(cancel_futures=True)
         self._waiter.shutdown(cancel_futures=True)
         self._stream.mark().wait()
         for end in self._pipe:
             os.close(end)
-        self._resident.close()
+        self._device_state.close()
         if self._device.is_gpu:
             gc.collect()
             self._device.give_back_memory()
 
-    def add_adapter(self, number: int, adapter: Adapter) -> None:
-        self._call(lambda: self._resident.adapters.add(number, adapter))
+    def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
+        self._call(lambda: self._device_state.adapters.add(number, adapter))
 
     def remove_adapter(self, number: int) -> None:
-        self._call(lambda: self._resident.adapters.remove(number))
+        self._call(lambda: self._device_state.adapters.remove(number))
 
     def load_weights(self, reader: WeightReader) -> None:
-        self._call(lambda: self._resident.load_weights(reader))
+        self._call(lambda: self._device_state.load_weights(reader))
 
     def release_weights(self) -> None:
-        self._call(self._resident.release_weights)
+        self._call(self._device_state.release_weights)
 
     def release_pool(self) -> None:
-        self._call(self._resident.release_pool)
+        self._call(self._device_state.release_pool)
 
     def restore_pool(self) -> None:
-        self._call(self._resident.restore_pool)
+        self._call(self._device_state.restore_pool)
 
     def start_profile(self) -> None:
-        self._call(self._resident.start_profile)
+        self._call(self._device_state.start_profile)
 
     def stop_profile(self) -> list[Event]:
-        return self._call(self._resident.stop_profile)
+        return self._call(self._device_state.stop_profile)
 
     def start_counting_experts(self) -> None:
-        self._call(self._resident.start_counting_experts)
+        self._call(self._device_state.start_counting_experts)
 
     def stop_counting_experts(self) -> list[NDArray[np.int64]]:
-        return self._call(self._resident.stop_counting_experts)
+        return self._call(self._device_state.stop_counting_experts)
 
     def _start_thread(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self._device.make_current()
 
-    def _queue(self, work: Callable[[], Result]) -> Future[tuple[Result, Mark]]:
-        def run() -> tuple[Result, Mark]:
+    def _queue(self, work: Callable[[], Result]) -> Future[tuple[Result, StreamEvent]]:
+        def run() -> tuple[Result, StreamEvent]:
             with self._stream:
                 return work(), self._stream.mark()
 
@@ -139,7 +139,7 @@ class TorchRunner:
             os.write(self._pipe[1], b"\0")
 
 
-def _outcome(queued: Future[tuple[Result, Mark]]) -> Result:
+def _outcome(queued: Future[tuple[Result, StreamEvent]]) -> Result:
     """Once the device has done the work too."""
     result, end = queued.result()
     end.wait()

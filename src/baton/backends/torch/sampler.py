@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.backends.torch.device import Device
-from baton.core.step import LogprobOptions, Logprobs, Readout, StepResult
+from baton.core.step import LogprobOptions, Logprobs, SampleRow, StepResult
 
 _LARGEST = torch.finfo(torch.float32).max
 _SMALLEST = torch.finfo(torch.float32).tiny
@@ -22,80 +22,86 @@ _WEIGHT_UNITS = 2.0**40
 
 
 class Sampler:
-    def __init__(self, device: Device, max_readouts: int) -> None:
+    def __init__(self, device: Device, max_sample_rows: int) -> None:
         self._device = device
-        self._sampled_tokens = torch.zeros(max_readouts, dtype=torch.int32, device=device.torch)
+        self._sampled_tokens = torch.zeros(max_sample_rows, dtype=torch.int32, device=device.torch)
 
     def fill_pending(self, tokens: Tensor) -> Tensor:
         """Replace each `pending_token` by what the latest step has sampled, or is about to."""
         sampled = self._sampled_tokens.index_select(0, (-1 - tokens).clamp(min=0))
         return torch.where(tokens < 0, sampled, tokens)
 
-    def sample(self, logits: Tensor, hidden_states: Tensor, readouts: Sequence[Readout]) -> Callable[[], StepResult]:
+    def sample(
+        self, logits: Tensor, hidden_states: Tensor, sample_rows: Sequence[SampleRow]
+    ) -> Callable[[], StepResult]:
         """Queue the work, and return a function that reads its result once the device has done it."""
         chosen, reports = [], []
-        for first in range(0, len(readouts), _SLICE_ROWS):
-            rows = slice(first, min(first + _SLICE_ROWS, len(readouts)))
+        for first in range(0, len(sample_rows), _SLICE_ROWS):
+            rows = slice(first, min(first + _SLICE_ROWS, len(sample_rows)))
             some_logits = _finite(logits[rows].float())
-            chosen.append(self._choose(some_logits, readouts[rows]))
-            reports.append(self._report(some_logits, chosen[-1], hidden_states[rows], readouts[rows]))
+            chosen.append(self._choose(some_logits, sample_rows[rows]))
+            reports.append(self._report(some_logits, chosen[-1], hidden_states[rows], sample_rows[rows]))
         if chosen:  # only now, since the slices' histories name the step before
-            self._sampled_tokens[: len(readouts)] = torch.cat(chosen)
-        tokens = self._device.download(self._sampled_tokens[: len(readouts)])
+            self._sampled_tokens[: len(sample_rows)] = torch.cat(chosen)
+        tokens = self._device.download(self._sampled_tokens[: len(sample_rows)])
         return lambda: StepResult(tokens.tolist(), [logprobs for report in reports for logprobs in report()])
 
-    def _choose(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
-        logits = self._forbid(self._add_biases(self._penalize(logits, readouts), readouts), readouts)
+    def _choose(self, logits: Tensor, sample_rows: Sequence[SampleRow]) -> Tensor:
+        logits = self._forbid(self._add_biases(self._penalize(logits, sample_rows), sample_rows), sample_rows)
         tokens = logits.argmax(dim=1)
-        if any(readout.sampling.temperature and readout.given_token is None for readout in readouts):
-            tokens = self._draw(logits, tokens, readouts)
-        if any(readout.given_token is not None for readout in readouts):
-            given = self._upload([-1 if each.given_token is None else each.given_token for each in readouts], np.int64)
+        if any(sample_row.sampling.temperature and sample_row.given_token is None for sample_row in sample_rows):
+            tokens = self._draw(logits, tokens, sample_rows)
+        if any(sample_row.given_token is not None for sample_row in sample_rows):
+            given = self._upload(
+                [-1 if each.given_token is None else each.given_token for each in sample_rows], np.int64
+            )
             tokens = torch.where(given < 0, tokens, given)
         return tokens
 
-    def _penalize(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
-        if not any(readout.history for readout in readouts):
+    def _penalize(self, logits: Tensor, sample_rows: Sequence[SampleRow]) -> Tensor:
+        if not any(sample_row.history for sample_row in sample_rows):
             return logits
-        histories = [np.asarray(readout.history, np.int32) for readout in readouts]
+        histories = [np.asarray(sample_row.history, np.int32) for sample_row in sample_rows]
         places = self._places(logits, [len(history) for history in histories])
         places += self.fill_pending(self._device.upload(np.concatenate(histories)))
-        is_output = np.concatenate([np.arange(len(each.history)) >= each.prompt_length for each in readouts])
+        is_output = np.concatenate([np.arange(len(each.history)) >= each.prompt_length for each in sample_rows])
         seen = logits.new_zeros(logits.numel(), dtype=torch.bool).index_fill_(0, places, True).view_as(logits)
         outputs = logits.new_zeros(logits.numel()).index_add_(0, places, self._upload(is_output, np.float32))
         outputs = outputs.view_as(logits)
         repetition, frequency, presence = self._columns(
-            [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in (r.sampling for r in readouts)]
+            [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in (r.sampling for r in sample_rows)]
         ).float()
         repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
         penalties = torch.where(outputs > 0, frequency * outputs + presence, 0)
         return _finite(torch.where(seen, repeated, logits) - penalties)
 
-    def _add_biases(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
-        if not (biases := [pair for readout in readouts for pair in readout.sampling.logit_bias]):
+    def _add_biases(self, logits: Tensor, sample_rows: Sequence[SampleRow]) -> Tensor:
+        if not (biases := [pair for sample_row in sample_rows for pair in sample_row.sampling.logit_bias]):
             return logits
         tokens, amounts = self._columns(biases)[:, :, 0]
-        places = self._places(logits, [len(readout.sampling.logit_bias) for readout in readouts]) + tokens.long()
+        places = (
+            self._places(logits, [len(sample_row.sampling.logit_bias) for sample_row in sample_rows]) + tokens.long()
+        )
         return _finite(logits.flatten().index_add(0, places, amounts.float()).view_as(logits))
 
-    def _forbid(self, logits: Tensor, readouts: Sequence[Readout]) -> Tensor:
-        if banned := list(chain.from_iterable(readout.banned for readout in readouts)):
-            places = self._places(logits, [len(each.banned) for each in readouts]) + self._upload(banned, np.int64)
+    def _forbid(self, logits: Tensor, sample_rows: Sequence[SampleRow]) -> Tensor:
+        if banned := list(chain.from_iterable(sample_row.banned for sample_row in sample_rows)):
+            places = self._places(logits, [len(each.banned) for each in sample_rows]) + self._upload(banned, np.int64)
             logits = logits.flatten().index_fill(0, places, -torch.inf).view_as(logits)
-        if any(readout.allowed is not None for readout in readouts):
-            masks = np.full((len(readouts), -(-logits.shape[1] // 8)), 0xFF, np.uint8)
-            for mask, readout in zip(masks, readouts, strict=True):
-                if readout.allowed is not None:
-                    mask[:] = np.frombuffer(readout.allowed, np.uint8, len(mask))
+        if any(sample_row.allowed is not None for sample_row in sample_rows):
+            masks = np.full((len(sample_rows), -(-logits.shape[1] // 8)), 0xFF, np.uint8)
+            for mask, sample_row in zip(masks, sample_rows, strict=True):
+                if sample_row.allowed is not None:
+                    mask[:] = np.frombuffer(sample_row.allowed, np.uint8, len(mask))
             bits = self._device.upload(masks)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)
             logits = logits.masked_fill((bits & 1).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
         return logits
 
-    def _draw(self, logits: Tensor, likeliest: Tensor, readouts: Sequence[Readout]) -> Tensor:
+    def _draw(self, logits: Tensor, likeliest: Tensor, sample_rows: Sequence[SampleRow]) -> Tensor:
         size = logits.shape[1]
         settings = [
             (s.temperature, s.top_k if 0 < s.top_k < size else size, s.top_p, min(s.min_p, 1), draw)
-            for s, draw in ((readout.sampling, readout.draw) for readout in readouts)
+            for s, draw in ((sample_row.sampling, sample_row.draw) for sample_row in sample_rows)
         ]
         temperature, top_k, top_p, min_p, draw = self._columns(settings)
         peak, scale = logits.amax(dim=1, keepdim=True), (1 / temperature).clamp(_SMALLEST, _LARGEST).float()
@@ -118,11 +124,11 @@ class Sampler:
         return torch.where((temperature > 0) & (peak > -torch.inf), drawn, likeliest[:, None])[:, 0]
 
     def _report(
-        self, logits: Tensor, tokens: Tensor, hidden_states: Tensor, readouts: Sequence[Readout]
+        self, logits: Tensor, tokens: Tensor, hidden_states: Tensor, sample_rows: Sequence[SampleRow]
     ) -> Callable[[], list[Logprobs | None]]:
-        asked: list[LogprobOptions] = [readout.logprobs or LogprobOptions() for readout in readouts]
-        if all(readout.logprobs is None for readout in readouts):
-            return lambda: [None] * len(readouts)
+        asked: list[LogprobOptions] = [sample_row.logprobs or LogprobOptions() for sample_row in sample_rows]
+        if all(sample_row.logprobs is None for sample_row in sample_rows):
+            return lambda: [None] * len(sample_rows)
         named = np.zeros((len(asked), max(len(options.token_ids) for options in asked)), np.int64)
         for ids, options in zip(named, asked, strict=True):
             ids[: len(options.token_ids)] = options.token_ids
@@ -144,8 +150,8 @@ class Sampler:
             )
 
         return lambda: [
-            read(readout.logprobs, *row) if readout.logprobs else None
-            for readout, *row in zip(readouts, copies[0].tolist(), copies[1].tolist(), copies[2], strict=True)
+            read(sample_row.logprobs, *row) if sample_row.logprobs else None
+            for sample_row, *row in zip(sample_rows, copies[0].tolist(), copies[1].tolist(), copies[2], strict=True)
         ]
 
     def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.core.step import NO_PAGE, Segment
-from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_tail
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_state
 
 _MOST_SCORES = 2**26  # held at once: with a mask, PyTorch may keep them all
 
@@ -16,12 +16,12 @@ class LayerPages:
     def __init__(self, pool: Tensor, layout: PoolLayout, layer: int, segment: Segment) -> None:
         self._layout = pages = layout.pages
         self._state = state = pages.layers[layer]
-        is_tail = is_in_tail(state)
-        count = layout.tail_count if is_tail else layout.page_count
-        all_pages = pool[layout.start_bytes(0, is_tail) : layout.start_bytes(count, is_tail)].view(count, -1)
+        is_state = is_in_state(state)
+        count = layout.state_count if is_state else layout.page_count
+        all_pages = pool[layout.start_bytes(0, is_state) : layout.start_bytes(count, is_state)].view(count, -1)
         own_bytes = all_pages[:, pages.offset_bytes(layer) :][:, : state.heads * pages.head_bytes(state)]
         self._heads = own_bytes.view(count, state.heads, -1)  # [page][head][byte]
-        self._table = segment.tail_pages if is_tail else segment.pages
+        self._table = segment.state_pages if is_state else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, is_causal: bool = True) -> Tensor:
@@ -95,7 +95,7 @@ class LayerPages:
         return kept[self._table[(self._start - 1) // self._layout.page_size]]
 
     def _saving_rows(self) -> dict[int, int]:
-        """The tail page that takes the state after each of these rows."""
+        """The state page that takes the state after each of these rows."""
         page_size = self._layout.page_size
         return {
             min((index + 1) * page_size, self._end) - 1 - self._start: self._table[index]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from baton.backends.runner import RunnerOptions
-from baton.core.step import LogprobOptions, Readout, Sampling, Segment, StepPlan
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
 
 
 def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
@@ -12,8 +12,8 @@ def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
     segments = [_segment(options, longest, min(longest, len(rows) - first_row)) for first_row in rows[::longest]]
     sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
     allowed = b"\xff" * -(-vocab_size // 8)
-    readouts = [Readout(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in rows]
-    return StepPlan(tuple(segments), tuple(readouts))
+    sample_rows = [SampleRow(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in rows]
+    return StepPlan(tuple(segments), tuple(sample_rows))
 
 
 def varied_steps(options: RunnerOptions) -> Iterator[StepPlan]:
@@ -23,7 +23,7 @@ def varied_steps(options: RunnerOptions) -> Iterator[StepPlan]:
     for sequences, tokens in shapes:
         if sequences * tokens <= options.max_rows and tokens <= longest:
             for end in (tokens, longest):
-                yield StepPlan((_segment(options, end, tokens),) * sequences, (Readout(0, Sampling()),))
+                yield StepPlan((_segment(options, end, tokens),) * sequences, (SampleRow(0, Sampling()),))
 
 
 def _longest_context(options: RunnerOptions) -> int:
@@ -32,4 +32,4 @@ def _longest_context(options: RunnerOptions) -> int:
 
 def _segment(options: RunnerOptions, end: int, tokens: int) -> Segment:
     pages = [0] * -(-end // options.layout.page_size)
-    return Segment(end - tokens, [0] * tokens, pages, tail_pages=pages if options.tail_count else ())
+    return Segment(end - tokens, [0] * tokens, pages, state_pages=pages if options.state_count else ())

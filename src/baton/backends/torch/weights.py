@@ -10,10 +10,10 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.ops import Expert, Model, Projection, Weight
-from baton.backends.survey import OpCall, calls_of, weights_in
 from baton.backends.torch import int8
-from baton.backends.weights import WeightReader
+from baton.ops.protocol import Expert, Model, Projection, Weight
+from baton.ops.trace import OpCall, calls_of, weights_in
+from baton.ops.weights import WeightReader
 
 
 class ExpertStack(NamedTuple):
@@ -21,7 +21,7 @@ class ExpertStack(NamedTuple):
     down: Tensor  # [expert][output][input]
 
 
-class Weights:
+class DeviceWeights:
     """Matrices and their biases have the runner's dtype. All else stays float32."""
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, is_int8: bool = False) -> None:

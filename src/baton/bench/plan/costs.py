@@ -14,38 +14,38 @@ from baton.core.step import StepPlan
 _KNEES_ROWS = [2 ** (half / 2) for half in range(-2, 21)]
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """All that a step's time depends on."""
 
     rows: int
-    readouts: int
+    sample_rows: int
     attended_pairs: int  # of a query and a key, which is attention's arithmetic
     context_tokens: int  # whose KV is read
 
     @classmethod
-    def of(cls, plan: StepPlan) -> "Work":
+    def of(cls, plan: StepPlan) -> "StepWork":
         rows = pairs = context_tokens = 0
         for segment in plan.segments:
             count = len(segment.tokens)
             rows += count
             pairs += count * segment.start + count * (count + 1) // 2
             context_tokens += segment.start + count
-        return cls(rows, len(plan.readouts), pairs, context_tokens)
+        return cls(rows, len(plan.sample_rows), pairs, context_tokens)
 
 
 @dataclass(frozen=True)
 class StepCost:
     fixed_s: float = 0.0
     row_s: float = 0.0
-    readout_s: float = 0.0
+    sample_row_s: float = 0.0
     pair_s: float = 0.0
     context_token_s: float = 0.0
     # Reading the weights takes as long as multiplying this many rows. The two overlap, so fewer rows are no faster.
     knee_rows: float = 0.0
 
-    def seconds(self, work: Work) -> float:
-        _, rows, readouts, pairs, context_tokens = _terms(work, self.knee_rows)
-        products_s = self.row_s * rows + self.readout_s * readouts
+    def seconds(self, work: StepWork) -> float:
+        _, rows, sample_rows, pairs, context_tokens = _terms(work, self.knee_rows)
+        products_s = self.row_s * rows + self.sample_row_s * sample_rows
         return self.fixed_s + products_s + self.pair_s * pairs + self.context_token_s * context_tokens
 
 
@@ -63,7 +63,7 @@ class Costs:
     request_s: float = 5e-3  # in the router and one worker
     link_bytes_per_s: float = math.inf
 
-    def step_s(self, work: Work, threads: float) -> float:
+    def step_s(self, work: StepWork, threads: float) -> float:
         """Between two measured counts, time is linear in 1 / threads. Below the least, threads take turns."""
         counts = sorted(self.by_threads)
         if threads <= counts[0]:
@@ -75,7 +75,7 @@ class Costs:
         return self.by_threads[counts[-1]].seconds(work)
 
 
-def fit(timings_s: Mapping[Work, float]) -> StepCost:
+def fit(timings_s: Mapping[StepWork, float]) -> StepCost:
     """The cost with the least squared relative error."""
 
     def fit_at(knee_rows: float) -> StepCost:
@@ -85,15 +85,15 @@ def fit(timings_s: Mapping[Work, float]) -> StepCost:
     return min(map(fit_at, _KNEES_ROWS), key=lambda cost: fit_error(cost, timings_s))
 
 
-def fit_error(cost: StepCost, timings_s: Mapping[Work, float]) -> float:
+def fit_error(cost: StepCost, timings_s: Mapping[StepWork, float]) -> float:
     """The root mean square of the relative errors."""
     errors = [cost.seconds(work) / seconds - 1 for work, seconds in timings_s.items()]
     return math.hypot(*errors) / math.sqrt(len(errors))
 
 
-def _terms(work: Work, knee_rows: float) -> Sequence[float]:
-    readouts = work.readouts and math.hypot(work.readouts, knee_rows)  # without any, the head is not read
-    return 1, math.hypot(work.rows, knee_rows), readouts, work.attended_pairs, work.context_tokens
+def _terms(work: StepWork, knee_rows: float) -> Sequence[float]:
+    sample_rows = work.sample_rows and math.hypot(work.sample_rows, knee_rows)  # without any, the head is not read
+    return 1, math.hypot(work.rows, knee_rows), sample_rows, work.attended_pairs, work.context_tokens
 
 
 def _weights_that_sum_to_one(terms: NDArray[np.float64]) -> list[float]:

@@ -9,20 +9,20 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from baton import machine
 from baton.bench.goodput import Slo, Summary, summarise
 from baton.bench.plan.costs import Costs, fit, fit_error
 from baton.bench.plan.hosts import Hosts
 from baton.bench.plan.options import PlanOptions
-from baton.bench.plan.search import MOST_SIMULATED_WORKERS, Estimates, Layout, ranked, search, with_rates_scaled
+from baton.bench.plan.search import MOST_SIMULATED_WORKERS, Estimates, WorkerMix, ranked, search, with_rates_scaled
 from baton.bench.plan.simulation import Arrival, Deployment, simulate
 from baton.bench.plan.timing import time_steps
 from baton.bench.trace import TraceRequest, prompt_token_ids
+from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from baton.config import EngineConfig, RouterConfig
-from baton.engine.devices import equipment_for, resolve
-from baton.engine.sizing import Sizes, work_out_sizes
 from baton.errors import SetupError
-from baton.models.checkpoint import Checkpoint, open_checkpoint
+from baton.runtime import machine
+from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.sizes import Sizes, work_out_sizes
 from baton.text.tokenizer import Tokenizer
 
 _PROMPT_TOKENS_PER_OUTPUT_TOKEN = 64  # that take as long to simulate
@@ -51,9 +51,9 @@ def make_plan(
     """`on_progress` hears what is being done, and what share of that is over."""
     on_progress("loading the model", 0)
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
-    equipment = equipment_for(config)
-    config = resolve(config, checkpoint.stored_dtype, equipment)
-    hosts = Hosts.of(config, options.workers, options.workers_per_host, machine.usable_cores(), len(equipment.gpus))
+    gpu_support = gpu_support_for(config)
+    config = resolve(config, checkpoint.stored_dtype, gpu_support)
+    hosts = Hosts.of(config, options.workers, options.workers_per_host, machine.usable_cores(), len(gpu_support.gpus))
     config = replace(config, threads=hosts.threads)
 
     @cache
@@ -67,7 +67,7 @@ def make_plan(
     factor = hosts.workers / simulated
     arrivals = _sample(trace, checkpoint, options.sample_tokens, factor)
     # One worker has the same cores as several that share them.
-    alone = [Layout(0, 0, 1, size) for size in chunk_sizes] if hosts.shared_cores and simulated > 1 else []
+    alone = [WorkerMix(0, 0, 1, size) for size in chunk_sizes] if hosts.shared_cores and simulated > 1 else []
     for size in chunk_sizes:  # before the runner takes memory
         sizes_for(hosts.workers, size)
     if all(len(prompt) + new > min(usual.context_length, usual.sequence_tokens) for _, prompt, new in arrivals):
@@ -82,9 +82,9 @@ def make_plan(
         on_progress=lambda share: on_progress("measuring steps", share),
     )
     costs = Costs({count: fit(each) for count, each in timings.items()}, link_bytes_per_s=options.link_gbps * 1e9 / 8)
-    tried: list[Layout] = []
+    tried: list[WorkerMix] = []
 
-    def estimate(layout: Layout) -> Summary:
+    def estimate(layout: WorkerMix) -> Summary:
         tried.append(layout)
         on_progress(f"simulating layout {len(tried)}", len(tried) / (len(tried) + _USUAL_LAYOUTS))
         sizes = sizes_for(round(len(layout.roles) * factor), layout.chunk_tokens)

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from baton.bench.goodput import Slo
 from baton.bench.plan.planner import Plan
-from baton.bench.plan.search import Estimates, Layout, ranked
+from baton.bench.plan.search import Estimates, WorkerMix, ranked
 
 _MOST_ROWS = 16
 
@@ -66,5 +66,5 @@ def as_json(plan: Plan, slo: Slo, command: str) -> dict[str, Any]:
     }
 
 
-def _name(layout: Layout) -> str:
+def _name(layout: WorkerMix) -> str:
     return ", ".join(f"{layout.roles.count(role)} {role}" for role in dict.fromkeys(layout.roles))

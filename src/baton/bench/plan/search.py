@@ -13,7 +13,7 @@ _MOST_TO_TRY_ALL = 32
 _MARGIN = 1.02  # a split has more that can fail, so it must win by this
 
 
-class Layout(NamedTuple):
+class WorkerMix(NamedTuple):
     prefill: int
     decode: int
     unified: int
@@ -28,27 +28,27 @@ class Layout(NamedTuple):
     def can_serve(self) -> bool:
         return min(self.prefill, self.decode, self.unified) >= 0 and bool(self.prefill) == bool(self.decode)
 
-    def scaled_to(self, workers: int) -> "Layout":
+    def scaled_to(self, workers: int) -> "WorkerMix":
         """The same proportions."""
         factor = workers / len(self.roles)
         prefill, unified = round(self.prefill * factor), round(self.unified * factor)
-        return Layout(prefill, workers - prefill - unified, unified, self.chunk_tokens)
+        return WorkerMix(prefill, workers - prefill - unified, unified, self.chunk_tokens)
 
 
-Estimates = dict[Layout, Summary]
+Estimates = dict[WorkerMix, Summary]
 
 
-def search(workers: int, chunk_sizes: Sequence[int], estimate: Callable[[Layout], Summary]) -> Estimates:
+def search(workers: int, chunk_sizes: Sequence[int], estimate: Callable[[WorkerMix], Summary]) -> Estimates:
     """Every layout, if they are few. Otherwise a coarse row of mixes, and from its best ever shorter moves."""
     found: Estimates = {}
 
-    def best_of(layouts: Iterable[Layout]) -> Layout:
+    def best_of(layouts: Iterable[WorkerMix]) -> WorkerMix:
         candidates = [layout for layout in layouts if layout.can_serve]
         found.update((layout, estimate(layout)) for layout in candidates if layout not in found)
         return max(candidates, key=lambda layout: _merit(found[layout]))
 
-    def mix(prefill: int, unified: int, chunk_tokens: int) -> Layout:
-        return Layout(prefill, workers - prefill - unified, unified, chunk_tokens)
+    def mix(prefill: int, unified: int, chunk_tokens: int) -> WorkerMix:
+        return WorkerMix(prefill, workers - prefill - unified, unified, chunk_tokens)
 
     everything = [mix(*each) for each in product(range(workers), range(workers + 1), chunk_sizes)]
     if sum(layout.can_serve for layout in everything) <= _MOST_TO_TRY_ALL or workers == 1:
@@ -67,10 +67,10 @@ def search(workers: int, chunk_sizes: Sequence[int], estimate: Callable[[Layout]
     return found
 
 
-def ranked(estimates: Estimates) -> list[Layout]:
+def ranked(estimates: Estimates) -> list[WorkerMix]:
     """The best first."""
 
-    def merit(layout: Layout) -> tuple[float, ...]:
+    def merit(layout: WorkerMix) -> tuple[float, ...]:
         return tuple(figure / (_MARGIN if layout.prefill else 1) for figure in _merit(estimates[layout]))
 
     return sorted(estimates, key=merit, reverse=True)

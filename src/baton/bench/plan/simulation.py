@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from baton.bench.goodput import Outcome
 from baton.bench.plan.clock import Clock
-from baton.bench.plan.costs import Costs, Work
+from baton.bench.plan.costs import Costs, StepWork
 from baton.config import EngineConfig, Role, RouterConfig
-from baton.core.handoff.protocol import CloseWindow, Room, Send, SendPages
+from baton.core.handoff.protocol import CloseReceiveRegion, Room, Send, SendPages
 from baton.core.request import Failure, Output, Request
 from baton.core.step import Sampling, StepResult
-from baton.engine.cores import make_core
-from baton.engine.sizing import Sizes
-from baton.router.affinity import Affinity, prompt_chunks
-from baton.router.fleet import Fleet, Wish
-from baton.router.member import Member
+from baton.router.fleet.affinity import Affinity, prompt_chunks
+from baton.router.fleet.fleet import Fleet, PlacementQuery
+from baton.router.fleet.worker_handle import WorkerHandle
+from baton.sizing.core_factory import make_core
+from baton.sizing.sizes import Sizes
 
 _MESSAGE_S = 0.5e-3  # from one worker's event loop to another's
 _VOCAB_SIZE = 1  # every token that is made is 0
@@ -44,8 +44,8 @@ def simulate(deployment: Deployment, costs: Costs, arrivals: Sequence[Arrival]) 
 
 
 @dataclass(eq=False)
-class _Step:
-    work: Work
+class _SimulatedStep:
+    work: StepWork
     other_cpu_s: float  # what Python and the router take from the same cores meanwhile
     least_s: float  # what the worker's one event loop needs for it, however many cores there are
     on_end: Callable[[], None]
@@ -61,11 +61,11 @@ class _Processor:
         self._costs = costs
         self._cores = cores
         self._threads = threads
-        self._steps: list[_Step] = []
+        self._steps: list[_SimulatedStep] = []
         self._updated_s = 0.0
         self._changes = 0
 
-    def start(self, step: _Step) -> None:
+    def start(self, step: _SimulatedStep) -> None:
         self._catch_up()
         self._steps.append(step)
         self._share_out()
@@ -86,7 +86,7 @@ class _Processor:
         first = min(self._steps, key=lambda step: step.share_left * step.whole_s)
         self._clock.after(max(first.share_left, 0) * first.whole_s, partial(self._end, first, self._changes))
 
-    def _end(self, step: _Step, changes: int) -> None:
+    def _end(self, step: _SimulatedStep, changes: int) -> None:
         if changes == self._changes:  # or the shares have changed, and with them the time
             self._catch_up()
             self._steps.remove(step)
@@ -95,7 +95,7 @@ class _Processor:
 
 
 @dataclass
-class _Call:
+class _SimulatedRequest:
     arrival: Arrival
     token_times_s: list[float] = field(default_factory=list)
     failure: str | None = "it never ended"
@@ -112,16 +112,16 @@ class _Worker:
         deployment = cluster.deployment
         self.name = name
         self.core = make_core(deployment.config, deployment.sizes, _VOCAB_SIZE)
-        self.member = Member(f"http://{name}", role)  # nothing connects to it
+        self.member = WorkerHandle(f"http://{name}", role)  # nothing connects to it
         self.member.problem = None
         self.member.affinity = Affinity(deployment.sizes.pool_tokens)
-        self.calls: dict[str, _Call] = {}  # those that it answers
+        self.calls: dict[str, _SimulatedRequest] = {}  # those that it answers
         self.owed_cpu_s = 0.0  # spent on requests and pages, by which its next step is longer
         self._cluster = cluster
         self._clock = cluster.clock
         self._costs = cluster.costs
         self._processor = processor
-        self._queued: deque[Work] = deque()
+        self._queued: deque[StepWork] = deque()
         self._is_stepping = False
         self._link_free_s = 0.0
 
@@ -129,7 +129,7 @@ class _Worker:
         """What `EngineLoop` does after an event."""
         event(*arguments)
         while plan := self.core.plan_step():
-            self._queued.append(Work.of(plan))
+            self._queued.append(StepWork.of(plan))
         if self._queued and not self._is_stepping:
             self._start(self._queued.popleft())
         for effect in self.core.take_effects():
@@ -139,24 +139,24 @@ class _Worker:
                 self._clock.after(_MESSAGE_S, partial(self._cluster.workers[effect.peer].receive, self.name, effect))
             elif isinstance(effect, SendPages):
                 self._send_pages(effect)
-            elif isinstance(effect, CloseWindow):
-                self._clock.after(0, partial(self.handle, self.core.window_closed, effect.transfer))
+            elif isinstance(effect, CloseReceiveRegion):
+                self._clock.after(0, partial(self.handle, self.core.region_closed, effect.transfer))
 
     def receive(self, peer: str, sent: Send) -> None:
         self.handle(self.core.peer_message, peer, sent.message, self._clock.now_s)
 
-    def _start(self, work: Work) -> None:
+    def _start(self, work: StepWork) -> None:
         costs, deployment = self._costs, self._cluster.deployment
-        python_s = costs.python_step_s + costs.python_token_s * work.readouts
-        wakes_router = deployment.shared_cores and work.readouts
-        router_s = costs.router_step_s + costs.router_token_s * work.readouts if wakes_router else 0.0
+        python_s = costs.python_step_s + costs.python_token_s * work.sample_rows
+        wakes_router = deployment.shared_cores and work.sample_rows
+        router_s = costs.router_step_s + costs.router_token_s * work.sample_rows if wakes_router else 0.0
         other_cpu_s = python_s + router_s + self.owed_cpu_s if deployment.config.device == "cpu" else 0.0
         self._is_stepping, self.owed_cpu_s = True, 0.0
-        self._processor.start(_Step(work, other_cpu_s, python_s, partial(self._finish, work.readouts)))
+        self._processor.start(_SimulatedStep(work, other_cpu_s, python_s, partial(self._finish, work.sample_rows)))
 
-    def _finish(self, readouts: int) -> None:
+    def _finish(self, sample_rows: int) -> None:
         self._is_stepping = False
-        self.handle(self.core.finish_step, StepResult([0] * readouts, [None] * readouts))
+        self.handle(self.core.finish_step, StepResult([0] * sample_rows, [None] * sample_rows))
 
     def _report(self, effect: Output | Failure) -> None:
         call = self.calls.get(effect.request_id)
@@ -170,7 +170,7 @@ class _Worker:
     def _send_pages(self, effect: SendPages) -> None:
         deployment, now_s = self._cluster.deployment, self._clock.now_s
         layout = deployment.sizes.layout
-        size_bytes = len(effect.pages) * (layout.tail_bytes if effect.are_tails else layout.page_bytes)
+        size_bytes = len(effect.pages) * (layout.state_bytes if effect.are_states else layout.page_bytes)
         copy_s = size_bytes / self._costs.link_bytes_per_s
         if deployment.shared_cores:  # there, the link is a copy in memory
             self._cluster.workers[effect.transfer.peer].owed_cpu_s += copy_s
@@ -193,20 +193,20 @@ class _Cluster:
         self._fleet = Fleet([worker.member for worker in self.workers.values()], deployment.routing)
 
     def replay(self, arrivals: Sequence[Arrival]) -> list[Outcome]:
-        calls = [_Call(arrival) for arrival in arrivals]
+        calls = [_SimulatedRequest(arrival) for arrival in arrivals]
         for number, call in enumerate(calls):
             self.clock.after(call.arrival.time_s + self.costs.request_s, partial(self._route, number, call))
         self.clock.run()
         return [call.outcome() for call in calls]
 
-    def _route(self, number: int, call: _Call) -> None:
+    def _route(self, number: int, call: _SimulatedRequest) -> None:
         _, prompt, output_tokens = call.arrival
         sizes, routing = self.deployment.sizes, self.deployment.routing
         if len(prompt) + output_tokens > min(sizes.context_length, sizes.sequence_tokens):
             call.failure = "longer than the context or the KV pool"
             return
         request = Request(id=str(number), prompt=array("i", prompt), max_new_tokens=output_tokens, sampling=Sampling(0))
-        placement = self._fleet.place(Wish(prompt_chunks({"prompt": prompt})))
+        placement = self._fleet.place(PlacementQuery(prompt_chunks({"prompt": prompt})))
         assert placement is not None
         answerer = self._accept(placement.answerer)
         answerer.calls[request.id] = call
@@ -222,7 +222,7 @@ class _Cluster:
 
         self.clock.after(self.costs.request_s, split)
 
-    def _accept(self, member: Member) -> _Worker:
+    def _accept(self, member: WorkerHandle) -> _Worker:
         worker = self.workers[member.host]
         member.in_flight += 1
         worker.owed_cpu_s += self.costs.request_s

@@ -13,17 +13,17 @@ from statistics import fmean
 import numpy as np
 
 from baton.backends import Runner, RunnerOptions, load_runner
-from baton.bench.plan.costs import Work
+from baton.bench.plan.costs import StepWork
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.request import Request
 from baton.core.step import Sampling, StepPlan, StepResult
-from baton.engine.cores import make_core
 from baton.engine.ranks.rank import Assignment
-from baton.engine.sizing import Sizes
 from baton.errors import SetupError
-from baton.models.checkpoint import Checkpoint
+from baton.sizing.core_factory import make_core
+from baton.sizing.sizes import Sizes
 
-Timings = dict[Work, float]  # in seconds
+Timings = dict[StepWork, float]  # in seconds
 
 _BATCH_TOKENS_PER_ROW = 48  # the KV of all sequences of a timed batch, for each row that a step may have
 _MOST_CONTEXT_TOKENS = 4096
@@ -46,7 +46,7 @@ def time_steps(
     pool_tokens = min(sizes.pool_tokens, max(_BATCH_TOKENS_PER_ROW * sizes.chunk_tokens, 2 * _MOST_CONTEXT_TOKENS))
     sizes = replace(sizes, pool=replace(sizes.pool, page_count=pool_tokens // config.page_size))
     plans = _sample_plans(config, sizes, checkpoint.vocab_size, context_tokens)
-    samples_s: dict[int, dict[Work, list[float]]] = {count: defaultdict(list) for count in thread_counts}
+    samples_s: dict[int, dict[StepWork, list[float]]] = {count: defaultdict(list) for count in thread_counts}
     with ExitStack() as stack:
 
         def open_runner(threads: int) -> Runner:
@@ -67,7 +67,7 @@ def time_steps(
             for count, runner in runners.items():
                 beside = neighbour if count <= cores // 2 else None
                 for plan in plans:
-                    found_s = samples_s[count][Work.of(plan)]
+                    found_s = samples_s[count][StepWork.of(plan)]
                     repeats = min(int(_LEAST_TIMING_S / found_s[-1]) + 1, _MOST_REPEATS) if found_s else 1
                     found_s.append(_run(runner, plan, repeats, beside, config.watchdog_timeout))
                     on_progress(min((time.monotonic() - started_s) / budget_s, 1))
@@ -123,7 +123,7 @@ def _load(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> Runner:
     pool, shard = sizes.pool, sizes.parallelism.shards()[0]
     options = RunnerOptions(
         *(pool.pages, pool.page_count, sizes.max_rows, sizes.threads, config.quantization),
-        tail_count=pool.tail_count,
+        state_count=pool.state_count,
         torch=Assignment.of(shard, config, sizes).torch_options,
     )
     assert config.backend != "auto"
@@ -149,8 +149,8 @@ def _sample_plans(config: EngineConfig, sizes: Sizes, vocab_size: int, context_t
             core.submit(Request(id=str(number), prompt=prompt, max_new_tokens=new_tokens, sampling=Sampling(0)))
         while plan := core.plan_step():  # one at a time, so that no token is pending
             yield plan
-            readouts = len(plan.readouts)
-            core.finish_step(StepResult(rng.choices(range(vocab_size), k=readouts), [None] * readouts))
+            sample_rows = len(plan.sample_rows)
+            core.finish_step(StepResult(rng.choices(range(vocab_size), k=sample_rows), [None] * sample_rows))
 
     def prompt_step(rows: int, end: int) -> StepPlan:
         rows = min(max(rows, 2), chunk, longest)
@@ -162,7 +162,7 @@ def _sample_plans(config: EngineConfig, sizes: Sizes, vocab_size: int, context_t
         candidates = steps(sequences, tokens, min(sequences * tokens // chunk + 3, longest), chunk)
         return max(candidates, key=lambda plan: sum(len(segment.tokens) == 1 for segment in plan.segments))
 
-    no_readout = next(steps(1, min(chunk, longest), 1, max(chunk // 24, 1)))
-    prompts = [prompt_step(chunk // 8, 0), no_readout, prompt_step(chunk, 0), prompt_step(chunk // 4, long)]
+    no_sample_row = next(steps(1, min(chunk, longest), 1, max(chunk // 24, 1)))
+    prompts = [prompt_step(chunk // 8, 0), no_sample_row, prompt_step(chunk, 0), prompt_step(chunk // 4, long)]
     batches = [(1, context_tokens), (2, long), (4, context_tokens), (8, long), (max(chunk // 12, 16), context_tokens)]
     return prompts + [answer_step(*batch) for batch in batches]

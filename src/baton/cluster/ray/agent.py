@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 
-from baton import net
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.cluster.process import WorkerProcess
 from baton.config import EngineConfig, Role
-from baton.engine.devices import equipment_for, resolve
-from baton.engine.sizing import work_out_sizes
 from baton.errors import SetupError
-from baton.models.checkpoint import open_checkpoint
+from baton.runtime import net
+from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.sizes import work_out_sizes
 
 _PARENT_POLL_S = 0.5
 
@@ -36,7 +36,7 @@ class Agent:
             )
         except SetupError as error:
             raise SetupError(f"{error} Every node must be able to open --model-path.") from None
-        config = resolve(config, checkpoint.stored_dtype, equipment_for(config))
+        config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
         return work_out_sizes(config, checkpoint, process_count).pool_tokens
 
     async def start(self, role: Role, flags: Sequence[str], environment: Mapping[str, str]) -> str:

@@ -14,8 +14,8 @@ from contextlib import contextmanager, nullcontext
 
 import ray
 
-from baton import net
 from baton.errors import SetupError
+from baton.runtime import net
 
 logger = logging.getLogger(__name__)
 

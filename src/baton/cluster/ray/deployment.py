@@ -5,22 +5,22 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from baton.cluster.ray.placement import Placer, live_nodes
-from baton.cluster.ray.room import cpus_beside_gpu, cpus_per_rank, gpus_per_rank
-from baton.cluster.ray.worker import Order, RayWorker
+from baton.cluster.ray.resources import cpus_beside_gpu, cpus_per_rank, gpus_per_rank
+from baton.cluster.ray.worker import RayWorker, WorkerSpec
 
 
 @asynccontextmanager
 async def placed_workers(
-    orders: Sequence[Order], environment: Mapping[str, str], timeout_s: float
+    specs: Sequence[WorkerSpec], environment: Mapping[str, str], timeout_s: float
 ) -> AsyncIterator[list[RayWorker]]:
     """All are placed and measured before any starts, since one that had started would count against the others."""
-    config, rank_counts, nodes = orders[0].config, [order.rank_count for order in orders], await live_nodes()
+    config, rank_counts, nodes = specs[0].config, [spec.rank_count for spec in specs], await live_nodes()
     if rank_gpus := gpus_per_rank(config, [node.gpus for node in nodes], rank_counts):
         rank_cpus = cpus_beside_gpu([(node.cpus, node.gpus) for node in nodes])
     else:
         rank_cpus = cpus_per_rank([node.cpus for node in nodes], rank_counts)
     placer = Placer(config.threads or rank_cpus, rank_gpus, timeout_s)
-    workers = [RayWorker(order, environment, placer) for order in orders]
+    workers = [RayWorker(spec, environment, placer) for spec in specs]
     try:
         for _, worker in sorted(zip(rank_counts, workers, strict=True), key=lambda pair: -pair[0]):
             await worker.place()  # the largest first, while there are whole nodes for them

@@ -15,19 +15,19 @@ _NODE_LABEL = "ray.io/node-id"
 _OWN_NODE_PATIENCE_S = 2.0  # a node that has none of our workers may still be full of others'
 
 
-class Node(NamedTuple):
+class RayNode(NamedTuple):
     id: str
     ip: str
     cpus: int
     gpus: int
 
 
-class Placement(NamedTuple):
+class RayPlacement(NamedTuple):
     group: Any
-    nodes: list[Node]  # of each bundle
+    nodes: list[RayNode]  # of each bundle
 
 
-async def live_nodes() -> list[Node]:
+async def live_nodes() -> list[RayNode]:
     return [_node(entry) for entry in await asyncio.to_thread(ray.nodes) if entry["Alive"]]
 
 
@@ -36,9 +36,9 @@ class Placer:
         self.rank_gpus = rank_gpus
         self.rank_cpus = rank_cpus
         self._timeout_s = timeout_s
-        self._held: list[Placement] = []
+        self._held: list[RayPlacement] = []
 
-    async def place(self, name: str, rank_count: int) -> Placement:
+    async def place(self, name: str, rank_count: int) -> RayPlacement:
         """Ranks together, and workers apart. Ray packs a group, but does not keep two groups from one node."""
         used = {node for placement in self._held for node in placement.nodes}
         cpus, gpus = rank_count * self.rank_cpus, rank_count * self.rank_gpus
@@ -60,18 +60,18 @@ class Placer:
                 f"on nodes of {sizes} CPUs; add nodes, or pass fewer workers or --threads"
             ) from None
 
-    async def release(self, placement: Placement) -> None:
+    async def release(self, placement: RayPlacement) -> None:
         """This ends the group's actors too."""
         self._held.remove(placement)
         await asyncio.to_thread(ray.util.remove_placement_group, placement.group)
 
-    async def _reserve(self, rank_count: int, labels: dict[str, str], timeout_s: float) -> Placement:
+    async def _reserve(self, rank_count: int, labels: dict[str, str], timeout_s: float) -> RayPlacement:
         bundle = {"CPU": self.rank_cpus} | ({"GPU": self.rank_gpus} if self.rank_gpus else {})
         bundles, selectors = [bundle] * rank_count, [labels] * rank_count if labels else None
         group = await asyncio.to_thread(ray.util.placement_group, bundles, "PACK", bundle_label_selector=selectors)
         try:
             await asyncio.wait_for(group.ready(), timeout_s)
-            placement = Placement(group, await asyncio.to_thread(_nodes_of, group))
+            placement = RayPlacement(group, await asyncio.to_thread(_nodes_of, group))
         except BaseException:
             await asyncio.to_thread(ray.util.remove_placement_group, group)
             raise
@@ -79,7 +79,7 @@ class Placer:
         return placement
 
 
-def _nodes_of(group: Any) -> list[Node]:
+def _nodes_of(group: Any) -> list[RayNode]:
     ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes = {entry["NodeID"]: _node(entry) for entry in ray.nodes()}
     if not all(node_id in nodes for node_id in ids.values()):
@@ -87,6 +87,6 @@ def _nodes_of(group: Any) -> list[Node]:
     return [nodes[ids[bundle]] for bundle in sorted(ids)]
 
 
-def _node(entry: dict[str, Any]) -> Node:
+def _node(entry: dict[str, Any]) -> RayNode:
     cpus, gpus = (int(entry["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-    return Node(entry["NodeID"], entry["NodeManagerAddress"], cpus, gpus)
+    return RayNode(entry["NodeID"], entry["NodeManagerAddress"], cpus, gpus)

@@ -10,8 +10,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.cluster.ray.agent import Agent
 from baton.cluster.ray.connection import first_sentence
-from baton.cluster.ray.placement import Node, Placement, Placer
-from baton.cluster.ray.room import bundles_led_by, leading_bundles
+from baton.cluster.ray.placement import Placer, RayNode, RayPlacement
+from baton.cluster.ray.resources import bundles_led_by, leading_bundles
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.errors import SetupError
 
@@ -22,7 +22,7 @@ _STOP_TIMEOUT_S = 8.0
 _RemoteAgent = ray.remote(Agent)
 
 
-class Order(NamedTuple):
+class WorkerSpec(NamedTuple):
     """One worker, as the user asked for it."""
 
     role: Role
@@ -30,11 +30,11 @@ class Order(NamedTuple):
     rank_count: int
 
 
-class _Post(NamedTuple):
+class _PlacedAgent(NamedTuple):
     """An agent, and where it is."""
 
     agent: Any
-    node: Node
+    node: RayNode
 
     async def call(self, method: str, *arguments: object, timeout_s: float | None = _CALL_TIMEOUT_S) -> Any:
         try:
@@ -51,36 +51,36 @@ class _Post(NamedTuple):
 class RayWorker:
     """Each start takes a new placement group, so that a worker whose node is gone comes back on another."""
 
-    def __init__(self, order: Order, environment: Mapping[str, str], placer: Placer) -> None:
-        self.role = order.role
+    def __init__(self, spec: WorkerSpec, environment: Mapping[str, str], placer: Placer) -> None:
+        self.role = spec.role
         self.url = ""
         self.pool_tokens = 0  # allotted before the first start
-        self._order = order
+        self._spec = spec
         self._environment = environment
         self._placer = placer
-        self._placement: Placement | None = None
-        self._posts: list[_Post] = []  # in the order of --node-rank
+        self._placement: RayPlacement | None = None
+        self._posts: list[_PlacedAgent] = []  # in the order of --node-rank
         self._meeting_place: str | None = None
 
     async def place(self) -> None:
-        placement = self._placement = await self._placer.place(f"{self.role} worker", self._order.rank_count)
-        nodes, posts = [node.id for node in placement.nodes], []
+        placement = self._placement = await self._placer.place(f"{self.role} worker", self._spec.rank_count)
+        nodes, placed_agents = [node.id for node in placement.nodes], []
         for bundle in leading_bundles(nodes):
             with_gpus = bundles_led_by(bundle, nodes) if self._placer.rank_gpus else []
-            posts.append(await asyncio.to_thread(_post_agent, placement, bundle, with_gpus))
-        self._posts = posts
+            placed_agents.append(await asyncio.to_thread(_post_agent, placement, bundle, with_gpus))
+        self._posts = placed_agents
         self._meeting_place = await self._posts[0].call("free_address") if self._posts[1:] else None
 
     async def affordable_tokens(self, all_ranks: int) -> int:
         """Each node keeps memory for as many of the deployment's ranks as could come to it when others are lost."""
-        config = replace(self._order.config, nnodes=len(self._posts), dist_init_addr=self._meeting_place)
+        config = replace(self._spec.config, nnodes=len(self._posts), dist_init_addr=self._meeting_place)
         config = config if self._placer.rank_gpus else replace(config, device="cpu")
-        ranks_per_process = self._order.rank_count // len(self._posts)
+        ranks_per_process = self._spec.rank_count // len(self._posts)
 
-        async def ask(post: _Post) -> int:
-            most_ranks = min(post.node.cpus // self._placer.rank_cpus, all_ranks)
+        async def ask(agent_at: _PlacedAgent) -> int:
+            most_ranks = min(agent_at.node.cpus // self._placer.rank_cpus, all_ranks)
             process_count = -(-most_ranks // ranks_per_process)
-            return int(await post.call("pool_tokens", config, process_count, timeout_s=_DOWNLOAD_TIMEOUT_S))
+            return int(await agent_at.call("pool_tokens", config, process_count, timeout_s=_DOWNLOAD_TIMEOUT_S))
 
         return min(await asyncio.gather(*map(ask, self._posts)))
 
@@ -89,8 +89,8 @@ class RayWorker:
             if self._placement is None:
                 await self.place()
             urls = [
-                await post.call("start", self.role, [*flags, *self._node_flags(node_rank)], self._environment)
-                for node_rank, post in enumerate(self._posts)
+                await agent_at.call("start", self.role, [*flags, *self._node_flags(node_rank)], self._environment)
+                for node_rank, agent_at in enumerate(self._posts)
             ]
         except SetupError:
             await self.stop()
@@ -99,7 +99,7 @@ class RayWorker:
 
     async def ended(self) -> str:
         """The end of any of its processes is the end of all."""
-        endings = [asyncio.create_task(post.call("ended", timeout_s=None)) for post in self._posts]
+        endings = [asyncio.create_task(agent_at.call("ended", timeout_s=None)) for agent_at in self._posts]
         try:
             reason = str(await next(asyncio.as_completed(endings)))
         except SetupError as error:
@@ -112,8 +112,8 @@ class RayWorker:
         return reason
 
     async def stop(self) -> None:
-        timeout_s = _STOP_TIMEOUT_S + LAST_SAVES_S * self._order.config.enable_hierarchical_cache
-        stops = (post.call("stop", timeout_s=timeout_s) for post in self._posts)
+        timeout_s = _STOP_TIMEOUT_S + LAST_SAVES_S * self._spec.config.enable_hierarchical_cache
+        stops = (agent_at.call("stop", timeout_s=timeout_s) for agent_at in self._posts)
         await asyncio.gather(*stops, return_exceptions=True)
         await self._release()
 
@@ -132,7 +132,7 @@ class RayWorker:
             await self._placer.release(placement)
 
 
-def _gpu_of(placement: Placement, bundle: int) -> str:
+def _gpu_of(placement: RayPlacement, bundle: int) -> str:
     """Ray tells which GPU a bundle holds only to a task that runs in it."""
     strategy = PlacementGroupSchedulingStrategy(placement.group, bundle)
     task = ray.remote(lambda: ray.get_gpu_ids()).options(num_cpus=0, num_gpus=1, scheduling_strategy=strategy)
@@ -143,7 +143,7 @@ def _gpu_of(placement: Placement, bundle: int) -> str:
         raise SetupError(f"lost a GPU on the Ray node at {place} ({first_sentence(error)})") from None
 
 
-def _post_agent(placement: Placement, bundle: int, bundles_with_gpus: Sequence[int]) -> _Post:
+def _post_agent(placement: RayPlacement, bundle: int, bundles_with_gpus: Sequence[int]) -> _PlacedAgent:
     gpu_ids = [_gpu_of(placement, each) for each in bundles_with_gpus]
     node, strategy = placement.nodes[bundle], PlacementGroupSchedulingStrategy(placement.group, bundle)
-    return _Post(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip, gpu_ids), node)
+    return _PlacedAgent(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip, gpu_ids), node)

@@ -1,13 +1,13 @@
 """The messages of a handoff, and the effects by which the core asks for them to be carried."""
 
-from collections.abc import Sequence
+from collections import abc
 from hashlib import blake2b
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from baton.core.generation import Generation
 from baton.core.request import Failure, Output
+from baton.core.sequence import Sequence
 from baton.core.step import Logprobs
 
 # The other side got its copy of the request at the same moment, so it should not be long.
@@ -50,7 +50,7 @@ class Commit(Struct, frozen=True, tag=True):
     token: int | None
     logprobs: Logprobs | None
     cached_tokens: int
-    prompt_logprobs: Sequence[Logprobs]
+    prompt_logprobs: abc.Sequence[Logprobs]
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -71,29 +71,29 @@ class SendPages(Struct, frozen=True):
     """Copy pages into the peer's window. Answered by `Core.pages_sent` once nothing reads them."""
 
     transfer: Transfer
-    window_page: int  # the place in the window of the first of them
-    pages: Sequence[int]
-    are_tails: bool
+    region_page: int  # the place in the window of the first of them
+    pages: abc.Sequence[int]
+    are_states: bool
     ticket: int
 
 
-class OpenWindow(Struct, frozen=True):
-    """Let the peer write these pages, and no others. In the window, the tail pages follow the rest."""
+class OpenReceiveRegion(Struct, frozen=True):
+    """Let the peer write these pages, and no others. In the window, the state pages follow the rest."""
 
     transfer: Transfer
-    pages: Sequence[int]
-    tail_pages: Sequence[int]
+    pages: abc.Sequence[int]
+    state_pages: abc.Sequence[int]
 
 
-class CloseWindow(Struct, frozen=True):
-    """Answered by `Core.window_closed` once no write can land any more."""
+class CloseReceiveRegion(Struct, frozen=True):
+    """Answered by `Core.region_closed` once no write can land any more."""
 
     transfer: Transfer
 
 
-Effect = Output | Failure | Send | SendPages | OpenWindow | CloseWindow
+Effect = Output | Failure | Send | SendPages | OpenReceiveRegion | CloseReceiveRegion
 
 
-def prompt_digest(generation: Generation) -> bytes:
+def prompt_digest(sequence: Sequence) -> bytes:
     """Catches two requests in one room, and workers that turn the same text into different tokens."""
-    return blake2b(generation.tokens.tobytes() + repr(generation.request.namespace).encode(), digest_size=16).digest()
+    return blake2b(sequence.tokens.tobytes() + repr(sequence.request.namespace).encode(), digest_size=16).digest()

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
 
-from baton.core.generation import Generation
 from baton.core.handoff.protocol import (
     QUEUE_TIMEOUT_S,
     Cancel,
-    CloseWindow,
+    CloseReceiveRegion,
     Commit,
     Effect,
     Join,
-    OpenWindow,
+    OpenReceiveRegion,
     Ready,
     Reserve,
     Room,
@@ -24,6 +23,7 @@ from baton.core.handoff.protocol import (
 from baton.core.pages import Lease, PagePool
 from baton.core.request import Failure, PromptReport
 from baton.core.scheduler import Scheduler
+from baton.core.sequence import Sequence
 
 
 class _State(Enum):
@@ -33,39 +33,39 @@ class _State(Enum):
 
 
 @dataclass(eq=False)
-class _Handoff:
-    generation: Generation
+class _Incoming:
+    sequence: Sequence
     transfer: Transfer
     deadline: float
     state: _State = _State.JOINING
 
 
-class Receiver:
+class HandoffReceiver:
     def __init__(self, scheduler: Scheduler, pool: PagePool, effects: list[Effect], vocab_size: int) -> None:
         self._scheduler = scheduler
         self._pool = pool
         self._effects = effects
         self._vocab_size = vocab_size
-        self._by_request: dict[str, _Handoff] = {}
-        self._by_transfer: dict[Transfer, _Handoff] = {}
+        self._by_request: dict[str, _Incoming] = {}
+        self._by_transfer: dict[Transfer, _Incoming] = {}
         # A window outlives its handoff: giving up does not prove that the peer has stopped writing.
-        self._windows: dict[Transfer, Lease] = {}
+        self._regions: dict[Transfer, Lease] = {}
         self._numbers = count()
 
     def __len__(self) -> int:
-        return len(self._by_transfer.keys() | self._windows.keys())
+        return len(self._by_transfer.keys() | self._regions.keys())
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._by_request
 
     @property
     def reserved(self) -> int:
-        return len(self._windows)
+        return len(self._regions)
 
-    def submit(self, generation: Generation, peer: str, room: Room, now: float) -> None:
-        handoff = _Handoff(generation, Transfer(peer, next(self._numbers)), now + QUEUE_TIMEOUT_S)
-        self._by_request[generation.request.id] = self._by_transfer[handoff.transfer] = handoff
-        self._effects.append(Send(peer, Join(handoff.transfer.number, room, prompt_digest(generation))))
+    def submit(self, sequence: Sequence, peer: str, room: Room, now: float) -> None:
+        handoff = _Incoming(sequence, Transfer(peer, next(self._numbers)), now + QUEUE_TIMEOUT_S)
+        self._by_request[sequence.request.id] = self._by_transfer[handoff.transfer] = handoff
+        self._effects.append(Send(peer, Join(handoff.transfer.number, room, prompt_digest(sequence))))
 
     def refuse(self, peer: str, room: Room, message: str, status: int) -> None:
         """This worker will not serve the room's request. It joins only to say so."""
@@ -75,14 +75,16 @@ class Receiver:
     def abort(self, request_id: str, message: str, status: int) -> None:
         self._cancel(self._by_request[request_id], message, status)
 
-    def on_admitted(self, generation: Generation) -> None:
-        handoff = self._by_request[generation.request.id]
-        assert generation.lease is not None
+    def on_admitted(self, sequence: Sequence) -> None:
+        handoff = self._by_request[sequence.request.id]
+        assert sequence.lease is not None
         handoff.state = _State.RECEIVING
-        first_page = generation.computed // self._pool.page_size
-        lease = self._windows[handoff.transfer] = generation.lease.hold()
-        tails = self._pool.tail_span(first_page, len(generation.tokens))
-        self._effects.append(OpenWindow(handoff.transfer, lease.pages[first_page:], lease.tail.pages[tails.start :]))
+        first_page = sequence.computed // self._pool.page_size
+        lease = self._regions[handoff.transfer] = sequence.lease.hold()
+        states = self._pool.state_span(first_page, len(sequence.tokens))
+        self._effects.append(
+            OpenReceiveRegion(handoff.transfer, lease.pages[first_page:], lease.state.pages[states.start :])
+        )
         self._effects.append(Send(handoff.transfer.peer, Reserve(handoff.transfer.number, first_page)))
 
     def on_message(self, peer: str, message: Ready | Commit | Cancel) -> None:
@@ -93,14 +95,14 @@ class Receiver:
                 self._fail(handoff, cancel.message, cancel.status)
             case _State.JOINING, Ready():
                 handoff.state = _State.QUEUED
-                self._scheduler.add(handoff.generation)
+                self._scheduler.add(handoff.sequence)
             case _State.RECEIVING, Commit() as commit if 0 <= (commit.token or 0) < self._vocab_size:
                 self._take_over(handoff, commit)
             case _:
                 self._cancel(handoff, "the prefill worker broke the handoff protocol", 502)
 
-    def window_closed(self, transfer: Transfer) -> None:
-        self._pool.release(self._windows.pop(transfer))
+    def region_closed(self, transfer: Transfer) -> None:
+        self._pool.release(self._regions.pop(transfer))
 
     def peer_lost(self, peer: str, reason: str) -> None:
         for handoff in [handoff for transfer, handoff in self._by_transfer.items() if transfer.peer == peer]:
@@ -111,30 +113,30 @@ class Receiver:
             self._cancel(handoff, "the handoff timed out in a queue", 504)
 
     def holds(self) -> Iterator[Lease]:
-        return iter(self._windows.values())
+        return iter(self._regions.values())
 
-    def _take_over(self, handoff: _Handoff, commit: Commit) -> None:
-        generation = handoff.generation
-        transferred_tokens = len(generation.tokens) - generation.computed
-        generation.report = PromptReport(commit.cached_tokens, transferred_tokens, commit.prompt_logprobs)
-        generation.awaits_peer = False
-        self._scheduler.mark_computed(generation, len(generation.tokens))
-        if output := self._scheduler.accept(generation, commit.token, commit.logprobs):
+    def _take_over(self, handoff: _Incoming, commit: Commit) -> None:
+        sequence = handoff.sequence
+        transferred_tokens = len(sequence.tokens) - sequence.computed
+        sequence.report = PromptReport(commit.cached_tokens, transferred_tokens, commit.prompt_logprobs)
+        sequence.awaits_peer = False
+        self._scheduler.mark_computed(sequence, len(sequence.tokens))
+        if output := self._scheduler.accept(sequence, commit.token, commit.logprobs):
             self._effects.append(output)
             if output.finish:
-                self._scheduler.remove(generation)
+                self._scheduler.remove(sequence)
         self._forget(handoff)
 
-    def _cancel(self, handoff: _Handoff, message: str, status: int) -> None:
+    def _cancel(self, handoff: _Incoming, message: str, status: int) -> None:
         self._effects.append(Send(handoff.transfer.peer, Cancel(handoff.transfer.number, message, status)))
         self._fail(handoff, message, status)
 
-    def _fail(self, handoff: _Handoff, message: str, status: int) -> None:
-        self._scheduler.remove(handoff.generation)
-        self._effects.append(Failure(handoff.generation.request.id, message, status))
+    def _fail(self, handoff: _Incoming, message: str, status: int) -> None:
+        self._scheduler.remove(handoff.sequence)
+        self._effects.append(Failure(handoff.sequence.request.id, message, status))
         self._forget(handoff)
 
-    def _forget(self, handoff: _Handoff) -> None:
-        del self._by_request[handoff.generation.request.id], self._by_transfer[handoff.transfer]
+    def _forget(self, handoff: _Incoming) -> None:
+        del self._by_request[handoff.sequence.request.id], self._by_transfer[handoff.transfer]
         if handoff.state is _State.RECEIVING:
-            self._effects.append(CloseWindow(handoff.transfer))
+            self._effects.append(CloseReceiveRegion(handoff.transfer))

@@ -1,10 +1,10 @@
 """The prefill side of handoffs."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from baton.core.generation import Generation
 from baton.core.handoff.protocol import (
     MEETING_TIMEOUT_S,
     QUEUE_TIMEOUT_S,
@@ -23,13 +23,14 @@ from baton.core.handoff.protocol import (
 from baton.core.pages import Lease, PagePool
 from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import Scheduler
+from baton.core.sequence import Sequence
 
 
 @dataclass(eq=False)
-class _Handoff:
+class _Outgoing:
     room: Room
     deadline: float
-    generation: Generation | None = None  # once the request has come
+    sequence: Sequence | None = None  # once the request has come
     transfer: Transfer | None = None  # once decode has joined
     digest: bytes = b""
     first_page: int | None = None  # once decode has reserved
@@ -39,7 +40,7 @@ class _Handoff:
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _RefusedRoom:
     """Left in a room by the side that gave up first, for the side that has yet to come."""
 
     message: str
@@ -47,16 +48,16 @@ class _Refusal:
     deadline: float
 
 
-class Sender:
+class HandoffSender:
     def __init__(self, scheduler: Scheduler, pool: PagePool, effects: list[Effect]) -> None:
         self._scheduler = scheduler
         self._pool = pool
         self._effects = effects
-        self._rooms: dict[Room, _Handoff] = {}
-        self._by_request: dict[str, _Handoff] = {}
-        self._by_transfer: dict[Transfer, _Handoff] = {}
-        self._refusals: dict[Room, _Refusal] = {}
-        self._sends: dict[int, tuple[_Handoff, Lease]] = {}
+        self._rooms: dict[Room, _Outgoing] = {}
+        self._by_request: dict[str, _Outgoing] = {}
+        self._by_transfer: dict[Transfer, _Outgoing] = {}
+        self._refusals: dict[Room, _RefusedRoom] = {}
+        self._sends: dict[int, tuple[_Outgoing, Lease]] = {}
         self._tickets = count()
 
     def __len__(self) -> int:
@@ -73,11 +74,11 @@ class Sender:
         if refusal := self._refusals.pop(room, None):
             self._effects.append(Failure(request.id, refusal.message, refusal.status))
             return
-        handoff = self._rooms.setdefault(room, _Handoff(room, now + MEETING_TIMEOUT_S))
-        if handoff.generation is not None:
+        handoff = self._rooms.setdefault(room, _Outgoing(room, now + MEETING_TIMEOUT_S))
+        if handoff.sequence is not None:
             self._effects.append(Failure(request.id, f"bootstrap_room {room.number} is in use", 400))
             return
-        handoff.generation = Generation(request, first_token_only=True)
+        handoff.sequence = Sequence(request, first_token_only=True)
         self._by_request[request.id] = handoff
         self._meet(handoff, now)
 
@@ -85,8 +86,8 @@ class Sender:
         """This worker will not serve the room's request. Tell decode, now or when it joins."""
         handoff = self._rooms.get(room)
         if handoff is None and self._refusals.pop(room, None) is None:
-            self._refusals[room] = _Refusal(message, status, now + MEETING_TIMEOUT_S)
-        elif handoff is not None and handoff.generation is None:
+            self._refusals[room] = _RefusedRoom(message, status, now + MEETING_TIMEOUT_S)
+        elif handoff is not None and handoff.sequence is None:
             self._cancel(handoff, message, status, now)
             del self._refusals[room]  # both sides have been here now
 
@@ -97,7 +98,7 @@ class Sender:
         if refusal := self._refusals.pop(join.room, None):
             self._effects.append(Send(peer, Cancel(join.transfer, refusal.message, refusal.status)))
             return
-        handoff = self._rooms.setdefault(join.room, _Handoff(join.room, now + MEETING_TIMEOUT_S))
+        handoff = self._rooms.setdefault(join.room, _Outgoing(join.room, now + MEETING_TIMEOUT_S))
         if handoff.transfer is not None:
             message = f"bootstrap_room {join.room.number} is in use"
             self._effects.append(Send(peer, Cancel(join.transfer, message, 400)))
@@ -109,35 +110,35 @@ class Sender:
     def on_reserve(self, peer: str, reserve: Reserve, now: float) -> None:
         if (handoff := self._by_transfer.get(Transfer(peer, reserve.transfer))) is None:
             return
-        generation = handoff.generation
+        sequence = handoff.sequence
         if (
-            generation is None
+            sequence is None
             or handoff.first_page is not None
-            or not 0 <= reserve.first_page * self._pool.page_size <= len(generation.tokens)
+            or not 0 <= reserve.first_page * self._pool.page_size <= len(sequence.tokens)
         ):
             self._cancel(handoff, "the decode worker broke the handoff protocol", 502, now)
             return
         handoff.first_page = handoff.next_page = reserve.first_page
-        self._scheduler.add(generation)
+        self._scheduler.add(sequence)
 
     def on_cancel(self, peer: str, cancel: Cancel, now: float) -> None:
         if handoff := self._by_transfer.get(Transfer(peer, cancel.transfer)):
             self._fail(handoff, cancel.message, cancel.status, now)
 
-    def on_progress(self, generation: Generation, output: Output | None) -> None:
+    def on_progress(self, sequence: Sequence, output: Output | None) -> None:
         """Send the pages that have become final: the full ones, and at the end the last."""
-        handoff = self._by_request[generation.request.id]
-        assert generation.lease is not None and handoff.transfer is not None and handoff.first_page is not None
+        handoff = self._by_request[sequence.request.id]
+        assert sequence.lease is not None and handoff.transfer is not None and handoff.first_page is not None
         handoff.output = output
-        computed = generation.computed
+        computed = sequence.computed
         end_page = computed // self._pool.page_size if output is None else self._pool.pages_for(computed)
         if end_page > handoff.next_page:
-            lease, start_page = generation.lease, handoff.next_page
+            lease, start_page = sequence.lease, handoff.next_page
             self._send(handoff, lease, start_page - handoff.first_page, lease.pages[start_page:end_page], False)
-            tails = self._pool.tail_span(handoff.first_page, generation.given_length)
-            if tails and (start_page := max(start_page, tails.start)) < end_page:
-                window_page = tails.stop - handoff.first_page + start_page - tails.start
-                self._send(handoff, lease, window_page, lease.tail.pages[start_page:end_page], True)
+            states = self._pool.state_span(handoff.first_page, sequence.given_length)
+            if states and (start_page := max(start_page, states.start)) < end_page:
+                region_page = states.stop - handoff.first_page + start_page - states.start
+                self._send(handoff, lease, region_page, lease.state.pages[start_page:end_page], True)
             handoff.next_page = end_page
         self._commit_if_complete(handoff)
 
@@ -157,7 +158,7 @@ class Sender:
         for handoff in [handoff for handoff in self._rooms.values() if handoff.deadline <= now]:
             if handoff.transfer is None:
                 message = "no decode worker joined the request's bootstrap_room in time"
-            elif handoff.generation is None:
+            elif handoff.sequence is None:
                 message = "the prefill worker never got the request for this bootstrap_room"
             else:
                 message = "the handoff timed out in a queue"
@@ -166,23 +167,25 @@ class Sender:
     def holds(self) -> Iterator[Lease]:
         return (lease for _, lease in self._sends.values())
 
-    def _meet(self, handoff: _Handoff, now: float) -> None:
-        if handoff.generation is None or handoff.transfer is None:
+    def _meet(self, handoff: _Outgoing, now: float) -> None:
+        if handoff.sequence is None or handoff.transfer is None:
             return
-        if handoff.digest and handoff.digest != prompt_digest(handoff.generation):
+        if handoff.digest and handoff.digest != prompt_digest(handoff.sequence):
             self._cancel(handoff, "the prefill and decode workers have different prompts for one room", 400, now)
             return
         handoff.deadline = now + QUEUE_TIMEOUT_S
         self._effects.append(Send(handoff.transfer.peer, Ready(handoff.transfer.number)))
 
-    def _send(self, handoff: _Handoff, lease: Lease, window_page: int, pages: Sequence[int], are_tails: bool) -> None:
+    def _send(
+        self, handoff: _Outgoing, lease: Lease, region_page: int, pages: abc.Sequence[int], are_states: bool
+    ) -> None:
         assert handoff.transfer is not None
         ticket = next(self._tickets)
         self._sends[ticket] = (handoff, lease.hold())
-        self._effects.append(SendPages(handoff.transfer, window_page, pages, are_tails, ticket))
+        self._effects.append(SendPages(handoff.transfer, region_page, pages, are_states, ticket))
         handoff.sends_in_flight += 1
 
-    def _commit_if_complete(self, handoff: _Handoff) -> None:
+    def _commit_if_complete(self, handoff: _Outgoing) -> None:
         output = handoff.output
         if output is None or handoff.sends_in_flight:
             return
@@ -192,22 +195,22 @@ class Sender:
         self._effects += [Send(peer, commit), output]
         self._forget(handoff)
 
-    def _cancel(self, handoff: _Handoff, message: str, status: int, now: float) -> None:
+    def _cancel(self, handoff: _Outgoing, message: str, status: int, now: float) -> None:
         if handoff.transfer is not None:
             self._effects.append(Send(handoff.transfer.peer, Cancel(handoff.transfer.number, message, status)))
         self._fail(handoff, message, status, now)
 
-    def _fail(self, handoff: _Handoff, message: str, status: int, now: float) -> None:
-        if handoff.generation is not None:
-            self._scheduler.remove(handoff.generation)
-            self._effects.append(Failure(handoff.generation.request.id, message, status))
-        if handoff.generation is None or handoff.transfer is None:
-            self._refusals[handoff.room] = _Refusal(message, status, now + MEETING_TIMEOUT_S)
+    def _fail(self, handoff: _Outgoing, message: str, status: int, now: float) -> None:
+        if handoff.sequence is not None:
+            self._scheduler.remove(handoff.sequence)
+            self._effects.append(Failure(handoff.sequence.request.id, message, status))
+        if handoff.sequence is None or handoff.transfer is None:
+            self._refusals[handoff.room] = _RefusedRoom(message, status, now + MEETING_TIMEOUT_S)
         self._forget(handoff)
 
-    def _forget(self, handoff: _Handoff) -> None:
+    def _forget(self, handoff: _Outgoing) -> None:
         del self._rooms[handoff.room]
-        if handoff.generation is not None:
-            del self._by_request[handoff.generation.request.id]
+        if handoff.sequence is not None:
+            del self._by_request[handoff.sequence.request.id]
         if handoff.transfer is not None:
             del self._by_transfer[handoff.transfer]

@@ -12,17 +12,17 @@ from typing import NoReturn
 import msgspec
 import uvloop
 
-from baton import machine
-from baton.engine.peer_settings import PeerSettings
-from baton.engine.ranks import muster
-from baton.engine.ranks.calls import Connection
-from baton.engine.ranks.desk import Desk
-from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, Orders
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.engine.disagg.peer_settings import PeerSettings
+from baton.engine.ranks import rendezvous
+from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, FollowerSpec
+from baton.engine.ranks.leader import Leader
 from baton.engine.ranks.rank import Rank
+from baton.engine.ranks.rpc import RpcConnection
 from baton.errors import SetupError
-from baton.lifeline import exit_with_parent
-from baton.logs import exit_now, start_logging
-from baton.models.checkpoint import open_checkpoint
+from baton.runtime import machine
+from baton.runtime.logs import exit_now, start_logging
+from baton.runtime.parent_watch import exit_with_parent
 from baton.transport.channel import MISSED_HEARTBEATS, Channel
 
 logger = logging.getLogger("baton.follower")
@@ -39,7 +39,7 @@ class Follower:
         # A leader on this host cannot vanish unnoticed, and may well be suspended for a while.
         channel.missed_beats_allowed = MISSED_BEATS_WHILE_STARTING if is_remote else math.inf
 
-    def watch_closely(self) -> None:
+    def enforce_heartbeats(self) -> None:
         if self._is_remote:
             self._channel.missed_beats_allowed = MISSED_HEARTBEATS
 
@@ -47,29 +47,37 @@ class Follower:
         _exit("")
 
 
-async def _follow(orders: Orders, number: int) -> str:
-    signal.signal(signal.SIGTERM, lambda *_: _exit("" if orders.node else f"rank {number} was terminated"))
-    checkpoint = open_checkpoint(orders.model_path, orders.load_format)
-    channel, welcome = await muster.report(orders, number, checkpoint)
+async def _follow(spec: FollowerSpec, number: int) -> str:
+    signal.signal(signal.SIGTERM, lambda *_: _exit("" if spec.node else f"rank {number} was terminated"))
+    checkpoint = open_checkpoint(spec.model_path, spec.load_format)
+    channel, welcome = await rendezvous.report(spec, number, checkpoint)
     # A service manager may signal every process at once, and the leader needs its ranks while it drains.
     for ignored in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ignored, signal.SIG_IGN)
-    logger.log(logging.INFO if orders.node else logging.DEBUG, "joined node 0")
-    assignment, role, is_remote = welcome.assignment, welcome.role, orders.node > 0
+    logger.log(logging.INFO if spec.node else logging.DEBUG, "joined node 0")
+    assignment, role, is_remote = welcome.assignment, welcome.role, spec.node > 0
     ports = {
         name: port + number
         for name in ("disaggregation_transfer_port", "disaggregation_advertise_port")
         if (port := getattr(role, name))
     }
-    settings = PeerSettings(welcome.host, msgspec.structs.replace(role, **ports), welcome.transfer, orders.cluster_key)
+    settings = PeerSettings(welcome.host, msgspec.structs.replace(role, **ports), welcome.transfer, spec.cluster_key)
     if is_remote:
         role = msgspec.structs.replace(settings.role, disaggregation_advertise_host=None)
         settings = replace(settings, host=channel.own_ip, role=role)
-        config = msgspec.structs.replace(assignment.config, base_gpu_id=orders.base_gpu_id)
-        assignment = replace(assignment, config=config, threads=orders.threads or machine.usable_cores())
-    connection = Connection(channel)
-    rank = Rank(assignment, checkpoint, settings, connection.proxy(Desk), channel.own_ip)
-    for target in (rank, rank.mover, rank.shelf, rank.rack, rank.probe, rank.vault, rank.intake):
+        config = msgspec.structs.replace(assignment.config, base_gpu_id=spec.base_gpu_id)
+        assignment = replace(assignment, config=config, threads=spec.threads or machine.usable_cores())
+    connection = RpcConnection(channel)
+    rank = Rank(assignment, checkpoint, settings, connection.proxy(Leader), channel.own_ip)
+    for target in (
+        rank,
+        rank.kv_transfer,
+        rank.rank_cache,
+        rank.loras,
+        rank.profiler,
+        rank.rank_weights,
+        rank.broadcast,
+    ):
         connection.offer(target)
     connection.offer(Follower(channel, is_remote))
     return f"rank {number} has lost node 0: {await connection.run()}"
@@ -81,9 +89,9 @@ def _exit(last_words: str) -> NoReturn:
     exit_now(bool(last_words))
 
 
-async def _main(orders: Orders, number: int) -> None:
+async def _main(spec: FollowerSpec, number: int) -> None:
     try:
-        _exit(await _follow(orders, number))
+        _exit(await _follow(spec, number))
     except SetupError as error:
         _exit(str(error))
 
@@ -98,6 +106,6 @@ if __name__ == "__main__":
     _last_words = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     start_logging(int(sys.argv[2]), f"rank {sys.argv[1]}")
-    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=FollowerSpec)
     _end_with_parent()
     uvloop.run(_main(given, int(sys.argv[1])))

@@ -16,10 +16,10 @@ from importlib.util import find_spec
 
 import msgspec
 
-from baton import net
 from baton.config import EngineConfig, LoadFormat
 from baton.errors import SetupError, install_hint
 from baton.layout.parallel import Parallelism
+from baton.runtime import net
 
 MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
 MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
@@ -27,7 +27,7 @@ _EXIT_TIMEOUT_S = 2.0
 
 
 @dataclass(frozen=True)
-class Orders:
+class FollowerSpec:
     """The same for all followers of a node. What must agree between nodes comes from the leader."""
 
     leader_host: str
@@ -42,7 +42,7 @@ class Orders:
     base_gpu_id: int
 
 
-def meeting_place(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:
+def rendezvous_address(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:
     """Where the nodes of a worker meet, once it is clear that they may."""
     host, port = net.split_address(config.dist_init_addr or "", "--dist-init-addr")
     if cluster_key is None and not net.is_loopback(host) and host != "localhost":
@@ -58,7 +58,7 @@ def ranks_of_node(sizes: Parallelism, node: int, node_count: int) -> range:
 
 
 @asynccontextmanager
-async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[dict[asyncio.Task[str], Process]]:
+async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[dict[asyncio.Task[str], Process]]:
     """Gives each with a task, which ends when it does: with the reason, or with "" if its leader dismissed it."""
     level = logging.getLogger("baton").getEffectiveLevel()
     processes: list[Process] = []
@@ -73,7 +73,7 @@ async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[dict[
             )
             processes.append(process)
             assert process.stdin is not None
-            process.stdin.write(msgspec.json.encode(orders) + b"\n")
+            process.stdin.write(msgspec.json.encode(spec) + b"\n")
             endings.append(asyncio.create_task(_ended(process, rank)))
         yield dict(zip(endings, processes, strict=True))
     finally:
@@ -84,7 +84,7 @@ async def followers(orders: Orders, ranks: Iterable[int]) -> AsyncIterator[dict[
             await asyncio.wait(endings, timeout=_EXIT_TIMEOUT_S)
 
 
-async def run_node(orders: Orders, ranks: Iterable[int], drain_timeout_s: float, terminated: asyncio.Event) -> None:
+async def run_node(spec: FollowerSpec, ranks: Iterable[int], drain_timeout_s: float, terminated: asyncio.Event) -> None:
     """A node other than the first. When `terminated`, ranks that have joined stay while the first may be draining."""
 
     async def outstay_drain(processes: Iterable[Process]) -> str:
@@ -94,7 +94,7 @@ async def run_node(orders: Orders, ranks: Iterable[int], drain_timeout_s: float,
                 process.terminate()
         return await asyncio.sleep(drain_timeout_s, "")
 
-    async with followers(orders, ranks) as endings:
+    async with followers(spec, ranks) as endings:
         leaving = asyncio.create_task(outstay_drain(endings.values()))
         ended, _ = await asyncio.wait([*endings, leaving], return_when=asyncio.FIRST_COMPLETED)
         leaving.cancel()

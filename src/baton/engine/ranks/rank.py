@@ -12,29 +12,29 @@ from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
 from baton.backends.pool import sealed_file
 from baton.backends.runner import TorchOptions
-from baton.backends.weights import largest_weight
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
-from baton.engine.peer_settings import PeerSettings
-from baton.engine.pool_plan import page_layout
-from baton.engine.ranks.intake import Intake
-from baton.engine.ranks.mover import Mover
-from baton.engine.ranks.probe import Probe
-from baton.engine.ranks.rack import Rack
-from baton.engine.ranks.shelf import Shelf
-from baton.engine.ranks.vault import Vault
-from baton.engine.sizing import Sizes
+from baton.engine.disagg.kv_transfer import KVTransfer
+from baton.engine.disagg.peer_settings import PeerSettings
+from baton.engine.hicache.rank_cache import RankCache
+from baton.engine.ranks.broadcast import BroadcastReceiver
+from baton.engine.ranks.loras import RankLoras
+from baton.engine.ranks.profiler import RankProfiler
+from baton.engine.ranks.weights import RankWeights
 from baton.errors import SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
-from baton.models.checkpoint import Checkpoint
-from baton.tracing import Tracer
-from baton.transport.mailbox import Mailbox, post
+from baton.ops.weights import largest_weight
+from baton.runtime.tracing import Tracer
+from baton.sizing.pool_plan import page_layout
+from baton.sizing.sizes import Sizes
+from baton.transport.fd_passing import FdPassing, post
 
 _POLL_S = 0.001
 
 
-class Leader(Protocol):
+class LeaderRpc(Protocol):
     """What a rank may ask of its leader."""
 
     def finish_steps(self, replica: int, results: list[StepResult]) -> None: ...
@@ -46,7 +46,7 @@ class Leader(Protocol):
     async def wait_for(self, key: str) -> bytes: ...
 
 
-class Loaded(NamedTuple):
+class LoadedShard(NamedTuple):
     numerics_id: str
     digests: dict[str, str]  # of each tensor that it has read
 
@@ -56,7 +56,7 @@ class Assignment:
     shard: Shard
     config: EngineConfig
     page_count: int
-    tail_count: int
+    state_count: int
     max_rows: int
     threads: int
     graph_rows: int
@@ -69,7 +69,7 @@ class Assignment:
             shard,
             config,
             page_count=sizes.pool.page_count,
-            tail_count=sizes.pool.tail_count,
+            state_count=sizes.pool.state_count,
             max_rows=sizes.max_rows,
             threads=sizes.threads,
             graph_rows=sizes.graph_rows,
@@ -93,7 +93,7 @@ class Assignment:
 
 class Rank:
     def __init__(
-        self, assignment: Assignment, checkpoint: Checkpoint, settings: PeerSettings, leader: Leader, ip: str
+        self, assignment: Assignment, checkpoint: Checkpoint, settings: PeerSettings, leader: LeaderRpc, ip: str
     ) -> None:
         """`ip` is where the worker's other ranks reach this one."""
         self._assignment = assignment
@@ -106,26 +106,28 @@ class Rank:
         self._steps_in_flight = 0
         self._shard = assignment.shard
         whole = page_layout(assignment.config, checkpoint)
-        self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.tail_count)
+        self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.state_count)
         self.tracer = Tracer()
-        self.mover = Mover(self._pool, whole, self._shard, settings, self.tracer)
-        self.shelf = Shelf(assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer)
-        self.rack = Rack(self._shard, checkpoint, self._loaded_runner)
-        self.probe = Probe(self._shard, assignment.config, self.tracer, self._loaded_runner)
+        self.kv_transfer = KVTransfer(self._pool, whole, self._shard, settings, self.tracer)
+        self.rank_cache = RankCache(
+            assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer
+        )
+        self.loras = RankLoras(self._shard, checkpoint, self._loaded_runner)
+        self.profiler = RankProfiler(self._shard, assignment.config, self.tracer, self._loaded_runner)
         config = assignment.config
         is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
         self._largest_weight = largest_weight(is_float16, is_int8=config.quantization == "int8")
-        self.vault = Vault(checkpoint, self._change, self._largest_weight)
-        self.intake = Intake(assignment.torch_options.device)
+        self.rank_weights = RankWeights(checkpoint, self._change, self._largest_weight)
+        self.broadcast = BroadcastReceiver(assignment.torch_options.device)
 
-    async def load(self) -> Loaded:
+    async def load(self) -> LoadedShard:
         assignment, pool, config = self._assignment, self._pool, self._assignment.config
         with ExitStack() as descriptors:
             groups = Groups(*[place and await self._join(*place, descriptors) for place in _group_places(self._shard)])
             options = RunnerOptions(
                 *(pool.pages, pool.page_count, assignment.max_rows, assignment.threads, config.quantization),
                 shares_pool=self._settings.shares_pool,
-                tail_count=pool.tail_count,
+                state_count=pool.state_count,
                 groups=groups,
                 torch=assignment.torch_options,
             )
@@ -133,11 +135,11 @@ class Rank:
             model = self._checkpoint.model.part(self._shard)
             assert config.backend != "auto"  # the leader has resolved it
             self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)
-        self.mover.attach(runner.pool, runner.pool_descriptor)
-        self.shelf.attach(runner.pool)
+        self.kv_transfer.attach(runner.pool, runner.pool_descriptor)
+        self.rank_cache.attach(runner.pool)
         self._loop.add_reader(runner.fileno(), self._collect, runner)
-        self.vault.note_loaded(reader.digests)
-        return Loaded(runner.numerics_id, reader.digests)
+        self.rank_weights.note_loaded(reader.digests)
+        return LoadedShard(runner.numerics_id, reader.digests)
 
     def submit(self, plan: StepPlan) -> None:
         self._loaded_runner().submit(plan)
@@ -150,18 +152,18 @@ class Rank:
 
     async def release_pool(self) -> None:
         if not isinstance(self._loaded_runner().pool, memoryview):  # a GPU's memory stays while anything refers to it
-            self.mover.attach(memoryview(b""), None)
-            await self.shelf.reattach(memoryview(b""))
+            self.kv_transfer.attach(memoryview(b""), None)
+            await self.rank_cache.reattach(memoryview(b""))
         await self._change(lambda runner: runner.release_pool())
 
     async def restore_pool(self) -> None:
         await self._change(lambda runner: runner.restore_pool())
         runner = self._loaded_runner()
-        self.mover.attach(runner.pool, runner.pool_descriptor)
-        await self.shelf.reattach(runner.pool)
+        self.kv_transfer.attach(runner.pool, runner.pool_descriptor)
+        await self.rank_cache.reattach(runner.pool)
 
     def close(self) -> None:
-        self.vault.close()
+        self.rank_weights.close()
         if self._runner is not None:
             self._loop.remove_reader(self._runner.fileno())
             self._runner.close()
@@ -195,22 +197,22 @@ class Rank:
         if results and self._shard.is_last_stage and self._shard.index == 0:
             self._leader.finish_steps(self._shard.replica, results)
 
-    async def _join(self, name: str, member: int, size: int, descriptors: ExitStack) -> Group:
+    async def _join(self, name: str, handle: int, size: int, descriptors: ExitStack) -> Group:
         """The first member offers the others a memory file. If it reaches them all, they are on one host."""
         leader = self._leader
-        if member == 0:
+        if handle == 0:
             names = [(await leader.wait_for(f"{name}/mailbox {other}")).decode() for other in range(1, size)]
             descriptor = sealed_file(0) if sys.platform == "linux" else None
             is_shared = descriptor is not None and all(post(mailbox, descriptor) for mailbox in names)
             leader.put(f"{name}/is shared", bytes([is_shared]))
         else:
-            with Mailbox() as mailbox:
-                leader.put(f"{name}/mailbox {member}", mailbox.name.encode())
+            with FdPassing() as mailbox:
+                leader.put(f"{name}/mailbox {handle}", mailbox.name.encode())
                 is_shared = any(await leader.wait_for(f"{name}/is shared"))
                 descriptor = mailbox.collect() if is_shared else None
         if descriptor is not None:
             descriptors.callback(os.close, descriptor)
-        return Group(member, size, descriptor if is_shared else None, _Store(name, leader, self._loop), self._ip)
+        return Group(handle, size, descriptor if is_shared else None, _Store(name, leader, self._loop), self._ip)
 
 
 def _group_places(shard: Shard) -> list[tuple[str, int, int] | None]:
@@ -228,7 +230,7 @@ class _Store(NamedTuple):
     """The leader keeps it. torch.distributed's own would listen on every interface, and take anyone."""
 
     group: str
-    leader: Leader
+    leader: LeaderRpc
     loop: asyncio.AbstractEventLoop
 
     def put(self, key: str, value: bytes) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from baton.backends.ops import Ops, Projection, Tensor
 from baton.layout import AttentionState
 from baton.layout.parallel import Shard
-from baton.models.blocks.linear import Output, project
+from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.norm import Norm, NormKind
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
-from baton.models.config import Config
+from baton.models.config import ModelConfig
+from baton.ops.protocol import Ops, Projection, Tensor
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -21,7 +21,7 @@ class Attention:
     query: Projection
     key: Projection
     value: Projection
-    output: Output
+    output: OutputProjection
     scale: float
     rotary: Rotary | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of queries, and of keys
@@ -75,7 +75,7 @@ def attention(
         query,
         key=scope.projection("k_proj", kv_heads * dim, hidden, has_bias),
         value=scope.projection("v_proj", kv_heads * dim, hidden, has_bias),
-        output=Output(output, output_norm),
+        output=OutputProjection(output, output_norm),
         scale=scale or dim**-0.5,
         rotary=rotary or read_rotary(config, dim),
         head_norms=(head_norm(scope / "q_norm", dim), head_norm(scope / "k_norm", dim)) if head_norm else None,
@@ -83,15 +83,15 @@ def attention(
     )
 
 
-def head_dim(config: Config) -> int:
+def head_dim(config: ModelConfig) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
 
 
-def sliding_window(config: Config) -> int | None:
+def sliding_window(config: ModelConfig) -> int | None:
     return config.count("sliding_window") if config.has("sliding_window") else None
 
 
-def layer_windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+def layer_windows(config: ModelConfig, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window. `slides` picks the layers that have one, in a config without `layer_types`."""
     usual = [SLIDING if slides(index) else FULL for index in range(config.count("num_hidden_layers"))]
     kinds = config.choices("layer_types", usual, [FULL, SLIDING], attention=FULL)

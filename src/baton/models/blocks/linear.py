@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.backends.ops import Ops, Projection, Tensor
 from baton.layout.parallel import Shard
 from baton.models.blocks.norm import Norm
+from baton.ops.protocol import Ops, Projection, Tensor
 
 
 def project(ops: Ops[Tensor], x: Tensor, *projections: Projection) -> Sequence[Tensor]:
@@ -14,7 +14,7 @@ def project(ops: Ops[Tensor], x: Tensor, *projections: Projection) -> Sequence[T
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputProjection:
     """Adds a block's result to the residual stream."""
 
     projection: Projection
@@ -29,7 +29,7 @@ class Output:
             y = ops.linear(x, self.projection, add=add)
         return ops.add(residual, self.norm(ops, y)) if self.norm else y
 
-    def part(self, shard: Shard, inputs: range) -> "Output":
+    def part(self, shard: Shard, inputs: range) -> "OutputProjection":
         weight, bias = self.projection
         projection = Projection(weight.take(inputs, axis=1), None if shard.index else bias)
-        return Output(projection, self.norm, is_partial=shard.sizes.tensor > 1)
+        return OutputProjection(projection, self.norm, is_partial=shard.sizes.tensor > 1)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from baton.backends.ops import Activation, Ops, Projection, Tensor
 from baton.layout.parallel import Shard
-from baton.models.blocks.linear import Output
+from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.norm import Norm
 from baton.models.blocks.scope import Scope, some_outputs
-from baton.models.config import Config
+from baton.models.config import ModelConfig
+from baton.ops.protocol import Activation, Ops, Projection, Tensor
 
 _ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")}
 
@@ -16,7 +16,7 @@ _ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "g
 class MLP:
     gate: Projection | None
     up: Projection
-    output: Output
+    output: OutputProjection
     activation: Activation
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
@@ -47,12 +47,12 @@ def gated_mlp(
     return MLP(
         gate=scope.projection("gate_proj", inner, hidden, has_bias),
         up=scope.projection("up_proj", inner, hidden, has_bias),
-        output=Output(scope.projection("down_proj", hidden, inner, has_bias), output_norm),
+        output=OutputProjection(scope.projection("down_proj", hidden, inner, has_bias), output_norm),
         activation=activation or read_activation(config, "hidden_act", "silu"),
     )
 
 
-def read_activation(config: Config, name: str, activation: Activation) -> Activation:
+def read_activation(config: ModelConfig, name: str, activation: Activation) -> Activation:
     """The family's activation, if the config gives one of its names or none."""
     config.unnoted.choice(name, *_ACTIVATION_NAMES[activation])
     return activation

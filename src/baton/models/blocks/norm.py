@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.backends.ops import Ops, Tensor, Weight
 from baton.models.blocks.scope import Scope
+from baton.ops.protocol import Ops, Tensor, Weight
 
 
 @dataclass(frozen=True)

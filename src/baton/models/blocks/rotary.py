@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 
 _Floats = NDArray[np.floating]
 
@@ -20,7 +20,7 @@ class Rotary:
     context_tokens: int = 0  # how far it stretches the context, if the config's length need not say
 
 
-def read_rotary(config: Config, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
+def read_rotary(config: ModelConfig, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
     settings = _settings(config, label)
     config.refuse("rope_interleaved")
     share = settings.positive("partial_rotary_factor", 1)
@@ -34,7 +34,7 @@ def read_rotary(config: Config, head_dim: int, *, may_be_partial: bool = False, 
     return _KINDS[settings.choice("rope_type", *_KINDS)](plain, settings)
 
 
-def _settings(config: Config, label: str) -> Config:
+def _settings(config: ModelConfig, label: str) -> ModelConfig:
     """Newer configs have it all in `rope_parameters`, and older ones in `rope_scaling` and beside it."""
     name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     settings, outer = config.section(name, f"{label}."), config.values
@@ -50,15 +50,15 @@ def _settings(config: Config, label: str) -> Config:
     return settings.with_values(max_position_embeddings=outer.get("max_position_embeddings"), **overriding)
 
 
-def _default(plain: _Floats, settings: Config) -> Rotary:
+def _default(plain: _Floats, settings: ModelConfig) -> Rotary:
     return Rotary(tuple(plain.tolist()))
 
 
-def _linear(plain: _Floats, settings: Config) -> Rotary:
+def _linear(plain: _Floats, settings: ModelConfig) -> Rotary:
     return Rotary(tuple((plain / settings.positive("factor")).tolist()))
 
 
-def _llama3(plain: _Floats, settings: Config) -> Rotary:
+def _llama3(plain: _Floats, settings: ModelConfig) -> Rotary:
     """Pairs that turned many times within the training context keep their speed, and the others slow down."""
     factor = settings.positive("factor")
     low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
@@ -68,7 +68,7 @@ def _llama3(plain: _Floats, settings: Config) -> Rotary:
     return Rotary(_blend(plain, factor, kept=(turns - low) / (high - low)))
 
 
-def _yarn(plain: _Floats, settings: Config) -> Rotary:
+def _yarn(plain: _Floats, settings: ModelConfig) -> Rotary:
     """The same idea, blended by a pair's index, and with sharper scores to make up for the longer context."""
     trained_tokens = settings.positive("original_max_position_embeddings")
     stretch = None if settings.has("factor") else settings.unnoted.count("max_position_embeddings") / trained_tokens
@@ -105,7 +105,7 @@ def _blend(plain: _Floats, factor: float, kept: _Floats) -> tuple[float, ...]:
     return tuple(((1 - kept) * (plain / factor) + kept * plain).tolist())
 
 
-_KINDS: dict[str, Callable[[_Floats, Config], Rotary]] = {
+_KINDS: dict[str, Callable[[_Floats, ModelConfig], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.backends.ops import Projection, Weight
-from baton.models.config import Config
+from baton.models.config import ModelConfig
+from baton.ops.protocol import Projection, Weight
 
 
 @dataclass(frozen=True)
 class Scope:
     """A place in the checkpoint's tree of names, such as `layer / "self_attn"`."""
 
-    config: Config
+    config: ModelConfig
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Scope":

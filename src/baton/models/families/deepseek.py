@@ -5,16 +5,16 @@ V3's checkpoint has one more layer, which predicts a second token in training. I
 
 from collections.abc import Callable
 
-from baton.backends.ops import Routing
-from baton.models.blocks.experts import experts
-from baton.models.blocks.latent_attention import latent_attention
+from baton.models.blocks.mla import latent_attention
 from baton.models.blocks.mlp import gated_mlp
+from baton.models.blocks.moe import experts
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
+from baton.ops.protocol import Routing
 
 
-def deepseek_v2(config: Config) -> Decoder:
+def deepseek_v2(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=102_400, hidden=4096, inner=11_008, layers=32, heads=32)
     config = config.with_defaults(moe_intermediate_size=1407, num_experts=64)
     config = config.with_defaults(max_position_embeddings=2048, first_k_dense_replace=0, n_shared_experts=2)
@@ -30,7 +30,7 @@ def deepseek_v2(config: Config) -> Decoder:
     return _deepseek(config, routing, is_interleaved=True, has_mlp_bias=config.flag("mlp_bias", False))
 
 
-def deepseek_v3(config: Config) -> Decoder:
+def deepseek_v3(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=129_280, hidden=7168, inner=18_432, layers=61, heads=128)
     config = config.with_defaults(moe_intermediate_size=2048, num_experts=config.values.get("num_local_experts", 256))
     config = config.with_defaults(
@@ -54,7 +54,9 @@ def deepseek_v3(config: Config) -> Decoder:
     return _deepseek(config, routing, is_interleaved=config.flag("rope_interleave", False), has_mlp_bias=False)
 
 
-def _deepseek(config: Config, routing: Callable[[Scope], Routing], is_interleaved: bool, has_mlp_bias: bool) -> Decoder:
+def _deepseek(
+    config: ModelConfig, routing: Callable[[Scope], Routing], is_interleaved: bool, has_mlp_bias: bool
+) -> Decoder:
     config = config.with_spellings(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536, kv_lora_rank=512)
     config = config.with_defaults(qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
     config.choice("moe_layer_freq", 1)
@@ -73,7 +75,7 @@ def _deepseek(config: Config, routing: Callable[[Scope], Routing], is_interleave
     return decoder(config, make_layer)
 
 
-def _within_groups(routing: Routing, config: Config) -> Routing:
+def _within_groups(routing: Routing, config: ModelConfig) -> Routing:
     groups, top_groups = config.divisor("n_group", "num_experts"), config.count("topk_group")
     if config.count("num_experts") < groups * routing.scores_per_group:
         raise config.invalid("n_group", f"small enough for {routing.scores_per_group} experts in each group")

@@ -1,17 +1,17 @@
 """GPT-2: learned positions, layer norms, and biases everywhere."""
 
-from baton.backends.ops import Projection
 from baton.layout import AttentionState
 from baton.models.blocks.attention import Attention
-from baton.models.blocks.linear import Output
+from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import layer_norm
 from baton.models.blocks.scope import Scope, head_rows
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, output_head
+from baton.ops.protocol import Projection
 
 
-def gpt2(config: Config) -> Decoder:
+def gpt2(config: ModelConfig) -> Decoder:
     config = config.with_spellings(
         hidden_size="n_embd",
         num_attention_heads="n_head",
@@ -31,11 +31,14 @@ def gpt2(config: Config) -> Decoder:
             scale /= index + 1
         fused = _projection(scope / "attn.c_attn", 3 * hidden, hidden)
         query, key, value = (head_rows(fused, 1, range(part * hidden, (part + 1) * hidden)) for part in range(3))
-        output = Output(_projection(scope / "attn.c_proj", hidden, hidden))
+        output = OutputProjection(_projection(scope / "attn.c_proj", hidden, hidden))
         mixer = Attention(AttentionState(heads, hidden // heads), query, key, value, output, scale)
         up, down = _projection(scope / "mlp.c_fc", inner, hidden), _projection(scope / "mlp.c_proj", hidden, inner)
         return Layer(
-            layer_norm(scope / "ln_1"), mixer, layer_norm(scope / "ln_2"), MLP(None, up, Output(down), activation)
+            layer_norm(scope / "ln_1"),
+            mixer,
+            layer_norm(scope / "ln_2"),
+            MLP(None, up, OutputProjection(down), activation),
         )
 
     root = Scope(config)

@@ -3,21 +3,21 @@
 from dataclasses import replace
 
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder
 from baton.models.families.llama import llama
-from baton.models.tiling import read_normalization, read_processor, read_tiling
-from baton.models.vision import Connector, Vision, siglip
+from baton.models.vision.encoder import Connector, Vision, siglip
+from baton.models.vision.tiling import read_normalization, read_processor, read_tiling
 
 
-def idefics3(config: Config) -> Decoder:
+def idefics3(config: ModelConfig) -> Decoder:
     text = config.section("text_config")
     text.unnoted.choice("model_type", "llama")
     decoder = llama(text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", False)))
     return replace(decoder, vision=_vision(config, decoder))
 
 
-def _vision(config: Config, decoder: Decoder) -> Vision:
+def _vision(config: ModelConfig, decoder: Decoder) -> Vision:
     processor = read_processor(config.source.parent)
     # How images are cut shows in the tiles themselves, so workers need to agree only on what is done to a tile.
     normalization = read_normalization(replace(processor, used=config.used, label="image."))

@@ -3,11 +3,11 @@
 from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
 
-def llama(config: Config) -> Decoder:
+def llama(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=11_008, layers=32, heads=32)
 
     def make_layer(scope: Scope, index: int) -> Layer:

@@ -4,12 +4,12 @@ from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import rms_norm
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 from baton.models.families.qwen2 import qwen_windows, with_qwen_defaults
 
 
-def qwen3(config: Config) -> Decoder:
+def qwen3(config: ModelConfig) -> Decoder:
     config = with_qwen_defaults(config.with_defaults(head_dim=128))
     windows, has_bias = qwen_windows(config), config.flag("attention_bias", False)
 

@@ -1,12 +1,12 @@
 """Qwen3-Next: recurrent layers, with gated attention in every few, and experts in all."""
 
 from baton.models.blocks.attention import FULL, attention, head_dim
-from baton.models.blocks.delta import gated_delta
+from baton.models.blocks.gated_delta_net import gated_delta
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import read_rotary
 from baton.models.blocks.scope import Scope
-from baton.models.config import Config
+from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, Mixer, decoder, layer
 from baton.models.families.qwen3_moe import qwen_feed_forward
 
@@ -34,7 +34,7 @@ _DEFAULTS = {
 }
 
 
-def qwen3_next(config: Config) -> Decoder:
+def qwen3_next(config: ModelConfig) -> Decoder:
     config = config.with_spellings(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
     interval = config.unnoted.count("full_attention_interval", 4)
     usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]

@@ -6,11 +6,11 @@ from pathlib import PurePath
 
 from aiohttp import web as aiohttp_web
 
-from baton import web
+from baton.http import web
+from baton.http.routes import Route
 from baton.router.dashboard.snapshot import Snapshot, take_snapshot
-from baton.router.fleet import Fleet
-from baton.router.history import History
-from baton.routes import Route
+from baton.router.fleet.fleet import Fleet
+from baton.router.proxy.history import History
 
 _ASSETS = ("style.css", "icon.svg", "main.js", "api.js", "chat.js", "dom.js", "plots.js", "requests.js", "workers.js")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

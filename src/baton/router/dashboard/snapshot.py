@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from baton import __version__, frames
+from baton import __version__
 from baton.config import Role
 from baton.core.worker import total_of
+from baton.http import frames
 from baton.router.dashboard.stages import Bottleneck, find_bottleneck, stages_of
-from baton.router.fleet import Fleet
-from baton.router.history import KEPT_SECONDS, Durations, History, Record, Second
+from baton.router.fleet.fleet import Fleet
+from baton.router.proxy.history import KEPT_SECONDS, Durations, History, RequestRecord, Second
 
 _RECENT_S = 60
 _HEADLINE_S = 10
@@ -64,7 +65,7 @@ def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
     seconds = [known.get(number) or Second(number) for number in range(int(now_s) - KEPT_SECONDS, int(now_s))]
     return Snapshot(
         version=__version__,
-        model=next((member.info.served_model_name for member in fleet.members if fleet.is_current(member)), ""),
+        model=next((worker.info.served_model_name for worker in fleet.workers if fleet.is_current(worker)), ""),
         bottleneck=find_bottleneck(record for record in records if now_s - record.ended_s < _RECENT_S),
         workers=_worker_cards(fleet, records),
         lately=_traffic(seconds[-_HEADLINE_S:]),
@@ -73,28 +74,28 @@ def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
     )
 
 
-def _worker_cards(fleet: Fleet, records: Sequence[Record]) -> list[WorkerCard]:
+def _worker_cards(fleet: Fleet, records: Sequence[RequestRecord]) -> list[WorkerCard]:
     prompt_tokens, cached_tokens = Counter[str](), Counter[str]()
     for record in records:
         for visit in (record.reading, record.answering):
-            if not (visit and (account := visit.account)):
+            if not (visit and (report := visit.report)):
                 continue
-            prompt_tokens[visit.url] += account.prompt_tokens
+            prompt_tokens[visit.url] += report.prompt_tokens
             if record.reading and visit is record.answering:  # it was sent all that it did not have
-                cached_tokens[visit.url] += max(account.prompt_tokens - account.transferred_tokens, 0)
+                cached_tokens[visit.url] += max(report.prompt_tokens - report.transferred_tokens, 0)
             else:
-                cached_tokens[visit.url] += account.cached_tokens
+                cached_tokens[visit.url] += report.cached_tokens
     return [
         WorkerCard(
-            member.url,
-            member.role,
-            fleet.problem_of(member),
-            total_of(member.info.internal_states) if member.is_up else {},
-            member.info.tiers,
-            prompt_tokens[member.url],
-            cached_tokens[member.url],
+            worker.url,
+            worker.role,
+            fleet.problem_of(worker),
+            total_of(worker.info.internal_states) if worker.is_up else {},
+            worker.info.tiers,
+            prompt_tokens[worker.url],
+            cached_tokens[worker.url],
         )
-        for member in fleet.members
+        for worker in fleet.workers
     ]
 
 
@@ -112,22 +113,22 @@ def _traffic(seconds: Sequence[Second]) -> Traffic:
     )
 
 
-def _request_row(record: Record) -> RequestRow:
-    account, stages = record.answering.account if record.answering else None, stages_of(record)
+def _request_row(record: RequestRecord) -> RequestRow:
+    report, stages = record.answering.report if record.answering else None, stages_of(record)
     return RequestRow(
         number=record.number,
         path=record.path,
         status=record.status,
         total_s=record.ended_s - record.started_s,
         first_token_s=record.first_token_s,
-        prompt_tokens=account.prompt_tokens if account else None,
+        prompt_tokens=report.prompt_tokens if report else None,
         output_tokens=record.output_tokens,
         is_split=record.reading is not None,
         stages_s=_by_name(stages) if stages else None,
     )
 
 
-def _by_name(stages: frames.Timing) -> dict[str, float]:
+def _by_name(stages: frames.StageDurations) -> dict[str, float]:
     return {
         "queue": stages.queue_s,
         "prefill": stages.prefill_s,

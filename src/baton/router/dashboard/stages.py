@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from baton import frames
 from baton.config import Role
-from baton.router.history import Record
+from baton.http import frames
+from baton.router.proxy.history import RequestRecord
 
 # Any request spends a moment in the queue, since it is tokenized there.
 _LEAST_DELAY_SHARE, _LEAST_DELAY_S = 0.2, 0.05
@@ -23,18 +23,18 @@ class Bottleneck(Struct):
     sentence: str
 
 
-def stages_of(record: Record) -> frames.Timing | None:
-    if not (answer := record.answering and record.answering.account):
+def stages_of(record: RequestRecord) -> frames.StageDurations | None:
+    if not (answer := record.answering and record.answering.report):
         return None
     if record.reading is None:
         return answer.timing
-    if not (reading := record.reading.account):
+    if not (reading := record.reading.report):
         return None
     prompt = reading.timing
-    return frames.Timing(prompt.queue_s, prompt.prefill_s, prompt.transfer_s, answer.timing.decode_s)
+    return frames.StageDurations(prompt.queue_s, prompt.prefill_s, prompt.transfer_s, answer.timing.decode_s)
 
 
-def find_bottleneck(records: Iterable[Record]) -> Bottleneck:
+def find_bottleneck(records: Iterable[RequestRecord]) -> Bottleneck:
     """The stage that requests wait for. The longest stage need not be one: a long answer takes long on idle workers."""
     timed = [(record, stages) for record in records if (stages := stages_of(record))]
     if not timed:
@@ -46,9 +46,9 @@ def find_bottleneck(records: Iterable[Record]) -> Bottleneck:
     }
     waits_s = defaultdict[Role, float](float)
     for record, stages in timed:
-        assert record.answering and record.answering.account
+        assert record.answering and record.answering.report
         # Prefill starts only once decode has pages, so its queue includes decode's.
-        for_answerer_s = min(record.answering.account.timing.queue_s, stages.queue_s)
+        for_answerer_s = min(record.answering.report.timing.queue_s, stages.queue_s)
         waits_s[record.answering.role] += for_answerer_s
         if record.reading:
             waits_s[record.reading.role] += stages.queue_s - for_answerer_s

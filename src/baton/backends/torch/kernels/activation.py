@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.ops import Activation
+from baton.ops.protocol import Activation
 
 _BLOCK_COLUMNS = tl.constexpr(1024)
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.batch import Batch
+from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.kernels.pages import Pages, segment_span
 from baton.layout import AttentionState, LatentState
 
@@ -28,7 +28,7 @@ def attend(
     queries: Tensor,
     rotary_queries: Tensor | None,
     pages: Pages,
-    batch: Batch,
+    batch: DeviceBatch,
     state: AttentionState | LatentState,
     scale: float,
 ) -> Tensor:

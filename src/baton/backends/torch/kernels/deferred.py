@@ -42,7 +42,7 @@ class Sum(Deferred):
     """Its inputs are the two terms."""
 
 
-class Turned(Deferred):
+class Rotated(Deferred):
     """Its inputs are the heads and the angles."""
 
 

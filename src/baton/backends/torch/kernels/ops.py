@@ -6,10 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.backends.ops import Activation, Expert, Projection, Routing, Weight
 from baton.backends.torch.kernels.activation import gate
 from baton.backends.torch.kernels.attention import attend
-from baton.backends.torch.kernels.deferred import Sum, Turned, plain
+from baton.backends.torch.kernels.deferred import Rotated, Sum, plain
 from baton.backends.torch.kernels.experts import apply_experts
 from baton.backends.torch.kernels.norm import add_and_norm
 from baton.backends.torch.kernels.pages import Pages, layer_pages
@@ -18,6 +17,7 @@ from baton.backends.torch.kernels.rotary import turn_and_store
 from baton.backends.torch.kernels.routing import route
 from baton.backends.torch.ops import TorchOps
 from baton.layout import RecurrentState
+from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
 class TritonOps(TorchOps):
@@ -45,7 +45,7 @@ class TritonOps(TorchOps):
         return gate(plain(x), plain(gates), activation)
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        return Turned.of(partial(super().rotary, head_dim=head_dim), plain(x), angles)
+        return Rotated.of(partial(super().rotary, head_dim=head_dim), plain(x), angles)
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
         return self._attend(None, queries, keys, values, layer, scale)
@@ -98,7 +98,7 @@ class TritonOps(TorchOps):
 
 def _before_turning(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """The queries, the keys, and the angles by which both have yet to be turned."""
-    if isinstance(queries, Turned) and isinstance(keys, Turned) and queries.inputs and keys.inputs:
+    if isinstance(queries, Rotated) and isinstance(keys, Rotated) and queries.inputs and keys.inputs:
         (unturned_queries, angles), (unturned_keys, key_angles) = queries.inputs, keys.inputs
         if angles is key_angles:
             return unturned_queries, unturned_keys, angles.contiguous()

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.batch import Batch
-from baton.layout import PoolLayout, is_in_tail
+from baton.backends.torch.batch import DeviceBatch
+from baton.layout import PoolLayout, is_in_state
 
 
 class Pages(NamedTuple):
@@ -25,18 +25,20 @@ class Pages(NamedTuple):
         return torch.finfo(self.pool.dtype).max
 
 
-def layer_pages(pool: Tensor, layout: PoolLayout, batch: Batch, layer: int, dtype: str, skip_bytes: int = 0) -> Pages:
+def layer_pages(
+    pool: Tensor, layout: PoolLayout, batch: DeviceBatch, layer: int, dtype: str, skip_bytes: int = 0
+) -> Pages:
     """The values of this dtype that begin `skip_bytes` into each of the layer's heads."""
     pages, state = layout.pages, layout.pages.layers[layer]
-    is_tail = is_in_tail(state)
-    start_bytes = layout.start_bytes(0, is_tail) + pages.offset_bytes(layer) + skip_bytes
+    is_state = is_in_state(state)
+    start_bytes = layout.start_bytes(0, is_state) + pages.offset_bytes(layer) + skip_bytes
     values = pool[start_bytes : layout.size_bytes].view(getattr(torch, dtype))
     return Pages(
         values,
-        (pages.tail_stride_bytes if is_tail else pages.page_stride_bytes) // values.itemsize,
+        (pages.state_stride_bytes if is_state else pages.page_stride_bytes) // values.itemsize,
         pages.head_bytes(state) // values.itemsize,
         pages.page_size,
-        batch.tail_starts if is_tail else batch.page_starts,
+        batch.state_starts if is_state else batch.page_starts,
     )
 
 

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.batch import Batch
+from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.kernels.activation import activate
 from baton.backends.torch.kernels.pages import Pages, only_if, rounded, segment_span
 from baton.layout import RecurrentState
 
 
-def convolve(x: Tensor, weight: Tensor, pages: Pages, batch: Batch, state: RecurrentState) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, pages: Pages, batch: DeviceBatch, state: RecurrentState) -> Tensor:
     output = x.new_empty(x.shape)
     block_tokens, block_columns = (1, 256) if batch.longest_segment == 1 else (32, 64)
     _convolve[batch.segment_count, triton.cdiv(x.shape[1], block_columns)](
@@ -33,7 +33,7 @@ def apply_delta_rule(
     rate: Tensor,
     bias: Tensor,
     pages: Pages,
-    batch: Batch,
+    batch: DeviceBatch,
     state: RecurrentState,
 ) -> Tensor:
     value_heads, block_value = state.heads * state.values_per_head, 16

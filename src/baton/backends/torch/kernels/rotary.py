@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.batch import Batch
+from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.kernels.pages import Pages, rounded
 from baton.layout import AttentionState, LatentState
 
@@ -21,7 +21,7 @@ def turn_and_store(
     values: Tensor,
     angles: Tensor | None,
     pages: Pages,
-    batch: Batch,
+    batch: DeviceBatch,
     state: AttentionState | LatentState,
 ) -> Tensor:
     """The turned queries. For a latent layer they and the keys are the rotary parts, and the values the latents."""

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.ops import Routing
+from baton.ops.protocol import Routing
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:

@@ -1,0 +1,77 @@
+// From the rows of a step to its results.
+#include <algorithm>
+
+#include "ops.h"
+#include "sampler.h"
+
+namespace baton {
+namespace {
+
+// It also checks every token's row. One that is not finite may have no sample_row, and its KV was clamped when stored.
+class SampledRows : public Op {
+  public:
+    SampledRows(Tensor input, Tensor output) : input_(input), output_(output) {}
+
+    int tile_count(const Batch& batch) const override {
+        return divide_up(std::max(input_.rows(batch), output_.rows(batch)), kTileRows);
+    }
+
+    void run_tile(Batch& batch, int tile, Worker) override {
+        const int first = tile * kTileRows, end = first + kTileRows;
+        for (int row = first; row < std::min(end, input_.rows(batch)); row++) {
+            int finite = 0;  // counted, so that the compiler vectorises the loop
+            for (const float x : std::span(input_.row(row), input_.width)) finite += x * 0 == 0;
+            if (finite < input_.width) batch.is_row_finite[row] = false;
+        }
+        for (int row = first; row < std::min(end, output_.rows(batch)); row++) {
+            std::copy_n(input_.row(batch.sample_rows[row].row), input_.width, output_.row(row));
+        }
+    }
+
+  private:
+    static constexpr int kTileRows = 8;
+    const Tensor input_, output_;
+};
+
+class Sample : public Op {
+  public:
+    Sample(const Kernels& kernels, Tensor logits, int threads)
+        : logits_(logits), samplers_(threads, Sampler(kernels, logits.width)) {}
+
+    int tile_count(const Batch& batch) const override { return batch.sample_rows.size(); }
+
+    void run_tile(Batch& batch, int tile, Worker worker) override {
+        samplers_[worker.lane].sample(logits_.row(tile), batch.sample_rows[tile]);
+    }
+
+  private:
+    const Tensor logits_;
+    std::vector<Sampler> samplers_;
+};
+
+}  // namespace
+
+OpPointer make_sampled_rows(OpContext&, Tensor input, Tensor output) {
+    require(input.width == output.width && input.per_token() && output.per_sample_row && output.copies == 1,
+            "sampled_rows: the shapes do not agree");
+    return std::make_unique<SampledRows>(input, output);
+}
+
+OpPointer make_report_hidden_state(OpContext&, Tensor input) {
+    require(input.per_sample_row && input.copies == 1,
+            "report_hidden_state: the input must have a row for each sample row");
+    return for_each_row(input, [=](Batch& batch, int row) {
+        SampleRow& sample_row = batch.sample_rows[row];
+        if (sample_row.logprob_options && sample_row.logprob_options->hidden_state) {
+            sample_row.hidden_state.assign(input.row(row), input.row(row) + input.width);
+        }
+    });
+}
+
+OpPointer make_sample(OpContext& context, Tensor logits) {
+    require(logits.per_sample_row, "sample: logits must have a row for each sample row");
+    require(logits.width == context.limits.vocab_size, "sample: logits must span the vocabulary");
+    return std::make_unique<Sample>(context.kernels, logits, context.threads);
+}
+
+}  // namespace baton

@@ -1,0 +1,71 @@
+"""Routes for profiles and expert records."""
+
+from typing import Annotated, Literal
+
+from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
+from msgspec import Meta
+
+from baton.api.params import Name, RequestBody, Unsupported
+from baton.api.service import Service
+from baton.engine.admin.profiler import ExpertRecord
+from baton.engine.worker import Worker
+from baton.http import web
+from baton.http.routes import Route
+
+_MAX_STEPS = 2**31
+
+
+class ProfileBody(RequestBody, kw_only=True):
+    output_dir: Annotated[str, Meta(max_length=4096)] | None = None
+    profile_id: Name | None = None
+    start_step: Annotated[int, Meta(ge=0, le=_MAX_STEPS)] | None = None
+    num_steps: Annotated[int, Meta(ge=1, le=_MAX_STEPS)] | None = None
+    activities: Annotated[list[Literal["CPU", "GPU", "MEM"]], Meta(max_length=3)] | None = None  # a trace has all
+    with_stack: Unsupported = None
+    record_shapes: Unsupported = None
+    profile_by_stage: Unsupported = None
+    profile_stages: Unsupported = None
+    profile_prefix: Unsupported = None
+    merge_profiles: Unsupported = None
+
+
+async def start_profile(worker: Worker, body: ProfileBody) -> None:
+    name = f"{worker.role}-{worker.instance_id[:8]}"
+    await worker.profiler.start_profile(
+        body.output_dir, body.profile_id, body.start_step, body.num_steps, worker_name=name
+    )
+
+
+def routes(service: Service) -> list[Route]:
+    profiler = service.worker.profiler
+
+    async def start(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        await start_profile(service.worker, web.parse(await web.read_body(request) or b"{}", ProfileBody))
+        return aiohttp_web.Response(text="Start profiling.\n")
+
+    async def stop(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        traces = await profiler.stop_profile()
+        return aiohttp_web.Response(text="".join(f"{line}\n" for line in ["Stop profiling.", *traces]))
+
+    async def start_record(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        await profiler.start_expert_record()
+        return aiohttp_web.Response(text="Start recording the expert distribution.\n")
+
+    async def stop_record(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        await profiler.stop_expert_record()
+        return aiohttp_web.Response(text="Stop recording the expert distribution.\n")
+
+    async def dump_record(request: aiohttp_web.Request) -> aiohttp_web.Response:
+        return web.json_response(await profiler.dump_expert_record())
+
+    def route(path: str, handler: Handler, summary: str, body: object = None, reply: object = str) -> Route:
+        return Route("GET POST", path, handler, summary, "admin", body, reply)
+
+    return [
+        route("/start_profile", start, "Start a profile", ProfileBody),
+        route("/stop_profile", stop, "Stop the profile and write its traces"),
+        route("/start_expert_distribution_record", start_record, "Count each expert's tokens"),
+        route("/stop_expert_distribution_record", stop_record, "Stop counting the experts' tokens"),
+        route("/dump_expert_distribution_record", dump_record, "Give the counts, and clear them", reply=ExpertRecord),
+    ]

@@ -1,0 +1,131 @@
+"""The shapes of replies, for `/openapi.json`. A test checks real replies against them."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from baton.api.reply import Json
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+    completion_tokens: NotRequired[int]
+    prompt_tokens_details: NotRequired[dict[str, int]]
+
+
+class ReplyHead(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: Usage
+    metadata: dict[str, str]
+
+
+class AnswerMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[Json]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: AnswerMessage
+    logprobs: Json | None
+    finish_reason: Finish
+
+
+class ChatCompletion(ReplyHead):
+    choices: list[ChatChoice]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: Json | None
+    finish_reason: Finish
+
+
+class Completion(ReplyHead):
+    choices: list[CompletionChoice]
+
+
+class Embedding(TypedDict):
+    object: str
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(TypedDict):
+    object: str
+    model: str
+    data: list[Embedding]
+    usage: Usage
+    metadata: Json
+
+
+class MetaInfo(TypedDict):
+    id: str
+    finish_reason: Json
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    transferred_tokens: int
+    num_retractions: int
+    weight_version: str
+    e2e_latency: float
+    input_token_logprobs: NotRequired[list[tuple[float | None, int, str | None]]]
+    output_token_logprobs: NotRequired[list[tuple[float, int, str | None]]]
+    hidden_states: NotRequired[list[list[Any]]]
+
+
+class Generated(TypedDict):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    prompt_token_ids: NotRequired[list[int]]
+
+
+class Encoded(TypedDict):
+    embedding: list[float]
+    meta_info: Json
+
+
+class Tokenized(TypedDict):
+    tokens: list[int | list[int]]
+    count: int | list[int]
+    max_model_len: int
+
+
+class Detokenized(TypedDict):
+    text: str | list[str]
+
+
+class Models(TypedDict):
+    object: str
+    data: list[Json]
+
+
+class Loads(TypedDict):
+    timestamp: str
+    version: str
+    dp_rank_count: int
+    loads: list[Json]
+
+
+class SuccessReply(TypedDict):
+    success: bool
+    message: str
+
+
+class Updated(SuccessReply):
+    weight_version: NotRequired[str]
+    num_paused_requests: NotRequired[int]
+    revision: NotRequired[str | None]
+
+
+class StatusReply(TypedDict):
+    message: str
+    status: Literal["ok"]

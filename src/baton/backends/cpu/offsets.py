@@ -1,0 +1,40 @@
+"""How Python tells the native module where things lie. Offsets survive a mapping at another address."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends.cpu._native import StateFormat, WeightFormat
+
+
+class TensorPlace(NamedTuple):
+    offset_bytes: int  # in the activations
+    stride_floats: int
+    width: int
+    per_sample_row: bool
+    copies: int
+    members: int
+
+
+class MatrixPlace(NamedTuple):
+    offset_bytes: int  # in the weight arena
+    panels: int
+    depth: int
+    format: WeightFormat
+
+
+class FactorsPlace(NamedTuple):
+    product: int  # counts the `reduce_for_adapters` ops
+    down: MatrixPlace  # in the adapter's own memory
+    up_offset_bytes: int
+    up_panels: NDArray[np.int32]  # [panel][depth, start of the first vector, start of the second]
+
+
+class LayerPlace(NamedTuple):
+    offset_bytes: int  # in the pool, of its part of page 0
+    page_stride_bytes: int
+    heads: int
+    head_bytes: int
+    format: StateFormat
+    is_state: bool

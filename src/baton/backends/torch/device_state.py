@@ -1,0 +1,105 @@
+"""What the torch backend keeps on its device. All of it is used from the one thread that launches steps."""
+
+import gc
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from baton.backends.runner import RunnerOptions
+from baton.backends.torch.adapters import DeviceLoras
+from baton.backends.torch.collectives import Collectives
+from baton.backends.torch.device import Device
+from baton.backends.torch.launcher import StepLauncher
+from baton.backends.torch.pool import TorchPool
+from baton.backends.torch.profile import TorchProfile
+from baton.backends.torch.warm_up import hungriest_step, varied_steps
+from baton.backends.torch.weights import DeviceWeights
+from baton.core.step import StepPlan, StepResult
+from baton.ops.protocol import Model
+from baton.ops.weights import WeightReader
+from baton.runtime.tracing import Event
+
+
+class DeviceState:
+    def __init__(self, model: Model, reader: WeightReader, device: Device, options: RunnerOptions) -> None:
+        self._model = model
+        self._device = device
+        self._options = options
+        self._dtype = getattr(torch, options.torch.dtype)
+        self._weights: DeviceWeights | None = None
+        self._launcher: StepLauncher | None = None  # its graphs hold the addresses of the weights and the pool
+        self._profile: TorchProfile | None = None
+        self._expert_counts: list[torch.Tensor] | None = None
+        self._has_pool = False
+        self.adapters = DeviceLoras(model, device, self._dtype)
+        self.load_weights(reader)
+        self.pool = TorchPool(options, device)
+        self.collectives = Collectives(options.groups, device.torch)
+        self._has_pool = True
+        self._get_ready()
+        if device.is_gpu:  # so that compiling, and running out of memory, happen now and not under load
+            for plan in (hungriest_step(options, model.vocab_size), *varied_steps(options)):
+                self.launch(plan)
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        assert self._launcher is not None
+        if self._profile:
+            self._profile.count_step()
+        try:
+            return self._launcher.launch(plan, self._expert_counts)
+        except Exception:
+            self.collectives.close()  # this rank is out of step with its groups for good
+            raise
+
+    def load_weights(self, reader: WeightReader) -> None:
+        is_int8 = self._options.quantization == "int8"
+        weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8)
+        weights.load(reader)
+        self._weights = weights
+        self._get_ready()
+
+    def release_weights(self) -> None:
+        self._weights = None
+        self._drop_launcher()
+
+    def release_pool(self) -> None:
+        self.pool.release()
+        self._has_pool = False
+        self._drop_launcher()
+
+    def restore_pool(self) -> None:
+        self.pool.restore()
+        self._has_pool = True
+        self._get_ready()
+
+    def start_profile(self) -> None:
+        self.stop_profile()
+        self._profile = TorchProfile(self._device.is_gpu)
+
+    def stop_profile(self) -> list[Event]:
+        profile, self._profile = self._profile, None
+        return profile.stop() if profile else []
+
+    def start_counting_experts(self) -> None:
+        self._expert_counts = []
+
+    def stop_counting_experts(self) -> list[NDArray[np.int64]]:
+        counts, self._expert_counts = self._expert_counts, None
+        return [each.cpu().numpy() for each in counts or ()]
+
+    def close(self) -> None:
+        self.stop_profile()
+        self.pool.close()
+        self._weights = self._launcher = None
+
+    def _get_ready(self) -> None:
+        if self._weights and self._has_pool and not self._launcher:
+            parts = self._weights, self.pool.tensor, self.adapters, self.collectives
+            self._launcher = StepLauncher(self._model, *parts, self._device, self._options)
+
+    def _drop_launcher(self) -> None:
+        self._launcher = None
+        gc.collect()  # it and its graphs refer to each other
+        self._device.give_back_memory()

@@ -1,0 +1,209 @@
+"""Runs the vision encoder ahead of the steps that need it, each of its stages on a runner of its own.
+
+Only tiles that a step computes are encoded. So a prefix that is cached or comes from another worker costs nothing,
+and a request that is retracted or moved needs no features kept for it.
+"""
+
+import dataclasses
+import selectors
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from baton.backends.runner import Runner, RunnerOptions
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, StepResult, Tile
+from baton.layout import VALUE_BYTES
+from baton.memory.pool_bytes import PoolBytes
+from baton.ops.adapter import AdapterWeights
+from baton.ops.protocol import Model
+from baton.ops.vision import VisionModel, VisionStage
+from baton.ops.weights import WeightReader
+from baton.runtime.tracing import Event
+
+_KEPT_TILES = 32  # so that one which is cut by the end of a chunk is encoded once
+
+
+class _TileEncoder(NamedTuple):
+    stage: VisionStage
+    runner: Runner
+    blank: StepPlan
+    results: list[StepResult]  # collected, and not yet taken
+
+    def run(self, given: bytes) -> Generator[None, None, bytes]:
+        """Yields for as long as its runner is busy."""
+        embeddings = self.stage.arrange(given).astype(np.float32).tobytes()
+        self.runner.submit(replace(self.blank, segments=(replace(self.blank.segments[0], embeddings=embeddings),)))
+        while not self.results:
+            yield
+        return b"".join(row.hidden_state for row in self.results.pop().logprobs if row)
+
+
+class VisionRunner:
+    """A plan waits here until its tiles are encoded, and later plans wait behind it. `collect` moves them on."""
+
+    def __init__(
+        self, model: Model, vision: VisionModel, options: RunnerOptions, load: Callable[[Model, RunnerOptions], Runner]
+    ) -> None:
+        self._row_bytes = vision.width * VALUE_BYTES["float32"]
+        self._waiting: deque[Iterator[None]] = deque()
+        self._features: dict[bytes, bytes] = {}  # by pixels, the latest last
+        self._encoders: list[_TileEncoder] = []
+        with ExitStack() as closing:
+            self._selector = closing.enter_context(selectors.DefaultSelector())
+            self._text = load(model, options)
+            closing.callback(self._text.close)
+            for stage in vision.stages:
+                stage_options = _options_for(stage, options)
+                runner = load(stage, stage_options)
+                closing.callback(runner.close)
+                self._encoders.append(
+                    _TileEncoder(stage, runner, _blank_plan(stage.rows, stage_options.page_count), [])
+                )
+            self._closing = closing.pop_all()
+        self._runners = [self._text, *(encoder.runner for encoder in self._encoders)]
+
+    @property
+    def numerics_id(self) -> str:
+        return self._text.numerics_id
+
+    @property
+    def pool(self) -> PoolBytes:
+        return self._text.pool
+
+    @property
+    def pool_descriptor(self) -> int | None:
+        return self._text.pool_descriptor
+
+    def submit(self, plan: StepPlan) -> None:
+        if not self._selector.get_map():
+            for runner in self._runners:
+                self._selector.register(runner.fileno(), selectors.EVENT_READ)
+        if self._waiting or any(segment.tiles for segment in plan.segments):
+            self._waiting.append(self._encode_and_submit(plan))
+            self._advance()
+        else:
+            self._text.submit(plan)
+
+    def fileno(self) -> int:
+        return self._selector.fileno()  # epoll's or kqueue's, which is readable while any that it watches is
+
+    def collect(self) -> list[StepResult]:
+        for encoder in self._encoders:
+            encoder.results.extend(encoder.runner.collect())
+        self._advance()
+        return self._text.collect()
+
+    def close(self) -> None:
+        self._waiting.clear()
+        self._closing.close()
+
+    def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
+        self._stop_watching()
+        self._text.add_adapter(number, adapter)
+
+    def remove_adapter(self, number: int) -> None:
+        self._stop_watching()
+        self._text.remove_adapter(number)
+
+    def load_weights(self, reader: WeightReader) -> None:
+        self._features.clear()
+        self._on_each(lambda runner: runner.load_weights(reader))
+
+    def release_weights(self) -> None:
+        self._on_each(lambda runner: runner.release_weights())
+
+    def release_pool(self) -> None:
+        self._on_each(lambda runner: runner.release_pool())
+
+    def restore_pool(self) -> None:
+        self._on_each(lambda runner: runner.restore_pool())
+
+    def start_profile(self) -> None:
+        self._on_each(lambda runner: runner.start_profile())
+
+    def stop_profile(self) -> list[Event]:
+        self._stop_watching()
+        return [event for runner in self._runners for event in runner.stop_profile()]
+
+    def start_counting_experts(self) -> None:
+        self._stop_watching()
+        self._text.start_counting_experts()
+
+    def stop_counting_experts(self) -> list[NDArray[np.int64]]:
+        self._stop_watching()
+        return self._text.stop_counting_experts()
+
+    def _on_each(self, change: Callable[[Runner], None]) -> None:
+        self._stop_watching()
+        for runner in self._runners:
+            change(runner)
+
+    def _stop_watching(self) -> None:
+        """Until the next step, since a change may give a runner another descriptor."""
+        for descriptor in list(self._selector.get_map()):
+            self._selector.unregister(descriptor)
+
+    def _advance(self) -> None:
+        while self._waiting:
+            try:
+                next(self._waiting[0])
+            except StopIteration:
+                self._waiting.popleft()
+            else:
+                return
+
+    def _encode_and_submit(self, plan: StepPlan) -> Iterator[None]:
+        segments: list[Segment] = []
+        for segment in plan.segments:
+            features = []
+            for tile in segment.tiles:
+                features.append((yield from self._encode(tile)))
+            segments += _split(segment, features, self._row_bytes)
+        self._text.submit(StepPlan(tuple(segments), plan.sample_rows))
+
+    def _encode(self, tile: Tile) -> Generator[None, None, bytes]:
+        if not self._encoders:
+            return bytes(tile.token_count * self._row_bytes)
+        if (values := self._features.pop(tile.pixels, None)) is None:
+            values = tile.pixels
+            for encoder in self._encoders:
+                values = yield from encoder.run(values)
+        self._features[tile.pixels] = values
+        if len(self._features) > _KEPT_TILES:
+            del self._features[next(iter(self._features))]
+        return values
+
+
+def _split(segment: Segment, features: list[bytes], row_bytes: int) -> Iterator[Segment]:
+    """Only a segment's leading tokens can bring embeddings, so each tile starts one. The rows stay as they were."""
+    start, end = segment.start, segment.start + len(segment.tokens)
+    embeddings = {start: segment.embeddings}
+    for tile, rows in zip(segment.tiles, features, strict=True):
+        first = max(tile.start, start)
+        embeddings[first] = rows[(first - tile.start) * row_bytes : (end - tile.start) * row_bytes]
+    for first, stop in pairwise([*embeddings, end]):
+        tokens = segment.tokens[first - start : stop - start]
+        yield replace(segment, start=first, tokens=tokens, embeddings=embeddings[first], tiles=())
+
+
+def _options_for(stage: VisionStage, text: RunnerOptions) -> RunnerOptions:
+    """A private pool for one tile, no other ranks, and weights that are never quantised."""
+    return RunnerOptions(
+        dataclasses.replace(text.layout, layers=stage.layer_states),
+        page_count=-(-stage.rows // text.layout.page_size),
+        max_rows=stage.rows,
+        threads=text.threads,
+        torch=dataclasses.replace(text.torch, graph_rows=0, context_tokens=stage.rows, max_sequences=1),
+    )
+
+
+def _blank_plan(rows: int, page_count: int) -> StepPlan:
+    greedy, with_state = Sampling(temperature=0), LogprobOptions(hidden_state=True)
+    sample_rows = tuple(SampleRow(row, greedy, logprobs=with_state) for row in range(rows))
+    return StepPlan((Segment(0, [0] * rows, range(page_count)),), sample_rows)

@@ -1,0 +1,1 @@
+"""A model's files: the hub, safetensors, tensor names and LoRA adapters."""

@@ -1,0 +1,175 @@
+"""Reads a LoRA adapter that PEFT saved, and cuts it as the model's weights are cut."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.checkpoint.adapter_config import ModuleSettings, read_adapter_config
+from baton.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
+from baton.checkpoint.names import StoredTensor, respell
+from baton.checkpoint.tensors import PLAIN_DTYPES, MappedReader, read_header
+from baton.errors import SetupError
+from baton.models.decoder import Decoder
+from baton.ops.adapter import LoraFactors
+from baton.ops.protocol import Model, Weight
+from baton.ops.trace import calls_of
+
+_FACTOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_HEAD = "lm_head"
+_MERGE = "Train the adapter without it, or merge the adapter into its model."
+_SAVE_AGAIN = "Save the adapter again with PEFT."
+
+
+class _Delta(NamedTuple):
+    """To one stored matrix, whole."""
+
+    factors: LoraFactors
+    is_transposed: bool  # the matrix is stored as [inputs, outputs]
+
+
+@dataclass(frozen=True)
+class LoraAdapter:
+    changes: dict[str, _Delta]  # by the weight's name
+    digest: bytes  # of all that affects its answers
+
+    def factors(self, weight: Weight) -> LoraFactors | None:
+        if (change := self.changes.get(weight.name)) is None:
+            return None
+        outputs, inputs = _stored_places(replace(weight, name=""), change.is_transposed)
+        return LoraFactors(change.factors.down.take(inputs, axis=1), change.factors.up.take(outputs, axis=0))
+
+
+class _Module(NamedTuple):
+    name: str  # as the adapter spells it
+    tensors: dict[str, StoredTensor]  # "A" and "B"
+
+
+def read_adapter(path: str, model: Decoder, revision: str | None = None) -> LoraAdapter:
+    """Read a folder or a hub name for the whole model. Whatever is wrong with it raises `SetupError`."""
+    folder = find_adapter(path, revision).folder
+    config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
+    weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
+    weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix
+    modules = _find_modules(file, weights.keys())
+    absent = _absent_modules(modules, weights.keys())
+    settings = ModuleSettings(config, folder / ADAPTER_CONFIG, [*(module.name for module in modules.values()), *absent])
+    _check_targets(settings, modules, absent, file)
+    changes = {weights[name].name: _read_change(settings, module, weights[name]) for name, module in modules.items()}
+    hasher = blake2b(digest_size=32)
+    for name, ((down, up), _) in sorted(changes.items()):
+        for part in (f"{name} {down.shape} {up.shape}".encode(), down.data, up.data):
+            hasher.update(part)
+    return LoraAdapter(changes, hasher.digest())
+
+
+def projection_weights(model: Model) -> Iterator[Weight]:
+    """Those that an adapter can change."""
+    return (projection.weight for call in calls_of(model) for projection in call.projections)
+
+
+def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
+    """By the model's own name for each."""
+    modules: dict[str, _Module] = {}
+    for tensor in read_header(file):
+        if not (found := _FACTOR_NAME.fullmatch(tensor.name)):
+            raise SetupError(f"{file} has the tensor {tensor.name!r:.200}, which is not a lora_A or lora_B. {_MERGE}")
+        [(name, _)] = respell([tensor._replace(name=f"{found['module']}.")])
+        # An adapter for embeddings was trained on the model without its head.
+        own_name = next((each for each in (name[:-1], f"model.{name[:-1]}") if each in known), None)
+        if own_name is None:
+            raise SetupError(
+                f"{file} has the tensor {tensor.name!r:.200}, which is for no projection that Baton can adapt in "
+                f"this model. Embeddings, routed experts, image encoders and kv_b_proj are not among those. {_MERGE}"
+            )
+        module = modules.setdefault(own_name, _Module(found["module"], {}))
+        if module.tensors.setdefault(found["side"], tensor) is not tensor:
+            raise SetupError(f"{file} has the tensor {tensor.name} under two names. {_SAVE_AGAIN}")
+    if not modules:
+        raise SetupError(f"{file} has no tensors. {_SAVE_AGAIN}")
+    return modules
+
+
+def _check_targets(settings: ModuleSettings, modules: dict[str, _Module], absent: list[str], file: Path) -> None:
+    """PEFT would pass over what only one of the two files has, and give the answers of part of an adapter."""
+    for module in modules.values():
+        if not settings.targets(module.name):
+            raise SetupError(
+                f"{file} has tensors for {module.name}, which target_modules, exclude_modules or "
+                f"layers_to_transform leaves out. Use the {ADAPTER_CONFIG} that belongs to them."
+            )
+    if lacking := next(filter(settings.targets, absent), None):
+        raise SetupError(f"{file} lacks the tensor {lacking}.lora_A.weight, which is targeted. {_SAVE_AGAIN}")
+
+
+def _absent_modules(modules: dict[str, _Module], known: Collection[str]) -> list[str]:
+    """Those that have no tensors, as the adapter would spell them."""
+    prefixes = {_prefixes(name, module.name) for name, module in modules.items() if name != _HEAD}
+
+    def spelled(name: str) -> str:
+        spellings = [theirs + name.removeprefix(own) for own, theirs in prefixes if name.startswith(own)]
+        return name if name == _HEAD else min(spellings, default=name)
+
+    return [spelled(name) for name in known if name not in modules]
+
+
+def _prefixes(own: str, theirs: str) -> tuple[str, str]:
+    """What is left of two spellings without their common ending."""
+    while own and own[-1:] == theirs[-1:]:
+        own, theirs = own[:-1], theirs[:-1]
+    return own, theirs
+
+
+def _read_change(settings: ModuleSettings, module: _Module, weight: Weight) -> _Delta:
+    is_transposed = _is_transposed(replace(weight, name=""))
+    outputs, inputs = weight.stored_shape[::-1] if is_transposed else weight.stored_shape
+    rank = settings.rank(module.name)
+    down = _read_factor(module, "A", (rank, inputs), 1.0)
+    up = _read_factor(module, "B", (outputs, rank), settings.scale(module.name))
+    return _Delta(LoraFactors(down, up), is_transposed)
+
+
+def _read_factor(module: _Module, side: str, shape: tuple[int, int], scale: float) -> NDArray[np.float32]:
+    if (tensor := module.tensors.get(side)) is None:
+        [other] = module.tensors.values()
+        raise SetupError(f"{other.path} lacks the tensor {module.name}.lora_{side}.weight. {_SAVE_AGAIN}")
+    where = f"In {tensor.path}, {tensor.name}"
+    if tensor.dtype not in PLAIN_DTYPES:
+        raise SetupError(f"{where} has the dtype {tensor.dtype}. Save it in bfloat16, float16 or float32.")
+    if tensor.shape != shape:
+        raise SetupError(
+            f"{where} has the shape {list(tensor.shape)}, but the model, r and rank_pattern imply {list(shape)}. "
+            "Use an adapter that was trained on this model."
+        )
+    stored = MappedReader({tensor.name: tensor}, None).read(Weight(tensor.name, shape))
+    with np.errstate(all="ignore"):
+        values = stored.astype(np.float32) * np.float32(scale)
+    if not np.isfinite(values).all():
+        raise SetupError(f"{where} has values that are not finite, or are not once lora_alpha scales them. Retrain it.")
+    return values
+
+
+def _stored_indices(weight: Weight, axis: int) -> NDArray[Any]:
+    """For each of the weight's values, its index along this axis of the stored matrix."""
+    size = weight.stored_shape[axis]
+    indices = np.expand_dims(np.arange(size, dtype=np.min_scalar_type(size)), 1 - axis)
+    return weight.arrange(np.broadcast_to(indices, weight.stored_shape))
+
+
+# These take weights without names, so that all layers share the results.
+@lru_cache(256)
+def _is_transposed(weight: Weight) -> bool:
+    return bool(np.ptp(_stored_indices(weight, 0)[0]))
+
+
+@lru_cache(256)
+def _stored_places(weight: Weight, is_transposed: bool) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Which of the stored matrix's outputs and inputs the weight has, in its order."""
+    outputs, inputs = _stored_indices(weight, int(is_transposed)), _stored_indices(weight, int(not is_transposed))
+    return outputs[:, 0].astype(np.intp), inputs[0].astype(np.intp)

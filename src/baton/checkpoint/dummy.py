@@ -1,0 +1,45 @@
+"""Random weights, for measuring a model's speed without its checkpoint."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from baton.checkpoint.tensors import weights_id
+from baton.ops.protocol import Weight
+
+_VECTOR_SPREAD = 0.1
+
+
+class DummyReader:
+    """A tensor depends only on its name and shape, so that every rank and worker makes the same one.
+
+    Each row of a matrix is the row before it, moved on by one value. A large model so takes no time to make up.
+    """
+
+    def __init__(self) -> None:
+        self.digests: dict[str, str] = {}
+
+    def read(self, weight: Weight) -> NDArray[Any]:
+        name, shape = weight.name, weight.stored_shape
+        columns = prod(shape[1:])
+        noise = _noise(name, shape[0] + columns - 1)
+        if len(shape) > 1:
+            values = (noise / columns**0.5).astype(bfloat16)
+        else:  # a norm's scale lies about 1, and a bias about 0
+            values = (name.endswith("weight") + _VECTOR_SPREAD * noise).astype(bfloat16)
+        self.digests[name] = f"{name} dummy {shape} {xxh3_128_hexdigest(values.tobytes())}"
+        return weight.arrange(sliding_window_view(values, columns).reshape(shape))
+
+    def digest(self) -> str:
+        return weights_id(self.digests)
+
+
+def _noise(name: str, count: int) -> NDArray[np.float32]:
+    """Uniform, with a variance of 1. From raw bits, since only those stay the same between versions of NumPy."""
+    bits = np.random.PCG64(xxh3_64_intdigest(name.encode())).random_raw(count)
+    return np.asarray(((bits >> 40) / 2**23 - 1) * 3**0.5, np.float32)

@@ -1,0 +1,245 @@
+"""From what the user typed to a folder on this disk."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from functools import partial
+from glob import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from baton.checkpoint import fp8
+from baton.checkpoint.hub_cache import COMMIT, Listing, Repository, UnknownRevisionError, is_offline
+from baton.checkpoint.tensors import no_safetensors, weight_file_names, weights_entry
+from baton.errors import SetupError
+from baton.models.config import ModelConfig
+from baton.models.registry import find_architecture
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TOKENIZER_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    "tokenizer.*.json",
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+_VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
+_SENTENCEPIECE_FILE = "tokenizer.model"  # likewise
+_CLIENT_TIMEOUT_S = 10.0
+
+# Given a snapshot and its commit's files, these name the files to fetch next. None are left when it is complete.
+_Missing = Callable[[Path, Collection[str] | None], list[str]]
+
+
+class HubSnapshot(NamedTuple):
+    folder: Path
+    commit: str | None  # None for a local folder
+
+
+def find_model(model_path: str, revision: str | None = None, *, with_weights: bool = True) -> HubSnapshot:
+    missing = partial(_missing_of_model, model_path, with_weights)
+    return _find_local(model_path, revision, "config.json", "a model") or _find_on_hub(model_path, revision, missing)
+
+
+def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
+    return find_model(model_path, with_weights=with_weights).folder
+
+
+def find_adapter(path: str, revision: str | None = None) -> HubSnapshot:
+    """It has both of an adapter's files."""
+    missing = partial(_missing_of_adapter, path)
+    found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
+    _check_adapter_files(path, lambda file: os.path.isfile(found.folder / file))  # noqa: PTH113 (Path's may raise)
+    return found
+
+
+def parse_lora_path(given: str) -> tuple[str, str, str | None]:
+    """The name, path and revision of an entry of --lora-paths: `[NAME=]PATH`, where a hub name may end in @REVISION."""
+
+    def is_folder(path: str) -> bool:
+        return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path's raise on a long or odd name)
+
+    is_named = "=" in given and not is_folder(given)
+    name, path = given.split("=", 1) if is_named else (given, given)
+    hub_name, at, revision = path.partition("@")
+    if at and _HUB_NAME.fullmatch(hub_name) and not is_folder(path):
+        return name if is_named else hub_name, hub_name, revision
+    return name, path, None
+
+
+def _check_adapter_files(path: str, has: Callable[[str], bool]) -> None:
+    if not has(ADAPTER_CONFIG):
+        raise SetupError(f"{path} has no {ADAPTER_CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
+    if not has(ADAPTER_WEIGHTS):
+        raise SetupError(
+            f"{path} has no {ADAPTER_WEIGHTS}, and Baton does not read .bin files. Save the adapter again with PEFT."
+        )
+
+
+def _find_local(given: str, revision: str | None, config_file: str, what: str) -> HubSnapshot | None:
+    """None for a hub name."""
+    try:
+        path = Path(given).expanduser()
+        if given and path.is_dir():
+            if revision is not None:
+                raise SetupError(f"{given} is a folder, and has no revision. Leave revision out, or give a hub name.")
+            return HubSnapshot(path, None)
+        if path.is_file():
+            raise SetupError(f"{path} is a file. Give the folder that holds {config_file} and the weights.")
+    except (OSError, RuntimeError) as error:
+        raise SetupError(f"Cannot open {given!r} ({error}). Check the path and its permissions.") from error
+    if not _HUB_NAME.fullmatch(given):
+        raise SetupError(f"There is no folder {given!r}. Give {what}'s folder, or a hub name such as owner/model.")
+    return None
+
+
+def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnapshot:
+    revision = "main" if revision is None else revision
+    if not _REVISION.fullmatch(revision):
+        raise SetupError(f"The revision {revision!r:.80} is not valid. Give a branch, a tag or a commit.")
+    repository = Repository(name)
+
+    def lacks(listing: Listing) -> list[str]:
+        return missing(repository.folder(listing.commit), listing.files)
+
+    cached = repository.cached(revision)
+    if cached and cached.files and COMMIT.fullmatch(revision) and not lacks(cached):
+        return HubSnapshot(repository.folder(revision), revision)  # a commit never changes
+    try:
+        if is_offline():
+            raise OSError("HF_HUB_OFFLINE is set")
+        listing = repository.ask(revision)
+    except UnknownRevisionError:
+        raise _no_revision(name, revision) from None
+    except OSError as error:
+        absent = lacks(cached) if cached else []
+        if cached and not absent:
+            level = logging.INFO if is_offline() else logging.WARNING
+            logger.log(level, "cannot ask the hub about %s (%s); using the cached %s", name, error, cached.commit)
+            return HubSnapshot(repository.folder(cached.commit), cached.commit)
+        listing = _list_with_client(name, revision, absent)
+    # All files come from one commit, since the branch may move meanwhile.
+    while files := lacks(listing):
+        _download(name, listing.commit, files)
+        if lacks(listing) == files:
+            raise SetupError(f"The hub did not send {', '.join(files)} of {name}. Check the network, and try again.")
+    repository.remember(revision, listing.commit)
+    return HubSnapshot(repository.folder(listing.commit), listing.commit)
+
+
+def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is not None and "config.json" not in listed:
+        raise SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
+    if absent := _absent(folder, ["config.json"]):
+        return absent
+    if absent := _missing_beside_config(name, with_weights, folder, listed):
+        # Whatever the config asks for in vain is refused before the long wait.
+        config = ModelConfig.read(folder / "config.json")
+        find_architecture(config).build(config)
+        fp8.read_block(config)
+    return absent
+
+
+def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is None:
+        has_vocabulary = not _absent(folder, _VOCABULARY_FILES) or (folder / _SENTENCEPIECE_FILE).exists()
+        small = ["tokenizer_config.json"] if has_vocabulary else ["tokenizer.json", "tokenizer_config.json"]
+    else:
+        patterns = (
+            _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, _SENTENCEPIECE_FILE)
+        )
+        small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
+    if _lists_added_tokens(folder):
+        small = [file for file in small if file != "added_tokens.json"]
+    # Weights come last, so that a cached copy which has them has the optional files too.
+    if (absent := _absent(folder, small)) or not with_weights:
+        return absent
+    entry = weights_entry(folder, listed)
+    if listed is not None and entry not in listed:
+        raise no_safetensors(name, entry)
+    return _absent(folder, [entry]) or _absent(folder, weight_file_names(folder))
+
+
+def _lists_added_tokens(folder: Path) -> bool:
+    """Then added_tokens.json is not read, and a cached copy without it is complete."""
+    path = folder / "tokenizer_config.json"
+    return path.exists() and ModelConfig.read(path).has("added_tokens_decoder")
+
+
+def _missing_of_adapter(name: str, folder: Path, listed: Collection[str] | None) -> list[str]:
+    if listed is not None:
+        _check_adapter_files(name, listed.__contains__)
+    return _absent(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+
+
+def _absent(folder: Path, files: Collection[str]) -> list[str]:
+    return [file for file in files if not (folder / file).exists()]
+
+
+def _list_with_client(name: str, revision: str, absent: list[str]) -> Listing:
+    """The cache cannot serve, so a slow hub is worth a longer wait. The client also says why a name is refused."""
+    from huggingface_hub import errors, model_info
+
+    try:
+        summary = model_info(name, revision=revision, timeout=_CLIENT_TIMEOUT_S)
+    except errors.RevisionNotFoundError:
+        raise _no_revision(name, revision) from None
+    except Exception as error:  # the client lets those of its HTTP library through, and has changed libraries
+        lack = f"The cached copy of {name} lacks {', '.join(absent)}" if absent else f"{name} is not in the cache"
+        raise _refusal(name, error) or SetupError(
+            f"{lack}, and the hub cannot be reached ({_cause(error)}). "
+            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the files."
+        ) from error
+    return Listing(str(summary.sha), frozenset(each.rfilename for each in summary.siblings or ()))
+
+
+def _download(name: str, commit: str, files: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, revision=commit, allow_patterns=[escape(file) for file in files])
+    except Exception as error:
+        raise _refusal(name, error) or SetupError(
+            f"The download of {files[0]} of {name} failed ({_cause(error)}). "
+            "Check the network and the disk, and try again."
+        ) from error
+
+
+def _no_revision(name: str, revision: str) -> SetupError:
+    return SetupError(f"{name} has no revision {revision!r} on the hub. Give one of its branches, tags or commits.")
+
+
+def _refusal(name: str, error: Exception) -> SetupError | None:
+    from huggingface_hub import errors
+
+    # A refusal may come wrapped in "not in the cache either".
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if isinstance(error, errors.GatedRepoError):
+        return SetupError(f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN.")
+    if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", None) in (401, 403, 404):
+        return SetupError(
+            f"{name} is neither a folder nor a model that the hub will give out. "
+            "Check the spelling, and set HF_TOKEN if it is private."
+        )
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

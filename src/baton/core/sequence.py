@@ -1,0 +1,132 @@
+"""A request's progress, which is two counts: tokens known and tokens computed.
+
+Chunked prefill, decode, a cache hit and KV from a peer all just move the second.
+"""
+
+import struct
+from array import array
+from hashlib import blake2b
+
+from baton.core.pages import Lease
+from baton.core.request import FinishReason, Output, PromptReport, Request
+from baton.core.step import LogprobOptions, Logprobs, SampleRow, Sampling, Tile
+
+_SCORING = Sampling(temperature=0)
+
+
+def draw(seed: int, choice: int, position: int) -> float:
+    """A uniform number in [0, 1). It has no state, so any worker at any time draws the same."""
+    digest = blake2b(struct.pack("<QQQ", seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+class Sequence:
+    def __init__(self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt)
+        for token in request.earlier_output[:-1]:
+            self._append(token)
+        self.given_length = len(self.tokens)
+        self.final_length = len(request.prompt) + request.max_new_tokens
+        if first_token_only:
+            self.final_length = min(self.final_length, self.given_length + 1)
+        self.first_token_only = first_token_only
+        self.awaits_peer = awaits_peer  # the prompt's KV is to come from a prefill worker
+        self.lease: Lease | None = None
+        self.computed = 0  # tokens whose KV is in the pool
+        self.planned = 0  # the same, once the steps in flight have ended
+        self.retractions = 0
+        # A running generation, its lease, and the tokens that it must have computed before this one goes on.
+        self.waits_for: tuple[Sequence, Lease, int] | None = None
+        self.overtaken = 0  # by later arrivals, while it waited
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.report: PromptReport | None = None
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many leading tokens may come from the cache: all but those whose logits are needed."""
+        if self.awaits_peer:
+            return len(self.tokens)
+        unscored = self._unscored_positions()
+        return (unscored.start if unscored else len(self.tokens)) - 1
+
+    @property
+    def resume_at(self) -> int | None:
+        """Where this worker starts to compute, unless that is right after its cached prefix."""
+        return len(self.tokens) if self.awaits_peer else None
+
+    @property
+    def will_grow(self) -> bool:
+        """Whether a token that is not yet known will need KV. The very last token never does."""
+        return len(self.tokens) + 1 < self.final_length
+
+    def awaits_grammar(self) -> bool:
+        return self.request.constraint is not None and not self.request.constraint.poll()
+
+    def embeddings(self, start: int, end: int) -> bytes:
+        row_bytes = len(self.request.embeddings) // len(self.request.prompt)
+        return self.request.embeddings[start * row_bytes : end * row_bytes]
+
+    def tiles(self, start: int, end: int) -> tuple[Tile, ...]:
+        return tuple(tile for tile in self.request.tiles if tile.start < end and start < tile.start + tile.token_count)
+
+    def scoring_rows(self, start: int, end: int, first_row: int) -> list[SampleRow]:
+        """Readouts for the prompt tokens that the rows at positions [start, end) predict."""
+        unscored = self._unscored_positions()
+        options = self.request.logprobs or LogprobOptions()
+        return [
+            SampleRow(
+                first_row + position - 1 - start,
+                _SCORING,
+                given_token=self.tokens[position],
+                logprobs=options,
+            )
+            for position in range(max(start + 1, unscored.start), min(end + 1, unscored.stop))
+        ]
+
+    def next_sample_row(self, row: int, pending: int | None) -> SampleRow:
+        """The readout for the token after the known ones and `pending`."""
+        request = self.request
+        position = len(self.tokens) + (pending is not None)
+        history = array("i")
+        if request.sampling.has_penalties:
+            history = self.tokens + array("i", () if pending is None else (pending,))
+        return SampleRow(
+            row,
+            request.sampling,
+            draw=draw(request.seed, request.choice, position) if request.sampling.temperature else 0.0,
+            history=history,
+            prompt_length=len(request.prompt),
+            banned=tuple(request.stop_token_ids) if position < len(request.prompt) + request.min_new_tokens else (),
+            allowed=request.constraint.allowed() if request.constraint else None,
+            given_token=request.earlier_output[-1]
+            if request.earlier_output and position == self.given_length
+            else None,
+            logprobs=request.logprobs,
+        )
+
+    def accept(self, token: int | None, logprobs: Logprobs | None) -> Output:
+        """Take the next token, from a step or from a peer."""
+        if self.report is None:
+            self.report = PromptReport(self.cached_tokens, 0, self.prompt_logprobs)
+        if token is None or len(self.tokens) == self.final_length:
+            return Output(self.request.id, None, logprobs, "length", self.report, self.retractions)
+        finish: FinishReason | None = None
+        self._append(token)
+        if token in self.request.stop_token_ids:
+            finish = "stop"
+        elif len(self.tokens) == self.final_length:
+            finish = "length"
+        return Output(self.request.id, token, logprobs, finish, self.report, self.retractions)
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.request.constraint:
+            self.request.constraint.advance(token)
+
+    def _unscored_positions(self) -> range:
+        request = self.request
+        if self.report is not None or (request.score_from is None and request.logprobs is None):
+            return range(0)
+        return range((request.score_from or len(request.prompt)) + len(self.prompt_logprobs), self.given_length)

@@ -1,0 +1,1 @@
+"""Changes to a running worker: weights, LoRA adapters, released memory and profiles."""

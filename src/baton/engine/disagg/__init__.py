@@ -1,0 +1,1 @@
+"""Prefill-decode disaggregation: finding a peer, linking to it, and moving KV pages."""

@@ -1,0 +1,116 @@
+"""Making links, from either end, and finding out what became of the writer of a lost one."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+from msgspec import Struct
+
+from baton.engine.disagg.auth import authenticate_as_caller, authenticate_as_listener
+from baton.engine.disagg.link import Hello, Link, LinkPurpose
+from baton.runtime import net
+from baton.transport.channel import Channel, ChannelError
+from baton.transport.protocol import Transport
+from baton.transport.selection import Transports
+from baton.transport.tcp import TcpTransport
+
+logger = logging.getLogger(__name__)
+
+PAIRING_TIMEOUT_S = 5.0
+_INQUIRY_INTERVAL_S = 1.0
+
+
+class LinkRequest(Struct, frozen=True, tag=True):
+    hello: Hello
+    instance: str
+    link_id: str
+    purpose: LinkPurpose = LinkPurpose()
+    is_inquiry: bool = False  # it wants no new link, only to know whether the writes of this lost one have ended
+
+
+class LinkReply(Struct, frozen=True, tag=True):
+    hello: Hello
+    instance: str
+    has_stopped_writing: bool = False
+
+
+class Handshaker:
+    def __init__(self, hello: Hello, key: str | None, transports: Transports) -> None:
+        self.hello = hello
+        self._key = key
+        self._transports = transports
+        self._instance = secrets.token_hex(8)  # tells this process from an earlier one at the same address
+
+    async def call(self, ip: str, port: int, purpose: LinkPurpose) -> Link:
+        """A link on which this worker receives."""
+        link_id = secrets.token_hex(16)
+        with _closed_on_failure(Channel(await net.connect(ip, port))) as channel:
+            answer = await self._ask(channel, LinkRequest(self.hello, self._instance, link_id, purpose))
+            if purpose.is_control:
+                return Link(channel, purpose, _no_transport(channel), answer.hello, answer.instance)
+            until_sender_stops = partial(self._until_sender_stops, ip, port, answer.instance, link_id)
+            transport = await self._transports.for_receiving(channel, until_sender_stops)
+            return Link(channel, purpose, transport, answer.hello, answer.instance)
+
+    async def answer(self, sock: socket.socket) -> Link | None:
+        """A link on which this worker sends, or None if the caller only had an inquiry."""
+        with _closed_on_failure(Channel(sock)) as channel:
+            await authenticate_as_listener(channel, self._key)
+            call = await channel.expect(LinkRequest)
+            if call.is_inquiry:
+                channel.send(LinkReply(self.hello, self._instance, self._transports.stop_writing(call.link_id)))
+                channel.close("the inquiry is answered")
+                return None
+            channel.send(LinkReply(self.hello, self._instance))
+            is_control = call.purpose.is_control
+            transport = (
+                _no_transport(channel) if is_control else await self._transports.for_sending(channel, call.link_id)
+            )
+            return Link(channel, call.purpose, transport, call.hello, call.instance)
+
+    async def _ask(self, channel: Channel, call: LinkRequest) -> LinkReply:
+        await authenticate_as_caller(channel, self._key)
+        channel.send(call)
+        return await channel.expect(LinkReply)
+
+    async def _until_sender_stops(self, ip: str, port: int, instance: str, link_id: str) -> None:
+        """Silence proves nothing: a frozen or cut-off sender goes on writing when it comes back."""
+        logger.warning("holding KV pages until the lost prefill worker on %s is gone or has stopped writing", ip)
+        inquiry = LinkRequest(self.hello, self._instance, link_id, is_inquiry=True)
+        while True:
+            with suppress(OSError, ChannelError):
+                answer = await self._inquire(ip, port, inquiry)
+                if answer is None or answer.instance != instance:
+                    await asyncio.sleep(_INQUIRY_INTERVAL_S)  # for what it sent before it died
+                    return
+                if answer.has_stopped_writing:
+                    return
+            await asyncio.sleep(_INQUIRY_INTERVAL_S)
+
+    async def _inquire(self, ip: str, port: int, inquiry: LinkRequest) -> LinkReply | None:
+        """None if nothing listens there any more. A worker keeps its port for as long as it lives."""
+        async with asyncio.timeout(PAIRING_TIMEOUT_S):
+            try:
+                channel = Channel(await net.connect(ip, port))
+            except ConnectionRefusedError:
+                return None
+            with closing(channel):
+                return await self._ask(channel, inquiry)
+
+
+def _no_transport(channel: Channel) -> Transport:
+    """With no memory and never a window, it drops whatever is written."""
+    return TcpTransport(channel, memoryview(b""))
+
+
+@contextmanager
+def _closed_on_failure(channel: Channel) -> Iterator[Channel]:
+    try:
+        yield channel
+    except BaseException:
+        channel.close("the greeting failed")
+        raise

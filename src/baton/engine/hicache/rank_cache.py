@@ -1,0 +1,213 @@
+"""Copies one rank's part of the pages between its pool and its tiers, on threads beside the engine."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple
+from typing import NamedTuple
+
+import msgspec
+
+from baton.config import EngineConfig
+from baton.core.step import NO_PAGE
+from baton.engine.hicache.staging import InPlace, PageAccess, Slot, Staged
+from baton.engine.hicache.tier import Page, Tier
+from baton.errors import RequestError
+from baton.layout import PageLayout, PoolLayout
+from baton.layout.parallel import Shard
+from baton.memory.pool_bytes import PoolBytes
+from baton.runtime.tracing import Tracer
+from baton.sizing.tier_settings import GB, host_tier_bytes
+from baton.storage.host import HostStore
+from baton.storage.protocol import StoreError
+from baton.storage.record import record_key
+from baton.storage.selection import open_store
+
+READERS = 2
+
+_SLOW_LOOK_S = 0.5
+_MIXED = "+mixed"
+
+
+class LookupResult(NamedTuple):
+    has_page: list[bool]
+    has_state: list[bool]
+
+
+class RankCache:
+    """`links` are the core's keys, which say nothing of the model or the rank."""
+
+    def __init__(
+        self, config: EngineConfig, pool: PoolLayout, whole: PageLayout, shard: Shard, host: str, tracer: Tracer
+    ) -> None:
+        self._tracer = tracer
+        self._config = config
+        self._pool = pool
+        self._host = host
+        self._part = _describe_part(whole, shard)
+        self._rank_count = shard.sizes.rank_count
+        self._memory: PoolBytes = memoryview(b"")
+        self._access: PageAccess = InPlace(memoryview(b""))
+        self._tiers: list[Tier] = []
+        self._scope = self._own_numerics_id = self._written_numerics_id = ""
+        self._readers = ThreadPoolExecutor(READERS, "baton-load")
+        self._writer = ThreadPoolExecutor(1, "baton-save", _wait_for_a_turn)
+
+    def attach(self, memory: PoolBytes) -> None:
+        self._memory = memory
+
+    async def open(self, model_id: str, numerics_id: str) -> None:
+        config = self._config
+        self._own_numerics_id = numerics_id
+        self.change_model(model_id)
+        if size_bytes := host_tier_bytes(config, self._pool.size_bytes, 1 / self._rank_count):
+            self._tiers.append(Tier("host", HostStore(size_bytes)))
+        if backend := config.storage_backend:
+            cap_bytes = int(config.hicache_storage_size * GB) if config.hicache_storage_size else None
+            store = await asyncio.to_thread(open_store, backend, config.hicache_storage_path, cap_bytes, self._host)
+            self._tiers.append(Tier("storage", store))
+            self._writer.submit(self._tiers[-1].touch, [])  # which finds out how full it is
+        await self.reattach(self._memory)
+
+    async def reattach(self, memory: PoolBytes) -> None:
+        self._memory = memory
+        if isinstance(self._memory, memoryview):
+            self._access = InPlace(self._memory)
+        elif self._tiers:
+            largest_page_bytes = max(self._pool.page_bytes(is_state) for is_state in (False, True))
+            self._access = await asyncio.to_thread(Staged, self._memory, READERS + 1, largest_page_bytes)
+
+    def change_model(self, model_id: str) -> None:
+        """While the pool is empty and no copy is under way."""
+        self._scope = f"{model_id}\n{self._part}"
+        self._written_numerics_id = self._own_numerics_id
+
+    def note_other_numerics(self) -> None:
+        """The pool has pages that were computed elsewhere, and all that is computed after them may differ too."""
+        self._written_numerics_id = self._own_numerics_id + _MIXED
+
+    async def look(self, links: Sequence[bytes], page_compute_s: float) -> LookupResult:
+        """Only in tiers from which a page comes sooner than it could be computed."""
+        page_bytes = self._pool.pages.page_bytes or self._pool.pages.state_bytes
+        tiers = [tier for tier in self._tiers if tier.seconds_to_read(page_bytes) <= page_compute_s]
+
+        def look_for(is_state: bool) -> list[bool]:
+            if not self._pool.page_bytes(is_state):
+                return [True] * len(links)
+            keys = [record_key(self._scope, is_state, link) for link in links]
+            return [
+                any(answers) for answers in zip([False] * len(keys), *(ask(tier, keys) for tier in tiers), strict=True)
+            ]
+
+        def ask(tier: Tier, keys: list[bytes]) -> list[bool]:
+            started_s = time.monotonic()
+            answers = tier.has(keys)
+            if (seconds := time.monotonic() - started_s) > _SLOW_LOOK_S + page_compute_s * len(keys):
+                tier.rest("reading", f"it took {seconds:.1f} s to answer, which is longer than computing does")
+            return answers
+
+        return await asyncio.wrap_future(self._readers.submit(lambda: LookupResult(look_for(False), look_for(True))))
+
+    async def load(self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
+        """How many of them came, before the first that did not."""
+
+        def read(records: list[Page]) -> int:
+            missing = list(enumerate(records))
+            for tier in self._tiers:
+                are_good = tier.read([page for _, page in missing], self._accepts)
+                missing = [entry for entry, is_good in zip(missing, are_good, strict=True) if not is_good]
+            return missing[0][0] if missing else len(records)
+
+        def fill() -> int:
+            slots = self._slots(links, pages, state_pages)
+            count = self._access.fill([slot for _, slot in slots], read)
+            return slots[count][0] if count < len(slots) else len(links)
+
+        with self._tracer.span("tier copies", "load pages", pages=len(links)):
+            return await asyncio.wrap_future(self._readers.submit(fill))
+
+    async def save(self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> None:
+        def write(records: list[Page]) -> None:
+            for tier in self._tiers:
+                tier.write(records, self._written_numerics_id)
+
+        def lend() -> None:
+            self._access.lend([slot for _, slot in self._slots(links, pages, state_pages)], write)
+
+        with self._tracer.span("tier copies", "save pages", pages=len(links)):
+            await asyncio.wrap_future(self._writer.submit(lend))
+
+    async def touch(self, links: Sequence[bytes]) -> None:
+        """The first page last, since without it the rest could not be found."""
+
+        def mark() -> None:
+            kinds = [is_state for is_state in (True, False) if self._pool.page_bytes(is_state)]
+            keys = [record_key(self._scope, is_state, link) for link in reversed(links) for is_state in kinds]
+            for tier in self._tiers:
+                tier.touch(keys)
+
+        await asyncio.wrap_future(self._writer.submit(mark))
+
+    def note_dropped_writes(self) -> None:
+        self._tiers[-1].rest("writing", "it has fallen behind, and requests need the pages")
+
+    async def clear(self, names: Sequence[str]) -> None:
+        for tier in self._tiers:
+            if tier.name in names:
+                try:
+                    await asyncio.wrap_future(self._writer.submit(tier.store.clear))
+                except StoreError as error:
+                    raise RequestError(f"the {tier.name} tier was not cleared: {error}") from None
+                tier.stats.used_bytes = 0
+
+    async def stats(self) -> dict[str, dict[str, int]]:
+        return {tier.name: msgspec.structs.asdict(tier.stats) for tier in self._tiers}
+
+    async def close(self) -> None:
+        def finish() -> None:
+            for threads in (self._readers, self._writer):
+                threads.shutdown(cancel_futures=True)
+            for tier in self._tiers:
+                tier.store.close()
+
+        if self._tiers:
+            await asyncio.to_thread(finish)
+        self._memory = memoryview(b"")
+        self._access = InPlace(self._memory)
+
+    def _accepts(self, numerics_id: str) -> bool:
+        if numerics_id != self._own_numerics_id and self._config.hicache_allow_other_numerics:
+            self.note_other_numerics()
+            return True
+        return numerics_id == self._own_numerics_id
+
+    def _slots(
+        self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]
+    ) -> list[tuple[int, Slot]]:
+        """Those to copy, each with the index of its link."""
+        return [
+            (index, Slot(record_key(self._scope, is_state, link), self._pool.start_bytes(number, is_state), size_bytes))
+            for index, (link, *numbers) in enumerate(zip(links, pages, state_pages, strict=True))
+            for is_state, number in zip((False, True), numbers, strict=True)
+            if number != NO_PAGE and (size_bytes := self._pool.page_bytes(is_state))
+        ]
+
+
+def _wait_for_a_turn() -> None:
+    """Compute threads offer their cores between tiles. Taking one in the middle of a tile would hold up them all."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _describe_part(whole: PageLayout, shard: Shard) -> str:
+    """Which bytes a rank's pages hold. It is part of each stored key, so it must never change."""
+    lines = [f"page_size {whole.page_size}", f"kv {whole.dtype}", f"recurrent {whole.recurrent_dtype}"]
+    for layer in shard.layers(len(whole.layers)):
+        heads = shard.heads_of(state := whole.layers[layer])
+        lines.append(f"layer {layer} heads {heads.start}-{heads.stop} of {' '.join(map(str, astuple(state)))}")
+    return "\n".join(lines)

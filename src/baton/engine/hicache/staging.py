@@ -1,0 +1,95 @@
+"""How a shelf's pages reach its tiers: in place from host memory, and through pinned buffers from a device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
+
+from baton.engine.hicache.tier import Page
+from baton.memory.pool_bytes import DeviceMemory, Move, StagingBuffer
+from baton.storage.protocol import Key
+
+_STAGE_BYTES = 32 * 2**20
+
+
+class Slot(NamedTuple):
+    """Where a page lies in the pool."""
+
+    key: Key
+    offset_bytes: int
+    size_bytes: int
+
+
+class PageAccess(Protocol):
+    """The methods block until the pool is no longer touched."""
+
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
+        """Both return how many pages came, before the first that did not."""
+
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None: ...
+
+
+class InPlace:
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
+
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
+        return read(self._pages(slots))
+
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None:
+        write(self._pages(slots))
+
+    def _pages(self, slots: Sequence[Slot]) -> list[Page]:
+        return [Page(key, self._memory[start : start + size_bytes]) for key, start, size_bytes in slots]
+
+
+class Staged:
+    """A record is checked in its stage, so only good ones reach the device."""
+
+    def __init__(self, memory: DeviceMemory, thread_count: int, largest_page_bytes: int) -> None:
+        self._stage_bytes = max(min(_STAGE_BYTES, len(memory)), largest_page_bytes)
+        self._stages: SimpleQueue[StagingBuffer] = SimpleQueue()
+        for _ in range(thread_count):
+            self._stages.put(memory.new_stage(self._stage_bytes))
+
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
+        total = 0
+        with self._stage() as stage:
+            for batch in self._batches(slots):
+                count = read(_pages_in(stage, batch))
+                stage.upload([Move(start, slot.offset_bytes, slot.size_bytes) for slot, start in batch[:count]])
+                total += count
+                if count < len(batch):
+                    break
+        return total
+
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None:
+        with self._stage() as stage:
+            for batch in self._batches(slots):
+                stage.download([Move(slot.offset_bytes, start, slot.size_bytes) for slot, start in batch])
+                write(_pages_in(stage, batch))
+
+    @contextmanager
+    def _stage(self) -> Iterator[StagingBuffer]:
+        stage = self._stages.get_nowait()  # there is one for each thread
+        try:
+            yield stage
+        finally:
+            self._stages.put(stage)
+
+    def _batches(self, slots: Sequence[Slot]) -> Iterator[list[tuple[Slot, int]]]:
+        """As many slots at a time as a stage holds, each with its offset there."""
+        batch: list[tuple[Slot, int]] = []
+        filled_bytes = 0
+        for slot in slots:
+            if filled_bytes + slot.size_bytes > self._stage_bytes:
+                yield batch
+                batch, filled_bytes = [], 0
+            batch.append((slot, filled_bytes))
+            filled_bytes += slot.size_bytes
+        if batch:
+            yield batch
+
+
+def _pages_in(stage: StagingBuffer, batch: Sequence[tuple[Slot, int]]) -> list[Page]:
+    return [Page(slot.key, stage.buffer[start : start + slot.size_bytes]) for slot, start in batch]

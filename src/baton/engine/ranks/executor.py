@@ -1,0 +1,177 @@
+"""All ranks of a worker, as their leader sees them."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from baton.checkpoint.checkpoint import Checkpoint
+from baton.checkpoint.tensors import weights_id
+from baton.config import EngineConfig
+from baton.engine.disagg.kv_transfer import KVTransfer
+from baton.engine.disagg.peer_settings import PeerSettings
+from baton.engine.hicache.rank_cache import RankCache
+from baton.engine.ranks import launch, rendezvous
+from baton.engine.ranks.broadcast import BroadcastReceiver
+from baton.engine.ranks.follower import Follower
+from baton.engine.ranks.leader import Leader
+from baton.engine.ranks.loras import RankLoras
+from baton.engine.ranks.profiler import RankProfiler
+from baton.engine.ranks.rank import Assignment, LoadedShard, Rank
+from baton.engine.ranks.rpc import RpcConnection
+from baton.engine.ranks.weights import Digests, RankWeights
+from baton.errors import SetupError
+from baton.layout.parallel import Shard
+from baton.runtime import net
+from baton.runtime.tasks import Tasks, ignore_failure
+from baton.runtime.tracing import Tracer
+from baton.sizing.sizes import Sizes
+from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class RankHandle(NamedTuple):
+    shard: Shard
+    rank: Rank
+    kv_transfer: KVTransfer
+    rank_cache: RankCache
+    loras: RankLoras
+    profiler: RankProfiler
+    rank_weights: RankWeights
+    broadcast: BroadcastReceiver
+
+
+@dataclass(frozen=True)
+class Executor:
+    handles: list[RankHandle]  # the leader's own first
+    leader: Leader
+    numerics_id: str
+    weights_id: str  # at the start
+    connections: list[RpcConnection]
+    tracer: Tracer  # of the leader's own rank
+
+    def enforce_heartbeats(self) -> None:
+        """From now on, a rank that is silent for a few seconds is lost."""
+        for connection in self.connections:
+            connection.channel.missed_beats_allowed = MISSED_HEARTBEATS
+            connection.proxy(Follower).enforce_heartbeats()
+
+    def replica(self, number: int) -> list[RankHandle]:
+        return [handle for handle in self.handles if handle.shard.replica == number]
+
+
+@asynccontextmanager
+async def start_executor(
+    config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, settings: PeerSettings
+) -> AsyncIterator[Executor]:
+    """Start this node's ranks, wait for the others', and have each load its shard."""
+    leader, tasks, shards = Leader(), Tasks(), sizes.parallelism.shards()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(tasks.close)
+        channels = await _gather(config, checkpoint, sizes, settings, leader, stack) if shards[1:] else {}
+        own_ip = channels[1].own_ip if channels else "127.0.0.1"
+        own = Rank(Assignment.of(shards[0], config, sizes), checkpoint, settings, leader, own_ip)
+        stack.callback(own.close)
+        stack.push_async_callback(own.kv_transfer.close)
+        stack.push_async_callback(own.rank_cache.close)
+        stack.push_async_callback(own.broadcast.close)
+        stack.callback(leader.fail, "the worker is shutting down")
+        handles = [
+            RankHandle(
+                shards[0],
+                own,
+                own.kv_transfer,
+                own.rank_cache,
+                own.loras,
+                own.profiler,
+                own.rank_weights,
+                own.broadcast,
+            )
+        ]
+        connections = []
+        for number, channel in sorted(channels.items()):
+            assignment = Assignment.of(shards[number], config, sizes)
+            channel.send(rendezvous.JoinReply(assignment, settings.host, settings.role, settings.transfer))
+            channel.missed_beats_allowed = launch.MISSED_BEATS_WHILE_STARTING
+            connections.append(connection := RpcConnection(channel))
+            connection.offer(leader)
+            tasks.spawn(_watch(connection, number, leader))
+            proxy = connection.proxy
+            parts = (
+                proxy(KVTransfer),
+                proxy(RankCache),
+                proxy(RankLoras),
+                proxy(RankProfiler),
+                proxy(RankWeights),
+                proxy(BroadcastReceiver),
+            )
+            handles.append(RankHandle(shards[number], proxy(Rank), *parts))
+        loaded = await _unless_failed(leader, asyncio.gather(*(handle.rank.load() for handle in handles)))
+        for connection in connections:
+            stack.callback(connection.proxy(Follower).dismiss)
+        first_weights_id = common_weights_id([each.digests for each in loaded])
+        yield Executor(handles, leader, _numerics_id(loaded, sizes), first_weights_id, connections, own.tracer)
+
+
+async def _gather(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    sizes: Sizes,
+    settings: PeerSettings,
+    leader: Leader,
+    stack: AsyncExitStack,
+) -> dict[int, Channel]:
+    parallelism = sizes.parallelism
+    host, port = launch.rendezvous_address(config, settings.cluster_key) if config.nnodes > 1 else ("127.0.0.1", 0)
+    key = settings.cluster_key if config.nnodes > 1 else secrets.token_hex(16)
+    with net.bind(host, port, "--dist-init-addr") as listener:
+        net.listen(listener)
+        own = str(checkpoint.folder), config.load_format, None, config.base_gpu_id
+        spec = launch.FollowerSpec(host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own)
+        local_ranks = launch.ranks_of_node(parallelism, 0, config.nnodes)[1:]
+        for ending in await stack.enter_async_context(launch.followers(spec, local_ranks)):
+            ending.add_done_callback(lambda ended: None if ended.cancelled() else leader.fail(ended.result()))
+        if config.nnodes > 1:
+            logger.info("waiting for the other nodes at %s", config.dist_init_addr)
+        description, others = rendezvous.describe(parallelism, checkpoint), range(1, parallelism.rank_count)
+        return await _unless_failed(leader, rendezvous.gather(listener, key, description, others))
+
+
+async def _watch(connection: RpcConnection, number: int, leader: Leader) -> None:
+    leader.fail(f"lost rank {number}: {await connection.run()}")
+
+
+async def _unless_failed(leader: Leader, work: Awaitable[Result]) -> Result:
+    task = asyncio.ensure_future(work)
+    ignore_failure(task)  # the desk's reason is the one to show
+    try:
+        await asyncio.wait([task, leader.failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if task.done() and not isinstance(task.exception(), ChannelError):
+            return task.result()
+        raise SetupError(await leader.failure)
+    finally:
+        task.cancel()
+
+
+def _numerics_id(loaded: list[LoadedShard], sizes: Sizes) -> str:
+    """Pipeline and data parallelism change no bit, and so are not in it."""
+    parallelism = sizes.parallelism
+    parts = ["+".join(dict.fromkeys(each.numerics_id for each in loaded))]
+    if parallelism.expert_ranks > 1:
+        parts.append(f"tp{parallelism.tensor}-ep{parallelism.expert}of{parallelism.expert_ranks}")
+    return "/".join(parts)
+
+
+def common_weights_id(digests_by_rank: list[Digests]) -> str:
+    digests: dict[str, str] = {}
+    for number, each in enumerate(digests_by_rank):
+        for name, digest in each.items():
+            if digests.setdefault(name, digest) != digest:
+                raise SetupError(f"rank {number} has another {name} than the rest; give every node the same weights")
+    return weights_id(digests)

@@ -1,0 +1,52 @@
+"""One rank's adapters."""
+
+import asyncio
+from collections.abc import Callable
+
+from baton.backends import Runner
+from baton.checkpoint.adapter import LoraAdapter, projection_weights, read_adapter
+from baton.checkpoint.checkpoint import Checkpoint
+from baton.errors import SetupError
+from baton.layout.parallel import Shard
+
+
+class RankLoras:
+    def __init__(self, shard: Shard, checkpoint: Checkpoint, runner: Callable[[], Runner]) -> None:
+        self._shard = shard
+        self._model = checkpoint.model
+        self._runner = runner
+        self._read: dict[int, LoraAdapter] = {}
+        self._installed: set[int] = set()
+
+    async def read(self, number: int, path: str, commit: str | None) -> bytes:
+        """Check it and hold it ready, while steps go on. Returns its digest."""
+        self._read[number] = await asyncio.to_thread(self._prepare, path, commit)
+        return self._read[number].digest
+
+    def forget_read(self) -> None:
+        self._read.clear()
+
+    async def install(self, number: int) -> None:
+        """Like `remove`, only while no step is in flight."""
+        try:
+            await asyncio.to_thread(self._runner().add_adapter, number, self._read[number])
+        except ValueError as error:
+            raise SetupError(f"The backend refuses the adapter: {error}. Check its lora_alpha.") from error
+        except (MemoryError, OSError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise SetupError(f"The backend cannot take the adapter ({cause}). Unload others to free memory.") from error
+        self._installed.add(number)
+
+    async def remove(self, number: int) -> None:
+        if number in self._installed:
+            self._installed.remove(number)
+            await asyncio.to_thread(self._runner().remove_adapter, number)
+
+    def _prepare(self, path: str, commit: str | None) -> LoraAdapter:
+        try:
+            adapter = read_adapter(path, self._model, commit)
+            for weight in projection_weights(self._model.part(self._shard)):
+                adapter.factors(weight)  # the first time is slow, and `install` holds every request up
+        except MemoryError:
+            raise SetupError(f"There is no memory left to read {path!r}. Unload other adapters.") from None
+        return adapter

@@ -1,0 +1,93 @@
+"""A server's routes as one table, from which come its app, its access rules and its OpenAPI document."""
+
+import logging
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
+
+from baton import limits
+from baton.http import web
+from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, Caller, Guard
+
+logger = logging.getLogger(__name__)
+
+ID_HEADER = "X-Request-ID"
+_ID = aiohttp_web.RequestKey("id", str)
+
+
+@dataclass(frozen=True)
+class Route:
+    methods: str  # such as "GET POST"
+    paths: str  # the name, then any older ones
+    handler: Handler
+    summary: str = ""
+    access: Access = "inference"
+    body: Any = None
+    reply: Any = None  # the type of its JSON, `str` for plain text, or None for no body
+    streams: bool = False
+    query: dict[str, Any] = field(default_factory=dict)
+    takes_bytes: bool = False  # as well as its JSON body
+    text_type: str = "text/plain"  # the media type of a reply that is `str`
+
+
+def make_app(routes: Sequence[Route], guard: Guard) -> aiohttp_web.Application:
+    app = web.new_app()
+    app.on_response_prepare.append(_add_request_id)
+    for route in routes:
+        for path in route.paths.split():
+            resource = app.router.add_resource(path)
+            for method in route.methods.split():
+                resource.add_route(method, _guarded(route, guard))
+    return app
+
+
+def safe_id(given: str) -> str:
+    """The caller's id for a request, if it is safe to repeat in logs and headers, or else a new one."""
+    return given if re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", given) else uuid.uuid4().hex
+
+
+def request_id(request: aiohttp_web.Request) -> str:
+    if _ID not in request:
+        request[_ID] = safe_id(request.headers.get(ID_HEADER, ""))
+    return request[_ID]
+
+
+def client_ids(rid: object, own_id: str) -> list[str]:
+    """The ids by which a client may abort a request. `rid` has not been checked yet, and may be of any size."""
+    given = rid[: limits.MAX_CHOICES] if isinstance(rid, list) else [rid]
+    return [each[: limits.MAX_NAME_CHARS] if each and isinstance(each, str) else own_id for each in given]
+
+
+def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
+    """Every process that handles a request writes one such line."""
+    given = ", ".join(filter(None, client_ids(rid, "")))[:1000]
+    logger.info("request %s%s %s: %s", own_id, f" (rid {given!r})" if given else "", name, outcome)
+
+
+def caller_of(request: aiohttp_web.Request) -> Caller:
+    return request[web.CALLER]
+
+
+def _guarded(route: Route, guard: Guard) -> Handler:
+    async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
+        headers = request.headers
+        # A route that takes POST as well as GET does more than read.
+        guard.check_site(route.access, headers, is_unsafe_get=request.method == "GET" and "POST" in route.methods)
+        request[web.CALLER] = guard.check_key(
+            route.access,
+            headers.get("Authorization", ""),
+            headers.get(CALLER_HEADER, ""),
+            headers.get(KEY_STATUS_HEADER, ""),
+        )
+        return await route.handler(request)
+
+    return handle
+
+
+async def _add_request_id(request: aiohttp_web.Request, response: aiohttp_web.StreamResponse) -> None:
+    response.headers[ID_HEADER] = request_id(request)

@@ -1,0 +1,181 @@
+"""What all of Baton's HTTP servers share: JSON in and out, event streams, and errors in OpenAI's shape."""
+
+import asyncio
+import logging
+import re
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from baton.errors import RequestError
+from baton.http.access import Caller
+from baton.http.json_scan import JsonScan
+from baton.limits import MAX_BODY_BYTES, MAX_BODY_FIELDS, MAX_SILENCE_SECONDS
+from baton.runtime import machine
+
+logger = logging.getLogger(__name__)
+
+BYTES = "application/octet-stream"
+EVENT_STREAM = "text/event-stream"
+END_OF_STREAM = b"data: [DONE]\n\n"
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_CHUNK_BYTES = 2**16
+_FREE_BODY_BYTES = 2**17  # so that large requests cannot crowd out small ones
+_LARGE_BODY_BYTES = 2**22
+_BREAK_S = 0.01
+
+Body = TypeVar("Body")
+
+
+class _BodyBudget:
+    """Bounds the memory and the parsing time that all of a server's requests take together."""
+
+    def __init__(self) -> None:
+        self._key_limit_bytes = max(machine.available_memory_bytes() // 8, 8 * MAX_BODY_BYTES)
+        self._used_bytes = Counter[str]()  # by API key; one key may take half of all
+        self._turn = asyncio.Lock()
+
+    def charge(self, request: web.Request, total_bytes: int) -> None:
+        if not (more_bytes := max(total_bytes - _FREE_BODY_BYTES, 0) - request.get(_CHARGED_BYTES, 0)):
+            return
+        owner = request.get(CALLER, Caller()).owner
+        used_bytes = max(self._used_bytes[owner], self._used_bytes.total() // 2)
+        if more_bytes > 0 and used_bytes + more_bytes > self._key_limit_bytes:
+            raise RequestError("the large requests under way have taken the memory that is set aside", status=503)
+        request[_CHARGED_BYTES] = request.get(_CHARGED_BYTES, 0) + more_bytes
+        self._used_bytes[owner] += more_bytes
+
+    async def wait_for_turn(self) -> None:
+        """Large bodies that end together are parsed one at a time, and streams move between them."""
+        async with self._turn:
+            await asyncio.sleep(_BREAK_S)
+
+
+CALLER = web.RequestKey("caller", Caller)
+_BODY = web.RequestKey("body", bytearray)
+_CHARGED_BYTES = web.RequestKey("charged_bytes", int)
+_BUDGET = web.AppKey("budget", _BodyBudget)
+
+
+def new_app() -> web.Application:
+    app = web.Application(middlewares=[_answer_errors])
+    app[_BUDGET] = _BodyBudget()
+    return app
+
+
+async def read_body(request: web.Request) -> bytearray:
+    """Refuses a body that would be slow to parse, and may be called again."""
+    if _BODY not in request:
+        budget, scan, body = request.app[_BUDGET], JsonScan(), bytearray()
+        async for chunk in read_chunks(request, MAX_BODY_BYTES, MAX_SILENCE_SECONDS):
+            if body:
+                await asyncio.sleep(0)  # a compressed body may be there all at once
+            scan.feed(chunk)
+            if scan.fields > MAX_BODY_FIELDS:
+                raise RequestError(f"the body is over the limit of {MAX_BODY_FIELDS} fields")
+            budget.charge(request, scan.memory_bytes)
+            body += chunk  # joining the chunks at the end would hold up the event loop
+        if scan.memory_bytes > _LARGE_BODY_BYTES:
+            await budget.wait_for_turn()
+        request[_BODY] = body
+    return request[_BODY]
+
+
+async def rest_after(size_bytes: int) -> None:
+    """Between two passes over a large body. A token takes several turns of the loop to reach its client."""
+    if size_bytes > _LARGE_BODY_BYTES:
+        await asyncio.sleep(_BREAK_S)
+
+
+async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) -> AsyncIterator[bytes]:
+    too_large = RequestError(f"the body is over the limit of {limit_bytes} bytes", status=413)
+    if (request.content_length or 0) > limit_bytes:
+        raise too_large
+    size_bytes = 0
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(silence_s):
+                chunk = await request.content.read(_CHUNK_BYTES)
+            if (size_bytes := size_bytes + len(chunk)) > limit_bytes:
+                raise too_large
+            yield chunk
+    except TimeoutError:
+        raise RequestError(f"no more of the body has come for {silence_s:.0f} s", status=408) from None
+    except web.RequestPayloadError:
+        raise RequestError("the body cannot be read: its encoding is damaged") from None
+
+
+def parse(body: bytes | bytearray, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise RequestError("the body's JSON is nested too deeply") from None
+
+
+def convert(fields: dict[str, Any], kind: type[Body], *, strict: bool = True) -> Body:
+    """As `parse`, for fields that did not come as JSON. Unless `strict`, text may stand for numbers and truth."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(error) from None
+
+
+def _invalid_field(error: msgspec.ValidationError) -> RequestError:
+    problem, _, place = str(error).partition(" - at `")
+    path = place.rpartition("$")[2].strip(".`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        path = f"{path}.{missing[1]}".lstrip(".")
+        return RequestError(f"{path} is required", field=path)
+    if bound := re.fullmatch(r"Expected `\w+` (of length )?<= (.*)", problem):
+        return RequestError(f"{path} is over the limit of {bound[2]}{' in length' * bool(bound[1])}", field=path)
+    return RequestError(f"{path or 'the body'} is not valid: {problem}", field=path or None)
+
+
+def body_response(body: bytes, status: int = 200, content_type: str = "application/json") -> web.Response:
+    return web.Response(body=body, status=status, content_type=content_type, headers=_HEADERS_BY_STATUS.get(status))
+
+
+def json_response(value: Any, status: int = 200) -> web.Response:
+    return body_response(msgspec.json.encode(value), status)
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.status}}
+
+
+def error_response(error: RequestError) -> web.Response:
+    return json_response(error_body(error), error.status)
+
+
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+@web.middleware
+async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        failure = error
+    except web.HTTPException as error:
+        response = error_response(RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status))
+        response.headers.extend({"Allow": error.headers["Allow"]} if "Allow" in error.headers else {})
+        return response
+    except ConnectionResetError:  # the client left in the middle of a write
+        return web.Response(status=499)
+    except Exception:
+        logger.exception("a handler failed")
+        failure = RequestError("an internal error; the server's log has the details", status=500)
+    finally:
+        request.app[_BUDGET].charge(request, 0)
+    return error_response(failure)

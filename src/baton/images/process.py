@@ -1,0 +1,46 @@
+"""The process that cuts one image. Decoders cannot be interrupted, and some hold the GIL."""
+
+from hashlib import sha256
+
+from msgspec import msgpack
+
+from baton import limits
+from baton.images.decoding import ShownImage, Unreadable
+from baton.images.preprocessor import TiledImage
+from baton.models.vision.tiling import Tiling
+from baton.runtime.fork_server import ParentConnection, limit_cpu_time, serve_forks
+
+
+def cut(content: bytes, tiling: Tiling) -> TiledImage:
+    shown, side = ShownImage(content), tiling.tile_pixels
+    first_size, *later_sizes = tiling.sizes(shown.size)
+    image = shown.resized(first_size, tiling.resample)
+    for size in later_sizes:
+        image = image.resize(size, tiling.resample)
+    lefts, tops = range(0, image.width, side), range(0, image.height, side)
+    tiles = [image.crop((left, top, left + side, top + side)).tobytes() for top in tops for left in lefts]
+    if len(tiles) > 1:
+        tiles.append(image.resize((side, side), tiling.resample).tobytes())
+    return TiledImage(len(tops), len(lefts), tiles, sha256(b"".join(tiles)).digest())
+
+
+def _answer(parent: ParentConnection) -> None:
+    tiling, content = msgpack.decode(parent.receive(), type=Tiling), parent.receive()
+    limit_cpu_time(limits.MAX_IMAGE_SECONDS)
+    try:
+        picture = cut(content, tiling)
+    except MemoryError:
+        return  # the worker names the limits
+    except Exception as error:  # each decoder has its own ways to fail
+        parent.send(msgpack.encode(str(error) if isinstance(error, Unreadable) else f"a damaged image: {error!s:.200}"))
+        return
+    parent.send(msgpack.encode((picture.rows, picture.columns, len(picture.tiles), picture.digest)))
+    for tile in picture.tiles:  # one by one, so that no copy holds the worker's event loop for long
+        parent.send(tile)
+
+
+if __name__ == "__main__":
+    from PIL import Image
+
+    Image.init()  # once, and not in each child
+    serve_forks(lambda setup: (b"", _answer), limits.MAX_IMAGE_MEMORY_BYTES)

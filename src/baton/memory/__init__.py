@@ -1,0 +1,1 @@
+"""Large allocations, and the KV pool as transports and cache tiers see it."""

@@ -1,0 +1,77 @@
+"""The KV pool as transports and tiers see it: plain bytes, or a device's memory, which only copies can reach.
+
+A copy blocks until the device has finished it, so call it off the event loop. It runs beside the steps, not behind
+them. What the device refuses is a `RuntimeError`, after which no copy is under way.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+
+class Move(NamedTuple):
+    source_offset_bytes: int
+    target_offset_bytes: int
+    size_bytes: int
+
+
+class StagingBuffer(Protocol):
+    """A pinned buffer on the way between the host and the pool, for one thread at a time."""
+
+    @property
+    def buffer(self) -> memoryview: ...
+
+    def download(self, moves: Sequence[Move]) -> None:
+        """From the pool to the buffer."""
+
+    def upload(self, moves: Sequence[Move]) -> None:
+        """From the buffer to the pool."""
+
+
+class PeerMemory(Protocol):
+    """Another worker's pool on a device of this host, for one thread at a time."""
+
+    def __len__(self) -> int: ...
+
+    def pull(self, moves: Sequence[Move]) -> None:
+        """From that pool to this worker's. The caller has checked the bounds."""
+
+    def close(self) -> None: ...
+
+
+class DeviceMemory(Protocol):
+    def __len__(self) -> int: ...
+
+    @property
+    def kind(self) -> str:
+        """Only pools of one kind can open each other."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def gpu_index(self) -> int | None:
+        """None where the CPU stands in for a device."""
+
+    def use_on_this_thread(self) -> None:
+        """Call this before a library is given `address`."""
+
+    def new_stage(self, size_bytes: int) -> StagingBuffer: ...
+
+    def open_peer(self, descriptor: int) -> PeerMemory:
+        """`descriptor` is the other runner's `pool_descriptor`. It stays the caller's to close."""
+
+
+PoolBytes = memoryview | DeviceMemory
+
+
+def coalesce(moves: Iterable[Move]) -> list[Move]:
+    """Join the moves that follow each other at both ends, since a device charges for each copy."""
+    joined: list[Move] = []
+    for move in moves:
+        if joined:
+            source, target, size_bytes = joined[-1]
+            if (source + size_bytes, target + size_bytes) == move[:2]:
+                joined[-1] = Move(source, target, size_bytes + move.size_bytes)
+                continue
+        joined.append(move)
+    return joined

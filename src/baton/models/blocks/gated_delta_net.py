@@ -1,0 +1,88 @@
+"""Gated DeltaNet: a short convolution, and then a matrix for each head that every token corrects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from baton.layout import RecurrentState
+from baton.layout.parallel import Shard
+from baton.models.blocks.linear import OutputProjection, project
+from baton.models.blocks.mlp import read_activation
+from baton.models.blocks.norm import RMSNorm, rms_norm
+from baton.models.blocks.rotary import Rotary
+from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
+from baton.ops.protocol import Ops, Projection, Tensor, Weight
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    state: RecurrentState
+    channels: Projection
+    gate: Projection
+    write: Projection
+    step: Projection
+    convolution: Weight
+    rate: Weight
+    step_bias: Weight
+    norm: RMSNorm
+    output: OutputProjection
+    rotary: None = None
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
+        channels, gates = project(ops, x, self.channels, self.gate)
+        write, step = project(ops, x, self.write, self.step)
+        channels = ops.short_convolution(channels, self.convolution, layer)
+        recalled = ops.gated_delta(channels, write, step, self.rate, self.step_bias, layer)
+        return ops.gate(self.norm(ops, recalled), gates, "silu")
+
+    def part(self, shard: Shard) -> "GatedDeltaNet":
+        state, heads = self.state, shard.heads(self.state.heads)
+        channels, value_heads = runs(heads, state.channels), runs(heads, state.values_per_head)
+        return replace(
+            self,
+            state=replace(state, heads=len(heads)),
+            channels=some_outputs(self.channels, channels),
+            gate=some_outputs(self.gate, runs(value_heads, state.value_dim)),
+            write=some_outputs(self.write, value_heads),
+            step=some_outputs(self.step, value_heads),
+            convolution=self.convolution.take(channels, axis=1),
+            rate=self.rate.take(value_heads),
+            step_bias=self.step_bias.take(value_heads),
+            output=self.output.part(shard, runs(value_heads, state.value_dim)),
+        )
+
+
+def gated_delta(layer: Scope) -> GatedDeltaNet:
+    config, scope = layer.config, layer / "linear_attn"
+    read_activation(config, "hidden_act", "silu")
+    hidden, value_heads = config.count("hidden_size"), config.count("linear_num_value_heads")
+    heads = config.divisor("linear_num_key_heads", "linear_num_value_heads")
+    state = RecurrentState(
+        heads,
+        values_per_head=value_heads // heads,
+        key_dim=config.count("linear_key_head_dim"),
+        value_dim=config.count("linear_value_head_dim"),
+        taps=config.count("linear_conv_kernel_dim", least=2),
+    )
+    gates_per_head = state.values_per_head * state.value_dim
+    inputs = scope.projection("in_proj_qkvz", heads * (state.channels + gates_per_head), hidden)
+    controls = scope.projection("in_proj_ba", 2 * value_heads, hidden, keeps_precision=True)
+    convolution = scope.weight("conv1d.weight", heads * state.channels, 1, state.taps, keeps_precision=True)
+    return GatedDeltaNet(
+        state,
+        channels=head_rows(inputs, heads, range(state.channels)),
+        gate=head_rows(inputs, heads, range(state.channels, state.channels + gates_per_head)),
+        write=head_rows(controls, heads, range(state.values_per_head)),
+        step=head_rows(controls, heads, range(state.values_per_head, 2 * state.values_per_head)),
+        convolution=convolution.take(_channels_by_head(state)).reshape(-1, state.taps).transpose(1, 0),
+        rate=scope.weight("A_log", value_heads),
+        step_bias=scope.weight("dt_bias", value_heads),
+        norm=rms_norm(scope / "norm", state.value_dim),
+        output=OutputProjection(scope.projection("out_proj", hidden, value_heads * state.value_dim)),
+    )
+
+
+def _channels_by_head(state: RecurrentState) -> list[int]:
+    """The convolution is stored as all queries, all keys and all values."""
+    keys_start, values_start = state.heads * state.key_dim, 2 * state.heads * state.key_dim
+    parts = [(0, state.key_dim), (keys_start, state.key_dim), (values_start, state.values_per_head * state.value_dim)]
+    return [start + head * width + i for head in range(state.heads) for start, width in parts for i in range(width)]

@@ -1,0 +1,107 @@
+"""Multi-head latent attention, in its absorbed form.
+
+A head's keys and values are linear maps of one latent for each token. Applying those maps to the query and to the
+result instead lets every head attend to the latents themselves, so only they are kept.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from baton.layout import LatentState
+from baton.layout.parallel import Shard
+from baton.models.blocks.linear import OutputProjection, project
+from baton.models.blocks.norm import RMSNorm
+from baton.models.blocks.rotary import Rotary, read_rotary
+from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
+from baton.ops.protocol import Ops, Projection, Tensor, Weight
+
+_EPSILON = 1e-6  # of the latents' norms, whatever rms_norm_eps is
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    state: LatentState
+    heads: int
+    query_latent: tuple[Projection, RMSNorm] | None  # queries may pass through a latent of their own
+    query: Projection
+    rotary_query: Projection
+    latent: Projection
+    latent_norm: RMSNorm
+    rotary_key: Projection
+    query_to_latent: Weight
+    latent_to_value: Weight
+    output: OutputProjection
+    scale: float
+    rotary: Rotary
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
+        if self.query_latent:
+            compress, norm = self.query_latent
+            compressed, latents, rotary_k = project(ops, x, compress, self.latent, self.rotary_key)
+            q, rotary_q = project(ops, norm(ops, compressed), self.query, self.rotary_query)
+        else:
+            q, rotary_q, latents, rotary_k = project(
+                ops, x, self.query, self.rotary_query, self.latent, self.rotary_key
+            )
+        rotary_q, rotary_k = (ops.rotary(y, angles[self.rotary], self.state.rotary_dim) for y in (rotary_q, rotary_k))
+        q = ops.head_linear(q, self.query_to_latent, self.heads)
+        attended = ops.latent_attention(q, rotary_q, self.latent_norm(ops, latents), rotary_k, layer, self.scale)
+        return ops.head_linear(attended, self.latent_to_value, self.heads)
+
+    def part(self, shard: Shard) -> "LatentAttention":
+        """Every rank makes and keeps the whole latent."""
+        heads = shard.heads(self.heads)
+
+        def rows(weight: Weight) -> range:
+            return runs(heads, weight.shape[0] // self.heads)
+
+        return replace(
+            self,
+            heads=len(heads),
+            query=some_outputs(self.query, rows(self.query.weight)),
+            rotary_query=some_outputs(self.rotary_query, rows(self.rotary_query.weight)),
+            query_to_latent=self.query_to_latent.take(rows(self.query_to_latent)),
+            latent_to_value=self.latent_to_value.take(rows(self.latent_to_value)),
+            output=self.output.part(shard, rows(self.latent_to_value)),
+        )
+
+
+def latent_attention(layer: Scope, *, is_interleaved: bool) -> LatentAttention:
+    config, scope = layer.config, layer / "self_attn"
+    hidden, heads, rank = config.count("hidden_size"), config.count("num_attention_heads"), config.count("kv_lora_rank")
+    key_dim, rotary_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    value_dim, has_bias = config.count("v_head_dim"), config.flag("attention_bias", False)
+    rotary = read_rotary(config.with_spellings(head_dim="qk_rope_head_dim"), rotary_dim)
+
+    def norm(name: str, width: int) -> RMSNorm:
+        return RMSNorm(scope.weight(f"{name}.weight", width), _EPSILON)
+
+    def rotary_rows(first: int) -> list[int]:
+        """Ops pair the halves of a head, and a score does not change if query and key are reordered alike."""
+        rows = range(first, first + rotary_dim)
+        return [*rows[::2], *rows[1::2]] if is_interleaved else [*rows]
+
+    if config.has("q_lora_rank"):
+        query_rank = config.count("q_lora_rank")
+        query_latent = scope.projection("q_a_proj", query_rank, hidden, has_bias), norm("q_a_layernorm", query_rank)
+        queries = scope.projection("q_b_proj", heads * (key_dim + rotary_dim), query_rank)
+    else:
+        query_latent, queries = None, scope.projection("q_proj", heads * (key_dim + rotary_dim), hidden)
+    compress = scope.projection("kv_a_proj_with_mqa", rank + rotary_dim, hidden, has_bias)
+    expand = scope.projection("kv_b_proj", heads * (key_dim + value_dim), rank, keeps_precision=True)
+    latent_to_key = head_rows(expand, heads, range(key_dim)).weight
+    return LatentAttention(
+        LatentState(rank, rotary_dim),
+        heads,
+        query_latent,
+        query=head_rows(queries, heads, range(key_dim)),
+        rotary_query=head_rows(queries, heads, rotary_rows(key_dim)),
+        latent=head_rows(compress, 1, range(rank)),
+        latent_norm=norm("kv_a_layernorm", rank),
+        rotary_key=head_rows(compress, 1, rotary_rows(rank)),
+        query_to_latent=latent_to_key.reshape(heads, key_dim, rank).transpose(0, 2, 1).reshape(-1, key_dim),
+        latent_to_value=head_rows(expand, heads, range(key_dim, key_dim + value_dim)).weight,
+        output=OutputProjection(scope.projection("o_proj", hidden, heads * value_dim, has_bias)),
+        scale=(key_dim + rotary_dim) ** -0.5 * rotary.latent_score_scale,
+        rotary=rotary,
+    )

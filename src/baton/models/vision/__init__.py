@@ -1,0 +1,1 @@
+"""The vision encoder, and how an image is tiled for it."""

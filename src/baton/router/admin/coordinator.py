@@ -1,0 +1,162 @@
+"""How a change of the model is carried out: alone, to its end, and with no request in its way."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+import aiohttp
+from aiohttp import web as aiohttp_web
+
+from baton.errors import RequestError
+from baton.http.drain import Drain
+from baton.router.admin.reconciler import Reconciler
+from baton.router.fleet.admin_call import AdminCall, AdminResult
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.gate import RouterGate
+from baton.router.fleet.worker_handle import WorkerHandle
+from baton.runtime.tasks import Tasks
+
+Change = Callable[[AdminCall], Awaitable[aiohttp_web.Response]]
+
+_MAX_WAITING_CHANGES = 64
+_REQUEST_WAIT_S = 600.0
+_RECALL_WAIT_S = 2.0
+_CONFIRM_WAIT_S = 30.0
+_POLL_S, _PROBE_S, _CATCH_UP_POLL_S = 0.005, 0.25, 0.05
+
+
+class UpdateCoordinator:
+    def __init__(
+        self, http: aiohttp.ClientSession, fleet: Fleet, gate: RouterGate, drain: Drain, admin_headers: dict[str, str]
+    ) -> None:
+        self._http = http
+        self._fleet = fleet
+        self._gate = gate
+        self._drain = drain
+        self._headers = admin_headers
+        self._reconciler = Reconciler(http, fleet, admin_headers)
+        self._turn = asyncio.Lock()
+        self._waiting_count = 0
+        self._tasks = Tasks()
+        self._watcher: asyncio.Task[NoReturn] | None = None
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._fleet.desired.forget_pushes()
+
+    async def take(self, change: Change, call: AdminCall) -> aiohttp_web.Response:
+        """The change has a task of its own, which a client that leaves does not cancel."""
+        outcome = await asyncio.shield(self._tasks.spawn(self._run(change, call)))
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
+
+    @asynccontextmanager
+    async def cleared(self, call: AdminCall, adapter: str | None = None, *, abort: bool = False) -> AsyncIterator[None]:
+        """Within the block no worker has a request from this router, or none that names `adapter`."""
+        with self._gate.closed(adapter):
+            await self._wait_for_requests(call, abort, may_recall=adapter is None)
+            yield
+
+    async def give_all(self, call: AdminCall, undo: AdminCall | None = None) -> list[AdminResult]:
+        """The workers' new holdings are adopted all at once, and just as this returns.
+
+        So the caller can set the standard before anything sees a worker differ from it, or from its partner.
+        Workers that find another commit on the hub than most do get `undo`, and then the order with that commit.
+        """
+        workers = list(self._fleet.workers)
+        for worker in workers:
+            worker.is_changing = True
+        try:
+            results = await asyncio.gather(*(self._give(call, worker) for worker in workers))
+            if len(commits := Counter(result.commit for result in results if result.commit)) > 1:
+                pinned = call.with_fields(revision=commits.most_common(1)[0][0])
+                results = await asyncio.gather(*(self._give_pinned(pinned, undo, result) for result in results))
+        finally:
+            for worker in workers:
+                worker.is_changing = False
+                worker.adopt_model_state()
+        return results
+
+    async def _give_pinned(self, call: AdminCall, undo: AdminCall | None, first: AdminResult) -> AdminResult:
+        if first.commit in (None, call.fields["revision"]):
+            return first
+        if undo:
+            await undo.give(self._http, first.worker)
+        return await self._give(call, first.worker)
+
+    async def _give(self, call: AdminCall, worker: WorkerHandle) -> AdminResult:
+        instance_id = worker.info.instance_id
+        result = await call.give(self._http, worker)
+        deadline_s = time.monotonic() + _CONFIRM_WAIT_S
+        while not (is_confirmed := await worker.refresh(self._http, self._headers)):
+            if not worker.is_up or time.monotonic() > deadline_s:
+                break
+            await asyncio.sleep(_PROBE_S)  # the router is short of descriptors
+        if result.is_success and not (is_confirmed and worker.info.instance_id == instance_id):
+            return AdminResult(worker, 502, "it was lost before the change could be confirmed")
+        return result
+
+    async def _run(self, change: Change, call: AdminCall) -> aiohttp_web.Response | RequestError:
+        self._waiting_count += 1
+        self._drain.active += 1
+        try:
+            if self._waiting_count > _MAX_WAITING_CHANGES:
+                raise RequestError(f"{_MAX_WAITING_CHANGES} changes are waiting already", status=503)
+            async with self._turn:
+                self._watcher = self._watcher or self._tasks.spawn(self._watch())
+                await self.probe([worker for worker in self._fleet.workers if worker.is_up])
+                await self._reconciler.run()
+                return await change(call)
+        except RequestError as error:
+            return error  # nobody may be left to hear it raised
+        finally:
+            self._waiting_count -= 1
+            self._drain.active -= 1
+            if not self._fleet.desired.is_keeping(call):
+                call.close()
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CATCH_UP_POLL_S)
+            if self._reconciler.due():
+                async with self._turn:
+                    await self._reconciler.run()
+
+    async def _wait_for_requests(self, call: AdminCall, abort: bool, may_recall: bool) -> None:
+        deadline_s, look_at_s = time.monotonic() + _REQUEST_WAIT_S, 0.0
+        while self._gate.in_the_way():
+            if (now_s := time.monotonic()) > deadline_s:
+                message = f"requests are still running after {_REQUEST_WAIT_S:.0f} s; abort them, and try again"
+                raise RequestError(message, status=503)
+            if now_s > look_at_s:  # again and again, since a request may be on its way to a worker
+                look_at_s = now_s + _PROBE_S
+                await (self._abort(call) if abort else self._recall_from_paused(may_recall))
+                await self._reconciler.run()  # an answer may be waiting for a worker that has restarted
+            await asyncio.sleep(_POLL_S)
+
+    async def _abort(self, call: AdminCall) -> None:
+        for ticket in self._gate.in_the_way():
+            ticket.abort()
+        abort = AdminCall("/abort_request", {"abort_all": True}, headers=call.headers)
+        workers = (*self._fleet.workers, *self._fleet.leaving)
+        await asyncio.gather(*(abort.give(self._http, worker) for worker in workers))
+
+    async def _recall_from_paused(self, may_recall: bool) -> None:
+        """Requests on a paused worker would never end. Those with no token yet can as well have new weights."""
+        if not (paused := [worker for worker in self._fleet.workers if worker.is_paused and worker.in_flight]):
+            return
+        deadline_s = time.monotonic() + _RECALL_WAIT_S
+        while may_recall and (tickets := self._gate.in_the_way()) and time.monotonic() < deadline_s:
+            for ticket in tickets:
+                ticket.recall()
+            await asyncio.sleep(_POLL_S)
+        await self.probe(paused)
+        if self._gate.in_the_way() and any(worker.is_paused and worker.in_flight for worker in paused):
+            raise RequestError("generation is paused in the middle of answers; abort them, or /continue_generation")
+
+    async def probe(self, workers: Sequence[WorkerHandle]) -> None:
+        await asyncio.gather(*(worker.probe(self._http, self._headers) for worker in workers))

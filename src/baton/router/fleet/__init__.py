@@ -1,0 +1,1 @@
+"""The workers that the router knows: their health, their desired state, and how one is picked."""

@@ -1,0 +1,230 @@
+"""The router's workers, and which of them get a request."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from baton.config import Role, RouterConfig
+from baton.errors import RequestError
+from baton.http.fingerprint import Fingerprint, describe_mismatch
+from baton.router.fleet.desired_state import DesiredState, WeightsVersion
+from baton.router.fleet.policies import make_policy
+from baton.router.fleet.resource_errors import ResourceErrors
+from baton.router.fleet.rotation import Rotation, WorkerView, differing_field
+from baton.router.fleet.worker_handle import ModelState, WorkerHandle
+
+logger = logging.getLogger(__name__)
+
+_SUSPICION_S = 10.0  # for which two workers are not paired after a handoff between them has failed
+
+
+class Placement(NamedTuple):
+    answerer: WorkerHandle
+    prefill: WorkerHandle | None  # None: the answerer reads the prompt too
+
+
+class PlacementQuery(NamedTuple):
+    """What one request needs of its placement."""
+
+    chunks: Sequence[bytes] = ()
+    avoided: Collection[Placement] = ()
+    identity: Fingerprint | None = None  # of the model that began its answer
+    must_split: bool = False
+    adapters: Collection[str] = ()
+
+
+class Fleet:
+    def __init__(self, workers: Sequence[WorkerHandle], config: RouterConfig) -> None:
+        self.workers: list[WorkerHandle] = []
+        self.resource_errors = ResourceErrors()
+        self.leaving: list[WorkerHandle] = []  # removed, and still finishing their requests
+        self.desired = DesiredState()
+        self._always_split = config.handoff == "always"
+        self.rotation = Rotation(self._always_split)
+        self._pick_unified = make_policy(config.policy, config)
+        self._pick_decode = make_policy(config.decode_policy or config.policy, config)
+        self._pick_prefill = make_policy(config.prefill_policy or config.policy, config)
+        self._suspected_until: dict[Placement, float] = {}
+        self._logged_problems: dict[WorkerHandle, str | None] = {}
+        for worker in workers:
+            self.add(worker)
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(self._options(PlacementQuery()))
+
+    def add(self, worker: WorkerHandle) -> None:
+        worker.resource_errors = self.resource_errors
+        self.workers.append(worker)
+
+    def find(self, url: str) -> WorkerHandle | None:
+        return next((worker for worker in self.workers if worker.url == url.rstrip("/")), None)
+
+    def is_serving(self, worker: WorkerHandle) -> bool:
+        return self.is_ready(worker) and self.rotation.serving is not None and not self._difference(worker)
+
+    def is_ready(self, worker: WorkerHandle) -> bool:
+        """It could take a request, if its model were in rotation."""
+        return not self._own_problem(worker)
+
+    def is_current(self, worker: WorkerHandle) -> bool:
+        """It has the model in rotation, with every change. It may be draining, or have released its memory."""
+        return worker.is_up and not self.lag_of(worker) and not self._difference(worker)
+
+    def lag_of(self, worker: WorkerHandle) -> str | None:
+        """What it lacks of the changes. Another model need not have the adapters that it cannot load."""
+        desired = self.rotation.desired
+        is_excused = worker.reconcile_failure and desired and differing_field(desired, self._model_of(worker))
+        return self.desired.lag_of(worker.model_state, may_lack_adapters=bool(is_excused))
+
+    def review(self) -> None:
+        """Bring the choice of the model up to date with the workers, and log each new reason for one to be out."""
+        if any(worker.is_quiet for worker in self.workers):  # the deployment is stopping
+            return
+        views = [
+            WorkerView(self._model_of(worker), worker.role, self.is_ready(worker), worker.info.is_draining)
+            for worker in self.workers
+        ]
+        if self.rotation.review(views, time.monotonic(), all(worker.has_been_probed for worker in self.workers)):
+            ready = (worker for worker, view in zip(self.workers, views, strict=True) if view.is_ready)
+            self._forget_earlier_model([worker.model_state for worker in ready if not self._difference(worker)])
+        self._log_problems()
+
+    def set_weights(self, weights: WeightsVersion, earlier: Sequence[ModelState]) -> None:
+        """After an update. `earlier` is what the workers in rotation had before it."""
+        desired, fallback = self.rotation.desired, self.rotation.fallback
+        if desired and fallback and desired["weights"] != fallback["weights"]:
+            self.rotation.keep_fallback("its weights have been updated")
+            self._forget_earlier_model(earlier)
+        self.desired.set_weights(weights, earlier)
+        self.rotation.set_weights(weights.digest)
+
+    def adapters_among(self, names: Collection[str]) -> list[str]:
+        """Those that a worker has. For any other name, a worker has the right error."""
+        held = (worker.model_state.adapters for worker in self.workers if names and self.is_serving(worker))
+        return sorted({name for adapters in held for name in adapters if name in names})
+
+    def sources_of_info(self) -> list[WorkerHandle]:
+        """The workers that can tell about the model, which takes none of its memory."""
+        released = [worker for worker in self.workers if worker.is_up and worker.model_state.released]
+        current = [worker for worker in released if self.is_current(worker)]
+        return current if current and not self.can_serve else self.answerers()
+
+    def place(self, query: PlacementQuery) -> Placement | None:
+        if not (options := self._reviewed_options(query)):
+            return None
+        pick = self._pick_decode if any(worker.role == "decode" for worker in options) else self._pick_unified
+        answerer = pick(list(options), query.chunks)
+        return Placement(answerer, self._pick_prefill(options[answerer], query.chunks) if options[answerer] else None)
+
+    def answerers(self) -> list[WorkerHandle]:
+        """The workers that can answer a request now. If there are none, the error says why."""
+        if options := self._reviewed_options(PlacementQuery()):
+            return list(options)
+        problems = (
+            f"the {worker.role} worker at {worker.url} is out: {problem}"
+            for worker in self.workers
+            if (problem := self.problem_of(worker))
+        )
+        lack = "--handoff always needs a worker of each role" if self.workers else "none has been added"
+        raise RequestError(f"no worker can serve: {next(problems, lack)}", status=503)
+
+    def suspect(self, placement: Placement) -> None:
+        now = time.monotonic()
+        self._suspected_until = {each: until for each, until in self._suspected_until.items() if until > now}
+        self._suspected_until[placement] = now + _SUSPICION_S
+
+    def problem_of(self, worker: WorkerHandle) -> str | None:
+        """Why a worker gets no requests."""
+        if problem := self._own_problem(worker) or self._difference(worker):
+            return problem
+        if self.rotation.serving or not self._always_split:
+            return None
+        other_role = {"prefill": "decode", "decode": "prefill"}.get(worker.role)
+        others = [each for each in self.workers if each.role == other_role and self.is_ready(each)]
+        pairs = [(worker, other) if worker.role == "prefill" else (other, worker) for other in others]
+        mismatches = [describe_mismatch(*map(self._model_of, pair)) for pair in pairs]
+        return mismatches[0] if mismatches and all(mismatches) else None
+
+    def _difference(self, worker: WorkerHandle) -> str | None:
+        serving, own = self.rotation.serving, self._model_of(worker)
+        if serving is None or own == serving or not (field := differing_field(serving, own)):
+            return None
+        return f"it is on standby: its {field} is {own.get(field)!r}, and that in rotation is {serving.get(field)!r}"
+
+    def _model_of(self, worker: WorkerHandle) -> Fingerprint:
+        """As it is once the worker has caught up."""
+        desired = self.desired
+        model = worker.identity(name for name in worker.model_state.adapters if not desired.has_set_adapter(name))
+        if desired.weights and desired.covers(worker.model_state):
+            model["weights"] = desired.weights.digest
+        return model
+
+    def _forget_earlier_model(self, successors: Sequence[ModelState]) -> None:
+        """Drop the changes that do not apply to the model that has taken over."""
+        if successors and not any(map(self.desired.covers, successors)):
+            self.desired.forget_weights()
+        for name in [name for name in self.desired.adapters if any(name not in each.adapters for each in successors)]:
+            logger.warning("the adapter %r is dropped, since the new model's workers cannot load it", name)
+            del self.desired.adapters[name]
+
+    def _log_problems(self) -> None:
+        """A worker that goes down logs that itself."""
+        earlier = self._logged_problems
+        self._logged_problems = {worker: self.problem_of(worker) for worker in self.workers if worker.is_up}
+        for worker, problem in self._logged_problems.items():
+            if problem == earlier.get(worker):
+                continue
+            if problem is None:
+                logger.info("the %s worker at %s is in rotation", worker.role, worker.url)
+                continue
+            level = logging.WARNING if worker.reconcile_failure or self.is_ready(worker) else logging.INFO
+            logger.log(level, "the %s worker at %s is out of rotation: %r", worker.role, worker.url, problem)
+
+    def _own_problem(self, worker: WorkerHandle) -> str | None:
+        if worker.problem or worker.info.is_draining:
+            return worker.problem or "it is draining"
+        if lag := self.lag_of(worker):
+            return f"{lag}; {worker.reconcile_failure.reason if worker.reconcile_failure else 'it is catching up'}"
+        if released := worker.model_state.released:
+            return f"it has released its {' and '.join(sorted(released))}; call /resume_memory_occupation"
+        if self.desired.is_paused not in (None, worker.info.is_paused):
+            return f"it has missed /{'continue' if worker.info.is_paused else 'pause'}_generation"
+        return None
+
+    def _reviewed_options(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
+        if options := self._options(query):
+            return options
+        self.review()
+        return self._options(query)
+
+    def _options(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
+        """Each worker that may answer, with the prefill workers that may serve it. With none it works alone."""
+        adapters, now = query.adapters, time.monotonic()
+        prefills, decodes = self._serving("prefill", query), self._serving("decode", query)
+        may_work_alone = not (self._always_split or query.must_split)
+        options: dict[WorkerHandle, list[WorkerHandle]] = {}
+        alone = self._serving("unified", query) + ([] if decodes else prefills)
+        for decode in decodes:
+            partners = [prefill for prefill in prefills if prefill.identity(adapters) == decode.identity(adapters)]
+            usable = [prefill for prefill in partners if (decode, prefill) not in query.avoided]
+            trusted = [prefill for prefill in usable if self._suspected_until.get(Placement(decode, prefill), 0) < now]
+            if trusted or (usable and not may_work_alone):
+                options[decode] = trusted or usable
+            else:
+                alone.append(decode)
+        if may_work_alone:
+            options |= {worker: [] for worker in alone if (worker, None) not in query.avoided}
+        return options
+
+    def _serving(self, role: Role, query: PlacementQuery) -> list[WorkerHandle]:
+        """An answer that has begun goes on under its own model, whether or not that is still in rotation."""
+
+        def suits(worker: WorkerHandle) -> bool:
+            if query.identity:
+                return self.is_ready(worker) and worker.identity(query.adapters) == query.identity
+            return self.is_serving(worker) and all(name in worker.model_state.adapters for name in query.adapters)
+
+        workers = [worker for worker in self.workers if worker.role == role and suits(worker)]
+        return [worker for worker in workers if not worker.is_paused] or workers  # one may be paused directly

@@ -1,0 +1,126 @@
+"""Keeping watch on the fleet, and the routes that change it while it runs."""
+
+import asyncio
+import logging
+from typing import Annotated, Literal, NoReturn
+from urllib.parse import unquote
+
+import aiohttp
+import msgspec
+from aiohttp import web as aiohttp_web
+from msgspec import Meta, Struct
+
+from baton.config import Role
+from baton.errors import RequestError, SetupError
+from baton.http import web
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.headers import passed_headers
+from baton.router.fleet.worker_handle import WorkerHandle
+
+logger = logging.getLogger(__name__)
+
+_MAX_WORKERS = 1024
+_REVIEW_INTERVAL_S = 0.1
+
+
+class WorkerBody(Struct):
+    url: Annotated[str, Meta(max_length=2048)]
+
+
+class NewWorkerBody(WorkerBody):
+    worker_type: Literal["prefill", "decode", "regular", "unified"] | None = None  # by default, what it says it is
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+
+class WorkerRoleBody(WorkerBody):
+    role: Role
+
+
+class Membership:
+    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, own_headers: dict[str, str]) -> None:
+        self._http = http
+        self._fleet = fleet
+        self._own_headers = own_headers
+        self._watchers = {worker: self._watch(worker) for worker in fleet.workers}
+        self._reviewer = asyncio.create_task(self._review())
+
+    def close(self) -> None:
+        for watcher in (*self._watchers.values(), self._reviewer):
+            watcher.cancel()
+
+    async def log_loads(self, interval_s: float) -> NoReturn:
+        while True:
+            await asyncio.sleep(interval_s)
+            loads = (
+                f"{worker.role} {worker.url} {worker.load if worker.is_up else 'down'}"
+                for worker in self._fleet.workers
+            )
+            logger.info("loads: %s", ", ".join(loads))
+
+    async def add(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        body = await _read(request, NewWorkerBody)
+        try:
+            worker = WorkerHandle(
+                body.url, "unified" if body.worker_type == "regular" else body.worker_type, body.bootstrap_port
+            )
+        except SetupError as error:
+            raise RequestError(f"url: {error}", field="url") from None
+        if self._fleet.find(body.url):
+            raise RequestError(f"url {body.url!r} is a worker already", field="url", status=409)
+        if len(self._fleet.workers) >= _MAX_WORKERS:
+            raise RequestError(f"the limit of {_MAX_WORKERS} workers is reached")
+        self._fleet.add(worker)
+        self._watchers[worker] = self._watch(worker)
+        return await self._described(worker)
+
+    async def remove(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        """It gets no more requests, and finishes those that it has."""
+        named = request.match_info.get("url")
+        worker = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
+        self._fleet.workers.remove(worker)
+        self._fleet.leaving.append(worker)
+        self._fleet.review()
+        self._watchers[worker].cancel()
+        self._watchers[worker] = asyncio.create_task(self._watch_until_idle(worker))
+        return web.json_response(worker.describe("it has been removed"))
+
+    async def tell_one(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        """Pass `/drain`, `/undrain` or `/set_role` to the worker that the body names."""
+        body = await _read(request, WorkerRoleBody if request.path == "/set_role" else WorkerBody)
+        worker, headers = self._find(body.url), passed_headers(request)
+        status, reply, _ = await worker.fetch(self._http, "POST", request.path, msgspec.json.encode(body), headers)
+        if status != 200:
+            return web.body_response(reply, status)
+        if isinstance(body, WorkerRoleBody):
+            worker.given_role = None  # from now on it is whatever it says
+        return await self._described(worker)
+
+    def _find(self, url: str) -> WorkerHandle:
+        if (worker := self._fleet.find(url)) is None:
+            raise RequestError(f"url {url!r} is not one of the workers at /workers", field="url", status=404)
+        return worker
+
+    async def _described(self, worker: WorkerHandle) -> aiohttp_web.Response:
+        await worker.probe(self._http, self._own_headers)
+        self._fleet.review()
+        return web.json_response(worker.describe(self._fleet.problem_of(worker)))
+
+    async def _review(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_REVIEW_INTERVAL_S)
+            self._fleet.review()
+
+    def _watch(self, worker: WorkerHandle) -> asyncio.Task[None]:
+        return asyncio.create_task(worker.watch(self._http, self._own_headers))
+
+    async def _watch_until_idle(self, worker: WorkerHandle) -> None:
+        while worker.in_flight:
+            await worker.probe(self._http, self._own_headers)
+            await asyncio.sleep(1)
+        self._fleet.leaving.remove(worker)
+        del self._watchers[worker]
+
+
+async def _read(request: aiohttp_web.Request, kind: type[web.Body]) -> web.Body:
+    """SGLang's earlier routers took the URL in the query."""
+    return web.parse(await web.read_body(request) or msgspec.json.encode(dict(request.query)), kind)

@@ -1,0 +1,281 @@
+"""One worker, as the router knows it: its health, its load, and the connections to it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from baton.config import Role
+from baton.core.worker import total_of
+from baton.errors import RequestError, error_message
+from baton.http.fingerprint import Fingerprint
+from baton.router.fleet.affinity import Affinity
+from baton.router.fleet.resource_errors import ResourceErrors
+from baton.router.fleet.rotation import ADAPTER_PREFIX
+from baton.runtime import net
+
+logger = logging.getLogger(__name__)
+
+# A worker answers from its event loop however long its step is, so only a frozen one misses this.
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_PROBE_INTERVAL_S = 1.0
+_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
+
+Payload = bytes | bytearray | AsyncIterator[bytes]
+
+
+class _AdapterInfo(Struct):
+    digest: str
+
+
+class WorkerInfo(Struct):
+    """The part of a worker's `/server_info` that the router uses."""
+
+    instance_id: str = ""
+    pid: int | None = None
+    role: Role = "unified"
+    launch_role: Role = "unified"
+    is_draining: bool = False
+    disaggregation_bootstrap_port: int | None = None
+    served_model_name: str = ""
+    fingerprint: Fingerprint = {}
+    tool_call_parser: str | None = None
+    launch_weights: str = ""
+    load_format: str = "auto"
+    is_paused: bool = False
+    max_total_tokens: int = 0
+    active_calls: int = 0
+    transports: list[str] = []
+    tiers: dict[str, dict[str, int]] = {}
+    internal_states: list[dict[str, Any]] = []
+    rank_count: int = 1
+    weight_version: str = "default"
+    loaded_adapters: dict[str, _AdapterInfo] = {}
+    released_memory: list[str] = []
+    cache_salt_from_api_key: bool | None = None
+
+
+class ModelState(NamedTuple):
+    """A worker's model, with the parts that admin routes change."""
+
+    model: Fingerprint  # all that answers depend on, but for adapters
+    launch_weights: str | None  # their digest; None if they were made up, to be replaced
+    weight_version: str
+    adapters: dict[str, str]  # their digests, by name
+    released: frozenset[str]
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> "ModelState":
+        model = info.fingerprint | {"served_model_name": info.served_model_name}
+        model["tool_call_parser"] = info.tool_call_parser or "auto"
+        launch_weights = None if info.load_format == "dummy" else info.launch_weights
+        adapters = {name: adapter.digest for name, adapter in info.loaded_adapters.items()}
+        return cls(model, launch_weights, info.weight_version, adapters, frozenset(info.released_memory))
+
+    @property
+    def weights(self) -> tuple[str, str]:
+        """Their digest and their version."""
+        return str(self.model.get("weights")), self.weight_version
+
+
+class ReconcileFailure(NamedTuple):
+    """A failure to catch up with the fleet."""
+
+    reason: str
+    revision: int
+    retry_at_s: float
+
+
+class WorkerHandle:
+    def __init__(self, url: str, role: Role | None, bootstrap_port: int | None = None) -> None:
+        """With no `role`, the worker is asked for it."""
+        self.url = url.rstrip("/")
+        self.host = net.host_of(url)
+        self.role: Role = role or "unified"
+        self.info = WorkerInfo()
+        self.model_state = ModelState.of(self.info)
+        self.is_changing = False  # and until that ends, `model_state` stay as they were
+        self.reconcile_failure: ReconcileFailure | None = None
+        self.problem: str | None = "it has not answered yet"
+        self.has_been_probed = False
+        self.is_quiet = False  # its end is expected, and not worth a log line
+        self.resource_errors = ResourceErrors()
+        self.affinity = Affinity()
+        self.in_flight = 0  # requests from this router
+        self._calls_of_others = 0
+        self.given_role = role
+        self._given_bootstrap_port = bootstrap_port
+        self._waits: set[asyncio.Timeout] = set()
+        self._is_silent = False
+        self._probe_now = asyncio.Event()
+        self._probe_numbers = count()
+        self._latest_probe = self._latest_answer = 0
+        self._refreshing = asyncio.Lock()
+
+    @property
+    def is_up(self) -> bool:
+        return self.problem is None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_up and self.info.is_paused
+
+    @property
+    def load(self) -> int:
+        return self.in_flight + self._calls_of_others
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        return self._given_bootstrap_port or self.info.disaggregation_bootstrap_port
+
+    def identity(self, adapters: Iterable[str] = ()) -> Fingerprint:
+        """All that the answer to a request for these adapters depends on."""
+        digests = {ADAPTER_PREFIX + name: self.model_state.adapters.get(name, "") for name in adapters}
+        return self.model_state.model | digests
+
+    def adopt_model_state(self) -> None:
+        self.model_state = ModelState.of(self.info)
+
+    def describe(self, problem: str | None) -> dict[str, Any]:
+        return {
+            "url": self.url,
+            "role": self.role,
+            "pid": self.info.pid,
+            "healthy": not problem,
+            "problem": problem,
+            "load": self.load,
+            "bootstrap_port": self.bootstrap_port if self.role == "prefill" else None,
+            "instance_id": self.info.instance_id,
+            "weight_version": self.model_state.weight_version,
+            "adapters": list(self.model_state.adapters),
+            "transports": self.info.transports,
+            "tiers": self.info.tiers,
+            "state": total_of(self.info.internal_states) if self.is_up else None,
+        }
+
+    def probe_soon(self) -> None:
+        self._probe_now.set()
+
+    def mark_down(self, problem: str) -> None:
+        if self.is_up:
+            level = logging.DEBUG if self.is_quiet else logging.WARNING
+            logger.log(level, "the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
+            self._probe_now.set()  # it may have been one connection, and no more
+        self.problem, self.has_been_probed = problem, True
+        self._latest_probe = next(self._probe_numbers)  # one that is under way may have been answered before this
+
+    async def send(
+        self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        async with self.awaited(silence_status=503):  # it has not taken the request on
+            headers = {"Content-Type": "application/json", **headers}
+            return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
+
+    async def fetch(
+        self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
+    ) -> tuple[int, bytes, str]:
+        """The status, body and content type of a whole reply."""
+        async with await self.send(http, method, path, body, headers) as reply, self.awaited():
+            return reply.status, await reply.read(), reply.content_type
+
+    @asynccontextmanager
+    async def awaited(self, silence_status: int = 502) -> AsyncIterator[None]:
+        """Around any wait for this worker. It ends with a `RequestError` if the worker is lost or falls silent."""
+        try:
+            async with asyncio.timeout(0 if self._is_silent else None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            if self.resource_errors.note(error):
+                raise self.resource_errors.error() from None
+            self.mark_down(net.describe(error))
+            raise RequestError(f"cannot reach the {self.role} worker: {net.describe(error)}", status=503) from None
+        except aiohttp.SocketTimeoutError:
+            raise RequestError(
+                f"the {self.role} worker sent nothing within --request-timeout-secs", status=504
+            ) from None
+        except TimeoutError:
+            raise RequestError(
+                f"lost the {self.role} worker: it has stopped answering", status=silence_status
+            ) from None
+        except aiohttp.ClientError:
+            self.mark_down("a connection was closed")
+            raise RequestError(f"lost the {self.role} worker: the connection was closed", status=502) from None
+
+    async def watch(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        retry_s = _FIRST_RETRY_S
+        while True:
+            await self.probe(http, headers)
+            self._probe_now.clear()
+            retry_s = _FIRST_RETRY_S if self.is_up else min(retry_s * _RETRY_GROWTH, _PROBE_INTERVAL_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._probe_now.wait(), _PROBE_INTERVAL_S if self.is_up else retry_s)
+
+    async def refresh(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> bool:
+        """Whether it is up, by a probe that began after this call. Calls that overlap share their probes."""
+        number = next(self._probe_numbers)
+        async with self._refreshing:
+            if self.is_up and self._latest_answer < number:
+                await self.probe(http, headers)
+        return self.is_up and self._latest_answer > number
+
+    async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        number = next(self._probe_numbers)
+        try:
+            async with http.get(f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT) as reply:
+                self._is_silent, body = False, await reply.read()
+            if reply.status != 200:
+                self.mark_down(error_message(body))
+            elif number >= self._latest_probe:  # or it has been overtaken, and may be from before a change
+                self._latest_probe = self._latest_answer = number
+                await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
+        except TimeoutError:
+            self.mark_down("it has stopped answering")
+            self._is_silent = True
+            for wait in self._waits:
+                if not wait.expired():
+                    wait.reschedule(asyncio.get_running_loop().time())
+        except (aiohttp.ClientError, msgspec.DecodeError) as error:
+            if not self.resource_errors.note(error):
+                self.mark_down(net.describe(error))
+
+    async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
+        earlier, self.info = self.info, info
+        if info.instance_id != earlier.instance_id:
+            self.affinity, self.reconcile_failure, self.is_changing = Affinity(info.max_total_tokens), None, False
+        if not self.is_changing:
+            self.adopt_model_state()
+        self._calls_of_others = max(info.active_calls - self.in_flight, 0)
+        # Any worker can serve whole requests, so one that was given as unified stays so until it is told otherwise.
+        is_as_given = self.given_role == "unified" and info.role == info.launch_role
+        self.role = "unified" if is_as_given else info.role
+        if not self.is_up:
+            earlier_problem = self.problem
+            self.problem = await self._misconfiguration(http)
+            self.has_been_probed = True
+            if self.problem and (info.instance_id, self.problem) != (earlier.instance_id, earlier_problem):
+                logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, self.problem)
+            elif self.is_up and earlier.instance_id:
+                logger.info("the %s worker at %s is back", self.role, self.url)
+
+    async def _misconfiguration(self, http: aiohttp.ClientSession) -> str | None:
+        if not self.info.instance_id:
+            return "it is not a Baton worker"
+        if self.given_role not in (None, "unified", self.info.launch_role, self.info.role):
+            return f"it was given as a {self.given_role} worker, and started as a {self.info.launch_role} one"
+        if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
+            try:  # the port may be a mapping of the worker's own
+                async with http.get(f"{net.http_url(self.host, port)}/health", timeout=_PROBE_TIMEOUT) as reply:
+                    reply.raise_for_status()
+            except (aiohttp.ClientError, TimeoutError):
+                return f"its bootstrap port is {self.info.disaggregation_bootstrap_port}, and {port} does not answer"
+        return None

@@ -1,0 +1,1 @@
+"""One request's way through the router: placement, attempts and failover."""

@@ -1,0 +1,55 @@
+"""Keeps requests from a worker that has restarted with another model or state, before any regular probe has noticed.
+
+Only a new connection can reach a new process. So each is held back until a probe that began after it has answered.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+
+from baton.errors import RequestError
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.worker_handle import WorkerHandle
+
+# The worker to which the current task is about to send a request.
+addressee: ContextVar[WorkerHandle] = ContextVar("addressee")
+
+
+class CheckingConnector(aiohttp.TCPConnector):
+    def __init__(self, fleet: Fleet, probing: aiohttp.ClientSession, own_headers: dict[str, str]) -> None:
+        super().__init__(limit=0)
+        self._fleet = fleet
+        self._probing = probing
+        self._own_headers = own_headers
+        self._checked: WeakSet[object] = WeakSet()
+
+    async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
+        worker = addressee.get()
+        instance_id = worker.info.instance_id
+        connection = await super().connect(req, traces, timeout)
+        if (protocol := connection.protocol) not in self._checked:
+            try:
+                await self.check(worker, instance_id)
+            except BaseException:
+                connection.close()
+                raise
+            self._checked.add(protocol)
+        return connection
+
+    async def refresh(self, workers: Iterable[WorkerHandle]) -> None:
+        await asyncio.gather(*(worker.refresh(self._probing, self._own_headers) for worker in workers))
+
+    async def check(self, worker: WorkerHandle, instance_id: str) -> None:
+        """That it is still the process that was chosen, and has the current model."""
+        is_confirmed = await worker.refresh(self._probing, self._own_headers)
+        if worker.is_up and not is_confirmed and worker.resource_errors.is_recent:
+            raise worker.resource_errors.error()
+        if not is_confirmed or self._fleet.lag_of(worker):
+            raise RequestError(f"the {worker.role} worker is not known to have the current model", status=503)
+        if worker.info.instance_id != instance_id:
+            raise RequestError(f"lost the {worker.role} worker: it has restarted", status=502)

@@ -1,0 +1,193 @@
+"""Getting a request its whole answer, whatever becomes of the workers.
+
+The router notes the token behind each event. If a try fails, the next one names those tokens as output already
+made. Since answers are exact, the new worker goes on just as the lost one would have.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from baton.config import RouterConfig
+from baton.core.request import ABORTED
+from baton.errors import RequestError, error_message
+from baton.http import frames
+from baton.http.fingerprint import Fingerprint
+from baton.http.routes import ID_HEADER
+from baton.router.fleet.affinity import prompt_chunks
+from baton.router.fleet.fleet import Fleet, Placement, PlacementQuery
+from baton.router.fleet.gate import GateTicket, RouterGate
+from baton.router.proxy.attempt import Attempts, ForwardedRequest, Frames, failure
+
+logger = logging.getLogger(__name__)
+
+_UNAVAILABLE = 503  # the worker did not take the request on
+_LOST = (500, 502)  # it did, and then failed
+_MAX_REFUSED_TRIES = 32
+_WORKER_WAIT_S = 5.0  # time for a worker to be restarted
+_PROBE_WAIT_S = 0.4  # time to hear why workers have refused
+_WORKER_POLL_S = 0.02
+
+
+@dataclass(eq=False)
+class _Progress:
+    ticket: GateTicket
+    choices: dict[int, frames.Resumed] = field(default_factory=dict)
+    parts: int = 0
+    has_started_over: bool = False
+    adapters: Sequence[str] = ()
+    identity: Fingerprint | None = None
+    telling_end: frames.End | None = None  # the loss of a worker says more than the refusals that follow it
+    # These three are since the last token.
+    avoided: set[Placement] = field(default_factory=set)
+    fruitless_tries: int = 0
+    refused_tries: int = 0
+
+    def note(self, part: frames.Part, identity: Fingerprint) -> None:
+        if (choice := self.choices.get(part.choice)) is None:
+            choice = self.choices[part.choice] = frames.Resumed([], 0, part.cached_tokens, part.transferred_tokens)
+            self.identity = identity
+        choice.tokens += () if part.token is None else (part.token,)
+        choice.outputs += 1
+        self.parts += 1
+
+    @property
+    def may_start_over(self) -> bool:
+        """Only once, or a request that crashes its workers could go from model to model for ever."""
+        return bool(self.parts) and not self.avoided and not self.has_started_over
+
+    def start_over(self) -> None:
+        self.choices.clear()
+        self.parts, self.identity, self.has_started_over = 0, None, True
+
+
+class Failover:
+    def __init__(self, attempts: Attempts, fleet: Fleet, gate: RouterGate, config: RouterConfig) -> None:
+        self._attempts = attempts
+        self._fleet = fleet
+        self._gate = gate
+        self._config = config
+        self._last_try = asyncio.Lock()
+
+    async def answer(
+        self, forwarded: ForwardedRequest, ticket: GateTicket, *, needs_decode: bool = True, must_split: bool = False
+    ) -> Frames:
+        """The parts of the answer, and then exactly one end."""
+        progress = _Progress(ticket)
+        resumed = replace(forwarded, fields=forwarded.fields | {"relay_resume": progress.choices})
+        try:
+            while True:
+                if not progress.parts:  # until then, any version of the model will do
+                    await self._gate.enter(ticket)
+                async with AsyncExitStack() as first_token:
+                    if 0 < progress.fruitless_tries == self._config.retry_max_retries:
+                        # Last tries take turns, or a request that kills workers would take its neighbours' with it.
+                        await first_token.enter_async_context(self._last_try)
+                    placement = await self._place(forwarded, progress, must_split)
+                    parts_before, identity = progress.parts, placement.answerer.identity(progress.adapters)
+                    async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
+                        first = anext(received)
+                        if not (frame := await (first if progress.parts else ticket.unless_recalled(first))):
+                            continue
+                        await first_token.aclose()
+                        while isinstance(frame, frames.Part):
+                            progress.note(frame, identity)
+                            yield frame
+                            frame = await anext(received)
+                if progress.telling_end is None or frame.status != _UNAVAILABLE:
+                    progress.telling_end = frame
+                if not self._should_retry(forwarded, placement, progress, frame, progress.parts > parts_before):
+                    yield frame
+                    return
+        except RequestError as error:
+            yield (
+                failure(error) if progress.ticket.is_aborted or progress.telling_end is None else progress.telling_end
+            )
+        finally:
+            self._gate.leave(ticket)
+
+    def _should_retry(
+        self, forwarded: ForwardedRequest, placement: Placement, progress: _Progress, end: frames.End, made_tokens: bool
+    ) -> bool:
+        if made_tokens:
+            progress.avoided.clear()
+            progress.fruitless_tries = progress.refused_tries = 0
+        if end.status == _UNAVAILABLE:
+            if all(map(self._fleet.is_ready, filter(None, placement))):  # one that is out may come back
+                progress.avoided.add(placement)
+            for worker in filter(None, placement):  # it may have begun to drain, and then others take its place
+                worker.probe_soon()
+            progress.refused_tries += 1
+            return progress.refused_tries < _MAX_REFUSED_TRIES
+        progress.fruitless_tries += not made_tokens
+        if end.status not in _LOST or progress.fruitless_tries > self._config.retry_max_retries:
+            return False
+        request_id, reason = forwarded.headers.get(ID_HEADER), error_message(end.body)
+        logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
+        if placement.prefill and placement.prefill.is_up and placement.answerer.is_up:
+            self._fleet.suspect(placement)
+        return True
+
+    async def _try(
+        self, forwarded: ForwardedRequest, placement: Placement, needs_decode: bool, must_split: bool
+    ) -> Frames:
+        answerer, prefill = placement
+        tries = [(forwarded, placement)]
+        if not needs_decode:
+            tries = [(forwarded, Placement(prefill or answerer, None))]
+        elif prefill and self._config.handoff == "auto" and not must_split:
+            # Only the decode worker knows the prompt's tokens and its own cache, so it is asked first.
+            fields = forwarded.fields | {"relay_uncached_limit": self._config.handoff_threshold}
+            tries.insert(0, (replace(forwarded, fields=fields), Placement(answerer, None)))
+        for each in tries:
+            async with aclosing(self._attempts.run(*each)) as received:
+                async for frame in received:
+                    if isinstance(frame, frames.End) and frame.status == frames.NEEDS_SPLIT:
+                        break
+                    yield frame
+
+    async def _place(self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool) -> Placement:
+        started_s, chunks = time.monotonic(), None
+        while not progress.ticket.is_aborted:
+            adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.ticket.adapters)
+            if chunks is None or adapters != progress.adapters:
+                is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self._fleet.workers)
+                progress.adapters = adapters
+                chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
+            query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
+            if placement := self._fleet.place(query):
+                if not query.identity or await self._still_suits(placement, query):
+                    return placement
+            elif progress.may_start_over and not _is_streamed(forwarded) and self._fleet.can_serve:
+                progress.start_over()  # its model is gone, and its client has seen nothing yet
+                continue
+            waited_s = time.monotonic() - started_s
+            is_news_in = waited_s > _PROBE_WAIT_S or not progress.avoided
+            if is_news_in and not progress.parts and self._fleet.can_serve:
+                raise RequestError("no worker will take the request", status=_UNAVAILABLE)
+            if waited_s > _WORKER_WAIT_S or (is_news_in and not placement and self._is_all_serving()):
+                self._fleet.answerers()  # raises with the reason, if there is a better one
+                raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
+            await asyncio.sleep(_WORKER_POLL_S)
+            if not progress.parts:  # a change may be what it is waiting for
+                await self._gate.enter(progress.ticket)
+            if not self._fleet.can_serve:
+                progress.avoided.clear()  # whichever comes back is a new chance
+        raise RequestError("the request was aborted", status=ABORTED)
+
+    async def _still_suits(self, placement: Placement, query: PlacementQuery) -> bool:
+        """A worker may have been updated directly since its last probe, and must not continue another's answer."""
+        await self._attempts.refresh(placement)
+        return all(each.is_up and each.identity(query.adapters) == query.identity for each in filter(None, placement))
+
+    def _is_all_serving(self) -> bool:
+        return all(map(self._fleet.is_serving, self._fleet.workers))
+
+
+def _is_streamed(forwarded: ForwardedRequest) -> bool:
+    return msgspec.json.encode(forwarded.fields.get("stream")).strip() == b"true"

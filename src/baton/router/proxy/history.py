@@ -1,0 +1,94 @@
+"""The recent past of this router's requests: counts and durations, and nothing that a client wrote."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from baton.config import Role
+from baton.core.request import ABORTED
+from baton.http import frames
+
+KEPT_SECONDS = 60
+KEPT_RECORDS = 512
+_BINS_PER_DOUBLING = 8  # a percentile is within 5% of the truth
+_SHORTEST_S = 1e-5
+
+
+@dataclass
+class WorkerShare:
+    """One worker's part in a request. A worker of an earlier release gives no account."""
+
+    url: str
+    role: Role
+    report: frames.WorkerReport | None = None
+
+
+@dataclass
+class RequestRecord:
+    path: str = ""
+    started_s: float = 0.0
+    ended_s: float = 0.0
+    number: int = 0
+    status: int = ABORTED  # unless it ends before its client leaves
+    first_token_s: float | None = None  # from `started_s`
+    output_tokens: int = 0
+    latest_token_s: dict[int, float] = field(default_factory=dict)  # by choice
+    # Of the try that succeeded. The prefill worker's account may come after the request has ended.
+    answering: WorkerShare | None = None
+    reading: WorkerShare | None = None
+
+
+class Durations:
+    """A histogram, so its size does not grow with the traffic."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def add(self, seconds: float) -> None:
+        self._counts[round(math.log2(max(seconds, _SHORTEST_S)) * _BINS_PER_DOUBLING)] += 1
+
+    def merge(self, other: "Durations") -> None:
+        self._counts.update(other._counts)
+
+    def percentile(self, share: float) -> float | None:
+        left = share * self._counts.total()
+        for index, count in sorted(self._counts.items()):
+            if (left := left - count) <= 0:
+                return math.exp2(index / _BINS_PER_DOUBLING)
+        return None
+
+
+@dataclass
+class Second:
+    number: int  # on the monotonic clock
+    output_tokens: int = 0
+    first_tokens: Durations = field(default_factory=Durations)
+    gaps: Durations = field(default_factory=Durations)
+
+
+class History:
+    """It has no timer: a second in which nothing happens has no entry."""
+
+    def __init__(self) -> None:
+        self.seconds: deque[Second] = deque(maxlen=KEPT_SECONDS + 1)  # and the one under way
+        self.records: deque[RequestRecord] = deque(maxlen=KEPT_RECORDS)  # in the order of their ends
+
+    def note_part(self, record: RequestRecord, part: frames.Part, now_s: float) -> None:
+        if part.token is None:
+            return
+        if not self.seconds or self.seconds[-1].number != int(now_s):
+            self.seconds.append(Second(int(now_s)))
+        second = self.seconds[-1]
+        second.output_tokens += 1
+        record.output_tokens += 1
+        if (latest_s := record.latest_token_s.get(part.choice)) is not None:
+            second.gaps.add(now_s - latest_s)
+        elif record.first_token_s is None:
+            record.first_token_s = now_s - record.started_s
+            second.first_tokens.add(record.first_token_s)
+        record.latest_token_s[part.choice] = now_s
+
+    def note_end(self, record: RequestRecord, now_s: float) -> None:
+        record.ended_s, record.number = now_s, self.records[-1].number + 1 if self.records else 1
+        record.latest_token_s.clear()
+        self.records.append(record)

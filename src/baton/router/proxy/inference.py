@@ -1,0 +1,181 @@
+"""The router's routes that run the model."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from aiohttp import web as aiohttp_web
+from msgspec import Struct
+
+from baton import limits
+from baton.errors import RequestError, error_message
+from baton.http import frames, web
+from baton.http.access import Caller
+from baton.http.client_stream import SLICE_BYTES, ClientNotReading, ClientStream
+from baton.http.drain import Drain
+from baton.http.routes import caller_of, client_ids, log_request, request_id
+from baton.http.sessions import SessionParams, SessionStore
+from baton.router.fleet.gate import GateTicket
+from baton.router.fleet.headers import passed_headers
+from baton.router.proxy.attempt import ForwardedRequest, failure
+from baton.router.proxy.failover import Failover
+from baton.router.proxy.history import History, RequestRecord
+
+# What only a router may say to a worker.
+_INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
+_HEALTH_TIMEOUT_S = 20.0
+_MAX_COLONS = 4
+_PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
+
+
+class _RoutedFields(Struct):
+    """The fields that matter to the router. The rest pass through unparsed."""
+
+    stream: bool | None = None
+    session_params: SessionParams | None = None
+    rid: Any = None
+    model: Any = None
+    lora_path: Any = None
+
+    def adapter_names(self) -> set[str]:
+        """Every name that may be an adapter's. `model` may be one, or MODEL:ADAPTER, and either may have colons."""
+        paths = self.lora_path[: limits.MAX_CHOICES] if isinstance(self.lora_path, list) else [self.lora_path]
+        words = self.model.split(":", _MAX_COLONS) if isinstance(self.model, str) else []
+        return {name for name in paths if isinstance(name, str)} | {":".join(words[at:]) for at in range(len(words))}
+
+
+class _Abort(Struct):
+    rid: str | None = None
+    abort_all: bool | None = None
+
+
+@dataclass(eq=False)
+class _ActiveRequest:
+    caller: Caller
+    ids: Sequence[str]
+    ticket: GateTicket
+    shutdown: asyncio.Timeout  # expires when the router stops
+
+
+class InferenceRoutes:
+    def __init__(
+        self, failover: Failover, sessions: SessionStore, history: History, own_headers: dict[str, str]
+    ) -> None:
+        self.drain = Drain("router")
+        self._failover = failover
+        self._sessions = sessions
+        self._history = history
+        self._own_headers = own_headers
+        self._active: set[_ActiveRequest] = set()
+
+    async def generate(self, request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
+        started_s, caller = time.monotonic(), caller_of(request)
+        routed, fields = _read_fields(await web.read_body(request))
+        sessions = self._sessions[caller.owner]
+        session = sessions.continuation(routed.session_params) if request.path == "/generate" else None
+        if session:
+            fields |= {"session_params": None, "session_history": session.history}
+        record = RequestRecord(request.path, started_s)
+        forwarded = ForwardedRequest(request.path, fields, passed_headers(request), record, caller.owner)
+        stream, outcome = ClientStream(request, web.EVENT_STREAM), "the client left"
+        ticket = GateTicket(routed.adapter_names(), stream.abort)
+        active = _ActiveRequest(caller, client_ids(routed.rid, request_id(request)), ticket, asyncio.timeout(None))
+        self.drain.check()
+        self.drain.active += 1
+        try:
+            end = await self._relay_answer(active, forwarded, stream if routed.stream else None)
+            outcome = str(end.status) if end.status == 200 else f"{end.status} {error_message(end.body)!r}"
+            record.status = end.status
+            if session and end.turn:
+                session.record(end.turn)
+            if not stream.has_begun and end.status == 200 and len(end.body) > SLICE_BYTES:
+                stream.response.content_type, stream.response.content_length = "application/json", len(end.body)
+                return await stream.end(end.body)
+            return await stream.end(end.as_events()) if stream.has_begun else web.body_response(end.body, end.status)
+        except ClientNotReading as error:
+            outcome = str(error)
+            raise
+        finally:
+            self.drain.active -= 1
+            self._history.note_end(record, time.monotonic())
+            log_request(
+                request.path, request_id(request), routed.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
+            )
+
+    def abort(self, id_prefix: str, caller: Caller) -> None:
+        for active in self._active:
+            if not caller.may_abort(active.caller):
+                continue
+            are_named = [each.startswith(id_prefix) for each in active.ids]
+            if all(are_named):
+                active.ticket.abort()
+            elif any(are_named):  # its other prompts go on, at their client's pace
+                active.ticket.is_aborted = True
+
+    async def note_abort(self, request: aiohttp_web.Request) -> None:
+        body = web.parse(await web.read_body(request), _Abort)
+        if body.abort_all or body.rid:
+            self.abort("" if body.abort_all else body.rid or "", caller_of(request))
+
+    def shut_down(self) -> None:
+        """End every request with an error, which a stream gets as its last event."""
+        self.drain.is_on = True
+        for active in self._active:
+            active.ticket.abort()
+            active.shutdown.reschedule(asyncio.get_running_loop().time())
+
+    async def _relay_answer(
+        self, active: _ActiveRequest, forwarded: ForwardedRequest, stream: ClientStream | None
+    ) -> frames.End:
+        needs_decode = forwarded.path not in _PROMPT_ONLY_PATHS
+        answer = self._failover.answer(forwarded, active.ticket, needs_decode=needs_decode)
+        self._active.add(active)
+        try:
+            async with active.shutdown, aclosing(answer) as received:
+                while isinstance(frame := await anext(received), frames.Part):
+                    self._history.note_part(forwarded.record, frame, time.monotonic())
+                    if stream and needs_decode:
+                        await stream.write(frame.events)
+                return frame
+        except TimeoutError:
+            return failure(RequestError("the router is shutting down", status=503))
+        finally:
+            self._active.remove(active)
+
+    async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+        self.drain.check()
+        try:
+            await asyncio.wait_for(self.make_one_token(), _HEALTH_TIMEOUT_S)
+        except TimeoutError:
+            raise RequestError(f"no token was made in {_HEALTH_TIMEOUT_S:.0f} s", status=503) from None
+        return aiohttp_web.Response()
+
+    async def make_one_token(self, *, must_split: bool = False) -> None:
+        fields: dict[str, object] = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "log_metrics": False}
+        *_, end = [
+            frame
+            async for frame in self._failover.answer(
+                ForwardedRequest("/generate", fields, self._own_headers), GateTicket(), must_split=must_split
+            )
+        ]
+        assert isinstance(end, frames.End)
+        if end.status != 200:
+            raise RequestError(f"a request failed: {error_message(end.body)}", status=503)
+
+
+def _read_fields(body: bytearray) -> tuple[_RoutedFields, dict[str, object]]:
+    """What the router needs of a body, and the fields to pass on. The seed and the time are fixed here, once."""
+    given = web.parse(body, dict[str, msgspec.Raw])
+    routed = web.parse(
+        msgspec.json.encode({name: given[name] for name in given.keys() & _RoutedFields.__struct_fields__}),
+        _RoutedFields,
+    )
+    fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
+    now = int(time.time())
+    entry = {"relay_created": now, "relay_utc_offset_s": time.localtime(now).tm_gmtoff}
+    return routed, fields | entry | {"relay_seed": secrets.randbits(63)}

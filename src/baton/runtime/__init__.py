@@ -1,0 +1,1 @@
+"""The process and its host: sockets, tasks, logs, child processes and trace events."""

@@ -1,0 +1,133 @@
+"""From the flags that may say `auto` to a backend, a device and precisions. What comes out resolves to itself."""
+
+import logging
+from importlib.util import find_spec
+
+from msgspec.structs import replace
+
+from baton.config import EngineConfig, flag_name
+from baton.errors import SetupError, install_hint
+from baton.layout import KVDtype
+from baton.sizing import gpus
+from baton.sizing.gpus import GpuSupport
+
+logger = logging.getLogger(__name__)
+
+_INSTALL = install_hint("torch")
+_NO_GPU = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+_LEAST_GENERATION = 8  # Ampere, the first with bfloat16
+_MEMORY_FRACTION = 0.9
+# Long enough to hide the launches of a step's kernels. A small card lacks room for the logits of a longer one.
+_SMALL_CARD_BYTES, _SMALL_CHUNK_TOKENS, _CHUNK_TOKENS = 40 * 10**9, 2048, 4096
+
+
+def gpu_support_for(config: EngineConfig) -> GpuSupport:
+    """This host's. The driver is left alone if the flags rule GPUs out."""
+    if config.attention_backend == "triton" and find_spec("triton") is None:
+        raise SetupError(f"--attention-backend triton needs Triton, which is made for Linux; {_INSTALL}")
+    return gpus.find_gpu_support() if may_use_gpus(config) else GpuSupport()
+
+
+def may_use_gpus(config: EngineConfig) -> bool:
+    return config.backend != "cpu" and config.device != "cpu" and not config.quantization
+
+
+def needs_gpus(config: EngineConfig) -> bool:
+    """Triton's interpreter is too slow to come to by accident."""
+    return config.device == "cuda" or (config.device == "auto" and config.attention_backend == "triton")
+
+
+def resolve(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport) -> EngineConfig:
+    """`stored_dtype` is the 16-bit type that suits the checkpoint."""
+    _check_conflicts(config)
+    obstacle = _obstacle(config, gpu_support)
+    if obstacle and needs_gpus(config):
+        flag = "--device cuda" if config.device == "cuda" else "--attention-backend triton without --device cpu"
+        raise SetupError(f"{flag} needs a GPU, but {obstacle}")
+    if may_use_gpus(config) and not obstacle:
+        config = _on_gpus(config, stored_dtype, gpu_support)
+    else:
+        if may_use_gpus(config) and obstacle != _NO_GPU:
+            logger.warning("serving on the CPU, because %s", obstacle)
+        is_torch = config.backend == "torch" or config.attention_backend is not None
+        attention = config.attention_backend or ("torch" if is_torch else None)
+        config = replace(config, backend="torch" if is_torch else "cpu", device="cpu", attention_backend=attention)
+    config = replace(config, dtype=config.compute_dtype, kv_cache_dtype=config.kv_dtype)
+    _check_use(config)
+    return config
+
+
+def _obstacle(config: EngineConfig, gpu_support: GpuSupport) -> str | None:
+    """Why this host cannot serve on its GPUs, with the remedy."""
+    if not gpu_support.gpus:
+        return gpu_support.driver_fault or _NO_GPU
+    gpu = gpu_support.gpus[min(config.base_gpu_id, len(gpu_support.gpus) - 1)]
+    if gpu.generation < _LEAST_GENERATION:
+        return f"the {gpu.name} is too old; use a GPU of compute capability {_LEAST_GENERATION}.0 or later"
+    if not gpu_support.has_torch:
+        return f"the {gpu.name} needs PyTorch; {_INSTALL}"
+    if gpu_support.torch_cuda is None:
+        return f"this PyTorch is not built for the {gpu.name}; install a CUDA build of torch in its place"
+    if gpu_support.torch_cuda > gpu_support.driver_cuda:
+        return (
+            f"PyTorch is built for CUDA {gpu_support.torch_cuda} and the driver for CUDA {gpu_support.driver_cuda}; "
+            "update the driver, or install a build of torch that matches it"
+        )
+    if not gpu_support.has_triton and config.attention_backend != "torch":
+        return f"the {gpu.name} needs Triton; {_INSTALL}"
+    return None
+
+
+def _on_gpus(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport) -> EngineConfig:
+    cards, first, count = gpu_support.gpus, config.base_gpu_id, -(-config.rank_count // config.nnodes)
+    if first + count > len(cards):
+        raise SetupError(
+            f"each rank takes a GPU, which makes {count} from --base-gpu-id {first} on, and this host shows "
+            f"{len(cards)}; pass fewer ranks, a lower --base-gpu-id, or --device cpu"
+        )
+    is_small = min(gpu.total_bytes for gpu in cards[first : first + count]) < _SMALL_CARD_BYTES
+    chunk_tokens = _SMALL_CHUNK_TOKENS if is_small else _CHUNK_TOKENS
+    return replace(
+        config,
+        backend="torch",
+        device="cuda",
+        dtype=stored_dtype if config.dtype == "auto" else config.dtype,
+        attention_backend=config.attention_backend or "triton",
+        mem_fraction_static=config.mem_fraction_static or _MEMORY_FRACTION,
+        chunked_prefill_size=chunk_tokens if config.chunked_prefill_size is None else config.chunked_prefill_size,
+    )
+
+
+def _check_conflicts(config: EngineConfig) -> None:
+    if config.backend == "cpu" and (config.device == "cuda" or config.attention_backend):
+        flag = "--device cuda" if config.device == "cuda" else "--attention-backend"
+        raise SetupError(f"{flag} is for the torch backend; leave it out, or pass --backend torch")
+    if config.quantization and (config.device == "cuda" or config.attention_backend == "triton"):
+        raise SetupError("--quantization int8 has kernels only for CPUs; leave it out, or pass --backend cpu alone")
+    if config.disable_cuda_graph and config.cuda_graph_max_bs:
+        raise SetupError("--cuda-graph-max-bs does nothing with --disable-cuda-graph; pass one of them")
+
+
+def _check_use(config: EngineConfig) -> None:
+    """Of a resolved config."""
+    for field in ("mem_fraction_static", "base_gpu_id"):
+        if getattr(config, field) and config.device == "cpu":
+            raise SetupError(f"{flag_name(field)} does nothing on the CPU; leave it out, or pass --device cuda")
+    for field in ("disable_cuda_graph", "cuda_graph_max_bs"):
+        if getattr(config, field) and config.attention_backend != "triton":
+            raise SetupError(f"{flag_name(field)} does nothing, as only Triton's kernels run in graphs; leave it out")
+        if getattr(config, field) and config.has_exchanges:
+            raise SetupError(f"{flag_name(field)} does nothing, as ranks that share a step use no graphs; leave it out")
+    if config.backend == "cpu" and config.dtype != "float32":
+        raise SetupError(
+            f"--dtype {config.dtype} does nothing on the cpu backend, which computes in float32; "
+            "leave it out, or pass --backend torch"
+        )
+    if config.quantization and config.dtype != "float32":
+        raise SetupError(f"--quantization int8 computes in float32; leave out --dtype {config.dtype}")
+    if config.backend == "cpu" and config.kv_cache_dtype == "bfloat16":
+        raise SetupError("the cpu backend has no --kv-cache-dtype bfloat16; pass float16, which is as small")
+    if config.device == "cpu" and config.attention_backend == "triton":
+        for field in ("dtype", "kv_cache_dtype", "mamba_ssm_dtype"):
+            if getattr(config, field) == "bfloat16":
+                raise SetupError(f"Triton's interpreter gets {flag_name(field)} bfloat16 wrong; pass float16")

@@ -1,0 +1,75 @@
+"""How much of a GPU is left for a rank's pool. Arithmetic only.
+
+The estimates err on the high side. The runner checks them at start, by running its largest step.
+"""
+
+from dataclasses import dataclass, replace
+
+from baton.checkpoint.checkpoint import loaded_bytes
+from baton.errors import SetupError
+from baton.layout import VALUE_BYTES, KVDtype
+from baton.models.blocks.moe import MoE
+from baton.models.decoder import Decoder
+from baton.ops.trace import weights_of
+
+_FLOAT_BYTES = VALUE_BYTES["float32"]
+_LIVE_HIDDEN_STATES, _LIVE_PROJECTIONS = 8, 4  # of a row, at a layer's fullest
+_SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # a sort keeps values and 64-bit indices, twice over
+_RUNTIME_BYTES = 10**9  # loaded kernels, the libraries' workspaces and the allocator's gaps
+_EXCHANGE_BYTES = 10**9  # NCCL's buffers
+_GRAPH_BYTES = 300 * 10**6  # the graphs themselves, which share their activations
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """What a rank takes beside its pool."""
+
+    weight_bytes: int
+    working_bytes: int
+
+
+def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> MemoryNeeds:
+    """Any row of a step may be read out, as when a prompt's log probabilities are asked for."""
+    weights, sizes = weights_of(part), part.shard.sizes
+    tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}
+    text_weights = weights_of(replace(part, vision=None))
+    widest = max(max(weight.shape) for weight in text_weights if weight.name not in tables)
+    blocks = [layer.feed_forward for layer in part.layers]
+    choices = max((block.routing.top_k for block in blocks if isinstance(block, MoE)), default=1)
+    row_values = (_LIVE_HIDDEN_STATES + 2 * sizes.expert_ranks) * part.hidden_size
+    row_values += max(_LIVE_PROJECTIONS, 2 * choices) * widest
+    row_bytes = _FLOAT_BYTES * row_values * (sizes.data if sizes.shares_experts else 1)
+    logits = part.vocab_size if part.shard.is_last_stage else 0
+    row_bytes += logits * (VALUE_BYTES[dtype] * (3 if sizes.tensor > 1 else 1) + _FLOAT_BYTES)
+    working_bytes = _RUNTIME_BYTES + (max_rows + graph_rows) * row_bytes
+    working_bytes += min(max_rows, _SAMPLER_ROWS) * logits * _SAMPLER_BYTES_PER_LOGIT
+    working_bytes += _GRAPH_BYTES * (graph_rows > 0) + _EXCHANGE_BYTES * (sizes.expert_ranks * sizes.pipeline > 1)
+    working_bytes += encoder_working_bytes(part)
+    return MemoryNeeds(loaded_bytes(weights) * VALUE_BYTES[dtype] // 2, working_bytes)
+
+
+def encoder_working_bytes(part: Decoder) -> int:
+    """For one tile: a patch's activations, its keys and values, and its scores before and after the softmax."""
+    if part.vision is None or not (part.sight and part.sight.stages):
+        return 0
+    encoder = part.vision.encoder
+    row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.patch_embedding.outputs + 2 * encoder.state.heads * encoder.rows
+    return _FLOAT_BYTES * encoder.rows * (row_values + _LIVE_PROJECTIONS * encoder.layers[0].mlp.up.outputs)
+
+
+def pool_room_bytes(needs: MemoryNeeds, free_bytes: int, total_bytes: int, fraction: float, sharers: int) -> int:
+    """For one of the `sharers` of a card. As in SGLang, `fraction` of it bounds the weights and the pool alone."""
+    needed_bytes = needs.weight_bytes + needs.working_bytes
+    if needed_bytes >= free_bytes // sharers:
+        raise SetupError(
+            f"a rank needs {needed_bytes / 1e9:.1f} GB of GPU memory, {needs.weight_bytes / 1e9:.1f} GB of it for "
+            f"weights, and {free_bytes / 1e9:.1f} GB is free{f' for {sharers} workers' * (sharers > 1)}; "
+            f"{'run fewer workers (--unified 1), ' * (sharers > 1)}choose a smaller model or "
+            "--chunked-prefill-size, use more GPUs with --tp-size, or pass --device cpu"
+        )
+    if (allowed_bytes := int(fraction * total_bytes) // sharers) <= needs.weight_bytes:
+        raise SetupError(
+            f"--mem-fraction-static {fraction:g} allows a rank {allowed_bytes / 1e9:.1f} GB, and its weights take "
+            f"{needs.weight_bytes / 1e9:.1f} GB; pass a larger fraction"
+        )
+    return min(free_bytes // sharers - needed_bytes, allowed_bytes - needs.weight_bytes)

@@ -1,0 +1,224 @@
+"""Turn the options that the user left open into sizes that suit the model and the machine."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from baton.checkpoint.checkpoint import Checkpoint, loaded_bytes
+from baton.config import EngineConfig
+from baton.core.state_pages import StateShape
+from baton.errors import SetupError
+from baton.layout import VALUE_BYTES, PageLayout, PoolLayout
+from baton.layout.parallel import Parallelism, Shard
+from baton.memory.allocation import can_share_huge_pages
+from baton.ops.trace import weights_of
+from baton.runtime import machine
+from baton.sizing import gpus
+from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
+from baton.sizing.parallelism import work_out_parallelism
+from baton.sizing.pool_plan import PoolPlan, page_layout
+from baton.sizing.tier_settings import check_tiers, host_tier_bytes
+
+_PROCESS_BYTES = 200 * 10**6  # Python, the tokenizer and a step's activations
+# The prefix cache fills the pool in time, and the machine has other work. One whole context may take more.
+_POOL_SHARE, _MOST_POOL_SHARE = 0.3, 0.8
+_INT8_SHARE = 34 / 64  # of 16-bit weights: 32 bytes and a scale for 64
+_GPU_PROCESS_BYTES = 2 * 10**9  # PyTorch with CUDA's libraries, and pinned buffers
+_MAX_RUNNING_REQUESTS = 256
+_GRAPH_ROWS = 256
+# Long enough to run at full speed, and no longer: streams pause for the length of a chunk.
+_CHUNK_TOKENS_PER_THREAD, _LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 96, 192, 2048
+_ROWS_PER_EXPERT = 32  # with fewer, a prompt waits for memory as an answer does
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parallelism: Parallelism
+    pool: PoolLayout  # of a replica, as if it had one rank
+    state_shape: StateShape | None
+    pool_tokens: int  # what --max-total-tokens is, or would be
+    threads: int
+    context_length: int
+    max_running_requests: int
+    chunk_tokens: int
+    graph_rows: int  # the most in a step that runs as a graph
+
+    @property
+    def layout(self) -> PageLayout:
+        return self.pool.pages
+
+    @property
+    def max_rows(self) -> int:
+        return self.chunk_tokens + self.max_running_requests
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most tokens of one sequence that the pool can compute."""
+        pool, state = self.pool, self.state_shape
+        tokens = pool.page_count * self.layout.page_size
+        if state and state.most_pages(tokens, self.chunk_tokens) > pool.state_count:
+            return pool.state_count * self.layout.page_size
+        return tokens
+
+
+def work_out_sizes(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    workers: int = 1,
+    *,
+    gpu_sharers: int = 1,
+    memory_is_allotted: bool = False,
+) -> Sizes:
+    """The sizes for each of `workers` that start together. Their own look at memory would count siblings twice."""
+    context_length = config.context_length or checkpoint.context_length
+    if context_length > checkpoint.context_length:
+        raise SetupError(
+            f"--context-length {context_length} is beyond the {checkpoint.context_length} tokens "
+            "that the model was made for; pass that or less"
+        )
+    if config.chunked_prefill_size == 0:
+        raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
+    check_tiers(config)
+    parallelism = work_out_parallelism(config, checkpoint)
+    local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
+    page_size, processes = config.page_size, workers * len(local_shards)
+    # Native workers lend each other their cores, so each has threads for all of them.
+    threads = config.threads or max(machine.usable_cores() // (processes if config.backend == "torch" else 1), 1)
+    least_chunk_tokens = max(_LEAST_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.experts_per_choice)
+    chunk_tokens = config.chunked_prefill_size or min(
+        max(_CHUNK_TOKENS_PER_THREAD * threads, least_chunk_tokens), _MOST_CHUNK_TOKENS
+    )
+    chunk_tokens = context_length if chunk_tokens == -1 else chunk_tokens
+    plan = PoolPlan(config, page_layout(config, checkpoint), context_length, chunk_tokens)
+    if memory_is_allotted and config.max_total_tokens:
+        page_count = config.max_total_tokens // page_size
+    elif config.device == "cuda":
+        page_count = _gpu_page_count(config, checkpoint, plan, parallelism, chunk_tokens, workers, gpu_sharers)
+    else:
+        page_count = _page_count(config, checkpoint, plan, workers, local_shards)
+    pool, state = plan.pool_of(page_count), plan.state_shape
+    if state and not state.is_recurrent and (room_tokens := state.longest_step(pool.state_count)) >= page_size:
+        chunk_tokens = min(chunk_tokens, room_tokens)  # so that the window can slide within the pool
+    max_running_requests = config.max_running_requests or min(_MAX_RUNNING_REQUESTS, page_count)
+    return Sizes(
+        parallelism=parallelism,
+        pool=pool,
+        state_shape=state,
+        pool_tokens=page_count * page_size,
+        threads=threads,
+        context_length=context_length,
+        max_running_requests=max_running_requests,
+        chunk_tokens=min(chunk_tokens, page_count * page_size),
+        graph_rows=_graph_rows(config, max_running_requests),
+    )
+
+
+def _graph_rows(config: EngineConfig, max_running_requests: int) -> int:
+    if config.attention_backend != "triton" or config.disable_cuda_graph or config.has_exchanges:
+        return 0
+    return min(config.cuda_graph_max_bs or _GRAPH_ROWS, max_running_requests)
+
+
+def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
+    """For these shards of each worker. Whole copies are shared on the cpu backend, where the host allows."""
+    is_whole = shards[0].sizes.rank_count == 1
+    shard_bytes = checkpoint.weight_bytes if is_whole else loaded_bytes(weights_of(checkpoint.model.part(shards[0])))
+    if config.backend == "torch":
+        return workers * len(shards) * shard_bytes * VALUE_BYTES[config.compute_dtype] // 2
+    copies = 1 if is_whole and can_share_huge_pages() else workers * len(shards)
+    if not config.quantization:
+        return copies * shard_bytes
+    vision = checkpoint.vision
+    encoder_bytes = loaded_bytes(weights_of(vision.encoder) + weights_of(vision.connector)) if vision else 0
+    return int(copies * (encoder_bytes + (shard_bytes - encoder_bytes) * _INT8_SHARE))
+
+
+def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, workers: int, shards: list[Shard]) -> int:
+    """What this host has room for. Any other nodes are taken to be like it."""
+    available_bytes, page_size = machine.available_memory_bytes(), config.page_size
+    needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
+    needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
+    needed_bytes += workers * encoder_working_bytes(checkpoint.model)
+    spare_bytes = (available_bytes - needed_bytes) // workers
+    layouts = [shard.layout(plan.layout) for shard in shards]
+
+    def bytes_for(pages: int) -> int:
+        pool = plan.pool_of(pages)
+        pool_bytes = sum(replace(pool, pages=layout).size_bytes for layout in layouts)
+        return pool_bytes + (0 if config.hicache_size else host_tier_bytes(config, pool_bytes, 1))
+
+    def pages_within(size_bytes: float) -> int:
+        return _most_pages(size_bytes, bytes_for)
+
+    if not pages_within(spare_bytes):
+        raise SetupError(
+            f"the model needs {needed_bytes / 1e9:.1f} GB of memory and {available_bytes / 1e9:.1f} GB is "
+            f"available; choose a smaller model{', run fewer workers' * (workers > 1)}"
+            f"{', a smaller --hicache-size' * bool(config.hicache_size)} or free some memory"
+        )
+    if config.max_total_tokens is None:
+        for_one_context = min(plan.sequence_pages, pages_within(_MOST_POOL_SHARE * spare_bytes))
+        wanted_pages = max(pages_within(_POOL_SHARE * spare_bytes), for_one_context, 1)
+        return min(wanted_pages, _useful_pages(config, plan))
+    return _asked_pages(config.max_total_tokens, page_size, pages_within(spare_bytes), bytes_for)
+
+
+def _gpu_page_count(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    plan: PoolPlan,
+    parallelism: Parallelism,
+    chunk_tokens: int,
+    workers: int,
+    sharers: int,
+) -> int:
+    """All that the fullest of this host's GPUs has room for. Those of any other nodes are taken to be like it."""
+    local_count, requests = (
+        parallelism.rank_count // config.nnodes,
+        config.max_running_requests or _MAX_RUNNING_REQUESTS,
+    )
+    memory = gpus.measure_memory(range(config.base_gpu_id, config.base_gpu_id + local_count))
+    free_bytes, total_bytes = map(min, zip(*memory, strict=True))
+    stages = [Shard(parallelism, stage=stage) for stage in range(parallelism.pipeline)]
+
+    def bytes_for(pages: int) -> int:
+        return max(replace(plan.pool_of(pages), pages=stage.layout(plan.layout)).size_bytes for stage in stages)
+
+    def room_bytes(stage: Shard) -> int:
+        rows = chunk_tokens + requests, _graph_rows(config, requests)
+        needs = needs_of(checkpoint.model.part(stage), config.compute_dtype, *rows)
+        return pool_room_bytes(needs, free_bytes, total_bytes, config.mem_fraction_static or 1, sharers)
+
+    def host_bytes_for(pages: int) -> int:
+        return host_tier_bytes(config, local_count * bytes_for(pages), 1 / config.nnodes)
+
+    if not (most_pages := _most_pages(min(map(room_bytes, stages)), bytes_for)):
+        raise SetupError("the GPU has no room for a KV pool; free its memory, or raise --mem-fraction-static")
+    if host_bytes_for(1):
+        host_bytes = machine.available_memory_bytes() // workers - local_count * _GPU_PROCESS_BYTES
+        if not (most_pages := min(most_pages, _most_pages(_MOST_POOL_SHARE * host_bytes, host_bytes_for))):
+            raise SetupError("this host's memory has no room for the host tier; pass a smaller --hicache-size")
+    if config.max_total_tokens is None:
+        return min(most_pages, _useful_pages(config, plan))
+    return _asked_pages(config.max_total_tokens, config.page_size, most_pages, bytes_for)
+
+
+def _most_pages(size_bytes: float, bytes_for: Callable[[int], int]) -> int:
+    return bisect_right(range(1, 2**31), size_bytes, key=bytes_for)
+
+
+def _useful_pages(config: EngineConfig, plan: PoolPlan) -> int:
+    # State pages are a share of the pool, which for so few requests would be too small a number.
+    requests = None if plan.state_shape else config.max_running_requests
+    return plan.context_pages * (requests or _MAX_RUNNING_REQUESTS)
+
+
+def _asked_pages(tokens: int, page_size: int, most_pages: int, bytes_for: Callable[[int], int]) -> int:
+    if (page_count := tokens // page_size) == 0:
+        raise SetupError(f"--max-total-tokens {tokens} is less than one page; pass at least {page_size}")
+    if page_count > most_pages:
+        raise SetupError(
+            f"--max-total-tokens {tokens} needs {bytes_for(page_count) / 1e9:.1f} "
+            f"GB of memory, more than is available; pass at most {most_pages * page_size}"
+        )
+    return page_count
