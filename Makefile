@@ -17,7 +17,7 @@ GPU_BIN := .venv-gpu/bin
 GPU_TOOLS := scikit-build-core nanobind hypothesis psutil pytest pytest-timeout transformers
 GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manylinux_2_$(glibc)_x86_64)
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
-GPU_TESTS := tests/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
+GPU_TESTS := tests/backends/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
 .PHONY: run test test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags constraints
 

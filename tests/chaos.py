@@ -21,9 +21,9 @@ import numpy as np
 import psutil
 import safetensors.numpy
 
+from tests.features import FEATURES, GENERATE, comparable, from_stream
 from tests.namespaces import two_hosts
 from tests.servers import BATON, PLAIN_FLAGS, REAL_MODEL, Server, free_port, serve, wait_until
-from tests.serving.features import FEATURES, GENERATE, comparable, from_stream
 
 CLIENTS = 6
 CANCELLED_SHARE = 0.2

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import psutil
 
 from baton import limits
+from tests.features import CHAT, COMPLETE, GENERATE
 from tests.servers import Server
-from tests.serving.features import CHAT, COMPLETE, GENERATE
 
 CONTEXT_TOKENS, HIDDEN_SIZE = 2**17, 64
 ROOM = 64  # for the fields around the part that grows
@@ -191,7 +191,7 @@ SHAPES = {
 
 def write_model(folder):
     """A tiny model that reads images and tools, with a context long enough that no text is refused unread."""
-    from tests.images.seeing import write_idefics3
+    from tests.images.reference import write_idefics3
 
     config = json.loads((write_idefics3(folder) / "config.json").read_text())
     config["text_config"]["max_position_embeddings"] = CONTEXT_TOKENS

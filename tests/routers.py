@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 from baton.checkpoint.hub import find_folder
+from tests.features import CHAT, CITY, COMPLETE, GENERATE, comparable, from_stream
 from tests.servers import REAL_MODEL, Pair, Server, free_port, wait_until
-from tests.serving.features import CHAT, CITY, COMPLETE, GENERATE, comparable, from_stream
 
 SGLANG_ROUTER, SMG, MINI_BALANCER = "sglang-router", "smg", "mini balancer"
 

@@ -231,6 +231,9 @@ class TransferConfig(Struct, frozen=True, kw_only=True):
         Literal["auto", "tcp", "shm", "mooncake", "nixl"], _help("how KV moves; auto is shm on one host, or else tcp")
     ] = "auto"
     disaggregation_ib_device: Annotated[str | None, _help("the RDMA devices for mooncake or nixl")] = None
+    heartbeat_timeout: Annotated[
+        Annotated[float, Meta(ge=2, le=3600)], _help("seconds of silence after which a peer or a rank counts as lost")
+    ] = 3.0
 
 
 class RoleConfig(Struct, frozen=True, kw_only=True):
@@ -278,6 +281,9 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0)], _help("further tries after those that reach a worker and make no token")
     ] = 3
     request_timeout_secs: Annotated[Seconds, _help("longest that a worker may take to send anything")] = 1800.0
+    health_check_timeout_secs: Annotated[
+        Seconds, _help("seconds in which a worker must answer a health check to stay in rotation")
+    ] = 3.0
     log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.engine.disagg.test_staged import expected, test_a_handoff_and_a_hit_from_a_folder  # noqa: F401
 from tests.gpu.offline import NEEDS_GPU, write_offline
-from tests.serving.test_staged import expected, test_a_handoff_and_a_hit_from_a_folder  # noqa: F401
 
 pytestmark = NEEDS_GPU
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.images.seeing import Reference, write_idefics3
+from tests.images.reference import Reference, write_idefics3
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from baton.checkpoint.checkpoint import open_checkpoint
 from baton.images.process import cut
 from baton.models.vision.tiling import PLACEHOLDER, spell
 from baton.text.tokenizer import Tokenizer
-from tests.images.seeing import saved
+from tests.images.reference import saved
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "<|im_start|>User:<image>Describe the shapes and their colors.<end_of_utterance>\nAssistant:"

@@ -18,7 +18,7 @@ from baton.models.vision.encoder import Connector
 from baton.models.vision.tiling import read_normalization, read_tiling
 from baton.ops.trace import weights_of
 from tests.backends.driving import open_runner, read_logprobs, requested_logprobs, run
-from tests.images.seeing import SETTINGS, TILE_TOKENS, Reference, draw, saved, write_idefics3
+from tests.images.reference import SETTINGS, TILE_TOKENS, Reference, draw, saved, write_idefics3
 from tests.models.reference import BACKENDS, assert_near
 
 TEXT, IMAGES = "Compare <image> with<image>, please.", [draw(50, 41), draw(9, 30, seed=1)]

@@ -19,7 +19,7 @@ from baton.api.media import read_source
 from baton.api.python.arguments import as_data_url
 from baton.errors import RequestError
 from baton.images import preprocessor
-from tests.images.seeing import draw, saved
+from tests.images.reference import draw, saved
 from tests.servers import serve, together, up
 
 CHAT = "/v1/chat/completions"

@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from baton.api.python.arguments import as_data_url
-from tests.images.seeing import draw, write_idefics3
+from tests.images.reference import draw, write_idefics3
 from tests.servers import REAL_MODEL, serve, up, wait_until
 from tests.stores import redis_server
 

@@ -7,11 +7,11 @@ import pytest
 
 from tests.chaos import launch
 from tests.checkpoints import write_tiny_llama
+from tests.engine.test_exact import bits, total
+from tests.engine.test_ranks import assert_near
+from tests.engine.test_states import ask_all
 from tests.namespaces import two_hosts
 from tests.servers import BATON, PLAIN_FLAGS, free_port, serve, wait_until
-from tests.serving.test_exact import bits, total
-from tests.serving.test_ranks import assert_near
-from tests.serving.test_states import ask_all
 
 pytestmark = pytest.mark.system
 

@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from baton.checkpoint.hub import find_folder
+from tests.features import GENERATE, comparable, from_stream
 from tests.servers import BATON, REAL_MODEL, Endpoint, Server, free_port, wait_until
-from tests.serving.features import GENERATE, comparable, from_stream
 from tests.system.ray_nodes import HEAD_CPUS, ray_cluster
 
 pytestmark = pytest.mark.system

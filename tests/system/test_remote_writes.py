@@ -13,4 +13,4 @@ def test_the_transport_contract(library):
 
 def test_real_workers(library, plain):
     """Starting `plain` has fetched the model, which cannot be done in the namespace."""
-    pytest_with(library, "tests/serving/test_transports.py::TestEveryTransport")
+    pytest_with(library, "tests/engine/disagg/test_transports.py::TestEveryTransport")

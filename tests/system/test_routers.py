@@ -11,10 +11,10 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 from baton.checkpoint.hub import find_folder
 from tests import routers
+from tests.features import CHAT, GENERATE, comparable
 from tests.namespaces import two_hosts
 from tests.routers import MINI_BALANCER, SGLANG_ROUTER, SMG
 from tests.servers import BATON, REAL_MODEL, Endpoint, free_port, serve, wait_until
-from tests.serving.features import CHAT, GENERATE, comparable
 
 pytestmark = pytest.mark.system
 

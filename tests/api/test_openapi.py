@@ -7,8 +7,8 @@ from pathlib import Path
 import jsonschema_rs
 import pytest
 
+from tests.features import FEATURES
 from tests.servers import serve, up
-from tests.serving.features import FEATURES
 
 
 def test_real_requests_and_replies_fit_the_document(server):

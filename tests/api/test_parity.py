@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.features import FEATURES, comparable, from_stream
 from tests.servers import together
-from tests.serving.features import FEATURES, comparable, from_stream
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from baton.layout import AttentionState, LatentState
-from tests.kernels.comparing import DEVICE, DTYPES, Pools, assert_close, both_ops, columns, random
+from tests.backends.kernels.comparing import DEVICE, DTYPES, Pools, assert_close, both_ops, columns, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about lanes that are masked off
 

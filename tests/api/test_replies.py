@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton.http import frames
+from tests.features import CHAT, COMPLETE, GENERATE
 from tests.sentencepiece_model import LONG_PIECE, VOCABULARY, write_model
 from tests.servers import up, wait_until
-from tests.serving.features import CHAT, COMPLETE, GENERATE
 
 HELLO = [{"role": "user", "content": "Hello"}]
 THE, CAT = VOCABULARY["▁The"], VOCABULARY["▁cat"]

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.engine.hicache.test_tiers import CASE, POLICIES, STORED_TOKENS, TIERS, cached_tokens, check_store
+from tests.engine.test_exact import ask, bits
 from tests.servers import PLAIN_FLAGS, serve, wait_until
-from tests.serving.test_exact import ask, bits
-from tests.serving.test_tiers import CASE, POLICIES, STORED_TOKENS, TIERS, cached_tokens, check_store
 from tests.stores import mooncake_store, redis_server
 from tests.system.loopback import library_under_test
 

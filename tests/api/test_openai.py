@@ -9,8 +9,8 @@ import openai
 import pydantic
 import pytest
 
+from tests.features import TOOLS
 from tests.servers import REAL_MODEL
-from tests.serving.features import TOOLS
 
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 GREEDY = {"model": REAL_MODEL, "temperature": 0}

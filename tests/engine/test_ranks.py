@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import baton
+from tests.engine.test_exact import ask, bits, total
+from tests.engine.test_states import CASES, ask_all
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
-from tests.serving.test_exact import ask, bits, total
-from tests.serving.test_states import CASES, ask_all
 
 SMALL = ("--chunked-prefill-size=50", "--max-total-tokens=2048")
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}

@@ -9,8 +9,8 @@ from collections import deque
 import pytest
 
 from tests.checkpoints import write_tiny
+from tests.engine.test_exact import SAMPLINGS, ask, bits, total
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
-from tests.serving.test_exact import SAMPLINGS, ask, bits, total
 
 KINDS = ["mistral", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next"]
 

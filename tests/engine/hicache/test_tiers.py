@@ -15,8 +15,8 @@ import pytest
 
 from baton.cluster.keys import KeyedWorkerHandle
 from tests.checkpoints import write_tiny_llama
+from tests.engine.test_exact import ask, bits
 from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up, wait_until
-from tests.serving.test_exact import ask, bits
 
 POLICIES = ["write_through", "write_through_selective", "write_back"]
 CASE = (list(range(1000, 1200)), {"temperature": 0.9, "sampling_seed": 1})

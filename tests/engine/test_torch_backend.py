@@ -7,10 +7,10 @@ from collections import deque
 import pytest
 
 from tests.checkpoints import FAMILIES, write_tiny
+from tests.engine.test_exact import SAMPLINGS, ask, total
+from tests.engine.test_states import CASES, release_when_loaded
+from tests.features import FEATURES, comparable, from_stream
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
-from tests.serving.features import FEATURES, comparable, from_stream
-from tests.serving.test_exact import SAMPLINGS, ask, total
-from tests.serving.test_states import CASES, release_when_loaded
 
 TOLERANCE = 1e-3  # of a log probability
 VOCAB_SIZE = 1000  # which makes the plain sampler quick

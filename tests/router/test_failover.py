@@ -10,8 +10,8 @@ import aiohttp
 import pytest
 
 from baton.router.fleet.worker_handle import WorkerHandle
+from tests.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
-from tests.serving.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 
 LONG = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 1, "repetition_penalty": 1.2}
 CASES = {

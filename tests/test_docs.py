@@ -18,7 +18,7 @@ from baton.cli import make_parser
 from tests import flag_reference
 from tests.servers import REAL_MODEL, serve
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 COMMANDS = flag_reference.commands()
 FLAGS = {flag: action for command in COMMANDS.values() for flag, action in command._option_string_actions.items()}
@@ -114,7 +114,7 @@ def test_the_broadcast_example(tiny_model):
 
 
 def test_the_image_example(tmp_path):
-    from tests.images.seeing import draw, write_idefics3
+    from tests.images.reference import draw, write_idefics3
 
     draw(40, 30).save(tmp_path / "shapes.png")
     with serve(write_idefics3(tmp_path / "model"), "--max-total-tokens", 1024) as server:

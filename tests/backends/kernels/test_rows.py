@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.ops.protocol import Expert, Projection, Routing, Weight
-from tests.kernels.comparing import DTYPES, assert_close, both_ops, columns, random
+from tests.backends.kernels.comparing import DTYPES, assert_close, both_ops, columns, random
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

@@ -2,7 +2,7 @@ import pytest
 
 from baton.layout import RecurrentState
 from baton.ops.protocol import Weight
-from tests.kernels.comparing import DTYPES, Pools, columns
+from tests.backends.kernels.comparing import DTYPES, Pools, columns
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -10,8 +10,8 @@ from baton import limits
 from baton.config import AccessConfig
 from baton.errors import RequestError
 from baton.http.access import Guard
+from tests.features import ASK, CHAT, COMPLETE, GENERATE, TOOLS
 from tests.servers import Endpoint, serve, up, wait_until
-from tests.serving.features import ASK, CHAT, COMPLETE, GENERATE, TOOLS
 
 ADMIN_PATHS = ["/flush_cache", "/pause_generation", "/continue_generation"]
 

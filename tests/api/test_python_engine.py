@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import baton
+from tests.features import FEATURES, GENERATE, comparable
 from tests.servers import REAL_MODEL, wait_until
-from tests.serving.features import FEATURES, GENERATE, comparable
 
 GREEDY = {"temperature": 0, "max_new_tokens": 3}
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}

@@ -238,7 +238,7 @@ def trainer_of(worker, folder, rank_count):
         )
 
     command = [sys.executable, "-m", "tests.trainer", str(port), str(rank_count + 1)]
-    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, cwd=Path(__file__).parents[2]) as trainer:
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, cwd=Path(__file__).parents[3]) as trainer:
         try:
             worker.ok("/init_weights_update_group", GROUP | {"master_port": port, "world_size": rank_count + 1})
             yield broadcast

@@ -13,8 +13,8 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that a block may hav
 
 def compile_for(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compiling", str(capability)]
-    root = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.backends.kernels.compiling", str(capability)]
+    root = Path(__file__).parents[3]
     done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

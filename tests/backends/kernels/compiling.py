@@ -1,6 +1,6 @@
 """Compiles what `TritonOps` launches for full-size bfloat16 models, for a card that need not be here.
 
-`python -m tests.kernels.compiling 90` prints each launch's kernel and bytes of shared memory, as JSON.
+`python -m tests.backends.kernels.compiling 90` prints each launch's kernel and bytes of shared memory, as JSON.
 """
 
 import json
