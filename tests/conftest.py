@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,3 +54,17 @@ def split():
 @pytest.fixture(scope="session", params=["unified", "split"])
 def server(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Each family's plain checkpoint, to be read only."""
+    from tests.checkpoints import write_tiny
+    from tests.models.reference import VOCAB_SIZE
+
+    return cache(lambda family: write_tiny(family, tmp_path_factory.mktemp(family), vocab_size=VOCAB_SIZE))
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return lambda family: shutil.copytree(tiny(family), tmp_path / family)
