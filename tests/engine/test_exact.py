@@ -1,43 +1,11 @@
 """The Exact promise on real weights: every way of serving gives the plain worker's bits."""
 
-import random
-
 import pytest
 
+from tests.engine.answers import SAMPLINGS, ask, bits, make_cases, total
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
-SAMPLINGS = [
-    {"temperature": 0},
-    {"temperature": 0.9, "sampling_seed": 1},
-    {"temperature": 1.2, "top_k": 40, "top_p": 0.9, "min_p": 0.02, "sampling_seed": 2},
-    {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5},
-]
-
-
-def make_cases():
-    rng = random.Random(0)
-    shared = [rng.randrange(1000, 30000) for _ in range(290)]
-    lengths = [(0, 1), (0, 16), (32, 0), (32, 1), (47, 9), (290, 20), (290, 3), (0, 70)]
-    return [
-        (shared[:prefix] + [rng.randrange(1000, 30000) for _ in range(own)], SAMPLINGS[number % len(SAMPLINGS)])
-        for number, (prefix, own) in enumerate(lengths)
-    ]
-
-
-CASES = make_cases()
-
-
-def ask(server, case):
-    prompt, sampling = case
-    return server.generate(prompt, max_new_tokens=40, ignore_eos=True, **sampling)
-
-
-def bits(answers):
-    return [(answer["text"], answer["meta_info"]["output_token_logprobs"]) for answer in answers]
-
-
-def total(answers, count):
-    return sum(answer["meta_info"][count] for answer in answers)
+CASES = make_cases([(0, 1), (0, 16), (32, 0), (32, 1), (47, 9), (290, 20), (290, 3), (0, 70)])
 
 
 @pytest.fixture(scope="module")

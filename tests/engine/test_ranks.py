@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 import baton
-from tests.engine.test_exact import ask, bits, total
-from tests.engine.test_states import CASES, ask_all
+from tests.engine.answers import CASES, ask, ask_all, assert_near, bits, total
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
 
 SMALL = ("--chunked-prefill-size=50", "--max-total-tokens=2048")
@@ -24,16 +23,6 @@ LONG = {"max_new_tokens": 1500, "ignore_eos": True, "sampling_seed": 1}
 def plain_of(tiny_family):
     with ExitStack() as servers:
         yield cache(lambda family: servers.enter_context(serve(tiny_family(family), *PLAIN_FLAGS)))
-
-
-def assert_near(answers, plain):
-    """The plain worker scores each answer, so that a near tie that went the other way does not matter."""
-    for (prompt, _), answer in zip(CASES, answers, strict=True):
-        body = {"input_ids": prompt + answer["output_ids"], "sampling_params": {"max_new_tokens": 0}}
-        scored = plain.ok("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
-        expected = [entry[0] for entry in scored["meta_info"]["input_token_logprobs"][len(prompt) :]]
-        found = [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]
-        assert len(found) == 40 and found == pytest.approx(expected, abs=0.02)
 
 
 def followers_of(pid):

@@ -1,7 +1,6 @@
 """The Exact promise over every kind of state, on tiny random checkpoints."""
 
 import os
-import random
 import signal
 import subprocess
 from collections import deque
@@ -9,27 +8,10 @@ from collections import deque
 import pytest
 
 from tests.checkpoints import write_tiny
-from tests.engine.test_exact import SAMPLINGS, ask, bits, total
-from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
+from tests.engine.answers import CASES, SAMPLINGS, ask, ask_all, bits, release_when_loaded, total
+from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up
 
 KINDS = ["mistral", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next"]
-
-
-def make_cases():
-    rng = random.Random(0)
-    shared = [rng.randrange(1000, 30000) for _ in range(150)]
-    lengths = [(0, 1), (0, 16), (32, 0), (47, 9), (150, 20), (150, 3), (0, 70)]
-    return [
-        (shared[:prefix] + [rng.randrange(1000, 30000) for _ in range(own)], SAMPLINGS[number % len(SAMPLINGS)])
-        for number, (prefix, own) in enumerate(lengths)
-    ]
-
-
-CASES = make_cases()
-
-
-def ask_all(server):
-    return together(lambda case: ask(server, case), CASES)
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -79,12 +61,6 @@ def test_failover(model, reference):
         last = deque(events, maxlen=1)
         assert "is to be resumed" in server.log
     assert bits(last) == bits([reference.ok("/generate", body)])
-
-
-def release_when_loaded(server, count):
-    """Tiny models are so quick that requests would otherwise hardly overlap."""
-    wait_until(lambda: server.workers("decode")[0]["load"] == count)
-    server.ok("/continue_generation", b"")
 
 
 def test_int8(model):

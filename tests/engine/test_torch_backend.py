@@ -7,8 +7,7 @@ from collections import deque
 import pytest
 
 from tests.checkpoints import FAMILIES, write_tiny
-from tests.engine.test_exact import SAMPLINGS, ask, total
-from tests.engine.test_states import CASES, release_when_loaded
+from tests.engine.answers import CASES, SAMPLINGS, ask, release_when_loaded, total
 from tests.features import FEATURES, comparable, from_stream
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 

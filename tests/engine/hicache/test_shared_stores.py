@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.engine.hicache.test_tiers import CASE, POLICIES, STORED_TOKENS, TIERS, cached_tokens, check_store
-from tests.engine.test_exact import ask, bits
+from tests.engine.answers import ask, bits
+from tests.engine.hicache.hits import CASE, POLICIES, STORED_TOKENS, TIERS, cached_tokens, check_store
 from tests.servers import PLAIN_FLAGS, serve, wait_until
 from tests.stores import mooncake_store, redis_server
 from tests.system.loopback import library_under_test
