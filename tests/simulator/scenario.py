@@ -185,7 +185,7 @@ def run_scenario(seed):
         outputs = [effect for effect in workers[-1].ends[first_try.id] if isinstance(effect, Output)]
         assert all(list(output.prompt.logprobs) == scores for output in outputs)
     for worker in cluster.workers:
-        assert worker.core.is_idle and not worker.windows and worker.core.stats().used_pages == 0
+        assert worker.core.is_idle and not worker.regions and worker.core.stats().used_pages == 0
         for effects in filter(None, worker.ends.values()):
             assert [isinstance(effect, Failure) or bool(effect.finish) for effect in effects].index(True) == len(
                 effects

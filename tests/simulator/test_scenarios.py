@@ -30,7 +30,7 @@ def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
 
     def forget_and_free_early(receiver, handoff):
         forget(receiver, handoff)
-        if handoff.transfer in receiver._windows:
+        if handoff.transfer in receiver._regions:
             close(receiver, handoff.transfer)
 
     monkeypatch.setattr(HandoffReceiver, "_forget", forget_and_free_early)

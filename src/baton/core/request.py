@@ -85,6 +85,13 @@ class Output(Struct, frozen=True, gc=False):
     retractions: int
 
 
+class MilestoneReached(Struct, frozen=True, gc=False):
+    """An effect that lets the engine time a request's stages, since the core has no clock."""
+
+    request_id: str
+    milestone: Milestone
+
+
 class Failure(Struct, frozen=True):
     """The request has ended without an answer."""
 

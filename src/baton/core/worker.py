@@ -12,7 +12,7 @@ from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, 
 from baton.core.handoff.receiver import HandoffReceiver
 from baton.core.handoff.sender import HandoffSender
 from baton.core.pages import OwnershipError, PagePool
-from baton.core.request import NON_FINITE, Failure, Milestone, Output, Request
+from baton.core.request import NON_FINITE, Failure, Milestone, MilestoneReached, Output, Request
 from baton.core.scheduler import Scheduler, SchedulerLimits
 from baton.core.sequence import Sequence
 from baton.core.step import StepPlan, StepResult
@@ -66,7 +66,9 @@ class Core:
 
     def __init__(self, pool: PagePool, limits: SchedulerLimits, vocab_size: int, tiers: Tiers | None = None) -> None:
         self.tiers = tiers
-        self.on_milestone: Callable[[str, Milestone], None] = lambda request_id, milestone: None
+        self.on_milestone: Callable[[str, Milestone], None] = lambda request_id, milestone: self._effects.append(
+            MilestoneReached(request_id, milestone)  # type: ignore[arg-type]
+        )
         self._pool = pool
         self._effects: list[Effect] = []
         self._scheduler = Scheduler(pool, limits, tiers)
