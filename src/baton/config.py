@@ -22,7 +22,7 @@ Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
 
-LAST_SAVES_S = 30.0  # that a worker which is stopped takes to finish writing to its storage tier
+LAST_SAVES_S = 30.0  # how long a stopping worker may take to finish writing to its storage tier
 
 _DTYPES: dict[str, KVDtype] = {
     "float32": "float32",
@@ -32,123 +32,196 @@ _DTYPES: dict[str, KVDtype] = {
     "bfloat16": "bfloat16",
     "bf16": "bfloat16",
 }
+# The headings of `--help`.
+_MODEL = "model"
+_DEVICE = "device and precision"
+_KV = "KV cache"
+_BATCH = "batching and scheduling"
+_PARALLEL = "parallelism"
+_HICACHE = "hierarchical cache"
+_LORA = "LoRA, tools, images and profiles"
 
 
-def _help(text: str) -> Meta:
-    return Meta(description=text)
+def _help(text: str, topic: str | None = None) -> Meta:
+    return Meta(description=text, extra={"topic": topic})
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The model and how it is run. None and `auto` mean: worked out from the model and the machine."""
 
-    model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder")]
-    revision: Annotated[str | None, _help("the branch, tag or commit of a model on the hub (default: main)")] = None
-    served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)")] = None
-    load_format: Annotated[LoadFormat, _help("dummy makes up random weights, for measuring speed")] = "auto"
-    backend: Annotated[
-        Literal["auto", "cpu", "torch"], _help("native kernels, or PyTorch; auto takes torch where it can use a GPU")
+    model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder", _MODEL)]
+    revision: Annotated[
+        str | None, _help("the branch, tag or commit of a model on the hub (default: main)", _MODEL)
+    ] = None
+    served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)", _MODEL)] = (
+        None
+    )
+    load_format: Annotated[
+        LoadFormat, _help("how to load the weights; dummy makes random ones, for measuring speed", _MODEL)
     ] = "auto"
-    device: Annotated[Literal["auto", "cpu", "cuda"], _help("where to compute; auto takes a GPU if it can")] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "torch"],
+        _help("cpu is the native kernels, torch is PyTorch; auto takes torch if it can use a GPU", _DEVICE),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], _help("where to compute; auto takes a GPU if it can", _DEVICE)
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
-        _help("precision of the arithmetic; auto is float32 on the CPU, and the checkpoint's 16 bits on a GPU"),
+        _help("compute precision; auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU", _DEVICE),
     ] = "auto"
     attention_backend: Annotated[
         Literal["torch", "triton"] | None,
-        _help("the torch backend's kernels (default: triton on a GPU, torch on the CPU)"),
+        _help("the torch backend's kernels (default: triton on a GPU, torch on the CPU)", _DEVICE),
     ] = None
-    base_gpu_id: Annotated[Annotated[int, Meta(ge=0, le=1023)], _help("the first GPU to use; each rank takes one")] = 0
+    base_gpu_id: Annotated[
+        Annotated[int, Meta(ge=0, le=1023)], _help("the first GPU to use; each rank takes one", _DEVICE)
+    ] = 0
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _help("most of a GPU's memory that weights and KV pools take (default: 0.9)"),
+        _help("share of a GPU's memory for the weights and the KV cache (default: 0.9)", _DEVICE),
     ] = None
-    disable_cuda_graph: Annotated[bool, _help("launch the kernels of a decode step one by one")] = False
-    cuda_graph_max_bs: Annotated[Size | None, _help("most requests in a step that runs as a graph (default: 256)")] = (
-        None
-    )
-    quantization: Annotated[Literal["int8"] | None, _help("round the weights at load (default: keep 16 bits)")] = None
+    disable_cuda_graph: Annotated[bool, _help("do not use CUDA graphs for decode steps", _DEVICE)] = False
+    cuda_graph_max_bs: Annotated[
+        Size | None, _help("largest batch size to capture as a CUDA graph (default: 256)", _DEVICE)
+    ] = None
+    quantization: Annotated[
+        Literal["int8"] | None, _help("quantize the weights at load (default: keep 16 bits)", _DEVICE)
+    ] = None
     threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, _help("most compute threads (default: the usable cores)")
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("maximum compute threads (default: the usable cores)", _DEVICE),
     ] = None
     context_length: Annotated[
-        Positive | None, _help("most tokens in a prompt and its answer (default: the model's)")
+        Positive | None, _help("maximum tokens in a prompt and its answer (default: the model's)", _MODEL)
     ] = None
-    page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a KV page")] = 16
+    page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a page of the KV cache", _KV)] = 16
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "bfloat16", "bf16", "float32"],
-        _help("precision of the KV cache; auto is float16 on the CPU, and --dtype on a GPU"),
+        _help("precision of the KV cache; auto is float16 on the CPU, and --dtype on a GPU", _KV),
     ] = "auto"
-    max_total_tokens: Annotated[Positive | None, _help("tokens in the KV pool (default: from free memory)")] = None
+    max_total_tokens: Annotated[
+        Positive | None, _help("size of the KV cache in tokens (default: from free memory)", _KV)
+    ] = None
     swa_full_tokens_ratio: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _help("tokens that windowed layers keep, for each one that full layers keep (default: up to 0.5)"),
+        _help(
+            "KV cache size of sliding-window layers, as a share of that of full-attention layers (default: up to 0.5)",
+            _KV,
+        ),
     ] = None
-    mamba_ssm_dtype: Annotated[RecurrentDtype | None, _help("precision of recurrent state (default: float32)")] = None
+    mamba_ssm_dtype: Annotated[
+        RecurrentDtype | None,
+        _help("precision of the state of recurrent (linear attention) layers (default: float32)", _KV),
+    ] = None
     max_mamba_cache_size: Annotated[
         Annotated[int, Meta(ge=3)] | None,
-        _help("recurrent states in the pool; a request holds 2 or 3 (default: from the KV pool)"),
+        _help("recurrent states to allocate; a request holds 2 or 3 (default: from the KV cache's size)", _KV),
     ] = None
     max_running_requests: Annotated[
         Annotated[int, Meta(ge=1, le=65536)] | None,
-        _help("most requests in a batch (default: from the pool)"),
+        _help("maximum requests in the running batch (default: from the KV cache's size)", _BATCH),
     ] = None
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
-        _help("most prompt tokens in a step, or -1 for whole prompts (default: from the threads or the GPU)"),
+        _help(
+            "chunked prefill: maximum prompt tokens in a step, or -1 for whole prompts (default: from the device)",
+            _BATCH,
+        ),
     ] = None
     tp_size: Annotated[
-        Size | None, _help("ranks that share each layer (default: 1, or as many as the next two need)")
+        Size | None,
+        _help(
+            "tensor parallelism: ranks that share each layer (default: 1, or what --ep-size and DP attention need)",
+            _PARALLEL,
+        ),
     ] = None
-    ep_size: Annotated[Size, _help("groups of those ranks among which the experts are dealt out")] = 1
-    dp_size: Annotated[Size, _help("replicas, each with its own requests and KV pool")] = 1
+    ep_size: Annotated[
+        Size, _help("expert parallelism: groups of those ranks that divide an MoE model's experts", _PARALLEL)
+    ] = 1
+    dp_size: Annotated[
+        Size, _help("data parallelism: replicas, each with its own requests and KV cache", _PARALLEL)
+    ] = 1
     enable_dp_attention: Annotated[
-        bool, _help("make the replicas out of the --tp-size ranks, with one copy of the experts between them")
+        bool,
+        _help(
+            "data-parallel attention: the --tp-size ranks form the replicas, and share one copy of the experts",
+            _PARALLEL,
+        ),
     ] = False
-    pp_size: Annotated[Size, _help("stages, each with some of the layers")] = 1
-    nnodes: Annotated[Size, _help("hosts over which the ranks are spread")] = 1
-    node_rank: Annotated[Annotated[int, Meta(ge=0)], _help("which of them this is; 0 serves the API")] = 0
-    dist_init_addr: Annotated[str | None, _help("HOST:PORT at which node 0 waits for the others")] = None
-    max_queued_requests: Annotated[Positive, _help("most sequences that may wait; more get a 503")] = 4096
+    pp_size: Annotated[Size, _help("pipeline parallelism: stages, each with some of the layers", _PARALLEL)] = 1
+    nnodes: Annotated[Size, _help("hosts over which the ranks are spread", _PARALLEL)] = 1
+    node_rank: Annotated[
+        Annotated[int, Meta(ge=0)], _help("this host's number among them; 0 serves the API", _PARALLEL)
+    ] = 0
+    dist_init_addr: Annotated[str | None, _help("HOST:PORT at which node 0 waits for the others", _PARALLEL)] = None
+    max_queued_requests: Annotated[
+        Positive, _help("maximum sequences in the waiting queue; more get a 503", _BATCH)
+    ] = 4096
     schedule_policy: Annotated[
-        SchedulePolicy, _help("who goes next: the first come, the longest cached prefix, or the highest priority")
+        SchedulePolicy,
+        _help("order of admission: first come first served, longest prefix match, or request priority", _BATCH),
     ] = "priority"
     tool_call_parser: Annotated[
         Literal["hermes", "qwen", "qwen25", "llama3", "mistral"] | None,
-        _help("the form of the model's tool calls (default: from its chat template)"),
+        _help("the format of the model's tool calls (default: from its chat template)", _LORA),
     ] = None
-    lora_paths: Annotated[tuple[str, ...], _help("LoRA adapters to load: folders or hub names, or NAME=PATH")] = ()
-    max_loras_per_batch: Annotated[Size, _help("most adapters among the requests of a batch")] = 8
-    allowed_media_domains: Annotated[tuple[str, ...], _help("hosts from which requests may name images")] = ()
-    profile_dir: Annotated[str | None, _help("the folder under which /start_profile may write its traces")] = None
-    disable_radix_cache: Annotated[bool, _help("do not reuse the KV of earlier prompts")] = False
+    lora_paths: Annotated[
+        tuple[str, ...], _help("LoRA adapters to load: folders or hub names, or NAME=PATH", _LORA)
+    ] = ()
+    max_loras_per_batch: Annotated[Size, _help("maximum different LoRA adapters in a batch", _LORA)] = 8
+    allowed_media_domains: Annotated[tuple[str, ...], _help("hosts from which image URLs may be fetched", _LORA)] = ()
+    profile_dir: Annotated[str | None, _help("the folder under which /start_profile may write its traces", _LORA)] = (
+        None
+    )
+    disable_radix_cache: Annotated[bool, _help("turn prefix caching off", _KV)] = False
     cache_salt_from_api_key: Annotated[
-        bool | None, _help("give each API key a prefix cache of its own (default: where there are several keys)")
+        bool | None, _help("give each API key a prefix cache of its own (default: where there are several keys)", _KV)
     ] = None
-    enable_hierarchical_cache: Annotated[bool, _help("keep prefixes beyond the KV pool")] = False
+    enable_hierarchical_cache: Annotated[bool, _help("also cache prefixes in host memory or storage", _HICACHE)] = False
     hicache_ratio: Annotated[
-        Amount | None, _help("the host tier's size, in KV pools (default: 2, or none where there is storage)")
+        Amount | None,
+        _help(
+            "size of the host tier, as a multiple of the KV cache (default: 2, or none where there is storage)",
+            _HICACHE,
+        ),
     ] = None
-    hicache_size: Annotated[Amount | None, _help("the same in GB, which overrides the ratio")] = None
+    hicache_size: Annotated[
+        Amount | None, _help("size of the host tier in GB; overrides --hicache-ratio", _HICACHE)
+    ] = None
     hicache_write_policy: Annotated[
-        WritePolicy, _help("write pages when they are computed, once they have been hit twice, or when evicted")
+        WritePolicy, _help("when to write a page to the tiers: once computed, once hit twice, or on eviction", _HICACHE)
     ] = "write_through"
     hicache_storage_backend: Annotated[
         Literal["file", "redis", "mooncake"] | None,
-        _help("the storage tier (default: file, if a path or size is given)"),
+        _help("the storage tier (default: file, if a path or size is given)", _HICACHE),
     ] = None
-    hicache_storage_path: Annotated[str | None, _help("its URL, or its folder if not the user's cache folder")] = None
-    hicache_storage_size: Annotated[Amount | None, _help("its cap in GB (default: the one last given, or 10)")] = None
+    hicache_storage_path: Annotated[
+        str | None, _help("the storage tier's URL, or its folder if not the user's cache folder", _HICACHE)
+    ] = None
+    hicache_storage_size: Annotated[
+        Amount | None, _help("size of the storage tier in GB (default: the one last given, or 10)", _HICACHE)
+    ] = None
     hicache_storage_prefetch_policy: Annotated[
-        PrefetchPolicy, _help("wait for a load up to a deadline, only while the worker has other work, or to its end")
+        PrefetchPolicy,
+        _help(
+            "how long a request waits for a load: up to a deadline, while the worker has other work, or to the end",
+            _HICACHE,
+        ),
     ] = "timeout"
     hicache_allow_other_numerics: Annotated[
-        bool, _help("use pages from unlike workers too; answers may then differ in their last bits")
+        bool,
+        _help(
+            "also use pages from workers with another numerics id; answers may then differ in their last bits", _HICACHE
+        ),
     ] = False
     disaggregation_decode_enable_offload_kvcache: Annotated[
-        bool, _help("a decode worker stores the pages of its answers, for the next turn's prefill")
+        bool, _help("a decode worker stores the pages of its answers, for the next turn's prefill", _HICACHE)
     ] = False
-    disable_overlap_schedule: Annotated[bool, _help("plan a step only when the one before has ended")] = False
-    watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step ends the worker")] = 300.0
+    disable_overlap_schedule: Annotated[bool, _help("do not plan the next step while the current one runs", _BATCH)] = (
+        False
+    )
+    watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step stops the worker", _BATCH)] = 300.0
 
     @property
     def model_name(self) -> str:
@@ -164,7 +237,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def layer_ranks(self) -> int:
-        """What --tp-size is, or would be."""
+        """The tensor-parallel size: as given, or the least that the other sizes need."""
         return self.tp_size or max(self.ep_size, self.dp_size if self.enable_dp_attention else 1)
 
     @property
@@ -188,7 +261,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
     host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("least level to log")] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("the lowest level to log")] = "info"
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0)], _help("seconds that requests get to finish after SIGTERM")
     ] = 60.0
@@ -217,18 +290,19 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
         return list(filter(None, (self.api_key or "").split(",")))
 
     def salts_cache(self, cache_salt_from_api_key: bool | None) -> bool | None:
-        """What the flag comes to. None: it was not given, and there is at most one API key."""
+        """The flag's value once its default is applied. None means that it was not given, with at most one API key."""
         return True if cache_salt_from_api_key is None and len(set(self.api_keys)) > 1 else cache_salt_from_api_key
 
 
 class SessionConfig(Struct, frozen=True, kw_only=True):
-    max_sessions: Annotated[Positive, _help("most open sessions of each API key")] = 1024
+    max_sessions: Annotated[Positive, _help("maximum open sessions of each API key")] = 1024
     session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
 
 
 class TransferConfig(Struct, frozen=True, kw_only=True):
     disaggregation_transfer_backend: Annotated[
-        Literal["auto", "tcp", "shm", "mooncake", "nixl"], _help("how KV moves; auto is shm on one host, or else tcp")
+        Literal["auto", "tcp", "shm", "mooncake", "nixl"],
+        _help("the KV transfer backend; auto is shm on one host, or else tcp"),
     ] = "auto"
     disaggregation_ib_device: Annotated[str | None, _help("the RDMA devices for mooncake or nixl")] = None
     heartbeat_timeout: Annotated[
@@ -238,13 +312,16 @@ class TransferConfig(Struct, frozen=True, kw_only=True):
 
 class RoleConfig(Struct, frozen=True, kw_only=True):
     disaggregation_mode: Annotated[
-        Literal["null", "prefill", "decode"], _help("the phase to serve; null serves both")
+        Literal["null", "prefill", "decode"],
+        _help("this worker's role in prefill-decode disaggregation; null serves both phases"),
     ] = "null"
     disaggregation_bootstrap_port: Annotated[
-        Port, _help("where a prefill worker is found, and where a decode worker looks by default")
+        Port, _help("port of a prefill worker's bootstrap service, where a decode worker also looks by default")
     ] = 8998
 
-    disaggregation_transfer_port: Annotated[Port, _help("where a prefill worker takes links; 0 takes a free one")] = 0
+    disaggregation_transfer_port: Annotated[
+        Port, _help("port on which a prefill worker accepts KV transfer connections; 0 takes a free one")
+    ] = 0
     disaggregation_advertise_host: Annotated[
         str | None, _help("the address at which peers reach this worker (default: --host)")
     ] = None
@@ -261,26 +338,32 @@ class RoleConfig(Struct, frozen=True, kw_only=True):
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True):
-    policy: Annotated[Policy, _help("how to pick a worker")] = "cache_aware"
-    prefill_policy: Annotated[Policy | None, _help("the same for prefill workers (default: --policy)")] = None
-    decode_policy: Annotated[Policy | None, _help("the same for decode workers (default: --policy)")] = None
+    policy: Annotated[Policy, _help("the load-balancing policy")] = "cache_aware"
+    prefill_policy: Annotated[Policy | None, _help("the policy for prefill workers (default: --policy)")] = None
+    decode_policy: Annotated[Policy | None, _help("the policy for decode workers (default: --policy)")] = None
     cache_threshold: Annotated[
-        Annotated[float, Meta(ge=0, le=1)], _help("cache_aware follows a match of more than this share of a prompt")
+        Annotated[float, Meta(ge=0, le=1)],
+        _help("cache_aware follows a cached prefix that covers more than this share of the prompt"),
     ] = 0.3
     balance_abs_threshold: Annotated[
-        Annotated[int, Meta(ge=0)], _help("unless that worker has this many more requests than another")
+        Annotated[int, Meta(ge=0)],
+        _help("cache_aware skips a worker with this many more requests than the least loaded one"),
     ] = 8
-    balance_rel_threshold: Annotated[Annotated[float, Meta(ge=1)], _help("and this many times as many")] = 1.5
+    balance_rel_threshold: Annotated[
+        Annotated[float, Meta(ge=1)], _help("it skips that worker only if it also has this many times as many requests")
+    ] = 1.5
     handoff: Annotated[
-        Literal["auto", "always"], _help("always: split even short prompts, and fail if a role has no worker")
+        Literal["auto", "always"],
+        _help("auto lets a decode worker prefill short prompts itself; always disaggregates every request"),
     ] = "auto"
     handoff_threshold: Annotated[
-        Annotated[int, Meta(ge=0)], _help("under auto, decode itself reads up to this many uncached tokens")
+        Annotated[int, Meta(ge=0)],
+        _help("under --handoff auto, maximum uncached prompt tokens that a decode worker prefills itself"),
     ] = 32
     retry_max_retries: Annotated[
-        Annotated[int, Meta(ge=0)], _help("further tries after those that reach a worker and make no token")
+        Annotated[int, Meta(ge=0)], _help("retries of a request whose workers are lost before it makes another token")
     ] = 3
-    request_timeout_secs: Annotated[Seconds, _help("longest that a worker may take to send anything")] = 1800.0
+    request_timeout_secs: Annotated[Seconds, _help("seconds to wait for a worker's next output")] = 1800.0
     health_check_timeout_secs: Annotated[
         Seconds, _help("seconds in which a worker must answer a health check to stay in rotation")
     ] = 3.0

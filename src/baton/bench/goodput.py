@@ -1,4 +1,4 @@
-"""What became of each request, and how many were served well enough."""
+"""Goodput: the outcome of each request, and how many met the SLO."""
 
 import math
 import re
@@ -20,7 +20,7 @@ class Outcome:
     prompt_tokens: int
     output_tokens: int
     token_times_s: Sequence[float]
-    failure: str | None = None  # the cause, in words that like failures share
+    failure: str | None = None  # the cause, worded so that similar failures compare equal
     failed_s: float = 0.0
 
     @property
@@ -46,7 +46,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Slo:
-    """Limits that each request must keep. One that is not named is infinite."""
+    """The service-level objective: latency limits for each request. One that is not named is infinite."""
 
     ttft_s: float = math.inf  # from arrival to the first token
     itl_s: float = math.inf  # the request's 99th-percentile gap between tokens

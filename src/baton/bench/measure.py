@@ -1,4 +1,4 @@
-"""Rounds of workloads, and what they come to."""
+"""Runs rounds of workloads, and summarizes them."""
 
 import math
 import secrets

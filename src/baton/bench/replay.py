@@ -67,7 +67,7 @@ class Replay:
         ):
             self._start_s = time.perf_counter()
             for sent, request in enumerate(self._requests):
-                body = self._body(request)  # before its time comes
+                body = self._body(request)  # built before the request is due
                 await asyncio.sleep(0)
                 while (wait_s := request.arrival_s - self._now_s()) > 0:
                     await asyncio.sleep(wait_s)

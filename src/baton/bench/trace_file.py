@@ -71,7 +71,7 @@ def _read_lines(path: Path) -> Iterator[str]:
 
 
 def _columns(lines: Iterator[str]) -> dict[str, Column]:
-    """Whatever stands above the header or the first object is a title."""
+    """Lines above the header or the first JSON object are a title, and are skipped."""
     no_header = LineError(1, f"no header or JSON object names the columns; name them {_EXAMPLES}")
     for number, line in enumerate(islice(lines, _MAX_TITLE_LINES), 1):
         if re.match(r"\s*\[\s*(\{|$)", line):

@@ -13,17 +13,23 @@ _COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat, "status": s
 
 
 class _Parser(argparse.ArgumentParser):
+    example = up.EXAMPLE
+
+    def format_help(self) -> str:
+        return f"example:\n  {self.example}\n\n{super().format_help()}"
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="baton", description="Serve language models with prefill and decode on separate workers.")
+    parser = _Parser(prog="baton", description="An LLM serving engine with prefill-decode disaggregation.")
     parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         # An abbreviation that works today would break when a later flag starts the same way.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.example, command.usage = module.EXAMPLE, "%(prog)s [options]"
         module.add_flags(command)
         command.set_defaults(run=module.run, refuse=command.error)
     return parser
@@ -39,6 +45,6 @@ def main() -> None:
         sys.exit(f"baton: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

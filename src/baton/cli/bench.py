@@ -13,6 +13,7 @@ from baton.cli.trace_flags import add_trace_flags
 from baton.errors import SetupError
 from baton.http.client import Client
 
+EXAMPLE = "baton bench --url http://127.0.0.1:8000 --workloads single,batch"
 _USUAL_WORKLOADS = "single,prefill,batch,chat,interference"
 _WORKLOAD_FLAGS = ("workloads", "rounds")
 _TRACE_FLAGS = ("num_prompts", "scale_lengths", "request_rate", "slo", "report")

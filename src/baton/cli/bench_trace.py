@@ -77,7 +77,7 @@ def _report(arguments: argparse.Namespace, replays: Sequence[Replay], traffic: s
 
 
 def _check_report_path(report: Path, trace: Path) -> None:
-    """Before the run, which may take an hour."""
+    """Checked before the run, since the run may take an hour."""
     if report.resolve() == trace.resolve():
         raise SetupError("the report would overwrite the trace; give another --report")
     if (

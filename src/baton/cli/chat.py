@@ -10,6 +10,7 @@ from baton.cli.flags import add_client_key_flag
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
 
+EXAMPLE = 'baton chat "Why is the sky blue?"'
 # A model can be talked into writing escape sequences, and a terminal would obey them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

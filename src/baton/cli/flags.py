@@ -1,8 +1,9 @@
-"""Between configuration types and command-line flags."""
+"""Converts between the types in `config.py` and command-line flags."""
 
 import argparse
 import os
 import re
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -38,7 +39,8 @@ _PARSERS: dict[type, tuple[type, str]] = {
 
 
 def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Config], **defaults: Any) -> None:
-    group = parser.add_argument_group(title)
+    """Adds a flag for each field, under the field's own topic if it has one, and otherwise under `title`."""
+    add_group = cache(parser.add_argument_group)
     described = inspect.type_info(kind)
     assert isinstance(described, inspect.StructType)
     for field in described.fields:
@@ -62,6 +64,7 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
             options |= {"nargs": "+", "action": "extend", "metavar": "TEXT", "default": []}
         else:
             options["type"], options["metavar"] = _PARSERS[type(value_type)]
+        group = add_group((field.type.extra or {}).get("topic") or title)
         group.add_argument(flag_name(field.name), *_ALIASES.get(field.name, ()), required=field.required, **options)
 
 
@@ -83,7 +86,7 @@ def to_flags(config: msgspec.Struct) -> list[str]:
 
 
 def read_access(arguments: argparse.Namespace) -> AccessConfig:
-    """Hosts and origins come to be spelled as browsers send them. A name given as --host is this server's own."""
+    """Normalizes hosts and origins to the form that browsers send. The name given as --host is allowed too."""
     access = read_config(arguments, AccessConfig)
     hosts, origins = (
         [each.strip().lower() for given in values for each in given.split(",") if each.strip()]

@@ -15,6 +15,7 @@ from baton.cli.trace_flags import add_trace_flags, read_slo, read_trace
 from baton.config import EngineConfig, RouterConfig, make_config
 from baton.errors import SetupError
 
+EXAMPLE = "baton plan --model-path HuggingFaceTB/SmolLM2-360M-Instruct --workers 4 --trace trace.csv"
 if TYPE_CHECKING:
     from baton.bench.plan.hosts import Hosts
     from baton.bench.plan.search import WorkerMix
@@ -36,6 +37,7 @@ _EngineFlags = _part_of(
         *("model_path", "load_format", "backend", "device", "dtype", "attention_backend", "quantization", "threads"),
         *("mem_fraction_static", "disable_cuda_graph", "cuda_graph_max_bs", "context_length", "page_size"),
         *("kv_cache_dtype", "max_total_tokens", "max_running_requests", "schedule_policy", "disable_radix_cache"),
+        "revision",
     ),
 )
 _RoutingFlags = _part_of(

@@ -10,6 +10,7 @@ from baton.cli.service import run_until_signalled, start_logging
 from baton.errors import SetupError
 from baton.runtime import net
 
+EXAMPLE = "baton route --prefill http://127.0.0.1:30000 --decode http://127.0.0.1:30001"
 logger = logging.getLogger(__name__)
 
 

@@ -13,11 +13,13 @@ from baton.errors import SetupError, install_hint
 from baton.runtime import net
 from baton.runtime.parent_watch import exit_with_parent
 
+EXAMPLE = "baton serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct --disaggregation-mode prefill"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
-    add_config_flags(parser, "role", RoleConfig)
-    add_config_flags(parser, "transfer", TransferConfig)
+    add_config_flags(parser, "prefill-decode disaggregation", RoleConfig)
+    add_config_flags(parser, "KV transfer", TransferConfig)
     add_server_flags(parser, port=30000)
     parser.add_argument(
         "--grpc-mode", action="store_true", help="serve SGLang's gRPC service on the port, and not HTTP"
@@ -70,7 +72,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
 
 
 def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
-    """A node other than the first serves nothing itself, and takes its settings from the first."""
+    """Runs the ranks of a node other than node 0. It serves no API, and takes its settings from node 0."""
     from baton.checkpoint.checkpoint import open_checkpoint
     from baton.engine.ranks import launch
     from baton.sizing.parallelism import work_out_parallelism

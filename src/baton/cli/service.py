@@ -35,7 +35,7 @@ def run_until_signalled(service: Callable[[asyncio.Event], Coroutine[Any, Any, N
             await task
 
     _allow_many_connections()
-    gc.freeze()  # or each full collection would walk every imported module, and pause all streams
+    gc.freeze()  # otherwise each full collection would walk every imported module, and pause all streams
     uvloop.run(main())
 
 

@@ -13,6 +13,7 @@ from baton.core.worker import total_of
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
 
+EXAMPLE = "baton status --url http://127.0.0.1:8000"
 _DEGRADED = 3  # 2 is for a wrong flag
 _COLUMNS = ("WORKER", "ROLE", "PID", "RUNNING", "WAITING", "HANDOFFS", "PAGES USED/CACHED/ALL", "TRANSPORT", "STATE")
 _TIER_COLUMNS = ("WORKER", "TIER", "PAGES HIT", "MB READ", "MB WRITTEN", "MB HELD", "FAULTS")

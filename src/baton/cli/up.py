@@ -27,6 +27,7 @@ from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, Tran
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
 
+EXAMPLE = "baton up --model-path HuggingFaceTB/SmolLM2-360M-Instruct"
 if TYPE_CHECKING:
     from baton.checkpoint.checkpoint import Checkpoint
     from baton.cluster.launch import LaunchFlags
@@ -73,9 +74,9 @@ class RayConfig(Struct, frozen=True, kw_only=True):
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "model", EngineConfig)
     add_config_flags(parser, "workers", WorkerCounts)
-    add_config_flags(parser, "sizes by role", RoleSizes)
+    add_config_flags(parser, "parallelism by role", RoleSizes)
     add_config_flags(parser, "Ray", RayConfig)
-    add_config_flags(parser, "transfer", TransferConfig)
+    add_config_flags(parser, "KV transfer", TransferConfig)
     add_router_flags(parser)
 
 
@@ -100,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     common_flags = to_flags(read_config(arguments, TransferConfig))
     common_flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
     workers = [(role, msgspec.structs.replace(config, **role_sizes.of(role))) for role in roles]
-    if not all(each.has_exchanges for _, each in workers):  # the flags for graphs are for the roles that have them
+    if not all(each.has_exchanges for _, each in workers):  # CUDA graph flags go only to the roles that use graphs
         no_graphs = partial(msgspec.structs.replace, disable_cuda_graph=False, cuda_graph_max_bs=None)
         workers = [(role, no_graphs(each) if each.has_exchanges else each) for role, each in workers]
     if cluster.ray_address is None:
@@ -114,7 +115,7 @@ def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettin
     from baton.cluster.sharing import share_host
     from baton.cluster.supervisor import run_deployment
 
-    # Here and not in each worker, so that there is one download and memory is shared out once.
+    # The parent opens the checkpoint, so that it is downloaded once and memory is divided once.
     workers, checkpoint = _pin_commits(workers)
     processes = [WorkerProcess(role, to_environment(settings.access, config)) for role, config in workers]
     launches = _launches(share_host([config for _, config in workers], checkpoint), common_flags)

@@ -1,4 +1,4 @@
-"""Time that passes only from one action to the next."""
+"""A discrete-event clock: time jumps from one scheduled action to the next."""
 
 import heapq
 from collections.abc import Callable

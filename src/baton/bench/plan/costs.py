@@ -15,11 +15,11 @@ _KNEES_ROWS = [2 ** (half / 2) for half in range(-2, 21)]
 
 
 class StepWork(NamedTuple):
-    """All that a step's time depends on."""
+    """The counts that a step's time depends on."""
 
     rows: int
     sample_rows: int
-    attended_pairs: int  # of a query and a key, which is attention's arithmetic
+    attended_pairs: int  # query-key pairs, which set attention's arithmetic
     context_tokens: int  # whose KV is read
 
     @classmethod
@@ -64,7 +64,7 @@ class Costs:
     link_bytes_per_s: float = math.inf
 
     def step_s(self, work: StepWork, threads: float) -> float:
-        """Between two measured counts, time is linear in 1 / threads. Below the least, threads take turns."""
+        """Between two measured counts, time is linear in 1 / threads. Below the least, threads share cores."""
         counts = sorted(self.by_threads)
         if threads <= counts[0]:
             return self.by_threads[counts[0]].seconds(work) * counts[0] / threads
@@ -97,7 +97,7 @@ def _terms(work: StepWork, knee_rows: float) -> Sequence[float]:
 
 
 def _weights_that_sum_to_one(terms: NDArray[np.float64]) -> list[float]:
-    """Least squares with no negative weight, which would make some step that was not timed take less than no time."""
+    """Non-negative least squares. A negative weight could give an untimed step a negative duration."""
     scales = np.maximum(terms.max(axis=0), 1e-30)
     scaled = terms / scales
     while (weights := np.linalg.lstsq(scaled, np.ones(len(terms)), rcond=None)[0]).min() < -1e-9:

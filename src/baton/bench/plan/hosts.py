@@ -45,7 +45,7 @@ class Hosts:
         return self.config.threads or (self.cores // self.workers_per_host if is_fenced else None)
 
     def thread_counts(self, most: int) -> list[int]:
-        """Those to measure: a worker's own, and its shares beside one busy neighbour and beside all."""
+        """The thread counts to measure: a worker alone, beside one busy worker, and beside all the others."""
         busy_counts = {min(2, self.workers), self.workers} if self.shared_cores else set()
         return sorted({most} | {min(max(self.cores // busy, 1), most) for busy in busy_counts if busy > 1})
 

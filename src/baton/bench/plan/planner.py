@@ -28,7 +28,7 @@ from baton.text.tokenizer import Tokenizer
 _PROMPT_TOKENS_PER_OUTPUT_TOKEN = 64  # that take as long to simulate
 _USUAL_LAYOUTS = 12  # for the progress bar, since a search does not know its length
 _POOR_FIT = 0.15
-_STEADY_LIFETIMES = 3  # arrivals that last for fewer lives of a request do not fill the workers
+_STEADY_LIFETIMES = 3  # a trace shorter than this many request latencies never fills the workers
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def make_plan(
     slo: Slo,
     on_progress: Callable[[str, float], None],
 ) -> Plan:
-    """`on_progress` hears what is being done, and what share of that is over."""
+    """`on_progress` is called with the current phase and the share of it that is done."""
     on_progress("loading the model", 0)
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
     gpu_support = gpu_support_for(config)

@@ -10,7 +10,7 @@ from baton.config import Role
 
 MOST_SIMULATED_WORKERS = 16
 _MOST_TO_TRY_ALL = 32
-_MARGIN = 1.02  # a split has more that can fail, so it must win by this
+_MARGIN = 1.02  # disaggregation has more failure modes, so it must win by this margin
 
 
 class WorkerMix(NamedTuple):
@@ -39,7 +39,7 @@ Estimates = dict[WorkerMix, Summary]
 
 
 def search(workers: int, chunk_sizes: Sequence[int], estimate: Callable[[WorkerMix], Summary]) -> Estimates:
-    """Every layout, if they are few. Otherwise a coarse row of mixes, and from its best ever shorter moves."""
+    """Tries every layout if they are few. Otherwise it tries a coarse grid, and refines around the best."""
     found: Estimates = {}
 
     def best_of(layouts: Iterable[WorkerMix]) -> WorkerMix:

@@ -63,7 +63,7 @@ def time_steps(
                 _run(runner, plan, 1, None, config.watchdog_timeout)
 
         started_s = time.monotonic()
-        for rounds in itertools.count(1):  # all take turns, since a machine's speed drifts
+        for rounds in itertools.count(1):  # interleaved, since a machine's speed drifts
             for count, runner in runners.items():
                 beside = neighbour if count <= cores // 2 else None
                 for plan in plans:
@@ -75,7 +75,7 @@ def time_steps(
                     beside.rest()
             if (time.monotonic() - started_s) * (rounds + 0.5) / rounds > budget_s:
                 break
-    # A queue pays for the slow steps too, so a median would flatter.
+    # The mean, since slow steps delay a queue too and a median would hide them.
     return {count: {work: fmean(found) for work, found in each.items()} for count, each in samples_s.items()}
 
 
