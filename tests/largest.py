@@ -201,7 +201,9 @@ def write_model(folder):
 
 
 def launch(command, model, *flags):
-    return Server(command, "--model-path", model, "--backend=cpu", f"--max-total-tokens={CONTEXT_TOKENS // 2}", *flags)
+    """With the product's timeouts, since no request may keep a worker from answering its health checks."""
+    pool = f"--max-total-tokens={CONTEXT_TOKENS // 2}"
+    return Server(command, "--model-path", model, "--backend=cpu", pool, *flags, patient=False)
 
 
 @contextmanager

@@ -23,6 +23,9 @@ PLAIN_FLAGS = (
     *("--threads=1", "--max-running-requests=1", "--chunked-prefill-size=-1", "--max-total-tokens=8192"),
     *("--disable-radix-cache", "--disable-overlap-schedule"),
 )
+# Tests run side by side, so a healthy process may wait for a core for longer than the product's timeouts allow.
+_PATIENT_WORKER, _PATIENT_ROUTER = "--heartbeat-timeout=60", "--health-check-timeout-secs=60"
+_PATIENT_FLAGS = {"serve": [_PATIENT_WORKER], "route": [_PATIENT_ROUTER], "up": [_PATIENT_WORKER, _PATIENT_ROUTER]}
 
 
 def free_port():
@@ -124,19 +127,23 @@ class Endpoint:
 
 
 class Server(Endpoint):
-    """One `baton` command. As a context manager, it is ready on entry and gone on exit."""
+    """One `baton` command. As a context manager, it is ready on entry and gone on exit.
 
-    def __init__(self, *arguments, port=None, command=BATON, **popen_options):
+    A test that waits for a frozen process to be noticed passes `patient=False`, and gets the product's timeouts.
+    """
+
+    def __init__(self, verb, *arguments, port=None, command=BATON, patient=True, **popen_options):
+        timeouts = _PATIENT_FLAGS.get(verb, []) if patient else []
         self.port = port or free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, *map(str, arguments), "--port", str(self.port)],
+            [*command, verb, *timeouts, *map(str, arguments), "--port", str(self.port)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             **popen_options,
         )
-        self._is_up = arguments[0] == "up"
+        self._is_up = verb == "up"
 
     @property
     def log(self):
@@ -185,11 +192,11 @@ def up(model, *flags, **options):
 class Pair:
     """A prefill and a decode worker with no router, so that a test can play the router's part."""
 
-    def __init__(self, model, prefill_flags=(), decode_flags=(), decode_model=None):
+    def __init__(self, model, prefill_flags=(), decode_flags=(), decode_model=None, patient=True):
         self.bootstrap_port = free_port()
         role = ("--disaggregation-bootstrap-port", self.bootstrap_port, "--disaggregation-mode")
-        self.prefill = serve(model, *role, "prefill", *prefill_flags)
-        self.decode = serve(decode_model or model, *role, "decode", *decode_flags)
+        self.prefill = serve(model, *role, "prefill", *prefill_flags, patient=patient)
+        self.decode = serve(decode_model or model, *role, "decode", *decode_flags, patient=patient)
 
     def fields(self):
         return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": time.time_ns()}
@@ -198,10 +205,9 @@ class Pair:
         body = self.fields() | body
         return together(lambda worker: worker.call(path, body), [self.prefill, self.decode])
 
-    def router(self, *flags):
-        return Server(
-            "route", "--prefill", self.prefill.url, "--decode", self.decode.url, "--handoff", "always", *flags
-        )
+    def router(self, *flags, patient=True):
+        workers = ("--prefill", self.prefill.url, "--decode", self.decode.url)
+        return Server("route", *workers, "--handoff", "always", *flags, patient=patient)
 
     def __enter__(self):
         try:

@@ -116,7 +116,7 @@ def test_replicas_are_chosen_by_name_or_by_room(tiny_model):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_ends_its_worker_and_the_router_carries_on(tiny_model, fault):
     body = {"input_ids": [5, 6, 7], "sampling_params": LONG, "return_logprob": True}
-    with up(tiny_model, "--decode=2", "--tp-size=2", "--max-total-tokens=2048") as server:
+    with up(tiny_model, "--decode=2", "--tp-size=2", "--max-total-tokens=2048", patient=False) as server:
         events = server.events("/generate", body)
         next(events)
         leader = psutil.Process(max(server.workers("decode"), key=lambda worker: worker["load"])["pid"])

@@ -1,4 +1,4 @@
-"""A check of KV handoffs and cache tiers for a pool that only copies can reach: on a GPU, or on the CPU in its place."""
+"""A check of KV handoffs and cache tiers for a KV pool in device memory. Without a GPU, the CPU stands in."""
 
 import pytest
 import torch

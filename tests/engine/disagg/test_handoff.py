@@ -108,7 +108,7 @@ def test_a_dead_decode_worker_ends_its_streams_with_an_error():
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_prefill_worker_fails_only_unfinished_handoffs(fault):
-    with Pair(REAL_MODEL) as pair, pair.router() as router, ThreadPoolExecutor(1) as pool:
+    with Pair(REAL_MODEL, patient=False) as pair, pair.router(patient=False) as router, ThreadPoolExecutor(1) as pool:
         running = router.events("/generate", LONG | {"sampling_params": {"max_new_tokens": 200, "ignore_eos": True}})
         next(running)
         caught = pool.submit(router.call, "/generate", {"input_ids": [9] * 6000})

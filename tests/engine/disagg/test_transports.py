@@ -168,7 +168,7 @@ def test_an_advertised_address_is_dialled_and_again_when_a_link_breaks(tiny_mode
 
 
 def test_a_frozen_peer_is_noticed_and_taken_back(tiny_model):
-    with Pair(tiny_model) as pair:
+    with Pair(tiny_model, patient=False) as pair:
         hand_over(pair)
         pair.prefill.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: not transports_of(pair.decode), timeout_s=5)
@@ -177,7 +177,7 @@ def test_a_frozen_peer_is_noticed_and_taken_back(tiny_model):
 
 
 def test_a_worker_in_a_long_step_is_not_taken_for_dead():
-    with Pair(REAL_MODEL, ["--threads=1", "--chunked-prefill-size=-1"]) as pair:
+    with Pair(REAL_MODEL, ["--threads=1", "--chunked-prefill-size=-1"], patient=False) as pair:
         hand_over(pair, SHORT | {"input_ids": [9] * 3000})  # one step, longer than a link may be silent
 
 
