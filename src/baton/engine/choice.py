@@ -3,15 +3,14 @@
 from array import array
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.handoff.protocol import Room
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
 from baton.engine.answer_budget import AnswerBudget
+from baton.engine.disagg.bootstrap_info import BootstrapInfo as BootstrapInfo
 from baton.engine.timings import RequestTimings
 from baton.http.frames import Resumed
 from baton.text.parsers import END_THINK
@@ -26,21 +25,6 @@ class TextOptions(Struct, frozen=True):
     skipped_tokens: frozenset[int] = frozenset()
     starts_text: bool = False  # the answer is decoded as a text of its own, and not as the rest of the prompt
     chat_layout: ChatLayout | None = None  # without one, a stop string counts anywhere
-
-
-class BootstrapInfo(Struct, frozen=True):
-    """Where a split request's two workers find each other."""
-
-    host: str
-    port: int | None
-    room: Room
-    side: Literal["prefill", "decode"]  # this worker's part
-    signature: str | None = None  # of the address, by a caller that holds the cluster key
-    prefill_replica: int | None = None
-
-    def replica_among(self, count: int, named: int | None) -> int:
-        """The two workers may have unlike numbers of replicas, and are both sent the same choice."""
-        return (self.room.number if named is None else named) % count
 
 
 class Choice:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
+from baton.engine.disagg.link import PROTOCOL_VERSION
 from baton.http.fingerprint import Fingerprint
 from baton.images.preprocessor import ImagePreprocessor
 from baton.sizing.sizes import Sizes
@@ -14,8 +15,6 @@ from baton.text.grammar import GrammarCompiler
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from baton.text.tool_formats import ToolFormat, find_tool_format
-
-_HANDOFF_PROTOCOL = 5
 
 
 @dataclass
@@ -61,7 +60,7 @@ class LoadedModel:
     def fingerprint(self, weights_id: str) -> Fingerprint:
         """Coarsest first, so that the first difference is the one worth naming."""
         return {
-            "handoff protocol": _HANDOFF_PROTOCOL,
+            "handoff protocol": PROTOCOL_VERSION,
             "model architecture": self.checkpoint.architecture,
             **{f"model {name}": value for name, value in self.checkpoint.shape.items()},
             "weights": weights_id,

@@ -17,7 +17,8 @@ from baton.engine.admin.adapters import LoraManager
 from baton.engine.admin.gate import WorkerGate
 from baton.engine.admin.profiler import Profiler
 from baton.engine.admin.weights import KV_CACHE, WeightManager
-from baton.engine.choice import BootstrapInfo, Choice
+from baton.engine.choice import Choice
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.disagg.link import Hello, Link
 from baton.engine.disagg.listener import PeerListener
 from baton.engine.disagg.peer_settings import PeerSettings
@@ -56,7 +57,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
             await all_of(loop.cache_controller.refresh_stats() for loop in worker.loops if loop.cache_controller)
         await worker.adapters.load_given()
         await worker.set_role(worker.role)
-        executor.enforce_heartbeats()
+        executor.enforce_heartbeats(settings.missed_beats_allowed)
         yield worker
 
 

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from baton.engine.choice import BootstrapInfo
 from baton.engine.disagg import bootstrap
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.disagg.handshake import PAIRING_TIMEOUT_S, Handshaker
 from baton.engine.disagg.kv_transfer import KVTransfer, PrefillRank
 from baton.engine.disagg.link import Hello, Link, LinkPurpose, Paired

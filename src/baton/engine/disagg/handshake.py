@@ -13,7 +13,7 @@ from msgspec import Struct
 from baton.engine.disagg.auth import authenticate_as_caller, authenticate_as_listener
 from baton.engine.disagg.link import Hello, Link, LinkPurpose
 from baton.runtime import net
-from baton.transport.channel import Channel, ChannelError
+from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
 from baton.transport.protocol import Transport
 from baton.transport.selection import Transports
 from baton.transport.tcp import TcpTransport
@@ -24,7 +24,8 @@ PAIRING_TIMEOUT_S = 5.0
 _INQUIRY_INTERVAL_S = 1.0
 
 
-class LinkRequest(Struct, frozen=True, tag=True):
+# These two carry the protocol's version. Their tags never change, so that any other version is refused by name.
+class LinkRequest(Struct, frozen=True, tag="Call"):
     hello: Hello
     instance: str
     link_id: str
@@ -32,23 +33,26 @@ class LinkRequest(Struct, frozen=True, tag=True):
     is_inquiry: bool = False  # it wants no new link, only to know whether the writes of this lost one have ended
 
 
-class LinkReply(Struct, frozen=True, tag=True):
+class LinkReply(Struct, frozen=True, tag="Answer"):
     hello: Hello
     instance: str
     has_stopped_writing: bool = False
 
 
 class Handshaker:
-    def __init__(self, hello: Hello, key: str | None, transports: Transports) -> None:
+    def __init__(
+        self, hello: Hello, key: str | None, transports: Transports, missed_beats_allowed: float = MISSED_HEARTBEATS
+    ) -> None:
         self.hello = hello
         self._key = key
         self._transports = transports
+        self._missed_beats_allowed = missed_beats_allowed
         self._instance = secrets.token_hex(8)  # tells this process from an earlier one at the same address
 
     async def call(self, ip: str, port: int, purpose: LinkPurpose) -> Link:
         """A link on which this worker receives."""
         link_id = secrets.token_hex(16)
-        with _closed_on_failure(Channel(await net.connect(ip, port))) as channel:
+        with _closed_on_failure(self._channel(await net.connect(ip, port))) as channel:
             answer = await self._ask(channel, LinkRequest(self.hello, self._instance, link_id, purpose))
             if purpose.is_control:
                 return Link(channel, purpose, _no_transport(channel), answer.hello, answer.instance)
@@ -58,7 +62,7 @@ class Handshaker:
 
     async def answer(self, sock: socket.socket) -> Link | None:
         """A link on which this worker sends, or None if the caller only had an inquiry."""
-        with _closed_on_failure(Channel(sock)) as channel:
+        with _closed_on_failure(self._channel(sock)) as channel:
             await authenticate_as_listener(channel, self._key)
             call = await channel.expect(LinkRequest)
             if call.is_inquiry:
@@ -71,6 +75,11 @@ class Handshaker:
                 _no_transport(channel) if is_control else await self._transports.for_sending(channel, call.link_id)
             )
             return Link(channel, call.purpose, transport, call.hello, call.instance)
+
+    def _channel(self, sock: socket.socket) -> Channel:
+        channel = Channel(sock)
+        channel.missed_beats_allowed = self._missed_beats_allowed
+        return channel
 
     async def _ask(self, channel: Channel, call: LinkRequest) -> LinkReply:
         await authenticate_as_caller(channel, self._key)

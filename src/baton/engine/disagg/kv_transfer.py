@@ -70,7 +70,8 @@ class KVTransfer:
         self._transports.attach(memory, descriptor)
 
     def introduce(self, hello: Hello) -> None:
-        self.handshaker = Handshaker(hello, self._settings.cluster_key, self._transports)
+        settings = self._settings
+        self.handshaker = Handshaker(hello, settings.cluster_key, self._transports, settings.missed_beats_allowed)
 
     def change_hello(self, hello: Hello) -> None:
         self.handshaker.hello = hello

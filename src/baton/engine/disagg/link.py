@@ -14,6 +14,10 @@ from baton.layout.parallel import Parallelism, Shard
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.protocol import Transport
 
+# Covers the messages between workers and the RPCs between ranks. Class and method names travel in both, so renaming
+# one needs a new version.
+PROTOCOL_VERSION = 5
+
 
 class Hello(Struct, frozen=True, tag=True):
     """What a worker says of its model when a link is made."""

@@ -1,5 +1,6 @@
 """The options that govern a worker's links, and the checks that need no model."""
 
+import math
 from dataclasses import dataclass, field
 
 from baton.config import Role, RoleConfig, TransferConfig
@@ -26,6 +27,11 @@ class PeerSettings:
     @property
     def advertised_host(self) -> str:
         return self.role.disaggregation_advertise_host or self.host
+
+    @property
+    def missed_beats_allowed(self) -> int:
+        """--heartbeat-timeout as a count. A channel sends one heartbeat a second."""
+        return math.ceil(self.transfer.heartbeat_timeout)
 
     @property
     def shares_pool(self) -> bool:

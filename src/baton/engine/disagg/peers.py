@@ -20,7 +20,7 @@ from baton.core.handoff.protocol import (
     Transfer,
 )
 from baton.core.worker import Core
-from baton.engine.choice import BootstrapInfo
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.disagg.connector import PeerConnector
 from baton.engine.disagg.handshake import PAIRING_TIMEOUT_S
 from baton.engine.disagg.kv_transfer import KVTransfer

@@ -29,7 +29,7 @@ from baton.runtime import net
 from baton.runtime.tasks import Tasks, ignore_failure
 from baton.runtime.tracing import Tracer
 from baton.sizing.sizes import Sizes
-from baton.transport.channel import MISSED_HEARTBEATS, Channel, ChannelError
+from baton.transport.channel import Channel, ChannelError
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,11 @@ class Executor:
     connections: list[RpcConnection]
     tracer: Tracer  # of the leader's own rank
 
-    def enforce_heartbeats(self) -> None:
-        """From now on, a rank that is silent for a few seconds is lost."""
+    def enforce_heartbeats(self, missed_beats_allowed: int) -> None:
+        """End the allowance for start-up: from now on, --heartbeat-timeout holds in both directions."""
         for connection in self.connections:
-            connection.channel.missed_beats_allowed = MISSED_HEARTBEATS
-            connection.proxy(Follower).enforce_heartbeats()
+            connection.channel.missed_beats_allowed = missed_beats_allowed
+            connection.proxy(Follower).enforce_heartbeats(missed_beats_allowed)
 
     def replica(self, number: int) -> list[RankHandle]:
         return [handle for handle in self.handles if handle.shard.replica == number]
@@ -98,7 +98,7 @@ async def start_executor(
         for number, channel in sorted(channels.items()):
             assignment = Assignment.of(shards[number], config, sizes)
             channel.send(rendezvous.JoinReply(assignment, settings.host, settings.role, settings.transfer))
-            channel.missed_beats_allowed = launch.MISSED_BEATS_WHILE_STARTING
+            channel.missed_beats_allowed = launch.missed_beats_while_starting(settings)
             connections.append(connection := RpcConnection(channel))
             connection.offer(leader)
             tasks.spawn(_watch(connection, number, leader))

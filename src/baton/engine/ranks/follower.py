@@ -15,7 +15,7 @@ import uvloop
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.ranks import rendezvous
-from baton.engine.ranks.launch import MISSED_BEATS_WHILE_STARTING, FollowerSpec
+from baton.engine.ranks.launch import FollowerSpec, missed_beats_while_starting
 from baton.engine.ranks.leader import Leader
 from baton.engine.ranks.rank import Rank
 from baton.engine.ranks.rpc import RpcConnection
@@ -23,7 +23,7 @@ from baton.errors import SetupError
 from baton.runtime import machine
 from baton.runtime.logs import exit_now, start_logging
 from baton.runtime.parent_watch import exit_with_parent
-from baton.transport.channel import MISSED_HEARTBEATS, Channel
+from baton.transport.channel import Channel
 
 logger = logging.getLogger("baton.follower")
 
@@ -33,15 +33,15 @@ _PR_SET_PDEATHSIG = 1
 class Follower:
     """What a leader may ask of the process itself."""
 
-    def __init__(self, channel: Channel, is_remote: bool) -> None:
+    def __init__(self, channel: Channel, is_remote: bool, settings: PeerSettings) -> None:
         self._channel = channel
         self._is_remote = is_remote
         # A leader on this host cannot vanish unnoticed, and may well be suspended for a while.
-        channel.missed_beats_allowed = MISSED_BEATS_WHILE_STARTING if is_remote else math.inf
+        channel.missed_beats_allowed = missed_beats_while_starting(settings) if is_remote else math.inf
 
-    def enforce_heartbeats(self) -> None:
+    def enforce_heartbeats(self, missed_beats_allowed: int) -> None:
         if self._is_remote:
-            self._channel.missed_beats_allowed = MISSED_HEARTBEATS
+            self._channel.missed_beats_allowed = missed_beats_allowed
 
     def dismiss(self) -> None:
         _exit("")
@@ -79,7 +79,7 @@ async def _follow(spec: FollowerSpec, number: int) -> str:
         rank.broadcast,
     ):
         connection.offer(target)
-    connection.offer(Follower(channel, is_remote))
+    connection.offer(Follower(channel, is_remote, settings))
     return f"rank {number} has lost node 0: {await connection.run()}"
 
 

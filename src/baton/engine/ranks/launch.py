@@ -17,12 +17,13 @@ from importlib.util import find_spec
 import msgspec
 
 from baton.config import EngineConfig, LoadFormat
+from baton.engine.disagg.peer_settings import PeerSettings
 from baton.errors import SetupError, install_hint
 from baton.layout.parallel import Parallelism
 from baton.runtime import net
 
 MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
-MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
+_MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
 _EXIT_TIMEOUT_S = 2.0
 
 
@@ -50,6 +51,10 @@ def rendezvous_address(config: EngineConfig, cluster_key: str | None) -> tuple[s
     if find_spec("torch") is None:
         raise SetupError(f"--nnodes needs torch.distributed; {install_hint('torch')}")
     return host, port
+
+
+def missed_beats_while_starting(settings: PeerSettings) -> int:
+    return max(_MISSED_BEATS_WHILE_STARTING, settings.missed_beats_allowed)
 
 
 def ranks_of_node(sizes: Parallelism, node: int, node_count: int) -> range:

@@ -14,6 +14,7 @@ from baton.checkpoint.tensors import sampled_id
 from baton.config import RoleConfig, TransferConfig
 from baton.engine.disagg.auth import authenticate_as_caller, authenticate_as_listener
 from baton.engine.disagg.handshake import PAIRING_TIMEOUT_S
+from baton.engine.disagg.link import PROTOCOL_VERSION
 from baton.engine.ranks.launch import MUSTER_TIMEOUT_S, FollowerSpec
 from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
@@ -29,7 +30,9 @@ logger = logging.getLogger(__name__)
 _REDIAL_S = 0.2
 
 
-class JoinRequest(Struct, frozen=True, tag=True):
+class JoinRequest(Struct, frozen=True, tag="Report"):
+    """Carries the protocol's version. Its tag never changes, so that any other version is refused by name."""
+
     rank: int
     node: int
     description: Fingerprint
@@ -46,6 +49,7 @@ def describe(sizes: Parallelism, checkpoint: Checkpoint) -> Fingerprint:
     """What a node works out for itself, and so may get wrong."""
     shape = {f"model {name}": value for name, value in checkpoint.shape.items()}
     return {
+        "handoff protocol": PROTOCOL_VERSION,
         "Baton's version": __version__,
         "the parallel sizes": repr(sizes),
         "model": checkpoint.architecture,
