@@ -21,7 +21,6 @@ from baton.runtime import net
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.01
 _START_TIMEOUT_S = 1800.0
 _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.1, 30.0
 _STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
@@ -88,7 +87,7 @@ async def _supervise(
 ) -> None:
     handles = list(fleet.workers)
     endings = [asyncio.create_task(worker.ended()) for worker in workers]
-    check = asyncio.create_task(_check_serving(handles, inference))
+    check = asyncio.create_task(_check_serving(fleet, inference))
     try:
         first, _ = await asyncio.wait([check, *endings], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -102,11 +101,11 @@ async def _supervise(
     await asyncio.gather(*map(partial(_keep_alive, fleet.desired), workers, launches, handles))
 
 
-async def _check_serving(handles: list[WorkerHandle], inference: InferenceRoutes) -> None:
+async def _check_serving(fleet: Fleet, inference: InferenceRoutes) -> None:
+    handles = list(fleet.workers)
     try:
         async with asyncio.timeout(_START_TIMEOUT_S):
-            while not all(handle.is_up for handle in handles):
-                await asyncio.sleep(_POLL_S)
+            await fleet.changed.wait_until(lambda: all(handle.is_up for handle in handles))
             await inference.make_one_token(must_split=any(handle.role == "decode" for handle in handles))
     except RequestError as error:
         raise SetupError(error.message) from None

@@ -1,29 +1,36 @@
-"""Taking no new requests, and letting those under way finish."""
+"""Graceful shutdown: refuse new requests, and wait for those in flight."""
 
-import asyncio
 import logging
-import time
 
 from baton.errors import RequestError
+from baton.runtime.notifier import Notifier
 
 logger = logging.getLogger(__name__)
-
-_POLL_S = 0.02
 
 
 class Drain:
     def __init__(self, server_name: str) -> None:
         self._server_name = server_name
         self.is_on = False
-        self.active = 0  # requests under way
+        self._active = 0
+        self._changed = Notifier()
+
+    @property
+    def active(self) -> int:
+        """The number of requests in flight."""
+        return self._active
+
+    @active.setter
+    def active(self, count: int) -> None:
+        self._active = count
+        self._changed.notify()
 
     def check(self) -> None:
         if self.is_on:
             raise RequestError(f"the {self._server_name} is draining", status=503)
 
     async def finish(self, timeout_s: float) -> None:
-        self.is_on, deadline = True, time.monotonic() + timeout_s
+        self.is_on = True
         if self.active:
             logger.info("waiting up to %g s for %d requests; signal again to stop now", timeout_s, self.active)
-        while self.active and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_S)
+        await self._changed.wait_until(lambda: not self.active, timeout_s)

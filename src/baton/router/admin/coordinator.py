@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import NoReturn
 
 import aiohttp
@@ -17,6 +18,7 @@ from baton.router.fleet.admin_call import AdminCall, AdminResult
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.gate import RouterGate
 from baton.router.fleet.worker_handle import WorkerHandle
+from baton.runtime.serial_queue import SerialQueue
 from baton.runtime.tasks import Tasks
 
 Change = Callable[[AdminCall], Awaitable[aiohttp_web.Response]]
@@ -25,7 +27,7 @@ _MAX_WAITING_CHANGES = 64
 _REQUEST_WAIT_S = 600.0
 _RECALL_WAIT_S = 2.0
 _CONFIRM_WAIT_S = 30.0
-_POLL_S, _PROBE_S, _CATCH_UP_POLL_S = 0.005, 0.25, 0.05
+_RETRY_INTERVAL_S = 0.25
 
 
 class UpdateCoordinator:
@@ -38,21 +40,19 @@ class UpdateCoordinator:
         self._drain = drain
         self._headers = admin_headers
         self._reconciler = Reconciler(http, fleet, admin_headers)
-        self._turn = asyncio.Lock()
-        self._waiting_count = 0
+        self._queue = SerialQueue(_MAX_WAITING_CHANGES, full_status=503)
         self._tasks = Tasks()
         self._watcher: asyncio.Task[NoReturn] | None = None
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._queue.close()
         self._fleet.desired.forget_pushes()
 
     async def take(self, change: Change, call: AdminCall) -> aiohttp_web.Response:
-        """The change has a task of its own, which a client that leaves does not cancel."""
-        outcome = await asyncio.shield(self._tasks.spawn(self._run(change, call)))
-        if isinstance(outcome, RequestError):
-            raise outcome
-        return outcome
+        """Queue a change and return its reply. It runs to its end even if the client disconnects."""
+        self._drain.active += 1
+        return await self._queue.run(partial(self._apply, change, call), cleanup=partial(self._finish, call))
 
     @asynccontextmanager
     async def cleared(self, call: AdminCall, adapter: str | None = None, *, abort: bool = False) -> AsyncIterator[None]:
@@ -95,51 +95,43 @@ class UpdateCoordinator:
         while not (is_confirmed := await worker.refresh(self._http, self._headers)):
             if not worker.is_up or time.monotonic() > deadline_s:
                 break
-            await asyncio.sleep(_PROBE_S)  # the router is short of descriptors
+            await asyncio.sleep(_RETRY_INTERVAL_S)  # the router is short of descriptors
         if result.is_success and not (is_confirmed and worker.info.instance_id == instance_id):
             return AdminResult(worker, 502, "it was lost before the change could be confirmed")
         return result
 
-    async def _run(self, change: Change, call: AdminCall) -> aiohttp_web.Response | RequestError:
-        self._waiting_count += 1
-        self._drain.active += 1
-        try:
-            if self._waiting_count > _MAX_WAITING_CHANGES:
-                raise RequestError(f"{_MAX_WAITING_CHANGES} changes are waiting already", status=503)
-            async with self._turn:
-                self._watcher = self._watcher or self._tasks.spawn(self._watch())
-                await self.probe([worker for worker in self._fleet.workers if worker.is_up])
-                await self._reconciler.run()
-                return await change(call)
-        except RequestError as error:
-            return error  # nobody may be left to hear it raised
-        finally:
-            self._waiting_count -= 1
-            self._drain.active -= 1
-            if not self._fleet.desired.is_keeping(call):
-                call.close()
+    async def _apply(self, change: Change, call: AdminCall) -> aiohttp_web.Response:
+        self._watcher = self._watcher or self._tasks.spawn(self._keep_reconciled())
+        await self.probe([worker for worker in self._fleet.workers if worker.is_up])
+        await self._reconciler.run()
+        return await change(call)
 
-    async def _watch(self) -> NoReturn:
+    def _finish(self, call: AdminCall) -> None:
+        self._drain.active -= 1
+        if not self._fleet.desired.is_keeping(call):
+            call.close()
+        self._fleet.changed.notify()  # the desired state may have changed
+
+    async def _keep_reconciled(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_CATCH_UP_POLL_S)
             if self._reconciler.due():
-                async with self._turn:
-                    await self._reconciler.run()
+                await self._queue.start(self._reconciler.run)
+            else:
+                await self._fleet.changed.wait(self._reconciler.next_retry_in_s())
 
     async def _wait_for_requests(self, call: AdminCall, abort: bool, may_recall: bool) -> None:
-        deadline_s, look_at_s = time.monotonic() + _REQUEST_WAIT_S, 0.0
-        while self._gate.in_the_way():
-            if (now_s := time.monotonic()) > deadline_s:
+        deadline_s = time.monotonic() + _REQUEST_WAIT_S
+        while self._gate.conflicting():
+            if time.monotonic() > deadline_s:
                 message = f"requests are still running after {_REQUEST_WAIT_S:.0f} s; abort them, and try again"
                 raise RequestError(message, status=503)
-            if now_s > look_at_s:  # again and again, since a request may be on its way to a worker
-                look_at_s = now_s + _PROBE_S
-                await (self._abort(call) if abort else self._recall_from_paused(may_recall))
-                await self._reconciler.run()  # an answer may be waiting for a worker that has restarted
-            await asyncio.sleep(_POLL_S)
+            # This is repeated, because a request that is on its way to a worker misses the abort.
+            await (self._abort(call) if abort else self._recall_from_paused(may_recall))
+            await self._reconciler.run()  # a request may be waiting for a worker that has restarted
+            await self._gate.wait_until_clear(_RETRY_INTERVAL_S)
 
     async def _abort(self, call: AdminCall) -> None:
-        for ticket in self._gate.in_the_way():
+        for ticket in self._gate.conflicting():
             ticket.abort()
         abort = AdminCall("/abort_request", {"abort_all": True}, headers=call.headers)
         workers = (*self._fleet.workers, *self._fleet.leaving)
@@ -149,13 +141,12 @@ class UpdateCoordinator:
         """Requests on a paused worker would never end. Those with no token yet can as well have new weights."""
         if not (paused := [worker for worker in self._fleet.workers if worker.is_paused and worker.in_flight]):
             return
-        deadline_s = time.monotonic() + _RECALL_WAIT_S
-        while may_recall and (tickets := self._gate.in_the_way()) and time.monotonic() < deadline_s:
-            for ticket in tickets:
+        if may_recall:
+            for ticket in self._gate.conflicting():
                 ticket.recall()
-            await asyncio.sleep(_POLL_S)
+            await self._gate.wait_until_clear(_RECALL_WAIT_S)
         await self.probe(paused)
-        if self._gate.in_the_way() and any(worker.is_paused and worker.in_flight for worker in paused):
+        if self._gate.conflicting() and any(worker.is_paused and worker.in_flight for worker in paused):
             raise RequestError("generation is paused in the middle of answers; abort them, or /continue_generation")
 
     async def probe(self, workers: Sequence[WorkerHandle]) -> None:

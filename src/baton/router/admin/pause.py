@@ -17,7 +17,7 @@ from baton.router.fleet.worker_handle import WorkerHandle
 from baton.runtime.tasks import Tasks
 
 _PAUSE = "/pause_generation"
-_POLL_S, _RETRY_S = 0.05, 5.0
+_RETRY_S = 5.0
 
 
 class _PauseBody(Struct):
@@ -56,15 +56,17 @@ class PauseRoutes:
         desired = self._fleet.desired
         async with self._lock:
             if call.fields.get("mode") == "abort":
-                for ticket in self._gate.inside():
+                for ticket in self._gate.admitted():
                     ticket.abort()
             # Meanwhile neither state is enforced, or every worker would be out for a moment.
             earlier, desired.is_paused = desired.is_paused, None
             results = await self._give(call, [worker for worker in self._workers() if worker.is_up])
             if results and all(result.is_refusal for result in results):
                 desired.is_paused = earlier
+                self._fleet.changed.notify()
                 return results[0]
             desired.is_paused = call.path == _PAUSE
+            self._fleet.changed.notify()
             if not self._repeated:
                 self._tasks.spawn(self._watch())
             self._repeated = AdminCall(call.path, call.fields, headers=self._headers)
@@ -72,7 +74,7 @@ class PauseRoutes:
 
     async def _watch(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_POLL_S)
+            await self._fleet.changed.wait_until(self._out_of_step)
             async with self._lock:
                 failure = await self._repeat()
             if failure:
@@ -80,9 +82,7 @@ class PauseRoutes:
 
     async def _repeat(self) -> AdminResult | None:
         assert self._repeated
-        is_paused = self._fleet.desired.is_paused
-        due = [worker for worker in self._workers() if worker.is_up and worker.info.is_paused != is_paused]
-        results = await self._give(self._repeated, due)
+        results = await self._give(self._repeated, self._out_of_step())
         return next((result for result in results if not result.is_success and result.worker.is_up), None)
 
     async def _give(self, call: AdminCall, workers: list[WorkerHandle]) -> list[AdminResult]:
@@ -92,6 +92,10 @@ class PauseRoutes:
             return result
 
         return await asyncio.gather(*map(give, workers))
+
+    def _out_of_step(self) -> list[WorkerHandle]:
+        is_paused = self._fleet.desired.is_paused
+        return [worker for worker in self._workers() if worker.is_up and worker.info.is_paused != is_paused]
 
     def _workers(self) -> list[WorkerHandle]:
         return [*self._fleet.workers, *self._fleet.leaving]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +31,14 @@ class Reconciler:
     def due(self) -> list[WorkerHandle]:
         return [worker for worker in self._fleet.workers if worker.is_up and self._is_due(worker)]
 
+    def next_retry_in_s(self) -> float:
+        """The time until a worker that failed to catch up is due again; infinite if there is none."""
+        lagging = (
+            worker for worker in self._fleet.workers if worker.is_up and self._desired.lag_of(worker.model_state)
+        )
+        retries_at_s = (worker.reconcile_failure.retry_at_s for worker in lagging if worker.reconcile_failure)
+        return min(retries_at_s, default=math.inf) - time.monotonic()
+
     async def run(self) -> None:
         """No change may run meanwhile."""
         await asyncio.gather(*map(self._bring_up, self.due()))
@@ -45,7 +54,7 @@ class Reconciler:
         )
 
     async def _bring_up(self, worker: WorkerHandle) -> None:
-        instance_id, reason, retry_s = worker.info.instance_id, _NOT_KEPT, float("inf")
+        instance_id, reason, retry_s = worker.info.instance_id, _NOT_KEPT, math.inf
         for call in self._calls(worker):
             result = await replace(call, headers=self._headers).give(self._http, worker)
             await worker.probe(self._http, self._headers)
@@ -58,6 +67,7 @@ class Reconciler:
             logger.info("the %s worker at %s has caught up", worker.role, worker.url)
         elif worker.is_up and worker.info.instance_id == instance_id:
             worker.reconcile_failure = ReconcileFailure(reason, self._desired.revision, time.monotonic() + retry_s)
+        self._fleet.changed.notify()
 
     def _calls(self, worker: WorkerHandle) -> Iterator[AdminCall]:
         """Each is chosen by what the worker has after the one before."""

@@ -67,7 +67,7 @@ class UpdateRoutes:
         if _is_set(call, "check_only"):
             return report(await self._coordinator.give_all(call))
         # So that a bad update holds up and aborts nobody. A broadcast comes only once, and cannot be tried first.
-        if self._gate.in_the_way() and call.path != "/update_weights_from_distributed":
+        if self._gate.conflicting() and call.path != "/update_weights_from_distributed":
             checks = await self._coordinator.give_all(call.with_fields(check_only=True))
             if not any(result.is_success for result in checks):
                 return report(checks)

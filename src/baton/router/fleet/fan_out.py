@@ -21,7 +21,6 @@ from baton.router.fleet.worker_handle import WorkerHandle
 from baton.runtime.logs import dropped_lines_metric
 
 _Reply = tuple[int, bytes, str]  # status, body and content type
-_POLL_S = 0.02
 
 
 class FanOutRoutes:
@@ -91,8 +90,7 @@ class FanOutRoutes:
     async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
         """The reply of the first worker that is not lost meanwhile."""
         self._fleet.review()
-        while self._fleet.rotation.is_switching:
-            await asyncio.sleep(_POLL_S)
+        await self._fleet.changed.wait_until(lambda: not self._fleet.rotation.is_switching)
         *others, last = self._fleet.sources_of_info()
         await web.read_body(request)  # so that a bad body is not taken for a lost worker
         for worker in others:

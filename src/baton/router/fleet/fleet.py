@@ -5,6 +5,8 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import aiohttp
+
 from baton.config import Role, RouterConfig
 from baton.errors import RequestError
 from baton.http.fingerprint import Fingerprint, describe_mismatch
@@ -13,6 +15,7 @@ from baton.router.fleet.policies import make_policy
 from baton.router.fleet.resource_errors import ResourceErrors
 from baton.router.fleet.rotation import Rotation, WorkerView, differing_field
 from baton.router.fleet.worker_handle import ModelState, WorkerHandle
+from baton.runtime.notifier import Notifier
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ class Fleet:
         self.resource_errors = ResourceErrors()
         self.leaving: list[WorkerHandle] = []  # removed, and still finishing their requests
         self.desired = DesiredState()
+        self.changed = Notifier()  # notified when membership, a worker's state, the rotation or `desired` changes
+        self._health_check_timeout_s = config.health_check_timeout_secs
         self._always_split = config.handoff == "always"
         self.rotation = Rotation(self._always_split)
         self._pick_unified = make_policy(config.policy, config)
@@ -55,8 +60,15 @@ class Fleet:
         return bool(self._options(PlacementQuery()))
 
     def add(self, worker: WorkerHandle) -> None:
-        worker.resource_errors = self.resource_errors
+        worker.resource_errors, worker.changed = self.resource_errors, self.changed
+        worker.probe_timeout = aiohttp.ClientTimeout(total=self._health_check_timeout_s)
         self.workers.append(worker)
+
+    def remove(self, worker: WorkerHandle) -> None:
+        self.workers.remove(worker)
+        self.leaving.append(worker)
+        self.review()
+        self.changed.notify()
 
     def find(self, url: str) -> WorkerHandle | None:
         return next((worker for worker in self.workers if worker.url == url.rstrip("/")), None)
@@ -86,9 +98,13 @@ class Fleet:
             WorkerView(self._model_of(worker), worker.role, self.is_ready(worker), worker.info.is_draining)
             for worker in self.workers
         ]
-        if self.rotation.review(views, time.monotonic(), all(worker.has_been_probed for worker in self.workers)):
+        rotation, is_all_probed = self.rotation, all(worker.has_been_probed for worker in self.workers)
+        earlier = dict(rotation.serving or {}), rotation.is_switching
+        if is_replaced := rotation.review(views, time.monotonic(), is_all_probed):
             ready = (worker for worker, view in zip(self.workers, views, strict=True) if view.is_ready)
             self._forget_earlier_model([worker.model_state for worker in ready if not self._difference(worker)])
+        if is_replaced or earlier != (rotation.serving or {}, rotation.is_switching):
+            self.changed.notify()
         self._log_problems()
 
     def set_weights(self, weights: WeightsVersion, earlier: Sequence[ModelState]) -> None:

@@ -1,12 +1,16 @@
-"""Holds requests back while the model changes, so that none meets two versions of it."""
+"""Holds requests back while the model changes, so that no request sees two versions of it.
+
+The gate tracks each admitted request by a ticket, so a change can wait for those requests, abort them or recall them.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from baton.errors import RequestError
+from baton.runtime.gate import Gate
+from baton.runtime.notifier import Notifier
 
 _MAX_HELD_REQUESTS = 8192
 
@@ -15,21 +19,28 @@ Value = TypeVar("Value")
 
 @dataclass(eq=False)
 class GateTicket:
-    """One request's way through the gate."""
+    """The gate's handle on one request."""
 
-    adapters: Collection[str] = ()  # that it may be naming
+    adapters: Collection[str] = ()  # every name in the request that may be a LoRA adapter's
     on_abort: Callable[[], None] = lambda: None
     is_aborted: bool = False
+    is_recalled: bool = False
+    interrupted: Notifier = field(default_factory=Notifier)  # notified on abort, and when the gate closes to it
     _wait: asyncio.Timeout | None = None
 
-    def abort(self) -> None:
-        """The workers end what they are running. This stops further tries, and any wait for the client to read."""
+    def stop_retries(self) -> None:
         self.is_aborted = True
+        self.interrupted.notify()
+
+    def abort(self) -> None:
+        """Stop retries, and any wait for the client to read. The workers must be told separately."""
+        self.stop_retries()
         self.on_abort()
 
     async def unless_recalled(self, work: Awaitable[Value]) -> Value | None:
+        """Await `work`, or cancel it and return None if the ticket is recalled."""
         try:
-            async with asyncio.timeout(None) as self._wait:
+            async with asyncio.timeout(0 if self.is_recalled else None) as self._wait:
                 return await work
         except TimeoutError:
             return None
@@ -37,57 +48,57 @@ class GateTicket:
             self._wait = None
 
     def recall(self) -> None:
-        """Send it back to the gate. That is too late once its answer has begun."""
+        """Send the request back to the gate. This has no effect once its first token has arrived."""
+        self.is_recalled = True
         if self._wait and not self._wait.expired():
             self._wait.reschedule(asyncio.get_running_loop().time())
 
 
 class RouterGate:
     def __init__(self, hold_timeout_s: float) -> None:
-        self._hold_timeout_s = hold_timeout_s
-        self._opened: asyncio.Event | None = None  # None while it is open
+        message = "a change of the model has outlasted --request-timeout-secs"
+        self._gate = Gate(hold_timeout_s, message, _MAX_HELD_REQUESTS)
         self._adapter: str | None = None
-        self._inside: set[GateTicket] = set()
-        self._held_count = 0
+        self._admitted: set[GateTicket] = set()
+        self._ticket_left = Notifier()
 
     async def enter(self, ticket: GateTicket) -> None:
         self.leave(ticket)
-        # A change probes the workers before it closes the gate, so a run of changes starves nobody.
-        while self._opened and self._concerns(ticket):
-            await self._hold(self._opened)
-        self._inside.add(ticket)
+        # A change probes the workers before it closes the gate, so back-to-back changes cannot starve requests.
+        if self.is_closed_to(ticket):
+            await self._gate.wait_until_open()
+        ticket.is_recalled = False
+        self._admitted.add(ticket)
 
     def leave(self, ticket: GateTicket) -> None:
-        self._inside.discard(ticket)
+        self._admitted.discard(ticket)
+        self._ticket_left.notify()
 
     @contextmanager
     def closed(self, adapter: str | None = None) -> Iterator[None]:
-        """To the requests that name `adapter`, or to all."""
-        self._opened, self._adapter = asyncio.Event(), adapter
+        """Close the gate to the requests that name `adapter`, or to all requests."""
+        self._adapter = adapter
         try:
-            yield
+            with self._gate.closed():
+                for ticket in self.conflicting():
+                    ticket.interrupted.notify()
+                yield
         finally:
-            self._opened.set()
-            self._opened = self._adapter = None
+            self._adapter = None
 
-    def inside(self) -> list[GateTicket]:
-        return list(self._inside)
+    def is_closed_to(self, ticket: GateTicket) -> bool:
+        return not self._gate.is_open and self._conflicts(ticket)
 
-    def in_the_way(self) -> list[GateTicket]:
-        """Those that it is closed to, and that had entered before."""
-        return list(filter(self._concerns, self._inside))
+    def admitted(self) -> list[GateTicket]:
+        return list(self._admitted)
 
-    def _concerns(self, ticket: GateTicket) -> bool:
+    def conflicting(self) -> list[GateTicket]:
+        """The admitted requests that the current change must wait for. While the gate is open, that is all of them."""
+        return list(filter(self._conflicts, self._admitted))
+
+    async def wait_until_clear(self, timeout_s: float) -> bool:
+        """Return whether every conflicting request left before the timeout."""
+        return await self._ticket_left.wait_until(lambda: not any(map(self._conflicts, self._admitted)), timeout_s)
+
+    def _conflicts(self, ticket: GateTicket) -> bool:
         return self._adapter is None or self._adapter in ticket.adapters
-
-    async def _hold(self, opened: asyncio.Event) -> None:
-        if self._held_count >= _MAX_HELD_REQUESTS:
-            raise RequestError(f"{_MAX_HELD_REQUESTS} requests are waiting for a change of the model", status=503)
-        self._held_count += 1
-        try:
-            async with asyncio.timeout(self._hold_timeout_s):
-                await opened.wait()
-        except TimeoutError:
-            raise RequestError("a change of the model has outlasted --request-timeout-secs", status=503) from None
-        finally:
-            self._held_count -= 1

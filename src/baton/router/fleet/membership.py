@@ -77,9 +77,7 @@ class Membership:
         """It gets no more requests, and finishes those that it has."""
         named = request.match_info.get("url")
         worker = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
-        self._fleet.workers.remove(worker)
-        self._fleet.leaving.append(worker)
-        self._fleet.review()
+        self._fleet.remove(worker)
         self._watchers[worker].cancel()
         self._watchers[worker] = asyncio.create_task(self._watch_until_idle(worker))
         return web.json_response(worker.describe("it has been removed"))

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from baton.config import Role
+from baton.config import Role, RouterConfig
 from baton.core.worker import total_of
 from baton.errors import RequestError, error_message
 from baton.http.fingerprint import Fingerprint
@@ -19,11 +19,10 @@ from baton.router.fleet.affinity import Affinity
 from baton.router.fleet.resource_errors import ResourceErrors
 from baton.router.fleet.rotation import ADAPTER_PREFIX
 from baton.runtime import net
+from baton.runtime.notifier import Notifier
 
 logger = logging.getLogger(__name__)
 
-# A worker answers from its event loop however long its step is, so only a frozen one misses this.
-_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _PROBE_INTERVAL_S = 1.0
 _FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
 
@@ -105,7 +104,10 @@ class WorkerHandle:
         self.problem: str | None = "it has not answered yet"
         self.has_been_probed = False
         self.is_quiet = False  # its end is expected, and not worth a log line
+        # `Fleet.add` replaces these three with the fleet's own.
         self.resource_errors = ResourceErrors()
+        self.changed = Notifier()
+        self.probe_timeout = aiohttp.ClientTimeout(total=RouterConfig().health_check_timeout_secs)
         self.affinity = Affinity()
         self.in_flight = 0  # requests from this router
         self._calls_of_others = 0
@@ -117,6 +119,7 @@ class WorkerHandle:
         self._probe_numbers = count()
         self._latest_probe = self._latest_answer = 0
         self._refreshing = asyncio.Lock()
+        self._notified_state: object = None
 
     @property
     def is_up(self) -> bool:
@@ -141,6 +144,7 @@ class WorkerHandle:
 
     def adopt_model_state(self) -> None:
         self.model_state = ModelState.of(self.info)
+        self._notify_if_changed()
 
     def describe(self, problem: str | None) -> dict[str, Any]:
         return {
@@ -169,6 +173,7 @@ class WorkerHandle:
             self._probe_now.set()  # it may have been one connection, and no more
         self.problem, self.has_been_probed = problem, True
         self._latest_probe = next(self._probe_numbers)  # one that is under way may have been answered before this
+        self._notify_if_changed()
 
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
@@ -231,13 +236,14 @@ class WorkerHandle:
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         number = next(self._probe_numbers)
         try:
-            async with http.get(f"{self.url}/server_info", headers=headers, timeout=_PROBE_TIMEOUT) as reply:
+            async with http.get(f"{self.url}/server_info", headers=headers, timeout=self.probe_timeout) as reply:
                 self._is_silent, body = False, await reply.read()
             if reply.status != 200:
                 self.mark_down(error_message(body))
             elif number >= self._latest_probe:  # or it has been overtaken, and may be from before a change
                 self._latest_probe = self._latest_answer = number
                 await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
+                self._notify_if_changed()
         except TimeoutError:
             self.mark_down("it has stopped answering")
             self._is_silent = True
@@ -267,6 +273,14 @@ class WorkerHandle:
             elif self.is_up and earlier.instance_id:
                 logger.info("the %s worker at %s is back", self.role, self.url)
 
+    def _notify_if_changed(self) -> None:
+        """Most probes find only a new load, which wakes nobody."""
+        info = self.info
+        state = self.is_up, self.role, self.model_state, info.instance_id, info.is_draining, info.is_paused
+        if state != self._notified_state:
+            self._notified_state = state
+            self.changed.notify()
+
     async def _misconfiguration(self, http: aiohttp.ClientSession) -> str | None:
         if not self.info.instance_id:
             return "it is not a Baton worker"
@@ -274,7 +288,7 @@ class WorkerHandle:
             return f"it was given as a {self.given_role} worker, and started as a {self.info.launch_role} one"
         if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
             try:  # the port may be a mapping of the worker's own
-                async with http.get(f"{net.http_url(self.host, port)}/health", timeout=_PROBE_TIMEOUT) as reply:
+                async with http.get(f"{net.http_url(self.host, port)}/health", timeout=self.probe_timeout) as reply:
                     reply.raise_for_status()
             except (aiohttp.ClientError, TimeoutError):
                 return f"its bootstrap port is {self.info.disaggregation_bootstrap_port}, and {port} does not answer"
