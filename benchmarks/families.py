@@ -1,4 +1,4 @@
-"""How near the expert, latent and recurrent families come to the machine's limits.
+"""How near the MoE, MLA and linear-attention families come to the machine's limits.
 
 python -m benchmarks.families FOLDER
 
@@ -8,8 +8,6 @@ there are fewer of them, with fewer experts and a small vocabulary.
 
 import argparse
 import json
-import random
-import time
 from math import prod
 from pathlib import Path
 from statistics import median
@@ -21,19 +19,16 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import baton
-from baton.backends.cpu.recorder import Recorder
 from baton.checkpoint.checkpoint import open_checkpoint
-from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout
 from baton.models.config import ModelConfig
 from baton.models.registry import find_architecture
 from baton.ops.trace import weights_of
 from benchmarks.limits import Limits
+from benchmarks.roofline import VOCAB_SIZE, WEIGHT_BYTES, generate_s, token_costs
 
-VOCAB_SIZE = 8192
 PREFILL_TOKENS = 2048
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 128, 128
 ROUNDS = 5
-WEIGHT_BYTES = 2
 
 COMMON = {"vocab_size": VOCAB_SIZE, "hidden_size": 2048, "num_hidden_layers": 4, "max_position_embeddings": 4096}
 FAMILIES = {
@@ -102,42 +97,6 @@ def write_checkpoint(folder, values):
             # Large embeddings keep the rows unlike each other, so that they spread over the experts.
             source = large if len(shape) == 1 or name == model.embedding.name else small
             file.write(source[generator.integers(len(noise) // 2) :][: prod(shape)].view(np.uint8))
-
-
-def token_costs(model, context_tokens):
-    """The bytes that a token of an answer reads, and the operations that one of a prompt takes, at this context.
-
-    Only a prompt's last token goes through the last layer's second half and the head, so those are left out.
-    """
-    layout, calls = PageLayout(model.layer_states, 1, "float16"), []
-    model.forward(Recorder(PoolLayout(layout, 1, 1), calls, is_int8=False))
-    read_bytes = flops = 0
-    for call in calls:
-        if call.op.endswith("linear"):
-            rows, matrix = call.arguments[0].buffer, call.matrices[0]
-            weights = rows.copies * sum(prod(part.shape) for part in matrix.parts)
-            read_bytes += WEIGHT_BYTES * weights
-            flops += 0 if rows.per_sample_row else 2 * weights
-    mixed_widths = [call.arguments[-1].width for call in calls if call.op in ("attend", "gated_delta")]
-    for state, width in zip(model.layer_states, mixed_widths, strict=True):
-        state_bytes = state.heads * layout.head_bytes(state)
-        if isinstance(state, AttentionState | LatentState):
-            rotary_width = width // state.rank * state.rotary_dim if isinstance(state, LatentState) else 0
-            read_bytes += context_tokens * state_bytes
-            flops += context_tokens * 2 * (2 * width + rotary_width)
-        else:
-            read_bytes += state_bytes
-            flops += 3 * 2 * state.key_dim * width  # recalling, writing and answering
-    return read_bytes, flops
-
-
-def generate_s(engine, prompt_tokens, new_tokens):
-    """The seconds to the first token, and from there to the last."""
-    prompt = random.choices(range(VOCAB_SIZE), k=prompt_tokens)
-    sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
-    started = time.perf_counter()
-    times = [time.perf_counter() for _ in engine.generate(input_ids=prompt, sampling_params=sampling, stream=True)]
-    return times[0] - started, times[-1] - times[0]
 
 
 def measure(folder, limits):

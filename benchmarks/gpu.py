@@ -19,7 +19,7 @@ from tokenizers.models import WordLevel
 
 import baton
 from baton.checkpoint.checkpoint import open_checkpoint
-from benchmarks.families import VOCAB_SIZE, generate_s, token_costs
+from benchmarks.roofline import VOCAB_SIZE, generate_s, token_costs
 
 DECODE_GOAL, PREFILL_GOAL = 0.70, 0.55
 LIMIT_REPEATS = 10

@@ -25,8 +25,8 @@ def compare(name: str, rounds: str = "3") -> None:
     pool = f"--max-total-tokens={POOL_TOKENS}"
     with serve(MODEL, pool, "--threads=2") as whole, serve(MODEL, pool, flag, "--threads=1") as ranks:
         print(f"resident MiB once loaded: one worker {resident_mib(whole)}, {flag} {resident_mib(ranks)}")
-        probes = [TimedClient(Client(server.url)) for server in (whole, ranks)]
-        one, two = measure(probes, [workload], int(rounds), lambda workload: None)
+        clients = [TimedClient(Client(server.url)) for server in (whole, ranks)]
+        one, two = measure(clients, [workload], int(rounds), lambda workload: None)
     for figure, value in one.figures.items():
         shared = two.figures[figure]
         print(f"{workload} {figure}: one worker {value:.1f}, {flag} {shared:.1f}, ratio {shared / value:.2f}")

@@ -8,7 +8,7 @@ import psutil
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.config import EngineConfig, make_config
 from baton.sizing.pool_plan import page_layout
-from benchmarks.routing import prompt
+from benchmarks.prompts import prompt
 from tests.servers import REAL_MODEL, serve
 
 POOL_TOKENS, PROMPT_TOKENS, MB = 4096, 256, 1e6

@@ -10,22 +10,19 @@ from statistics import median
 
 from baton.bench.timed_request import TimedClient
 from baton.http.client import Client
+from benchmarks.prompts import prompt
 from tests.servers import REAL_MODEL, Endpoint, Server, serve, wait_until
 
 PREFIXES, PREFIX_TOKENS, POOL_TOKENS = 8, 512, 2816  # one pool holds five prefixes beside its requests
 CLIENTS, REQUESTS, ROUNDS = 4, 48, 3
 
 
-def prompt(length: int) -> list[int]:
-    return random.choices(range(1000, 30000), k=length)
-
-
-def shared_prefix_throughput(probe: TimedClient) -> float:
+def shared_prefix_throughput(client: TimedClient) -> float:
     prefixes = [prompt(PREFIX_TOKENS) for _ in range(PREFIXES)]
     with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(lambda prefix: probe.complete(prefix, 1), prefixes))
+        list(pool.map(lambda prefix: client.complete(prefix, 1), prefixes))
         timings = list(
-            pool.map(lambda prefix: probe.complete(prefix + prompt(16), 16), random.choices(prefixes, k=REQUESTS))
+            pool.map(lambda prefix: client.complete(prefix + prompt(16), 16), random.choices(prefixes, k=REQUESTS))
         )
     return 16 * REQUESTS / (max(timing.arrivals_s[-1] for timing in timings) - timings[0].sent_s)
 
@@ -44,11 +41,11 @@ def policies() -> None:
 
 def arrival_beside_a_stream(router: Endpoint, tokens: int) -> tuple[float, float]:
     """A prompt's time to its first token, and the longest pause in another stream meanwhile, both in ms."""
-    probe = TimedClient(Client(router.url))
+    client = TimedClient(Client(router.url))
     with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(probe.complete, prompt(4), 40)
+        stream = pool.submit(client.complete, prompt(4), 40)
         time.sleep(0.08)
-        first_token_s = probe.complete(prompt(tokens), 1).first_token_s
+        first_token_s = client.complete(prompt(tokens), 1).first_token_s
     return 1000 * first_token_s, 1000 * max(later - earlier for earlier, later in pairwise(stream.result().arrivals_s))
 
 

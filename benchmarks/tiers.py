@@ -12,7 +12,7 @@ from statistics import median
 
 from baton.bench.timed_request import TimedClient
 from baton.http.client import Client
-from benchmarks.routing import prompt
+from benchmarks.prompts import prompt
 from tests.servers import REAL_MODEL, serve
 
 POOL_TOKENS, CLIENTS = 4096, 2

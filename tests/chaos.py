@@ -22,8 +22,8 @@ import psutil
 import safetensors.numpy
 
 from tests.features import FEATURES, GENERATE, comparable, from_stream
-from tests.namespaces import two_hosts
-from tests.servers import BATON, PLAIN_FLAGS, REAL_MODEL, Server, free_port, serve, wait_until
+from tests.namespaces import launch, two_hosts
+from tests.servers import PLAIN_FLAGS, REAL_MODEL, free_port, serve, wait_until
 
 CLIENTS = 6
 CANCELLED_SHARE = 0.2
@@ -61,12 +61,6 @@ def make_updates(server):
 def push(server, update):
     headers = {"Content-Type": "application/octet-stream"}
     return server.call("/update_weights_from_tensor?weight_version=default", update, headers=headers)
-
-
-def launch(host, *arguments, port=None, command=BATON):
-    server = Server(*arguments, "--host", host.address, command=(*host.prefix, *command), port=port)
-    server.url = f"http://{host.address}:{server.port}"
-    return server
 
 
 class Worker:

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.servers import BATON, Server
+
 _CLONE_NEWNET = 0x40000000
 _LINK = "wire"
 
@@ -68,3 +70,10 @@ def two_hosts():
             _ip("-n", host.name, "link", "set", "lo", "up")
             host.mend()
         yield first, second
+
+
+def launch(host, *arguments, port=None, command=BATON):
+    """A server on this host. It has the product's timeouts, so that it notices a cut link or a frozen peer."""
+    server = Server(*arguments, "--host", host.address, command=(*host.prefix, *command), port=port, patient=False)
+    server.url = f"http://{host.address}:{server.port}"
+    return server

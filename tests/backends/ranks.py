@@ -36,15 +36,15 @@ def open_ranks(way, checkpoint, sizes, **options):
     """Each shard's runner."""
     backend, is_one_host = WAYS[way]
     with ExitStack() as descriptors:
-        meetings = {}
+        rendezvous = {}
 
-        def group(name, member, size):
-            if name not in meetings:
+        def group(name, rank, size):
+            if name not in rendezvous:
                 descriptor = sealed_file(0) if is_one_host else None
-                meetings[name] = descriptor, DictStore()
+                rendezvous[name] = descriptor, DictStore()
                 if is_one_host:
                     descriptors.callback(os.close, descriptor)
-            return Group(member, size, *meetings[name], "127.0.0.1")
+            return Group(rank, size, *rendezvous[name], "127.0.0.1")
 
         def groups_of(shard):
             replica, stage, index = shard.replica, shard.stage, shard.index

@@ -62,8 +62,8 @@ def score(layers, chunks, *, page_size=16, snapshots=False, **options):
         for index in unfinished if len(chunks) > 1 else unfinished[:1]:
             start, own = computed[index], pages[index :: len(SEQUENCES)]
             computed[index] = end = min(start + rng.choice(chunks), len(SEQUENCES[index]))
-            states = own if snapshots else state_table(layers, own, page_size, start, end)
-            segments.append(Segment(start, SEQUENCES[index][start:end], own, state_pages=states))
+            state_pages = own if snapshots else state_table(layers, own, page_size, start, end)
+            segments.append(Segment(start, SEQUENCES[index][start:end], own, state_pages=state_pages))
             places += [(index, position) for position in range(start, end)]
         plans.append(StepPlan(tuple(segments), read_logprobs(range(sum(len(each.tokens) for each in segments)), [0])))
     with open_hybrid(layers, page_size=page_size, **options) as runner:

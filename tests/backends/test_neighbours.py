@@ -20,12 +20,22 @@ from tests.backends.driving import open_runner, run
 from tests.checkpoints import write_tiny_llama
 from tests.servers import wait_until
 
+VOCAB_SIZE = 83
 PROMPT = StepPlan((Segment(0, [1] * 500, range(32)),), ())
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return open_checkpoint(str(write_tiny_llama(tmp_path_factory.mktemp("model"), vocab_size=99)))
+    """One test spoils these weights in shared memory, so no other module may use their size of vocabulary."""
+    return open_checkpoint(str(write_tiny_llama(tmp_path_factory.mktemp("model"), vocab_size=VOCAB_SIZE)))
+
+
+@pytest.fixture
+def share_name(monkeypatch):
+    """Gives this test a `CoreShare` of its own, so that the workers of other tests are not its neighbours."""
+    name = uuid.uuid4().hex
+    monkeypatch.setattr(cores, "xxh3_64_hexdigest", lambda cpus: name)
+    return name
 
 
 def test_memory_is_filled_once_and_outlives_its_first_holder():
@@ -55,7 +65,7 @@ def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path, monke
         return arenas[-1]
 
     monkeypatch.setattr(packing, "HostMemory", note_arena)
-    other = open_checkpoint(str(write_tiny_llama(tmp_path, vocab_size=99, seed=1)))
+    other = open_checkpoint(str(write_tiny_llama(tmp_path, vocab_size=VOCAB_SIZE, seed=1)))
     with open_runner("cpu", checkpoint), open_runner("cpu", checkpoint), open_runner("cpu", other):
         first, same, different = (arena.memory for arena in arenas)
         assert np.array_equal(first, same) and not np.array_equal(first, different)
@@ -66,6 +76,7 @@ def test_equal_weights_are_shared_and_others_are_not(checkpoint, tmp_path, monke
             assert not np.array_equal(first, arenas[-1].memory)
 
 
+@pytest.mark.usefixtures("share_name")
 def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkpoint, monkeypatch):
     monkeypatch.setattr(program, "usable_cores", lambda: 2)
     process = psutil.Process()
@@ -81,29 +92,34 @@ def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkp
         return np.count_nonzero(spent > 0.02)
 
     with open_runner("cpu", checkpoint, threads=2) as worker, closing(CoreShare().shared) as neighbour:
-        board = neighbour.memory.view("u8")
+        busy_bits = neighbour.memory.view("u8")
         assert threads_that_work() == 2
-        board |= np.uint64(1 << neighbour.slot)
+        busy_bits |= np.uint64(1 << neighbour.slot)
         try:
             assert threads_that_work() == 1
         finally:
-            board &= ~np.uint64(1 << neighbour.slot)
+            busy_bits &= ~np.uint64(1 << neighbour.slot)
         assert threads_that_work() == 2
 
 
-def test_the_cores_of_a_worker_that_died_at_work_come_back(monkeypatch):
+def test_the_cores_of_a_worker_that_died_at_work_come_back(share_name, monkeypatch):
     monkeypatch.setattr(cores, "_SWEEP_INTERVAL_S", 0)
     code = """if True:
-        from baton.backends.cpu.cores import CoreBoard
-        shared = CoreBoard().shared
+        import sys
+        from baton.backends.cpu import cores
+        cores.xxh3_64_hexdigest = lambda cpus: sys.argv[1]
+        shared = cores.CoreShare().shared
         shared.memory.view("u8")[0] |= 1 << shared.slot
         print(shared.slot, flush=True)
         input()
     """
-    board = CoreShare()
-    with closing(board.shared), subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as child:
+    share = CoreShare()
+    with (
+        closing(share.shared),
+        subprocess.Popen([sys.executable, "-c", code, share_name], stdin=-1, stdout=-1) as child,
+    ):
         slot = int(child.stdout.readline())
-        board.sweep()
-        assert slot in board.busy_slots
+        share.sweep()
+        assert slot in share.busy_slots
         child.kill()
-        wait_until(lambda: board.sweep() or slot not in board.busy_slots)
+        wait_until(lambda: share.sweep() or slot not in share.busy_slots)

@@ -165,10 +165,10 @@ def test_a_step_fails_when_a_rank_has_left(tiny, way, sizes):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("sizes", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
-@pytest.mark.parametrize("member", [0, 1])
-def test_a_rank_closes_while_it_waits_for_a_silent_one(tiny, way, sizes, member):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_closes_while_it_waits_for_a_silent_one(tiny, way, sizes, rank):
     with open_ranks(way, tiny("llama"), sizes) as runners:
-        waiting = list(runners.values())[member]
+        waiting = list(runners.values())[rank]
         for plan in chunked(*range(1, 7)):
             waiting.submit(plan)
         time.sleep(0.05)

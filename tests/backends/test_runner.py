@@ -94,7 +94,7 @@ def test_bits_do_not_depend_on_how_weights_are_read(checkpoint, quantization):
 def test_pending_tokens_equal_waiting_for_each_step(checkpoint, backend):
     def plan(sequences, position):
         segments = tuple(Segment(position, tokens[-1:], [page]) for page, tokens in enumerate(sequences))
-        # Reversed, so that a readout's index is not its row.
+        # Reversed, so that the order of the sampled rows is not that of the step.
         return StepPlan(segments, tuple(sample_row_at(row, position, sequences[row]) for row in (1, 0)))
 
     with open_runner(backend, checkpoint, page_size=32) as runner:
@@ -147,7 +147,7 @@ def one_token(*sample_rows):
         (StepPlan((Segment(0, [1] * 513, range(128)),), ()), "too many rows"),
         (StepPlan((Segment(0, [VOCAB_SIZE], [0]),), ()), "vocabulary"),
         (StepPlan((Segment(0, [pending_token(0)], [0]),), ()), "previous step"),
-        (one_token(*[SampleRow(0, GREEDY)] * 513), "too many readouts"),
+        (one_token(*[SampleRow(0, GREEDY)] * 513), "too many sample rows"),
         (one_token(SampleRow(1, GREEDY)), "outside the step"),
         (one_token(SampleRow(0, GREEDY, history=[VOCAB_SIZE])), "vocabulary"),
         (one_token(SampleRow(0, GREEDY, banned=[-1])), "vocabulary"),

@@ -65,9 +65,9 @@ def logprobs(runner, checkpoint, tokens, chunk_tokens):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_matches_transformers_and_takes_other_weights(backend, seeing_model, reference, tmp_path):
+def test_matches_transformers_and_takes_other_weights(backend, vision_model, reference, tmp_path):
     tokens, expected = reference(TEXT, IMAGES)
-    checkpoint = open_checkpoint(str(seeing_model))
+    checkpoint = open_checkpoint(str(vision_model))
     other = open_checkpoint(str(write_idefics3(tmp_path, seed=1, model_type="smolvlm")))
     with open_runner(backend, checkpoint, kv_dtype="float32") as runner:
         assert_near(logprobs(runner, checkpoint, tokens, 50), expected[:, SCORED])
@@ -82,8 +82,8 @@ def test_matches_transformers_and_takes_other_weights(backend, seeing_model, ref
         assert loaded.digest() == reader.digest() and any("vision" in name for name in reader.digests)
 
 
-def test_chunks_and_threads_change_no_bit_and_a_tile_is_encoded_once(seeing_model, reference, monkeypatch):
-    tokens, checkpoint = reference(TEXT, IMAGES)[0], open_checkpoint(str(seeing_model))
+def test_chunks_and_threads_change_no_bit_and_a_tile_is_encoded_once(vision_model, reference, monkeypatch):
+    tokens, checkpoint = reference(TEXT, IMAGES)[0], open_checkpoint(str(vision_model))
     with open_runner("cpu", checkpoint, threads=1) as runner:
         whole = logprobs(runner, checkpoint, tokens, 512)
     encoded, arrange = [], Connector.arrange
@@ -97,8 +97,8 @@ def test_chunks_and_threads_change_no_bit_and_a_tile_is_encoded_once(seeing_mode
     ("changes", "words"),
     [({"max_image_size": {"longest_edge": 64}}, "longest_edge 32"), ({"image_std": [1, 0, 1]}, "image_std")],
 )
-def test_settings_that_do_not_suit_the_encoder_are_refused(changes, words, seeing_model, tmp_path):
-    shutil.copy(seeing_model / "config.json", tmp_path)
+def test_settings_that_do_not_suit_the_encoder_are_refused(changes, words, vision_model, tmp_path):
+    shutil.copy(vision_model / "config.json", tmp_path)
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": SETTINGS | changes}))
     with pytest.raises(SetupError, match=words):
         open_checkpoint(str(tmp_path), "dummy")

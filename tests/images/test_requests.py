@@ -57,8 +57,8 @@ def files():
 
 
 @pytest.fixture(scope="module")
-def worker(seeing_model):
-    with serve(seeing_model, "--allowed-media-domains", "127.0.0.1", "--max-total-tokens", 8192) as server:
+def worker(vision_model):
+    with serve(vision_model, "--allowed-media-domains", "127.0.0.1", "--max-total-tokens", 8192) as server:
         yield server
 
 
@@ -115,17 +115,17 @@ def test_every_way_to_give_an_image_gives_one_answer(worker, files):
         assert scores(ask(worker, as_data_url(saved(IMAGE, kind))))
 
 
-def test_the_split_with_chunks_and_stages_changes_no_bit(worker, seeing_model):
-    with up(seeing_model, "--chunked-prefill-size", 24, "--pp-size", 2, "--max-total-tokens", 4096) as split:
+def test_the_split_with_chunks_and_stages_changes_no_bit(worker, vision_model):
+    with up(vision_model, "--chunked-prefill-size", 24, "--pp-size", 2, "--max-total-tokens", 4096) as split:
         replies = together(lambda url: ask(split, url), [URL, OTHER_URL])
     assert [scores(reply) for reply in replies] == [scores(ask(worker, url)) for url in (URL, OTHER_URL)]
     assert all(reply["meta_info"]["transferred_tokens"] for reply in replies)
 
 
-def test_an_engine_of_two_ranks_reads_files(worker, seeing_model, tmp_path):
+def test_an_engine_of_two_ranks_reads_files(worker, vision_model, tmp_path):
     (path := tmp_path / "image.png").write_bytes(saved(IMAGE))
     expected_logprobs, expected_tokens = zip(*scores(ask(worker, URL)), strict=True)
-    with baton.Engine(seeing_model, backend="cpu", tp_size=2, max_total_tokens=1024) as engine:
+    with baton.Engine(vision_model, backend="cpu", tp_size=2, max_total_tokens=1024) as engine:
         for source in (path, path.as_uri(), IMAGE, [saved(IMAGE)]):
             reply = engine.generate(TEXT, GREEDY, image_data=source, return_logprob=True)
             logprobs, tokens = zip(*scores(reply), strict=True)

@@ -189,12 +189,12 @@ def test_two_images_are_decoded_at_once_and_none_after_its_request():
         return server.children()
 
     async def main():
-        with closing(ImagePreprocessor()) as cutter:
-            await cutter.cut(lambda: asyncio.sleep(0, saved(GREY)), TILING, "image")
+        with closing(ImagePreprocessor()) as preprocessor:
+            await preprocessor.cut(lambda: asyncio.sleep(0, saved(GREY)), TILING, "image")
             async with asyncio.timeout(30):
                 while decoders():
                     await asyncio.sleep(0.01)
-                requests = [asyncio.create_task(cutter.cut(read, TILING, "image")) for _ in range(6)]
+                requests = [asyncio.create_task(preprocessor.cut(read, TILING, "image")) for _ in range(6)]
                 while len(decoders()) < 2:
                     await asyncio.sleep(0.01)
                 assert len(decoders()) == 2
@@ -207,10 +207,14 @@ def test_two_images_are_decoded_at_once_and_none_after_its_request():
 
 
 def test_tiles_are_bounded_over_requests():
-    cutter, picture = ImagePreprocessor(), TiledImage(1, 1, [bytes(2**20)], b"")
-    cutter._most_tile_bytes = 2**20
+    preprocessor, picture = ImagePreprocessor(), TiledImage(1, 1, [bytes(2**20)], b"")
+    preprocessor._most_tile_bytes = 2**20
     for _ in range(2):
-        with cutter.holding(picture), pytest.raises(RequestError, match="set aside"), cutter.holding(picture):
+        with (
+            preprocessor.holding(picture),
+            pytest.raises(RequestError, match="set aside"),
+            preprocessor.holding(picture),
+        ):
             pass
 
 

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.layout import AttentionState, LatentState, PageLayout, RecurrentState, is_in_state
 from baton.layout.parallel import Parallelism, Shard, spans
+
+pytestmark = pytest.mark.fast
 
 
 @st.composite

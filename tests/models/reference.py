@@ -2,7 +2,7 @@
 
 import json
 import random
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import torch
@@ -72,3 +72,21 @@ def weights_id(folder):
     for weight in weights_of(checkpoint.model):
         reader.read(weight)
     return reader.digest()
+
+
+def near_tied_tokens(model, margin):
+    """A mask of the tokens that some MoE layer would route to other experts if one logit were higher by `margin`."""
+    is_tied = torch.zeros(len(TOKENS), dtype=torch.bool)
+
+    def nudge_each_logit(router, inputs, outputs):
+        chosen = outputs[-1].sort().values
+        for direction in torch.linalg.pinv(router.weight).T:  # each raises one expert's logit by 1, and no other
+            nudged = router.forward(inputs[0] + margin * direction)[-1].sort().values
+            is_tied.logical_or_((nudged != chosen).any(dim=1))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".mlp.gate"):
+                hooks.enter_context(module.register_forward_hook(nudge_each_logit))
+        reference_logprobs(model)
+    return is_tied.numpy()

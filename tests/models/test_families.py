@@ -20,13 +20,18 @@ from tests.models.reference import (
     assert_near,
     baton_logprobs,
     load_reference,
+    near_tied_tokens,
     reference_logprobs,
     round_matrices,
 )
 
 FLOAT16_KV_LIMIT = 0.02
-# Of the median, since a near tie between experts may fall the other way. Random weights magnify rounding.
-INT8_MEDIAN_LIMIT = 0.15
+# Random weights magnify rounding. Normal errors would have their 90th percentile at 2.4 times their median, and
+# the log probabilities of a wrong token are off by 1.2 to 1.7 on average.
+INT8_MEDIAN_LIMIT, INT8_P90_LIMIT, INT8_TAIL_LIMIT = 0.15, 0.45, 1.0
+# Rounding moves a router's logits by about this much, so experts that are closer may swap.
+FLOAT16_KV_TIE, INT8_TIE = 0.01, 0.1
+INHERITED_SHARE = 0.1  # of the error of a token whose experts swapped, by the later tokens that attend to it
 
 LINEAR = {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}
 LLAMA3 = {
@@ -39,8 +44,6 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 512}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW_TOKENS}
-# With seed 0, one token of these variants has two experts' logits within 0.002, and float16 KV swaps them.
-NO_TIE = {"seed": 1}
 VARIANTS = {
     "llama": {
         "float16": {"dtype": "float16"},
@@ -79,19 +82,13 @@ VARIANTS = {
         "window as long as the context": {"sliding_window": 2048},
     },
     "qwen3_moe": {
-        "some dense layers": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], **NO_TIE},
+        "some dense layers": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         "plain scores and window": {"norm_topk_prob": False, **QWEN_WINDOW},
     },
     "mixtral": {"window": {"sliding_window": WINDOW_TOKENS}},
     "deepseek_v2": {
         "query latent and biases": {"q_lora_rank": 24, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
-        "groups": {
-            "topk_method": "group_limited_greedy",
-            "n_group": 4,
-            "topk_group": 2,
-            "first_k_dense_replace": 0,
-            **NO_TIE,
-        },
+        "groups": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0},
         "yarn": {"rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707}},
     },
     "deepseek_v3": {
@@ -110,18 +107,29 @@ VARIANTS = {
 )
 def test_logprobs_match_transformers(tmp_path, family, variant):
     write_tiny(family, tmp_path, vocab_size=VOCAB_SIZE, **VARIANTS.get(family, {}).get(variant, {}))
-    expected = reference_logprobs(load_reference(tmp_path))
+    reference = load_reference(tmp_path)
+    expected, is_tied = reference_logprobs(reference), near_tied_tokens(reference, FLOAT16_KV_TIE)
+    assert is_tied.mean() < 0.15
     for backend in BACKENDS:
         assert_near(baton_logprobs(backend, tmp_path), expected)
-        assert_near(baton_logprobs(backend, tmp_path, kv_dtype="float16"), expected, FLOAT16_KV_LIMIT)
+        errors = np.abs(baton_logprobs(backend, tmp_path, kv_dtype="float16") - expected).max(axis=1)
+        swap_errors = np.where(is_tied & (errors > FLOAT16_KV_LIMIT), errors, 0)
+        limits = FLOAT16_KV_LIMIT + INHERITED_SHARE * np.maximum.accumulate(swap_errors)
+        np.testing.assert_array_less(errors[~is_tied], limits[~is_tied])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_int8_stays_near(tiny, family):
-    expected = reference_logprobs(load_reference(tiny(family)))
+    reference = load_reference(tiny(family))
+    expected, is_tied = reference_logprobs(reference), near_tied_tokens(reference, INT8_TIE)
+    assert is_tied.mean() < 0.7
+    # A swap of experts also disturbs the tokens after it. Where there is none, the tail is the largest error.
+    tail = 0.99 if is_tied.any() else 1
     for backend in BACKENDS:
         errors = np.abs(baton_logprobs(backend, tiny(family), "float16", "int8") - expected)
         assert 1e-3 < np.median(errors) < INT8_MEDIAN_LIMIT
+        assert np.quantile(errors, 0.9) < INT8_P90_LIMIT
+        assert np.quantile(errors[~is_tied], tail) < INT8_TAIL_LIMIT
 
 
 def test_float32_weights(tmp_path):

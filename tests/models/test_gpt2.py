@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 
 import baton
 from baton.checkpoint.hub import find_folder
+from tests.models.prompts import PROMPTS
 from tests.models.reference import assert_near, load_reference, reference_logprobs, round_matrices
-from tests.models.test_real_weights import PROMPTS
 from tests.servers import serve
 
 GPT2 = "openai-community/gpt2"
@@ -23,7 +23,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def gpt2():
-    with serve(GPT2, "--backend=cpu") as server:
+    with serve(GPT2) as server:
         yield server
 
 
@@ -45,10 +45,11 @@ def test_a_completion_that_uses_every_position_matches_transformers(gpt2, tokeni
     tokens = prompt + gpt2.generate(prompt, max_new_tokens=NEW_TOKENS, temperature=0)["output_ids"]
     assert choice.text == tokenizer.decode(tokens)
 
+    reference = load_reference(find_folder(GPT2))
+    unrounded = reference_logprobs(reference, tokens[:-1])
     # Rounding this model's head to float16 alone moves a log probability by up to 0.024.
-    expected = reference_logprobs(round_matrices(load_reference(find_folder(GPT2))), tokens[:-1])
+    expected = reference_logprobs(round_matrices(reference), tokens[:-1])
     assert_near(choice.logprobs.token_logprobs[1:], expected[range(len(expected)), tokens[1:]], LIMIT)
-    unrounded = reference_logprobs(load_reference(find_folder(GPT2)), tokens[:-1])
     assert tokens[len(prompt) :] == unrounded[len(prompt) - 1 :].argmax(axis=1).tolist()
     errors = abs(unrounded[range(len(unrounded)), tokens[1:]] - choice.logprobs.token_logprobs[1:])
     assert (errors < LIMIT).mean() > 0.99

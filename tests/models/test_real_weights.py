@@ -1,7 +1,5 @@
 """The cpu backend with its default float16 KV against float32 transformers, on a trained model."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -12,23 +10,12 @@ from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Segment, StepPlan, pending_token
 from tests.backends.driving import GREEDY, open_runner, run
 from tests.checkpoints import REAL_MODEL
+from tests.models.prompts import PROMPTS
 
 NEAR_TIE = 0.05
 MEAN_ERROR_LIMIT, INT8_MEAN_ERROR_LIMIT = 0.002, 0.04
 CHUNK_TOKENS = 256
 NEW_TOKENS = 47
-
-ROOT = Path(__file__).parents[2]
-PROMPTS = {
-    "question": "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n",
-    "story": (
-        "The ferry left an hour late, and by the time it cleared the harbour wall the fog had come down so "
-        "thickly that Marta could no longer see the bow. She found a seat near the engine room, where it was "
-        "warm, and opened the letter that her brother had sent in March. It began, as his letters always did,"
-    ),
-    "code": "def merge_sorted(left: list[int], right: list[int]) -> list[int]:\n",
-    "licence": " ".join((ROOT / "LICENSE").read_text().split()),
-}
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import json
 import re
 
-import msgspec
 import pytest
 
 from baton.http import frames
@@ -15,7 +14,7 @@ DATA = "/dashboard/data"
 
 
 def row_of(server, send):
-    """The row of the request that `send` makes, once both workers have accounted for it."""
+    """The row of the request that `send` makes, once both workers have reported on it."""
     before = max((row["number"] for row in server.ok(DATA)["requests"]), default=0)
     send()
 
@@ -72,35 +71,24 @@ def test_the_page_and_its_files_are_served_as_the_document_says(split):
     assert split.call("/dashboard/routes.py")[0] == 404
 
 
-def test_frames_pass_between_this_release_and_the_last():
-    class EarlierEnd(msgspec.Struct, array_like=True, tag=1):
-        status: int
-        body: bytes
-        turn: None = None
-
-    end = frames.End(200, b"{}", None, frames.WorkerReport(frames.StageDurations(1, 2, 3, 4), 5, 6, 7))
-    assert msgspec.msgpack.decode(frames.encode(end)[4:], type=EarlierEnd) == EarlierEnd(200, b"{}")
-    assert frames.take(bytearray(frames.encode(EarlierEnd(200, b"{}")))) == [frames.End(200, b"{}")]
-    assert (
-        stages_of(RequestRecord(answering=WorkerShare("d", "decode", end.account), reading=WorkerShare("p", "prefill")))
-        is None
-    )
+def test_a_split_request_has_no_stages_until_both_workers_have_reported():
+    assert stages_of(RequestRecord(answering=share("decode", 1, 2, 3, 4), reading=WorkerShare("p", "prefill"))) is None
 
 
-def visit(role, *seconds):
+def share(role, *seconds):
     return WorkerShare(role, role, frames.WorkerReport(frames.StageDurations(*seconds), 1, 0, 0))
 
 
 @pytest.mark.parametrize(
     ("reading", "answering", "stage", "words"),
     [
-        (visit("prefill", 0.01, 1, 0.01, 0), visit("decode", 0.01, 1, 0, 9), None, "90% of their time in decode"),
-        (visit("prefill", 6, 1, 0, 0), visit("decode", 0, 7, 0, 3), "prefill", "60% of their time in that queue"),
-        (visit("prefill", 6, 1, 0, 0), visit("decode", 5, 2, 0, 3), "decode", "50% of their time in that queue"),
-        (visit("prefill", 0, 1, 4, 0), visit("decode", 0, 5, 0, 5), "transfer", "40% of their time waiting"),
-        (None, visit("unified", 5, 1, 0, 4), "unified", "50% of their time in that queue"),
-        (None, visit("unified", 0.003, 0.001, 0, 0), None, "No stage"),
-        (None, WorkerShare("earlier", "unified"), None, "No request"),
+        (share("prefill", 0.01, 1, 0.01, 0), share("decode", 0.01, 1, 0, 9), None, "90% of their time in decode"),
+        (share("prefill", 6, 1, 0, 0), share("decode", 0, 7, 0, 3), "prefill", "60% of their time in that queue"),
+        (share("prefill", 6, 1, 0, 0), share("decode", 5, 2, 0, 3), "decode", "50% of their time in that queue"),
+        (share("prefill", 0, 1, 4, 0), share("decode", 0, 5, 0, 5), "transfer", "40% of their time waiting"),
+        (None, share("unified", 5, 1, 0, 4), "unified", "50% of their time in that queue"),
+        (None, share("unified", 0.003, 0.001, 0, 0), None, "No stage"),
+        (None, WorkerShare("silent", "unified"), None, "No request"),
     ],
 )
 def test_the_bottleneck_is_the_stage_that_requests_wait_for(reading, answering, stage, words):

@@ -26,7 +26,7 @@ def kill(router, role, index=0):
 
 @pytest.fixture(scope="module")
 def deployment(tiny_model):
-    with up(tiny_model, *SMALL) as router:
+    with up(tiny_model, *SMALL, patient=False) as router:
         yield router
 
 

@@ -28,7 +28,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def cluster():
-    with up(REAL_MODEL, "--prefill", 2, "--decode", 2, "--policy", "round_robin") as server:
+    with up(REAL_MODEL, "--prefill", 2, "--decode", 2, "--policy", "round_robin", patient=False) as server:
         yield server
 
 
@@ -139,7 +139,8 @@ def test_a_begun_answer_moves_to_a_worker_whose_queue_is_full():
 
 
 def test_a_frozen_worker_costs_no_try_and_no_other_route(tiny_model):
-    with up(tiny_model, "--prefill", 2, "--decode", 2, "--retry-max-retries", 0, "--policy", "round_robin") as server:
+    flags = ("--prefill", 2, "--decode", 2, "--retry-max-retries", 0, "--policy", "round_robin")
+    with up(tiny_model, *flags, patient=False) as server:
         for role in ("prefill", "decode"):
             os.kill(pid := all_back(server) and server.workers(role)[0]["pid"], signal.SIGSTOP)
             try:
@@ -162,7 +163,7 @@ def test_an_abort_that_a_frozen_worker_misses_is_not_resumed(cluster):
 
 
 def test_a_long_step_is_not_taken_for_death_and_the_timeout_is_final():
-    with up(REAL_MODEL, "--chunked-prefill-size", -1, "--threads", 1) as server:
+    with up(REAL_MODEL, "--chunked-prefill-size", -1, "--threads", 1, patient=False) as server:
         assert server.generate([7] * 4000, max_new_tokens=1)["meta_info"]["transferred_tokens"] == 4000
         assert "WARNING" not in server.log
         with Server("route", "--worker-urls", server.worker("decode").url, "--timeout", 0.5) as impatient:
@@ -192,14 +193,14 @@ def test_the_other_role_serves_as_soon_as_the_last_decode_worker_drains(tiny_mod
 
 def test_a_probe_from_before_a_failure_does_not_bring_the_worker_back(plain):
     async def health_after_each_probe():
-        member = WorkerHandle(plain.url, None)
+        worker = WorkerHandle(plain.url, None)
         async with aiohttp.ClientSession() as http:
-            earlier = asyncio.create_task(member.probe(http, {}))
+            earlier = asyncio.create_task(worker.probe(http, {}))
             await asyncio.sleep(0)
-            member.mark_down("it failed a request")
+            worker.mark_down("it failed a request")
             await earlier
-            was_up = member.is_up
-            await member.probe(http, {})
-        return was_up, member.is_up
+            was_up = worker.is_up
+            await worker.probe(http, {})
+        return was_up, worker.is_up
 
     assert asyncio.run(health_after_each_probe()) == (False, True)

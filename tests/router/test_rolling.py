@@ -25,8 +25,8 @@ def start(model, role, *flags, **options):
 
 
 @contextmanager
-def routing(workers, *flags):
-    router = Server("route", "--policy", "round_robin", *flags)
+def routing(workers, *flags, **options):
+    router = Server("route", "--policy", "round_robin", *flags, **options)
     try:
         wait_until(lambda: "routing at" in router.log, 60)
         for worker in workers:
@@ -88,7 +88,7 @@ def test_adding_new_workers_and_retiring_the_old_fails_no_request(pairs, handoff
 def test_a_freeze_lets_another_model_serve_only_until_the_thaw(pairs):
     (_, incumbent), (_, stray) = pairs
     old, new = answer(incumbent), answer(stray)
-    with routing([incumbent, stray]) as router, ThreadPoolExecutor(2) as pool:
+    with routing([incumbent, stray], patient=False) as router, ThreadPoolExecutor(2) as pool:
         whole = pool.submit(router.ok, "/generate", LONG)
         wait_until(lambda: incumbent.stats()["running_requests"])
         events = router.events("/generate", LONG)

@@ -67,14 +67,14 @@ def test_a_drain_switches_at_once_and_a_removal_for_good():
 
 
 @pytest.mark.parametrize("always_split", [False, True])
-def test_every_call_of_restarts_switches_once(always_split):
+def test_every_order_of_restarts_switches_once(always_split):
     roles = ["prefill", "decode"] * 2
-    for call in permutations(range(4)):
-        if always_split and roles[call[0]] == roles[call[1]]:
+    for order in permutations(range(4)):
+        if always_split and roles[order[0]] == roles[order[1]]:
             continue  # no pair would be left, whatever a router did
         rotation, now_s = serving_old(*roles, always_split=always_split), 0
         workers, served = [ready(OLD, role) for role in roles], []
-        for index in call:
+        for index in order:
             for state in (down(OLD, roles[index]), ready(NEW, roles[index])):
                 workers[index] = state
                 rotation.review(workers, now_s)

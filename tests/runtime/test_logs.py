@@ -13,7 +13,8 @@ import pytest
 
 from tests.servers import BATON, Endpoint, free_port, wait_until
 
-START = "import logging, sys, traceback, warnings; from baton import logs; logs.start_logging('info', 'test')\n"
+START = "import logging, sys, traceback, warnings; from baton.runtime import logs\n"
+START += "logs.start_logging('info', 'test')\n"
 EVERY_KIND = """
 for number in range({count}):
     logging.getLogger("baton").info("logged %d %s", number, "x" * 200)

@@ -79,7 +79,7 @@ def large(tmp_path_factory):
 def cards(monkeypatch):
     def install(*free_gb, total_gb=80):
         gpu_support = replace(ONE, gpus=(replace(CARD, total_bytes=total_gb * GB),) * len(free_gb))
-        monkeypatch.setattr(gpus, "find_equipment", lambda: gpu_support)
+        monkeypatch.setattr(gpus, "find_gpu_support", lambda: gpu_support)
         monkeypatch.setattr(gpus, "measure_memory", lambda ids: [(free_gb[each] * GB, total_gb * GB) for each in ids])
         monkeypatch.setattr(machine, "available_memory_bytes", lambda: 32 * GB)
         return gpu_support
@@ -88,7 +88,7 @@ def cards(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("equipment", "flags", "expected"),
+    ("gpu_support", "flags", "expected"),
     [
         (NONE, {}, "cpu cpu float32 float16 None"),
         (NONE, {"backend": "torch", "dtype": "half"}, "torch cpu float16 float16 torch"),
@@ -129,7 +129,7 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(lack, remedy, caplog):
 
 
 @pytest.mark.parametrize(
-    ("equipment", "flags", "message"),
+    ("gpu_support", "flags", "message"),
     [
         (NONE, {"device": "cuda"}, "no NVIDIA GPU is visible"),
         (NONE, {"attention_backend": "triton"}, "without --device cpu needs a GPU"),
@@ -211,7 +211,7 @@ def test_too_little_room_is_an_error_at_start(cards, large, free_gb, flags, mess
 
 
 @pytest.mark.parametrize(
-    ("rank_counts", "usable", "seats"),
+    ("rank_counts", "usable", "shares"),
     [
         ([1, 1], range(4), [(0, 1), (1, 1)]),
         ([1, 2, 1], range(2, 6), [(4, 1), (2, 1), (5, 1)]),
@@ -219,8 +219,8 @@ def test_too_little_room_is_an_error_at_start(cards, large, free_gb, flags, mess
         ([2, 1], range(2), [(0, 2), (0, 2)]),
     ],
 )
-def test_workers_share_a_gpu_only_if_they_must(rank_counts, usable, seats):
-    assert seat_workers(rank_counts, usable) == seats
+def test_workers_share_a_gpu_only_if_they_must(rank_counts, usable, shares):
+    assert seat_workers(rank_counts, usable) == shares
 
 
 def test_up_shares_out_the_cards(cards, large):
@@ -249,17 +249,15 @@ def test_ray_is_asked_for_gpus_if_they_are_wanted():
 def test_ranks_exchange_16_bit_values_and_round_a_sum_once():
     tensor_store, pipe_store = DictStore(), DictStore()
 
-    def rank(member):
-        pipe = (
-            {["downstream", "upstream"][member]: Group(member, 2, None, pipe_store, "127.0.0.1")} if member < 2 else {}
-        )
-        ranks = Collectives(Groups(tensor=Group(member, 3, None, tensor_store, "127.0.0.1"), **pipe))
-        total = ranks.all_reduce(torch.full((1, 3), 1 if member else 256, dtype=torch.bfloat16))
-        if member == 0:
+    def exchange(rank):
+        pipe = {["downstream", "upstream"][rank]: Group(rank, 2, None, pipe_store, "127.0.0.1")} if rank < 2 else {}
+        ranks = Collectives(Groups(tensor=Group(rank, 3, None, tensor_store, "127.0.0.1"), **pipe))
+        total = ranks.all_reduce(torch.full((1, 3), 1 if rank else 256, dtype=torch.bfloat16))
+        if rank == 0:
             ranks.send(total)
-        return ranks, ranks.receive(1, 3, torch.bfloat16) if member == 1 else total
+        return ranks, ranks.receive(1, 3, torch.bfloat16) if rank == 1 else total
 
-    for ranks, total in together(rank, range(3)):
+    for ranks, total in together(exchange, range(3)):
         ranks.close()
         assert total.dtype == torch.bfloat16 and total.tolist() == [[258] * 3]
 

@@ -5,12 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.chaos import launch
 from tests.checkpoints import write_tiny_llama
-from tests.engine.test_exact import bits, total
-from tests.engine.test_ranks import assert_near
-from tests.engine.test_states import ask_all
-from tests.namespaces import two_hosts
+from tests.engine.answers import ask_all, assert_near, bits, total
+from tests.namespaces import launch, two_hosts
 from tests.servers import BATON, PLAIN_FLAGS, free_port, serve, wait_until
 
 pytestmark = pytest.mark.system

@@ -51,7 +51,8 @@ def test_with_address_and_undefined_behaviour_sanitizers(tmp_path):
     run_backend_tests(
         [sys.executable],
         [tmp_path, *(path for path in sys.path if path.endswith("site-packages"))],
-        ["tests/backends", "--ignore", "tests/backends/test_graphs.py"],  # which runs no native code
+        # The ignored tests run no native code.
+        ["tests/backends", "--ignore=tests/backends/test_graphs.py", "--ignore=tests/backends/kernels"],
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
     )

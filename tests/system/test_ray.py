@@ -35,7 +35,7 @@ def cluster():
 @contextmanager
 def up_on(cluster, model, *flags):
     arguments = ("up", "--model-path", model, "--ray-address", cluster.address, *flags)
-    with cluster.host.entered(), Server(*arguments, env=cluster.environment) as server:
+    with cluster.host.entered(), Server(*arguments, env=cluster.environment, patient=False) as server:
         try:
             yield server
         finally:

@@ -27,6 +27,8 @@ from tests.text.saved_tokenizers import (
     write_folder,
 )
 
+pytestmark = pytest.mark.fast
+
 BAR = "\uff5c"
 CONTROL = ["<|im_start|>", "<|im_end|>", f"<{BAR}User{BAR}>", "<tool_call>", "<tool_response>", "<turn>", "</think>"]
 ORDINARY = ["<table>", "\n\n", "weather", "e.g."]

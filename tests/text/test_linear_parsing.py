@@ -13,6 +13,8 @@ from baton.text.stop_scope import ChatLayout, StopScope
 from baton.text.stream import StopStrings
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL
 
+pytestmark = pytest.mark.fast
+
 SOURCE = str(Path(parsers.__file__).parents[1])
 CALL = '@{"name": "f", "arguments": '
 # The start, the part that is repeated, and the end. "@" stands for the opener.

@@ -14,6 +14,8 @@ from baton.text.tokenizer import Tokenizer
 from baton.text.tokenizer_process import pack
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL, find_tool_format
 
+pytestmark = pytest.mark.fast
+
 FORMATS = pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL], ids=["hermes", "llama3", "mistral"])
 CALLS = [("f", {"text": 'a "}" </tool_call> é'}), ("g", {})]
 FRAGMENTS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", '{"name": "f", "arguments": {}}']

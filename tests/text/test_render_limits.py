@@ -15,6 +15,8 @@ from baton.text.template import ChatTemplate
 from tests.servers import wait_until
 from tests.text.saved_tokenizers import Prompter, assistant, byte_level, tool, tool_call, user, write_folder
 
+pytestmark = pytest.mark.fast
+
 HELLO = [user("Hello")]
 LOOPS = "{% for i in range(n) %}{% for j in range(n) %}{% endfor %}{% endfor %}done"
 RECURSES = "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}"

@@ -22,6 +22,8 @@ from tests.text.saved_tokenizers import (
     write_folder,
 )
 
+pytestmark = pytest.mark.fast
+
 TEXTS = [
     "Hello there, it's 2024!",
     " HelloThere  12345\n\n cafe\u0301 नमस्ते 🙂",

@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 from baton.text.tokenizer import Tokenizer
 from tests.text.saved_tokenizers import write_folder
 
+pytestmark = pytest.mark.fast
+
 TEXTS = [
     "Hello there, it's 2024!",
     "  the weather   in Oslo \n\n cafe\u0301 \ufb01 🙂 ",

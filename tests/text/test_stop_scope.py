@@ -10,6 +10,8 @@ from baton.http.frames import Resumed
 from baton.text.stop_scope import ChatLayout, StopScope
 from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL
 
+pytestmark = pytest.mark.fast
+
 PLAIN, OPENED = ChatLayout(False), ChatLayout(True)
 CALL = '{"name": "f", "arguments": {"a": "b."}}'
 

@@ -1,3 +1,4 @@
+import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +6,8 @@ from hypothesis import strategies as st
 from baton.core.request import Output, PromptReport, Request
 from baton.engine.choice import Choice, TextOptions
 from baton.text.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.fast
 
 TEXT = st.text() | st.text("ab é😀\n")
 

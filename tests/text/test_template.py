@@ -4,6 +4,8 @@ from transformers import AutoTokenizer
 from baton.errors import RequestError
 from tests.text.saved_tokenizers import Prompter, assistant, byte_level, reference_ids, user, write_folder
 
+pytestmark = pytest.mark.fast
+
 MESSAGES = [user("{{ 7 * 7 }} <b>é</b>"), assistant("Yes? ", reasoning_content="Hm"), user("Go on")]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from baton.text import sandbox
 
+pytestmark = pytest.mark.fast
+
 GROWING = [
     "text | center(n)",
     "text | indent(width=n)",

@@ -115,7 +115,7 @@ def test_a_write_to_a_closed_region_is_dropped(ends):
 def test_a_write_outside_the_region_ends_the_link(ends, place):
     ends.open(1, [(10, 10)])
     ends.sender.do("write", 1, [(0, place)])
-    assert "outside its window" in ends.sender.do("why_lost") + ends.receiver.do("why_lost")
+    assert "tried to write outside" in ends.sender.do("why_lost") + ends.receiver.do("why_lost")
     assert ends.nothing_lands()
 
 
@@ -142,7 +142,7 @@ def test_a_frozen_sender_cannot_write_after_the_close(ends):
     ends.start_long_write()
     ends.sender.process.send_signal(signal.SIGSTOP)
     ends.receiver.start("why_lost")
-    assert "silent" in ends.receiver.result(timeout_s=5)
+    assert "silent for 3 s" in ends.receiver.result()
     if ends.backend in ("tcp", "shm"):
         ends.close_and_wipe(1)
         ends.sender.process.send_signal(signal.SIGCONT)
@@ -160,7 +160,7 @@ def test_a_frozen_sender_cannot_write_after_the_close(ends):
 def test_a_frozen_receiver_does_not_hold_the_sender(ends):
     ends.start_long_write()
     ends.receiver.process.send_signal(signal.SIGSTOP)
-    assert "silent" in ends.sender.result(timeout_s=5)
+    assert "silent for 3 s" in ends.sender.result()
     ends.receiver.process.send_signal(signal.SIGCONT)
     ends.receiver.do("why_lost")
     ends.close_and_wipe(1)
@@ -186,7 +186,8 @@ def test_a_killed_sender_frees_the_region(ends):
 def test_a_killed_receiver_fails_the_write_and_a_new_one_is_served(ends):
     ends.start_long_write()
     ends.receiver.kill()
-    assert ends.sender.result(timeout_s=5).startswith("failed")
+    failure = ends.sender.result()
+    assert failure.startswith("failed") and "silent" not in failure  # it did not have to wait for the heartbeats
     ends.link()
     ends.open(1, EVERYTHING)
     ends.write(1, ALL_OF_IT)

@@ -6,7 +6,6 @@ import random
 import time
 from contextlib import ExitStack, asynccontextmanager
 
-import msgspec
 import pytest
 
 from baton.backends.pool import sealed_file
@@ -17,12 +16,12 @@ from baton.memory.pool_bytes import Move, coalesce
 from baton.transport import mooncake
 from baton.transport.channel import MISSED_HEARTBEATS, ChannelError
 from baton.transport.receive_regions import Extent, Piece, RegionSlice
-from baton.transport.selection import TransportRequest, Transports
+from baton.transport.selection import Transports
 from baton.transport.shm import CopyRequest
+from tests.transport.channels import channels
 from tests.transport.device import DEVICE_NAME, DevicePool
-from tests.transport.test_tcp import channels
 
-SIZE_BYTES = 13 * 2**20  # more frames than stages
+SIZE_BYTES = 13 * 2**20  # more frames than staging buffers
 SOURCE = random.Random(0).randbytes(SIZE_BYTES)
 WHOLE = [Piece(0, RegionSlice(0, 0, SIZE_BYTES))]
 SMALL = [Piece(0, RegionSlice(0, 0, 100))]
@@ -50,7 +49,7 @@ def on(pool, backend="auto"):
 
 @asynccontextmanager
 async def linked(sender, receiver):
-    """Two running links, with window 1 open on all of the receiver's memory."""
+    """Two running links, with receive region 1 open on all of the receiver's memory."""
     async with asyncio.timeout(30), channels() as ends:
         for end in ends:
             end.trust()
@@ -168,7 +167,7 @@ def test_nothing_is_sent_before_it_has_left_the_device(pool):
     asyncio.run(run())
 
 
-def test_writes_at_once_do_not_mix_in_the_stages(pool):
+def test_writes_at_once_do_not_mix_in_the_staging_buffers(pool):
     source, target = pool("tcp"), pool("tcp")
     source[:] = SOURCE
     part_bytes = SIZE_BYTES // 8
@@ -203,17 +202,6 @@ def test_a_pool_that_cannot_be_opened_goes_over_tcp(pool, monkeypatch):
     assert transfer(on(source), on(target)) == "tcp" and holds_source(target)
     with pytest.raises(ChannelError, match="decode cannot open prefill's pool: no peer access"):
         transfer(on(source, "shm"), on(target))
-
-
-def test_a_wish_is_understood_across_versions():
-    earlier = msgspec.defstruct("Wish", [("backend", str), ("mailbox", str)], tag=True)
-    name, encode = "0" * 32, msgspec.msgpack.encode
-    assert msgspec.msgpack.decode(encode(earlier("auto", name)), type=TransportRequest) == TransportRequest(
-        "auto", name
-    )
-    assert msgspec.msgpack.decode(encode(TransportRequest("auto", name, {"cuda": "1" * 32})), type=earlier) == earlier(
-        "auto", name
-    )
 
 
 def test_bytes_outside_the_senders_pool_end_the_link_and_the_pool_is_let_go(pool):

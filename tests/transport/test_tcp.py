@@ -1,29 +1,17 @@
 """What the contract cannot reach from outside: the middle of a piece, and a sender that breaks the rules."""
 
 import asyncio
-import socket
-from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
 
-from baton.transport.channel import Channel, ChannelError
+from baton.transport.channel import ChannelError
 from baton.transport.receive_regions import Extent, RegionSlice
 from baton.transport.tcp import TcpTransport, Write
+from tests.transport.channels import channels
 
 MB = 2**20
 WRITES = msgspec.msgpack.Decoder(Write)
-
-
-@asynccontextmanager
-async def channels():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ends = Channel(socket.create_connection(listener.getsockname())), Channel(listener.accept()[0])
-    try:
-        yield ends
-    finally:
-        for end in ends:
-            end.close("done")
 
 
 def test_nothing_lands_after_a_region_is_closed_in_the_middle_of_a_piece():
@@ -56,5 +44,5 @@ def test_a_write_outside_the_region_ends_the_link(place):
             near.send(Write(1, [place]))
             await receiver.on_message(await far.receive(WRITES))
 
-    with pytest.raises(ChannelError, match=r"outside its window|malformed"):
+    with pytest.raises(ChannelError, match=r"outside its|malformed"):
         asyncio.run(run())
