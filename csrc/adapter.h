@@ -10,7 +10,7 @@
 
 namespace baton {
 
-// What an adapter adds to one product. `down` reduces a row to a few values: the ranks of each part in turn.
+// An adapter's factors for one GEMM. `down` (lora_A) reduces a row to the ranks of each fused projection in turn.
 struct Factors {
     Matrix down;
     std::vector<UpPanel> up;  // one for each panel of the product
@@ -23,7 +23,7 @@ struct Adapter {
 
 using Adapters = std::map<int, std::shared_ptr<const Adapter>>;
 
-// The rows of a step that have one adapter, in rising order.
+// The rows of a step that use one adapter, in ascending order.
 struct AdapterRows {
     std::shared_ptr<const Adapter> adapter;
     std::vector<int> rows;

@@ -1,4 +1,4 @@
-// One step's inputs and results. baton/core/step.py documents the fields that it shares with them.
+// One step's inputs and results. baton/core/step.py documents the fields that mirror its own.
 #pragma once
 
 #include <cstdint>
@@ -62,7 +62,7 @@ struct Limits {
     bool is_recurrent = false;
     bool is_bidirectional = false;
     int routed_experts = 0;     // over all `route` ops
-    bool is_last_stage = true;  // the others have no sample_rows
+    bool is_last_stage = true;  // earlier pipeline stages have no sample rows
 
     bool needs_state_pages() const { return widest_window > 0 || is_recurrent; }
 };
@@ -78,17 +78,17 @@ struct Batch {
     };
 
     std::vector<int32_t> tokens, positions, pages, state_pages;
-    std::vector<std::vector<float>> embeddings;  // by row, up to the last that brings its own; others are empty
+    std::vector<std::vector<float>> embeddings;  // input embeddings by row; empty for rows that have none
     std::vector<Span> segments;
     std::vector<Span> spans;  // the same rows, cut to `kSpanTokens`: the unit of work for attention
     std::vector<SampleRow> sample_rows;
-    // Among the data group's gathered tokens, and then its sample_rows: each member's first row, and the end.
+    // Each data-parallel rank's first gathered row, and the end: [0] for tokens, [1] for sample rows.
     std::vector<int> member_starts[2] = {{0}, {0}};
-    std::vector<AdapterRows> adapter_rows[2];  // among the tokens, and then the sample_rows
+    std::vector<AdapterRows> adapter_rows[2];  // [0] for tokens, [1] for sample rows
 
-    std::vector<uint8_t> is_row_finite;  // a result, with a byte for each token so that threads can write side by side
+    std::vector<uint8_t> is_row_finite;  // a result: one byte per token, so that threads can write concurrently
 
-    // What the step notes about itself, if asked to.
+    // Profiling output, filled only on request.
     bool is_timed = false;
     std::vector<std::pair<int, int64_t>> op_starts_ns;  // each op that ran, by its index, and then -1 for the end
     std::vector<int32_t> expert_counts;                 // of each `route` op in turn; empty if they are not counted

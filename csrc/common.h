@@ -13,7 +13,7 @@ inline void require(bool condition, const char* message) {
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return divide_up(a, multiple) * multiple; }
 
-// Where part `index` starts when `count` things are cut into `parts` that are as equal as can be.
+// The start of part `index` when `count` items are split into `parts` nearly equal parts.
 constexpr int part_start(int count, int parts, int index) { return static_cast<long long>(count) * index / parts; }
 
 }  // namespace baton

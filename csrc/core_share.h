@@ -1,4 +1,4 @@
-// How many cores a worker may use right now: those of the host, divided among the workers that have work.
+// How many cores a worker may use right now: the host's cores, divided among its busy workers.
 #pragma once
 
 #include <algorithm>

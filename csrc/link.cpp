@@ -18,7 +18,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Ranks that do equal work mostly arrive within this of each other, and a sleep would make the first one late.
+// How long to spin. Balanced ranks usually arrive within this of each other, and sleeping would add wake-up latency.
 constexpr auto kPollTime = std::chrono::microseconds(500);
 
 // std::atomic's own wait does not reach other processes.
@@ -30,7 +30,7 @@ void sleep_on(std::atomic<uint32_t>&, uint32_t) { std::this_thread::sleep_for(st
 void wake_all_on(std::atomic<uint32_t>&) {}
 #endif
 
-// It yields between looks, because the rank that it waits for may be waiting for this core.
+// The spin yields, because the rank that it waits for may need this core.
 bool poll_until(const std::atomic<uint64_t>& count, uint64_t wanted) {
     const auto deadline = Clock::now() + kPollTime;
     while (count < wanted) {

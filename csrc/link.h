@@ -1,8 +1,8 @@
-// The memory through which a group of ranks exchange activations.
+// The shared memory through which a process group runs its collectives.
 //
-// It works in rounds. Each member writes its message into a slot of its own, and then meets the others: it counts
-// itself in, and waits until they have too. It may read their messages until it next meets them. Members on one host
-// map the same memory. Otherwise each has a copy, in which a relay stands in for the others.
+// It works in rounds. Each rank writes its message into its own slot, and then waits at a barrier. It may read the
+// other ranks' messages until the next barrier. Ranks on one host map the same memory. Across hosts each has a copy,
+// and baton/backends/cpu/forwarder.py relays the other ranks' messages into it.
 #pragma once
 
 #include <atomic>
@@ -35,15 +35,15 @@ class Link {
     int member() const { return member_; }
 
     float* outbox() const { return slot(rounds_, member_); }
-    // No member's message is longer than `floats`. Lends the cores out if the wait is long, and throws if it is in
-    // vain.
+    // The barrier. No rank's message is longer than `floats`. A long wait lends this worker's cores to others. Throws
+    // if a rank has left.
     void meet(size_t floats, CoreShare&);
     const float* message(int member) const { return slot(rounds_ - 1, member); }
 
-    // From any thread. It ends this member's waits, and the others' waits for it.
+    // Thread-safe. Unblocks this rank's waits, and those of other ranks that wait for it.
     void close();
 
-    // For a relay. Waits for this member's next message, and gives its slot and length, or nothing once closed.
+    // For the forwarder. Waits for this rank's next message and returns its slot and length, or nothing once closed.
     std::optional<std::pair<int, size_t>> next_to_relay();
     // The other members' messages of that round are in their slots.
     void finish_relay();
@@ -51,10 +51,10 @@ class Link {
   private:
     static constexpr int kMaxSlots = 8;
 
-    // What a member shows the others.
+    // A rank's state, which the other ranks read.
     struct alignas(128) Sign {
         std::atomic<uint64_t> rounds;
-        std::atomic<uint32_t> bell;  // moves on to wake the sleepers
+        std::atomic<uint32_t> bell;  // incremented to wake sleeping ranks
         std::atomic<uint32_t> sleepers;
         std::atomic<bool> is_closed;
 

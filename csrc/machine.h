@@ -15,7 +15,7 @@ template <class T, size_t Dimensions = 1>
 using Array = nanobind::ndarray<T, nanobind::ndim<Dimensions>, nanobind::c_contig, nanobind::device::cpu>;
 using Memory = Array<uint8_t>;
 
-// The named tuples of baton/backends/cpu/places.py.
+// The named tuples of baton/backends/cpu/offsets.py.
 using TensorPlace = std::tuple<size_t, int, int, bool, int, int>;
 using MatrixPlace = std::tuple<size_t, int, int, WeightFormat>;
 using LayerPlace = std::tuple<size_t, size_t, int, size_t, StateFormat, bool>;

@@ -1,4 +1,4 @@
-// baton.backends.cpu._native.
+// The Python bindings: baton.backends.cpu._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>

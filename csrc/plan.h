@@ -1,4 +1,4 @@
-// Between the structs of baton/core/step.py and a Batch.
+// Converts between the structs of baton/core/step.py and a Batch.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -48,7 +48,7 @@ class Program::Step : public Job {
             if (!failure) op.prepare(batch);
         } catch (...) {
             failure = std::current_exception();
-            program_.close_links();  // this rank is out of step with its groups for good
+            program_.close_links();  // this rank can never resynchronize with its groups
         }
         return !failure;
     }

@@ -25,7 +25,7 @@ class Program {
     int fileno() const { return pool().fileno(); }
     // Throws if a step has failed.
     std::vector<Batch> collect();
-    // Waits for the tiles in hand and drops the rest. An idle program leaves its links open for the next.
+    // Waits for running tiles and drops the rest. An idle program leaves its links open for its successor.
     void close();
 
   private:

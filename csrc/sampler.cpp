@@ -25,7 +25,7 @@ uint32_t sort_key(float x) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
-// Returns how many it copied. Most stretches have none, which a loop that the compiler vectorises finds out.
+// Returns how many it copied. Most stretches have none, which a vectorised loop detects quickly.
 int copy_at_least(std::span<const float> values, float least, float* output) {
     constexpr size_t kStretch = 64;
     int count = 0;
@@ -104,7 +104,7 @@ int Sampler::draw(const float* logits, float peak, const SampleRow& sample_row) 
 
     float least_weight = std::min(sampling.min_p, 1.0f);  // the likeliest token weighs 1
     if (sampling.top_p < 1) {
-        // Tokens lighter than this cannot fill what top-p drops even all together, so none of them is kept.
+        // Tokens below this weight sum to less than top-p discards, so none of them can be kept.
         const float negligible = std::min((1 - sampling.top_p) * total / vocab_size_ / 2, 1.0);
         least_weight = std::max(least_weight, threshold(weights, negligible, Measure::mass, sampling.top_p * total));
     }
@@ -152,8 +152,8 @@ float Sampler::kth_largest(const float* values, int k) {
     return threshold(values, at_least, Measure::count, k);
 }
 
-// The largest value such that it and those above it measure `target`, found a byte at a time from the top.
-// The caller knows it to be `at_least` or more.
+// A radix select: the largest value such that it and those above it measure `target`. The caller knows it to be at
+// least `at_least`.
 float Sampler::threshold(const float* values, float at_least, Measure measure, double target) {
     float* candidates = candidates_.data();
     int count = copy_at_least({values, size_t(vocab_size_)}, at_least, candidates);

@@ -12,7 +12,7 @@ class Sampler {
   public:
     Sampler(const Kernels& kernels, int vocab_size);
 
-    // Sets the sample_row's results. `logits` is overwritten, and has room to be padded to whole vectors.
+    // Sets the sample row's results. `logits` is overwritten, and has room to be padded to whole vectors.
     void sample(float* logits, SampleRow& sample_row);
 
   private:

@@ -15,11 +15,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// About the cost of sleeping and being woken. A longer wait means that a thread has lost its core, and
-// spinning on would only keep it from ours.
+// The spin time, about the cost of sleeping and being woken. A longer wait means that another thread was preempted, and
+// spinning on would keep it from this core.
 constexpr auto kSpinTime = std::chrono::microseconds(50);
-// A thread offers its core this often, while it holds no tile. Whatever else must run there would otherwise take
-// the core in the middle of a tile, and every thread would wait for that tile.
+// A thread yields this often, between tiles. Otherwise the OS would preempt it in the middle of a tile, and every
+// thread would wait for that tile.
 constexpr auto kTurnTime = std::chrono::microseconds(500);
 constexpr int kPollsPerClockRead = 32;
 constexpr int kLinesPerPoll = 4;

@@ -1,4 +1,4 @@
-// Runs jobs one after another. A job is a list of phases, and a phase is tiles that may run in any order.
+// A work-stealing thread pool. Jobs run in order. A job is a list of phases, and a phase's tiles run in any order.
 //
 // There is no leader. Any thread runs any tile, and the one that finishes a phase opens the next. A thread
 // that waits holds nothing, so the others need not wait for it when it is asleep or has lost its core. That is
@@ -73,12 +73,12 @@ class ThreadPool {
 
     CoreShare share_;
     std::vector<Lane> lanes_;
-    // These three change only between phases, so a thread may read them for as long as it has unreported tiles.
+    // These three change only between phases, so a thread may read them while it has unreported tiles.
     alignas(128) Job* job_ = nullptr;
     int phase_ = kNotStarted;
     int filled_lanes_ = 1;
     alignas(128) std::atomic<int> unreported_tiles_{0};
-    alignas(128) std::atomic<uint64_t> epoch_{0};  // moves on when there are new tiles
+    alignas(128) std::atomic<uint64_t> epoch_{0};  // incremented when there are new tiles
     std::atomic<int> sleepers_{0};
     std::atomic<int> parked_{0};  // threads that wait for a core
     std::atomic<bool> stopping_{false};

@@ -1,7 +1,7 @@
-// Attention over pages, with a running softmax. `Stored` is float, or uint16_t for float16.
+// Paged attention with an online softmax, for MHA, GQA and MLA. `Stored` is float, or uint16_t for float16.
 //
-// A query's bits do not depend on its tile: blocks of keys start at fixed positions, and a key that lies in
-// its future or behind its window gets a weight of exactly 0 on a finite value, which leaves every sum as it was.
+// A query's result is batch-invariant: key blocks start at fixed positions, and a masked key gets a weight of exactly 0
+// on a finite value, which changes no sum.
 #pragma once
 
 #include "multiply.h"
@@ -103,7 +103,7 @@ class Attention {
     // Tokens of the block that share a page.
     struct Run {
         const Stored* values;
-        const Stored* ahead;  // keys of the next block, to fetch meanwhile
+        const Stored* ahead;  // the next block's keys, to prefetch
         int tokens;
     };
 
@@ -189,7 +189,7 @@ class Attention {
         }
     }
 
-    // A latent head's keys are its rows of values, so they are turned a square of vectors at a time.
+    // In MLA the keys are the stored latent rows, so they are transposed one square of vectors at a time.
     void gather_latents() {
         const Stored* keys[kKeyBlock];
         int found = 0;
@@ -210,7 +210,7 @@ class Attention {
         }
     }
 
-    // The first pass fetches the block's values meanwhile.
+    // The first pass also prefetches the block's values.
     template <int Height, bool Fetches>
     __attribute__((noinline)) void score(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
@@ -236,7 +236,7 @@ class Attention {
         }
     }
 
-    // Hides from each row the keys in its future and those behind its window.
+    // Applies the causal and sliding-window masks.
     void mask(int first_row, int height, int keys) {
         const bool has_future = keys_through(first_row) < round_up(keys, kLanes);
         if (!has_future && keys_through(first_row + height - 1) <= tile_.window) return;
@@ -252,8 +252,8 @@ class Attention {
         }
     }
 
-    // Turns scores into weights relative to each row's peak so far, and notes how much its past must shrink.
-    // The rows go side by side, since each alone would wait for its own results.
+    // Online softmax: converts scores to weights relative to each row's running maximum, and records the factor that
+    // rescales its earlier sums. Rows are interleaved to hide latency.
     template <int Height>
     __attribute__((noinline)) void weigh(int first_row, int keys) {
         float *const scores = scores_, *const kept_peaks = peaks_ + first_row * kLanes;
@@ -290,7 +290,7 @@ class Attention {
         }
     }
 
-    // The last pass fetches the next block's keys meanwhile, in order and at an even rate.
+    // The last pass also prefetches the next block's keys, in order and at an even rate.
     template <int Height, bool Fetches>
     __attribute__((noinline)) void mix_values(int first_row, int keys) {
         constexpr int kWidth = tile_width(Height);
@@ -326,7 +326,7 @@ class Attention {
     const AttentionTile& tile_;
     const PagedHead& head_;
     const int rows_, key_dim_, stride_;
-    const int oldest_, length_;  // the tile reads keys from the one position up to the other
+    const int oldest_, length_;  // the tile reads key positions [oldest_, length_)
     float *const scores_, *const gathered_keys_, *const queries_, *const outputs_;
     float *const peaks_, *const totals_;  // a vector for each row
 

@@ -1,7 +1,7 @@
-// Products in 8-bit integers. Weights and inputs alike have a scale for each block of 32 along the depth.
+// int8 GEMM (W8A8). Weights and activations each have one scale per block of 32 inputs.
 //
-// Both are first turned by a Hadamard matrix, which keeps their dot product but for a factor of 32. It spreads an
-// input's few huge values over their block, where they would otherwise leave the rest a handful of levels.
+// Both first go through a Hadamard transform, which preserves their dot product up to a factor of 32. It spreads
+// activation outliers over their block, where they would otherwise leave the other values only a few levels.
 //
 // A block's integer sum is exact, and blocks are added in order, so a row's bits depend on that row alone.
 #pragma once

@@ -1,5 +1,5 @@
-// What each instruction set provides. Only plain data crosses this line: an inline function used on both
-// sides could be linked from the copy built with wide vectors, and crash a processor that lacks them.
+// The kernel table that each instruction set provides. Only plain data crosses this boundary: an inline function used
+// on both sides could be linked from the copy built with wide vectors, and crash a processor that lacks them.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ constexpr int kKernelVersion = 2;
 constexpr int kCacheLineBytes = 64;
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPassRows = 12;
-// A product with only a few rows fetches this far ahead of the weights that it reads, over all of its panels.
+// A GEMM with few rows prefetches this far ahead of the weights that it reads, summed over its panels.
 constexpr int kJustAheadBytes = 4096;
 // Attention walks keys in blocks of this many, counted from position 0.
 constexpr int kKeyBlock = 128;
@@ -30,7 +30,7 @@ constexpr int kInt8InputBlockFloats = kInt8Block / 2 + 2;  // at most: not every
 enum class WeightFormat { bfloat16, float16, int8 };
 enum class StateFormat { float32, float16, bfloat16 };
 enum class Activation { silu, gelu, sigmoid };
-// How a product with only a few rows reads its weights; see panel.h. It changes no bit of a result.
+// The weight access pattern of a GEMM with few rows; see panel.h. It does not affect results.
 enum class Tuning { usual, intel };
 
 // Rows of floats. The stride is in floats.
@@ -39,7 +39,7 @@ struct Rows {
     ptrdiff_t stride;
 };
 
-// Some rows times one panel of a packed matrix, or a few rows times several.
+// A GEMM tile: some rows times one panel of a packed matrix, or a few rows times several panels.
 struct LinearTile {
     Rows input, output, add;  // `add.data` may be null. For int8, `input` is as `quantize` leaves it
     int rows, depth;
@@ -51,11 +51,11 @@ struct LinearTile {
     const void* ahead;      // the panel this thread will want next
     int panels = 1;         // at most `Kernels::panels_at_once(rows, format)`
     int panel_step = 0;     // from one of them to the next
-    // If not null, what each row's adapter adds to the sums of those panels in turn, or null for a row without one.
+    // If not null, each row's LoRA term for those panels in turn, or null for a row without an adapter.
     const float* const* deltas = nullptr;
 };
 
-// An adapter's `up` factors for one panel of a product. Its two vectors may belong to different projections.
+// A LoRA adapter's `up` factors for one panel of a GEMM. Its two vectors may belong to different projections.
 struct UpPanel {
     const uint16_t* weights;  // float16, [depth][column]
     int depth;
@@ -68,7 +68,7 @@ struct PagedHead {
     const int32_t* pages;
     ptrdiff_t page_stride_bytes;
     int page_size, head_dim;
-    int rotary_dim;  // what a latent head's key has after its value
+    int rotary_dim;  // MLA: the size of the RoPE key that follows the latent
     bool is_latent, is_float16;
 };
 
@@ -107,7 +107,7 @@ struct Kernels {
     void (*expand)(const UpPanel&, Rows reduced, int rows, Rows output);
     void (*attend)(const AttentionTile&);
     size_t (*attention_scratch_floats)(int query_rows, const PagedHead&);
-    // For a latent head, `key` is the rotary key and `value` the latent.
+    // For MLA, `key` is the RoPE key and `value` the latent.
     void (*store_kv)(const PagedHead&, int position, const float* key, const float* value);
     // silu of the sum of inputs[tap][i] * weights[tap][i].
     void (*convolve)(const float* const* inputs, Rows weights, int taps, int width, float* output);

@@ -1,4 +1,4 @@
-// Rows times a panel of 16-bit weights.
+// The GEMM kernel for a panel of 16-bit weights.
 #pragma once
 
 #include "panel.h"

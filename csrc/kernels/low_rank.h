@@ -1,4 +1,4 @@
-// The second half of an adapter's product: from a row's few reduced values to one panel's columns.
+// LoRA's expand step (lora_B): from a row's low-rank values to one panel's columns.
 #pragma once
 
 #include "panel.h"

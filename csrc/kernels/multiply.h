@@ -1,12 +1,12 @@
-// The register tile behind every product: weights, attention scores and attention values.
+// The GEMM microkernel (register tile) behind linear layers, attention scores and attention values.
 #pragma once
 
 #include "vector.h"
 
 namespace baton::BATON_ISA {
 
-// sums[r][v] += left[r][k] * right(k)[v], for k = 0, 1, ... in turn. A sum never meets another row, so its
-// bits are the same for any `Height` and `Width`. Each k calls `next_right(v)` for v = 0, 1, ... in turn.
+// sums[r][v] += left[r][k] * right(k)[v], for k = 0, 1, ... in order. Rows never mix, so results are identical for any
+// `Height` and `Width`. Each k calls `next_right(v)` for v = 0, 1, ... in order.
 template <int Height, int Width, class NextRight>
 BATON_INLINE void multiply_add(Vec (&sums)[Height][Width], Rows left, int depth, NextRight next_right) {
     // One pointer serves four rows. Left to itself the compiler keeps one a row, and runs out of registers.

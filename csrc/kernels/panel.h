@@ -1,4 +1,4 @@
-// What the products with a panel share, whatever the format of its weights. matrix.h describes the packing.
+// The GEMM loop and epilogue shared by all weight formats. matrix.h describes the packing.
 #pragma once
 
 #include "multiply.h"
@@ -7,16 +7,16 @@ namespace baton::BATON_ISA {
 
 constexpr int kPanelColumns = 2 * kLanes;
 
-constexpr int kSumsInFlight = 10;  // that it may take to keep a core's multipliers busy
+constexpr int kSumsInFlight = 10;  // independent accumulators needed to keep a core's FMA units busy
 
-// A few rows wait for nothing but memory. Zen 2 and 3 (AVX2) read it fastest as several streams that are left alone,
-// Zen 5 (AVX-512) as one that is prefetched, and Intel's cores as several that are prefetched.
+// A GEMM with few rows is memory-bound. Zen 2 and 3 (AVX2) read fastest as several streams without prefetching, Zen 5
+// (AVX-512) as one prefetched stream, and Intel's cores as several prefetched streams.
 constexpr bool reads_several_streams(Tuning tuning) { return kLanes < 16 || tuning == Tuning::intel; }
 
 template <Tuning For>
 constexpr int panels_at_once(int rows, WeightFormat format) {
     if (reads_several_streams(For) && 3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
-    // Just over one pass of rows would make two short ones, which wait for their own sums.
+    // A row count just above one pass would split into two short passes, each bound by FMA latency.
     return format != WeightFormat::int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
 }
 
@@ -77,7 +77,7 @@ BATON_INLINE void locate_panels(const LinearTile& tile, ptrdiff_t panel_steps, c
     }
 }
 
-// Applies an adapter, the bias, the residual and the gate while the sums are still in registers.
+// The epilogue: applies LoRA, the bias, the residual and the gate while the sums are still in registers.
 template <int Height, int Width>
 BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&sums)[Height][Width]) {
     const float* const* deltas = tile.deltas;

@@ -1,4 +1,4 @@
-// The two halves of a recurrent layer. Each takes one token after another, in a prompt as in an answer.
+// Gated DeltaNet kernels: the short convolution and the delta rule. Both go token by token, in prefill too.
 #pragma once
 
 #include "multiply.h"
@@ -17,8 +17,8 @@ inline void convolve(const float* const* inputs, Rows weights, int taps, int wid
     }
 }
 
-// A matrix's columns never meet, so a strip of them goes through all tokens while it is in the first-level cache.
-// The strip holds floats that `Format` can store exactly, so saving and resuming it changes nothing.
+// A state matrix's columns are independent, so each strip of them runs through all tokens while it is in the L1 cache.
+// The strip holds floats that `Format` stores exactly, so saving and resuming changes nothing.
 template <StateFormat Format>
 class DeltaRule {
   public:

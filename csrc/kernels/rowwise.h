@@ -43,7 +43,7 @@ inline void layer_norm(const float* input, const float* scale, const float* bias
     for (int i = 0; i < width; i++) output[i] += bias[i];
 }
 
-// `angles` is the pairs' cosines, then their sines. Value i of a head turns together with value i + pairs.
+// RoPE. `angles` is the pairs' cosines, then their sines. Value i of a head rotates with value i + pairs.
 inline void rotate(const float* input, const float* angles, int pairs, int head_dim, int width,
                    float* __restrict output) {
     for (int head = 0; head < width; head += head_dim) {

@@ -71,7 +71,7 @@ BATON_INLINE Vec swap_lanes(Vec x) {
     return swapped;
 }
 
-// Takes lanes from `a` and `b` by turns, starting at lane `First` of each.
+// Interleaves lanes of `a` and `b`, starting at lane `First` of each.
 template <int First, int... Lane>
 BATON_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
     return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
@@ -111,7 +111,7 @@ inline float max_lanes(Vec x) {
 }
 
 // e^x for x <= 0, in place. It is exactly 1 at 0, and exactly 0 for NaN and below -87, where subnormals would begin.
-// Each operation waits for the one before it, so several vectors go through them side by side.
+// Each operation depends on the previous one, so several vectors are interleaved to hide latency.
 template <int Count>
 BATON_INLINE void exp_nonpositive(Vec (&x)[Count]) {
     // Adding this leaves round(x / ln 2), biased as an exponent is, in the lowest bits.

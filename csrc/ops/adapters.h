@@ -1,12 +1,12 @@
-// Adapters' share of a product. `reduce_for_adapters` multiplies rows by their `down` factors, and the `linear` after
-// it expands the results as each tile needs them, so that they never take the room of a whole output.
+// Batched LoRA. `reduce_for_adapters` is the shrink step, which multiplies rows by their `down` factors. The `linear`
+// after it expands the results tile by tile, so they never need a whole output buffer.
 #pragma once
 
 #include "op.h"
 
 namespace baton {
 
-// From one op to the next. All products share it.
+// Passed from the shrink op to the next `linear`. All GEMMs share it.
 struct ReducedRows {
     struct Group {
         const Factors* factors;

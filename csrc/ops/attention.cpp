@@ -1,4 +1,4 @@
-// Keys and values go into the pool in one op, so that the next finds all of a step's there.
+// The KV write and paged attention. They are separate ops, so attention finds all of a step's KV in the pool.
 #include <algorithm>
 
 #include "ops.h"

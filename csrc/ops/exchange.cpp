@@ -1,16 +1,6 @@
-// Ops between ranks. `post` writes a rank's message, and the op after it meets the group and reads theirs.
-#include <algorithm>
-#include <functional>
-#include <numeric>
-
-#include "ops.h"
-
-namespace baton {
-namespace {
-
-using MessageFloats = std::function<size_t(const Batch&)>;
-
-// Ranks meet even with nothing to say, so that a step which has ended on one has stored its state on all.
+// Collectives: all-reduce, all-gather, reduce-scatter and pipeline send and receive. `post` writes a rank's message,
+// and the next op waits at the group's barrier and reads the others'. Ranks synchronize even with no rows, so a step
+// that has ended on one rank has stored its KV on all.
 class Meeting : public Op {
   public:
     Meeting(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading)
@@ -29,7 +19,7 @@ class Meeting : public Op {
     const OpPointer reading_;
 };
 
-// A message is the member's number of tokens and of sample_rows.
+// Each rank sends its number of tokens and of sample rows.
 class CountRows : public Op {
   public:
     static constexpr size_t kFloats = 2;

@@ -1,4 +1,4 @@
-// Rows are copied so that each expert's lie together, multiplied as any others are, and summed back by row.
+// MoE as a grouped GEMM: rows are permuted so that each expert's are contiguous, multiplied, and summed back by row.
 #include <algorithm>
 #include <numeric>
 

@@ -82,7 +82,7 @@ class Linear : public Op {
   private:
     static constexpr size_t kWaitingFetchBytes = 256 << 10;
 
-    // How a step's product falls into tiles.
+    // How a step's GEMM is divided into tiles.
     struct Cut {
         int passes, blocks, block_tiles;
         int panels, panel_step;  // of a tile

@@ -9,7 +9,8 @@ namespace baton {
 
 bool can_multiply(const Tensor& input, const Matrix&, bool gated, const Tensor& output);
 
-// Many matrices of one shape, each for its own rows or columns. A tile is one panel for one block of rows.
+// A grouped GEMM: many matrices of one shape, each for its own rows or columns. A tile is one panel for one block of
+// rows.
 class GroupedLinear : public Op {
   public:
     // The tensors are as wide as one matrix's part of them.

@@ -16,7 +16,7 @@ namespace baton {
 
 constexpr int kMaxBlockRows = 96;  // of a product's tile
 
-// Activations: `copies` rows for each token of the batch, or for each sample_row. Rows have room for whole panels.
+// Activations: `copies` rows per token of the batch, or per sample row. Rows have room for whole panels.
 struct Tensor {
     float* data;
     ptrdiff_t stride;
@@ -62,7 +62,7 @@ class Op {
     virtual void prepare(const Batch&) {}
     virtual int tile_count(const Batch&) const = 0;
     virtual void run_tile(Batch&, int tile, Worker) = 0;
-    // The first weights of the worker's lane, if the op streams any that are known before it is prepared.
+    // The first weights that this thread will read, for prefetching, if they are known before `prepare`.
     virtual std::span<const char> first_weights(const Batch&, Worker) const { return {}; }
     virtual bool streams_weights() const { return false; }
     // Such an op is left out of a step that has no adapter.
@@ -78,7 +78,7 @@ using LinkPointer = std::shared_ptr<Link>;
 struct ExpertGroups;
 struct ReducedRows;
 
-// What an op is made with. Making it may narrow the limits that steps are checked against.
+// The context in which ops are constructed. An op may tighten the limits that steps are checked against.
 struct OpContext {
     const Kernels& kernels;
     Limits limits;

@@ -1,4 +1,4 @@
-// baton/backends/ops.py says what each op computes. They throw if the shapes do not agree.
+// Factories for the ops, which baton/ops/protocol.py specifies. They throw if the shapes do not agree.
 #pragma once
 
 #include <optional>
@@ -21,7 +21,7 @@ OpPointer make_gate(OpContext&, Tensor input, Tensor gates, Activation, Tensor o
 OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output);
 OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Tensor output);
 
-// adapters.cpp. It lets adapters change the next `linear`, which has this matrix.
+// adapters.cpp. The LoRA shrink step for the next `linear`, which has this matrix.
 OpPointer make_reduce_for_adapters(OpContext&, Tensor input, Matrix);
 
 // linear.cpp
@@ -30,7 +30,7 @@ OpPointer make_linear(OpContext&, Tensor input, Matrix, std::vector<float> bias,
                       std::optional<Tensor> add, Tensor output);
 OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor output);  // a head starts a panel
 
-// attention.cpp. A latent head has a `rotary_dim`: its keys are the rotary keys, and its values the latents.
+// attention.cpp. An MLA head has a `rotary_dim`: its keys are the RoPE keys, and its values the latents.
 OpPointer make_store_kv(OpContext&, Tensor keys, Tensor values, LayerPages, int head_dim,
                         std::optional<int> rotary_dim);
 OpPointer make_attend(OpContext&, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages, int head_dim,
@@ -51,7 +51,7 @@ OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> we
 OpPointer make_gated_delta(OpContext&, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
                            std::vector<float> bias, LayerPages, size_t convolution_bytes, Tensor output);
 
-// exchange.cpp. A rank posts its rows before each op that carries them, and counts them before it gathers any.
+// exchange.cpp. `post` comes before each collective, and `count_rows` before the first `gather_rows`.
 OpPointer make_post(OpContext&, LinkPointer, Tensor input, int row_floats);
 OpPointer make_all_reduce(OpContext&, LinkPointer, std::optional<Tensor> add, Tensor output);
 OpPointer make_gather_columns(OpContext&, LinkPointer, std::vector<int> widths, Tensor output);
@@ -61,7 +61,7 @@ OpPointer make_scatter_rows(OpContext&, LinkPointer, Tensor input, Tensor output
 OpPointer make_send(OpContext&, LinkPointer, Tensor input);
 OpPointer make_receive(OpContext&, LinkPointer, Tensor output);
 
-// sample_row.cpp
+// sample_rows.cpp
 OpPointer make_sampled_rows(OpContext&, Tensor input, Tensor output);
 OpPointer make_report_hidden_state(OpContext&, Tensor input);
 OpPointer make_sample(OpContext&, Tensor logits);

@@ -157,7 +157,7 @@ class GatedDelta : public RecurrentOp {
   private:
     size_t matrix_bytes() const { return size_t(key_dim_) * value_dim_ * pages_.value_bytes(); }
 
-    // In double, for the reason that rotary angles are.
+    // Computed in double, so that C libraries agree on all the bits that float32 keeps.
     float decay(int row, int value_head) const {
         const double step = step_.row(row)[value_head] + bias_[value_head];
         const double softplus = std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step)));

@@ -1,4 +1,4 @@
-// From a row's logits to its experts. Whatever the logits hold, the choice is of distinct experts that exist.
+// MoE top-k routing. Whatever the logits hold, even NaN, it selects distinct experts that exist.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -8,7 +8,7 @@
 namespace baton {
 namespace {
 
-// The fields of `Routing` in baton/backends/ops.py.
+// The fields of `Routing` in baton/ops/protocol.py.
 struct Router {
     const Kernels& kernels;
     int experts, top_k;

@@ -1,4 +1,4 @@
-// From the rows of a step to its results.
+// The ops that produce a step's results: row selection, hidden states and sampling.
 #include <algorithm>
 
 #include "ops.h"
@@ -7,7 +7,7 @@
 namespace baton {
 namespace {
 
-// It also checks every token's row. One that is not finite may have no sample_row, and its KV was clamped when stored.
+// Also checks that every token's row is finite. A bad row may not be sampled, and its KV was clamped when stored.
 class SampledRows : public Op {
   public:
     SampledRows(Tensor input, Tensor output) : input_(input), output_(output) {}

@@ -1,4 +1,4 @@
-"""A group of ranks over torch.distributed: gloo for tensors in host memory, and NCCL for those on a GPU."""
+"""A process group over torch.distributed: gloo for host tensors, and NCCL for GPU tensors."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from baton.errors import SetupError
 from baton.runtime import net
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-# A step may be slow without being stuck. The engine watches the ranks, and closes the group if one falls silent.
+# A slow step is not a hang. The engine's heartbeats detect a dead rank, and the engine then closes the group.
 _NO_TIMEOUT = timedelta(days=20)
 _MESSAGE_TAG, _UNUSED_TAG = 0, 1
 
@@ -42,11 +42,11 @@ class ProcessGroup:
             ) from error
 
     def all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> None:
-        """Give each member's x, all of one shape, to its place in `outputs`."""
+        """Gathers every rank's x into `outputs`. All have one shape."""
         self._backend_for(x).allgather([list(outputs)], [x]).wait()
 
     def start_send(self, x: Tensor) -> distributed.Work:
-        """To the next member. x must not change until `finish` has returned."""
+        """Sends to the next rank. x must not change until `finish` has returned."""
         work: distributed.Work = self._backend_for(x).send([x], self.member + 1, _MESSAGE_TAG)
         return work
 
@@ -54,14 +54,14 @@ class ProcessGroup:
         if self._nccl is None:
             work.wait(_NO_TIMEOUT)
         else:
-            work.wait()  # the stream waits; given a timeout, the host would
+            work.wait()  # without a timeout only the CUDA stream waits, and the host goes on
 
     def receive(self, output: Tensor) -> None:
-        """From the member before."""
+        """Receives from the previous rank."""
         self.finish(self._backend_for(output).recv([output], self.member - 1, _MESSAGE_TAG))
 
     def close(self) -> None:
-        """From any thread. It ends this member's waits, and the others' waits for it."""
+        """Thread-safe. Unblocks this rank's collectives, and those of other ranks that wait for it."""
         if self._nccl is not None:
             with suppress(RuntimeError):
                 self._nccl.abort()
@@ -90,7 +90,7 @@ def _connect_gpus(store: TorchStore, group: Group) -> Any:
     """Each member must have a GPU of its own. NCCL makes its connections at the first exchange."""
     if net.is_loopback(group.ip):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # or it would listen on an outer interface
-    # The engine watches the ranks. PyTorch's own watch would poll the store, and end a process that is only slow.
+    # The engine monitors the ranks. PyTorch's watchdog would poll the store, and kill a process that is only slow.
     for watch in ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_PROPAGATE_ERROR"):
         os.environ.setdefault(watch, "0")
     nccl: Any = distributed.ProcessGroupNCCL
@@ -100,7 +100,7 @@ def _connect_gpus(store: TorchStore, group: Group) -> Any:
 
 
 class _StoreAdapter(TorchStore):
-    """As much of one as gloo and NCCL use."""
+    """The subset of PyTorch's `Store` that gloo and NCCL use."""
 
     def __init__(self, store: RendezvousStore) -> None:
         super().__init__()

@@ -1,12 +1,12 @@
-"""The ranks with which one rank exchanges activations."""
+"""A rank's process groups, for tensor, data and pipeline parallelism."""
 
 from typing import NamedTuple, Protocol
 
-SEND_AHEAD_STEPS = 2  # a stage waits for the next one only when it is further ahead than this
+SEND_AHEAD_STEPS = 2  # a pipeline stage blocks only when it is more than this far ahead of the next
 
 
 class RendezvousStore(Protocol):
-    """Where a group's members leave each other their addresses. It may be called from any thread but the loop's."""
+    """A key-value store for exchanging addresses. Call it from any thread except the event loop's."""
 
     def put(self, key: str, value: bytes) -> None: ...
 
@@ -14,9 +14,9 @@ class RendezvousStore(Protocol):
 
 
 class Group(NamedTuple):
-    member: int  # this rank's place in it
+    member: int  # this rank's index in the group
     size: int
-    # An empty memory file that every member has, if they are on one host. The backend sizes it, and does not close it.
+    # An empty memfd that all members hold, if they are on one host. The backend sizes it, but does not close it.
     descriptor: int | None
     store: RendezvousStore  # for torch.distributed; no other group sees its keys
     ip: str  # at which the other members reach this rank
@@ -26,6 +26,6 @@ class Groups(NamedTuple):
     """None for a group that would have no other member. Every rank joins its groups in this order."""
 
     tensor: Group | None = None
-    data: Group | None = None  # the ranks at this rank's place in each replica, if the replicas share experts
-    upstream: Group | None = None  # this rank's twin in the stage before, and then itself
-    downstream: Group | None = None  # this rank, and then its twin in the stage after
+    data: Group | None = None  # the matching rank of each data-parallel replica, if the replicas share experts
+    upstream: Group | None = None  # the matching rank of the previous pipeline stage, then this rank
+    downstream: Group | None = None  # this rank, then the matching rank of the next pipeline stage

@@ -1,4 +1,4 @@
-"""The KV pool's memory: private, or in a file that other workers on this host can be given to read."""
+"""The KV pool's host memory: private, or a memfd that other workers on this host can map for KV transfer."""
 
 import fcntl
 import os
@@ -24,7 +24,7 @@ class PoolMemory:
             self.memory = reserve(size_bytes, "the KV pool")
 
     def prepare_for(self, plan: StepPlan) -> None:
-        """A file gets huge pages only on request. Asking as the pool fills keeps its unused end free of cost."""
+        """Requests huge pages, which a memfd does not get by default, only as far as the pool is in use."""
         if self.descriptor is None:
             return
         for segment in plan.segments:
@@ -55,7 +55,7 @@ class PoolMemory:
 
 
 def sealed_file(size_bytes: int) -> int:
-    """A file with no name, which goes with its last holder. It cannot shrink, which would crash its readers."""
+    """A memfd that is sealed against shrinking, which would crash the processes that map it."""
     descriptor = os.memfd_create("baton-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, size_bytes)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)

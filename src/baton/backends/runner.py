@@ -1,4 +1,4 @@
-"""What the engine needs of a backend that holds a loaded model."""
+"""`Runner`, the model runner interface that each backend gives the engine, and its options."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -22,7 +22,7 @@ class TorchOptions:
     device: str = "cpu"  # or such as "cuda:0"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of matrices and activations
     uses_triton: bool = False
-    graph_rows: int = 0  # the most answers in a step that is replayed from a graph
+    graph_rows: int = 0  # the largest decode batch that is replayed from a CUDA graph
     context_tokens: int = 2048  # of the longest sequence
     max_sequences: int = 1  # in one step
 
@@ -31,7 +31,7 @@ class TorchOptions:
 class RunnerOptions:
     layout: PageLayout
     page_count: int
-    max_rows: int  # of one step, which also bounds its segments and readouts
+    max_rows: int  # the most tokens in one step, which also bounds its segments and sample rows
     threads: int
     quantization: Quantization | None = None
     shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
@@ -49,7 +49,7 @@ class Runner(Protocol):
 
     @property
     def numerics_id(self) -> str:
-        """Runners with equal ids and weights give equal bits."""
+        """Identifies the kernels and precisions. Runners with equal ids and weights give bit-identical results."""
 
     @property
     def pool(self) -> PoolBytes:
@@ -71,24 +71,24 @@ class Runner(Protocol):
     def close(self) -> None:
         """Stop the threads and give up the memory."""
 
-    # The rest block, and are called one at a time while no step is in flight. Afterwards `fileno` may be another.
+    # The methods below block. Call them one at a time, with no step in flight. They may change `fileno`.
 
     def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
-        """Copy it in, for segments that name this positive number. On failure nothing has changed."""
+        """Loads a LoRA adapter under a positive number, which segments refer to. A failure changes nothing."""
 
     def remove_adapter(self, number: int) -> None: ...
 
     def load_weights(self, reader: WeightReader) -> None:
-        """Take other weights of the same shapes, or take weights again after a release. Adapters stay."""
+        """Replaces the weights with others of the same shapes, or reloads released ones. Adapters stay loaded."""
 
     def release_weights(self) -> None:
-        """Give their memory back to the system. No step may follow before `load_weights`."""
+        """Frees the weights' memory. No step may run before `load_weights`."""
 
     def release_pool(self) -> None:
-        """The same for the KV pool, whose contents are lost. No step may follow before `restore_pool`."""
+        """Frees the KV pool's memory, and loses its contents. No step may run before `restore_pool`."""
 
     def restore_pool(self) -> None:
-        """On a GPU, `pool` and `pool_descriptor` may be others afterwards."""
+        """Reallocates the KV pool. On a GPU, this may change `pool` and `pool_descriptor`."""
 
     def start_profile(self) -> None: ...
 

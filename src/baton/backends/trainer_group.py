@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from baton.runtime import net
 
-# The last bytes of this are a NaN in every type of float. Arithmetic makes other NaNs, except in 8 bits.
+# A sentinel whose last bytes are a NaN in every float dtype. Except in 8 bits, arithmetic yields other NaNs.
 _UNWRITTEN = (0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xA5, 0xF5, 0xFF)
 
 
@@ -20,7 +20,7 @@ class TrainerGroup:
     """Its methods block, and raise `RuntimeError` or `OSError` when the trainer is gone or late."""
 
     def __init__(self, host: str, port: int, name: str, rank: int, size: int, device: str, timeout_s: float) -> None:
-        """With gloo if `device` is "cpu", and else with NCCL."""
+        """Joins over gloo if `device` is "cpu", and otherwise over NCCL."""
         self._device, self._timeout = torch.device(device), timedelta(seconds=timeout_s)
         own_ip = _own_ip_towards(host, port)
         store: Any = TCPStore(host, port, size, is_master=False, timeout=self._timeout)
@@ -43,7 +43,7 @@ class TrainerGroup:
 
     def receive(self, name: str, dtype: str, shape: Sequence[int]) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
-        # gloo takes a broadcast that is too short without a word.
+        # gloo silently accepts a broadcast that is too short, so a sentinel in the last value detects one.
         unwritten = torch.tensor(_UNWRITTEN[-tensor.element_size() :], dtype=torch.uint8, device=self._device)
         last_value = tensor.view(-1)[-1:].view(torch.uint8).copy_(unwritten)
         self._backend.broadcast(tensor, 0).wait(self._timeout)

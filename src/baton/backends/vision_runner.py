@@ -1,7 +1,7 @@
-"""Runs the vision encoder ahead of the steps that need it, each of its stages on a runner of its own.
+"""Wraps a language model's runner, and runs the vision encoder ahead of the steps that need it.
 
-Only tiles that a step computes are encoded. So a prefix that is cached or comes from another worker costs nothing,
-and a request that is retracted or moved needs no features kept for it.
+Each vision stage has its own runner. Only the tiles that a step computes are encoded. So a cached or transferred prefix
+costs nothing, and no features are kept for a retracted or migrated request.
 """
 
 import dataclasses
@@ -26,33 +26,35 @@ from baton.ops.vision import VisionModel, VisionStage
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
-_KEPT_TILES = 32  # so that one which is cut by the end of a chunk is encoded once
+_CACHED_TILES = 32  # cached, so that a tile which chunked prefill splits is encoded once
 
 
 class _TileEncoder(NamedTuple):
     stage: VisionStage
     runner: Runner
-    blank: StepPlan
+    plan_template: StepPlan
     results: list[StepResult]  # collected, and not yet taken
 
     def run(self, given: bytes) -> Generator[None, None, bytes]:
         """Yields for as long as its runner is busy."""
         embeddings = self.stage.arrange(given).astype(np.float32).tobytes()
-        self.runner.submit(replace(self.blank, segments=(replace(self.blank.segments[0], embeddings=embeddings),)))
+        self.runner.submit(
+            replace(self.plan_template, segments=(replace(self.plan_template.segments[0], embeddings=embeddings),))
+        )
         while not self.results:
             yield
         return b"".join(row.hidden_state for row in self.results.pop().logprobs if row)
 
 
 class VisionRunner:
-    """A plan waits here until its tiles are encoded, and later plans wait behind it. `collect` moves them on."""
+    """A plan waits here until its tiles are encoded, and later plans queue behind it. `collect` advances them."""
 
     def __init__(
         self, model: Model, vision: VisionModel, options: RunnerOptions, load: Callable[[Model, RunnerOptions], Runner]
     ) -> None:
         self._row_bytes = vision.width * VALUE_BYTES["float32"]
         self._waiting: deque[Iterator[None]] = deque()
-        self._features: dict[bytes, bytes] = {}  # by pixels, the latest last
+        self._features: dict[bytes, bytes] = {}  # an LRU cache keyed by pixels, newest last
         self._encoders: list[_TileEncoder] = []
         with ExitStack() as closing:
             self._selector = closing.enter_context(selectors.DefaultSelector())
@@ -63,7 +65,7 @@ class VisionRunner:
                 runner = load(stage, stage_options)
                 closing.callback(runner.close)
                 self._encoders.append(
-                    _TileEncoder(stage, runner, _blank_plan(stage.rows, stage_options.page_count), [])
+                    _TileEncoder(stage, runner, _plan_template(stage.rows, stage_options.page_count), [])
                 )
             self._closing = closing.pop_all()
         self._runners = [self._text, *(encoder.runner for encoder in self._encoders)]
@@ -145,7 +147,7 @@ class VisionRunner:
             change(runner)
 
     def _stop_watching(self) -> None:
-        """Until the next step, since a change may give a runner another descriptor."""
+        """Unregisters the runners until the next step, since an admin call may change their descriptors."""
         for descriptor in list(self._selector.get_map()):
             self._selector.unregister(descriptor)
 
@@ -175,13 +177,13 @@ class VisionRunner:
             for encoder in self._encoders:
                 values = yield from encoder.run(values)
         self._features[tile.pixels] = values
-        if len(self._features) > _KEPT_TILES:
+        if len(self._features) > _CACHED_TILES:
             del self._features[next(iter(self._features))]
         return values
 
 
 def _split(segment: Segment, features: list[bytes], row_bytes: int) -> Iterator[Segment]:
-    """Only a segment's leading tokens can bring embeddings, so each tile starts one. The rows stay as they were."""
+    """Starts a new segment at each tile, since only leading tokens can carry embeddings. Row order is unchanged."""
     start, end = segment.start, segment.start + len(segment.tokens)
     embeddings = {start: segment.embeddings}
     for tile, rows in zip(segment.tiles, features, strict=True):
@@ -203,7 +205,7 @@ def _options_for(stage: VisionStage, text: RunnerOptions) -> RunnerOptions:
     )
 
 
-def _blank_plan(rows: int, page_count: int) -> StepPlan:
+def _plan_template(rows: int, page_count: int) -> StepPlan:
     greedy, with_state = Sampling(temperature=0), LogprobOptions(hidden_state=True)
     sample_rows = tuple(SampleRow(row, greedy, logprobs=with_state) for row in range(rows))
     return StepPlan((Segment(0, [0] * rows, range(page_count)),), sample_rows)

@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter that PEFT saved, and cuts it as the model's weights are cut."""
+"""Reads a LoRA adapter in PEFT's format, and slices its factors to match the model's sharded weights."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from baton.checkpoint.adapter_config import ModuleSettings, read_adapter_config
 from baton.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
-from baton.checkpoint.names import StoredTensor, respell
+from baton.checkpoint.names import StoredTensor, normalize_names
 from baton.checkpoint.tensors import PLAIN_DTYPES, MappedReader, read_header
 from baton.errors import SetupError
 from baton.models.decoder import Decoder
@@ -28,7 +28,7 @@ _SAVE_AGAIN = "Save the adapter again with PEFT."
 
 
 class _Delta(NamedTuple):
-    """To one stored matrix, whole."""
+    """The LoRA update to one whole stored matrix."""
 
     factors: LoraFactors
     is_transposed: bool  # the matrix is stored as [inputs, outputs]
@@ -37,22 +37,22 @@ class _Delta(NamedTuple):
 @dataclass(frozen=True)
 class LoraAdapter:
     changes: dict[str, _Delta]  # by the weight's name
-    digest: bytes  # of all that affects its answers
+    digest: bytes  # a hash of everything that affects the adapter's outputs
 
     def factors(self, weight: Weight) -> LoraFactors | None:
         if (change := self.changes.get(weight.name)) is None:
             return None
-        outputs, inputs = _stored_places(replace(weight, name=""), change.is_transposed)
+        outputs, inputs = _stored_rows_and_columns(replace(weight, name=""), change.is_transposed)
         return LoraFactors(change.factors.down.take(inputs, axis=1), change.factors.up.take(outputs, axis=0))
 
 
 class _Module(NamedTuple):
-    name: str  # as the adapter spells it
+    name: str  # the adapter's own name for the module
     tensors: dict[str, StoredTensor]  # "A" and "B"
 
 
 def read_adapter(path: str, model: Decoder, revision: str | None = None) -> LoraAdapter:
-    """Read a folder or a hub name for the whole model. Whatever is wrong with it raises `SetupError`."""
+    """Loads an adapter, from a folder or a hub name, for the unsharded model. Any fault raises `SetupError`."""
     folder = find_adapter(path, revision).folder
     config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
@@ -61,7 +61,7 @@ def read_adapter(path: str, model: Decoder, revision: str | None = None) -> Lora
     absent = _absent_modules(modules, weights.keys())
     settings = ModuleSettings(config, folder / ADAPTER_CONFIG, [*(module.name for module in modules.values()), *absent])
     _check_targets(settings, modules, absent, file)
-    changes = {weights[name].name: _read_change(settings, module, weights[name]) for name, module in modules.items()}
+    changes = {weights[name].name: _read_delta(settings, module, weights[name]) for name, module in modules.items()}
     hasher = blake2b(digest_size=32)
     for name, ((down, up), _) in sorted(changes.items()):
         for part in (f"{name} {down.shape} {up.shape}".encode(), down.data, up.data):
@@ -70,25 +70,25 @@ def read_adapter(path: str, model: Decoder, revision: str | None = None) -> Lora
 
 
 def projection_weights(model: Model) -> Iterator[Weight]:
-    """Those that an adapter can change."""
+    """The weights that a LoRA adapter can change."""
     return (projection.weight for call in calls_of(model) for projection in call.projections)
 
 
 def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
-    """By the model's own name for each."""
+    """The adapter's modules, keyed by the model's canonical names."""
     modules: dict[str, _Module] = {}
     for tensor in read_header(file):
         if not (found := _FACTOR_NAME.fullmatch(tensor.name)):
             raise SetupError(f"{file} has the tensor {tensor.name!r:.200}, which is not a lora_A or lora_B. {_MERGE}")
-        [(name, _)] = respell([tensor._replace(name=f"{found['module']}.")])
+        [(name, _)] = normalize_names([tensor._replace(name=f"{found['module']}.")])
         # An adapter for embeddings was trained on the model without its head.
-        own_name = next((each for each in (name[:-1], f"model.{name[:-1]}") if each in known), None)
-        if own_name is None:
+        canonical_name = next((each for each in (name[:-1], f"model.{name[:-1]}") if each in known), None)
+        if canonical_name is None:
             raise SetupError(
                 f"{file} has the tensor {tensor.name!r:.200}, which is for no projection that Baton can adapt in "
                 f"this model. Embeddings, routed experts, image encoders and kv_b_proj are not among those. {_MERGE}"
             )
-        module = modules.setdefault(own_name, _Module(found["module"], {}))
+        module = modules.setdefault(canonical_name, _Module(found["module"], {}))
         if module.tensors.setdefault(found["side"], tensor) is not tensor:
             raise SetupError(f"{file} has the tensor {tensor.name} under two names. {_SAVE_AGAIN}")
     if not modules:
@@ -97,7 +97,7 @@ def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
 
 
 def _check_targets(settings: ModuleSettings, modules: dict[str, _Module], absent: list[str], file: Path) -> None:
-    """PEFT would pass over what only one of the two files has, and give the answers of part of an adapter."""
+    """Requires the config and the tensors to agree. PEFT ignores a mismatch, and applies part of the adapter."""
     for module in modules.values():
         if not settings.targets(module.name):
             raise SetupError(
@@ -109,24 +109,24 @@ def _check_targets(settings: ModuleSettings, modules: dict[str, _Module], absent
 
 
 def _absent_modules(modules: dict[str, _Module], known: Collection[str]) -> list[str]:
-    """Those that have no tensors, as the adapter would spell them."""
+    """The model's modules that the adapter has no tensors for, named in the adapter's style."""
     prefixes = {_prefixes(name, module.name) for name, module in modules.items() if name != _HEAD}
 
-    def spelled(name: str) -> str:
-        spellings = [theirs + name.removeprefix(own) for own, theirs in prefixes if name.startswith(own)]
-        return name if name == _HEAD else min(spellings, default=name)
+    def adapter_name(name: str) -> str:
+        candidates = [theirs + name.removeprefix(own) for own, theirs in prefixes if name.startswith(own)]
+        return name if name == _HEAD else min(candidates, default=name)
 
-    return [spelled(name) for name in known if name not in modules]
+    return [adapter_name(name) for name in known if name not in modules]
 
 
 def _prefixes(own: str, theirs: str) -> tuple[str, str]:
-    """What is left of two spellings without their common ending."""
+    """What remains of two names once their common suffix is removed."""
     while own and own[-1:] == theirs[-1:]:
         own, theirs = own[:-1], theirs[:-1]
     return own, theirs
 
 
-def _read_change(settings: ModuleSettings, module: _Module, weight: Weight) -> _Delta:
+def _read_delta(settings: ModuleSettings, module: _Module, weight: Weight) -> _Delta:
     is_transposed = _is_transposed(replace(weight, name=""))
     outputs, inputs = weight.stored_shape[::-1] if is_transposed else weight.stored_shape
     rank = settings.rank(module.name)
@@ -162,14 +162,14 @@ def _stored_indices(weight: Weight, axis: int) -> NDArray[Any]:
     return weight.arrange(np.broadcast_to(indices, weight.stored_shape))
 
 
-# These take weights without names, so that all layers share the results.
+# Callers blank the weight's name, so that all layers share one cache entry.
 @lru_cache(256)
 def _is_transposed(weight: Weight) -> bool:
     return bool(np.ptp(_stored_indices(weight, 0)[0]))
 
 
 @lru_cache(256)
-def _stored_places(weight: Weight, is_transposed: bool) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Which of the stored matrix's outputs and inputs the weight has, in its order."""
+def _stored_rows_and_columns(weight: Weight, is_transposed: bool) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The stored matrix's output and input indices that the weight keeps, in the weight's order."""
     outputs, inputs = _stored_indices(weight, int(is_transposed)), _stored_indices(weight, int(not is_transposed))
     return outputs[:, 0].astype(np.intp), inputs[0].astype(np.intp)

@@ -16,7 +16,7 @@ _MAX_FILE_BYTES = 2**22
 
 Rank = Annotated[int, Meta(ge=1, le=MAX_RANK)]
 
-# Whatever these hold, a trained adapter computes the same. PEFT itself sets fan_in_fan_out by the kind of module.
+# These options do not affect inference. PEFT sets fan_in_fan_out itself, from the module's type.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "inference_mode", "runtime_config"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
@@ -26,7 +26,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
     "bias": ("none",),
-    # The others, such as PiSSA, take the adapter's first values out of the base weights.
+    # Other initializations, such as PiSSA, also modify the base weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _OFF: tuple[object, ...] = (None, False, [], {})
@@ -47,7 +47,7 @@ class AdapterConfig(Struct, frozen=True):
 
 
 class ModuleSettings:
-    """What a config says of some modules. Its regular expressions are all matched at once, under a time limit."""
+    """Each module's target status, rank and scale. The config's regexes are matched once, under a time limit."""
 
     def __init__(self, config: AdapterConfig, path: Path, modules: Sequence[str]) -> None:
         self._config = config
@@ -102,7 +102,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     for name, value in values.items():
         if name in _WITHOUT_EFFECT or name in AdapterConfig.__struct_fields__:
             continue
-        if value not in _CHOICES.get(name, _OFF):  # so an option that PEFT gains is refused once it is used
+        if value not in _CHOICES.get(name, _OFF):  # this also refuses future PEFT options that are turned on
             raise SetupError(
                 f"{path} has {name:.80} {value!r:.80}, which Baton does not support. "
                 "Use a plain LoRA adapter, or merge this one into its model."

@@ -1,4 +1,4 @@
-"""All that can be known of a model without reading its weights."""
+"""Opens a checkpoint: its config, architecture and tensor headers, without loading the weights."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,12 +8,12 @@ from pathlib import Path
 from baton.checkpoint import fp8
 from baton.checkpoint.dummy import DummyReader
 from baton.checkpoint.hub import find_model
-from baton.checkpoint.names import HEAD, StoredTensor, own_name
+from baton.checkpoint.names import StoredTensor, canonical_name
 from baton.checkpoint.tensors import MappedReader, find_tensors, have_equal_values, stored_tensors
 from baton.errors import SetupError
 from baton.layout import KVDtype, LayerState
 from baton.models.config import ConfigValue, ModelConfig
-from baton.models.decoder import Decoder
+from baton.models.decoder import LM_HEAD, Decoder
 from baton.models.registry import find_architecture
 from baton.models.vision.encoder import Vision
 from baton.ops.trace import weights_of
@@ -46,8 +46,8 @@ class Checkpoint:
     model: Decoder = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)
     fp8_block: fp8.Block | None
-    stored_dtype: KVDtype  # the 16-bit type that suits the weights
-    is_dummy: bool  # it has no tensors, and its weights are made up
+    stored_dtype: KVDtype  # the 16-bit dtype that matches the stored weights
+    is_dummy: bool  # --load-format dummy: no tensors are read, and the weights are random
 
     @property
     def hidden_size(self) -> int:
@@ -58,26 +58,26 @@ class Checkpoint:
         return self.model.vision
 
     def reader(self, limit: float = LARGEST_BFLOAT16) -> MappedReader | DummyReader:
-        """It refuses a tensor with a value beyond `limit`."""
+        """A reader that refuses any tensor with a magnitude above `limit`."""
         return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block, limit)
 
     def untied(self) -> "Checkpoint":
-        """The same model, with a copy of the embedding as its head if the two are tied."""
+        """The same model with an untied LM head, which starts as a copy of the embedding."""
         embedding = self.model.embedding
         if self.model.head != embedding:
             return self
-        head = replace(embedding, name=HEAD)
+        head = replace(embedding, name=LM_HEAD)
         return replace(
             self,
             model=replace(self.model, head=head),
             weight_bytes=self.weight_bytes + loaded_bytes([head]),
             shape=self.shape | {"tie_word_embeddings": False},
-            tensors=self.tensors | _aliases(self.tensors, embedding.name, HEAD),
+            tensors=self.tensors | _aliases(self.tensors, embedding.name, LM_HEAD),
         )
 
 
 def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | None = None) -> Checkpoint:
-    """Open a folder or a hub name, downloading if need be. Whatever is wrong with it raises `SetupError`."""
+    """Opens a folder or a hub name, and downloads what is missing. Any fault raises `SetupError`."""
     is_dummy = load_format == "dummy"
     folder, commit = find_model(model_path, revision, with_weights=not is_dummy)
     if not (folder / "config.json").exists():
@@ -88,10 +88,10 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
     weights = weights_of(model)
     tensors = {}
     if not is_dummy:
-        stored = _by_own_name(stored_tensors(folder), weights)
-        if model.head == model.embedding and HEAD in stored:
+        stored = _by_canonical_name(stored_tensors(folder), weights)
+        if model.head == model.embedding and LM_HEAD in stored:
             # transformers ties to whichever of the two is stored, and does not tie two that differ.
-            stored = _aliases(stored, HEAD, model.embedding.name) | stored
+            stored = _aliases(stored, LM_HEAD, model.embedding.name) | stored
             if not _is_head_a_copy(stored, model.embedding.name):
                 config = config.with_values(tie_word_embeddings=False)
                 model = architecture.build(config)
@@ -105,7 +105,7 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
         folder=folder,
         commit=commit,
         architecture=architecture.name,
-        model_type=config.unnoted.text("model_type", architecture.model_type),
+        model_type=config.unrecorded.text("model_type", architecture.model_type),
         vocab_size=model.vocab_size,
         context_length=model.context_length,
         layer_states=model.layer_states,
@@ -122,13 +122,15 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
 
 
 def loaded_bytes(weights: Iterable[Weight]) -> int:
-    """At 16 bits."""
+    """The memory that the weights take at 16 bits."""
     return _LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights)
 
 
-def _by_own_name(stored: Mapping[str, StoredTensor], weights: Iterable[Weight]) -> dict[str, StoredTensor]:
-    known = {name + suffix for name in (HEAD, *(each.name for each in weights)) for suffix in ("", fp8.SCALES_SUFFIX)}
-    return {own_name(name, known): tensor for name, tensor in stored.items()} | dict(stored)
+def _by_canonical_name(stored: Mapping[str, StoredTensor], weights: Iterable[Weight]) -> dict[str, StoredTensor]:
+    known = {
+        name + suffix for name in (LM_HEAD, *(each.name for each in weights)) for suffix in ("", fp8.SCALES_SUFFIX)
+    }
+    return {canonical_name(name, known): tensor for name, tensor in stored.items()} | dict(stored)
 
 
 def _aliases(tensors: Mapping[str, StoredTensor], name: str, alias: str) -> dict[str, StoredTensor]:
@@ -139,7 +141,7 @@ def _aliases(tensors: Mapping[str, StoredTensor], name: str, alias: str) -> dict
 def _is_head_a_copy(stored: Mapping[str, StoredTensor], embedding: str) -> bool:
     return all(
         name in stored and (stored[name] == tensor or have_equal_values(stored[name], tensor))
-        for name, tensor in _aliases(stored, HEAD, embedding).items()
+        for name, tensor in _aliases(stored, LM_HEAD, embedding).items()
     )
 
 

@@ -16,9 +16,9 @@ _VECTOR_SPREAD = 0.1
 
 
 class DummyReader:
-    """A tensor depends only on its name and shape, so that every rank and worker makes the same one.
+    """Each tensor depends only on its name and shape, so every rank and worker generates the same one.
 
-    Each row of a matrix is the row before it, moved on by one value. A large model so takes no time to make up.
+    Each row of a matrix is the previous row shifted by one value, so even a large model is generated instantly.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class DummyReader:
         noise = _noise(name, shape[0] + columns - 1)
         if len(shape) > 1:
             values = (noise / columns**0.5).astype(bfloat16)
-        else:  # a norm's scale lies about 1, and a bias about 0
+        else:  # norm scales are near 1, and biases near 0
             values = (name.endswith("weight") + _VECTOR_SPREAD * noise).astype(bfloat16)
         self.digests[name] = f"{name} dummy {shape} {xxh3_128_hexdigest(values.tobytes())}"
         return weight.arrange(sliding_window_view(values, columns).reshape(shape))
@@ -40,6 +40,6 @@ class DummyReader:
 
 
 def _noise(name: str, count: int) -> NDArray[np.float32]:
-    """Uniform, with a variance of 1. From raw bits, since only those stay the same between versions of NumPy."""
+    """Uniform with variance 1. It uses raw bits, the only random output that is stable across NumPy versions."""
     bits = np.random.PCG64(xxh3_64_intdigest(name.encode())).random_raw(count)
     return np.asarray(((bits >> 40) / 2**23 - 1) * 3**0.5, np.float32)

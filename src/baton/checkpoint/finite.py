@@ -11,7 +11,7 @@ CHUNK_BYTES = 2**20  # small enough to stay in the processor's cache between pas
 
 
 def largest_magnitude(values: NDArray[Any]) -> float:
-    """NaN if any value is.
+    """The largest absolute value, or NaN if any value is NaN.
 
     A float's bits sort as its magnitude does, and integer reductions are many times faster than 16-bit float ones.
     The signed maximum finds the largest positive value, and the unsigned one the largest negative value.

@@ -1,4 +1,4 @@
-"""Checkpoints whose matrices are 8-bit floats, with a scale for each block."""
+"""Reads block-scaled FP8 checkpoints, which are dequantised as they load."""
 
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from baton.models.config import ModelConfig
 
 DTYPE = "F8_E4M3"
-SCALES_SUFFIX = "_scale_inv"  # it is the inverse of the scale that quantised, so it multiplies
+SCALES_SUFFIX = "_scale_inv"  # despite its name, dequantising multiplies by it
 
 _VALUE_OF_BYTE = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 
 
 class Block(NamedTuple):
-    """Those at a matrix's last rows and columns may be cut short."""
+    """The size of a scale block. Blocks at a matrix's edges may be smaller."""
 
     rows: int
     columns: int
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 def read_block(config: ModelConfig) -> Block | None:
-    """None for a checkpoint that is not quantised."""
+    """The checkpoint's FP8 block size, or None if it is not quantised."""
     settings = config.section("quantization_config", "quantization_config.")
     if not settings.values:
         return None

@@ -1,4 +1,4 @@
-"""From what the user typed to a folder on this disk."""
+"""Resolves a model or adapter argument to a local folder, downloading from the Hugging Face Hub if needed."""
 
 import logging
 import os
@@ -44,7 +44,7 @@ _VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokeni
 _SENTENCEPIECE_FILE = "tokenizer.model"  # likewise
 _CLIENT_TIMEOUT_S = 10.0
 
-# Given a snapshot and its commit's files, these name the files to fetch next. None are left when it is complete.
+# Given a snapshot folder and its commit's file list, returns the files to fetch next. Empty once complete.
 _Missing = Callable[[Path, Collection[str] | None], list[str]]
 
 
@@ -63,7 +63,7 @@ def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
 
 
 def find_adapter(path: str, revision: str | None = None) -> HubSnapshot:
-    """It has both of an adapter's files."""
+    """Returns a folder that has both the adapter's config and its weights."""
     missing = partial(_missing_of_adapter, path)
     found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
     _check_adapter_files(path, lambda file: os.path.isfile(found.folder / file))  # noqa: PTH113 (Path's may raise)
@@ -94,7 +94,7 @@ def _check_adapter_files(path: str, has: Callable[[str], bool]) -> None:
 
 
 def _find_local(given: str, revision: str | None, config_file: str, what: str) -> HubSnapshot | None:
-    """None for a hub name."""
+    """The local folder, or None if `given` is a hub name."""
     try:
         path = Path(given).expanduser()
         if given and path.is_dir():
@@ -125,7 +125,7 @@ def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnaps
     try:
         if is_offline():
             raise OSError("HF_HUB_OFFLINE is set")
-        listing = repository.ask(revision)
+        listing = repository.resolve(revision)
     except UnknownRevisionError:
         raise _no_revision(name, revision) from None
     except OSError as error:
@@ -140,7 +140,7 @@ def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnaps
         _download(name, listing.commit, files)
         if lacks(listing) == files:
             raise SetupError(f"The hub did not send {', '.join(files)} of {name}. Check the network, and try again.")
-    repository.remember(revision, listing.commit)
+    repository.write_ref(revision, listing.commit)
     return HubSnapshot(repository.folder(listing.commit), listing.commit)
 
 
@@ -150,7 +150,7 @@ def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Colle
     if absent := _absent(folder, ["config.json"]):
         return absent
     if absent := _missing_beside_config(name, with_weights, folder, listed):
-        # Whatever the config asks for in vain is refused before the long wait.
+        # Validate the config now, so that an unsupported model fails before the long download.
         config = ModelConfig.read(folder / "config.json")
         find_architecture(config).build(config)
         fp8.read_block(config)
@@ -178,7 +178,7 @@ def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: 
 
 
 def _lists_added_tokens(folder: Path) -> bool:
-    """Then added_tokens.json is not read, and a cached copy without it is complete."""
+    """If tokenizer_config.json lists them, added_tokens.json is not read and need not be cached."""
     path = folder / "tokenizer_config.json"
     return path.exists() and ModelConfig.read(path).has("added_tokens_decoder")
 
@@ -194,14 +194,14 @@ def _absent(folder: Path, files: Collection[str]) -> list[str]:
 
 
 def _list_with_client(name: str, revision: str, absent: list[str]) -> Listing:
-    """The cache cannot serve, so a slow hub is worth a longer wait. The client also says why a name is refused."""
+    """Lists with huggingface_hub when the cache cannot serve. It waits longer, and explains a refusal."""
     from huggingface_hub import errors, model_info
 
     try:
         summary = model_info(name, revision=revision, timeout=_CLIENT_TIMEOUT_S)
     except errors.RevisionNotFoundError:
         raise _no_revision(name, revision) from None
-    except Exception as error:  # the client lets those of its HTTP library through, and has changed libraries
+    except Exception as error:  # the client leaks its HTTP library's errors, and that library varies by version
         lack = f"The cached copy of {name} lacks {', '.join(absent)}" if absent else f"{name} is not in the cache"
         raise _refusal(name, error) or SetupError(
             f"{lack}, and the hub cannot be reached ({_cause(error)}). "
@@ -229,7 +229,7 @@ def _no_revision(name: str, revision: str) -> SetupError:
 def _refusal(name: str, error: Exception) -> SetupError | None:
     from huggingface_hub import errors
 
-    # A refusal may come wrapped in "not in the cache either".
+    # The client may wrap the HTTP error in a cache-miss error.
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if isinstance(error, errors.GatedRepoError):
         return SetupError(f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN.")

@@ -37,7 +37,7 @@ class Repository:
         return self._root / "snapshots" / commit
 
     def cached(self, revision: str) -> Listing | None:
-        """What the revision was when the hub was last asked."""
+        """The commit and files that the revision last resolved to, if cached."""
         try:
             commit = revision if COMMIT.fullmatch(revision) else (self._root / "refs" / revision).read_text().strip()
         except OSError:
@@ -48,8 +48,8 @@ class Repository:
         except (OSError, ValueError, KeyError):  # not every client keeps the list
             return Listing(commit, None)
 
-    def remember(self, revision: str, commit: str) -> None:
-        """The client does this only for a download by the revision's name, and Baton downloads by commit."""
+    def write_ref(self, revision: str, commit: str) -> None:
+        """Writes the revision's ref. The client does so only for downloads by name, and Baton downloads by commit."""
         if (known := self.cached(revision)) and known.commit == commit:
             return
         ref, draft = self._root / "refs" / revision, self._root / f"ref-{os.getpid()}-{threading.get_ident()}"
@@ -58,8 +58,8 @@ class Repository:
             draft.write_text(commit)
             draft.replace(ref)
 
-    def ask(self, revision: str) -> Listing:
-        """Raises `OSError` unless the hub answers in time."""
+    def resolve(self, revision: str) -> Listing:
+        """Resolves the revision on the hub. Raises `OSError` if it does not answer in time."""
         answer: Future[Listing] = Future()
 
         def fetch() -> None:

@@ -1,4 +1,4 @@
-"""Gives each tensor one name, whichever version of transformers saved it, so that models know of only one."""
+"""Maps stored tensor names to canonical ones, whichever version of transformers saved the checkpoint."""
 
 import re
 from collections.abc import Container, Iterable, Iterator
@@ -36,7 +36,8 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-def respell(tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+def normalize_names(tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """Yields each tensor under its normalized name, and splits fused MoE tensors by expert."""
     for tensor in tensors:
         name = _renamed(tensor.name)
         if len(tensor.shape) == 3 and tensor.size_bytes and (fused := _FUSED_EXPERTS.fullmatch(name)):
@@ -45,8 +46,8 @@ def respell(tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, StoredTensor
             yield name, tensor
 
 
-def own_name(name: str, known: Container[str]) -> str:
-    """A base model is saved without the prefix, and a wrapped one with a prefix too many. transformers takes both."""
+def canonical_name(name: str, known: Container[str]) -> str:
+    """Adds or removes the "model." prefix to match a known name. transformers accepts both forms too."""
     if name in known:
         return name
     others = _renamed(_BASE_PREFIX + name), name.removeprefix(_BASE_PREFIX)
@@ -58,7 +59,7 @@ def _renamed(name: str) -> str:
 
 
 def _each_expert(fused: StoredTensor, prefix: str, parts: list[str], suffix: str) -> Iterator[tuple[str, StoredTensor]]:
-    """Each expert's matrix is a run of the fused tensor's bytes, and so is read without the others."""
+    """Each expert's matrix is a contiguous byte range of the fused tensor, so it can be read alone."""
     experts, rows, columns = fused.shape
     if rows % len(parts):
         return

@@ -1,4 +1,4 @@
-"""A checkpoint with pushed tensors standing in for some of its own: which it takes, and how the whole is read."""
+"""Online weight updates: validates the tensors that a trainer pushes, and reads them over the checkpoint's."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from baton.checkpoint import fp8
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.checkpoint.dummy import DummyReader
-from baton.checkpoint.names import HEAD, OLD_BUFFER, StoredTensor, own_name, respell
+from baton.checkpoint.names import OLD_BUFFER, StoredTensor, canonical_name, normalize_names
 from baton.checkpoint.tensors import (
     HEADER_LENGTH_BYTES,
     PLAIN_DTYPES,
@@ -23,6 +23,7 @@ from baton.checkpoint.tensors import (
     weights_id,
 )
 from baton.errors import RequestError, SetupError
+from baton.models.decoder import LM_HEAD
 from baton.ops.trace import weights_of
 from baton.ops.weights import Shape, Weight
 
@@ -30,7 +31,7 @@ _HEADER_BYTES_PER_TENSOR, _SPARE_HEADER_BYTES = 512, 2**20
 
 
 class TensorIndex:
-    """The tensors that a model takes."""
+    """The names and shapes of a model's tensors, against which a weight update is checked."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -39,31 +40,31 @@ class TensorIndex:
         if block := checkpoint.fp8_block:
             matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
             self._shapes |= {name + fp8.SCALES_SUFFIX: block.grid(shape) for name, shape in matrices.items()}
-        self._known = {*self._shapes, HEAD}
+        self._known = {*self._shapes, LM_HEAD}
         self._unused: set[str] = set()  # such as buffers, which a trainer sends along with the rest
-        with suppress(SetupError):  # made-up weights have no files
-            self._unused = set(map(self._own_name, stored_tensors(checkpoint.folder))) - self._shapes.keys()
+        with suppress(SetupError):  # dummy weights have no files
+            self._unused = set(map(self._canonical_name, stored_tensors(checkpoint.folder))) - self._shapes.keys()
 
     def weight(self, name: str) -> Weight:
-        """The whole tensor that has this name, in any spelling."""
-        [(spelled, _)] = respell([StoredTensor(name, Path(), 0, 0, "", ())])
-        if (own := self._own_name(spelled)) not in self._shapes:
+        """The unsharded weight with this name, which may be canonical or as stored."""
+        [(normalized, _)] = normalize_names([StoredTensor(name, Path(), 0, 0, "", ())])
+        if (own := self._canonical_name(normalized)) not in self._shapes:
             raise RequestError(f"the model has no tensor {name[:200]!r}")
         return Weight(own, self._shapes[own])
 
     def check(self, path: Path) -> dict[str, StoredTensor]:
-        """The file's tensors that the model uses, if all of them suit it."""
+        """Validates a pushed safetensors file, and returns those of its tensors that the model uses."""
         self._check_header_length(path)
         try:
-            given = list(respell(read_header(path)))
+            given = list(normalize_names(read_header(path)))
         except SetupError as error:
             cause = " ".join(str(error.__cause__).split())[:200]
             raise RequestError(f"the tensors are not a whole safetensors file ({cause}); pickle is refused") from None
         if not given:
             raise RequestError("the update has no tensors")
         tensors: dict[str, StoredTensor] = {}
-        for spelled, tensor in given:
-            if (name := self._own_name(spelled)) not in self._shapes:
+        for normalized, tensor in given:
+            if (name := self._canonical_name(normalized)) not in self._shapes:
                 if name in self._unused or OLD_BUFFER.search(name):
                     continue
                 raise RequestError(f"the model has no tensor {tensor.name[:200]!r}")
@@ -76,9 +77,9 @@ class TensorIndex:
             raise RequestError(f"send {lone} in fp8 and {lone}{fp8.SCALES_SUFFIX} together")
         return tensors
 
-    def _own_name(self, spelled: str) -> str:
-        name = own_name(spelled, self._known)
-        return self._checkpoint.model.head.name if name == HEAD else name  # which may be the embedding
+    def _canonical_name(self, normalized: str) -> str:
+        name = canonical_name(normalized, self._known)
+        return self._checkpoint.model.head.name if name == LM_HEAD else name  # which may be the embedding
 
     def _check_header_length(self, path: Path) -> None:
         """Parsing holds the GIL, so a header may be only as long as the model's tensors can need."""
@@ -108,9 +109,9 @@ class Overlay:
 
 
 class OverlayReader:
-    def __init__(self, revision: Overlay, limit: float) -> None:
-        self._tensors = revision.tensors
-        self._mapped = MappedReader(self._tensors, revision.checkpoint.fp8_block, limit)
+    def __init__(self, overlay: Overlay, limit: float) -> None:
+        self._tensors = overlay.tensors
+        self._mapped = MappedReader(self._tensors, overlay.checkpoint.fp8_block, limit)
         self._dummy = DummyReader()
 
     @property
@@ -121,7 +122,7 @@ class OverlayReader:
         return (self._mapped if weight.name in self._tensors else self._dummy).read(weight)
 
     def note(self, weight: Weight) -> None:
-        """Hash and check it, as reading it would."""
+        """Hashes and validates the tensor without returning its values."""
         if weight.name in self._tensors:
             self._mapped.note(weight.name)
         else:

@@ -1,4 +1,4 @@
-"""Matches regular expressions that nobody has vetted.
+"""Matches untrusted regular expressions, from an adapter's config, under a CPU time limit.
 
 `re` holds the GIL and has no time limit, so this file runs as a script in a process of its own. It imports only from
 the standard library, and so starts in milliseconds.
@@ -12,12 +12,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _BASE_CPU_S = 0.5
-_CPU_S_PER_PAIR = 5e-6  # of a pattern and a name, for a config with a pattern for each module of a large model
+_CPU_S_PER_PAIR = 5e-6  # per pattern and name, since a config may have a pattern for every module of a large model
 
 
 class Match(NamedTuple):
     pattern_index: int
-    layer: str | None  # the group of that name
+    layer: str | None  # the regex group named "layer"
 
 
 class PatternError(Exception):
@@ -25,14 +25,14 @@ class PatternError(Exception):
 
 
 def first_matches(options: Mapping[str, Sequence[str]], names: Sequence[str]) -> dict[str, dict[str, Match]]:
-    """For each option, the names that its patterns match whole, each with the first pattern that does."""
+    """For each option, maps each fully matched name to the first pattern that matches it."""
     import subprocess
 
     if not any(options.values()):
         return {option: {} for option in options}
     pairs = sum(min(len(patterns), len(names)) for patterns in options.values()) * len(names)
-    order = json.dumps([_BASE_CPU_S + _CPU_S_PER_PAIR * pairs, options, names]).encode()
-    ended = subprocess.run([sys.executable, "-I", "-S", __file__], input=order, capture_output=True, check=False)
+    request = json.dumps([_BASE_CPU_S + _CPU_S_PER_PAIR * pairs, options, names]).encode()
+    ended = subprocess.run([sys.executable, "-I", "-S", __file__], input=request, capture_output=True, check=False)
     answers = [json.loads(line) for line in ended.stdout.split(b"\n")[:-1]]
     found = {}
     for option, answer in zip(options, answers, strict=False):
@@ -61,7 +61,7 @@ def _match(patterns: Sequence[str], names: Sequence[str]) -> dict[str, Match] | 
 
 def _main() -> None:
     limit_s, options, names = json.load(sys.stdin)
-    # The timer counts processor time, so a busy host refuses nothing. It ends this process even if its parent has died.
+    # The timer counts CPU time, so a busy host causes no false refusal. It fires even if the parent has died.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, limit_s)
     for patterns in options.values():

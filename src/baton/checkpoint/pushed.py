@@ -11,7 +11,7 @@ from baton.checkpoint import fp8
 from baton.checkpoint.tensors import HEADER_LENGTH_BYTES
 from baton.errors import RequestError
 
-# By the name that NumPy and PyTorch share: the name in a file, and the bytes of a value.
+# NumPy's and PyTorch's dtype name -> the safetensors name, and the bytes per value.
 DTYPES = {
     "bfloat16": ("BF16", 2),
     "float16": ("F16", 2),
@@ -56,7 +56,7 @@ def header_for(specs: Sequence[TensorSpec]) -> bytes:
 
 
 def write_tensors(file: IO[bytes], tensors: Sequence[tuple[str, Any]]) -> None:
-    """Each is a NumPy array, or a PyTorch tensor on any device."""
+    """Writes a safetensors file from NumPy arrays, or from PyTorch tensors on any device."""
     for name, values in tensors:
         if not (isinstance(values, np.ndarray) or hasattr(values, "detach")):
             raise RequestError(f"{name} is a {type(values).__name__}; give a PyTorch tensor or a NumPy array")

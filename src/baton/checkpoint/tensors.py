@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 
 from baton.checkpoint import fp8
 from baton.checkpoint.finite import CHUNK_BYTES, check_magnitude, largest_magnitude
-from baton.checkpoint.names import StoredTensor, respell
+from baton.checkpoint.names import StoredTensor, normalize_names
 from baton.errors import SetupError
 from baton.models.config import RESTORE, ModelConfig
 from baton.ops.protocol import Weight
@@ -37,7 +37,7 @@ _COMPARED_VALUES = 2**15
 
 
 class MappedReader:
-    """Hashes and checks each tensor when it is first read. No value may be beyond `limit`."""
+    """Memory-maps tensors. The first read of each hashes it and checks that no magnitude is above `limit`."""
 
     def __init__(
         self, tensors: Mapping[str, StoredTensor], block: fp8.Block | None, limit: float = LARGEST_BFLOAT16
@@ -51,7 +51,7 @@ class MappedReader:
         return weight.arrange(self._values(weight.name))
 
     def note(self, name: str) -> None:
-        """Hash and check it, as reading it would."""
+        """Hashes and validates the tensor without returning its values."""
         if name in self.digests:
             return
         tensor, magnitude, digests = self._tensors[name], 1.0, {}
@@ -106,7 +106,7 @@ def _chunks(tensor: StoredTensor, length: int) -> Iterator[NDArray[Any]]:
 
 
 def _scan(name: str, tensor: StoredTensor) -> tuple[str, float]:
-    """Its digest and its largest magnitude, from one pass over memory."""
+    """The tensor's digest and largest magnitude, from one pass over its memory."""
     hasher, magnitudes = xxh3_128(), [0.0]
     for chunk in _chunks(tensor, CHUNK_BYTES // _DTYPES[tensor.dtype].itemsize):
         hasher.update(chunk.view(np.uint8).data)
@@ -127,7 +127,7 @@ def have_equal_values(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def sampled_id(tensors: Mapping[str, StoredTensor]) -> str:
-    """Tells one checkpoint from another of its shape by a little of some tensors, without reading the weights."""
+    """A cheap fingerprint from the first bytes of some tensors, which tells apart checkpoints of one shape."""
     hasher, names = xxh3_128(), sorted(tensors)
     for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
         tensor = tensors[name]
@@ -179,7 +179,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     if not (folder / (entry := weights_entry(folder))).exists():
         raise no_safetensors(str(folder), entry)
     for file_name in weight_file_names(folder):
-        stored.update(respell(read_header(folder / file_name)))
+        stored.update(normalize_names(read_header(folder / file_name)))
     return stored
 
 

@@ -1,1 +1,1 @@
-"""From an image file's bytes to the tiles that a vision encoder reads."""
+"""Image input: decoding and tiling files for a vision encoder, in resource-limited subprocesses."""

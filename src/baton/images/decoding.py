@@ -24,7 +24,7 @@ _TOO_LARGE = (
     f"an image over the limit of {limits.MAX_IMAGE_PIXELS} pixels, "
     f"or of {limits.MAX_IMAGE_SIDE_PIXELS} along a side; scale it down"
 )
-# By EXIF's orientation: the turn, whether upright rows are stored as columns, and whether the top one comes last.
+# EXIF orientation -> the transpose, whether upright rows are stored as columns, and whether the top one is last.
 _ORIENTATIONS = {
     2: (Transpose.FLIP_LEFT_RIGHT, False, False),
     3: (Transpose.ROTATE_180, False, True),
@@ -44,21 +44,21 @@ Box = tuple[int, int, int, int]
 
 
 class Unreadable(Exception):
-    """Its message names what a request has, as in "a damaged image"."""
+    """Its message is a noun phrase, such as "a damaged image", that completes "<field> has ..."."""
 
 
 class ShownImage:
-    """Of an animation, the first frame. Only the decoded file is held whole, and the rest is done strip by strip."""
+    """An image, or an animation's first frame. Conversions run in strips, so only the decoded file is held whole."""
 
     def __init__(self, content: bytes) -> None:
         self._image = image = _open(content)
-        if image.info.get("default_image"):  # an animated PNG's stand-in, which browsers do not show
+        if image.info.get("default_image"):  # an animated PNG's fallback image, which browsers do not show
             image.seek(1)
         image.load()
         orientation: tuple[Transpose | None, bool, bool] = (None, False, False)
         with suppress(Exception):  # viewers overlook damaged metadata
             orientation = _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), orientation)
-        self._turn, self._is_sideways, self._is_reversed = orientation
+        self._transpose, self._is_sideways, self._is_reversed = orientation
         self.size = (image.height, image.width) if self._is_sideways else image.size
         self._levels = _black_and_white(image) if image.mode in _DEEP_MODES else None
         self._low_bytes = None
@@ -74,7 +74,7 @@ class ShownImage:
     def resized(self, size: tuple[int, int], resample: int) -> Image.Image:
         """A large image is scaled one channel at a time, which gives the same pixels in a quarter of the memory."""
         image, (width, height) = self._image, self.size
-        is_changed = self._turn is not None or self._to_srgb or self._gamma_table or image.has_transparency_data
+        is_changed = self._transpose is not None or self._to_srgb or self._gamma_table or image.has_transparency_data
         if image.mode in ("RGB", "L") and not is_changed:
             return image.resize(size, resample).convert("RGB")
         if width * height <= 4 * _STRIP_PIXELS:
@@ -102,7 +102,7 @@ class ShownImage:
             strip.putalpha(alpha)
             strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip)
         strip = strip.convert("RGB")
-        return strip if self._turn is None else strip.transpose(self._turn)
+        return strip if self._transpose is None else strip.transpose(self._transpose)
 
     def _in_8_bits(self, box: Box) -> Image.Image:
         strip, transparent = self._image.crop(box), self._image.info.get("transparency")
@@ -135,7 +135,7 @@ def _open(content: bytes) -> Image.Image:
 
 
 def _black_and_white(image: Image.Image) -> tuple[float, float]:
-    """Samples of 32 bits have no agreed range, so white is the first usual one that holds them all."""
+    """The black and white levels. 32-bit samples have no standard range, so this picks the first usual one to fit."""
     tags = getattr(image, "tag_v2", {})
     depth_bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
     if image.mode.startswith("I;16"):
@@ -154,7 +154,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float]:
 
 
 def _low_bytes(content: bytes) -> Image.Image:
-    """Of 16-bit colour Pillow keeps the high bytes, and the transparent colour is told by all the bits."""
+    """The low bytes of a 16-bit PNG. Pillow drops them, but matching the transparent colour needs all 16 bits."""
     image = Image.open(io.BytesIO(content), formats=["PNG"])
     image.tile = [tile._replace(args="RGB;16L") for tile in image.tile]
     image.load()
@@ -177,7 +177,7 @@ def _srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
 
 
 def _gamma_table(image: Image.Image) -> list[int] | None:
-    """For a PNG whose only word on colour is an unusual gamma."""
+    """A lookup table for a PNG that has an unusual gamma and no other colour information."""
     gamma = image.info.get("gamma")
     if not gamma or image.info.keys() & {"srgb", "icc_profile"} or abs(gamma * _SCREEN_GAMMA - 1) < 0.05:
         return None

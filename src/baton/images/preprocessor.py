@@ -1,4 +1,4 @@
-"""From an image file's bytes to the tiles that a model reads."""
+"""Decodes and tiles image files in subprocesses, with limits on concurrency and memory."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,7 +20,7 @@ _FILES_AT_ONCE, _DECODED_AT_ONCE = 16, 2
 class TiledImage(NamedTuple):
     rows: int
     columns: int
-    tiles: list[bytes]  # row by row, and then the whole image unless that is all there is
+    tiles: list[bytes]  # row by row, then a thumbnail if there is more than one tile
     digest: bytes
 
 
@@ -60,9 +60,9 @@ class ImagePreprocessor:
         self._server.close()
 
     @contextmanager
-    def holding(self, picture: TiledImage) -> Iterator[None]:
-        """Counts its tiles for the length of the block. A file of 100 bytes may make megabytes of them."""
-        size_bytes = sum(map(len, picture.tiles))
+    def holding(self, tiled: TiledImage) -> Iterator[None]:
+        """Charges the image's tiles to the memory budget within the block. A 100-byte file can make megabytes."""
+        size_bytes = sum(map(len, tiled.tiles))
         if self._tile_bytes + size_bytes > self._most_tile_bytes:
             raise RequestError("the images under way have taken the memory that is set aside", status=503)
         self._tile_bytes += size_bytes

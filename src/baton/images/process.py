@@ -1,4 +1,4 @@
-"""The process that cuts one image. Decoders cannot be interrupted, and some hold the GIL."""
+"""The subprocess that decodes and tiles one image. Decoders cannot be interrupted, and some hold the GIL."""
 
 from hashlib import sha256
 
@@ -28,14 +28,14 @@ def _answer(parent: ParentConnection) -> None:
     tiling, content = msgpack.decode(parent.receive(), type=Tiling), parent.receive()
     limit_cpu_time(limits.MAX_IMAGE_SECONDS)
     try:
-        picture = cut(content, tiling)
+        tiled = cut(content, tiling)
     except MemoryError:
-        return  # the worker names the limits
+        return  # the worker sees the exit, and reports the limits
     except Exception as error:  # each decoder has its own ways to fail
         parent.send(msgpack.encode(str(error) if isinstance(error, Unreadable) else f"a damaged image: {error!s:.200}"))
         return
-    parent.send(msgpack.encode((picture.rows, picture.columns, len(picture.tiles), picture.digest)))
-    for tile in picture.tiles:  # one by one, so that no copy holds the worker's event loop for long
+    parent.send(msgpack.encode((tiled.rows, tiled.columns, len(tiled.tiles), tiled.digest)))
+    for tile in tiled.tiles:  # one by one, so that no copy holds the worker's event loop for long
         parent.send(tile)
 
 

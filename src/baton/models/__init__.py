@@ -1,1 +1,1 @@
-"""Architectures, made of shared blocks, and the reading of checkpoints."""
+"""Model architectures, composed of shared blocks and written against the ops that every backend implements."""

@@ -1,10 +1,9 @@
-"""The one forward pass: embed, run the layers, and read out."""
+"""The decoder-only transformer that every family builds: embedding, layers, final norm and LM head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from baton.checkpoint.names import HEAD
 from baton.layout import AttentionState, LayerState
 from baton.layout.parallel import Shard
 from baton.models.blocks.attention import Attention
@@ -14,13 +13,15 @@ from baton.models.blocks.mlp import MLP
 from baton.models.blocks.moe import MoE
 from baton.models.blocks.norm import Norm, NormKind, rms_norm
 from baton.models.blocks.rotary import Rotary
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.vision.encoder import Vision
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 from baton.ops.vision import VisionModel
 
-Mixer = Attention | LatentAttention | GatedDeltaNet  # carries information between tokens, and so has state
+LM_HEAD = "lm_head.weight"
+
+Mixer = Attention | LatentAttention | GatedDeltaNet  # the token mixer, which owns the layer's KV cache or state
 FeedForward = MLP | MoE
 
 
@@ -53,7 +54,7 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             mixed = layer.mixer(ops, layer.mixer_norm(ops, x), index, angles)
             if layer is self.layers[-1] and self.shard.is_last_stage:
-                # All state is stored by now, so other rows have nothing left to give.
+                # The last layer's KV is stored, so only the rows that are sampled need the rest of the pass.
                 x, mixed = ops.sampled_rows(x), ops.sampled_rows(mixed)
             x = layer.mixer.output(ops, mixed, residual=x)
             x = layer.feed_forward(ops, layer.feed_forward_norm(ops, x), residual=x)
@@ -63,13 +64,13 @@ class Decoder:
         return None
 
     def part(self, shard: Shard) -> "Decoder":
-        """One rank's part of the whole model, or `IndivisibleError`."""
+        """One rank's shard under tensor, pipeline and expert parallelism. Raises `IndivisibleError`."""
         layers = tuple(self.layers[index].part(shard) for index in shard.layers(len(self.layers)))
         return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
 
     @property
     def sight(self) -> VisionModel | None:
-        """Images enter where tokens do, and the first rank there encodes them for all."""
+        """The vision encoder belongs to the first pipeline stage, and runs only on its first tensor-parallel rank."""
         if self.vision is None or not self.shard.is_first_stage:
             return None
         return VisionModel(() if self.shard.index else (self.vision.encoder, self.vision.connector), self.hidden_size)
@@ -80,7 +81,7 @@ class Decoder:
 
     @property
     def experts_per_choice(self) -> int:
-        """A step of this many tokens gives each expert about one."""
+        """Experts divided by top-k: a step needs about this many tokens to give each expert one. 0 if dense."""
         blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
         return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
 
@@ -100,7 +101,7 @@ class Decoder:
     def layer_states(self) -> tuple[LayerState, ...]:
         def simplest(state: LayerState) -> LayerState:
             if isinstance(state, AttentionState) and (state.window or 0) >= self.context_length:
-                return replace(state, window=None)  # it hides nothing
+                return replace(state, window=None)  # a window that covers the context is full attention
             return state
 
         return tuple(simplest(layer.mixer.state) for layer in self.layers)
@@ -126,20 +127,20 @@ class Decoder:
         return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers if layer.mixer.rotary))
 
 
-def layer(scope: Scope, mixer: Mixer, feed_forward: FeedForward, norm: NormKind = rms_norm) -> Layer:
-    """A layer whose norms have the usual names."""
+def layer(scope: WeightScope, mixer: Mixer, feed_forward: FeedForward, norm: NormKind = rms_norm) -> Layer:
+    """A pre-norm layer whose norms have Llama's weight names."""
     return Layer(norm(scope / "input_layernorm"), mixer, norm(scope / "post_attention_layernorm"), feed_forward)
 
 
 def decoder(
     config: ModelConfig,
-    make_layer: Callable[[Scope, int], Layer],
+    make_layer: Callable[[WeightScope, int], Layer],
     norm: NormKind = rms_norm,
     embedding_scale: float = 1.0,
 ) -> Decoder:
-    """A model whose layers, embedding and last norm have the usual names."""
+    """A model whose layers, embedding and final norm have Llama's weight names."""
     config.refuse("final_logit_softcapping", "per_layer_config")
-    scope = Scope(config) / "model"
+    scope = WeightScope(config) / "model"
     embedding = scope.weight("embed_tokens.weight", config.count("vocab_size"), config.count("hidden_size"))
     return Decoder(
         embedding,
@@ -152,4 +153,4 @@ def decoder(
 
 
 def output_head(config: ModelConfig, embedding: Weight) -> Weight:
-    return embedding if config.flag("tie_word_embeddings", False) else Weight(HEAD, embedding.shape)
+    return embedding if config.flag("tie_word_embeddings", False) else Weight(LM_HEAD, embedding.shape)

@@ -1,4 +1,4 @@
-"""The architectures that Baton runs, under their names in config.json."""
+"""The supported architectures, and the lookup from config.json. Register a new family here."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Architecture(NamedTuple):
     build: Callable[[ModelConfig], Decoder]
 
     def is_called(self, name: str) -> bool:
-        """In any case, as in the early LLaMAForCausalLM, or as the model without its head."""
+        """Ignores case, as early checkpoints say LLaMAForCausalLM, and accepts the base model's name."""
         stem = re.sub("ForCausalLM|ForConditionalGeneration|LMHeadModel", "", self.name)
         return name.lower() in (self.name.lower(), f"{stem}Model".lower(), f"{stem}TextModel".lower())
 
@@ -50,13 +50,13 @@ ARCHITECTURES = (
 
 
 def find_architecture(config: ModelConfig) -> Architecture:
-    """transformers goes by the model type. The name decides for a type that Baton does not know."""
+    """Looks up by model_type, as transformers does, and falls back to the class name in `architectures`."""
     names = config.values.get("architectures")
     name = str(names[0] if isinstance(names, list) else names) if names else None
-    model_type = config.unnoted.text("model_type", "unknown")
+    model_type = config.unrecorded.text("model_type", "unknown")
     by_type = next((each for each in ARCHITECTURES if each.model_type == model_type), None)
     by_name = next((each for each in ARCHITECTURES if name and each.is_called(name)), None)
-    # Any other name is that of a classifier or of custom code, whose answers Baton would not give.
+    # An unknown class name means a classifier or custom code, whose outputs Baton would get wrong.
     if (found := by_type or by_name) and (by_name or name is None):
         return found
     raise SetupError(

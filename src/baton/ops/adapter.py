@@ -9,12 +9,12 @@ from baton.ops.weights import Weight
 
 
 class LoraFactors(NamedTuple):
-    """For the adapter's rows, a projection of x gains `x @ down.T @ up.T`."""
+    """For a row that uses the adapter, `x @ down.T @ up.T` is added to the projection of x."""
 
-    down: NDArray[np.float32]  # [rank, inputs]
-    up: NDArray[np.float32]  # [outputs, rank], with the adapter's scale in it
+    down: NDArray[np.float32]  # lora_A, [rank, inputs]
+    up: NDArray[np.float32]  # lora_B, [outputs, rank], already multiplied by the adapter's scale
 
 
 class AdapterWeights(Protocol):
     def factors(self, weight: Weight) -> LoraFactors | None:
-        """For the weight of any projection in `linear` or `gated_linear`, as a rank has it. None leaves it alone."""
+        """The factors for a weight of `linear` or `gated_linear`, sharded like it. None if it is not adapted."""

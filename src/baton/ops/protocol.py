@@ -1,8 +1,8 @@
-"""The ops that models are written against.
+"""The ops that models are written against and that each backend implements.
 
-A tensor is opaque to a model. It stands for a float32 matrix with a row for each token of the step, or, after
-`sampled_rows`, for each readout. Weights are passed by name, so each backend keeps them in its own form. An op that
-takes a `layer` reads and writes that layer's state in the pool, and so needs a row for each token.
+A tensor is opaque to a model. It stands for a float32 matrix with one row per token of the step, or, after
+`sampled_rows`, one per sample row. Weights are passed by name, so each backend keeps them in its own format. An op that
+takes a `layer` reads and writes that layer's KV cache or recurrent state, so it needs a row for every token.
 """
 
 from collections.abc import Sequence
@@ -18,21 +18,22 @@ Activation = Literal["silu", "gelu", "sigmoid"]  # gelu is the tanh form
 
 
 class Routing(NamedTuple):
-    """How a row's logits become a choice of experts. Among equals the lowest index wins."""
+    """MoE routing: how a token's router logits select its experts. Ties go to the lowest index."""
 
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalizes: bool = True  # the chosen experts' scores, to a sum of 1
-    scale: float = 1.0  # of those weights, after that
-    bias: Weight | None = None  # added to the scores for choosing, and not for weighing
-    # Only experts of the `top_groups` best of `groups` equal runs count. A run's merit is its best scores' sum.
+    normalizes: bool = True  # the selected experts' scores are rescaled to sum to 1
+    scale: float = 1.0  # multiplies the routing weights, after normalization
+    bias: Weight | None = None  # affects which experts are selected, but not their weights
+    # Group-limited routing: experts form `groups` equal groups, of which only the best `top_groups` are eligible. A
+    # group's score is the sum of its best `scores_per_group` scores.
     groups: int = 1
     top_groups: int = 1
     scores_per_group: int = 1
 
 
 class Expert(NamedTuple):
-    """down(silu(gate(x)) * up(x))."""
+    """One SwiGLU expert: down(silu(gate(x)) * up(x))."""
 
     gate: Weight
     up: Weight
@@ -41,26 +42,26 @@ class Expert(NamedTuple):
 
 class Ops(Protocol[Tensor]):
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
-        """The table's row for each token times `scale`, or the row that its segment brings.
+        """Each token's row of the table times `scale`, or the input embedding that its segment supplies.
 
-        The table may be a part of the vocabulary, from `first_token` on. Other tokens then get zeros, and so do rows
-        that a segment brings, unless it is the first part.
+        The table may be a vocabulary shard that starts at `first_token`. Tokens outside it get zeros. Supplied
+        embeddings appear only in the first shard, so the all-reduce counts them once.
         """
 
     def embed_positions(self, table: Weight) -> Tensor:
         """The table's row for each token's position."""
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        """x / sqrt(mean(x^2) + epsilon) * scale, in each run of as many columns as `scale` has."""
+        """x / sqrt(mean(x^2) + epsilon) * scale, separately in each group of as many columns as `scale` has."""
 
     def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
         """(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias, in each row."""
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
-        """The projections of x side by side, plus `add`. They agree in `keeps_precision`."""
+        """One fused GEMM: the projections of x, concatenated, plus `add`. All must agree in `keeps_precision`."""
 
     def gated_linear(self, x: Tensor, gate: Projection, up: Projection, activation: Activation = "silu") -> Tensor:
-        """activation(gate(x)) * up(x)."""
+        """activation(gate(x)) * up(x): SwiGLU or GeGLU."""
 
     def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
         """Each head of x times its own rows of `weight`, which is [heads * outputs, inputs] and keeps precision."""
@@ -79,37 +80,38 @@ class Ops(Protocol[Tensor]):
         """The cosines, then the sines, of each token's position times each frequency, all times `scale`."""
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        """With n angles, turn values i and i + n of each head together by angle i. Values from 2n on stay."""
+        """RoPE, NeoX style: with n angles, rotate values i and i + n of each head by angle i. The rest stay."""
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
-        """Round keys and values into the layer's pages, then attend causally to what the pages hold.
+        """Paged attention: round keys and values into the layer's pages, then attend causally to those pages.
 
-        Scores are multiplied by `scale`. A layer with a window reads nothing behind it.
+        Consecutive query heads share a KV head (GQA). Scores are multiplied by `scale`. A sliding-window layer reads
+        nothing behind its window.
         """
 
     def bidirectional_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
     ) -> Tensor:
-        """The same, where each token sees all of its segment. That starts at position 0, in a layer with no window."""
+        """Non-causal `attention` within each segment, which must start at position 0. The layer has no window."""
 
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
     ) -> Tensor:
-        """The same, where all heads share one key, a latent and its rotary key, and one value, the latent."""
+        """MLA: `attention` where all heads share one key (a latent and its RoPE key) and one value (the latent)."""
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
-        """The chosen experts' indices in rising order, then their weights."""
+        """MoE routing: the selected experts' indices in ascending order, then their weights."""
 
     def experts(
         self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
     ) -> Tensor:
-        """`add` if given, plus each chosen expert's weighted output in turn.
+        """Fused MoE: `add` if given, plus each selected expert's weighted output, in index order.
 
-        `experts` starts with number `first`, and a chosen expert that is not among them adds nothing.
+        `experts` starts at global index `first`. A selected expert that another rank holds adds nothing.
         """
 
     def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
-        """silu of each column's latest values times `weight`, which is [taps, columns], oldest first.
+        """Causal depthwise convolution, then silu. `weight` is [taps, columns], oldest tap first.
 
         The columns are the layer's heads, each with its `channels`. Before position 0 lie zeros. The weight keeps
         precision.
@@ -128,30 +130,30 @@ class Ops(Protocol[Tensor]):
         """
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        """The row of each readout. Any row of x that is not finite is reported in the step's result."""
+        """Selects the sample rows of x. Any row of x that is not finite is reported in the step's result."""
 
     def report_hidden_state(self, x: Tensor) -> None:
-        """Give each readout that asks for it its row of x."""
+        """Returns x's rows as hidden states, to the sample rows that ask for them."""
 
-    # Between ranks, over their `Groups`. A sum is taken in the order of the members, so all get the same bits.
+    # Collectives, over the rank's `Groups`. Sums are taken in rank order, so every rank gets the same bits.
 
     def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        """The sum of the tensor group's x, plus `add`."""
+        """All-reduce: the sum of x over the tensor-parallel group, plus `add`."""
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """The tensor group's x, which have these widths, side by side."""
+        """All-gather along columns over the tensor-parallel group, whose ranks' x have these widths."""
 
     def gather_rows(self, x: Tensor) -> Tensor:
-        """The data group's rows of x, in the order of the members. Each has its own number of them, or none."""
+        """All-gather along rows over the data-parallel group, in rank order. Ranks may have any number of rows."""
 
     def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
-        """The sum of the data group's x, in the rows that this rank's `own` went to when it was gathered."""
+        """Reduce-scatter over the data-parallel group: the summed rows that `own` contributed to `gather_rows`."""
 
     def send(self, x: Tensor) -> None:
-        """Give each token's row to the next stage, which may still be busy with earlier steps."""
+        """Sends each token's row to the next pipeline stage, which may still be busy with earlier steps."""
 
     def receive(self, width: int) -> Tensor:
-        """What the stage before has sent."""
+        """Receives what the previous pipeline stage sent."""
 
 
 class Model(Protocol):
@@ -164,4 +166,4 @@ class Model(Protocol):
     def layer_states(self) -> tuple[LayerState, ...]: ...
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
-        """The logits of each readout, in the last stage. Backends may record its ops, so they never vary."""
+        """Each sample row's logits, on the last pipeline stage. It must always call the same ops, for replay."""

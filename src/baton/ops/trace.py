@@ -1,4 +1,4 @@
-"""Finds a model's weights by running it against ops that do nothing, so that no model has to list them."""
+"""Traces a model's forward pass to find its ops and weights, so that no model has to list them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -13,7 +13,7 @@ class OpCall(NamedTuple):
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        """Those of `linear` or `gated_linear`, which make one product. No other op has any."""
+        """The projections that `linear` or `gated_linear` fuses into one GEMM. Empty for other ops."""
         return tuple(argument for argument in self.arguments if isinstance(argument, Projection))
 
 
@@ -29,13 +29,13 @@ class _TracingOps:
 
 
 def calls_of(model: Model) -> list[OpCall]:
-    survey = _TracingOps()
-    model.forward(cast(Ops[None], survey))
-    return survey.calls
+    tracer = _TracingOps()
+    model.forward(cast(Ops[None], tracer))
+    return tracer.calls
 
 
 def weights_of(model: Model) -> list[Weight]:
-    """In order of first use, and then those of its vision encoder."""
+    """The model's weights in order of first use, then its vision encoder's."""
     parts = [model, *(vision.stages if (vision := vision_of(model)) else ())]
     return list(dict.fromkeys(weights_in([calls_of(part) for part in parts])))
 

@@ -1,4 +1,4 @@
-"""What a backend needs of a model that reads images."""
+"""What a backend needs of a vision-language model."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -9,19 +9,19 @@ from baton.ops.protocol import Model
 
 
 class VisionStage(Model, Protocol):
-    """Takes one tile in one step. Its input enters as a segment's embeddings, and leaves as each row's hidden state."""
+    """Processes one tile per step. Its input is a segment's embeddings, and its output each row's hidden state."""
 
     @property
     def rows(self) -> int: ...
 
     def arrange(self, given: bytes) -> NDArray[np.floating[Any]]:
-        """Its input, from a tile's pixels or from the float32 output of the stage before."""
+        """Builds the stage's input from a tile's pixels, or from the previous stage's float32 output."""
 
 
 class VisionModel(NamedTuple):
-    # Empty on a rank with a later part of the vocabulary, where `embed` turns whatever a segment brings into zeros.
+    # Empty on tensor-parallel ranks after the first, where `embed` replaces supplied embeddings with zeros.
     stages: tuple[VisionStage, ...]
-    width: int  # of the embeddings that they end in
+    width: int  # of the output embeddings
 
 
 def vision_of(model: Model) -> VisionModel | None:

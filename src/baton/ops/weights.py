@@ -17,8 +17,8 @@ _INT8_BLOCK, _INT8_LEAST_TOP_LEVEL = 32, 119  # see csrc/kernels/int8.h
 
 
 def largest_weight(is_float16: bool, is_int8: bool) -> float:
-    """The largest magnitude that a backend is sure to keep finite. `is_float16` is for one that computes in it."""
-    if is_int8:  # a block is summed, and then kept as floats or as levels with a float16 scale
+    """The largest weight magnitude that stays finite in a backend. `is_float16` means that it computes in float16."""
+    if is_int8:  # the Hadamard transform sums a block, which is then kept as floats or as int8 with a float16 scale
         return LARGEST_FLOAT16 * (1 if is_float16 else _INT8_LEAST_TOP_LEVEL) / _INT8_BLOCK
     return LARGEST_FLOAT16 if is_float16 else LARGEST_BFLOAT16
 
@@ -46,11 +46,11 @@ class _Shift:
 
 @dataclass(frozen=True)
 class Weight:
-    """It holds no values. The methods are NumPy's, put off until a backend reads it."""
+    """A lazy reference to a checkpoint tensor. Its NumPy-like methods are applied when a backend reads it."""
 
     name: str
     stored_shape: Shape
-    keeps_precision: bool = False  # int8 leaves it, and the inputs that it multiplies, alone
+    keeps_precision: bool = False  # int8 quantisation skips this weight and the inputs that it multiplies
     steps: tuple[_Reshape | _Transpose | _Take | _Shift, ...] = ()
 
     def reshape(self, *shape: int) -> "Weight":
@@ -61,7 +61,7 @@ class Weight:
         return self._then(_Transpose(axes))
 
     def take(self, indices: Sequence[int], axis: int = 0) -> "Weight":
-        if indices == range(self.shape[axis]):  # so that a rank with the whole of a weight has that very weight
+        if indices == range(self.shape[axis]):  # an unsharded weight stays equal to itself, which keeps tied ones tied
             return self
         return self._then(_Take(axis, indices if isinstance(indices, range) else tuple(indices)))
 
@@ -82,7 +82,7 @@ class Weight:
         return shape
 
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
-        """From the stored tensor to this weight. The result may be a view with any strides."""
+        """Applies the deferred steps to the stored tensor. The result may be a view with any strides."""
         for step in self.steps:
             match step:
                 case _Reshape(shape):
@@ -112,7 +112,7 @@ class Projection(NamedTuple):
 
 class WeightReader(Protocol):
     def read(self, weight: Weight) -> NDArray[Any]:
-        """Values that take memory only while they are held: in the stored dtype, or float32 if they are computed."""
+        """The values, in the stored dtype or in float32 if computed. They take memory only while they are held."""
 
     def digest(self) -> str:
-        """Identifies the tensors read so far, whatever their order and their files."""
+        """The weights id: a hash of the tensors read so far, independent of their order and their files."""

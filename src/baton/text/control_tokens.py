@@ -1,9 +1,9 @@
-"""Keeps a caller's text from becoming a control token: a special token, or one that marks a role or a section.
+"""Prevents control-token injection: a caller's text never becomes a special token, or a role or section marker.
 
-Only trusted text makes control tokens: the template's own, Baton's, and an assistant's earlier answers. There, a random
-tag is put behind each control token before the template runs. Tags are taken out of the rendered prompt, and leave the
-places at which a control token may stand. A caller's text is never edited, so it does not matter how it spells one:
-in pieces that the template joins, or in look-alikes that the normalizer folds.
+Only trusted text makes control tokens: the template's own, Baton's, and an assistant's earlier answers. In trusted
+text, a random tag is appended to each control token before the template runs. The tags are then removed from the
+rendered prompt, and their positions are the only places where a control token may stand. A caller's text is never
+edited, so this also covers tokens that the template joins from pieces, and look-alikes that the normalizer folds.
 """
 
 import re
@@ -77,7 +77,7 @@ class ControlTokens:
         self._match_anywhere = all(self._matches_anywhere(self._added[token]) for token in self._tokens)
 
     def trusted_pieces(self, text: str, untrusted: str = "") -> Iterator[str]:
-        """The text with a tag behind each control token but `untrusted`. Each piece takes little time."""
+        """Yields the text with a tag after each control token except `untrusted`, in pieces that are quick to make."""
         start, longest = 0, max(self._lengths, default=0)
         while start < len(text):
             limit = start + _SEARCH_CHARS
@@ -114,20 +114,20 @@ class ControlTokens:
         return RenderedPrompt(text, places)
 
     def are_all_trusted(self, prompt: RenderedPrompt, tokens: list[int]) -> bool:
-        """Whether the usual encoding of the prompt, `tokens`, surely has no control token from a caller."""
+        """True if `tokens`, the prompt's ordinary encoding, certainly has no control token from a caller."""
         found = [token for token in tokens if token in self._tokens]
         return not found or (self._match_anywhere and found == [place.token for place in prompt.places])
 
     def encode(self, prompt: RenderedPrompt) -> list[int]:
-        """As if control tokens were no tokens, but at their places."""
+        """Encodes control tokens only at their trusted positions, and as plain text elsewhere."""
         ends = [0, *self._matched_ends(prompt), len(prompt.text)]
-        twin, true_ids = self._twin
+        tagged_tokenizer, true_ids = self._tagged_tokenizer
         text = TOKEN_TAG.join(prompt.text[start:end] for start, end in pairwise(ends))
-        [encoding] = twin.encode_batch_fast([text], add_special_tokens=False)
+        [encoding] = tagged_tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return [each for token in encoding.ids for each in true_ids.get(token, (token,))]
 
     def _matched_ends(self, prompt: RenderedPrompt) -> Iterator[int]:
-        """Of the places where the tokenizer finds the token. Its flags may keep it from matching inside a word."""
+        """The ends of the trusted spans that the tokenizer really matches. Its flags may forbid a match in a word."""
         [encoding] = self._tokenizer.backend.encode_batch([prompt.text], add_special_tokens=False)
         for index, token in enumerate(encoding.ids):
             if token in self._tokens:
@@ -138,17 +138,17 @@ class ControlTokens:
                         yield place.end
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[Any, list[int]]]:
-        """A tokenizer that knows control tokens only with their tags, and what its ids stand for."""
+    def _tagged_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[Any, list[int]]]:
+        """A tokenizer that matches control tokens only when tagged, and the map from its ids to the real ones."""
         backend = self._tokenizer.backend
-        twin = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
+        tagged_tokenizer = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(backend, step):
-                setattr(twin, step, getattr(backend, step))
-        twin.encode_special_tokens = backend.encode_special_tokens
+                setattr(tagged_tokenizer, step, getattr(backend, step))
+        tagged_tokenizer.encode_special_tokens = backend.encode_special_tokens
         contents = {token: added.content + TOKEN_TAG * (token in self._tokens) for token, added in self._added.items()}
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        twin.add_tokens(
+        tagged_tokenizer.add_tokens(
             [
                 tokenizers.AddedToken(contents[token], **{flag: getattr(added, flag) for flag in flags})
                 for token, added in self._added.items()
@@ -161,7 +161,9 @@ class ControlTokens:
             for spelling, token in self._ids.items()
             if spelling != unknown and backend.model.token_to_id(spelling) == token
         }
-        return twin, true_ids | {twin.token_to_id(content): [token] for token, content in contents.items()}
+        return tagged_tokenizer, true_ids | {
+            tagged_tokenizer.token_to_id(content): [token] for token, content in contents.items()
+        }
 
     def _matches_anywhere(self, added: tokenizers.AddedToken) -> bool:
         normalizer = self._tokenizer.backend.normalizer
@@ -170,7 +172,7 @@ class ControlTokens:
 
 
 class _Joiner:
-    """Finds the tokens that a template can join from two of its strings, with a role, a number or a third between."""
+    """Finds the tokens that a template can build from two literals, with a role, number or third literal between."""
 
     def __init__(self, literals: set[str], longest: int) -> None:
         self._middles = {"", *_ROLES, *(each.lower() for each in literals)}

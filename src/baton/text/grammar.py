@@ -1,4 +1,4 @@
-"""Structured output. Every kind of constraint is written as a Lark grammar, which llguidance turns into masks."""
+"""Structured output (guided decoding). Each constraint becomes a Lark grammar, and llguidance computes token masks."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ ANY_TEXT = r"/(.|\n)*/"
 # With free white space a small model may write nothing else until its token limit.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
-_QUICK_S = 0.1
+_FAST_BUDGET_S = 0.1
 _SOURCE_IDS = count()
 
 
@@ -85,25 +85,25 @@ class _Grammar(NamedTuple):
     source: GrammarSource
     field: str
     first_mask: bytes
-    queues: list[GrammarQueue]  # those that it has not proved too costly for, the quickest first
+    queues: list[GrammarQueue]  # the queues whose budget this grammar has not exceeded, fastest first
 
 
 class Matcher:
-    """One sequence's place in a grammar."""
+    """One sequence's state in a grammar. A subprocess computes its token masks asynchronously."""
 
     def __init__(self, grammar: _Grammar) -> None:
         self._grammar = grammar
         self._tokens: list[int] = []
         self._mask = grammar.first_mask
         self._is_current = True
-        self._is_asked = False
+        self._is_pending = False
         self._has_retried = False
         self._held: tuple[GrammarQueue, GrammarSequence] | None = None
         self._error: RequestError | None = None
         self.is_complete = False
 
     def copy(self) -> "Matcher":
-        """At the start of the same grammar."""
+        """A new matcher at the start of the same grammar."""
         return Matcher(self._grammar)
 
     def advance(self, token: int) -> None:
@@ -111,7 +111,8 @@ class Matcher:
         self._is_current = self._error is not None
 
     def poll(self) -> bool:
-        if not (self._is_current or self._is_asked):
+        """Requests the next mask if needed, and returns whether it is ready."""
+        if not (self._is_current or self._is_pending):
             if self._held is None:
                 self._held = (
                     self._grammar.queues[0],
@@ -119,7 +120,7 @@ class Matcher:
                 )
             queue, sequence = self._held
             queue.submit(sequence)
-            self._is_asked = True
+            self._is_pending = True
         return self._is_current
 
     def allowed(self) -> bytes:
@@ -129,10 +130,10 @@ class Matcher:
         if self._held:
             queue, sequence = self._held
             queue.drop(sequence)
-        self._held, self._is_asked = None, False
+        self._held, self._is_pending = None, False
 
     def check(self) -> None:
-        """A grammar that proves too complex stops its sequence, which must not pass for a complete answer."""
+        """Raises if the grammar failed midway, so that a truncated answer is not reported as complete."""
         if self._error:
             raise self._error
 
@@ -140,12 +141,12 @@ class Matcher:
         assert self._held is not None
         field, queues, queue = self._grammar.field, self._grammar.queues, self._held[0]
         if outcome is None and (queue is not queues[-1] or not self._has_retried):
-            self._has_retried = queue is queues[-1]  # once, since the process may have been killed from outside
+            self._has_retried = queue is queues[-1]  # one retry, in case the process was killed from outside
             del queues[:-1]
             self.release()
             self.poll()
             return
-        self._is_current, self._is_asked = True, False
+        self._is_current, self._is_pending = True, False
         self._error = _error_in(outcome, field, f"{limits.MAX_MASK_SECONDS} s for one token")
         self.is_complete = self._error is not None
         if isinstance(outcome, NextMask):
@@ -154,7 +155,11 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Keeps slow grammars apart from quick ones, and new ones apart from those under way: a process for each kind."""
+    """Compiles grammars into matchers.
+
+    Compiling and masking each have one process for fast grammars and one for slow ones, so neither a new grammar nor a
+    slow one delays other requests.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
         def setup() -> bytes:
@@ -165,36 +170,38 @@ class GrammarCompiler:
         def queue(budget: GrammarBudget, batch_size: int | None = 1) -> GrammarQueue:
             return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)
 
-        self.listeners: list[Callable[[], None]] = []  # told when matchers may have become ready
+        self.listeners: list[Callable[[], None]] = []  # called when matchers may have become ready
         self._tokenizer = tokenizer
         self._server = ForkServer(grammar_process.__name__, setup)
-        self._greeting: VocabularyInfo | None = None
-        self._trials = [queue(GrammarBudget(start_s, start_s)) for start_s in (_QUICK_S, limits.MAX_GRAMMAR_SECONDS)]
-        # With time to spare, so that a grammar which has passed its trial compiles again.
-        self._followers = [
-            queue(GrammarBudget(3 * _QUICK_S, _QUICK_S, keeps_slow_grammars=False), batch_size=None),
+        self._vocabulary_info: VocabularyInfo | None = None
+        self._compile_queues = [
+            queue(GrammarBudget(start_s, start_s)) for start_s in (_FAST_BUDGET_S, limits.MAX_GRAMMAR_SECONDS)
+        ]
+        # These budgets are larger, so that a grammar that compiled above also compiles here.
+        self._mask_queues = [
+            queue(GrammarBudget(3 * _FAST_BUDGET_S, _FAST_BUDGET_S, keeps_slow_grammars=False), batch_size=None),
             queue(GrammarBudget(2 * limits.MAX_GRAMMAR_SECONDS, limits.MAX_MASK_SECONDS)),
         ]
 
     async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
-        if self._greeting is None:
-            self._greeting = msgpack.decode(await self._server.greeting(), type=VocabularyInfo)
-        if self._greeting.error:
-            raise RequestError(f"this model's tokenizer does not work with grammars: {self._greeting.error}")
-        lark = Lark(self._tokenizer, self._greeting.special_token_ids)
-        source, followers = lark.source(expression(lark)), self._followers[:]
-        if (outcome := await _try(self._trials[0], source)) is None:
-            outcome, followers = await _try(self._trials[1], source), followers[1:]
+        if self._vocabulary_info is None:
+            self._vocabulary_info = msgpack.decode(await self._server.greeting(), type=VocabularyInfo)
+        if self._vocabulary_info.error:
+            raise RequestError(f"this model's tokenizer does not work with grammars: {self._vocabulary_info.error}")
+        lark = Lark(self._tokenizer, self._vocabulary_info.special_token_ids)
+        source, mask_queues = lark.source(expression(lark)), self._mask_queues[:]
+        if (outcome := await _compile_on(self._compile_queues[0], source)) is None:
+            outcome, mask_queues = await _compile_on(self._compile_queues[1], source), mask_queues[1:]
         if error := _error_in(outcome, field, f"{limits.MAX_GRAMMAR_SECONDS} s to compile"):
             raise error
         assert isinstance(outcome, NextMask)
-        if followers == self._followers:  # while the prompt is read, so that no step waits for it
-            followers[0].precompile(source)
-        return Matcher(_Grammar(source, field, outcome.mask, followers))
+        if mask_queues == self._mask_queues:  # compile during prefill, so that no decode step waits for it
+            mask_queues[0].precompile(source)
+        return Matcher(_Grammar(source, field, outcome.mask, mask_queues))
 
     def close(self) -> None:
         self._server.close()
-        for queue in self._trials + self._followers:
+        for queue in self._compile_queues + self._mask_queues:
             queue.close()
 
     def _on_progress(self) -> None:
@@ -202,7 +209,7 @@ class GrammarCompiler:
             listener()
 
 
-async def _try(queue: GrammarQueue, source: GrammarSource) -> Outcome:
+async def _compile_on(queue: GrammarQueue, source: GrammarSource) -> Outcome:
     """Compiles a grammar, and computes its first mask."""
     outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
     sequence = GrammarSequence(source, [], outcomes.put_nowait)

@@ -1,4 +1,4 @@
-"""The processes in which llguidance runs, and their messages.
+"""The subprocesses that run llguidance under CPU and memory limits, and their messages.
 
 llguidance cannot be interrupted, and its own limits leave gaps: a grammar of 500 characters can take gigabytes for
 one mask, at any point of an answer. It also holds the GIL for a second while it indexes a large vocabulary.
@@ -18,12 +18,12 @@ from baton.text.tokenizer_process import json_of
 
 _KEPT_GRAMMARS = 32
 _MAX_REASON_CHARS = 500
-# A grammar is slow once its masks have taken this much more than they usually may.
+# A grammar counts as slow once its masks' accumulated time above the usual exceeds this.
 _USUAL_MASK_S, _MOST_EXCESS_S = 0.005, 0.05
 
 
 class Setup(Struct):
-    tokenizer_files: bytes  # packed
+    tokenizer_files: bytes  # from `tokenizer_process.pack`
     vocab_size: int
     stop_token_ids: list[int]
 
@@ -34,13 +34,13 @@ class VocabularyInfo(Struct):
 
 
 class GrammarSource(Struct, frozen=True):
-    id: int  # so that requests share nothing
+    id: int  # unique, so that requests never share a compiled grammar
     lark: str
-    ebnf_rules: tuple[tuple[str, str], ...]  # by name, and yet to be converted
+    ebnf_rules: tuple[tuple[str, str], ...]  # (name, text) pairs, not yet converted to Lark
 
 
 class GrammarBudget(Struct, frozen=True):
-    start_s: float  # to compile a grammar, and to follow it through the tokens so far
+    start_s: float  # CPU time to compile a grammar and replay the tokens so far
     mask_s: float
     keeps_slow_grammars: bool = True
 
@@ -57,7 +57,7 @@ class AdvanceBatch(Struct, array_like=True):
 
 
 class NextMask(Struct, array_like=True, gc=False):
-    """The answer to an `Advance`. It is None for a grammar that is too slow for this process."""
+    """The reply to an `Advance`. None is sent instead if the grammar is too slow for this process."""
 
     mask: bytes = b""  # empty if it has not changed
     is_complete: bool = False
@@ -96,7 +96,7 @@ class _MatcherState:
     def advance(self, tokens: list[int], budget: GrammarBudget) -> NextMask | None:
         grammar, matcher = self._grammar, self._matcher
         if not tokens:
-            return self._place(grammar.first_mask, is_complete=False)
+            return self._reply(grammar.first_mask, is_complete=False)
         if grammar.excess_s > _MOST_EXCESS_S and not budget.keeps_slow_grammars:
             return None
         for token in tokens[:-1]:
@@ -107,14 +107,14 @@ class _MatcherState:
         is_complete = matcher.is_stopped()
         mask = matcher.compute_bitmask()
         grammar.excess_s = max(grammar.excess_s + time.thread_time() - started_s - _USUAL_MASK_S, 0)
-        return self._place(mask, is_complete)
+        return self._reply(mask, is_complete)
 
-    def _place(self, mask: bytes, is_complete: bool) -> NextMask:
+    def _reply(self, mask: bytes, is_complete: bool) -> NextMask:
         earlier, self._mask = self._mask, mask
         return NextMask(b"" if mask == earlier else mask, is_complete, _shortened(self._matcher.get_error()))
 
 
-def _follow_grammars(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
+def _serve_masks(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
     @lru_cache(_KEPT_GRAMMARS)
     def compiled(source: GrammarSource) -> _CompiledGrammar:
         matcher = compile_source(vocabulary, source)
@@ -131,10 +131,11 @@ def _follow_grammars(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
                 if each.source:
                     limit_cpu_time(budget.start_s)
                     sequences[each.sequence] = _MatcherState(compiled(each.source))
-                place = sequences[each.sequence].advance(each.tokens, budget)
+                next_mask = sequences[each.sequence].advance(each.tokens, budget)
             except ValueError as error:
-                place = NextMask(error=_shortened(str(error)))
-            parent.send(msgpack.encode(place))  # one by one, so that the worker knows which one ended the process
+                next_mask = NextMask(error=_shortened(str(error)))
+            # one reply each, so the worker can tell which grammar killed the process
+            parent.send(msgpack.encode(next_mask))
         limit_cpu_time(0)
 
 
@@ -147,7 +148,7 @@ def _load(setup: bytes) -> tuple[bytes, Callable[[ParentConnection], None]]:
         vocabulary = load_vocabulary(msgpack.decode(setup, type=Setup))
     except ValueError as error:
         return msgpack.encode(VocabularyInfo(error=str(error))), lambda parent: None
-    return msgpack.encode(VocabularyInfo(special_token_ids(vocabulary))), partial(_follow_grammars, vocabulary)
+    return msgpack.encode(VocabularyInfo(special_token_ids(vocabulary))), partial(_serve_masks, vocabulary)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Feeds one grammar process. Each sequence's grammar and tokens stay here, so the process may end at any time."""
+"""Queues work for one grammar process. Sequences' grammars and tokens stay here, so the process can be restarted."""
 
 import asyncio
 from collections import deque
@@ -13,8 +13,8 @@ from baton.errors import RequestError
 from baton.runtime.fork_server import ChildConnection, ForkServer, ProcessEnded
 from baton.text.grammar_process import Advance, AdvanceBatch, GrammarBudget, GrammarSource, NextMask
 
-_IDLE_S = 10  # after which a process that holds no sequence ends, and gives its memory back
-_ABANDONED_S = 0.25  # for which work that nobody awaits may go on, since ending it makes other sequences start over
+_IDLE_S = 10  # a process with no sequences exits after this long, to free its memory
+_ABANDONED_S = 0.25  # grace period for abandoned work, since killing the process makes other sequences start over
 _DECODER = msgpack.Decoder(NextMask | None)
 
 # None if the grammar is too costly for the queue, and an error if there is no process.
@@ -39,14 +39,14 @@ class GrammarQueue:
         self._batch_size = batch_size
         self._waiting: dict[GrammarSequence, None] = {}
         self._sent: deque[GrammarSequence] = deque()
-        self._known: dict[GrammarSequence, int] = {}  # those that the process holds, and how many of their tokens
+        self._known: dict[GrammarSequence, int] = {}  # sequences that the process holds -> tokens sent so far
         self._dropped: list[int] = []
         self._has_work = asyncio.Event()
         self._child: ChildConnection | None = None
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, sequence: GrammarSequence) -> None:
-        """Asks for the place after all of its tokens. One outcome follows, unless it is dropped first."""
+        """Requests the mask after the sequence's tokens. One outcome follows, unless it is dropped first."""
         self._waiting[sequence] = None
         self._has_work.set()
         if self._task is None or self._task.done():
@@ -100,17 +100,17 @@ class GrammarQueue:
                 self._has_work.clear()
                 async with asyncio.timeout(None if self._known else _IDLE_S):
                     await self._has_work.wait()
-            if child.has_ended:  # by no grammar's fault
+            if child.has_ended:  # it died while idle, so no grammar is to blame
                 return
             child.send(msgpack.encode(self._next_batch()))
             while self._sent:
-                place = _DECODER.decode(await child.receive())
+                next_mask = _DECODER.decode(await child.receive())
                 if (sequence := self._sent.popleft()) in self._known:
-                    sequence.on_outcome(place)
+                    sequence.on_outcome(next_mask)
             self._on_progress()
 
     def _next_batch(self) -> AdvanceBatch:
-        """Sequences under way, and the newest other one. So a backlog of slow grammars holds up no later request."""
+        """Running sequences plus the newest new one. LIFO order keeps a slow backlog from delaying later requests."""
         chosen = [sequence for sequence in self._waiting if sequence in self._known][: self._batch_size]
         if newest := next((sequence for sequence in reversed(self._waiting) if sequence not in self._known), None):
             chosen.append(newest)
@@ -125,7 +125,7 @@ class GrammarQueue:
         return batch
 
     def _start_over(self) -> None:
-        """The first sequence without an answer is the one that ended the process."""
+        """Requeues after the process has died. The first unanswered sequence caused that, and fails."""
         known, sent = self._known, self._sent
         self._known, self._sent, self._dropped = {}, deque(), []
         culprit = sent.popleft() if sent else None

@@ -1,4 +1,4 @@
-"""How long a template's operations would make a text, where an argument can make it far longer than their input."""
+"""Predicts the output length of Jinja filters and string methods whose arguments can greatly expand their input."""
 
 import re
 from collections.abc import Callable, Iterable

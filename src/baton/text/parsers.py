@@ -1,4 +1,4 @@
-"""Reasoning and tool calls, picked out of a stream of text. The result does not depend on how it was cut.
+"""Streaming parsers for reasoning and tool calls. The result does not depend on how the text is chunked.
 
 Parsing takes linear time. Text that is held back is kept in pieces, and only a partial marker is read again.
 """
@@ -36,7 +36,7 @@ class _TrailingSpace:
 
 
 class ReasoningParser:
-    """An answer may begin with reasoning, between markers of which the prompt may have given the first."""
+    """Splits off a leading <think> block. `is_open` means that the prompt has already opened it."""
 
     def __init__(self, *, is_open: bool) -> None:
         self._state = "opened" if is_open else "start"
@@ -48,7 +48,7 @@ class ReasoningParser:
         return self._state in ("opened", "reasoning")
 
     def push(self, text: str, *, is_last: bool) -> tuple[str, str]:
-        """The reasoning and the answer that are certain by now. White space around the markers is dropped."""
+        """Returns the reasoning and answer text that is now final. White space around the markers is dropped."""
         text, self._partial_marker, reasoning = self._partial_marker + text, "", ""
         if self._state == "start":
             if (stripped := text.lstrip()).startswith(THINK):
@@ -123,15 +123,15 @@ class _ObjectScanner:
 
 
 class ToolCallParser:
-    """A call is given out whole, once it is known to be one. Whatever only looked like one stays text."""
+    """Emits each tool call whole, once it has parsed. Text that only resembles a call stays content."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
-        self._form = form
+    def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
+        self._format = tool_format
         self._names = names
-        self._markers = [marker for marker in (form.opener, form.closer) if marker]
-        punctuation = "".join((form.before, form.after, form.between or ""))
+        self._markers = [marker for marker in (tool_format.opener, tool_format.closer) if marker]
+        punctuation = "".join((tool_format.before, tool_format.after, tool_format.between or ""))
         self._filler = re.compile(f"(?:{'|'.join(map(re.escape, self._markers))}|[\\s{re.escape(punctuation)}])*")
-        self._in_calls = form.opener_is_optional
+        self._in_calls = tool_format.opener_is_optional
         self._follows_call = False
         # What is held back, in the order of the text.
         self._space = _TrailingSpace()
@@ -171,21 +171,21 @@ class ToolCallParser:
                 else:
                     is_leftover, filler = self._follows_call, self._leave_calls()
                     content.append("" if is_leftover else filler)
-            elif (start := text.find(self._form.opener, position)) >= 0:
+            elif (start := text.find(self._format.opener, position)) >= 0:
                 content.append(self._space.push(text[position:start]))
                 position, self._filler_pieces, self._in_calls = start, [self._space.take()], True
             elif is_last:
                 content.append(self._space.take() + text[position:])
                 break
             else:
-                cut = max(start_of_partial(text, self._form.opener), position)
+                cut = max(start_of_partial(text, self._format.opener), position)
                 content.append(self._space.push(text[position:cut]))
                 self._partial_marker = text[cut:]
                 break
         return "".join(content), calls
 
     def _leave_calls(self) -> str:
-        """Returns the filler that no call has followed."""
+        """Returns the held markers and punctuation that no call followed."""
         pieces, self._filler_pieces = self._filler_pieces, []
         self._in_calls = self._follows_call = False
         return "".join(pieces)

@@ -16,7 +16,7 @@ from baton.text import growth
 
 BUDGET = "_budget"  # the template variable that holds a `RenderBudget`
 
-_TURN_S = 0.001
+_YIELD_INTERVAL_S = 0.001
 _WRITES_PER_CHAR = 8  # each macro that a text passes through writes it again
 
 
@@ -26,7 +26,7 @@ class OverBudget(RequestError):
 
 
 class RenderBudget:
-    """What one rendering may take. Another thread may cancel it."""
+    """The time and size limits of one template rendering. Another thread may cancel it."""
 
     def __init__(
         self,
@@ -38,16 +38,16 @@ class RenderBudget:
         self._values_left, self._chars_left, self._writes_left = values, chars, _WRITES_PER_CHAR * chars
         self._seconds = seconds
         self._deadline_s: float | None = None
-        self._turn_ends_s = time.monotonic() + _TURN_S
+        self._next_yield_s = time.monotonic() + _YIELD_INTERVAL_S
 
     def step(self) -> None:
-        if time.monotonic() < self._turn_ends_s:
+        if time.monotonic() < self._next_yield_s:
             return
         self._deadline_s = self._deadline_s or time.thread_time() + self._seconds
         if self.is_cancelled or time.thread_time() >= self._deadline_s:
             raise OverBudget(f"the chat template took over the limit of {self._seconds} s for these messages")
         time.sleep(0)  # hands the GIL over, or the event loop would wait 5 ms for it after each system call
-        self._turn_ends_s = time.monotonic() + _TURN_S
+        self._next_yield_s = time.monotonic() + _YIELD_INTERVAL_S
 
     def read(self, value: Any, *, counts_chars: bool = True) -> None:
         """Counts a JSON value that goes into the template, with all that it holds."""

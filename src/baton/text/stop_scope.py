@@ -1,4 +1,4 @@
-"""The parts of a chat's answer that a stop string may cut: not its reasoning, and not its enforced tool calls."""
+"""Decides where stop strings apply in a chat answer: not in reasoning, and not in grammar-enforced tool calls."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Tokens to text, one token at a time. Whole answers are made this way too, so the two cannot differ."""
+"""Incremental detokenization and stop strings. Non-streaming answers use it too, so the two cannot differ."""
 
 import codecs
 from bisect import bisect_left
@@ -8,12 +8,12 @@ from baton.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the first bytes of a character until its last, and replaces bytes that make none."""
+    """Buffers an incomplete UTF-8 character until its last byte, and replaces invalid bytes."""
 
     def __init__(
         self, tokenizer: Tokenizer, skipped: frozenset[int] = frozenset(), *, starts_text: bool = False
     ) -> None:
-        """With `starts_text` the tokens continue no other text, and SentencePiece drops the first one's space."""
+        """Set `starts_text` if no text precedes the tokens: SentencePiece then drops the first one's space."""
         self._tokenizer = tokenizer
         self._skipped = skipped
         self._is_at_start = starts_text
@@ -49,14 +49,14 @@ def _leading_spaces(text: bytes) -> int:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string to be completed, holding back what might begin one."""
+    """Passes text through up to the first complete stop string, and holds back a possible partial match."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
         self._stops = sorted(stops)
         self._longest_chars = max(map(len, stops), default=0)
         self._keep_stop = keep_stop
         self._held = ""
-        self.exempt_chars = 0  # so many of the next characters are passed on unsearched
+        self.exempt_chars = 0  # this many upcoming characters pass through unsearched
         self.matched: str | None = None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
@@ -89,7 +89,7 @@ class StopStrings:
 
 
 def start_of_partial(text: str, marker: str) -> int:
-    """Where the longest ending of `text` that begins `marker` starts, or else the length of `text`."""
+    """The start of the longest suffix of `text` that is a prefix of `marker`, or `len(text)` if there is none."""
     start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

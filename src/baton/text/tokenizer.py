@@ -9,8 +9,8 @@ from baton.text.tokenizer_classes import build_tokenizer
 from baton.text.tokenizer_files import TokenizerFiles
 
 _SLICE_CHARS = 2**16
-_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
-_LONG_TOKENS = 2**12  # fewer take less time to decode than to get the GIL back
+_TOKENS_PER_CUT = 256  # an upper bound on the tokens that splitting a text can add
+_LONG_TOKENS = 2**12  # below this, decoding is faster than releasing and retaking the GIL
 
 
 class Tokenizer:
@@ -42,7 +42,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def has_more_tokens(self, texts: Sequence[str], limit: int) -> bool:
-        """Whether the texts are surely over the limit. It needs little memory, where `encode` may need gigabytes."""
+        """True if the texts are certainly over the limit. It works in slices, as `encode` may need gigabytes."""
         count = 0
         for text in texts:
             for start in range(0, len(text), _SLICE_CHARS):
@@ -54,7 +54,7 @@ class Tokenizer:
         return False
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        """Many tokens are decoded without the GIL."""
+        """Releases the GIL for long inputs."""
         if len(tokens) > _LONG_TOKENS:
             return str(self.backend.decode_batch([tokens], skip_special_tokens)[0])
         return str(self.backend.decode(list(tokens), skip_special_tokens))
@@ -77,7 +77,7 @@ class Tokenizer:
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, spelling)) if in_alphabet else spelling.encode()
         if single_byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(single_byte[1])
-        # Behind another token, since a decoder may treat the first of a text apart, as by dropping its space.
+        # Decode it after another token, since a decoder may drop the first token's leading space.
         return self.decode([token, token]).removeprefix(self.decode([token])).encode()
 
     def token_text(self, token: int) -> str:

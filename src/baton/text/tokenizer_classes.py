@@ -38,7 +38,7 @@ _MISTRAL_WORDS = (
 class BuiltTokenizer(NamedTuple):
     tokenizer: Tokenizer
     special_tokens: dict[str, str]  # by name, such as `eos_token`
-    digest: str  # of all that decides the ids
+    digest: str  # a hash of everything that affects token ids
 
 
 def _byte_fallback(tokenizer: Tokenizer, unk_token: Any, *, strips_space: bool) -> None:
@@ -79,7 +79,7 @@ def _qwen(letters: str, tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-class _Class(NamedTuple):
+class _TokenizerClass(NamedTuple):
     set_steps: Callable[[Tokenizer, Settings], None]
     defaults: Settings
     reads_merges_file: bool = False
@@ -96,12 +96,16 @@ _INFILL_TOKENS = {
 }
 _QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
 _CLASSES = {
-    "LlamaTokenizer": _Class(_llama, _LLAMA_TOKENS),
-    "CodeLlamaTokenizer": _Class(_code_llama, _LLAMA_TOKENS | _INFILL_TOKENS | {"add_bos_token": True}),
-    "GemmaTokenizer": _Class(_gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}),
-    "GPT2Tokenizer": _Class(_gpt2, dict.fromkeys(_LLAMA_TOKENS, "<|endoftext|>"), reads_merges_file=True),
-    "Qwen2Tokenizer": _Class(partial(_qwen, r"\p{L}"), _QWEN_TOKENS, reads_merges_file=True, resets_special_flags=True),
-    "Qwen3_5Tokenizer": _Class(partial(_qwen, r"\p{L}\p{M}"), _QWEN_TOKENS),
+    "LlamaTokenizer": _TokenizerClass(_llama, _LLAMA_TOKENS),
+    "CodeLlamaTokenizer": _TokenizerClass(_code_llama, _LLAMA_TOKENS | _INFILL_TOKENS | {"add_bos_token": True}),
+    "GemmaTokenizer": _TokenizerClass(
+        _gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+    ),
+    "GPT2Tokenizer": _TokenizerClass(_gpt2, dict.fromkeys(_LLAMA_TOKENS, "<|endoftext|>"), reads_merges_file=True),
+    "Qwen2Tokenizer": _TokenizerClass(
+        partial(_qwen, r"\p{L}"), _QWEN_TOKENS, reads_merges_file=True, resets_special_flags=True
+    ),
+    "Qwen3_5Tokenizer": _TokenizerClass(partial(_qwen, r"\p{L}\p{M}"), _QWEN_TOKENS),
 }
 _AS_SAVED = "TokenizersBackend"
 _CLASS_BY_MODEL_TYPE = {
@@ -110,7 +114,8 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(["mistral", "mixtral", "smolvlm"], _AS_SAVED),
     "gpt2": "GPT2Tokenizer",
 }
-_OVERRULING_MODEL_TYPES = ("qwen2", "mistral", "mixtral", "smolvlm")  # their class counts, whichever the folder names
+# for these, the model type overrides tokenizer_class
+_OVERRULING_MODEL_TYPES = ("qwen2", "mistral", "mixtral", "smolvlm")
 
 
 def build_tokenizer(files: TokenizerFiles) -> BuiltTokenizer:
@@ -187,7 +192,7 @@ def _class_name(files: TokenizerFiles, *, is_byte_level: bool) -> str:
 
 
 def _configure(
-    saved: Tokenizer, kind: _Class | None, settings: Settings, files: TokenizerFiles
+    saved: Tokenizer, kind: _TokenizerClass | None, settings: Settings, files: TokenizerFiles
 ) -> tuple[Tokenizer, dict[str, str]]:
     tokenizer = saved
     if kind:
@@ -233,7 +238,7 @@ def _named_tokens(settings: Settings) -> dict[str, AddedToken]:
 
 
 def _listed_tokens(files: TokenizerFiles, settings: Settings, saved: Tokenizer, special: set[str]) -> list[AddedToken]:
-    """The added tokens that the files give with an id, in the order of those."""
+    """The added tokens that the files give an id, in id order."""
     if files.is_old_style:
         by_id = {
             token: AddedToken(content, normalized=content not in special, special=content in special)

@@ -1,4 +1,4 @@
-"""The files in which transformers saves a tokenizer and its chat templates, and which of them has the last word."""
+"""Reads the files in which transformers saves a tokenizer and its chat templates, with the same precedence."""
 
 import json
 import re
@@ -41,7 +41,7 @@ class TokenizerFiles:
 
     @property
     def is_old_style(self) -> bool:
-        """Newer folders list their added tokens in `tokenizer_config.json`, and then no other file's count."""
+        """Newer folders list added tokens in `tokenizer_config.json`, and the other files' lists are then ignored."""
         return "added_tokens_decoder" not in self.settings
 
     @property

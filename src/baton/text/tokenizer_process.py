@@ -13,7 +13,7 @@ def pack(files: TokenizerFiles) -> bytes:
 
 
 def json_of(packed_files: bytes) -> str:
-    """The tokenizer in use, as a `tokenizer.json` would hold it. Not for a worker's own process."""
+    """The effective tokenizer, serialized as `tokenizer.json`. It holds the GIL, so call it in a subprocess."""
     return str(build_tokenizer(pickle.loads(packed_files)).tokenizer.to_str())
 
 

@@ -1,4 +1,4 @@
-"""How each family of models writes its tool calls, and the grammar that makes it write one."""
+"""Tool call formats (Hermes, Llama 3, Mistral), and the grammars that force a model to follow them."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class ToolFormat:
         return "\n".join(f"{self.opener}{self.before}{group}{self.after}{self.closer}" for group in groups)
 
     def expression(self, lark: Lark, schemas: Mapping[str, dict[str, Any]], *, many: bool, or_text: bool) -> str:
-        """Calls of the tools with these schemas. With `or_text`, the answer may be or begin with plain text."""
+        """A grammar for calls to tools with these schemas. With `or_text`, plain text may precede or replace them."""
         call = lark.rule(" | ".join(self._call(lark, name, schema) for name, schema in schemas.items()))
         listed = f"{call} ({lark.marker(self.between)} {call})*" if many and self.between else call
         opened = lark.rule(f"{lark.marker(self.before)} {listed} {lark.marker(self.after)} {lark.marker(self.closer)}")
@@ -58,13 +58,13 @@ def find_tool_format(name: str | None, template_source: str) -> ToolFormat:
 
 
 def describe_tools_in_text(
-    messages: list[dict[str, Any]], tools: list[Any], form: ToolFormat, trust: Callable[[str], str]
+    messages: list[dict[str, Any]], tools: list[Any], tool_format: ToolFormat, trust: Callable[[str], str]
 ) -> list[dict[str, Any]]:
-    """For a template that knows no tools: put them, their calls and their results into plain messages.
+    """For templates without tool support: rewrites tools, calls and results as plain messages.
 
     `trust` lets the markers that are written here become control tokens.
     """
-    form = replace(form, opener=trust(form.opener), closer=trust(form.closer))
+    tool_format = replace(tool_format, opener=trust(tool_format.opener), closer=trust(tool_format.closer))
 
     def element(name: str, content: str) -> str:
         return f"{trust(f'<{name}>')}\n{content}\n{trust(f'</{name}>')}"
@@ -80,12 +80,14 @@ def describe_tools_in_text(
                 (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())
             ]
             plain.append(
-                {**message, "content": f"{message['content']}\n{form.write(calls)}".lstrip()} if calls else message
+                {**message, "content": f"{message['content']}\n{tool_format.write(calls)}".lstrip()}
+                if calls
+                else message
             )
     if not tools:
         return plain
     listing = element("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-    example = form.write([("the function's name", {"an argument": "its value"})])
+    example = tool_format.write([("the function's name", {"an argument": "its value"})])
     description = f"You can call these functions:\n{listing}\nWrite each call like this:\n{example}"
     if plain[0]["role"] == "system":
         return [{**plain[0], "content": f"{plain[0]['content']}\n\n{description}"}, *plain[1:]]

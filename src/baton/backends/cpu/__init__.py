@@ -1,1 +1,1 @@
-"""The native backend: a model is recorded once in Python and replayed by the kernels in csrc/."""
+"""The native CPU backend: a model's ops are recorded once in Python, and the kernels in csrc/ replay them."""

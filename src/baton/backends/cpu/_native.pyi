@@ -58,7 +58,7 @@ class Link:
     def close(self) -> None: ...
 
 class Machine:
-    """It also has a method that appends each op of csrc/ops/ops.h, which a `recorder.Call` names."""
+    """Runs a recorded program. It also has one method per op in csrc/ops/ops.h, which `NativeCall.op` names."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Gives each intermediate result its memory, reusing that of results which no later op reads."""
+"""Plans activation memory: each op's output gets a buffer, which is reused once no later op reads it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ class Buffer:
 
     width: int
     per_sample_row: bool
-    copies: int = 1  # of each row: one for each expert that it chose
-    members: int = 1  # of the data group, if it has all of their rows
+    copies: int = 1  # copies of each row: one per selected MoE expert
+    members: int = 1  # the data-parallel group's size, if the buffer gathers all its ranks' rows
 
     @property
     def stride_floats(self) -> int:
@@ -26,13 +26,13 @@ class Buffer:
         return ((-(-self.width // _LINE_FLOATS) + 1) | 1) * _LINE_FLOATS
 
     def size_bytes(self, max_rows: int) -> int:
-        """A view that starts inside a row may be read to a panel's end, past the last row."""
+        """Includes a spare row, because kernels read whole panels and may run past the last row."""
         return (max_rows * self.members * self.copies + 1) * self.stride_floats * _FLOAT_BYTES
 
 
 @dataclass(frozen=True)
 class View:
-    """Some columns of a buffer: what a model holds as a tensor."""
+    """A range of a buffer's columns. This is the backend's tensor type."""
 
     buffer: Buffer
     first_column: int

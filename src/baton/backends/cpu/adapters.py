@@ -1,4 +1,4 @@
-"""Packs a LoRA adapter for the products that it changes. csrc/adapter.h has the other side."""
+"""Packs a LoRA adapter's factors for the GEMMs that it changes. csrc/adapter.h reads this format."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

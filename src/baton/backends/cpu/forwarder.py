@@ -1,4 +1,4 @@
-"""Carries a link's messages between hosts. The native ops do all of the arithmetic, so no bit depends on the way."""
+"""Forwards a link's messages between hosts over gloo. The native ops still do all sums, so results are identical."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class LinkForwarder:
-    """It has a thread of its own, so that the kernels' threads never need the GIL."""
+    """Runs on its own thread, so that kernel threads never need the GIL."""
 
     def __init__(self, group: Group, memory: Memory, shape: _native.LinkShape, is_pipe: bool) -> None:
         self.link = _native.Link(memory, shape, group.member)
@@ -23,7 +23,7 @@ class LinkForwarder:
         self._is_pipe = is_pipe
         self._is_closing = False
         self._group = ProcessGroup(group)
-        self._thread = threading.Thread(target=self._run, name="baton-relay", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="baton-forwarder", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -33,10 +33,10 @@ class LinkForwarder:
         self._thread.join()
 
     def _run(self) -> None:
-        torch.set_num_threads(1)  # the cores are the kernels'
+        torch.set_num_threads(1)  # leave the cores to the kernels
         try:
             while message := self.link.next_to_relay():
-                self._carry(*message)
+                self._forward(*message)
                 self.link.finish_relay()
         except RuntimeError as error:
             if not self._is_closing:
@@ -45,7 +45,7 @@ class LinkForwarder:
             self.link.close()
             self._group.close()
 
-    def _carry(self, slot: int, floats: int) -> None:
+    def _forward(self, slot: int, floats: int) -> None:
         group = self._group
         size_bytes = max(floats, 1) * torch.float32.itemsize  # gloo would not wait for an empty message
         starts_bytes = (self._shape.slot_start_bytes(slot, member) for member in range(group.size))

@@ -1,7 +1,7 @@
-"""Memory that one user's workers on a host share by name, however they were started.
+"""Named shared memory for one user's workers on a host, such as a single copy of the packed weights.
 
-The memory has no file, and the names are abstract Unix sockets, so nothing outlives the last worker that uses it.
-Each holder listens on a numbered slot of the name, and passes the memory's descriptor to whoever comes later.
+The memory is a memfd and its names are abstract Unix sockets, so nothing outlives the last worker that uses it. Each
+holder listens on a numbered slot of the name, and passes the descriptor to workers that start later.
 """
 
 import errno
@@ -23,13 +23,15 @@ _LOCK_POLL_S = 0.005
 
 
 class HostMemory:
-    def __init__(self, name: str | None, size_bytes: int, fill: Callable[[Memory], None], patience_s: float) -> None:
-        """Join the holders of `name`, or be the first and `fill` it. With no name, or on failure, it is private."""
+    def __init__(
+        self, name: str | None, size_bytes: int, fill: Callable[[Memory], None], lock_timeout_s: float
+    ) -> None:
+        """Attaches to `name`, or creates and `fill`s it. With no name, or on failure, the memory is private."""
         self._name = f"\0baton/{os.geteuid()}/{name}"
         self._listener: socket.socket | None = None
         self.slot = 0
         if name is not None and sys.platform == "linux":
-            with suppress(OSError), self._lock(patience_s):
+            with suppress(OSError), self._lock(lock_timeout_s):
                 self._share(size_bytes, fill)
         if self._listener is None:
             self.memory = reserve(size_bytes, "the weights")
@@ -44,7 +46,7 @@ class HostMemory:
     def close(self) -> None:
         if self._listener is not None:
             self._listener.shutdown(socket.SHUT_RDWR)  # ends the thread that waits on it
-            self._offering.join()
+            self._server_thread.join()
             self._listener = None
         del self.memory
 
@@ -52,7 +54,7 @@ class HostMemory:
         held = [slot for slot in range(SLOTS) if self.is_held(slot)]
         if len(held) == SLOTS:
             return
-        borrowed = next(filter(None, map(self._borrow, held)), None)
+        borrowed = next(filter(None, map(self._fetch_descriptor, held)), None)
         descriptor = borrowed or os.memfd_create("baton")
         slot = min(set(range(SLOTS)) - set(held))
         try:
@@ -66,10 +68,10 @@ class HostMemory:
             os.close(descriptor)
             raise
         self.slot = slot
-        self._offering = threading.Thread(target=_offer, args=(self._listener, descriptor), daemon=True)
-        self._offering.start()
+        self._server_thread = threading.Thread(target=_serve_descriptor, args=(self._listener, descriptor), daemon=True)
+        self._server_thread.start()
 
-    def _borrow(self, slot: int) -> int | None:
+    def _fetch_descriptor(self, slot: int) -> int | None:
         with socket.socket(socket.AF_UNIX) as holder, suppress(OSError):
             holder.settimeout(_ANSWER_TIMEOUT_S)
             if self._connect(holder, slot) is None and is_same_user(holder):
@@ -84,8 +86,9 @@ class HostMemory:
         return None
 
     @contextmanager
-    def _lock(self, patience_s: float) -> Iterator[None]:
-        deadline = time.monotonic() + patience_s
+    def _lock(self, lock_timeout_s: float) -> Iterator[None]:
+        """Binding the name takes the lock. The kernel signals nothing when a name is freed, so this polls."""
+        deadline = time.monotonic() + lock_timeout_s
         with socket.socket(socket.AF_UNIX) as lock:
             while True:
                 try:
@@ -98,10 +101,10 @@ class HostMemory:
             yield
 
 
-def _offer(listener: socket.socket, descriptor: int) -> None:
+def _serve_descriptor(listener: socket.socket, descriptor: int) -> None:
     with listener, suppress(OSError):
         while True:
-            with listener.accept()[0] as asker, suppress(OSError):
-                if is_same_user(asker):
-                    socket.send_fds(asker, [b"!"], [descriptor])
+            with listener.accept()[0] as client, suppress(OSError):
+                if is_same_user(client):
+                    socket.send_fds(client, [b"!"], [descriptor])
     os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Gives each of a rank's groups the memory that its ops exchange through. See csrc/link.h."""
+"""Sets up each process group's link: the memory through which its collectives run. See csrc/link.h."""
 
 import os
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ GroupName = Literal["tensor", "data", "upstream", "downstream"]
 
 @dataclass(frozen=True)
 class LinkSpec:
-    """An op's link, and how long its message may be for each of a step's rows."""
+    """The group that a collective op uses, and the most floats that it sends per row."""
 
     group: GroupName
     row_floats: int

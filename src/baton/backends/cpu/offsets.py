@@ -1,4 +1,4 @@
-"""How Python tells the native module where things lie. Offsets survive a mapping at another address."""
+"""The offsets by which Python names memory to the native module. Unlike pointers, they hold in any mapping."""
 
 from typing import NamedTuple
 
@@ -25,14 +25,14 @@ class MatrixPlace(NamedTuple):
 
 
 class FactorsPlace(NamedTuple):
-    product: int  # counts the `reduce_for_adapters` ops
+    product: int  # the GEMM's index among the `reduce_for_adapters` ops
     down: MatrixPlace  # in the adapter's own memory
     up_offset_bytes: int
     up_panels: NDArray[np.int32]  # [panel][depth, start of the first vector, start of the second]
 
 
 class LayerPlace(NamedTuple):
-    offset_bytes: int  # in the pool, of its part of page 0
+    offset_bytes: int  # in the pool: the layer's start within page 0
     page_stride_bytes: int
     heads: int
     head_bytes: int

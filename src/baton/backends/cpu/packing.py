@@ -1,4 +1,4 @@
-"""Decides where each weight goes in the arena, and in what format. csrc/matrix.h describes a panel."""
+"""Packs weights into the GEMM kernels' panel layout, and chooses each one's format. See csrc/matrix.h."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,18 +25,18 @@ from baton.ops.weights import LARGEST_FLOAT16, WeightReader
 _SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
-_PATIENCE_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # for another worker that is packing the same weights
-# Another build may lay the same weights out differently. An upgrade replaces these files, so they are read at import.
+_LOCK_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # how long to wait for a worker that packs the same weights
+# Another build may pack differently. The files are hashed at import, because an upgrade may replace them later.
 _PACKER_DIGESTS = [xxh3_128_hexdigest(Path(file).read_bytes()) for file in (__file__, _native.__file__)]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights that multiply the same input, and so are packed as one."""
+    """Weights that multiply the same input, fused into one packed matrix."""
 
     parts: tuple[Weight, ...]
     gated: bool = False  # the parts are gate and up, and each panel has a vector of either
-    heads: int = 1  # equal runs of the one part's rows, each of which starts a panel
+    heads: int = 1  # the single part splits evenly into heads, each starting a new panel
 
     @property
     def depth(self) -> int:
@@ -77,7 +77,7 @@ class Bias:
     parts: tuple[Weight | None, ...]
 
 
-class Arena:
+class WeightArena:
     """All matrices in one piece of memory, which workers with the same weights share.
 
     A tied embedding and head are equal, and so are kept once.
@@ -101,7 +101,7 @@ class Arena:
             # Placing has read every matrix, so the digest covers all that the arena is to hold.
             contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self.places))
             name = f"weights/{xxh3_128_hexdigest(contents.encode())}" if can_share_huge_pages() else None
-            self.shared = HostMemory(name, total_bytes, fill, _PATIENCE_S + total_bytes / _SLOWEST_BYTES_PER_S)
+            self.shared = HostMemory(name, total_bytes, fill, _LOCK_TIMEOUT_S + total_bytes / _SLOWEST_BYTES_PER_S)
 
     def bias_values(self, bias: Bias) -> NDArray[np.float32]:
         """A value for each packed column, or none at all."""

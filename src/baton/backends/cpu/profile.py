@@ -1,4 +1,4 @@
-"""Turns the times that steps note into trace events."""
+"""Converts the native runner's per-op timestamps into Chrome trace events."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -38,5 +38,5 @@ class CpuProfile:
 
 
 def _name(call: NativeCall) -> str:
-    """Products are told apart by shape."""
+    """The op's name, with its shape if it is a GEMM."""
     return " ".join([call.op, *(f"{matrix.depth}x{matrix.outputs}" for matrix in call.matrices[:1])])

@@ -1,4 +1,4 @@
-"""A model's recorded ops, bound to one set of weights. The pool and the links outlive it."""
+"""Builds a native `Machine` from a model's recorded ops and one set of weights."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Activations, View
 from baton.backends.cpu.host_memory import HostMemory
 from baton.backends.cpu.links import LinkSpec
-from baton.backends.cpu.packing import Arena, Bias, Matrices, Matrix
+from baton.backends.cpu.packing import Bias, Matrices, Matrix, WeightArena
 from baton.backends.cpu.recorder import NativeCall
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
@@ -21,7 +21,7 @@ from baton.runtime.machine import usable_cores
 
 @dataclass(frozen=True)
 class ProgramSpec:
-    """All that a native machine is made of, but for the weights."""
+    """Everything but the weights that a `Machine` is built from, so a weight update keeps the pool and links."""
 
     calls: Sequence[NativeCall]
     vocab_size: int
@@ -33,7 +33,7 @@ class ProgramSpec:
 
     @property
     def products(self) -> list[Matrix]:
-        """Those that adapters may change."""
+        """The GEMMs that LoRA adapters may change."""
         return [call.matrices[0] for call in self.calls if call.op == "reduce_for_adapters"]
 
     @property
@@ -42,10 +42,10 @@ class ProgramSpec:
         return [view.width for view in logits if isinstance(view, View)]
 
     def build(self, reader: WeightReader, stack: ExitStack) -> _native.Machine:
-        """Its threads, weights and activations end with `stack`."""
+        """Closing `stack` frees the machine's threads, weights and activations."""
         options = self.options
         matrices = (matrix for call in self.calls for matrix in call.matrices)
-        arena = Arena(matrices, reader, self.instruction_set, options)
+        arena = WeightArena(matrices, reader, self.instruction_set, options)
         stack.callback(arena.shared.close)
         buffers_by_op = [[item.buffer for item in call.arguments if isinstance(item, View)] for call in self.calls]
         activations = Activations(buffers_by_op, options.max_rows)

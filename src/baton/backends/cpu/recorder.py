@@ -1,4 +1,4 @@
-"""Ops that compute nothing, and note which native ops would."""
+"""An `Ops` implementation that records a forward pass as native calls, for the C++ side to replay."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
 class NativeCall(NamedTuple):
-    """A method of the native `Machine`. Views, matrices and weights among its arguments have no place yet."""
+    """A call to a method of the native `Machine`. `ProgramSpec.build` resolves its arguments to offsets."""
 
     op: str
     arguments: tuple[object, ...]
@@ -103,14 +103,14 @@ class Recorder:
         return self._record("route", logits, *scoring, *grouping, width=2 * routing.top_k)
 
     def experts(self, x: View, routes: View, experts: Sequence[Expert], add: View | None, first: int = 0) -> View:
-        widening = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
-        narrowing = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
-        gated, down = widening.each[0], narrowing.each[0]
+        gate_ups = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
+        downs = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
+        gated, down = gate_ups.each[0], downs.each[0]
         x = self._input_for(gated, x)
         copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
         x = self._record_into(copies, "group_by_expert", x, routes, first, len(experts))
-        x = self._record("expert_linear", x, widening, gated.gated, width=gated.outputs)
-        x = self._record("expert_linear", self._input_for(down, x), narrowing, down.gated, width=down.outputs)
+        x = self._record("expert_linear", x, gate_ups, gated.gated, width=gated.outputs)
+        x = self._record("expert_linear", self._input_for(down, x), downs, down.gated, width=down.outputs)
         return self._record_into(replace(routes.buffer, width=down.outputs), "combine_experts", x, routes, add)
 
     def short_convolution(self, x: View, weight: Weight, layer: int) -> View:
@@ -129,12 +129,12 @@ class Recorder:
         self.calls.append(NativeCall("report_hidden_state", (x,)))
 
     def all_reduce(self, x: View, add: View | None = None) -> View:
-        via = self._post("tensor", x, x.width)
-        return self._record_into(replace(x.buffer, width=x.width), "all_reduce", via, add)
+        link = self._post("tensor", x, x.width)
+        return self._record_into(replace(x.buffer, width=x.width), "all_reduce", link, add)
 
     def gather_columns(self, x: View, widths: Sequence[int]) -> View:
-        via = self._post("tensor", x, max(widths))
-        return self._record_into(replace(x.buffer, width=sum(widths)), "gather_columns", via, list(widths))
+        link = self._post("tensor", x, max(widths))
+        return self._record_into(replace(x.buffer, width=sum(widths)), "gather_columns", link, list(widths))
 
     def gather_rows(self, x: View) -> View:
         assert self.groups.data is not None
@@ -147,8 +147,8 @@ class Recorder:
         return self._record_into(replace(own.buffer, width=x.width), "scatter_rows", self._post("data", x, x.width), x)
 
     def send(self, x: View) -> None:
-        via = self._post("downstream", x, x.width)
-        self.calls.append(NativeCall("send", (via, x)))
+        link = self._post("downstream", x, x.width)
+        self.calls.append(NativeCall("send", (link, x)))
 
     def receive(self, width: int) -> View:
         return self._record_into(Buffer(width, per_sample_row=False), "receive", LinkSpec("upstream", width))
@@ -163,9 +163,9 @@ class Recorder:
         return self._record("attend", queries, None, place, state.head_dim, state.window, is_causal, scale)
 
     def _post(self, group: GroupName, x: View, row_floats: int) -> LinkSpec:
-        via = LinkSpec(group, row_floats * x.buffer.members)
-        self.calls.append(NativeCall("post", (via, x, row_floats)))
-        return via
+        link = LinkSpec(group, row_floats * x.buffer.members)
+        self.calls.append(NativeCall("post", (link, x, row_floats)))
+        return link
 
     def _place(self, layer: int) -> LayerPlace:
         pages = self.pool.pages

@@ -1,4 +1,4 @@
-"""Turns a model into a native program, and passes steps to it."""
+"""The CPU backend's `Runner`: compiles a model into a native program and submits steps to it."""
 
 import os
 from contextlib import ExitStack, closing
@@ -56,8 +56,8 @@ class CpuRunner:
             self._pool = stack.enter_context(closing(PoolMemory(options, _native.OVERREAD_BYTES)))
             self._board = CoreShare()
             stack.callback(self._board.shared.close)
-            self._silent_pipe = os.pipe()  # to wait on while there is no machine
-            for end in self._silent_pipe:
+            self._idle_pipe = os.pipe()  # to wait on while there is no machine
+            for end in self._idle_pipe:
                 stack.callback(os.close, end)
             stack.callback(self.release_weights)
             links = join_groups(options.groups, uses, options.max_rows, stack)
@@ -78,7 +78,7 @@ class CpuRunner:
         self._board.sweep()
 
     def fileno(self) -> int:
-        return self._machine.fileno() if self._machine else self._silent_pipe[0]
+        return self._machine.fileno() if self._machine else self._idle_pipe[0]
 
     def collect(self) -> list[StepResult]:
         results = []
@@ -110,7 +110,7 @@ class CpuRunner:
             self._machine.remove_adapter(number)
 
     def load_weights(self, reader: WeightReader) -> None:
-        """The old weights go only once the new are whole, and are never written to: other workers may share them."""
+        """Frees the old weights only after the new ones load. It never overwrites them, as other workers share them."""
         with ExitStack() as stack:
             machine = self._program_spec.build(reader, stack)
             for number, packed in self._adapters.items():
@@ -126,7 +126,7 @@ class CpuRunner:
         self._pool.release()
 
     def restore_pool(self) -> None:
-        """Pages come back as steps touch them."""
+        """Does nothing: the OS faults pages back in as steps touch them."""
 
     def start_profile(self) -> None:
         self._profile = CpuProfile(self._program_spec.calls)

@@ -1,1 +1,1 @@
-"""Each op in plain PyTorch, which is the reference for every kernel. With Triton and graphs it is the GPU path."""
+"""The PyTorch backend: a reference for every op, and the GPU path with Triton kernels and CUDA graphs."""

@@ -14,12 +14,12 @@ from baton.ops.adapter import AdapterWeights, LoraFactors
 from baton.ops.protocol import Model, Projection
 from baton.ops.trace import calls_of
 
-_Product = tuple[Projection, ...]  # of one op, and so of one input
+_Product = tuple[Projection, ...]  # the projections that one op fuses into a GEMM
 
 
-class _Joined(NamedTuple):
-    down: Tensor  # the rows of all the projections' factors
-    up: Tensor  # which is zero where a projection meets another's rows
+class _FusedFactors(NamedTuple):
+    down: Tensor  # the projections' lora_A factors, stacked
+    up: Tensor  # their lora_B factors, block-diagonal
 
 
 class DeviceLoras:
@@ -27,7 +27,7 @@ class DeviceLoras:
         self._model = model
         self._device = device
         self._dtype = dtype
-        self._loaded: dict[int, dict[_Product, _Joined]] = {}
+        self._loaded: dict[int, dict[_Product, _FusedFactors]] = {}
 
     def add(self, number: int, adapter: AdapterWeights) -> None:
         products = {}
@@ -40,7 +40,7 @@ class DeviceLoras:
     def remove(self, number: int) -> None:
         del self._loaded[number]
 
-    def of_step(self, plan: StepPlan) -> "StepAdapters":
+    def for_step(self, plan: StepPlan) -> "StepAdapters":
         if not any(segment.adapter for segment in plan.segments):
             return StepAdapters([], [])
         numbers = [segment.adapter for segment in plan.segments for _ in segment.tokens]
@@ -54,13 +54,15 @@ class DeviceLoras:
             rows[number].append(row)
         return [_Group(self._loaded[each], self._device.upload(np.array(rows[each]))) for each in rows if each]
 
-    def _join(self, product: _Product, factors: list[LoraFactors | None]) -> _Joined:
+    def _join(self, product: _Product, factors: list[LoraFactors | None]) -> _FusedFactors:
         downs, ups = [], []
         for projection, own in zip(product, factors, strict=True):
             downs += [torch.tensor(own.down.copy())] if own else []
             ups.append(torch.tensor(own.up.copy()) if own else torch.empty(projection.outputs, 0))
         up: Tensor = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
-        joined = _Joined(torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype))
+        joined = _FusedFactors(
+            torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype)
+        )
         if not all(factor.isfinite().all() for factor in joined):
             names = " or ".join(each.weight.name for each, own in zip(product, factors, strict=True) if own)
             raise ValueError(f"the adapter's factors for {names} must be finite in {self._dtype}")
@@ -68,7 +70,7 @@ class DeviceLoras:
 
 
 class _Group(NamedTuple):
-    products: dict[_Product, _Joined]
+    products: dict[_Product, _FusedFactors]
     rows: Tensor
 
 
@@ -77,7 +79,7 @@ class StepAdapters:
         self._groups = of_tokens
         self._of_sample_rows = of_sample_rows
 
-    def turn_to_sample_rows(self) -> None:
+    def switch_to_sample_rows(self) -> None:
         self._groups = self._of_sample_rows
 
     def apply(self, x: Tensor, product: _Product, output: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A step's plan as the device sees it: one buffer of integers, so that one copy takes it there."""
+"""A step's batch metadata on the device, packed into one integer buffer so that it takes a single copy."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from baton.core.step import StepPlan
 
 
 class DeviceBatch:
-    """Under a graph the tensors are refilled for each step, and the rest holds for all of them."""
+    """Under a CUDA graph the tensors are refilled for each step, while the host integers stay fixed."""
 
     def __init__(self, plan: StepPlan, buffer: Tensor, longest_context: int | None = None) -> None:
         """`buffer` starts with `pack(plan)`."""
@@ -22,7 +22,7 @@ class DeviceBatch:
         self.longest_segment = max((len(segment.tokens) for segment in segments), default=0)
         self.longest_context = longest_context or max((each.start + len(each.tokens) for each in segments), default=0)
         sizes = [rows, rows, rows, count + 1, count, count, len(plan.sample_rows)]
-        # Each part starts on 16 bytes, or Triton would compile a kernel again for each way in which they are aligned.
+        # Parts are 16-byte aligned, because Triton recompiles a kernel for each alignment of its arguments.
         starts = list(accumulate(map(_aligned, sizes), initial=0))
         parts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self.tokens, self.positions, self.row_segments = parts[:3]

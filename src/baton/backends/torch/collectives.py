@@ -1,4 +1,4 @@
-"""The ops between ranks. They gather and then sum, since a library's reduction chooses its own order."""
+"""Collectives between ranks. All-reduce is an all-gather and a local sum, since NCCL picks its own order to sum in."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -72,5 +72,5 @@ def _sum(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _message(x: Tensor) -> Tensor:
-    """Never empty, so that the ranks wait for each other even in a step that has no rows."""
+    """Pads x by one value, so that ranks synchronize even in a step with no rows."""
     return functional.pad(x.flatten(), (0, 1))

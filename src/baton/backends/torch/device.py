@@ -1,4 +1,4 @@
-"""Every call that only a GPU has. On the CPU each does the plain thing, so all that is built on them runs there too."""
+"""Wraps CUDA streams, events, pinned memory and graphs. Each has a CPU fallback, so the GPU path runs without a GPU."""
 
 import ctypes
 import threading
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class StreamEvent:
-    """A point in a stream's work."""
+    """A CUDA event: a point in a stream's work."""
 
     def __init__(self, event: torch.cuda.Event | None) -> None:
         self._event = event
@@ -67,7 +67,7 @@ class Device:
             torch.cuda.set_device(self.torch)
 
     def new_stream(self) -> Stream:
-        """For copies. PyTorch deals out a few streams of each priority in turn, so these never get the steps' own."""
+        """A copy stream. PyTorch pools streams by priority, so another priority never aliases the compute stream."""
         return Stream(self.torch, priority=-1)
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
@@ -83,13 +83,13 @@ class Device:
         return target.copy_(staged, non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
-        """The result may be read only after a later mark of this stream."""
+        """An asynchronous copy to the host. Read the result only after waiting for a later `Stream.mark`."""
         return self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values, non_blocking=True)
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """A function that repeats the kernels of `work`, at the same addresses, with none of its Python.
+        """Captures `work` as a CUDA graph, and returns a function that replays it.
 
-        All of a device's graphs share their working memory, so a result lasts only until the next replay of any.
+        All of a device's graphs share one memory pool, so a result is valid only until the next replay of any graph.
         """
         if not self.is_gpu:
             return work
@@ -105,8 +105,8 @@ class Device:
 
         return replay
 
-    def give_back_memory(self) -> None:
-        """Return to the system what PyTorch keeps for reuse."""
+    def empty_cache(self) -> None:
+        """Releases the allocator's cached memory to the system."""
         if self.is_gpu:
             self._graph_memory = None
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""What the torch backend keeps on its device. All of it is used from the one thread that launches steps."""
+"""The torch backend's weights, KV pool, LoRA adapters and CUDA graphs. Only the launch thread may use them."""
 
 import gc
 from collections.abc import Callable
@@ -38,8 +38,8 @@ class DeviceState:
         self.pool = TorchPool(options, device)
         self.collectives = Collectives(options.groups, device.torch)
         self._has_pool = True
-        self._get_ready()
-        if device.is_gpu:  # so that compiling, and running out of memory, happen now and not under load
+        self._ensure_launcher()
+        if device.is_gpu:  # warm up, so that compilation and out-of-memory errors happen at start-up
             for plan in (hungriest_step(options, model.vocab_size), *varied_steps(options)):
                 self.launch(plan)
 
@@ -50,7 +50,7 @@ class DeviceState:
         try:
             return self._launcher.launch(plan, self._expert_counts)
         except Exception:
-            self.collectives.close()  # this rank is out of step with its groups for good
+            self.collectives.close()  # this rank can never resynchronize with its groups
             raise
 
     def load_weights(self, reader: WeightReader) -> None:
@@ -58,7 +58,7 @@ class DeviceState:
         weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8)
         weights.load(reader)
         self._weights = weights
-        self._get_ready()
+        self._ensure_launcher()
 
     def release_weights(self) -> None:
         self._weights = None
@@ -72,7 +72,7 @@ class DeviceState:
     def restore_pool(self) -> None:
         self.pool.restore()
         self._has_pool = True
-        self._get_ready()
+        self._ensure_launcher()
 
     def start_profile(self) -> None:
         self.stop_profile()
@@ -94,12 +94,12 @@ class DeviceState:
         self.pool.close()
         self._weights = self._launcher = None
 
-    def _get_ready(self) -> None:
+    def _ensure_launcher(self) -> None:
         if self._weights and self._has_pool and not self._launcher:
             parts = self._weights, self.pool.tensor, self.adapters, self.collectives
             self._launcher = StepLauncher(self._model, *parts, self._device, self._options)
 
     def _drop_launcher(self) -> None:
         self._launcher = None
-        gc.collect()  # it and its graphs refer to each other
-        self._device.give_back_memory()
+        gc.collect()  # the launcher and its graphs form a reference cycle
+        self._device.empty_cache()

@@ -1,4 +1,4 @@
-"""Decode steps as graphs: one for each of a few batch sizes, to which a step is padded."""
+"""CUDA graphs for decode steps: one per batch size bucket, to which a step is padded."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,12 @@ from baton.core.step import NO_PAGE, SampleRow, Sampling, Segment, StepPlan
 
 Output = TypeVar("Output")
 
-# It has no page, so the kernels keep nothing of it.
-_IDLE_SEGMENT, _IDLE_SAMPLE_ROW = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE]), SampleRow(0, Sampling())
+# Padding rows have no page, so the kernels store no KV for them.
+_PADDING_SEGMENT, _PADDING_SAMPLE_ROW = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE]), SampleRow(0, Sampling())
 
 
 def bucket_sizes(most_rows: int) -> list[int]:
-    """Padding costs little while reading the weights bounds a step, and at most a third beyond."""
+    """The batch sizes to capture. Padding is cheap while decode is memory-bound, and at most a third after that."""
     sizes = {1, 2, 4, 8, *(size << shift for size in (16, 24) for shift in range(most_rows.bit_length()))}
     return sorted(size for size in {*sizes, most_rows} if 0 < size <= most_rows)
 
@@ -41,7 +41,7 @@ class Graphs(Generic[Output]):
             self._replays[size] = device.capture(partial(forward, DeviceBatch(plan, self._buffer, context_tokens)))
 
     def replay(self, plan: StepPlan) -> Output | None:
-        """None for a step that no graph serves. The output has rows beyond the plan's readouts."""
+        """Returns None if no graph fits the step. The output includes padding rows after the plan's sample rows."""
         if not plan.segments or any(len(each.tokens) > 1 or each.embeddings or each.adapter for each in plan.segments):
             return None
         rows = max(len(plan.segments), len(plan.sample_rows))
@@ -56,8 +56,8 @@ class Graphs(Generic[Output]):
             return Segment(segment.start, segment.tokens, segment.pages[pages], state_pages=segment.state_pages[pages])
 
         return StepPlan(
-            (*map(trimmed, plan.segments), *[_IDLE_SEGMENT] * (size - len(plan.segments))),
-            (*plan.sample_rows, *[_IDLE_SAMPLE_ROW] * (size - len(plan.sample_rows))),
+            (*map(trimmed, plan.segments), *[_PADDING_SEGMENT] * (size - len(plan.segments))),
+            (*plan.sample_rows, *[_PADDING_SAMPLE_ROW] * (size - len(plan.sample_rows))),
         )
 
     def _fill(self, plan: StepPlan) -> None:

@@ -1,4 +1,4 @@
-"""What int8 keeps of weights and inputs, held as floats. csrc/kernels/int8.h gives the reasons."""
+"""Reference int8 quantisation of weights and activations, emulated in floats. See csrc/kernels/int8.h."""
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def _round(x: Tensor, top_levels: Tensor, scale_dtype: torch.dtype) -> Tensor:
 
 
 def _hadamard(x: Tensor) -> Tensor:
-    """[row][block][value], each block turned."""
+    """The Hadamard transform of each block, as [row][block][value]."""
     rows, width = x.shape
     for distance in (1, 2, 4, 8, 16):
         a, b = x.reshape(-1, 2, distance).unbind(1)

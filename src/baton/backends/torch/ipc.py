@@ -14,7 +14,7 @@ from baton.backends.pool import sealed_file
 
 _HANDLE_BYTES = 64
 _LAZY_ENABLE_PEER_ACCESS = 1
-_TICKET = struct.Struct(f"<{_HANDLE_BYTES}sQQ")  # an allocation's handle, then the pool's offset in it and its size
+_IPC_RECORD = struct.Struct(f"<{_HANDLE_BYTES}sQQ")  # the IPC handle, the pool's offset in the allocation, and its size
 
 
 class _Handle(ctypes.Structure):
@@ -40,24 +40,24 @@ def use_gpu(index: int) -> None:
 
 
 def export(gpu_index: int, address: int, size_bytes: int) -> int:
-    """A memory file with which another process can open these bytes."""
+    """Returns a memfd holding the IPC handle, with which another process can open these bytes."""
     use_gpu(gpu_index)
-    start, _ = _allocation_around(address)  # a handle names a whole allocation, of which PyTorch deals out parts
+    start, _ = _allocation_around(address)  # a handle names a whole allocation, which PyTorch subdivides
     handle = _Handle()
     _call("cuIpcGetMemHandle", byref(handle), start)
-    descriptor = sealed_file(_TICKET.size)
-    os.pwrite(descriptor, _TICKET.pack(bytes(handle), address - start, size_bytes), 0)
+    descriptor = sealed_file(_IPC_RECORD.size)
+    os.pwrite(descriptor, _IPC_RECORD.pack(bytes(handle), address - start, size_bytes), 0)
     return descriptor
 
 
-class Imported:
-    """What another process has exported. It takes up the GPU's memory until it is closed, even if that one dies."""
+class ImportedMemory:
+    """GPU memory that another process exported. It stays allocated until closed, even if the exporter dies."""
 
     def __init__(self, gpu_index: int, descriptor: int) -> None:
-        ticket = os.pread(descriptor, _TICKET.size + 1, 0)
-        if len(ticket) != _TICKET.size:
+        record = os.pread(descriptor, _IPC_RECORD.size + 1, 0)
+        if len(record) != _IPC_RECORD.size:
             raise RuntimeError("what it sent is no CUDA IPC handle")
-        handle, offset_bytes, size_bytes = _TICKET.unpack(ticket)
+        handle, offset_bytes, size_bytes = _IPC_RECORD.unpack(record)
         self._gpu_index = gpu_index
         use_gpu(gpu_index)
         start = c_uint64()
@@ -89,7 +89,7 @@ def _allocation_around(address: int) -> tuple[int, int]:
 
 @cache
 def _primary_context(index: int) -> c_void_p:
-    """The one that PyTorch uses. It has started the driver already."""
+    """The context that PyTorch uses. PyTorch has already initialized the driver."""
     device, context = c_int(), c_void_p()
     _call("cuDeviceGet", byref(device), index)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)

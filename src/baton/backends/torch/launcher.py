@@ -1,4 +1,4 @@
-"""Queues a step's work on the device, and never waits for it."""
+"""Launches a step's forward pass and sampling on the device, without waiting for them."""
 
 import os
 from collections.abc import Callable
@@ -51,7 +51,8 @@ class StepLauncher:
 
     def launch(self, plan: StepPlan, expert_counts: list[Tensor] | None = None) -> Callable[[], StepResult]:
         """Returns a function that reads the result, once the device has done what is queued."""
-        replayed = self._graphs.replay(plan) if expert_counts is None else None  # its padding rows would be counted
+        # a graph's padding rows would be counted
+        replayed = self._graphs.replay(plan) if expert_counts is None else None
         logits, hidden_states, finite_rows, choices = replayed or self._forward(upload(plan, self._device))
         if expert_counts is not None:
             _count(choices, expert_counts)
@@ -73,7 +74,7 @@ class StepLauncher:
     def _forward(self, batch: DeviceBatch) -> _Outputs:
         batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
         ops = self._ops_type(batch, *self._ops_arguments)
-        ops.adapters = self._adapters.of_step(batch.plan)
+        ops.adapters = self._adapters.for_step(batch.plan)
         return _Outputs(self._model.forward(ops), ops.hidden_states, ops.finite_rows, ops.choices)
 
 

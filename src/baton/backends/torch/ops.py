@@ -1,4 +1,4 @@
-"""The ops for one step. They are written to be plainly right, since every kernel is tested against them."""
+"""Reference implementations of the ops in plain PyTorch. They favour clarity, as kernels are tested against them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,13 +29,13 @@ def are_rows_finite(x: Tensor) -> Tensor:
 
 
 class TorchOps:
-    """Tensors have the weights' dtype, but for angles and routes, which are float32. So is all work within an op."""
+    """Runs one step. Tensors have the weights' dtype. RoPE angles, routes and the work within an op are float32."""
 
     def __init__(
         self, batch: DeviceBatch, weights: DeviceWeights, pool: Tensor, layout: PoolLayout, collectives: Collectives
     ) -> None:
         self.adapters = StepAdapters([], [])
-        self.choices: list[tuple[Tensor, int]] = []  # what each `route` has given, and among how many experts
+        self.choices: list[tuple[Tensor, int]] = []  # each `route` op's output, and its number of experts
         self._batch = batch
         self._weights = weights
         self._pool = pool
@@ -146,7 +146,7 @@ class TorchOps:
         return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.float().sigmoid(), decays)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        self.adapters.turn_to_sample_rows()
+        self.adapters.switch_to_sample_rows()
         self.finite_rows &= are_rows_finite(x)
         return x.index_select(0, self._batch.sampled_rows)
 
@@ -174,11 +174,11 @@ class TorchOps:
 
     def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
         scores = logits.float().softmax(dim=1) if routing.scoring == "softmax" else logits.float().sigmoid()
-        merits = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
-        groups = torch.unflatten(merits, 1, (routing.groups, -1))
+        ranking = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
+        groups = torch.unflatten(ranking, 1, (routing.groups, -1))
         best_groups = _best(groups.topk(routing.scores_per_group).values.sum(dim=2), routing.top_groups)
-        handicaps = groups.new_full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
-        chosen = _best((groups + handicaps[:, :, None]).flatten(1), routing.top_k).sort().values
+        group_mask = groups.new_full(groups.shape[:2], -torch.inf).scatter(1, best_groups, 0)
+        chosen = _best((groups + group_mask[:, :, None]).flatten(1), routing.top_k).sort().values
         weights = scores.gather(1, chosen)
         if routing.normalizes:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
@@ -207,5 +207,5 @@ class TorchOps:
         return torch.cat(outputs).to(inputs[0].dtype)
 
 
-def _best(merits: Tensor, count: int) -> Tensor:
-    return merits.sort(descending=True, stable=True).indices[:, :count]
+def _best(ranking: Tensor, count: int) -> Tensor:
+    return ranking.sort(descending=True, stable=True).indices[:, :count]

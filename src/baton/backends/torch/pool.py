@@ -1,4 +1,4 @@
-"""The torch backend's KV pool: a tensor for the ops, and the same bytes for transports and tiers."""
+"""The torch backend's KV pool: a tensor for the ops, and the same bytes for KV transfer and cache tiers."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ _shared_tensors: list[torch.Tensor] = []  # CUDA forbids freeing memory that ano
 
 
 class TorchPool:
-    """With Triton's kernels on the CPU, it is reached only by copies too, so that the GPU's path runs without one."""
+    """With Triton on the CPU, the pool acts as device memory, so that the GPU's copy path runs without a GPU."""
 
     @torch.inference_mode(False)  # other threads write to the tensor, outside that mode
     def __init__(self, options: RunnerOptions, device: Device) -> None:
@@ -53,7 +53,7 @@ class TorchPool:
                 "start the workers with --disaggregation-transfer-backend tcp"
             )
         else:
-            self.tensor.untyped_storage().resize_(0)  # which frees it, whoever still has a view
+            self.tensor.untyped_storage().resize_(0)  # frees the storage even if views of it remain
 
     def restore(self) -> None:
         if self._host is None:
@@ -69,7 +69,7 @@ class TorchPool:
 
 
 def share(tensor: torch.Tensor) -> int | None:
-    """The descriptor with which other workers on this host can open a pool on a GPU, which then stays for good."""
+    """Exports a GPU pool over CUDA IPC to workers on this host. The pool can never be freed afterwards."""
     try:
         descriptor = ipc.export(tensor.device.index, tensor.data_ptr(), len(tensor))
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Copies to and from a pool on a device. Each stage and each peer has a side stream, so none waits behind a step."""
+"""Copies to and from a device's KV pool. Each staging buffer and peer has a stream, so none waits behind a step."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -31,16 +31,18 @@ class TensorMemory:
 
     def new_stage(self, size_bytes: int) -> StagingBuffer:
         self.use_on_this_thread()  # or pinning would start a context on the first GPU
-        return _PinnedStage(self._tensor, self._device.pinned(size_bytes, torch.uint8), self._device.new_stream())
+        return _PinnedStagingBuffer(
+            self._tensor, self._device.pinned(size_bytes, torch.uint8), self._device.new_stream()
+        )
 
     def open_peer(self, descriptor: int) -> PeerMemory:
         stream = self._device.new_stream()
         if self.gpu_index is None:
             return _FilePeer(self._tensor, descriptor, stream)
-        return _GpuPeer(self._tensor, ipc.Imported(self.gpu_index, descriptor), stream)
+        return _GpuPeer(self._tensor, ipc.ImportedMemory(self.gpu_index, descriptor), stream)
 
 
-class _PinnedStage:
+class _PinnedStagingBuffer:
     def __init__(self, pool: torch.Tensor, pinned: torch.Tensor, stream: Stream) -> None:
         self._pool = pool
         self._pinned = pinned
@@ -60,7 +62,7 @@ class _PinnedStage:
 
 
 class _GpuPeer:
-    def __init__(self, pool: torch.Tensor, imported: ipc.Imported, stream: Stream) -> None:
+    def __init__(self, pool: torch.Tensor, imported: ipc.ImportedMemory, stream: Stream) -> None:
         self._pool = pool
         self._imported = imported
         self._stream = stream

@@ -7,9 +7,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from baton.runtime.tracing import MAX_EVENTS, Event, complete_event, now_us
 
-_MOST_STEPS = 256  # the profiler keeps all that it sees, and thousands of events for each
+_MOST_STEPS = 256  # the profiler keeps every event in memory, and a step has thousands
 
-_in_use = threading.Lock()  # a process can run only one, and may have a second runner for images
+_in_use = threading.Lock()  # a process can run one profiler, but may have a second runner for images
 
 
 class TorchProfile:

@@ -1,4 +1,4 @@
-"""One thread queues each step's work on the device, and another waits for its results."""
+"""The torch backend's `Runner`: one thread launches each step, and another waits for its results."""
 
 import gc
 import os
@@ -79,7 +79,7 @@ class TorchRunner:
         self._device_state.close()
         if self._device.is_gpu:
             gc.collect()
-            self._device.give_back_memory()
+            self._device.empty_cache()
 
     def add_adapter(self, number: int, adapter: AdapterWeights) -> None:
         self._call(lambda: self._device_state.adapters.add(number, adapter))
@@ -140,7 +140,7 @@ class TorchRunner:
 
 
 def _outcome(queued: Future[tuple[Result, StreamEvent]]) -> Result:
-    """Once the device has done the work too."""
+    """Waits until the work is launched and the device has finished it."""
     result, end = queued.result()
     end.wait()
     return result

@@ -1,6 +1,7 @@
-"""Samples all of a step's readouts on the device. The host reads nothing until the step has ended.
+"""The device-side sampler: penalties, logit bias, grammar masks, top-k, top-p, min-p and logprobs.
 
-It sorts where the native sampler selects, and is that one's reference.
+The host reads nothing until the step has ended. This is the reference for the native sampler, which selects where this
+one sorts.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from baton.core.step import LogprobOptions, Logprobs, SampleRow, StepResult
 _LARGEST = torch.finfo(torch.float32).max
 _SMALLEST = torch.finfo(torch.float32).tiny
 _SLICE_ROWS = 256  # bounds the working memory, which is several copies of the logits
-# Weights are summed as whole numbers, since a GPU's running sum of floats may fall, or differ from run to run.
+# Probabilities are summed as integers, since a GPU's float cumsum is neither monotonic nor deterministic.
 _WEIGHT_UNITS = 2.0**40
 
 
@@ -27,7 +28,7 @@ class Sampler:
         self._sampled_tokens = torch.zeros(max_sample_rows, dtype=torch.int32, device=device.torch)
 
     def fill_pending(self, tokens: Tensor) -> Tensor:
-        """Replace each `pending_token` by what the latest step has sampled, or is about to."""
+        """Replaces each `pending_token` with the previous step's sampled token, without a host sync."""
         sampled = self._sampled_tokens.index_select(0, (-1 - tokens).clamp(min=0))
         return torch.where(tokens < 0, sampled, tokens)
 
@@ -41,7 +42,7 @@ class Sampler:
             some_logits = _finite(logits[rows].float())
             chosen.append(self._choose(some_logits, sample_rows[rows]))
             reports.append(self._report(some_logits, chosen[-1], hidden_states[rows], sample_rows[rows]))
-        if chosen:  # only now, since the slices' histories name the step before
+        if chosen:  # written last, because the histories above may refer to the previous step's tokens
             self._sampled_tokens[: len(sample_rows)] = torch.cat(chosen)
         tokens = self._device.download(self._sampled_tokens[: len(sample_rows)])
         return lambda: StepResult(tokens.tolist(), [logprobs for report in reports for logprobs in report()])
@@ -162,10 +163,10 @@ class Sampler:
         return self._upload(rows, np.float64).T[:, :, None]
 
     def _places(self, logits: Tensor, counts: Sequence[int]) -> Tensor:
-        """Where each row starts among all the logits, as many times as its count says."""
+        """Each row's offset in the flattened logits, repeated by its count."""
         return self._upload(np.repeat(np.arange(len(counts)) * logits.shape[1], counts), np.int64)
 
 
 def _finite(values: Tensor) -> Tensor:
-    """Leave -inf to mean "forbidden", so that a forbidden token is chosen only if there is no other."""
+    """Clamps to finite values. -inf is reserved for masked tokens, which are then chosen only if all are masked."""
     return values.nan_to_num(nan=-_LARGEST)

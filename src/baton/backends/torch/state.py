@@ -1,4 +1,4 @@
-"""The ops that keep state in the pool, for one segment at a time."""
+"""Reference implementations of paged attention, MLA and Gated DeltaNet, for one segment at a time."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch.nn import functional
 from baton.core.step import NO_PAGE, Segment
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_state
 
-_MOST_SCORES = 2**26  # held at once: with a mask, PyTorch may keep them all
+_MOST_SCORES = 2**26  # attention scores per slice: with a mask, PyTorch may materialize them all
 
 
 class LayerPages:
@@ -82,7 +82,7 @@ class LayerPages:
         return torch.stack(outputs)
 
     def _extend(self, pages: Tensor, rows: Tensor, window: int) -> Tensor:
-        """Store the new rows, and read them back after those before them that the first can see."""
+        """Stores the new rows, and returns all rows from the first one's window onward."""
         positions = torch.arange(max(self._start - window + 1, 0), self._end, device=pages.device)
         table = torch.tensor(list(self._table), device=pages.device)[positions // self._layout.page_size]
         slots = positions % self._layout.page_size
@@ -95,7 +95,7 @@ class LayerPages:
         return kept[self._table[(self._start - 1) // self._layout.page_size]]
 
     def _saving_rows(self) -> dict[int, int]:
-        """The state page that takes the state after each of these rows."""
+        """Maps each row after which the recurrent state is saved to its state page."""
         page_size = self._layout.page_size
         return {
             min((index + 1) * page_size, self._end) - 1 - self._start: self._table[index]

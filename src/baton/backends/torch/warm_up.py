@@ -1,4 +1,4 @@
-"""Steps that a GPU runs before any request. They all write to page 0, which holds nothing yet."""
+"""Warm-up steps that a GPU runs before any request. They all write to page 0, which holds nothing yet."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPl
 
 
 def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
-    """No real step needs more memory: every row, at the end of the longest context, asks for all that there is."""
+    """The step with the highest memory use: a full batch at the longest context, with every sampling option on."""
     longest, rows = _longest_context(options), range(options.max_rows)
     segments = [_segment(options, longest, min(longest, len(rows) - first_row)) for first_row in rows[::longest]]
     sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)

@@ -1,4 +1,4 @@
-"""A model's weights on the device, joined as its ops use them."""
+"""A model's weights on the device, fused as its ops use them."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -36,10 +36,10 @@ class DeviceWeights:
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
         self._places: list[tuple[Weight, Tensor]] = []
         for call in calls_of(model):
-            self._make_room(call)
+            self._allocate(call)
 
     def load(self, reader: WeightReader) -> None:
-        """In place, since a GPU has no room for two copies. Whatever cannot be read fails before the first write."""
+        """Loads in place, since a GPU has no room for two copies. A reload validates every tensor before it writes."""
         if self._is_loaded:
             for weight, _ in self._places:
                 reader.read(weight)
@@ -52,11 +52,11 @@ class DeviceWeights:
         return self._is_int8 and len(weight.shape) == 2 and not weight.keeps_precision
 
     def vector(self, weight: Weight) -> Tensor:
-        """Or a convolution's taps."""
+        """A float32 weight: a vector, or a convolution's taps."""
         return self._vectors[weight]
 
     def matrix(self, *parts: Weight) -> Tensor:
-        """The rows of all parts."""
+        """The fused matrix: the parts' rows, concatenated."""
         return self._matrices[parts]
 
     def bias(self, *projections: Projection) -> Tensor | None:
@@ -68,7 +68,7 @@ class DeviceWeights:
     def frequencies(self, values: Sequence[float]) -> Tensor:
         return self._frequencies[tuple(values)]
 
-    def _make_room(self, call: OpCall) -> None:
+    def _allocate(self, call: OpCall) -> None:
         op, arguments = call
         if projections := call.projections:
             self._add_matrix(*(projection.weight for projection in projections))

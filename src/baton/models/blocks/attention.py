@@ -1,4 +1,4 @@
-"""Attention over keys and values that are kept by head, for all tokens or for a window."""
+"""Multi-head and grouped-query attention (MHA, GQA) over the paged KV cache, with an optional sliding window."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from baton.layout.parallel import Shard
 from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.norm import Norm, NormKind
 from baton.models.blocks.rotary import Rotary, read_rotary
-from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
+from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
 from baton.models.config import ModelConfig
 from baton.ops.protocol import Ops, Projection, Tensor
 
@@ -24,7 +24,7 @@ class Attention:
     output: OutputProjection
     scale: float
     rotary: Rotary | None = None
-    head_norms: tuple[Norm, Norm] | None = None  # of queries, and of keys
+    head_norms: tuple[Norm, Norm] | None = None  # QK norm: one for queries, one for keys
     gate: Projection | None = None
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
@@ -37,28 +37,29 @@ class Attention:
         return ops.gate(attended, gates[0], "sigmoid") if gates else attended
 
     def part(self, shard: Shard) -> "Attention":
+        """Tensor parallelism splits by head. KV heads are replicated if there are fewer of them than ranks."""
         dim, kv_heads = self.state.head_dim, shard.heads_of(self.state)
-        query_rows, kv_rows = runs(shard.heads(self.query.outputs // dim), dim), runs(kv_heads, dim)
+        query_rows, kv_rows = head_indices(shard.heads(self.query.outputs // dim), dim), head_indices(kv_heads, dim)
         return replace(
             self,
             state=replace(self.state, heads=len(kv_heads)),
-            query=some_outputs(self.query, query_rows),
-            key=some_outputs(self.key, kv_rows),
-            value=some_outputs(self.value, kv_rows),
-            gate=self.gate and some_outputs(self.gate, query_rows),
+            query=slice_outputs(self.query, query_rows),
+            key=slice_outputs(self.key, kv_rows),
+            value=slice_outputs(self.value, kv_rows),
+            gate=self.gate and slice_outputs(self.gate, query_rows),
             output=self.output.part(shard, query_rows),
         )
 
 
 def attention(
-    layer: Scope,
+    layer: WeightScope,
     *,
     window: int | None = None,
     has_bias: bool = False,
-    has_output_bias: bool | None = None,  # by default, as the other projections
+    has_output_bias: bool | None = None,  # defaults to `has_bias`
     head_norm: NormKind | None = None,
     output_norm: Norm | None = None,
-    is_gated: bool = False,  # each query head is stored with a gate for its output
+    is_gated: bool = False,  # q_proj also holds an output gate for each head
     scale: float | None = None,
     rotary: Rotary | None = None,
 ) -> Attention:
@@ -92,7 +93,7 @@ def sliding_window(config: ModelConfig) -> int | None:
 
 
 def layer_windows(config: ModelConfig, slides: Callable[[int], bool]) -> list[int | None]:
-    """Each layer's window. `slides` picks the layers that have one, in a config without `layer_types`."""
+    """Each layer's sliding window, or None. `slides` picks the windowed layers if the config has no `layer_types`."""
     usual = [SLIDING if slides(index) else FULL for index in range(config.count("num_hidden_layers"))]
     kinds = config.choices("layer_types", usual, [FULL, SLIDING], attention=FULL)
     return [config.count("sliding_window") if kind == SLIDING else None for kind in kinds]

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: a short convolution, and then a matrix for each head that every token corrects."""
+"""Gated DeltaNet linear attention: a short causal convolution, then a recurrent state matrix for each head."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,19 +9,19 @@ from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.mlp import read_activation
 from baton.models.blocks.norm import RMSNorm, rms_norm
 from baton.models.blocks.rotary import Rotary
-from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
+from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
     state: RecurrentState
-    channels: Projection
+    channels: Projection  # queries, keys and values, grouped by head
     gate: Projection
-    write: Projection
-    step: Projection
+    write: Projection  # beta, before its sigmoid
+    step: Projection  # the time step dt, before its bias and softplus
     convolution: Weight
-    rate: Weight
+    rate: Weight  # A_log
     step_bias: Weight
     norm: RMSNorm
     output: OutputProjection
@@ -36,22 +36,22 @@ class GatedDeltaNet:
 
     def part(self, shard: Shard) -> "GatedDeltaNet":
         state, heads = self.state, shard.heads(self.state.heads)
-        channels, value_heads = runs(heads, state.channels), runs(heads, state.values_per_head)
+        channels, value_heads = head_indices(heads, state.channels), head_indices(heads, state.values_per_head)
         return replace(
             self,
             state=replace(state, heads=len(heads)),
-            channels=some_outputs(self.channels, channels),
-            gate=some_outputs(self.gate, runs(value_heads, state.value_dim)),
-            write=some_outputs(self.write, value_heads),
-            step=some_outputs(self.step, value_heads),
+            channels=slice_outputs(self.channels, channels),
+            gate=slice_outputs(self.gate, head_indices(value_heads, state.value_dim)),
+            write=slice_outputs(self.write, value_heads),
+            step=slice_outputs(self.step, value_heads),
             convolution=self.convolution.take(channels, axis=1),
             rate=self.rate.take(value_heads),
             step_bias=self.step_bias.take(value_heads),
-            output=self.output.part(shard, runs(value_heads, state.value_dim)),
+            output=self.output.part(shard, head_indices(value_heads, state.value_dim)),
         )
 
 
-def gated_delta(layer: Scope) -> GatedDeltaNet:
+def gated_delta(layer: WeightScope) -> GatedDeltaNet:
     config, scope = layer.config, layer / "linear_attn"
     read_activation(config, "hidden_act", "silu")
     hidden, value_heads = config.count("hidden_size"), config.count("linear_num_value_heads")
@@ -82,7 +82,7 @@ def gated_delta(layer: Scope) -> GatedDeltaNet:
 
 
 def _channels_by_head(state: RecurrentState) -> list[int]:
-    """The convolution is stored as all queries, all keys and all values."""
+    """Reorders the convolution's channels by head. The checkpoint has all queries, then all keys, then all values."""
     keys_start, values_start = state.heads * state.key_dim, 2 * state.heads * state.key_dim
     parts = [(0, state.key_dim), (keys_start, state.key_dim), (values_start, state.values_per_head * state.value_dim)]
     return [start + head * width + i for head in range(state.heads) for start, width in parts for i in range(width)]

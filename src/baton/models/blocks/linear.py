@@ -1,4 +1,4 @@
-"""Projections into a block, and back out of it."""
+"""A block's input projections (column-parallel) and its output projection (row-parallel)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from baton.ops.protocol import Ops, Projection, Tensor
 
 
 def project(ops: Ops[Tensor], x: Tensor, *projections: Projection) -> Sequence[Tensor]:
-    """Each projection of x, from one product."""
+    """Each projection of x, from one fused GEMM."""
     return ops.split(ops.linear(x, *projections), [projection.outputs for projection in projections])
 
 
 @dataclass(frozen=True)
 class OutputProjection:
-    """Adds a block's result to the residual stream."""
+    """Projects a block's result and adds it to the residual stream."""
 
     projection: Projection
     norm: Norm | None = None
-    is_partial: bool = False  # other ranks have the rest of the block
+    is_partial: bool = False  # tensor parallelism: each rank has a partial sum, so an all-reduce follows
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
         add = None if self.norm else residual
@@ -30,6 +30,7 @@ class OutputProjection:
         return ops.add(residual, self.norm(ops, y)) if self.norm else y
 
     def part(self, shard: Shard, inputs: range) -> "OutputProjection":
+        """Splits along the inputs. Only the first rank keeps the bias, so the all-reduce adds it once."""
         weight, bias = self.projection
         projection = Projection(weight.take(inputs, axis=1), None if shard.index else bias)
         return OutputProjection(projection, self.norm, is_partial=shard.sizes.tensor > 1)

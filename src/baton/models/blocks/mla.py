@@ -1,7 +1,7 @@
-"""Multi-head latent attention, in its absorbed form.
+"""Multi-head latent attention (MLA), with the KV up-projection absorbed.
 
-A head's keys and values are linear maps of one latent for each token. Applying those maps to the query and to the
-result instead lets every head attend to the latents themselves, so only they are kept.
+A head's keys and values are linear maps of one latent per token. Applying those maps to the query and to the output
+instead lets every head attend to the latents directly, so the KV cache holds only latents and their RoPE keys.
 """
 
 from collections.abc import Mapping
@@ -12,17 +12,17 @@ from baton.layout.parallel import Shard
 from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.norm import RMSNorm
 from baton.models.blocks.rotary import Rotary, read_rotary
-from baton.models.blocks.scope import Scope, head_rows, runs, some_outputs
+from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
-_EPSILON = 1e-6  # of the latents' norms, whatever rms_norm_eps is
+_EPSILON = 1e-6  # the latents' norms ignore rms_norm_eps
 
 
 @dataclass(frozen=True)
 class LatentAttention:
     state: LatentState
     heads: int
-    query_latent: tuple[Projection, RMSNorm] | None  # queries may pass through a latent of their own
+    query_latent: tuple[Projection, RMSNorm] | None  # the query's down-projection, if q_lora_rank is set
     query: Projection
     rotary_query: Projection
     latent: Projection
@@ -49,35 +49,35 @@ class LatentAttention:
         return ops.head_linear(attended, self.latent_to_value, self.heads)
 
     def part(self, shard: Shard) -> "LatentAttention":
-        """Every rank makes and keeps the whole latent."""
+        """Tensor parallelism splits the heads. Every rank computes and caches the whole latent."""
         heads = shard.heads(self.heads)
 
         def rows(weight: Weight) -> range:
-            return runs(heads, weight.shape[0] // self.heads)
+            return head_indices(heads, weight.shape[0] // self.heads)
 
         return replace(
             self,
             heads=len(heads),
-            query=some_outputs(self.query, rows(self.query.weight)),
-            rotary_query=some_outputs(self.rotary_query, rows(self.rotary_query.weight)),
+            query=slice_outputs(self.query, rows(self.query.weight)),
+            rotary_query=slice_outputs(self.rotary_query, rows(self.rotary_query.weight)),
             query_to_latent=self.query_to_latent.take(rows(self.query_to_latent)),
             latent_to_value=self.latent_to_value.take(rows(self.latent_to_value)),
             output=self.output.part(shard, rows(self.latent_to_value)),
         )
 
 
-def latent_attention(layer: Scope, *, is_interleaved: bool) -> LatentAttention:
+def latent_attention(layer: WeightScope, *, is_interleaved: bool) -> LatentAttention:
     config, scope = layer.config, layer / "self_attn"
     hidden, heads, rank = config.count("hidden_size"), config.count("num_attention_heads"), config.count("kv_lora_rank")
     key_dim, rotary_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
     value_dim, has_bias = config.count("v_head_dim"), config.flag("attention_bias", False)
-    rotary = read_rotary(config.with_spellings(head_dim="qk_rope_head_dim"), rotary_dim)
+    rotary = read_rotary(config.with_aliases(head_dim="qk_rope_head_dim"), rotary_dim)
 
     def norm(name: str, width: int) -> RMSNorm:
         return RMSNorm(scope.weight(f"{name}.weight", width), _EPSILON)
 
     def rotary_rows(first: int) -> list[int]:
-        """Ops pair the halves of a head, and a score does not change if query and key are reordered alike."""
+        """De-interleaves rows for the half-split RoPE op. Reordering query and key alike changes no score."""
         rows = range(first, first + rotary_dim)
         return [*rows[::2], *rows[1::2]] if is_interleaved else [*rows]
 

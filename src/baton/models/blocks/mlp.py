@@ -1,11 +1,11 @@
-"""Dense feed-forward blocks."""
+"""Dense feed-forward blocks: gated (SwiGLU, GeGLU) or plain."""
 
 from dataclasses import dataclass, replace
 
 from baton.layout.parallel import Shard
 from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.norm import Norm
-from baton.models.blocks.scope import Scope, some_outputs
+from baton.models.blocks.scope import WeightScope, slice_outputs
 from baton.models.config import ModelConfig
 from baton.ops.protocol import Activation, Ops, Projection, Tensor
 
@@ -29,12 +29,12 @@ class MLP:
 
     def part(self, shard: Shard) -> "MLP":
         inner = shard.columns(self.up.outputs)
-        gate, up = self.gate and some_outputs(self.gate, inner), some_outputs(self.up, inner)
+        gate, up = self.gate and slice_outputs(self.gate, inner), slice_outputs(self.up, inner)
         return replace(self, gate=gate, up=up, output=self.output.part(shard, inner))
 
 
 def gated_mlp(
-    layer: Scope,
+    layer: WeightScope,
     name: str = "mlp",
     *,
     inner: int | None = None,
@@ -53,6 +53,6 @@ def gated_mlp(
 
 
 def read_activation(config: ModelConfig, name: str, activation: Activation) -> Activation:
-    """The family's activation, if the config gives one of its names or none."""
-    config.unnoted.choice(name, *_ACTIVATION_NAMES[activation])
+    """Checks that the config names this activation, under any of its aliases, or names none."""
+    config.unrecorded.choice(name, *_ACTIVATION_NAMES[activation])
     return activation

@@ -1,11 +1,11 @@
-"""A mixture of experts, of which each token passes through a few."""
+"""Mixture of experts (MoE): top-k routing, an optional shared expert, and expert parallelism."""
 
 from dataclasses import dataclass, replace
 
 from baton.layout.parallel import Parallelism, Shard
 from baton.models.blocks.linear import project
 from baton.models.blocks.mlp import MLP, read_activation
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.ops.protocol import Expert, Ops, Projection, Routing, Tensor
 
 
@@ -14,9 +14,9 @@ class MoE:
     router: Projection
     routing: Routing
     experts: tuple[Expert, ...]
-    shared: MLP | None  # for every token
+    shared: MLP | None  # the shared expert, which every token passes through
     shared_gate: Projection | None
-    first: int = 0  # the number of `experts[0]`
+    first: int = 0  # the global index of `experts[0]`, under expert parallelism
     sizes: Parallelism = Parallelism()
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class MoE:
         total = None if is_partial else residual
         if self.shared:
             inner = self.shared.inner(ops, x)
-            # Gating before the last projection lets that add to the residual, as it does without a gate.
+            # Gating before the down projection lets that GEMM fuse the residual add, as it does without a gate.
             inner = ops.gate(inner, gates[0], "sigmoid") if gates else inner
             total = ops.linear(inner, self.shared.output.projection, add=total)
         routes = ops.route(logits, self.routing)
@@ -48,7 +48,7 @@ class MoE:
 
 
 def experts(
-    layer: Scope, routing: Routing, *, inner: int, shared: MLP | None = None, gates_shared: bool = False
+    layer: WeightScope, routing: Routing, *, inner: int, shared: MLP | None = None, gates_shared: bool = False
 ) -> MoE:
     config, scope = layer.config, layer / "mlp"
     read_activation(config, "hidden_act", "silu")
@@ -56,7 +56,7 @@ def experts(
     if routing.top_k > (eligible := count // routing.groups * routing.top_groups):
         raise config.invalid("num_experts_per_tok", f"at most {eligible}, the experts that a token may choose from")
 
-    def expert(own: Scope) -> Expert:
+    def expert(own: WeightScope) -> Expert:
         return Expert(
             gate=own.weight("gate_proj.weight", inner, hidden),
             up=own.weight("up_proj.weight", inner, hidden),

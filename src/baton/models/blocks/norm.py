@@ -1,9 +1,9 @@
-"""Normalisation. A norm is as wide as the residual stream, unless it is given a width."""
+"""RMSNorm and LayerNorm. A norm's width defaults to the hidden size."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.ops.protocol import Ops, Tensor, Weight
 
 
@@ -30,21 +30,21 @@ Norm = RMSNorm | LayerNorm
 
 
 class NormKind(Protocol):
-    def __call__(self, scope: Scope, width: int | None = None) -> Norm: ...
+    def __call__(self, scope: WeightScope, width: int | None = None) -> Norm: ...
 
 
-def rms_norm(scope: Scope, width: int | None = None) -> RMSNorm:
+def rms_norm(scope: WeightScope, width: int | None = None) -> RMSNorm:
     scale = scope.weight("weight", width or scope.config.count("hidden_size"))
     return RMSNorm(scale, scope.config.positive("rms_norm_eps", 1e-6))
 
 
-def zero_centred_rms_norm(scope: Scope, width: int | None = None) -> RMSNorm:
-    """Its scale is stored less 1."""
+def zero_centred_rms_norm(scope: WeightScope, width: int | None = None) -> RMSNorm:
+    """RMSNorm that multiplies by (1 + weight), as in Gemma."""
     norm = rms_norm(scope, width)
     return RMSNorm(norm.scale.plus(1), norm.epsilon)
 
 
-def layer_norm(scope: Scope, width: int | None = None) -> LayerNorm:
+def layer_norm(scope: WeightScope, width: int | None = None) -> LayerNorm:
     width = width or scope.config.count("hidden_size")
     epsilon = scope.config.positive("layer_norm_epsilon", 1e-5)
     return LayerNorm(scope.weight("weight", width), scope.weight("bias", width), epsilon)

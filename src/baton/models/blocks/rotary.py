@@ -1,4 +1,4 @@
-"""Rotary position frequencies, from any of the ways in which configs have spelled them."""
+"""Rotary position embedding (RoPE): frequencies, with linear, Llama 3 and YaRN scaling."""
 
 import math
 from collections.abc import Callable
@@ -15,27 +15,27 @@ _Floats = NDArray[np.floating]
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]  # radians per position
-    scale: float = 1.0  # of the values that it turns
-    latent_score_scale: float = 1.0  # of whole scores, in latent attention, which turns only part of a key
-    context_tokens: int = 0  # how far it stretches the context, if the config's length need not say
+    scale: float = 1.0  # multiplies the cosines and sines
+    latent_score_scale: float = 1.0  # multiplies MLA's attention scores, since MLA rotates only part of a key
+    context_tokens: int = 0  # the context length after scaling, which max_position_embeddings may understate
 
 
 def read_rotary(config: ModelConfig, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
     settings = _settings(config, label)
     config.refuse("rope_interleaved")
-    share = settings.positive("partial_rotary_factor", 1)
-    if share > 1 or (share < 1 and not may_be_partial):
-        raise config.unsupported("partial_rotary_factor", share, "rotation over whole heads")
-    if (turned := int(head_dim * share)) % 2 or not turned:
+    rotary_fraction = settings.positive("partial_rotary_factor", 1)
+    if rotary_fraction > 1 or (rotary_fraction < 1 and not may_be_partial):
+        raise config.unsupported("partial_rotary_factor", rotary_fraction, "rotation over whole heads")
+    if (rotary_dim := int(head_dim * rotary_fraction)) % 2 or not rotary_dim:
         raise config.unsupported("head_dim", head_dim, "an even number of rotary values in a head")
     # Rounded to float32 at the same steps as in training.
-    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
-    plain = 1 / (settings.positive("rope_theta", 10_000) ** exponents.astype(np.float64)).astype(np.float32)
-    return _KINDS[settings.choice("rope_type", *_KINDS)](plain, settings)
+    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
+    unscaled = 1 / (settings.positive("rope_theta", 10_000) ** exponents.astype(np.float64)).astype(np.float32)
+    return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
 
 
 def _settings(config: ModelConfig, label: str) -> ModelConfig:
-    """Newer configs have it all in `rope_parameters`, and older ones in `rope_scaling` and beside it."""
+    """Merges the RoPE settings. Newer configs use `rope_parameters`, older ones `rope_scaling` and top-level keys."""
     name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     settings, outer = config.section(name, f"{label}."), config.values
     if any(isinstance(value, dict) for value in settings.values.values()):
@@ -50,62 +50,64 @@ def _settings(config: ModelConfig, label: str) -> ModelConfig:
     return settings.with_values(max_position_embeddings=outer.get("max_position_embeddings"), **overriding)
 
 
-def _default(plain: _Floats, settings: ModelConfig) -> Rotary:
-    return Rotary(tuple(plain.tolist()))
+def _default(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+    return Rotary(tuple(unscaled.tolist()))
 
 
-def _linear(plain: _Floats, settings: ModelConfig) -> Rotary:
-    return Rotary(tuple((plain / settings.positive("factor")).tolist()))
+def _linear(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+    return Rotary(tuple((unscaled / settings.positive("factor")).tolist()))
 
 
-def _llama3(plain: _Floats, settings: ModelConfig) -> Rotary:
-    """Pairs that turned many times within the training context keep their speed, and the others slow down."""
+def _llama3(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+    """Llama 3 scaling: keeps high frequencies, divides low ones by `factor`, and interpolates between them."""
     factor = settings.positive("factor")
     low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
     if high <= low:
         raise settings.invalid("high_freq_factor", "above low_freq_factor")
-    turns = settings.positive("original_max_position_embeddings") * plain / (2 * np.pi)
-    return Rotary(_blend(plain, factor, kept=(turns - low) / (high - low)))
+    rotations = settings.positive("original_max_position_embeddings") * unscaled / (2 * np.pi)
+    return Rotary(_blend(unscaled, factor, kept=(rotations - low) / (high - low)))
 
 
-def _yarn(plain: _Floats, settings: ModelConfig) -> Rotary:
-    """The same idea, blended by a pair's index, and with sharper scores to make up for the longer context."""
+def _yarn(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+    """YaRN: interpolates like Llama 3 but by dimension index, and scales attention up for the longer context."""
     trained_tokens = settings.positive("original_max_position_embeddings")
-    stretch = None if settings.has("factor") else settings.unnoted.count("max_position_embeddings") / trained_tokens
+    stretch = None if settings.has("factor") else settings.unrecorded.count("max_position_embeddings") / trained_tokens
     factor = settings.positive("factor", stretch)
     if (theta := settings.positive("rope_theta", 10_000)) <= 1:
         raise settings.invalid("rope_theta", "above 1")
 
-    def pair_that_turns(times: float) -> float:
-        return len(plain) * math.log(trained_tokens / (2 * math.pi * times)) / math.log(theta)
+    def pair_with_rotations(times: float) -> float:
+        return len(unscaled) * math.log(trained_tokens / (2 * math.pi * times)) / math.log(theta)
 
     def optional(name: str) -> float:
         return settings.positive(name) if settings.values.get(name) else 0
 
-    def sharpening(strength: float) -> float:
+    def attention_scale(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first, last = pair_that_turns(optional("beta_fast") or 32), pair_that_turns(optional("beta_slow") or 1)
+    first, last = pair_with_rotations(optional("beta_fast") or 32), pair_with_rotations(optional("beta_slow") or 1)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    slowed = (np.arange(len(plain), dtype=np.float32) - first) / (last - first or 0.001)
-    of_turned, of_all = optional("mscale"), optional("mscale_all_dim")
-    scale = sharpening(of_turned) / sharpening(of_all) if of_turned and of_all else sharpening(1)
+    first, last = max(first, 0), min(last, 2 * len(unscaled) - 1)
+    slowed = (np.arange(len(unscaled), dtype=np.float32) - first) / (last - first or 0.001)
+    mscale, mscale_all_dim = optional("mscale"), optional("mscale_all_dim")
+    scale = (
+        attention_scale(mscale) / attention_scale(mscale_all_dim) if mscale and mscale_all_dim else attention_scale(1)
+    )
     return Rotary(
-        _blend(plain, factor, kept=1 - slowed),
+        _blend(unscaled, factor, kept=1 - slowed),
         scale=settings.positive("attention_factor", scale),
-        latent_score_scale=sharpening(of_all) ** 2,
+        latent_score_scale=attention_scale(mscale_all_dim) ** 2,
         context_tokens=round(trained_tokens * factor),
     )
 
 
-def _blend(plain: _Floats, factor: float, kept: _Floats) -> tuple[float, ...]:
+def _blend(unscaled: _Floats, factor: float, kept: _Floats) -> tuple[float, ...]:
     kept = np.clip(kept, 0, 1)
-    return tuple(((1 - kept) * (plain / factor) + kept * plain).tolist())
+    return tuple(((1 - kept) * (unscaled / factor) + kept * unscaled).tolist())
 
 
-_KINDS: dict[str, Callable[[_Floats, ModelConfig], Rotary]] = {
+_SCALINGS: dict[str, Callable[[_Floats, ModelConfig], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

@@ -1,4 +1,4 @@
-"""Names weights, and picks rows out of those that a checkpoint stores fused."""
+"""Builds weights' checkpoint names, and slices fused or sharded projections."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from baton.ops.protocol import Projection, Weight
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A place in the checkpoint's tree of names, such as `layer / "self_attn"`."""
+class WeightScope:
+    """The model's config and a weight name prefix. `scope / "self_attn"` extends the prefix, as with a path."""
 
     config: ModelConfig
     prefix: str = ""
 
-    def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(self.config, f"{self.prefix}{name}.")
+    def __truediv__(self, name: str | int) -> "WeightScope":
+        return WeightScope(self.config, f"{self.prefix}{name}.")
 
     def weight(self, name: str, *shape: int, keeps_precision: bool = False) -> Weight:
         return Weight(self.prefix + name, shape, keeps_precision)
@@ -28,7 +28,7 @@ class Scope:
 
 
 def head_rows(projection: Projection, heads: int, rows: Sequence[int]) -> Projection:
-    """The projection onto these outputs of each head."""
+    """Keeps only the outputs `rows` of each head, which splits a fused projection."""
 
     def pick(weight: Weight) -> Weight:
         inputs = weight.shape[1:]
@@ -37,10 +37,10 @@ def head_rows(projection: Projection, heads: int, rows: Sequence[int]) -> Projec
     return Projection(pick(projection.weight), projection.bias and pick(projection.bias))
 
 
-def runs(heads: range, width: int) -> range:
-    """The rows or columns of these heads."""
+def head_indices(heads: range, width: int) -> range:
+    """The row or column indices that these heads cover, at `width` per head."""
     return range(heads.start * width, heads.stop * width)
 
 
-def some_outputs(projection: Projection, rows: range) -> Projection:
+def slice_outputs(projection: Projection, rows: range) -> Projection:
     return Projection(projection.weight.take(rows), projection.bias and projection.bias.take(rows))

@@ -1,1 +1,1 @@
-"""One file for each architecture: which blocks it has, and what its config leaves unsaid."""
+"""One file per model family: the blocks it is made of, and the defaults of its config."""

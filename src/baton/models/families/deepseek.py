@@ -1,6 +1,6 @@
-"""DeepSeek-V2 and V3: latent attention and experts. They differ in how they choose the experts.
+"""DeepSeek-V2 and V3: MLA and MoE. They differ in expert routing.
 
-V3's checkpoint has one more layer, which predicts a second token in training. It is not read.
+V3's checkpoint has an extra multi-token prediction (MTP) layer, which is not loaded.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from baton.models.blocks.mla import latent_attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.moe import experts
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
 from baton.ops.protocol import Routing
@@ -21,7 +21,7 @@ def deepseek_v2(config: ModelConfig) -> Decoder:
     config.refuse("norm_topk_prob")  # DeepSeek's code and transformers disagree on its meaning
     config.choice("scoring_func", "softmax")
 
-    def routing(scope: Scope) -> Routing:
+    def routing(scope: WeightScope) -> Routing:
         scale = config.positive("routed_scaling_factor", 1)
         greedy = Routing(config.count("num_experts_per_tok"), normalizes=False, scale=scale)
         is_grouped = config.choice("topk_method", "greedy", "group_limited_greedy") != "greedy"
@@ -40,7 +40,7 @@ def deepseek_v3(config: ModelConfig) -> Decoder:
     config.choice("scoring_func", "sigmoid")
     config.choice("topk_method", "noaux_tc")
 
-    def routing(scope: Scope) -> Routing:
+    def routing(scope: WeightScope) -> Routing:
         biased = Routing(
             config.count("num_experts_per_tok", 8),
             scoring="sigmoid",
@@ -55,13 +55,13 @@ def deepseek_v3(config: ModelConfig) -> Decoder:
 
 
 def _deepseek(
-    config: ModelConfig, routing: Callable[[Scope], Routing], is_interleaved: bool, has_mlp_bias: bool
+    config: ModelConfig, routing: Callable[[WeightScope], Routing], is_interleaved: bool, has_mlp_bias: bool
 ) -> Decoder:
-    config = config.with_spellings(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536, kv_lora_rank=512)
+    config = config.with_aliases(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536, kv_lora_rank=512)
     config = config.with_defaults(qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
     config.choice("moe_layer_freq", 1)
 
-    def feed_forward(scope: Scope, index: int) -> FeedForward:
+    def feed_forward(scope: WeightScope, index: int) -> FeedForward:
         if index < config.count("first_k_dense_replace", least=0):
             return gated_mlp(scope, has_bias=has_mlp_bias)
         inner, shared = config.count("moe_intermediate_size"), None
@@ -69,7 +69,7 @@ def _deepseek(
             shared = gated_mlp(scope, "mlp.shared_experts", inner=shared_count * inner, has_bias=has_mlp_bias)
         return experts(scope, routing(scope), inner=inner, shared=shared)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, latent_attention(scope, is_interleaved=is_interleaved), feed_forward(scope, index))
 
     return decoder(config, make_layer)

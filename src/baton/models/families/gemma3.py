@@ -1,14 +1,14 @@
-"""Gemma 3's text model: windowed layers with a full one in every few, and a norm on both sides of each block."""
+"""Gemma 3's text model: sliding-window layers with periodic full attention, and norms before and after each block."""
 
 from baton.models.blocks.attention import FULL, SLIDING, attention, head_dim, layer_windows
 from baton.models.blocks.mlp import gated_mlp, read_activation
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import Rotary, read_rotary
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder
 
-# Checkpoints that also read images leave out every value that equals its default.
+# Multimodal checkpoints omit every value that equals its default.
 _DEFAULTS = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
@@ -26,11 +26,11 @@ _DEFAULTS = {
 
 def gemma3(config: ModelConfig) -> Decoder:
     config = config.with_defaults(**_DEFAULTS)
-    pattern = config.unnoted.count("sliding_window_pattern", 6)
+    pattern = config.unrecorded.count("sliding_window_pattern", 6)
     windows = layer_windows(config, slides=lambda index: (index + 1) % pattern != 0)
     local_rotary, global_rotary = _rotary(config, SLIDING), _rotary(config, FULL)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(
             scope,
             window=windows[index],
@@ -53,7 +53,7 @@ def gemma3_without_images(config: ModelConfig) -> Decoder:
 
 
 def _rotary(config: ModelConfig, kind: str) -> Rotary:
-    """Newer configs have settings for each kind of layer. In older ones, scaling is for the full layers alone."""
+    """Newer configs have RoPE settings per layer type. In older ones, scaling applies only to full-attention layers."""
     by_kind = config.section("rope_parameters")
     if by_kind.values.keys() - {FULL, SLIDING}:
         raise config.invalid("rope_parameters", f"an object of {FULL} and {SLIDING}")
@@ -61,6 +61,6 @@ def _rotary(config: ModelConfig, kind: str) -> Rotary:
     if kind == FULL:
         settings = settings | config.section("rope_scaling").values
     else:
-        config = config.with_values(rope_theta=config.unnoted.positive("rope_local_base_freq", 10_000))
+        config = config.with_values(rope_theta=config.unrecorded.positive("rope_local_base_freq", 10_000))
     config = config.with_values(rope_parameters=settings, rope_scaling=None)
     return read_rotary(config, head_dim(config), label=f"rope.{kind}")

@@ -1,18 +1,18 @@
-"""GPT-2: learned positions, layer norms, and biases everywhere."""
+"""GPT-2: learned position embeddings, LayerNorm, and biases everywhere."""
 
 from baton.layout import AttentionState
 from baton.models.blocks.attention import Attention
 from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import layer_norm
-from baton.models.blocks.scope import Scope, head_rows
+from baton.models.blocks.scope import WeightScope, head_rows
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, output_head
 from baton.ops.protocol import Projection
 
 
 def gpt2(config: ModelConfig) -> Decoder:
-    config = config.with_spellings(
+    config = config.with_aliases(
         hidden_size="n_embd",
         num_attention_heads="n_head",
         num_hidden_layers="n_layer",
@@ -25,7 +25,7 @@ def gpt2(config: ModelConfig) -> Decoder:
     inner, context_tokens = config.count("n_inner", 4 * hidden), config.count("max_position_embeddings", 1024)
     activation = read_activation(config, "activation_function", "gelu")
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         scale = (hidden // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
         if config.flag("scale_attn_by_inverse_layer_idx", False):
             scale /= index + 1
@@ -41,7 +41,7 @@ def gpt2(config: ModelConfig) -> Decoder:
             MLP(None, up, OutputProjection(down), activation),
         )
 
-    root = Scope(config)
+    root = WeightScope(config)
     embedding = root.weight("wte.weight", config.count("vocab_size"), hidden)
     return Decoder(
         embedding,
@@ -53,5 +53,5 @@ def gpt2(config: ModelConfig) -> Decoder:
     )
 
 
-def _projection(scope: Scope, outputs: int, inputs: int) -> Projection:
+def _projection(scope: WeightScope, outputs: int, inputs: int) -> Projection:
     return Projection(scope.weight("weight", inputs, outputs).transpose(1, 0), scope.weight("bias", outputs))

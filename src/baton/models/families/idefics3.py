@@ -1,8 +1,8 @@
-"""Idefics3 and SmolVLM: a Llama that reads tiles of images through a SigLIP encoder."""
+"""Idefics3 and SmolVLM: vision-language models made of a SigLIP encoder, a projector and a Llama."""
 
 from dataclasses import replace
 
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder
 from baton.models.families.llama import llama
@@ -12,21 +12,21 @@ from baton.models.vision.tiling import read_normalization, read_processor, read_
 
 def idefics3(config: ModelConfig) -> Decoder:
     text = config.section("text_config")
-    text.unnoted.choice("model_type", "llama")
+    text.unrecorded.choice("model_type", "llama")
     decoder = llama(text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", False)))
     return replace(decoder, vision=_vision(config, decoder))
 
 
 def _vision(config: ModelConfig, decoder: Decoder) -> Vision:
     processor = read_processor(config.source.parent)
-    # How images are cut shows in the tiles themselves, so workers need to agree only on what is done to a tile.
+    # Tiling shows in the tiles' own hash, so only the normalization goes into `used` for workers to compare.
     normalization = read_normalization(replace(processor, used=config.used, label="image."))
-    encoder = siglip(Scope(config.section("vision_config", "vision.")) / "model.vision_model", normalization)
+    encoder = siglip(WeightScope(config.section("vision_config", "vision.")) / "model.vision_model", normalization)
     merged = config.count("scale_factor", 2)
     if encoder.side_patches % merged:
         raise config.invalid("scale_factor", f"a divisor of the {encoder.side_patches} patches along a tile's side")
     inputs = encoder.patch_embedding.outputs * merged**2
-    projection = Scope(config).projection("model.connector.modality_projection.proj", decoder.hidden_size, inputs)
+    projection = WeightScope(config).projection("model.connector.modality_projection.proj", decoder.hidden_size, inputs)
     return Vision(
         encoder,
         Connector(encoder.side_patches // merged, merged, projection),

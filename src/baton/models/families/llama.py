@@ -1,8 +1,8 @@
-"""Llama 1 to 3, and models that share their architecture, such as SmolLM2."""
+"""Llama 1 to 3 (RMSNorm, RoPE, GQA, SwiGLU), and models that share the architecture, such as SmolLM2."""
 
 from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
@@ -10,7 +10,7 @@ from baton.models.decoder import Decoder, Layer, decoder, layer
 def llama(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=11_008, layers=32, heads=32)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(scope, has_bias=config.flag("attention_bias", False))
         return layer(scope, mixer, gated_mlp(scope, has_bias=config.flag("mlp_bias", False)))
 

@@ -1,8 +1,8 @@
-"""Mistral: Llama with a window."""
+"""Mistral: Llama with sliding-window attention."""
 
 from baton.models.blocks.attention import attention, layer_windows
 from baton.models.blocks.mlp import gated_mlp
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
@@ -12,7 +12,7 @@ def mistral(config: ModelConfig) -> Decoder:
     config = config.with_defaults(max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096)
     windows = layer_windows(config, slides=lambda index: config.has("sliding_window"))
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, attention(scope, window=windows[index]), gated_mlp(scope))
 
     return decoder(config, make_layer)

@@ -1,8 +1,8 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral: Mistral with MoE layers."""
 
 from baton.models.blocks.attention import attention, sliding_window
 from baton.models.blocks.moe import experts
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 from baton.ops.protocol import Routing
@@ -10,12 +10,12 @@ from baton.ops.protocol import Routing
 
 def mixtral(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=14_336, layers=32, heads=32)
-    config = config.with_spellings(num_experts="num_local_experts").with_defaults(
+    config = config.with_aliases(num_experts="num_local_experts").with_defaults(
         max_position_embeddings=131_072, num_key_value_heads=8, num_experts=8, rms_norm_eps=1e-5, rope_theta=1e6
     )
     routing = Routing(config.count("num_experts_per_tok", 2))
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(scope, window=sliding_window(config))
         return layer(scope, mixer, experts(scope, routing, inner=config.count("intermediate_size")))
 

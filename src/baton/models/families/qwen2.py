@@ -1,8 +1,8 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+"""Qwen2 and Qwen2.5: Llama with QKV biases."""
 
 from baton.models.blocks.attention import attention, layer_windows
 from baton.models.blocks.mlp import gated_mlp
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
@@ -11,7 +11,7 @@ def qwen2(config: ModelConfig) -> Decoder:
     config = with_qwen_defaults(config)
     windows = qwen_windows(config)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(scope, window=windows[index], has_bias=True, has_output_bias=False)
         return layer(scope, mixer, gated_mlp(scope))
 
@@ -19,12 +19,12 @@ def qwen2(config: ModelConfig) -> Decoder:
 
 
 def with_qwen_defaults(config: ModelConfig) -> ModelConfig:
-    """Published configs state a window that they do not use."""
+    """Published configs set `sliding_window`, but it applies only with `use_sliding_window`."""
     config = config.with_default_sizes(vocab=151_936, hidden=4096, inner=22_016, layers=32, heads=32)
     config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096)
-    return config if config.unnoted.flag("use_sliding_window", False) else config.with_values(sliding_window=None)
+    return config if config.unrecorded.flag("use_sliding_window", False) else config.with_values(sliding_window=None)
 
 
 def qwen_windows(config: ModelConfig) -> list[int | None]:
-    first = config.unnoted.count("max_window_layers", 28, least=0)
+    first = config.unrecorded.count("max_window_layers", 28, least=0)
     return layer_windows(config, slides=lambda index: config.has("sliding_window") and index >= first)

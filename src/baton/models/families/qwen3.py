@@ -1,9 +1,9 @@
-"""Qwen3: Llama with a norm on each head of queries and keys."""
+"""Qwen3: Llama with QK norm."""
 
 from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import rms_norm
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 from baton.models.families.qwen2 import qwen_windows, with_qwen_defaults
@@ -13,7 +13,7 @@ def qwen3(config: ModelConfig) -> Decoder:
     config = with_qwen_defaults(config.with_defaults(head_dim=128))
     windows, has_bias = qwen_windows(config), config.flag("attention_bias", False)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(scope, window=windows[index], has_bias=has_bias, head_norm=rms_norm)
         return layer(scope, mixer, gated_mlp(scope))
 

@@ -1,10 +1,10 @@
-"""Qwen3 with experts in some layers, or in all."""
+"""Qwen3-MoE: Qwen3 with MoE in some or all layers."""
 
 from baton.models.blocks.attention import attention, sliding_window
 from baton.models.blocks.mlp import MLP, gated_mlp
 from baton.models.blocks.moe import experts
 from baton.models.blocks.norm import rms_norm
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
 from baton.models.families.qwen2 import with_qwen_defaults
@@ -13,21 +13,21 @@ from baton.ops.protocol import Routing
 
 def qwen3_moe(config: ModelConfig) -> Decoder:
     config = config.with_default_sizes(vocab=151_936, hidden=2048, inner=6144, layers=24, heads=32)
-    config = config.with_spellings(num_experts="num_local_experts").with_defaults(moe_intermediate_size=768)
+    config = config.with_aliases(num_experts="num_local_experts").with_defaults(moe_intermediate_size=768)
     config = with_qwen_defaults(config.with_defaults(num_key_value_heads=4, num_experts=128, num_experts_per_tok=8))
     window, has_bias = sliding_window(config), config.flag("attention_bias", False)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = attention(scope, window=window, has_bias=has_bias, head_norm=rms_norm)
         return layer(scope, mixer, qwen_feed_forward(scope, index))
 
     return decoder(config, make_layer)
 
 
-def qwen_feed_forward(scope: Scope, index: int, shared: MLP | None = None) -> FeedForward:
+def qwen_feed_forward(scope: WeightScope, index: int, shared: MLP | None = None) -> FeedForward:
     config = scope.config
-    is_in_step = (index + 1) % config.count("decoder_sparse_step", 1) == 0
-    if not is_in_step or index in config.integers("mlp_only_layers") or not config.count("num_experts", least=0):
+    is_sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0
+    if not is_sparse or index in config.integers("mlp_only_layers") or not config.count("num_experts", least=0):
         return gated_mlp(scope)
     routing = Routing(config.count("num_experts_per_tok"), normalizes=config.flag("norm_topk_prob", False))
     inner = config.count("moe_intermediate_size")

@@ -1,11 +1,11 @@
-"""Qwen3-Next: recurrent layers, with gated attention in every few, and experts in all."""
+"""Qwen3-Next: a hybrid of Gated DeltaNet layers and periodic gated attention, with MoE."""
 
 from baton.models.blocks.attention import FULL, attention, head_dim
 from baton.models.blocks.gated_delta_net import gated_delta
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import read_rotary
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.config import ModelConfig
 from baton.models.decoder import Decoder, Layer, Mixer, decoder, layer
 from baton.models.families.qwen3_moe import qwen_feed_forward
@@ -35,19 +35,19 @@ _DEFAULTS = {
 
 
 def qwen3_next(config: ModelConfig) -> Decoder:
-    config = config.with_spellings(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
-    interval = config.unnoted.count("full_attention_interval", 4)
+    config = config.with_aliases(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
+    interval = config.unrecorded.count("full_attention_interval", 4)
     usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
     kinds = config.choices("layer_types", usual, [FULL, _RECURRENT], attention=FULL, mamba=_RECURRENT)
     rotary = read_rotary(config, head_dim(config), may_be_partial=True)
     has_bias = config.flag("attention_bias", False)
 
-    def mixer(scope: Scope, index: int) -> Mixer:
+    def mixer(scope: WeightScope, index: int) -> Mixer:
         if kinds[index] == _RECURRENT:
             return gated_delta(scope)
         return attention(scope, has_bias=has_bias, head_norm=norm, is_gated=True, rotary=rotary)
 
-    def make_layer(scope: Scope, index: int) -> Layer:
+    def make_layer(scope: WeightScope, index: int) -> Layer:
         shared = gated_mlp(scope, "mlp.shared_expert", inner=config.count("shared_expert_intermediate_size"))
         return layer(scope, mixer(scope, index), qwen_feed_forward(scope, index, shared), norm)
 

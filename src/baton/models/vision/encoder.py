@@ -1,4 +1,4 @@
-"""From a square of an image to prompt embeddings: a SigLIP encoder, and a connector that merges nearby patches."""
+"""From an image tile to prompt embeddings: a SigLIP vision transformer, then a pixel-shuffle projector."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from baton.layout import AttentionState, LayerState
 from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import LayerNorm, layer_norm
-from baton.models.blocks.scope import Scope
+from baton.models.blocks.scope import WeightScope
 from baton.models.vision.tiling import COLOURS, Normalization, Tiling
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
@@ -35,10 +35,10 @@ class EncoderLayer:
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """A row is a patch."""
+class SiglipEncoder:
+    """The SigLIP vision transformer. Each row is one patch."""
 
-    tile_pixels: int  # along a side, as the next is
+    tile_pixels: int  # a side's length, as is `patch_pixels`
     patch_pixels: int
     normalization: Normalization
     patch_embedding: Projection
@@ -61,7 +61,7 @@ class Encoder:
 
     @property
     def layer_states(self) -> tuple[LayerState, ...]:
-        """No later step reads a layer's keys and values, so all layers take turns in one place."""
+        """No later step reads a layer's KV, so all layers reuse one layer's pages."""
         return (self.state,)
 
     def arrange(self, given: bytes) -> NDArray[np.floating[Any]]:
@@ -71,17 +71,17 @@ class Encoder:
         return values.reshape(count, size, count, size, COLOURS).transpose(0, 2, 4, 1, 3).reshape(self.rows, -1)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.add(_project_given(ops, self.patch_embedding), ops.embed_positions(self.positions))
+        x = ops.add(_project_inputs(ops, self.patch_embedding), ops.embed_positions(self.positions))
         for layer in self.layers:
             q, k, v = project(ops, layer.attention_norm(ops, x), *layer.query_key_value)
             x = layer.output(ops, ops.bidirectional_attention(q, k, v, 0, self.state.head_dim**-0.5), residual=x)
             x = layer.mlp(ops, layer.mlp_norm(ops, x), residual=x)
-        return _report(ops, self.final_norm(ops, x))
+        return _output_hidden_states(ops, self.final_norm(ops, x))
 
 
 @dataclass(frozen=True)
 class Connector:
-    """A row is a prompt token, made from a square of patches."""
+    """Merges each square of patches (pixel shuffle) and projects it to one prompt token. Each row is one token."""
 
     side_tokens: int
     merged_patches: int  # along a side of that square
@@ -102,24 +102,24 @@ class Connector:
         return squares.transpose(0, 2, 1, 3, 4).reshape(self.rows, -1)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        return _report(ops, _project_given(ops, self.projection))
+        return _output_hidden_states(ops, _project_inputs(ops, self.projection))
 
 
 @dataclass(frozen=True)
 class Vision:
-    encoder: Encoder
+    encoder: SiglipEncoder
     connector: Connector
     tiling: Tiling
-    image_token: int  # stands for an image in a prompt, and then for each of its embeddings
+    image_token: int  # the placeholder token: one per image in the template, then one per embedding
 
     @property
     def tile_tokens(self) -> int:
         return self.connector.rows
 
 
-def siglip(scope: Scope, normalization: Normalization) -> Encoder:
-    config = scope.config.with_defaults(**_DEFAULTS).with_spellings(layer_norm_epsilon="layer_norm_eps")
-    scope = Scope(config, scope.prefix)
+def siglip(scope: WeightScope, normalization: Normalization) -> SiglipEncoder:
+    config = scope.config.with_defaults(**_DEFAULTS).with_aliases(layer_norm_epsilon="layer_norm_eps")
+    scope = WeightScope(config, scope.prefix)
     config.choice("num_channels", COLOURS)
     hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
     heads, activation = (
@@ -129,7 +129,7 @@ def siglip(scope: Scope, normalization: Normalization) -> Encoder:
     patch_pixels = config.count("patch_size")
     tile_pixels = config.count("image_size", least=patch_pixels)
 
-    def make_layer(layer: Scope) -> EncoderLayer:
+    def make_layer(layer: WeightScope) -> EncoderLayer:
         *inputs, output = (
             layer.projection(f"self_attn.{name}_proj", hidden, hidden, True) for name in ("q", "k", "v", "out")
         )
@@ -143,10 +143,10 @@ def siglip(scope: Scope, normalization: Normalization) -> Encoder:
             MLP(None, up, OutputProjection(down), activation),
         )
 
-    # A convolution whose windows do not overlap is a projection of each.
+    # A convolution whose stride equals its kernel size is a linear projection of each patch.
     patches = scope / "embeddings.patch_embedding"
     kernel = patches.weight("weight", hidden, COLOURS, patch_pixels, patch_pixels).reshape(hidden, -1)
-    return Encoder(
+    return SiglipEncoder(
         tile_pixels,
         patch_pixels,
         normalization,
@@ -158,13 +158,13 @@ def siglip(scope: Scope, normalization: Normalization) -> Encoder:
     )
 
 
-def _project_given(ops: Ops[Tensor], projection: Projection) -> Tensor:
-    """Every row comes with the segment, so `embed` needs a table only for its width."""
+def _project_inputs(ops: Ops[Tensor], projection: Projection) -> Tensor:
+    """Projects the segment's input embeddings. They cover every row, so `embed` uses its table only for the width."""
     return ops.linear(ops.embed(projection.weight), projection)
 
 
-def _report(ops: Ops[Tensor], x: Tensor) -> Tensor:
-    """A runner samples from what a model returns. Here nobody looks at its choice."""
+def _output_hidden_states(ops: Ops[Tensor], x: Tensor) -> Tensor:
+    """Outputs x as hidden states. The runner also samples from the returned tensor, and those tokens are ignored."""
     x = ops.sampled_rows(x)
     ops.report_hidden_state(x)
     return x

@@ -1,4 +1,4 @@
-"""How Idefics3's processor sizes an image, cuts it into tiles and spells it in a prompt. Arithmetic only."""
+"""Idefics3's image processor, as arithmetic only: resize targets, the tile grid and the placeholder text."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from baton.models.config import ModelConfig
 COLOURS = 3
 PLACEHOLDER = "<image>"
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
-_LONGEST_PIXELS = 4096  # whatever the settings say
+_LONGEST_PIXELS = 4096  # a hard cap, whatever the settings say
 _LANCZOS, _OTHER_FILTERS = 1, (0, 2, 3, 4, 5)  # as Pillow numbers them
 
 Size = tuple[int, int]  # width and height
@@ -33,12 +33,12 @@ class Normalization(NamedTuple):
 @dataclass(frozen=True)
 class Tiling:
     tile_pixels: int  # along a side
-    longest_pixels: int | None  # to which an image is first scaled, up or down
+    longest_pixels: int | None  # an image is first scaled, up or down, to this longest side
     splits: bool
     resample: int
 
     def sizes(self, size: Size) -> list[Size]:
-        """Those that an image goes through. The last is of whole tiles."""
+        """The sizes that an image is resized to, in order. The last is a whole number of tiles."""
         sizes = []
         if self.longest_pixels:
             size = _scaled(size, self.longest_pixels, multiple=2)
@@ -53,7 +53,7 @@ class Tiling:
 
 
 def spell(rows: int, columns: int, tile_tokens: int) -> str:
-    """An image of this grid in a prompt. The whole image comes last, shrunk to one tile, and alone if it is one."""
+    """The placeholder text for a grid of tiles. A thumbnail tile comes last, or alone if the grid is 1x1."""
     tile = PLACEHOLDER * tile_tokens
     lines = [
         "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) for row in range(rows)
@@ -63,7 +63,7 @@ def spell(rows: int, columns: int, tile_tokens: int) -> str:
 
 
 def read_processor(folder: Path) -> ModelConfig:
-    """Newer transformers keeps the image processor's settings within the processor's. All have defaults."""
+    """Newer transformers nests the image processor's settings in the processor's. Every setting has a default."""
     nested, alone = folder / "processor_config.json", folder / "preprocessor_config.json"
     if nested.exists() and (config := ModelConfig.read(nested)).has("image_processor"):
         return config.section("image_processor")
@@ -90,7 +90,7 @@ def read_tiling(processor: ModelConfig, tile_pixels: int) -> Tiling:
 
 
 def _scaled(size: Size, longest: int, multiple: int = 1) -> Size:
-    """Through the ratio as a float, whose rounding decides the last pixel in transformers."""
+    """Uses a float aspect ratio as transformers does, because its rounding decides the last pixel."""
     ratio = size[0] / size[1]
     shortest = int(longest / ratio if ratio >= 1 else longest * ratio)
     shortest = max(shortest + -shortest % multiple, 1)

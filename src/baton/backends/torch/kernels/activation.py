@@ -1,4 +1,4 @@
-"""The gated activation."""
+"""The gated activation kernel of SwiGLU and GeGLU."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Each is a sigmoid, times x or not. The tanh form of gelu is, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
+    """All three activations use one sigmoid: tanh gelu does because 1 + tanh(y) = 2 * sigmoid(2 * y)."""
     inner = 1.5957691216057308 * (x + 0.044715 * x * x * x) if ACTIVATION == "gelu" else x
     sigmoid = 1 / (1 + tl.exp(-inner))
     return sigmoid if ACTIVATION == "sigmoid" else x * sigmoid

@@ -1,10 +1,10 @@
-"""Attention to what the pages hold, by online softmax.
+"""Paged attention by online softmax, as in FlashAttention, for MHA, GQA and MLA.
 
-The query heads that share a key head form a group. A tile's rows are (token, member of the group) pairs, so keys are
-read once for the whole group. Latent attention is one group of all heads.
+The query heads that share a KV head form a group. A tile's rows are (token, query head) pairs, so keys are read once
+per group. MLA is one group of all heads.
 
-Segments of several tokens are cut into tiles of pairs. Segments of one token have too few tiles to fill a GPU, so
-their keys are split among programs too, and a second kernel combines the parts.
+Prefill segments are cut into tiles of pairs. Decode segments have too few tiles to fill a GPU, so their keys are also
+split among programs (split-KV), and a second kernel combines the partial results.
 """
 
 import math
@@ -32,7 +32,7 @@ def attend(
     state: AttentionState | LatentState,
     scale: float,
 ) -> Tensor:
-    """The step's own keys and values are in the pages already."""
+    """The step's own keys and values must already be in the pages."""
     if isinstance(state, LatentState):
         dim, rotary_dim, window = state.rank, state.rotary_dim, 0
     else:
@@ -84,7 +84,7 @@ def attend(
 
 
 def _block(size: int) -> int:
-    """The least side of a tile that holds this many and that `tl.dot` takes."""
+    """The smallest tile side that holds `size` and that `tl.dot` accepts."""
     return max(int(triton.next_power_of_2(size)), 16)
 
 
@@ -118,7 +118,7 @@ def _oldest_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _blocks_per_split(blocks: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
-    """A graph's grid suits the longest context. A short one uses the first few splits, and the others exit."""
+    """A CUDA graph's grid fits the longest context. A shorter one uses the first few splits, and the others exit."""
     return tl.maximum((blocks + splits - 1) // splits, _LEAST_SPLIT_KEYS // BLOCK_KEYS)
 
 
@@ -194,9 +194,9 @@ def _attend(
         is_seen = (ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0
         scores = tl.where(is_seen, scores * scale_log2, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        attended = tl.dot(weights.to(q.dtype), v, attended * fade[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * rescale + tl.sum(weights, 1)
+        attended = tl.dot(weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee")
         peak = new_peak
 
     attended /= total[:, None]

@@ -1,4 +1,4 @@
-"""Results that are put off, so that the next op's kernel can compute them on its way.
+"""Lazy tensors for kernel fusion: RoPE into the KV write, and the residual add into RMSNorm.
 
 Models call `rotary` and then `attention`, or add to the residual stream and then call `rms_norm`. The first op
 returns its inputs in one of these, and the second takes them out. Any other use computes the result there and then.
@@ -39,14 +39,14 @@ class Deferred(Tensor):
 
 
 class Sum(Deferred):
-    """Its inputs are the two terms."""
+    """A pending residual add. Its inputs are the two terms."""
 
 
 class Rotated(Deferred):
-    """Its inputs are the heads and the angles."""
+    """A pending RoPE. Its inputs are the heads and the angles."""
 
 
 def plain(x: Tensor) -> Tensor:
-    """x as kernels take it: computed, and with adjacent columns."""
+    """x as kernels need it: evaluated, with contiguous columns."""
     x = x.result() if isinstance(x, Deferred) else x
     return x if x.stride(-1) == 1 else x.contiguous()

@@ -1,4 +1,4 @@
-"""Grouped expert products, in four launches however many experts there are.
+"""Fused MoE by grouped GEMM, in four launches for any number of experts.
 
 A choice is one of a row's `top_k` experts, and is numbered row * top_k + its place. Choices are sorted by expert, so
 that a tile of them shares one matrix. Each product lands in its choice's own row, and a row's products are then
@@ -23,7 +23,7 @@ _SUMMED_COLUMNS = tl.constexpr(512)
 def apply_experts(
     x: Tensor, routes: Tensor, stack: ExpertStack, add: Tensor | None, first: int, prepare: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`prepare` makes rows into the inputs of a product."""
+    """`prepare` converts rows into a GEMM's inputs, which quantises them under int8."""
     count, width, _ = stack.down.shape
     top_k = routes.shape[1] // 2
     choice_count = len(x) * top_k

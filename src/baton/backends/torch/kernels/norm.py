@@ -1,4 +1,4 @@
-"""RMS norm, with the residual add that comes before it."""
+"""RMSNorm, fused with the residual add before it."""
 
 import triton
 import triton.language as tl
@@ -36,7 +36,7 @@ def _add_and_norm(
     values = tl.load(x + row * x_stride + columns, mask, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + row * residual_stride + columns, mask, 0.0).to(tl.float32)
-        # The norm is of the sum as it is kept, so fusing changes no result.
+        # Normalize the sum after rounding it, so that fusing changes no result.
         kept = values.to(total.dtype.element_ty)
         tl.store(total + row * (RUNS * WIDTH) + columns, kept, mask)
         values = kept.to(tl.float32)

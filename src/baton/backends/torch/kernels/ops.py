@@ -1,4 +1,4 @@
-"""The ops for one step, on Triton's kernels. Dense products and the rare ops stay with PyTorch."""
+"""`TorchOps` with Triton kernels for the hot ops. Dense GEMMs and rare ops stay with PyTorch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from baton.backends.torch.kernels.experts import apply_experts
 from baton.backends.torch.kernels.norm import add_and_norm
 from baton.backends.torch.kernels.pages import Pages, layer_pages
 from baton.backends.torch.kernels.recurrent import apply_delta_rule, convolve
-from baton.backends.torch.kernels.rotary import turn_and_store
+from baton.backends.torch.kernels.rotary import rotate_and_store
 from baton.backends.torch.kernels.routing import route
 from baton.backends.torch.ops import TorchOps
 from baton.layout import RecurrentState
@@ -21,7 +21,7 @@ from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
 class TritonOps(TorchOps):
-    """None of them reads a device value on the host, so a CUDA graph can capture a whole step."""
+    """No op reads a device value on the host, so a CUDA graph can capture a whole step."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return Sum.of(torch.add, plain(x), plain(y))
@@ -81,25 +81,25 @@ class TritonOps(TorchOps):
     def _attend(
         self, latent_queries: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
     ) -> Tensor:
-        """In a latent layer, `queries` and `keys` are the rotary parts."""
+        """In an MLA layer, `queries` and `keys` are the RoPE parts."""
         if not self._batch.rows:
             return queries if latent_queries is None else latent_queries
         state, pages = self._layout.pages.layers[layer], self._pages(layer, self._layout.pages.dtype)
         assert not isinstance(state, RecurrentState)
-        queries, keys, angles = _before_turning(queries, keys)
-        turned = turn_and_store(queries, keys, plain(values), angles, pages, self._batch, state)
+        queries, keys, angles = _unwrap_rope(queries, keys)
+        rotated = rotate_and_store(queries, keys, plain(values), angles, pages, self._batch, state)
         if latent_queries is None:
-            return attend(turned, None, pages, self._batch, state, scale)
-        return attend(plain(latent_queries), turned, pages, self._batch, state, scale)
+            return attend(rotated, None, pages, self._batch, state, scale)
+        return attend(plain(latent_queries), rotated, pages, self._batch, state, scale)
 
     def _pages(self, layer: int, dtype: str, skip_bytes: int = 0) -> Pages:
         return layer_pages(self._pool, self._layout, self._batch, layer, dtype, skip_bytes)
 
 
-def _before_turning(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The queries, the keys, and the angles by which both have yet to be turned."""
+def _unwrap_rope(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Unwraps a pending RoPE into queries, keys and angles. The angles are None if there is nothing to fuse."""
     if isinstance(queries, Rotated) and isinstance(keys, Rotated) and queries.inputs and keys.inputs:
-        (unturned_queries, angles), (unturned_keys, key_angles) = queries.inputs, keys.inputs
+        (raw_queries, angles), (raw_keys, key_angles) = queries.inputs, keys.inputs
         if angles is key_angles:
-            return unturned_queries, unturned_keys, angles.contiguous()
+            return raw_queries, raw_keys, angles.contiguous()
     return plain(queries), plain(keys), None

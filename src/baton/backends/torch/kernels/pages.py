@@ -1,4 +1,4 @@
-"""How kernels find a layer's state in the pool."""
+"""How kernels address a layer's KV pages or recurrent state in the pool."""
 
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def layer_pages(
 
 @triton.jit
 def rounded(x: tl.tensor, pool: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """x in the pool's dtype, and finite."""
+    """x clamped to the finite range, and cast to the pool's dtype."""
     return tl.minimum(tl.maximum(x.to(tl.float32), -LARGEST), LARGEST).to(pool.dtype.element_ty)
 
 

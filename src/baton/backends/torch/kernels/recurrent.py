@@ -1,4 +1,4 @@
-"""The short convolution and the gated delta rule.
+"""Gated DeltaNet kernels: the short convolution and the gated delta rule.
 
 A program owns a slice of one segment's state from its first token to its last. So it has read what it resumes from
 before it saves over it.

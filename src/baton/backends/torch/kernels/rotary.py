@@ -1,7 +1,7 @@
-"""Rotary positions and the write to the pages, in one launch.
+"""RoPE fused with the KV cache write.
 
-A program takes one head of a few rows. The first heads are the queries', which are turned into a new matrix. The
-others are the keys', which are turned on their way into the pages.
+A program takes one head of a few rows. Query heads come first, and are rotated into a new matrix. Key heads are rotated
+as they are written to the pages.
 """
 
 import triton
@@ -15,7 +15,7 @@ from baton.layout import AttentionState, LatentState
 _BLOCK_ROWS = tl.constexpr(16)
 
 
-def turn_and_store(
+def rotate_and_store(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -24,15 +24,15 @@ def turn_and_store(
     batch: DeviceBatch,
     state: AttentionState | LatentState,
 ) -> Tensor:
-    """The turned queries. For a latent layer they and the keys are the rotary parts, and the values the latents."""
+    """Returns the rotated queries. For MLA, queries and keys are the RoPE parts, and values are the latents."""
     is_latent = isinstance(state, LatentState)
     key_dim, value_dim = keys.shape[1] // state.heads, values.shape[1] // state.heads
-    turned = queries.contiguous() if angles is None and is_latent else queries
+    rotated = queries.contiguous() if angles is None and is_latent else queries
     query_heads = 0
     if angles is not None:
-        turned, query_heads = queries.new_empty(queries.shape), queries.shape[1] // key_dim
-    _turn_and_store[triton.cdiv(batch.rows, _BLOCK_ROWS.value), query_heads + state.heads](
-        queries, keys, values, angles, turned, pages.pool,
+        rotated, query_heads = queries.new_empty(queries.shape), queries.shape[1] // key_dim
+    _rotate_and_store[triton.cdiv(batch.rows, _BLOCK_ROWS.value), query_heads + state.heads](
+        queries, keys, values, angles, rotated, pages.pool,
         batch.tables, pages.table_starts, batch.row_segments, batch.positions, batch.rows,
         queries.stride(0), keys.stride(0), values.stride(0), pages.page_stride,
         QUERY_HEADS=query_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
@@ -40,27 +40,27 @@ def turn_and_store(
         IS_LATENT=is_latent, PAGE_SIZE=pages.page_size, LARGEST=pages.largest,
         BLOCK_KEY=triton.next_power_of_2(key_dim), BLOCK_VALUE=triton.next_power_of_2(value_dim),
     )  # fmt: skip
-    return turned
+    return rotated
 
 
 @triton.jit
-def _load_turned(
+def _load_rotated(
     heads: tl.tensor, angles: tl.tensor, rows: tl.tensor, dims: tl.tensor, mask: tl.tensor, ANGLES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`heads` points at the start of one head in each row."""
     x = tl.load(heads + dims, mask, 0.0)
     if ANGLES:
-        is_first, is_turned = dims < ANGLES, mask & (dims < 2 * ANGLES)
-        partners = tl.load(heads + (dims + ANGLES) % (2 * ANGLES), is_turned, 0.0).to(tl.float32)
+        is_first, is_rotated = dims < ANGLES, mask & (dims < 2 * ANGLES)
+        partners = tl.load(heads + (dims + ANGLES) % (2 * ANGLES), is_rotated, 0.0).to(tl.float32)
         cosines = angles + rows * (2 * ANGLES) + dims % ANGLES
-        cos, sin = tl.load(cosines, is_turned, 1.0), tl.load(cosines + ANGLES, is_turned, 0.0)
+        cos, sin = tl.load(cosines, is_rotated, 1.0), tl.load(cosines + ANGLES, is_rotated, 0.0)
         x = (x.to(tl.float32) * cos + tl.where(is_first, -partners, partners) * sin).to(x.dtype)
     return x
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _turn_and_store(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor, turned: tl.tensor, pool: tl.tensor,
+def _rotate_and_store(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor, rotated: tl.tensor, pool: tl.tensor,
     tables: tl.tensor, table_starts: tl.tensor, row_segments: tl.tensor, positions: tl.tensor, row_count: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, page_stride: tl.tensor,
     QUERY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ANGLES: tl.constexpr,
@@ -73,8 +73,8 @@ def _turn_and_store(
     head = tl.program_id(1)
     if head < QUERY_HEADS:
         is_query = is_row & (dims < KEY_DIM)
-        q = _load_turned(queries + rows * query_stride + head * KEY_DIM, angles, rows, dims, is_query, ANGLES)
-        tl.store(turned + (rows * QUERY_HEADS + head) * KEY_DIM + dims, q, is_query)
+        q = _load_rotated(queries + rows * query_stride + head * KEY_DIM, angles, rows, dims, is_query, ANGLES)
+        tl.store(rotated + (rows * QUERY_HEADS + head) * KEY_DIM + dims, q, is_query)
     else:
         head -= QUERY_HEADS
         own_positions = tl.load(positions + rows, is_row, 0)
@@ -88,7 +88,7 @@ def _turn_and_store(
             value_rows = heads + KEY_DIM * PAGE_SIZE + slots * VALUE_DIM
             key_places = heads + slots + dims * PAGE_SIZE
         is_key, is_value = (pages >= 0) & (dims < KEY_DIM), (pages >= 0) & (value_dims < VALUE_DIM)
-        k = _load_turned(keys + rows * key_stride + head * KEY_DIM, angles, rows, dims, is_key, ANGLES)
+        k = _load_rotated(keys + rows * key_stride + head * KEY_DIM, angles, rows, dims, is_key, ANGLES)
         v = tl.load(values + rows * value_stride + head * VALUE_DIM + value_dims, is_value, 0.0)
         tl.store(key_places, rounded(k, pool, LARGEST), is_key)
         tl.store(value_rows + value_dims, rounded(v, pool, LARGEST), is_value)

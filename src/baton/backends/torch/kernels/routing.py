@@ -1,4 +1,4 @@
-"""The choice of experts for each row."""
+"""The MoE top-k routing kernel."""
 
 import torch
 import triton
@@ -23,13 +23,13 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
 
 
 @triton.jit
-def _best(merits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def _best(ranking: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Marks the COUNT largest in each row. Among equals the lowest index wins."""
-    places = tl.arange(0, merits.shape[1])[None, :]
-    is_chosen = tl.full(merits.shape, 0, tl.int1)
+    places = tl.arange(0, ranking.shape[1])[None, :]
+    is_chosen = tl.full(ranking.shape, 0, tl.int1)
     for _ in range(COUNT):
-        left = tl.where(is_chosen, -float("inf"), merits)
-        winners = tl.min(tl.where(left == tl.max(left, 1)[:, None], places, merits.shape[1]), 1)
+        left = tl.where(is_chosen, -float("inf"), ranking)
+        winners = tl.min(tl.where(left == tl.max(left, 1)[:, None], places, ranking.shape[1]), 1)
         is_chosen |= places == winners[:, None]
     return is_chosen
 
@@ -51,17 +51,17 @@ def _route(
         scores /= tl.sum(scores, 1)[:, None]
     else:
         scores = 1 / (1 + tl.exp(-values))
-    merits = scores
+    ranking = scores
     if bias is not None:
-        merits += tl.load(bias + experts, is_expert, 0.0).to(tl.float32)
+        ranking += tl.load(bias + experts, is_expert, 0.0).to(tl.float32)
     # Even a row of NaN must choose, or its routes would be left unwritten.
-    merits = tl.where(is_expert, tl.where(merits == merits, merits, -1e30), -float("inf"))
+    ranking = tl.where(is_expert, tl.where(ranking == ranking, ranking, -1e30), -float("inf"))
     if TOP_GROUPS < GROUPS:
-        by_group = tl.reshape(merits, [BLOCK_GROUPS, BLOCK_SIZE])
-        group_merits = tl.sum(tl.where(_best(by_group, SCORES_PER_GROUP), by_group, 0.0), 1)
-        is_open = tl.reshape(_best(group_merits[None, :], TOP_GROUPS), [BLOCK_GROUPS, 1])
-        merits = tl.reshape(tl.where(is_open, by_group, -float("inf")), [1, BLOCK_GROUPS * BLOCK_SIZE])
-    is_chosen = _best(merits, TOP_K)
+        by_group = tl.reshape(ranking, [BLOCK_GROUPS, BLOCK_SIZE])
+        group_scores = tl.sum(tl.where(_best(by_group, SCORES_PER_GROUP), by_group, 0.0), 1)
+        is_open = tl.reshape(_best(group_scores[None, :], TOP_GROUPS), [BLOCK_GROUPS, 1])
+        ranking = tl.reshape(tl.where(is_open, by_group, -float("inf")), [1, BLOCK_GROUPS * BLOCK_SIZE])
+    is_chosen = _best(ranking, TOP_K)
     if NORMALIZES:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 1)[:, None] + 1e-20
     choices = routes + row * (2 * TOP_K) + tl.cumsum(is_chosen.to(tl.int32), 1) - 1
