@@ -1,1 +1,1 @@
-"""Starting and watching the processes of a deployment."""
+"""Launches and supervises the workers of a deployment, on one host or on Ray."""

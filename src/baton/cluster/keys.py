@@ -1,4 +1,4 @@
-"""Keys for workers that the router reaches over a network, where others can reach them too."""
+"""API keys for workers that listen on a network, where others than the router can reach them."""
 
 import secrets
 
@@ -14,14 +14,14 @@ _KEY_BYTES = 32
 
 
 def keys_across_hosts(given: AccessConfig) -> tuple[AccessConfig, AccessConfig]:
-    """The router's keys and the workers'. The workers have all three, whichever the user left out."""
+    """The router's keys and the workers'. Workers get all three kinds, with random ones for those not given."""
     router = replace(given, cluster_key=given.cluster_key or secrets.token_hex(_KEY_BYTES))
     admin_key = given.admin_api_key or secrets.token_hex(_KEY_BYTES)
     return router, replace(router, api_key=given.api_key or admin_key, admin_api_key=admin_key)
 
 
 class KeyedWorkerHandle(WorkerHandle):
-    """A worker whose key clients may not have. The router checks theirs, and shows this one in its place."""
+    """A worker with a key that clients may lack. The router checks the client's key, and sends this one instead."""
 
     def __init__(self, url: str, role: Role, key: str) -> None:
         super().__init__(url, role)

@@ -1,4 +1,4 @@
-"""The flags with which a worker starts, and starts again once the model has changed."""
+"""The command-line flags of a supervised worker, for its first start and for restarts after the model has changed."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,9 +20,10 @@ class LaunchFlags:
         return self._flags_of(self._config)
 
     def restart_flags(self, handle: WorkerHandle, desired: DesiredState, has_failed_to_start: bool) -> Sequence[str]:
-        """They name no file that the deployment has stopped needing. The router's catch-up does the rest.
+        """Flags that name no adapter which has since been replaced or unloaded. The reconciler does the rest.
 
-        The first checkpoint is preferred, since an update's folder need not have the same tokenizer, or any.
+        The launch checkpoint is preferred, since an update's folder may have another tokenizer or none.
+        Each failed start switches between that checkpoint and the latest update from disk.
         """
         kept = {name for name in handle.model_state.adapters if not desired.has_set_adapter(name)}
         lora_paths = tuple(given for given in self._config.lora_paths if parse_lora_path(given)[0] in kept)

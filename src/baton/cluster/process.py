@@ -1,7 +1,7 @@
-"""A worker that `baton up` runs.
+"""A worker as a child process of `baton up`.
 
 The child inherits its bound socket, so no other process can take its port meanwhile. Its standard input is a
-pipe that nothing writes to: it ends when the parent does, however that happens. Its standard output carries
+pipe that nothing writes to: it closes when the parent exits, however that happens. Its standard output carries
 only the reason for a failed start.
 """
 
@@ -30,7 +30,7 @@ class WorkerProcess:
         self._process: asyncio.subprocess.Process | None = None
 
     async def start(self, flags: Sequence[str]) -> None:
-        """Start it, or start it again: at its old address, if that is still free."""
+        """Start or restart the worker, on its previous port if that is still free."""
         self._flags = flags
         try:
             sock = net.bind(self._host, self._port)
@@ -55,19 +55,19 @@ class WorkerProcess:
     async def ended(self) -> str:
         """Wait for the process to end, and say why it did."""
         assert self._process is not None and self._process.stdout is not None
-        last_words = (await self._process.stdout.read()).decode(errors="replace").strip()
+        failure = (await self._process.stdout.read()).decode(errors="replace").strip()
         code = await self._process.wait()
         how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        return last_words or f"the {self.role} worker {how}"
+        return failure or f"the {self.role} worker {how}"
 
     async def stop(self) -> None:
-        """At once: the router has done any draining."""
+        """Stop the worker without draining it, since the router has already waited for its requests."""
         if self._process is not None and self._process.returncode is None:
             with suppress(ProcessLookupError):  # it may be ending by itself
                 self._process.send_signal(signal.SIGINT)
-            saving_s = LAST_SAVES_S if flag_name("enable_hierarchical_cache") in self._flags else 0
+            flush_s = LAST_SAVES_S if flag_name("enable_hierarchical_cache") in self._flags else 0
             try:
-                await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + saving_s)
+                await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + flush_s)
             except TimeoutError:
                 self._process.kill()
                 await self._process.wait()

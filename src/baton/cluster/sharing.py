@@ -1,4 +1,4 @@
-"""How the workers of one host share its cores, its memory and its GPUs."""
+"""Divides one host's cores, memory and GPUs among its workers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,26 +13,26 @@ from baton.sizing.sizes import work_out_sizes
 
 class HostShare(NamedTuple):
     base_gpu_id: int
-    sharers: int  # the workers on the fullest of its GPUs, itself among them
+    sharers: int  # the number of workers on its busiest GPU, itself included
 
 
 def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[EngineConfig]:
-    """Each worker's config with nothing left open that depends on the others. They may differ in their ranks."""
+    """Resolve each worker's device, threads and KV pool size. The workers may differ in their parallelism."""
     gpu_support = gpu_support_for(configs[0])
     first = resolve(configs[0], checkpoint.stored_dtype, gpu_support)
     configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support) for each in configs]
     shares = [HostShare(0, 1)] * len(configs)
     if first.device == "cuda":
         shares = seat_workers([each.rank_count for each in configs], range(first.base_gpu_id, len(gpu_support.gpus)))
-    seated = [
+    assigned = [
         (replace(each, base_gpu_id=share.base_gpu_id), share.sharers)
         for each, share in zip(configs, shares, strict=True)
     ]
     sizes = {
         (config, sharers): work_out_sizes(config, checkpoint, len(configs), gpu_sharers=sharers)
-        for config, sharers in dict.fromkeys(seated)
+        for config, sharers in dict.fromkeys(assigned)
     }
-    pool_tokens = min(each.pool_tokens for each in sizes.values())  # so that what one role takes, the other does
+    pool_tokens = min(each.pool_tokens for each in sizes.values())  # so both roles accept the same requests
     return [
         replace(
             config,
@@ -40,19 +40,19 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
             max_total_tokens=pool_tokens,
             mem_fraction_static=config.mem_fraction_static and config.mem_fraction_static / sharers,
         )
-        for config, sharers in seated
+        for config, sharers in assigned
     ]
 
 
 def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[HostShare]:
-    """Each worker takes a run of GPUs, one for each rank: the largest first, and each the emptiest run."""
+    """Give each worker consecutive GPUs, one per rank. The largest worker goes first, and takes the least used."""
     loads, taken = dict.fromkeys(gpus, 0), {}
 
-    def fullness(run: range) -> tuple[int, int]:
+    def occupancy(run: range) -> tuple[int, int]:
         return max(loads[gpu] for gpu in run), sum(loads[gpu] for gpu in run)
 
     for worker, count in sorted(enumerate(rank_counts), key=lambda pair: -pair[1]):
-        taken[worker] = min((gpus[first : first + count] for first in range(len(gpus) - count + 1)), key=fullness)
+        taken[worker] = min((gpus[first : first + count] for first in range(len(gpus) - count + 1)), key=occupancy)
         for gpu in taken[worker]:
             loads[gpu] += 1
-    return [HostShare(run.start, fullness(run)[0]) for _, run in sorted(taken.items())]
+    return [HostShare(run.start, occupancy(run)[0]) for _, run in sorted(taken.items())]

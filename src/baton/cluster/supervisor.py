@@ -1,4 +1,4 @@
-"""A router in this process, and the loop that keeps its workers running, wherever they are."""
+"""Runs a router in this process, and restarts its workers when they exit, whether they are local or on Ray."""
 
 import asyncio
 import logging
@@ -22,19 +22,19 @@ from baton.runtime import net
 logger = logging.getLogger(__name__)
 
 _START_TIMEOUT_S = 1800.0
-_FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.1, 30.0
-_STEADY_S = 30.0  # a worker that has lived this long starts its back-off afresh
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 30.0
+_BACKOFF_RESET_S = 30.0  # a worker that has run this long restarts with the first back-off again
 
 
 class SupervisedWorker(Protocol):
     role: Role
-    url: str  # since its last start
+    url: str  # may change with each start
 
     async def start(self, flags: Sequence[str]) -> None:
-        """Start it, or start it again. Raises `SetupError` if there is nowhere to."""
+        """Start or restart the worker. Raise `SetupError` if no node has room for it."""
 
     async def ended(self) -> str:
-        """Wait for it to end, and say why it did."""
+        """Wait for the worker to exit, and return the reason."""
 
     async def stop(self) -> None: ...
 
@@ -48,7 +48,7 @@ async def run_deployment(
     terminated: asyncio.Event,
     worker_key: str | None = None,
 ) -> None:
-    """Serve until cancelled, or until `terminated` and the requests under way have ended."""
+    """Serve until cancelled, or until `terminated` is set and the requests in flight have drained."""
     tasks: list[asyncio.Task[object]] = []
     try:
         for worker, launch in zip(workers, launches, strict=True):
@@ -95,10 +95,10 @@ async def _supervise(
             task.cancel()
         await asyncio.gather(check, *endings, return_exceptions=True)
     if ended := [ending for ending in endings if ending in first]:
-        raise SetupError(ended[0].result())  # what fails at the start would fail again
+        raise SetupError(ended[0].result())  # a failed first start would only fail again
     check.result()
     on_ready()
-    await asyncio.gather(*map(partial(_keep_alive, fleet.desired), workers, launches, handles))
+    await asyncio.gather(*map(partial(_restart_on_exit, fleet.desired), workers, launches, handles))
 
 
 async def _check_serving(fleet: Fleet, inference: InferenceRoutes) -> None:
@@ -113,7 +113,7 @@ async def _check_serving(fleet: Fleet, inference: InferenceRoutes) -> None:
         raise SetupError(f"the workers were not ready in {_START_TIMEOUT_S:.0f} s; try `baton serve` alone") from None
 
 
-async def _keep_alive(
+async def _restart_on_exit(
     desired: DesiredState, worker: SupervisedWorker, launch: LaunchFlags, handle: WorkerHandle
 ) -> NoReturn:
     backoff_s, is_running, earlier_instance = _FIRST_BACKOFF_S, True, ""
@@ -125,12 +125,12 @@ async def _keep_alive(
             handle.mark_down("it is being restarted")
             has_failed_to_start = handle.info.instance_id == earlier_instance
             earlier_instance = handle.info.instance_id
-            if time.monotonic() - started_s > _STEADY_S:
+            if time.monotonic() - started_s > _BACKOFF_RESET_S:
                 backoff_s = _FIRST_BACKOFF_S
         logger.error("%s; restarting it in %.1f s", reason, backoff_s)
         await asyncio.sleep(backoff_s)
-        backoff_s = min(2 * backoff_s, _MOST_BACKOFF_S)
-        worker.role = handle.given_role = handle.role  # it may have been changed meanwhile
+        backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+        worker.role = handle.given_role = handle.role  # /set_role may have changed it
         try:
             await worker.start(launch.restart_flags(handle, desired, has_failed_to_start))
         except SetupError as error:

@@ -1,1 +1,1 @@
-"""What routers and workers share of HTTP: routes, access rules, request bodies, streams and sessions."""
+"""The HTTP code that routers and workers share: routes, access control, request bodies, streams and sessions."""

@@ -1,4 +1,4 @@
-"""Who a request comes from, and what that caller may do."""
+"""Authentication and authorization: API keys, admin routes, and the checks against cross-site requests."""
 
 import hmac
 import ipaddress
@@ -15,22 +15,22 @@ from baton.errors import RequestError
 # own: an API key for its own requests, and the admin key for all. admin: the admin key.
 Access = Literal["public", "open", "inference", "own", "admin"]
 
-# A router that shows workers its own key names the client's in this header.
+# A router that sends workers its own key identifies the client in this header, by the digest of the client's key.
 CALLER_HEADER = "Baton-Caller"
-# A router that passes a client's key on says here what it has found of it, since its workers may have no keys.
+# A router that forwards a client's key states that key's rights here, since its workers may have no keys to check.
 KEY_STATUS_HEADER = "Baton-Key-Status"
 
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
 class Caller(NamedTuple):
-    owner: str = ""  # of its sessions and request ids. Without API keys, all callers have the same one
+    owner: str = ""  # scopes its sessions and request ids; without API keys, all callers share one
     tenant: bytes = b""  # the part of its cache namespace that comes from its key
     is_admin: bool = True
 
     @property
     def key_status(self) -> str:
-        """Empty if there are no API keys to tell apart."""
+        """The value of `KEY_STATUS_HEADER`; empty if there are no API keys to tell apart."""
         return self.owner and ("admin" if self.is_admin else "user") + " salted" * bool(self.tenant)
 
     def may_abort(self, other: "Caller") -> bool:
@@ -38,6 +38,8 @@ class Caller(NamedTuple):
 
 
 class Guard:
+    """Checks each request against a route's access level."""
+
     def __init__(self, config: AccessConfig, host: str, cache_salt_from_api_key: bool | None = None) -> None:
         self._config = config
         self._is_loopback = ipaddress.ip_address(host).is_loopback
@@ -50,7 +52,7 @@ class Guard:
     def check_key(self, access: Access, authorization: str, on_behalf_of: str = "", key_status: str = "") -> Caller:
         caller = self._identify(authorization, on_behalf_of)
         if key_status and not self._config.api_keys:
-            caller = self._narrow(caller, authorization, key_status.split())
+            caller = self._apply_key_status(caller, authorization, key_status.split())
         if access == "admin" or (access == "own" and not self._config.api_keys):
             self._require_admin(authorization)
         elif access in ("inference", "own") and self._config.api_keys:
@@ -58,7 +60,7 @@ class Guard:
         return caller
 
     def check_site(self, access: Access, headers: Mapping[str, str], *, is_unsafe_get: bool) -> None:
-        """Refuses what a page of another site makes its visitor's browser send."""
+        """Refuse cross-site requests from browsers (CSRF and DNS rebinding)."""
         if access == "public":
             return
         host, origin, site = headers.get("Host", "").lower(), headers.get("Origin"), headers.get("Sec-Fetch-Site")
@@ -69,7 +71,7 @@ class Guard:
             raise RequestError(message, status=403)
         if origin is None:
             is_foreign = site not in (None, "none", "same-origin")
-            # Browsers label only the requests to addresses that they trust, and an image's GET has no Origin.
+            # Browsers send Sec-Fetch-Site only to trustworthy origins, and an image's GET has no Origin.
             is_foreign |= site is None and is_unsafe_get and _is_browser(headers)
         else:
             is_own = site == "same-origin" if site else origin.lower().partition("://")[2] == host
@@ -87,10 +89,10 @@ class Guard:
         is_salted = self._salts_cache or (self._salts_cache is None and owner == self._admin_owner)
         return Caller(owner, key_digest(authorization, on_behalf_of) if is_salted else b"", is_admin)
 
-    def _narrow(self, caller: Caller, authorization: str, key_status: list[str]) -> Caller:
-        """The status needs no proof. It takes rights away, and leads only to what belongs to the key beside it."""
+    def _apply_key_status(self, caller: Caller, authorization: str, key_status: list[str]) -> Caller:
+        """The header needs no signature: it only removes rights, or selects what belongs to the key sent with it."""
         digest = key_digest(authorization)
-        if caller.is_admin:  # no other may abort anything here, or have sessions under any number of owners
+        if caller.is_admin:  # others have no right to abort here, or to open sessions under arbitrary owners
             caller = caller._replace(owner=digest.hex(), is_admin="admin" in key_status)
         return caller._replace(tenant=digest) if self._salts_cache is None and "salted" in key_status else caller
 
@@ -106,7 +108,7 @@ class Guard:
             raise RequestError(f"this is an admin route, so {where} it needs --admin-api-key", status=403)
 
     def _is_own_host(self, host: str) -> bool:
-        """No DNS server can point these at this machine against its owner's will."""
+        """Whether the Host header is an IP address or a trusted name, which DNS rebinding cannot produce."""
         name = ""
         with suppress(ValueError):
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
@@ -116,7 +118,7 @@ class Guard:
 
 
 def key_digest(authorization: str, on_behalf_of: str = "") -> bytes:
-    """Part of the keys of stored pages, so it must never change. A caller cannot leave its own key out of it."""
+    """This is part of stored KV pages' keys, so it must never change. It always includes the caller's own key."""
     return sha256(sha256(_bearer_token(authorization)).digest() + on_behalf_of.encode(errors="replace")).digest()
 
 

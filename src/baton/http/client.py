@@ -52,12 +52,12 @@ class Client:
             return json.load(response)
 
     def check(self, path: str) -> None:
-        """For a route that answers with its status alone."""
+        """Call a route that replies with a status only, and raise if it is not 200."""
         with self._call("GET", path):
             pass
 
     def explain(self, error: RequestError) -> SetupError:
-        """For a first contact that has failed."""
+        """Turn a failed first call into an error with a remedy."""
         remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"
         return SetupError(f"{error.message}; {remedy}")
 

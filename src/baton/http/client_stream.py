@@ -1,4 +1,4 @@
-"""A streamed reply, whose client may stop reading."""
+"""A streamed response with backpressure, which can be aborted even if its client has stopped reading."""
 
 import asyncio
 import time
@@ -11,12 +11,12 @@ _ABORT_GRACE_S = 1.0
 
 
 class ClientStream:
-    """A write waits for the client. Once the request is aborted, the client has a moment to take the rest."""
+    """Writes block on a slow client. After `abort`, the client has a short grace period to read the rest."""
 
     def __init__(self, request: web.Request, content_type: str) -> None:
         self.response = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
         self._request = request
-        self._grace_s: float | None = None  # what is left of it
+        self._grace_s: float | None = None  # the remaining grace period; None until aborted
         self._blocked: asyncio.Timeout | None = None
 
     @property
@@ -28,7 +28,7 @@ class ClientStream:
             await self.response.prepare(self._request)
 
     async def write(self, data: bytes) -> None:
-        await self.begin()  # no sooner, so that an early failure has its own status
+        await self.begin()  # headers go out with the first write, so an early failure keeps its own status
         for start in range(0, len(data), SLICE_BYTES):
             if start:
                 await asyncio.sleep(0)

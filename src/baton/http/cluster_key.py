@@ -1,4 +1,4 @@
-"""Proofs that the sender holds the cluster key, which never travels itself."""
+"""HMAC signatures that prove that the sender holds the cluster key. The key itself is never sent."""
 
 import hmac
 

@@ -1,4 +1,4 @@
-"""One client's connection to an HTTP server, and the deadlines that keep it from being held for nothing."""
+"""One client's connection to an HTTP server, with timeouts for clients that stop sending or stop reading."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _CHECK_INTERVAL_S = min(MAX_SILENCE_SECONDS, MAX_UNREAD_SECONDS) / 10
 _TCP_INFO = struct.Struct("=24xI92xQ16xI")  # Linux's tcpi_unacked, tcpi_bytes_acked and tcpi_notsent_bytes
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
-Waiting = dict["HttpConnection", float]  # each with the time since when, oldest first
+Waiting = dict["HttpConnection", float]  # each with the time at which it began to wait, oldest first
 
 
 @dataclass
@@ -34,12 +34,12 @@ class HttpConnections:
     open: set["HttpConnection"] = field(default_factory=set)
     handling: set["HttpConnection"] = field(default_factory=set)
     awaiting_head: Waiting = field(default_factory=dict)
-    awaiting_body: Waiting = field(default_factory=dict)  # these are being handled too
+    awaiting_body: Waiting = field(default_factory=dict)  # these are in `handling` too
     idle: Waiting = field(default_factory=dict)  # kept alive between requests
 
 
 class HttpConnection(asyncio.Protocol):
-    """Stands between the transport and aiohttp's protocol. Replies do not pass through it, so it costs them nothing."""
+    """Sits between the transport and aiohttp's protocol. Responses bypass it, so it adds nothing to their cost."""
 
     def __init__(self, sock: socket.socket, http: asyncio.Protocol, connections: HttpConnections) -> None:
         self.unread_timeout_s: float = MAX_UNREAD_SECONDS
@@ -50,14 +50,14 @@ class HttpConnection(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
         self._handler: asyncio.Task[object] | None = None
         self._body: StreamReader | None = None  # of the latest request
-        self._has_spoken = False
+        self._has_sent_data = False
         self._acked_bytes = 0
-        self._last_read_s = time.monotonic()
+        self._last_progress_s = time.monotonic()
         connections.open.add(self)
 
     @property
     def is_sending(self) -> bool:
-        """A handler ends before a slow client has taken the end of its reply."""
+        """Whether a response is still buffered. A handler can return before a slow client has read it all."""
         return bool(self._transport and self._transport.get_write_buffer_size())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -67,7 +67,7 @@ class HttpConnection(asyncio.Protocol):
         self._http.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        self._has_spoken = True
+        self._has_sent_data = True
         if self in self._connections.awaiting_body:
             self._wait_in(self._connections.awaiting_body)
         elif self in self._connections.idle and self._body is not None and self._body.is_eof():
@@ -98,10 +98,10 @@ class HttpConnection(asyncio.Protocol):
         self._wait_in(self._connections.awaiting_body)
         body.on_eof(lambda: self._connections.awaiting_body.pop(self, None))  # type: ignore[arg-type]
 
-    def dismiss(self, error: RequestError) -> None:
-        """Close it. A client that has begun a request is told why."""
-        if self._has_spoken and self not in self._connections.idle and not self.is_sending:
-            with suppress(OSError):  # the transport would put the write off, and the abort would discard it
+    def close_with_error(self, error: RequestError) -> None:
+        """Close the connection. A client that has begun a request is sent the error first."""
+        if self._has_sent_data and self not in self._connections.idle and not self.is_sending:
+            with suppress(OSError):  # the transport would defer the write, and the abort would discard it
                 self._sock.send(_raw_reply(error))
         self._abort()
 
@@ -134,18 +134,20 @@ class HttpConnection(asyncio.Protocol):
         info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         unacked_segments, acked_bytes, unsent_bytes = _TCP_INFO.unpack(info)
         if acked_bytes != self._acked_bytes or not (unacked_segments or unsent_bytes):
-            self._acked_bytes, self._last_read_s = acked_bytes, now_s
-        if now_s - self._last_read_s >= self.unread_timeout_s:
+            self._acked_bytes, self._last_progress_s = acked_bytes, now_s
+        if now_s - self._last_progress_s >= self.unread_timeout_s:
             log.warning("dropped a client that read none of its reply for %g s", self.unread_timeout_s)
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)  # which frees those buffers
             self._abort()
         elif now_s - self._connections.awaiting_head.get(self, now_s) >= MAX_SILENCE_SECONDS:
-            self.dismiss(RequestError(f"the request's headers did not come within {MAX_SILENCE_SECONDS} s", status=408))
+            self.close_with_error(
+                RequestError(f"the request's headers did not come within {MAX_SILENCE_SECONDS} s", status=408)
+            )
         else:
             self._check_later()
 
     def _abort(self) -> None:
-        """aiohttp then cancels the handler."""
+        """Drop the connection, which makes aiohttp cancel its handler."""
         assert self._transport is not None
         self.forget()
         if self._transport.is_closing():  # uvloop then ignores an abort, so its last write is made to fail

@@ -1,4 +1,4 @@
-"""What two workers must agree on before one can use the other's KV."""
+"""A model's fingerprint: what two workers must agree on before one can use the other's KV cache."""
 
 Fingerprint = dict[str, str | int | float | bool]
 

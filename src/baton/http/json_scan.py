@@ -1,4 +1,4 @@
-"""Measures JSON as it arrives. A parser holds the GIL, so only a body that is quick to parse may reach it."""
+"""Checks a JSON body's size and depth as it arrives. Parsing holds the GIL, so slow bodies are refused before it."""
 
 from array import array
 from itertools import accumulate
@@ -13,7 +13,7 @@ _BYTES_PER_VALUE, _BYTES_PER_NODE = 40, 100  # of Python objects
 
 
 class JsonScan:
-    """Takes time in proportion to each chunk, and keeps none of it."""
+    """An incremental scanner. It takes time linear in each chunk, and keeps no chunk."""
 
     def __init__(self, name: str = "the body") -> None:
         self._name = name
@@ -28,7 +28,7 @@ class JsonScan:
 
     @property
     def memory_bytes(self) -> int:
-        """About what the text so far and its parsed form take together."""
+        """An estimate of the memory for the text so far and its parsed form together."""
         return 2 * self._size_bytes + _BYTES_PER_VALUE * self.values + _BYTES_PER_NODE * self._marks // 2
 
     @property

@@ -1,4 +1,4 @@
-"""Serving an app on a socket."""
+"""Serves an aiohttp app on a socket, with limits on its connections and load shedding."""
 
 import logging
 import socket
@@ -26,7 +26,7 @@ _log = RateLimitedLog(logger)
 MAX_IDLE_SECONDS = 620
 MAX_ROUTER_UNREAD_SECONDS = 1800
 _SHUTDOWN_GRACE_S = 1.0
-_PROBE_SHARE = 1 / 8  # of the connections, so that a full server is not taken for a dead one
+_HEALTH_CHECK_SHARE = 1 / 8  # of connections is reserved, so that a full server does not look dead
 _FULL = "the server has no file descriptors for more requests; try again, or raise its `ulimit -n`"
 
 
@@ -54,7 +54,7 @@ async def serving(app: web.Application, sock: socket.socket) -> AsyncIterator[No
 
 
 def extend_write_timeout(request: web.Request) -> None:
-    """For a reply to a router, which reads only as fast as its own client does."""
+    """Allow a slow reader more time. A router reads a response only as fast as its own client does."""
     if connection := _connection_of(request):
         connection.unread_timeout_s = MAX_ROUTER_UNREAD_SECONDS
 
@@ -80,7 +80,7 @@ class _HttpListener(Listener):
         return response
 
     def _make_room_for_request(self) -> bool:
-        is_full = len(self._connections.handling) >= max_connections() * (1 - _PROBE_SHARE)
+        is_full = len(self._connections.handling) >= max_connections() * (1 - _HEALTH_CHECK_SHARE)
         return self._has_descriptors() and (not is_full or _shed_oldest(self._connections.awaiting_body))
 
     def _connection_count(self) -> int:
@@ -98,7 +98,7 @@ class _HttpListener(Listener):
             sock.close()
 
     def _shed(self) -> bool:
-        """From the larger group, so that a flood of silent connections leaves a router's pooled ones alone."""
+        """Shed from the larger group, so that a flood of silent connections spares a router's pooled ones."""
         return _shed_oldest(max(self._connections.awaiting_head, self._connections.idle, key=len))
 
 
@@ -106,7 +106,7 @@ def _shed_oldest(waiting: Waiting) -> bool:
     connection = next((each for each in waiting if not each.is_sending), None)
     if connection is None or time.monotonic() - waiting[connection] < SHED_AFTER_S:
         return False
-    connection.dismiss(RequestError(_FULL, status=503))
+    connection.close_with_error(RequestError(_FULL, status=503))
     return True
 
 

@@ -1,4 +1,4 @@
-"""Sessions: token histories, kept where clients connect, so that they outlive any worker behind a router."""
+"""SGLang-style sessions: token histories kept on the server that clients connect to, so they survive a lost worker."""
 
 import time
 import uuid
@@ -27,7 +27,7 @@ class CloseSession(Struct):
 
 class SessionParams(Struct, kw_only=True):
     id: Name | None = None
-    rid: Name | None = None  # the turn to go on from; by default the latest
+    rid: Name | None = None  # the turn to continue from; by default the latest
     offset: int | None = None  # keep only this many tokens of the history
     replace: bool | None = None  # forget the turns that followed that one; with no `rid`, all turns
     drop_previous_output: bool | None = None
@@ -51,7 +51,7 @@ class _Session:
 
 
 class Continuation:
-    """One request's place in a session. The session changes only if the request ends well."""
+    """One request's position in a session. The session changes only if the request succeeds."""
 
     def __init__(self, session: _Session, params: SessionParams) -> None:
         self._session = session
@@ -82,7 +82,7 @@ class Continuation:
 
 
 class Sessions:
-    """Those of one API key."""
+    """The sessions of one API key."""
 
     def __init__(self, config: SessionConfig) -> None:
         self._config = config
@@ -120,7 +120,7 @@ class Sessions:
 
 
 class SessionStore(dict[str, Sessions]):
-    """By `Caller.owner`. No key can name another's sessions, or use up their number."""
+    """Sessions by `Caller.owner`. No key can reach another's sessions, or use up its quota."""
 
     def __init__(self, config: SessionConfig) -> None:
         self._config = config

@@ -1,9 +1,8 @@
-"""What all of Baton's HTTP servers share: JSON in and out, event streams, and errors in OpenAI's shape."""
+"""JSON over aiohttp for all of Baton's servers: reading bodies, and replies and errors in OpenAI's shape."""
 
 import asyncio
 import logging
 import re
-from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
@@ -13,9 +12,9 @@ from aiohttp.typedefs import Handler
 
 from baton.errors import RequestError
 from baton.http.access import Caller
+from baton.http.body_budget import PARSE_PAUSE_S, BodyBudget
 from baton.http.json_scan import JsonScan
 from baton.limits import MAX_BODY_BYTES, MAX_BODY_FIELDS, MAX_SILENCE_SECONDS
-from baton.runtime import machine
 
 logger = logging.getLogger(__name__)
 
@@ -25,71 +24,48 @@ END_OF_STREAM = b"data: [DONE]\n\n"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _CHUNK_BYTES = 2**16
-_FREE_BODY_BYTES = 2**17  # so that large requests cannot crowd out small ones
 _LARGE_BODY_BYTES = 2**22
-_BREAK_S = 0.01
 
 Body = TypeVar("Body")
 
 
-class _BodyBudget:
-    """Bounds the memory and the parsing time that all of a server's requests take together."""
-
-    def __init__(self) -> None:
-        self._key_limit_bytes = max(machine.available_memory_bytes() // 8, 8 * MAX_BODY_BYTES)
-        self._used_bytes = Counter[str]()  # by API key; one key may take half of all
-        self._turn = asyncio.Lock()
-
-    def charge(self, request: web.Request, total_bytes: int) -> None:
-        if not (more_bytes := max(total_bytes - _FREE_BODY_BYTES, 0) - request.get(_CHARGED_BYTES, 0)):
-            return
-        owner = request.get(CALLER, Caller()).owner
-        used_bytes = max(self._used_bytes[owner], self._used_bytes.total() // 2)
-        if more_bytes > 0 and used_bytes + more_bytes > self._key_limit_bytes:
-            raise RequestError("the large requests under way have taken the memory that is set aside", status=503)
-        request[_CHARGED_BYTES] = request.get(_CHARGED_BYTES, 0) + more_bytes
-        self._used_bytes[owner] += more_bytes
-
-    async def wait_for_turn(self) -> None:
-        """Large bodies that end together are parsed one at a time, and streams move between them."""
-        async with self._turn:
-            await asyncio.sleep(_BREAK_S)
-
-
 CALLER = web.RequestKey("caller", Caller)
 _BODY = web.RequestKey("body", bytearray)
-_CHARGED_BYTES = web.RequestKey("charged_bytes", int)
-_BUDGET = web.AppKey("budget", _BodyBudget)
+_BUDGET = web.AppKey("budget", BodyBudget)
 
 
 def new_app() -> web.Application:
-    app = web.Application(middlewares=[_answer_errors])
-    app[_BUDGET] = _BodyBudget()
+    app = web.Application(middlewares=[_errors_to_json])
+    app[_BUDGET] = BodyBudget()
     return app
 
 
 async def read_body(request: web.Request) -> bytearray:
-    """Refuses a body that would be slow to parse, and may be called again."""
+    """Read a JSON body, and refuse one that would be slow to parse. Later calls return the same bytes."""
     if _BODY not in request:
-        budget, scan, body = request.app[_BUDGET], JsonScan(), bytearray()
+        scan, body = JsonScan(), bytearray()
         async for chunk in read_chunks(request, MAX_BODY_BYTES, MAX_SILENCE_SECONDS):
             if body:
-                await asyncio.sleep(0)  # a compressed body may be there all at once
+                await asyncio.sleep(0)  # yield, since all of a compressed body may be ready at once
             scan.feed(chunk)
             if scan.fields > MAX_BODY_FIELDS:
                 raise RequestError(f"the body is over the limit of {MAX_BODY_FIELDS} fields")
-            budget.charge(request, scan.memory_bytes)
+            _charge(request, scan.memory_bytes)
             body += chunk  # joining the chunks at the end would hold up the event loop
         if scan.memory_bytes > _LARGE_BODY_BYTES:
-            await budget.wait_for_turn()
+            await request.app[_BUDGET].wait_to_parse()
         request[_BODY] = body
     return request[_BODY]
 
 
+def _charge(request: web.Request, total_bytes: int) -> None:
+    request.app[_BUDGET].charge(request, request.get(CALLER, Caller()).owner, total_bytes)
+
+
 async def rest_after(size_bytes: int) -> None:
-    """Between two passes over a large body. A token takes several turns of the loop to reach its client."""
+    """Pause between two passes over a large body. A token needs several event loop iterations to reach its client."""
     if size_bytes > _LARGE_BODY_BYTES:
-        await asyncio.sleep(_BREAK_S)
+        await asyncio.sleep(PARSE_PAUSE_S)
 
 
 async def read_chunks(request: web.Request, limit_bytes: int, silence_s: float) -> AsyncIterator[bytes]:
@@ -122,7 +98,7 @@ def parse(body: bytes | bytearray, kind: type[Body]) -> Body:
 
 
 def convert(fields: dict[str, Any], kind: type[Body], *, strict: bool = True) -> Body:
-    """As `parse`, for fields that did not come as JSON. Unless `strict`, text may stand for numbers and truth."""
+    """Like `parse`, for fields that did not come as JSON. Unless `strict`, strings may stand for numbers and bools."""
     try:
         return msgspec.convert(fields, kind, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
@@ -162,7 +138,7 @@ def event(value: Any) -> bytes:
 
 
 @web.middleware
-async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_to_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:
@@ -177,5 +153,5 @@ async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamRe
         logger.exception("a handler failed")
         failure = RequestError("an internal error; the server's log has the details", status=500)
     finally:
-        request.app[_BUDGET].charge(request, 0)
+        _charge(request, 0)
     return error_response(failure)

@@ -1,1 +1,1 @@
-"""The one address that clients see. It picks workers, and passes their answers on."""
+"""The router: the one address that clients see. It picks workers for each request and proxies their output."""

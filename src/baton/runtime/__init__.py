@@ -1,1 +1,1 @@
-"""The process and its host: sockets, tasks, logs, child processes and trace events."""
+"""Plumbing for a process and its host: sockets, tasks and their coordination, logs, child processes and traces."""

@@ -1,7 +1,7 @@
-"""Processes for work whose cost a request decides. Unlike a thread, a process can be stopped, and has its own GIL.
+"""Processes for work whose cost depends on user input. Unlike a thread, a process can be killed, and has its own GIL.
 
 A fork server loads what the work needs, once, and then forks a child for each socket that it is sent. A child ends
-when its socket closes, or when it passes its limit of time or memory.
+when its socket closes, or when it exceeds its CPU time or memory limit.
 """
 
 import asyncio
@@ -30,11 +30,11 @@ _STACK_BYTES = 512 * 2**20
 
 
 class ProcessEnded(Exception):
-    pass
+    """The process at the other end of a connection has exited."""
 
 
 class ChildConnection:
-    """The worker's end of a socket that carries whole messages."""
+    """The worker's connection to a child: length-prefixed messages over a socket."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -45,7 +45,7 @@ class ChildConnection:
         return self._reader.at_eof() or self._writer.is_closing()
 
     def send(self, message: bytes) -> None:
-        if not self._writer.is_closing():  # or else `receive` tells
+        if not self._writer.is_closing():  # otherwise `receive` reports the failure
             self._writer.write(_framed(message))
 
     async def receive(self) -> bytes:
@@ -69,7 +69,7 @@ class ForkServer:
         self._started: asyncio.Future[tuple[socket.socket, bytes]]
 
     async def greeting(self) -> bytes:
-        """What the module answered to its setup."""
+        """The module's reply to its setup message."""
         return (await self._start())[1]
 
     @asynccontextmanager
@@ -128,7 +128,7 @@ class ForkServer:
     def _on_ended(self, started: asyncio.Future[Any], task: asyncio.Task[None]) -> None:
         if not started.done():
             started.set_exception(self._not_started())
-            started.exception()  # or asyncio would log it if nobody waits
+            started.exception()  # marks it as retrieved, or asyncio would log it if nobody waits
 
     def _not_started(self) -> RequestError:
         return RequestError(f"a process for {self._module} could not be started", status=503)
@@ -147,7 +147,7 @@ class ParentConnection:
 
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=descriptor)
-        self.socket.setblocking(True)  # it is not, if the program that made it has set a default timeout
+        self.socket.setblocking(True)  # it is non-blocking if the parent has set a default socket timeout
 
     def send(self, message: bytes) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Accepting connections, without letting callers take all of the process's file descriptors."""
+"""Accepts connections with a limit on their number, so that clients cannot use up the process's file descriptors."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from baton.runtime.tasks import Tasks
 
 log = RateLimitedLog(logging.getLogger(__name__))
 
-SHED_AFTER_S = 0.2  # a real caller has spoken by then
+SHED_AFTER_S = 0.2  # a real client has sent something by then
 _RETRY_S = 0.01
 
 
@@ -25,20 +25,20 @@ def max_connections() -> int:
     """For one listener, a quarter of the descriptor limit.
 
     A prefill worker has three listeners, and a router opens two connections for each client. So a quarter is always
-    left for links, probes and files.
+    left for peer connections, health checks and files.
     """
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 class Listener(ABC):
-    """Accepts within a `with` block. When it is full, a silent connection makes way, or the caller waits its turn."""
+    """Accepts connections within a `with` block. When full, it drops a silent one or leaves new ones in the backlog."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._port = sock.getsockname()[1]
         self._loop = asyncio.get_running_loop()
         self._retry: asyncio.TimerHandle | None = None
-        self._spare_descriptor: int | None = None  # given up to accept a caller when there is no other
+        self._spare_descriptor: int | None = None  # closed to accept a client when no descriptor is left
 
     def __enter__(self) -> Self:
         self._has_descriptors()
@@ -59,7 +59,7 @@ class Listener(ABC):
 
     @abstractmethod
     def _shed(self) -> bool:
-        """Close the connection that is missed least. False if none has been silent for long enough."""
+        """Close the least valuable connection. Return False if none has been silent for long enough."""
 
     def _has_descriptors(self) -> bool:
         if self._spare_descriptor is None:
@@ -80,7 +80,7 @@ class Listener(ABC):
                 return
         self._has_descriptors()
         try:
-            sock = self._next_caller()
+            sock = self._accept_socket()
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError:
@@ -90,7 +90,7 @@ class Listener(ABC):
         sock.setblocking(False)
         self._serve(sock)
 
-    def _next_caller(self) -> socket.socket:
+    def _accept_socket(self) -> socket.socket:
         try:
             return self._sock.accept()[0]
         except (BlockingIOError, ConnectionAbortedError):
@@ -109,13 +109,13 @@ class Listener(ABC):
 
 
 class HandshakeListener(Listener):
-    """For Baton's own protocols. A caller counts until `greet` returns, which must have a deadline of its own."""
+    """For Baton's own protocols. A connection counts until `handshake` returns, which needs its own timeout."""
 
     def __init__(
-        self, sock: socket.socket, greet: Callable[[socket.socket], Coroutine[Any, Any, None]], tasks: Tasks
+        self, sock: socket.socket, handshake: Callable[[socket.socket], Coroutine[Any, Any, None]], tasks: Tasks
     ) -> None:
         super().__init__(sock)
-        self._greet = greet
+        self._handshake = handshake
         self._tasks = tasks
         self._accepted_s: dict[socket.socket, float] = {}  # oldest first
 
@@ -124,11 +124,11 @@ class HandshakeListener(Listener):
 
     def _serve(self, sock: socket.socket) -> None:
         self._accepted_s[sock] = time.monotonic()
-        self._tasks.spawn(self._count_while_greeting(sock))
+        self._tasks.spawn(self._count_during_handshake(sock))
 
-    async def _count_while_greeting(self, sock: socket.socket) -> None:
+    async def _count_during_handshake(self, sock: socket.socket) -> None:
         try:
-            await self._greet(sock)
+            await self._handshake(sock)
         finally:
             self._accepted_s.pop(sock, None)
 
@@ -138,5 +138,5 @@ class HandshakeListener(Listener):
             return False
         del self._accepted_s[sock]
         with suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)  # its greeting then fails, and closes it
+            sock.shutdown(socket.SHUT_RDWR)  # its handshake then fails, and closes it
         return True

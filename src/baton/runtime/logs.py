@@ -1,4 +1,4 @@
-"""A server's log and other output, which never wait for their reader.
+"""Non-blocking logging: a server never stalls because nothing reads its stdout or stderr.
 
 `sys.stdout` and `sys.stderr` are replaced, so prints, warnings and tracebacks take the same path as log records.
 """
@@ -100,7 +100,7 @@ _outputs: list[_QueuedOutput] = []
 
 
 def start_logging(level: str | int, process_name: str) -> None:
-    sys.stdout, sys.stderr = _without_waits(sys.stdout, "stdout"), _without_waits(sys.stderr, "stderr")
+    sys.stdout, sys.stderr = _non_blocking(sys.stdout, "stdout"), _non_blocking(sys.stderr, "stderr")
     atexit.register(_finish_writing)
     logging.basicConfig(format=f"%(asctime)s {process_name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(level.upper() if isinstance(level, str) else level)
@@ -132,7 +132,7 @@ class RateLimitedLog:
             self._log.warning(message, *arguments)
 
 
-def _without_waits(stream: TextIO, name: str) -> TextIO:
+def _non_blocking(stream: TextIO, name: str) -> TextIO:
     # A file has no reader to wait for, and writing it directly keeps the last lines before a kill.
     if stream is None or stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
         return stream
@@ -142,6 +142,7 @@ def _without_waits(stream: TextIO, name: str) -> TextIO:
 
 
 def _finish_writing() -> None:
+    """This polls, because the writer threads share no lock with it (see `_QueuedOutput`)."""
     deadline_s = time.monotonic() + _EXIT_WAIT_S
     while not all(output.is_drained for output in _outputs) and time.monotonic() < deadline_s:
         time.sleep(_EXIT_POLL_S)

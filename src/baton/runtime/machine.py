@@ -27,13 +27,13 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             ("memory.limit_in_bytes", "memory.stat", "total_rss"),
         ):
             limit = _words(folder / limit_file)
-            if limit and limit[0].isdigit():  # cached files give way under pressure, so they do not count
+            if limit and limit[0].isdigit():  # the page cache is reclaimable, so it does not count
                 available = min(available, int(limit[0]) - _value_after(folder / use_file, used_key))
     return max(available, 0)
 
 
 def _physical_cores(root: Path) -> int:
-    """Two threads on one core share its arithmetic units, so they count once."""
+    """Hyperthreads share a core's arithmetic units, so they count once."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in cpus})

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """Claim an address before the slow part of starting, so that a busy one is reported at once."""
+    """Bind early, before the slow part of start-up, so that a busy port is reported at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
@@ -59,22 +59,22 @@ async def connect(host: str, port: int) -> socket.socket:
 
 
 async def resolve(host: str) -> list[str]:
-    """The addresses that dialling `host` would reach, each in its plainest form."""
+    """The IP addresses that a connection to `host` would reach, each in canonical form."""
     entries = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     addresses = (ipaddress.ip_address(entry[4][0]) for entry in entries)
     ips = (str(getattr(address, "ipv4_mapped", None) or address) for address in addresses)
     return list(dict.fromkeys(_LOOPBACK_BY_WILDCARD.get(ip, ip) for ip in ips))
 
 
-async def first_to_answer(ips: Sequence[str], dial: Callable[[str], Awaitable[Result]]) -> Result:
+async def first_to_answer(ips: Sequence[str], connect_to: Callable[[str], Awaitable[Result]]) -> Result:
     """Try a host's addresses in turn. If all fail, the error is that of one that was reached, or else the last."""
     for ip in ips[:-1]:
         try:
-            return await dial(ip)
+            return await connect_to(ip)
         except OSError as error:
             if error.errno is None:
                 raise
-    return await dial(ips[-1])
+    return await connect_to(ips[-1])
 
 
 def is_loopback(host: str) -> bool:
@@ -89,7 +89,7 @@ def is_wildcard(host: str) -> bool:
 
 
 def is_same_user(peer: socket.socket) -> bool:
-    """Of the process at the other end of a Unix socket."""
+    """Whether the process at the other end of a Unix socket runs as this user."""
     _, uid, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(uid == os.geteuid())
 

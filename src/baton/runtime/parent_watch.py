@@ -1,4 +1,4 @@
-"""A child's standard input is a pipe from its parent, which closes however the parent ends."""
+"""Exits a child process with its parent. The child's stdin is a pipe that closes however the parent ends."""
 
 import os
 import sys

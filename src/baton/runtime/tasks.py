@@ -1,4 +1,4 @@
-"""Background tasks that belong to one owner, and sharing the event loop among tasks."""
+"""Helpers for asyncio: groups of background tasks, cancellation, and time-slicing of long work."""
 
 import asyncio
 import logging
@@ -30,8 +30,10 @@ class TimeSlice:
 
 
 class Tasks:
+    """Background tasks that one owner keeps alive, and cancels together."""
+
     def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
-        """`on_error` hears of each task that fails, once the failure is logged."""
+        """`on_error` is called for each task that fails, after the failure is logged."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._on_error = on_error
 
@@ -50,7 +52,7 @@ class Tasks:
             task.cancel()
 
     async def finish(self, timeout_s: float) -> None:
-        """Give the tasks this long to end by themselves."""
+        """Wait this long for the tasks to end, and then cancel the rest."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s)
         await self.close()
@@ -73,7 +75,7 @@ def ignore_failure(task: asyncio.Future[Any]) -> None:
 
 
 async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Unlike `asyncio.gather`, it raises only when every one has ended, so none still uses what it was given."""
+    """Like `asyncio.gather`, but it raises only after all have ended, so none is still using its arguments."""
     if len(pending := list(work)) == 1:  # the usual case needs no task
         return [await pending[0]]
     outcomes = await asyncio.gather(*pending, return_exceptions=True)

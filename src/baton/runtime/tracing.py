@@ -28,7 +28,7 @@ class Tracer:
         return _NOTHING if self.events is None else _recording(self.events, track, name, details)
 
     def count(self, name: str, **values: float) -> None:
-        """Add a point to a graph."""
+        """Add a sample to a counter track."""
         if self.events is not None and len(self.events) < MAX_EVENTS:
             self.events.append({"ph": "C", "name": name, "ts": now_us(), "args": values})
 
@@ -44,9 +44,9 @@ def _recording(events: list[Event], track: str, name: str, details: dict[str, ob
 
 
 def lay_out(events: Iterable[Event], process: str, pid: int) -> Iterator[Event]:
-    """As one process with named tracks.
+    """Format events as one process with named tracks.
 
-    A viewer wants the spans of a thread to nest, so a track whose spans overlap gets a thread for each lane.
+    Trace viewers need a thread's spans to nest, so a track whose spans overlap gets a thread for each lane.
     """
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": process}}
     open_ends: dict[tuple[str, object], list[list[float]]] = {}  # for each track and lane, innermost last

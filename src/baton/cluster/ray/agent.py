@@ -1,4 +1,7 @@
-"""The Ray actor that runs `baton serve` on a node. The child dies with it, and it with its group, node or driver."""
+"""The Ray actor that runs `baton serve` on a node.
+
+The child process dies with the actor, and the actor with its placement group, its node or the driver.
+"""
 
 import asyncio
 import os
@@ -17,7 +20,7 @@ _PARENT_POLL_S = 0.5
 
 class Agent:
     def __init__(self, ip: str, gpu_ids: Sequence[str]) -> None:
-        if gpu_ids:  # of all its ranks' bundles, where Ray would show it only its own
+        if gpu_ids:  # those of all its ranks' bundles; Ray would expose only the actor's own bundle's
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         self._ip = ip
         self._raylet_pid = os.getppid()
@@ -29,7 +32,7 @@ class Agent:
             return net.host_and_port(*sock.getsockname()[:2])
 
     async def pool_tokens(self, config: EngineConfig, process_count: int) -> int:
-        """The pool that each of this many processes can have on this node. The model is fetched here if need be."""
+        """The KV pool size if this many processes share the node. This downloads the model if necessary."""
         try:
             checkpoint = await asyncio.to_thread(
                 open_checkpoint, config.model_path, config.load_format, config.revision
@@ -46,7 +49,7 @@ class Agent:
         return self._process.url
 
     async def ended(self) -> str:
-        """A caller that gives up does not cancel its call, so several may be waiting."""
+        """Ray does not cancel a call whose caller gave up, so several calls may share this wait."""
         assert self._ending is not None
         return await self._ending
 
@@ -55,7 +58,7 @@ class Agent:
             await self._process.stop()
 
     async def _watch(self, process: WorkerProcess) -> str:
-        """When a node's Ray dies, the cluster writes the node off, but an actor stays until its calls have returned."""
+        """Stop the worker if the raylet dies. Ray writes that node off, but an actor with open calls lives on."""
         ending = asyncio.create_task(process.ended())
         while not ending.done():
             if os.getppid() != self._raylet_pid:

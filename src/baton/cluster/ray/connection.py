@@ -1,4 +1,4 @@
-"""Joining a Ray cluster that is already running. Baton never starts one, and so none of Ray's reporting either."""
+"""Joins a running Ray cluster. Baton never starts one, so it never turns on Ray's usage reporting."""
 
 import atexit
 import logging
@@ -19,8 +19,8 @@ from baton.runtime import net
 
 logger = logging.getLogger(__name__)
 
-_REDIAL_S = 0.2
-_LEAST_JOIN_TIMEOUT_S = 15.0  # a healthy cluster takes seconds
+_RETRY_S = 0.2
+_MIN_JOIN_TIMEOUT_S = 15.0  # a healthy cluster takes seconds
 
 
 def connect(address: str, timeout_s: float) -> None:
@@ -39,7 +39,7 @@ def connect(address: str, timeout_s: float) -> None:
         with nullcontext() if logger.isEnabledFor(logging.DEBUG) else _silence():
             # In a thread, because `ray.init` takes no deadline, and from the main one it would take over SIGTERM.
             threading.Thread(target=join, name="ray.init", daemon=True).start()
-            joined.result(max(timeout_s, _LEAST_JOIN_TIMEOUT_S))
+            joined.result(max(timeout_s, _MIN_JOIN_TIMEOUT_S))
     except Exception as error:
         raise SetupError(
             f"cannot join the Ray cluster at {address} ({first_sentence(error)}); "
@@ -57,26 +57,26 @@ def first_sentence(error: Exception) -> str:
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """Ray's native code prints each failed try, and no setting reaches it that early."""
+    """Discard stdout and stderr. Ray's native code prints each failed attempt, before any setting applies."""
     originals = {stream.fileno(): os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
-    nowhere = os.open(os.devnull, os.O_WRONLY)
+    devnull = os.open(os.devnull, os.O_WRONLY)
     try:
         for descriptor in originals:
-            os.dup2(nowhere, descriptor)
+            os.dup2(devnull, descriptor)
         yield
     finally:
         for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)
-        os.close(nowhere)
+        os.close(devnull)
 
 
 def _wait_for_listener(address: str, timeout_s: float) -> None:
-    """The head may be starting at the same time."""
-    place, deadline = net.split_address(address, "--ray-address"), time.monotonic() + timeout_s
+    """Retry until the head node listens, since it may be starting at the same time."""
+    host_and_port, deadline = net.split_address(address, "--ray-address"), time.monotonic() + timeout_s
     while True:
         try:
-            socket.create_connection(place, max(deadline - time.monotonic(), _REDIAL_S)).close()
+            socket.create_connection(host_and_port, max(deadline - time.monotonic(), _RETRY_S)).close()
             return
         except OSError as error:
             if time.monotonic() > deadline:
@@ -84,4 +84,4 @@ def _wait_for_listener(address: str, timeout_s: float) -> None:
                     f"cannot reach a Ray cluster at {address}: {net.describe(error)}; "
                     "give the address that `ray start --head` printed"
                 ) from None
-        time.sleep(_REDIAL_S)
+        time.sleep(_RETRY_S)

@@ -1,4 +1,4 @@
-"""From the workers that were asked for to workers that have their room."""
+"""Reserves Ray resources for a deployment's workers, and sizes their KV pools."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from baton.cluster.ray.worker import RayWorker, WorkerSpec
 async def placed_workers(
     specs: Sequence[WorkerSpec], environment: Mapping[str, str], timeout_s: float
 ) -> AsyncIterator[list[RayWorker]]:
-    """All are placed and measured before any starts, since one that had started would count against the others."""
+    """All workers are placed and sized before any starts, since a running one would lower the others' free memory."""
     config, rank_counts, nodes = specs[0].config, [spec.rank_count for spec in specs], await live_nodes()
     if rank_gpus := gpus_per_rank(config, [node.gpus for node in nodes], rank_counts):
         rank_cpus = cpus_beside_gpu([(node.cpus, node.gpus) for node in nodes])
@@ -24,9 +24,9 @@ async def placed_workers(
     try:
         for _, worker in sorted(zip(rank_counts, workers, strict=True), key=lambda pair: -pair[0]):
             await worker.place()  # the largest first, while there are whole nodes for them
-        pool_tokens = min(await asyncio.gather(*(worker.affordable_tokens(sum(rank_counts)) for worker in workers)))
+        pool_tokens = min(await asyncio.gather(*(worker.max_pool_tokens(sum(rank_counts)) for worker in workers)))
         for worker in workers:
-            worker.pool_tokens = pool_tokens  # so that what one role takes, the other does
+            worker.pool_tokens = pool_tokens  # so both roles accept the same requests
         yield workers
     finally:
         await asyncio.gather(*(worker.stop() for worker in workers))

@@ -1,6 +1,6 @@
 """Placement groups: one for each worker, with a bundle of CPUs, and perhaps a GPU, for each rank.
 
-Ray's calls wait for its head, so they are made in threads: the router shares this event loop.
+Ray's calls block on the head node, so they run in threads: the router shares this event loop.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ import ray
 from baton.errors import SetupError
 
 _NODE_LABEL = "ray.io/node-id"
-_OWN_NODE_PATIENCE_S = 2.0  # a node that has none of our workers may still be full of others'
+_UNUSED_NODE_TIMEOUT_S = 2.0  # short, since a node with none of our workers may be full of other jobs
 
 
 class RayNode(NamedTuple):
@@ -39,13 +39,15 @@ class Placer:
         self._held: list[RayPlacement] = []
 
     async def place(self, name: str, rank_count: int) -> RayPlacement:
-        """Ranks together, and workers apart. Ray packs a group, but does not keep two groups from one node."""
+        """Pack a worker's ranks, and prefer a node with no other worker. Ray does not spread separate groups."""
         used = {node for placement in self._held for node in placement.nodes}
         cpus, gpus = rank_count * self.rank_cpus, rank_count * self.rank_gpus
-        own = [node.id for node in await live_nodes() if node not in used and node.cpus >= cpus and node.gpus >= gpus]
-        if own:
+        unused = [
+            node.id for node in await live_nodes() if node not in used and node.cpus >= cpus and node.gpus >= gpus
+        ]
+        if unused:
             with suppress(TimeoutError):
-                return await self._reserve(rank_count, {_NODE_LABEL: f"in({','.join(own)})"}, _OWN_NODE_PATIENCE_S)
+                return await self._reserve(rank_count, {_NODE_LABEL: f"in({','.join(unused)})"}, _UNUSED_NODE_TIMEOUT_S)
         try:
             return await self._reserve(rank_count, {}, self._timeout_s)
         except TimeoutError:

@@ -31,14 +31,14 @@ class WorkerSpec(NamedTuple):
 
 
 class _PlacedAgent(NamedTuple):
-    """An agent, and where it is."""
+    """An `Agent` actor and its node."""
 
-    agent: Any
+    actor: Any
     node: RayNode
 
     async def call(self, method: str, *arguments: object, timeout_s: float | None = _CALL_TIMEOUT_S) -> Any:
         try:
-            return await asyncio.wait_for(getattr(self.agent, method).remote(*arguments), timeout_s)
+            return await asyncio.wait_for(getattr(self.actor, method).remote(*arguments), timeout_s)
         except (ray.exceptions.RayError, TimeoutError) as error:
             cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
             if isinstance(cause, SetupError):
@@ -59,38 +59,38 @@ class RayWorker:
         self._environment = environment
         self._placer = placer
         self._placement: RayPlacement | None = None
-        self._posts: list[_PlacedAgent] = []  # in the order of --node-rank
-        self._meeting_place: str | None = None
+        self._agents: list[_PlacedAgent] = []  # in the order of --node-rank
+        self._dist_init_addr: str | None = None
 
     async def place(self) -> None:
         placement = self._placement = await self._placer.place(f"{self.role} worker", self._spec.rank_count)
         nodes, placed_agents = [node.id for node in placement.nodes], []
         for bundle in leading_bundles(nodes):
             with_gpus = bundles_led_by(bundle, nodes) if self._placer.rank_gpus else []
-            placed_agents.append(await asyncio.to_thread(_post_agent, placement, bundle, with_gpus))
-        self._posts = placed_agents
-        self._meeting_place = await self._posts[0].call("free_address") if self._posts[1:] else None
+            placed_agents.append(await asyncio.to_thread(_start_agent, placement, bundle, with_gpus))
+        self._agents = placed_agents
+        self._dist_init_addr = await self._agents[0].call("free_address") if self._agents[1:] else None
 
-    async def affordable_tokens(self, all_ranks: int) -> int:
-        """Each node keeps memory for as many of the deployment's ranks as could come to it when others are lost."""
-        config = replace(self._spec.config, nnodes=len(self._posts), dist_init_addr=self._meeting_place)
+    async def max_pool_tokens(self, total_ranks: int) -> int:
+        """The largest KV pool that leaves each node memory for all the ranks that could move there after a failure."""
+        config = replace(self._spec.config, nnodes=len(self._agents), dist_init_addr=self._dist_init_addr)
         config = config if self._placer.rank_gpus else replace(config, device="cpu")
-        ranks_per_process = self._spec.rank_count // len(self._posts)
+        ranks_per_process = self._spec.rank_count // len(self._agents)
 
-        async def ask(agent_at: _PlacedAgent) -> int:
-            most_ranks = min(agent_at.node.cpus // self._placer.rank_cpus, all_ranks)
-            process_count = -(-most_ranks // ranks_per_process)
-            return int(await agent_at.call("pool_tokens", config, process_count, timeout_s=_DOWNLOAD_TIMEOUT_S))
+        async def ask(agent: _PlacedAgent) -> int:
+            max_ranks = min(agent.node.cpus // self._placer.rank_cpus, total_ranks)
+            process_count = -(-max_ranks // ranks_per_process)
+            return int(await agent.call("pool_tokens", config, process_count, timeout_s=_DOWNLOAD_TIMEOUT_S))
 
-        return min(await asyncio.gather(*map(ask, self._posts)))
+        return min(await asyncio.gather(*map(ask, self._agents)))
 
     async def start(self, flags: Sequence[str]) -> None:
         try:
             if self._placement is None:
                 await self.place()
             urls = [
-                await agent_at.call("start", self.role, [*flags, *self._node_flags(node_rank)], self._environment)
-                for node_rank, agent_at in enumerate(self._posts)
+                await agent.call("start", self.role, [*flags, *self._node_flags(node_rank)], self._environment)
+                for node_rank, agent in enumerate(self._agents)
             ]
         except SetupError:
             await self.stop()
@@ -98,8 +98,8 @@ class RayWorker:
         self.url = urls[0]
 
     async def ended(self) -> str:
-        """The end of any of its processes is the end of all."""
-        endings = [asyncio.create_task(agent_at.call("ended", timeout_s=None)) for agent_at in self._posts]
+        """Wait for any of the worker's processes to exit, and then release them all."""
+        endings = [asyncio.create_task(agent.call("ended", timeout_s=None)) for agent in self._agents]
         try:
             reason = str(await next(asyncio.as_completed(endings)))
         except SetupError as error:
@@ -113,21 +113,21 @@ class RayWorker:
 
     async def stop(self) -> None:
         timeout_s = _STOP_TIMEOUT_S + LAST_SAVES_S * self._spec.config.enable_hierarchical_cache
-        stops = (agent_at.call("stop", timeout_s=timeout_s) for agent_at in self._posts)
+        stops = (agent.call("stop", timeout_s=timeout_s) for agent in self._agents)
         await asyncio.gather(*stops, return_exceptions=True)
         await self._release()
 
     def _node_flags(self, node_rank: int) -> list[str]:
         flags = [f"--threads={self._placer.rank_cpus}", f"--max-total-tokens={self.pool_tokens}"]
-        if not self._placer.rank_gpus:  # any that its node has are not ours
+        if not self._placer.rank_gpus:  # the node's GPUs, if any, were not reserved
             flags.append("--device=cpu")
-        if self._meeting_place:
-            flags += [f"--nnodes={len(self._posts)}", f"--node-rank={node_rank}"]
-            flags += [f"--dist-init-addr={self._meeting_place}"]
+        if self._dist_init_addr:
+            flags += [f"--nnodes={len(self._agents)}", f"--node-rank={node_rank}"]
+            flags += [f"--dist-init-addr={self._dist_init_addr}"]
         return flags
 
     async def _release(self) -> None:
-        placement, self._placement, self._posts = self._placement, None, []
+        placement, self._placement, self._agents = self._placement, None, []
         if placement is not None:
             await self._placer.release(placement)
 
@@ -139,11 +139,11 @@ def _gpu_of(placement: RayPlacement, bundle: int) -> str:
     try:
         return str(ray.get(task.remote(), timeout=_CALL_TIMEOUT_S)[0])
     except ray.exceptions.RayError as error:
-        place = placement.nodes[bundle].ip
-        raise SetupError(f"lost a GPU on the Ray node at {place} ({first_sentence(error)})") from None
+        ip = placement.nodes[bundle].ip
+        raise SetupError(f"lost a GPU on the Ray node at {ip} ({first_sentence(error)})") from None
 
 
-def _post_agent(placement: RayPlacement, bundle: int, bundles_with_gpus: Sequence[int]) -> _PlacedAgent:
+def _start_agent(placement: RayPlacement, bundle: int, bundles_with_gpus: Sequence[int]) -> _PlacedAgent:
     gpu_ids = [_gpu_of(placement, each) for each in bundles_with_gpus]
     node, strategy = placement.nodes[bundle], PlacementGroupSchedulingStrategy(placement.group, bundle)
     return _PlacedAgent(_RemoteAgent.options(num_cpus=0, scheduling_strategy=strategy).remote(node.ip, gpu_ids), node)

@@ -1,4 +1,4 @@
-"""How a change of the model is carried out: alone, to its end, and with no request in its way."""
+"""Applies admin changes to all workers: one change at a time, each to its end, and with no conflicting request."""
 
 import asyncio
 import time
@@ -49,53 +49,55 @@ class UpdateCoordinator:
         await self._queue.close()
         self._fleet.desired.forget_pushes()
 
-    async def take(self, change: Change, call: AdminCall) -> aiohttp_web.Response:
+    async def run(self, change: Change, call: AdminCall) -> aiohttp_web.Response:
         """Queue a change and return its reply. It runs to its end even if the client disconnects."""
         self._drain.active += 1
         return await self._queue.run(partial(self._apply, change, call), cleanup=partial(self._finish, call))
 
     @asynccontextmanager
-    async def cleared(self, call: AdminCall, adapter: str | None = None, *, abort: bool = False) -> AsyncIterator[None]:
+    async def requests_drained(
+        self, call: AdminCall, adapter: str | None = None, *, abort: bool = False
+    ) -> AsyncIterator[None]:
         """Within the block no worker has a request from this router, or none that names `adapter`."""
         with self._gate.closed(adapter):
             await self._wait_for_requests(call, abort, may_recall=adapter is None)
             yield
 
-    async def give_all(self, call: AdminCall, undo: AdminCall | None = None) -> list[AdminResult]:
-        """The workers' new holdings are adopted all at once, and just as this returns.
+    async def send_to_all(self, call: AdminCall, undo: AdminCall | None = None) -> list[AdminResult]:
+        """Send `call` to every worker, and adopt all their new model states at once, just before returning.
 
-        So the caller can set the standard before anything sees a worker differ from it, or from its partner.
-        Workers that find another commit on the hub than most do get `undo`, and then the order with that commit.
+        The caller can then set the desired state before any request sees a worker differ from it or from its peer.
+        A worker that resolves another hub commit than most do gets `undo`, and then the call pinned to that commit.
         """
         workers = list(self._fleet.workers)
         for worker in workers:
             worker.is_changing = True
         try:
-            results = await asyncio.gather(*(self._give(call, worker) for worker in workers))
+            results = await asyncio.gather(*(self._send_and_confirm(call, worker) for worker in workers))
             if len(commits := Counter(result.commit for result in results if result.commit)) > 1:
                 pinned = call.with_fields(revision=commits.most_common(1)[0][0])
-                results = await asyncio.gather(*(self._give_pinned(pinned, undo, result) for result in results))
+                results = await asyncio.gather(*(self._send_pinned(pinned, undo, result) for result in results))
         finally:
             for worker in workers:
                 worker.is_changing = False
                 worker.adopt_model_state()
         return results
 
-    async def _give_pinned(self, call: AdminCall, undo: AdminCall | None, first: AdminResult) -> AdminResult:
+    async def _send_pinned(self, call: AdminCall, undo: AdminCall | None, first: AdminResult) -> AdminResult:
         if first.commit in (None, call.fields["revision"]):
             return first
         if undo:
-            await undo.give(self._http, first.worker)
-        return await self._give(call, first.worker)
+            await undo.send(self._http, first.worker)
+        return await self._send_and_confirm(call, first.worker)
 
-    async def _give(self, call: AdminCall, worker: WorkerHandle) -> AdminResult:
+    async def _send_and_confirm(self, call: AdminCall, worker: WorkerHandle) -> AdminResult:
         instance_id = worker.info.instance_id
-        result = await call.give(self._http, worker)
+        result = await call.send(self._http, worker)
         deadline_s = time.monotonic() + _CONFIRM_WAIT_S
         while not (is_confirmed := await worker.refresh(self._http, self._headers)):
             if not worker.is_up or time.monotonic() > deadline_s:
                 break
-            await asyncio.sleep(_RETRY_INTERVAL_S)  # the router is short of descriptors
+            await asyncio.sleep(_RETRY_INTERVAL_S)  # the probe failed because the router is out of file descriptors
         if result.is_success and not (is_confirmed and worker.info.instance_id == instance_id):
             return AdminResult(worker, 502, "it was lost before the change could be confirmed")
         return result
@@ -135,10 +137,10 @@ class UpdateCoordinator:
             ticket.abort()
         abort = AdminCall("/abort_request", {"abort_all": True}, headers=call.headers)
         workers = (*self._fleet.workers, *self._fleet.leaving)
-        await asyncio.gather(*(abort.give(self._http, worker) for worker in workers))
+        await asyncio.gather(*(abort.send(self._http, worker) for worker in workers))
 
     async def _recall_from_paused(self, may_recall: bool) -> None:
-        """Requests on a paused worker would never end. Those with no token yet can as well have new weights."""
+        """Requests on a paused worker would never end. Those with no token yet can restart under the new weights."""
         if not (paused := [worker for worker in self._fleet.workers if worker.is_paused and worker.in_flight]):
             return
         if may_recall:

@@ -1,4 +1,4 @@
-"""Pausing and continuing generation. It waits for no change of the model, since a change may be waiting for it."""
+"""Pauses and continues generation. This bypasses the queue of model changes, since a change may be waiting for it."""
 
 import asyncio
 from typing import Literal, NoReturn
@@ -32,7 +32,7 @@ class PauseRoutes:
         self._fleet = fleet
         self._gate = gate
         self._headers = admin_headers
-        self._repeated: AdminCall | None = None  # for a worker that has missed it
+        self._last_call: AdminCall | None = None  # resent to any worker that missed it
         self._lock = asyncio.Lock()
         self._tasks = Tasks()
 
@@ -40,14 +40,14 @@ class PauseRoutes:
         await self._tasks.close()
 
     async def handle(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        """It goes on if the client leaves. A worker that is down gets the order when it is back."""
+        """The call continues if the client disconnects. A worker that is down gets it when it is back."""
         fields = {}
         if request.path == _PAUSE:
             fields["mode"] = web.parse(await web.read_body(request) or b"{}", _PauseBody).mode or "abort"
         call = AdminCall(request.path, fields, headers=passed_headers(request))
-        if refusal := await asyncio.shield(self._tasks.spawn(self._apply(call))):
-            worker = refusal.worker
-            raise RequestError(f"{refusal.message} (at the {worker.role} worker {worker.url})", status=refusal.status)
+        if failure := await asyncio.shield(self._tasks.spawn(self._apply(call))):
+            worker = failure.worker
+            raise RequestError(f"{failure.message} (at the {worker.role} worker {worker.url})", status=failure.status)
         message = "Generation is paused." if request.path == _PAUSE else "Generation continues."
         return web.json_response({"message": message, "status": "ok"})
 
@@ -58,40 +58,40 @@ class PauseRoutes:
             if call.fields.get("mode") == "abort":
                 for ticket in self._gate.admitted():
                     ticket.abort()
-            # Meanwhile neither state is enforced, or every worker would be out for a moment.
+            # Neither state is enforced during the calls, or every worker would briefly be out of rotation.
             earlier, desired.is_paused = desired.is_paused, None
-            results = await self._give(call, [worker for worker in self._workers() if worker.is_up])
+            results = await self._send_to(call, [worker for worker in self._workers() if worker.is_up])
             if results and all(result.is_refusal for result in results):
                 desired.is_paused = earlier
                 self._fleet.changed.notify()
                 return results[0]
             desired.is_paused = call.path == _PAUSE
             self._fleet.changed.notify()
-            if not self._repeated:
-                self._tasks.spawn(self._watch())
-            self._repeated = AdminCall(call.path, call.fields, headers=self._headers)
-            return await self._repeat()
+            if not self._last_call:
+                self._tasks.spawn(self._keep_in_step())
+            self._last_call = AdminCall(call.path, call.fields, headers=self._headers)
+            return await self._resend()
 
-    async def _watch(self) -> NoReturn:
+    async def _keep_in_step(self) -> NoReturn:
         while True:
             await self._fleet.changed.wait_until(self._out_of_step)
             async with self._lock:
-                failure = await self._repeat()
+                failure = await self._resend()
             if failure:
                 await asyncio.sleep(_RETRY_S)
 
-    async def _repeat(self) -> AdminResult | None:
-        assert self._repeated
-        results = await self._give(self._repeated, self._out_of_step())
+    async def _resend(self) -> AdminResult | None:
+        assert self._last_call
+        results = await self._send_to(self._last_call, self._out_of_step())
         return next((result for result in results if not result.is_success and result.worker.is_up), None)
 
-    async def _give(self, call: AdminCall, workers: list[WorkerHandle]) -> list[AdminResult]:
-        async def give(worker: WorkerHandle) -> AdminResult:
-            result = await call.give(self._http, worker)
+    async def _send_to(self, call: AdminCall, workers: list[WorkerHandle]) -> list[AdminResult]:
+        async def send(worker: WorkerHandle) -> AdminResult:
+            result = await call.send(self._http, worker)
             await worker.refresh(self._http, self._headers)
             return result
 
-        return await asyncio.gather(*map(give, workers))
+        return await asyncio.gather(*map(send, workers))
 
     def _out_of_step(self) -> list[WorkerHandle]:
         is_paused = self._fleet.desired.is_paused

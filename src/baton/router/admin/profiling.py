@@ -1,4 +1,4 @@
-"""The router's routes for profiles and expert records. They change no answer, so they wait for no turn."""
+"""The router's routes for profiles and MoE expert records. They change no output, so they bypass the update queue."""
 
 import asyncio
 import secrets
@@ -22,13 +22,13 @@ class ProfilingRoutes:
     async def start_profile(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         call = replace(await AdminCall.of(request), is_in_query=False)
         profile_id = call.fields.get("profile_id") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        return report(await self._give_all(call.with_fields(profile_id=profile_id)), profile_id=profile_id)
+        return report(await self._send_to_all(call.with_fields(profile_id=profile_id)), profile_id=profile_id)
 
     async def tell_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        return report(await self._give_all(await AdminCall.of(request)))
+        return report(await self._send_to_all(await AdminCall.of(request)))
 
     async def dump_experts(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        results, tokens = await self._give_all(await AdminCall.of(request)), defaultdict[int, list[list[int]]](list)
+        results, tokens = await self._send_to_all(await AdminCall.of(request)), defaultdict[int, list[list[int]]](list)
         for record in (record for result in results for record in result.fields.get("layers", ())):
             tokens[record["layer"]].append(record["expert_tokens"])
         layers = [
@@ -37,6 +37,6 @@ class ProfilingRoutes:
         ]
         return report(results, layers=layers)
 
-    async def _give_all(self, call: AdminCall) -> list[AdminResult]:
-        """A client that leaves does not cancel it."""
-        return await asyncio.shield(asyncio.gather(*(call.give(self._http, each) for each in self._fleet.workers)))
+    async def _send_to_all(self, call: AdminCall) -> list[AdminResult]:
+        """The calls continue if the client disconnects."""
+        return await asyncio.shield(asyncio.gather(*(call.send(self._http, each) for each in self._fleet.workers)))

@@ -1,4 +1,4 @@
-"""Brings a worker that has restarted, joined or missed a change up to the fleet's standard."""
+"""Brings a worker that has restarted, joined or missed a change to the desired state, by replaying admin calls."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from baton.router.fleet.worker_handle import ReconcileFailure, WorkerHandle
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 30.0  # a missing folder may appear, or a full disk be emptied
-_NOT_KEPT = (
+_CANNOT_REPLAY = (
     "the router keeps no broadcast and only so many pushes, and files may have changed; update all the weights again"
 )
 
@@ -40,8 +40,8 @@ class Reconciler:
         return min(retries_at_s, default=math.inf) - time.monotonic()
 
     async def run(self) -> None:
-        """No change may run meanwhile."""
-        await asyncio.gather(*map(self._bring_up, self.due()))
+        """The caller must keep other changes from running meanwhile."""
+        await asyncio.gather(*map(self._reconcile, self.due()))
 
     def _is_due(self, worker: WorkerHandle) -> bool:
         if not self._desired.lag_of(worker.model_state):
@@ -53,14 +53,14 @@ class Reconciler:
             or time.monotonic() > reconcile_failure.retry_at_s
         )
 
-    async def _bring_up(self, worker: WorkerHandle) -> None:
-        instance_id, reason, retry_s = worker.info.instance_id, _NOT_KEPT, math.inf
+    async def _reconcile(self, worker: WorkerHandle) -> None:
+        instance_id, reason, retry_s = worker.info.instance_id, _CANNOT_REPLAY, math.inf
         for call in self._calls(worker):
-            result = await replace(call, headers=self._headers).give(self._http, worker)
+            result = await replace(call, headers=self._headers).send(self._http, worker)
             await worker.probe(self._http, self._headers)
             if not result.is_success:
                 reason, retry_s = f"{call.path} failed: {result.message}", _RETRY_S
-                if call.path != "/load_lora_adapter" or not worker.is_up:  # no later order depends on an adapter
+                if call.path != "/load_lora_adapter" or not worker.is_up:  # no later call depends on an adapter
                     break
         if not self._desired.lag_of(worker.model_state):
             worker.reconcile_failure = None
@@ -70,7 +70,7 @@ class Reconciler:
         self._fleet.changed.notify()
 
     def _calls(self, worker: WorkerHandle) -> Iterator[AdminCall]:
-        """Each is chosen by what the worker has after the one before."""
+        """The calls to replay. This is lazy, since each depends on the worker's state after the previous one."""
         desired = self._desired
         if desired.released is not None and (tags := worker.model_state.released - desired.released):
             yield AdminCall("/resume_memory_occupation", {"tags": sorted(tags)})

@@ -17,7 +17,7 @@ function say(className, text) {
 }
 
 async function ask(model, content, signal) {
-  const conversation = messages; // Clear replaces it, and this turn then goes with the old one
+  const conversation = messages; // Clear replaces `messages`, and this turn is then discarded with the old list
   const question = { role: "user", content };
   say("user", content);
   const bubble = say("assistant", "");

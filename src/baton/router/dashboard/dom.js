@@ -1,4 +1,4 @@
-// Building elements and spelling figures. Strings only ever become text nodes.
+// Builds elements and formats numbers. Strings only ever become text nodes.
 
 export const byId = (id) => document.getElementById(id);
 

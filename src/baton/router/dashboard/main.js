@@ -1,4 +1,4 @@
-// Asks for the data once a second, while the page can be seen and has a key that works.
+// Polls the router once a second, while the page is visible and its API key is accepted.
 
 import { call, hasKey, setKey } from "./api.js";
 import { setUpChat } from "./chat.js";

@@ -1,4 +1,4 @@
-"""The page's files are open to all. Its data needs a key, as `/workers` does."""
+"""The dashboard's routes. Its static files are public, and its data needs an API key, as `/workers` does."""
 
 import time
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""All that the page shows, from what the router knows already. Taking it asks nothing of the workers."""
+"""The data that the dashboard shows. It comes from the router's own records, with no call to a worker."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ class WorkerCard(Struct):
     problem: str | None
     state: dict[str, int | bool]  # empty while it is down
     tiers: dict[str, dict[str, int]]
-    prompt_tokens: int  # of the requests that are remembered
+    prompt_tokens: int  # summed over the requests in the router's history
     cached_tokens: int
 
 
 class Traffic(Struct):
-    """Over a span of whole seconds. A percentile is None if nothing was measured."""
+    """Throughput, TTFT and inter-token latency over whole seconds. A percentile is None with no samples."""
 
     tokens_per_s: float
     first_token_p50_s: float | None
@@ -81,7 +81,7 @@ def _worker_cards(fleet: Fleet, records: Sequence[RequestRecord]) -> list[Worker
             if not (visit and (report := visit.report)):
                 continue
             prompt_tokens[visit.url] += report.prompt_tokens
-            if record.reading and visit is record.answering:  # it was sent all that it did not have
+            if record.reading and visit is record.answering:  # all that was not transferred was cached
                 cached_tokens[visit.url] += max(report.prompt_tokens - report.transferred_tokens, 0)
             else:
                 cached_tokens[visit.url] += report.cached_tokens

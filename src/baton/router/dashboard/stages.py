@@ -1,4 +1,4 @@
-"""Where requests' time goes, from the workers' accounts, and which stage that makes the bottleneck."""
+"""Splits requests' latency into stages, from the workers' timing reports, and finds the bottleneck."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,9 +9,9 @@ from baton.config import Role
 from baton.http import frames
 from baton.router.proxy.history import RequestRecord
 
-# Any request spends a moment in the queue, since it is tokenized there.
-_LEAST_DELAY_SHARE, _LEAST_DELAY_S = 0.2, 0.05
-_QUEUES: dict[Role, tuple[str, str]] = {
+# Smaller delays are ignored, since every request spends a moment in the queue while it is tokenized.
+_MIN_DELAY_SHARE, _MIN_DELAY_S = 0.2, 0.05
+_SUBJECT_AND_REMEDY: dict[Role, tuple[str, str]] = {
     "prefill": ("Prefill is", "Add a prefill worker."),
     "decode": ("Decode is", "Add a decode worker, or raise --max-running-requests or --max-total-tokens."),
     "unified": ("The unified workers are", "Add a worker."),
@@ -35,7 +35,7 @@ def stages_of(record: RequestRecord) -> frames.StageDurations | None:
 
 
 def find_bottleneck(records: Iterable[RequestRecord]) -> Bottleneck:
-    """The stage that requests wait for. The longest stage need not be one: a long answer takes long on idle workers."""
+    """The stage that requests queue for. That need not be the longest: a long output is slow even on idle workers."""
     timed = [(record, stages) for record in records if (stages := stages_of(record))]
     if not timed:
         return Bottleneck(None, "No request has been timed in the last minute.")
@@ -48,19 +48,19 @@ def find_bottleneck(records: Iterable[RequestRecord]) -> Bottleneck:
     for record, stages in timed:
         assert record.answering and record.answering.report
         # Prefill starts only once decode has pages, so its queue includes decode's.
-        for_answerer_s = min(record.answering.report.timing.queue_s, stages.queue_s)
-        waits_s[record.answering.role] += for_answerer_s
+        decode_wait_s = min(record.answering.report.timing.queue_s, stages.queue_s)
+        waits_s[record.answering.role] += decode_wait_s
         if record.reading:
-            waits_s[record.reading.role] += stages.queue_s - for_answerer_s
+            waits_s[record.reading.role] += stages.queue_s - decode_wait_s
     total_s = sum(work_s.values()) + sum(waits_s.values())
     role = max(waits_s, key=waits_s.__getitem__)
-    if max(waits_s[role], work_s["transfer"]) < max(_LEAST_DELAY_SHARE * total_s, _LEAST_DELAY_S * len(timed)):
+    if max(waits_s[role], work_s["transfer"]) < max(_MIN_DELAY_SHARE * total_s, _MIN_DELAY_S * len(timed)):
         longest = max(work_s, key=work_s.__getitem__)
         share = work_s[longest] / total_s
         return Bottleneck(None, f"No stage is holding requests up. They spend {share:.0%} of their time in {longest}.")
     if work_s["transfer"] > waits_s[role]:
         delay = f"requests spend {work_s['transfer'] / total_s:.0%} of their time waiting for their pages to arrive"
         return Bottleneck("transfer", f"Transfer is the bottleneck: {delay}. Try a faster transport, or do not split.")
-    subject, remedy = _QUEUES[role]
+    subject, remedy = _SUBJECT_AND_REMEDY[role]
     delay = f"requests spend {waits_s[role] / total_s:.0%} of their time in that queue"
     return Bottleneck(role, f"{subject} the bottleneck: {delay}. {remedy}")

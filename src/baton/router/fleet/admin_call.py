@@ -1,4 +1,4 @@
-"""An admin request as the router gives it to a worker, and the workers' results as one reply."""
+"""An admin request as the router sends it to one worker, and the merging of the workers' results into one reply."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,7 +32,7 @@ class WorkerResult(TypedDict):
 
 
 class FleetResult(TypedDict):
-    """The fields of a worker's own JSON reply are here too, and in each of `workers`."""
+    """The reply of a fleet-wide admin route. A worker's own reply fields appear here and in each of `workers`."""
 
     success: bool
     message: str
@@ -46,7 +46,7 @@ class AdminCall:
     fields: Json = field(default_factory=dict)
     spool: Spool | None = None
     headers: dict[str, str] = field(default_factory=dict)
-    is_in_query: bool = False  # the fields are, and not in a JSON body
+    is_in_query: bool = False  # the fields go in the query string, and not in a JSON body
 
     @classmethod
     async def of(cls, request: aiohttp_web.Request) -> "AdminCall":
@@ -66,7 +66,7 @@ class AdminCall:
     def with_fields(self, **fields: object) -> "AdminCall":
         return replace(self, fields=self.fields | fields)
 
-    async def give(self, http: aiohttp.ClientSession, worker: WorkerHandle) -> "AdminResult":
+    async def send(self, http: aiohttp.ClientSession, worker: WorkerHandle) -> "AdminResult":
         if worker.problem:
             return AdminResult(worker, 503, f"it is down: {worker.problem}", is_reached=False)
         path, headers = self.path, self.headers
@@ -103,12 +103,12 @@ class AdminResult:
 
     @property
     def is_refusal(self) -> bool:
-        """The worker is as it was. After any other failure, that is not known."""
+        """The worker rejected the call and is unchanged. After any other failure its state is unknown."""
         return 400 <= self.status < 500
 
     @property
     def commit(self) -> str | None:
-        """On the hub, of what the worker has loaded."""
+        """The Hugging Face commit of what the worker loaded."""
         return self.fields.get("revision") if self.is_success else None
 
     def describe(self) -> Json:
@@ -117,7 +117,7 @@ class AdminResult:
 
 
 def report(results: Sequence[AdminResult], consequence: str = "", **totals: object) -> aiohttp_web.Response:
-    """`consequence` says what follows if only some have succeeded."""
+    """Merge the results into one reply. `consequence` tells the user what follows if only some workers succeeded."""
     if not results:
         raise RequestError("the router has no workers; add one with /add_worker", status=503)
     done = [result for result in results if result.is_success]

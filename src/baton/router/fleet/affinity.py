@@ -1,4 +1,7 @@
-"""The router's guess at what a worker has cached: the prompts that it was sent, as the bytes of their JSON."""
+"""The router's estimate of a worker's prefix cache, for cache-aware routing.
+
+The router has no tokenizer, so it keeps a radix tree of the JSON bytes of the prompts that it sent to the worker.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +21,10 @@ _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
 def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -> list[bytes]:
-    """What a worker keys the whole of a prompt by comes first. An image counts as its digest, whatever its size."""
+    """Cut a request's prompt into the keys of the radix tree.
+
+    Whatever affects the cache key of the whole prompt (salt, adapters, images) comes first, with images as a digest.
+    """
 
     def text(name: str) -> memoryview:
         value = fields.get(name, msgspec.Raw())
@@ -26,13 +32,13 @@ def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -
 
     keys, prompt = xxh3_64(b"".join(map(str.encode, namespace))), b""
     keys.update(text("image_data"))
-    for words in map(text, _PROMPT_FIELDS):
+    for field_json in map(text, _PROMPT_FIELDS):
         start = 0
-        for image in _DATA_URL.finditer(words):
-            keys.update(words[image.start() : image.end()])
-            prompt += words[start : image.start()][: _MAX_PROMPT_BYTES - len(prompt)]
+        for image in _DATA_URL.finditer(field_json):
+            keys.update(field_json[image.start() : image.end()])
+            prompt += field_json[start : image.start()][: _MAX_PROMPT_BYTES - len(prompt)]
             start = image.end()
-        prompt += words[start:][: _MAX_PROMPT_BYTES - len(prompt)]
+        prompt += field_json[start:][: _MAX_PROMPT_BYTES - len(prompt)]
     has_keys = keys.digest() != _NO_KEYS
     prompt = (bytes(text("cache_salt")[:_MAX_PROMPT_BYTES]) + keys.digest() * has_keys + prompt)[:_MAX_PROMPT_BYTES]
     return [prompt[start : start + _CHUNK_BYTES] for start in range(0, len(prompt), _CHUNK_BYTES)]

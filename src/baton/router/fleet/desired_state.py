@@ -1,4 +1,4 @@
-"""What every worker must have, as far as that has been set through the router, and the orders that lead to it."""
+"""The state that every worker must have, as set through the router, and the admin calls that lead to it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,12 +19,14 @@ class WeightsVersion(NamedTuple):
 
 class DesiredAdapter(NamedTuple):
     digest: str
-    call: AdminCall  # that loads it
+    call: AdminCall  # the call that loads it
 
 
 class _Push(NamedTuple):
+    """A call to /update_weights_from_tensor, kept for replay."""
+
     call: AdminCall
-    names: frozenset[str]  # of the tensors that no later update has replaced; empty if they are not known
+    names: frozenset[str]  # the tensors that no later update has replaced; empty if unknown
     size_bytes: int
 
 
@@ -34,15 +36,15 @@ class DesiredState:
         self.weights: WeightsVersion | None = None
         self.checkpoint: AdminCall | None = None  # the last update from disk
         self.adapters: dict[str, DesiredAdapter] = {}
-        self.released: frozenset[str] | None = None
-        self.is_paused: bool | None = None
+        self.released: frozenset[str] | None = None  # memory tags; None until they are set through the router
+        self.is_paused: bool | None = None  # None while neither state is enforced
         self._unloaded: dict[str, None] = {}  # names, oldest first
         self._launch_weights: set[str | None] = set()
         self._earlier_weights: dict[str, None] = {}  # digests, oldest first
         self._pushes: list[_Push] = []
 
     def covers(self, model_state: ModelState) -> bool:
-        """Whether the updates apply to it. One that was started with unknown weights has another model instead."""
+        """Whether the weight updates apply to this worker. One launched with unknown weights serves another model."""
         if not self.weights:
             return False
         launch = model_state.launch_weights
@@ -57,6 +59,7 @@ class DesiredState:
         return model_state.weights != self.weights and self.covers(model_state)
 
     def lag_of(self, model_state: ModelState, *, may_lack_adapters: bool = False) -> str | None:
+        """How the worker differs from the desired state, in words; None if it does not."""
         if self.weights and self.lacks_weights(model_state):
             own = WeightsVersion(*model_state.weights)
             return (
@@ -82,7 +85,7 @@ class DesiredState:
         return name in self.adapters or name in self._unloaded
 
     def set_adapter(self, name: str, adapter: DesiredAdapter | None) -> None:
-        """None: it has been unloaded."""
+        """Record a loaded adapter, or an unloaded one if `adapter` is None."""
         self.adapters.pop(name, None)
         self._unloaded.pop(name, None)
         if adapter:
@@ -92,7 +95,7 @@ class DesiredState:
         self.revision += 1
 
     def set_weights(self, weights: WeightsVersion, earlier: Iterable[ModelState]) -> None:
-        """`earlier` is what the workers in rotation had before."""
+        """`earlier` is the state of the workers in rotation before the update."""
         for model_state in earlier:
             self._launch_weights.add(model_state.launch_weights)
             _remember(self._earlier_weights, model_state.weights[0], _MAX_EARLIER_WEIGHTS)
@@ -101,7 +104,7 @@ class DesiredState:
         self.revision += 1
 
     def forget_weights(self) -> None:
-        """For when another model has taken over."""
+        """Drop all weight updates, because another model has taken over."""
         self.forget_pushes()
         self._launch_weights.clear()
         self._earlier_weights.clear()
@@ -109,7 +112,7 @@ class DesiredState:
         self.revision += 1
 
     def weight_calls(self) -> list[AdminCall]:
-        """What is kept of the updates. Only the digest that they lead to tells whether it is enough."""
+        """The kept updates, to replay in order. Only the resulting digest shows whether they were enough."""
         assert self.weights
         calls = filter(None, [self.checkpoint, *(push.call for push in self._pushes)])
         return [call.with_fields(weight_version=self.weights.version) for call in calls]
@@ -119,14 +122,14 @@ class DesiredState:
         self.checkpoint = call
 
     def keep_push(self, call: AdminCall, names: frozenset[str], size_bytes: int) -> None:
-        """Takes over the order's spool."""
+        """Keep a tensor update for replay, and take ownership of its spool."""
         self.note_replaced(names)
         self._pushes.append(_Push(call, names, size_bytes))
         while len(self._pushes) > _MAX_KEPT_PUSHES or sum(push.size_bytes for push in self._pushes) > _MAX_KEPT_BYTES:
             self._pushes.pop(0).call.close()
 
     def note_replaced(self, names: frozenset[str]) -> None:
-        """So a trainer that pushes the same tensors at each step costs the room of one step."""
+        """Drop fully overwritten pushes, so a trainer that sends the same tensors each step costs one step's space."""
         earlier, self._pushes = self._pushes, []
         for push in earlier:
             if push.names and push.names <= names:

@@ -1,4 +1,4 @@
-"""The router's routes that ask one worker, or all of them."""
+"""The router's routes that forward a request to any one worker, or to all workers and merge their replies."""
 
 import asyncio
 from contextlib import suppress
@@ -35,7 +35,7 @@ class FanOutRoutes:
         if self._fleet.resource_errors.is_recent:
             raise self._fleet.resource_errors.error()
         self._fleet.review()
-        if not self._fleet.rotation.is_switching:  # or requests are taken, and wait for a moment
+        if not self._fleet.rotation.is_switching:  # during a switch, requests are accepted and wait briefly
             self._fleet.answerers()
         return aiohttp_web.Response()
 
@@ -83,30 +83,30 @@ class FanOutRoutes:
             raise RequestError(error_message(body), status=status)
         return msgspec.json.decode(body, type=dict[str, Any])
 
-    async def _pass_on(self, request: aiohttp_web.Request, worker: WorkerHandle) -> _Reply:
+    async def _forward(self, request: aiohttp_web.Request, worker: WorkerHandle) -> _Reply:
         body = await web.read_body(request)
         return await worker.fetch(self._http, request.method, request.raw_path, body, passed_headers(request))
 
     async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
-        """The reply of the first worker that is not lost meanwhile."""
+        """The reply of the first worker that can be reached."""
         self._fleet.review()
         await self._fleet.changed.wait_until(lambda: not self._fleet.rotation.is_switching)
-        *others, last = self._fleet.sources_of_info()
-        await web.read_body(request)  # so that a bad body is not taken for a lost worker
+        *others, last = self._fleet.info_sources()
+        await web.read_body(request)  # first, so that a bad body is not mistaken for a lost worker
         for worker in others:
             with suppress(RequestError):
-                return await self._pass_on(request, worker)
-        return await self._pass_on(request, last)
+                return await self._forward(request, worker)
+        return await self._forward(request, last)
 
     async def _replies(self, request: aiohttp_web.Request) -> list[tuple[WorkerHandle, _Reply]]:
-        """Of every worker that is up, and is not lost meanwhile."""
+        """The reply of every worker that is up and can be reached."""
 
         async def ask(worker: WorkerHandle) -> tuple[WorkerHandle, _Reply] | None:
             with suppress(RequestError):
-                return worker, await self._pass_on(request, worker)
+                return worker, await self._forward(request, worker)
             return None
 
-        await web.read_body(request)  # once, before the copies ask for it
+        await web.read_body(request)  # once, before the concurrent forwards need it
         workers = [worker for worker in (*self._fleet.workers, *self._fleet.leaving) if worker.is_up]
         return list(filter(None, await asyncio.gather(*map(ask, workers))))
 

@@ -1,4 +1,4 @@
-"""The router's workers, and which of them get a request."""
+"""The router's set of workers: which of them are in rotation, and where each request is placed."""
 
 import logging
 import time
@@ -19,20 +19,20 @@ from baton.runtime.notifier import Notifier
 
 logger = logging.getLogger(__name__)
 
-_SUSPICION_S = 10.0  # for which two workers are not paired after a handoff between them has failed
+_PAIR_COOLDOWN_S = 10.0  # how long two workers are not paired after a KV handoff between them fails
 
 
 class Placement(NamedTuple):
-    answerer: WorkerHandle
-    prefill: WorkerHandle | None  # None: the answerer reads the prompt too
+    answerer: WorkerHandle  # generates the output: usually a decode or a unified worker
+    prefill: WorkerHandle | None  # None if that worker runs the prefill too
 
 
 class PlacementQuery(NamedTuple):
-    """What one request needs of its placement."""
+    """The constraints and cache hints for placing one request."""
 
-    chunks: Sequence[bytes] = ()
+    chunks: Sequence[bytes] = ()  # the prompt, as keys for cache-aware routing
     avoided: Collection[Placement] = ()
-    identity: Fingerprint | None = None  # of the model that began its answer
+    identity: Fingerprint | None = None  # of the model that began the output, when a request is resumed
     must_split: bool = False
     adapters: Collection[str] = ()
 
@@ -50,14 +50,14 @@ class Fleet:
         self._pick_unified = make_policy(config.policy, config)
         self._pick_decode = make_policy(config.decode_policy or config.policy, config)
         self._pick_prefill = make_policy(config.prefill_policy or config.policy, config)
-        self._suspected_until: dict[Placement, float] = {}
+        self._cooldown_until_s: dict[Placement, float] = {}
         self._logged_problems: dict[WorkerHandle, str | None] = {}
         for worker in workers:
             self.add(worker)
 
     @property
     def can_serve(self) -> bool:
-        return bool(self._options(PlacementQuery()))
+        return bool(self._candidates(PlacementQuery()))
 
     def add(self, worker: WorkerHandle) -> None:
         worker.resource_errors, worker.changed = self.resource_errors, self.changed
@@ -74,24 +74,24 @@ class Fleet:
         return next((worker for worker in self.workers if worker.url == url.rstrip("/")), None)
 
     def is_serving(self, worker: WorkerHandle) -> bool:
-        return self.is_ready(worker) and self.rotation.serving is not None and not self._difference(worker)
+        return self.is_ready(worker) and self.rotation.serving is not None and not self._standby_reason(worker)
 
     def is_ready(self, worker: WorkerHandle) -> bool:
-        """It could take a request, if its model were in rotation."""
+        """Whether the worker could take a request if its model were in rotation."""
         return not self._own_problem(worker)
 
     def is_current(self, worker: WorkerHandle) -> bool:
-        """It has the model in rotation, with every change. It may be draining, or have released its memory."""
-        return worker.is_up and not self.lag_of(worker) and not self._difference(worker)
+        """Whether it has the model in rotation and every update. It may be draining or have released its memory."""
+        return worker.is_up and not self.lag_of(worker) and not self._standby_reason(worker)
 
     def lag_of(self, worker: WorkerHandle) -> str | None:
-        """What it lacks of the changes. Another model need not have the adapters that it cannot load."""
+        """Which updates the worker lacks. A worker of another model is excused the adapters that it cannot load."""
         desired = self.rotation.desired
-        is_excused = worker.reconcile_failure and desired and differing_field(desired, self._model_of(worker))
-        return self.desired.lag_of(worker.model_state, may_lack_adapters=bool(is_excused))
+        may_lack_adapters = worker.reconcile_failure and desired and differing_field(desired, self._model_of(worker))
+        return self.desired.lag_of(worker.model_state, may_lack_adapters=bool(may_lack_adapters))
 
     def review(self) -> None:
-        """Bring the choice of the model up to date with the workers, and log each new reason for one to be out."""
+        """Decide again which model is in rotation, and log each new reason for a worker to be out of it."""
         if any(worker.is_quiet for worker in self.workers):  # the deployment is stopping
             return
         views = [
@@ -102,13 +102,13 @@ class Fleet:
         earlier = dict(rotation.serving or {}), rotation.is_switching
         if is_replaced := rotation.review(views, time.monotonic(), is_all_probed):
             ready = (worker for worker, view in zip(self.workers, views, strict=True) if view.is_ready)
-            self._forget_earlier_model([worker.model_state for worker in ready if not self._difference(worker)])
+            self._forget_earlier_model([worker.model_state for worker in ready if not self._standby_reason(worker)])
         if is_replaced or earlier != (rotation.serving or {}, rotation.is_switching):
             self.changed.notify()
         self._log_problems()
 
     def set_weights(self, weights: WeightsVersion, earlier: Sequence[ModelState]) -> None:
-        """After an update. `earlier` is what the workers in rotation had before it."""
+        """Record a weight update. `earlier` is the state of the workers in rotation before it."""
         desired, fallback = self.rotation.desired, self.rotation.fallback
         if desired and fallback and desired["weights"] != fallback["weights"]:
             self.rotation.keep_fallback("its weights have been updated")
@@ -117,27 +117,29 @@ class Fleet:
         self.rotation.set_weights(weights.digest)
 
     def adapters_among(self, names: Collection[str]) -> list[str]:
-        """Those that a worker has. For any other name, a worker has the right error."""
+        """The names that are adapters on a serving worker. Other names are left for a worker to reject."""
         held = (worker.model_state.adapters for worker in self.workers if names and self.is_serving(worker))
         return sorted({name for adapters in held for name in adapters if name in names})
 
-    def sources_of_info(self) -> list[WorkerHandle]:
-        """The workers that can tell about the model, which takes none of its memory."""
+    def info_sources(self) -> list[WorkerHandle]:
+        """The workers that can serve model info and tokenization, which work even while memory is released."""
         released = [worker for worker in self.workers if worker.is_up and worker.model_state.released]
         current = [worker for worker in released if self.is_current(worker)]
         return current if current and not self.can_serve else self.answerers()
 
     def place(self, query: PlacementQuery) -> Placement | None:
-        if not (options := self._reviewed_options(query)):
+        if not (candidates := self._reviewed_candidates(query)):
             return None
-        pick = self._pick_decode if any(worker.role == "decode" for worker in options) else self._pick_unified
-        answerer = pick(list(options), query.chunks)
-        return Placement(answerer, self._pick_prefill(options[answerer], query.chunks) if options[answerer] else None)
+        pick = self._pick_decode if any(worker.role == "decode" for worker in candidates) else self._pick_unified
+        answerer = pick(list(candidates), query.chunks)
+        return Placement(
+            answerer, self._pick_prefill(candidates[answerer], query.chunks) if candidates[answerer] else None
+        )
 
     def answerers(self) -> list[WorkerHandle]:
-        """The workers that can answer a request now. If there are none, the error says why."""
-        if options := self._reviewed_options(PlacementQuery()):
-            return list(options)
+        """The workers that can generate output now. If there are none, raise a 503 that says why."""
+        if candidates := self._reviewed_candidates(PlacementQuery()):
+            return list(candidates)
         problems = (
             f"the {worker.role} worker at {worker.url} is out: {problem}"
             for worker in self.workers
@@ -147,13 +149,14 @@ class Fleet:
         raise RequestError(f"no worker can serve: {next(problems, lack)}", status=503)
 
     def suspect(self, placement: Placement) -> None:
+        """Avoid this prefill-decode pair for a while, because its handoff failed."""
         now = time.monotonic()
-        self._suspected_until = {each: until for each, until in self._suspected_until.items() if until > now}
-        self._suspected_until[placement] = now + _SUSPICION_S
+        self._cooldown_until_s = {each: until for each, until in self._cooldown_until_s.items() if until > now}
+        self._cooldown_until_s[placement] = now + _PAIR_COOLDOWN_S
 
     def problem_of(self, worker: WorkerHandle) -> str | None:
-        """Why a worker gets no requests."""
-        if problem := self._own_problem(worker) or self._difference(worker):
+        """Why a worker gets no requests; None if it is in rotation."""
+        if problem := self._own_problem(worker) or self._standby_reason(worker):
             return problem
         if self.rotation.serving or not self._always_split:
             return None
@@ -163,14 +166,14 @@ class Fleet:
         mismatches = [describe_mismatch(*map(self._model_of, pair)) for pair in pairs]
         return mismatches[0] if mismatches and all(mismatches) else None
 
-    def _difference(self, worker: WorkerHandle) -> str | None:
+    def _standby_reason(self, worker: WorkerHandle) -> str | None:
         serving, own = self.rotation.serving, self._model_of(worker)
         if serving is None or own == serving or not (field := differing_field(serving, own)):
             return None
         return f"it is on standby: its {field} is {own.get(field)!r}, and that in rotation is {serving.get(field)!r}"
 
     def _model_of(self, worker: WorkerHandle) -> Fingerprint:
-        """As it is once the worker has caught up."""
+        """The worker's model as it will be once the worker has caught up."""
         desired = self.desired
         model = worker.identity(name for name in worker.model_state.adapters if not desired.has_set_adapter(name))
         if desired.weights and desired.covers(worker.model_state):
@@ -186,7 +189,7 @@ class Fleet:
             del self.desired.adapters[name]
 
     def _log_problems(self) -> None:
-        """A worker that goes down logs that itself."""
+        """Only for workers that are up, since `WorkerHandle.mark_down` logs the others."""
         earlier = self._logged_problems
         self._logged_problems = {worker: self.problem_of(worker) for worker in self.workers if worker.is_up}
         for worker, problem in self._logged_problems.items():
@@ -209,33 +212,33 @@ class Fleet:
             return f"it has missed /{'continue' if worker.info.is_paused else 'pause'}_generation"
         return None
 
-    def _reviewed_options(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
-        if options := self._options(query):
-            return options
+    def _reviewed_candidates(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
+        if candidates := self._candidates(query):
+            return candidates
         self.review()
-        return self._options(query)
+        return self._candidates(query)
 
-    def _options(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
-        """Each worker that may answer, with the prefill workers that may serve it. With none it works alone."""
+    def _candidates(self, query: PlacementQuery) -> dict[WorkerHandle, list[WorkerHandle]]:
+        """Map each worker that may generate to the prefill workers it may pair with. An empty list means no split."""
         adapters, now = query.adapters, time.monotonic()
         prefills, decodes = self._serving("prefill", query), self._serving("decode", query)
         may_work_alone = not (self._always_split or query.must_split)
-        options: dict[WorkerHandle, list[WorkerHandle]] = {}
+        candidates: dict[WorkerHandle, list[WorkerHandle]] = {}
         alone = self._serving("unified", query) + ([] if decodes else prefills)
         for decode in decodes:
             partners = [prefill for prefill in prefills if prefill.identity(adapters) == decode.identity(adapters)]
             usable = [prefill for prefill in partners if (decode, prefill) not in query.avoided]
-            trusted = [prefill for prefill in usable if self._suspected_until.get(Placement(decode, prefill), 0) < now]
+            trusted = [prefill for prefill in usable if self._cooldown_until_s.get(Placement(decode, prefill), 0) < now]
             if trusted or (usable and not may_work_alone):
-                options[decode] = trusted or usable
+                candidates[decode] = trusted or usable
             else:
                 alone.append(decode)
         if may_work_alone:
-            options |= {worker: [] for worker in alone if (worker, None) not in query.avoided}
-        return options
+            candidates |= {worker: [] for worker in alone if (worker, None) not in query.avoided}
+        return candidates
 
     def _serving(self, role: Role, query: PlacementQuery) -> list[WorkerHandle]:
-        """An answer that has begun goes on under its own model, whether or not that is still in rotation."""
+        """A resumed request stays with the model that began it, even if that model has left rotation."""
 
         def suits(worker: WorkerHandle) -> bool:
             if query.identity:
@@ -243,4 +246,4 @@ class Fleet:
             return self.is_serving(worker) and all(name in worker.model_state.adapters for name in query.adapters)
 
         workers = [worker for worker in self.workers if worker.role == role and suits(worker)]
-        return [worker for worker in workers if not worker.is_paused] or workers  # one may be paused directly
+        return [worker for worker in workers if not worker.is_paused] or workers  # a user may pause one directly

@@ -11,7 +11,7 @@ def key_headers(key: str | None) -> dict[str, str]:
 
 
 def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
-    """Those of a client's that go on with its request."""
+    """The client's headers that are forwarded with its request."""
     authorization, key_status = request.headers.get("Authorization", ""), caller_of(request).key_status
     return {
         ID_HEADER: request_id(request),

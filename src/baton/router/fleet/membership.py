@@ -1,4 +1,4 @@
-"""Keeping watch on the fleet, and the routes that change it while it runs."""
+"""Runs the workers' health checks, and serves the routes that add, remove, drain or re-role a worker."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class WorkerBody(Struct):
 
 
 class NewWorkerBody(WorkerBody):
-    worker_type: Literal["prefill", "decode", "regular", "unified"] | None = None  # by default, what it says it is
+    worker_type: Literal["prefill", "decode", "regular", "unified"] | None = None  # by default, the worker is asked
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
 
@@ -71,10 +71,10 @@ class Membership:
             raise RequestError(f"the limit of {_MAX_WORKERS} workers is reached")
         self._fleet.add(worker)
         self._watchers[worker] = self._watch(worker)
-        return await self._described(worker)
+        return await self._probe_and_describe(worker)
 
     async def remove(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        """It gets no more requests, and finishes those that it has."""
+        """The worker gets no more requests, and finishes those that it has."""
         named = request.match_info.get("url")
         worker = self._find(unquote(named) if named else (await _read(request, WorkerBody)).url)
         self._fleet.remove(worker)
@@ -90,20 +90,21 @@ class Membership:
         if status != 200:
             return web.body_response(reply, status)
         if isinstance(body, WorkerRoleBody):
-            worker.given_role = None  # from now on it is whatever it says
-        return await self._described(worker)
+            worker.given_role = None  # from now on, trust the role that the worker reports
+        return await self._probe_and_describe(worker)
 
     def _find(self, url: str) -> WorkerHandle:
         if (worker := self._fleet.find(url)) is None:
             raise RequestError(f"url {url!r} is not one of the workers at /workers", field="url", status=404)
         return worker
 
-    async def _described(self, worker: WorkerHandle) -> aiohttp_web.Response:
+    async def _probe_and_describe(self, worker: WorkerHandle) -> aiohttp_web.Response:
         await worker.probe(self._http, self._own_headers)
         self._fleet.review()
         return web.json_response(worker.describe(self._fleet.problem_of(worker)))
 
     async def _review(self) -> NoReturn:
+        """Rotation has timeouts of its own, so it is reviewed on a timer and not only on events."""
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
             self._fleet.review()
@@ -119,6 +120,6 @@ class Membership:
         del self._watchers[worker]
 
 
-async def _read(request: aiohttp_web.Request, kind: type[web.Body]) -> web.Body:
-    """SGLang's earlier routers took the URL in the query."""
-    return web.parse(await web.read_body(request) or msgspec.json.encode(dict(request.query)), kind)
+async def _read(request: aiohttp_web.Request, body_type: type[web.Body]) -> web.Body:
+    """SGLang's older routers took the URL in the query string."""
+    return web.parse(await web.read_body(request) or msgspec.json.encode(dict(request.query)), body_type)

@@ -1,4 +1,4 @@
-"""Tells the router's own lack of descriptors, ports or memory from a worker that cannot be reached."""
+"""Distinguishes the router's own lack of file descriptors, ports or memory from an unreachable worker."""
 
 import errno
 import logging
@@ -27,7 +27,7 @@ class ResourceErrors:
         return time.monotonic() - self._noted_at_s < _RECENT_S
 
     def note(self, error: Exception) -> bool:
-        """Whether this failure to connect is the router's own."""
+        """Record a failure to connect if the router's own resources caused it, and return whether they did."""
         # A resolver that cannot open a file reports an unknown name.
         cause = _failure_to_open_socket() if isinstance(error, aiohttp.ClientConnectorDNSError) else error
         if not isinstance(cause, OSError) or cause.errno not in _OWN_ERRORS:

@@ -1,4 +1,4 @@
-"""Decides which model is in rotation when the workers disagree. No I/O or clock.
+"""Decides which model is in rotation when the workers have different ones. It does no I/O and reads no clock.
 
 The *desired* model serves whenever its workers can. While they cannot, another model that has enough workers serves
 as a *fallback*. The fallback becomes the desired model once no worker is known to have the old one. So a rolling
@@ -15,7 +15,7 @@ from baton.http.fingerprint import Fingerprint
 logger = logging.getLogger(__name__)
 
 ADAPTER_PREFIX = "adapter "
-FALLBACK_AFTER_S = 2.0  # less than a request waits for a worker
+FALLBACK_AFTER_S = 2.0  # shorter than a request's wait for a worker
 FIRST_RETURN_AFTER_S, MOST_RETURN_AFTER_S = 1.0, 64.0
 
 
@@ -27,7 +27,7 @@ class WorkerView(NamedTuple):
 
 
 def differing_field(model: Fingerprint, other: Fingerprint) -> str | None:
-    """An adapter that only one has is no difference, since requests for it go only to workers that have it."""
+    """The first field that differs. An adapter that only one has is ignored, since requests for it go only there."""
     for field in {**model, **other}:
         is_compared = not field.startswith(ADAPTER_PREFIX) or (field in model and field in other)
         if is_compared and model.get(field) != other.get(field):
@@ -50,7 +50,7 @@ class Rotation:
         return self.fallback or self.desired
 
     def review(self, workers: Sequence[WorkerView], now_s: float, is_all_probed: bool = True) -> bool:
-        """Returns whether a fallback has become the desired model."""
+        """Update the choice of model. Return whether the fallback has become the desired model."""
         ready = [worker for worker in workers if worker.is_ready]
         for model in filter(None, (self.desired, self.fallback)):
             _update_adapters(model, workers)
@@ -79,7 +79,7 @@ class Rotation:
         self.desired, self.fallback, self._return_after_s = self.fallback, None, FIRST_RETURN_AFTER_S
 
     def set_weights(self, digest: str) -> None:
-        """After an update through the router, which is no change of model."""
+        """Follow a weight update made through the router, which does not count as a change of model."""
         for model in filter(None, (self.desired, self.fallback)):
             model["weights"] = digest
 
@@ -125,7 +125,7 @@ def _workers_of(model: Fingerprint, workers: Sequence[WorkerView]) -> list[Worke
 
 
 def _update_adapters(model: Fingerprint, workers: Sequence[WorkerView]) -> None:
-    """An adapter's name means the content that it first had, for as long as one of the model's workers has that."""
+    """Bind each adapter name to the first digest seen for it, for as long as one of the model's workers has that."""
     own = _workers_of(model, workers)
     for field in [field for field in model if field.startswith(ADAPTER_PREFIX)]:
         if not any(field in worker.model for worker in own):

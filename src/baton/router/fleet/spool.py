@@ -1,4 +1,4 @@
-"""A body that is too large for memory, kept so that each worker can be sent it."""
+"""Spools a large request body to a temporary file, so that the router can send it to each worker."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ _MAX_HEADER_BYTES = 8 * 2**20  # parsing holds the event loop
 
 
 class Spool:
-    """Its file has no name, so no other user can open it, and it goes when the router does."""
+    """The file is unlinked, so no other user can open it, and it disappears when the router exits."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -46,7 +46,7 @@ class Spool:
             yield await asyncio.to_thread(os.pread, self._file.fileno(), _CHUNK_BYTES, offset)
 
     def tensor_names(self) -> frozenset[str]:
-        """Of a body that a worker has accepted."""
+        """The tensors in the body, which must be safetensors that a worker has accepted."""
         return _tensor_names(lambda size_bytes: os.pread(self._file.fileno(), size_bytes, 0))
 
     def close(self) -> None:
@@ -63,12 +63,12 @@ class Spool:
 
 
 def encoded_tensor_names(text: str) -> frozenset[str]:
-    """Of safetensors in base64, of which only the header is decoded."""
+    """The tensors in a base64 safetensors file. Only the header is decoded."""
     return _tensor_names(lambda size_bytes: b64decode(text[: -(-size_bytes // 3) * 4])[:size_bytes])
 
 
 def _tensor_names(read_start: Callable[[int], bytes]) -> frozenset[str]:
-    """Empty if the header is too large or cannot be read. The body is then kept as if nothing replaced it."""
+    """Empty if the header is too large or unreadable. The push is then kept, as if no later one overwrote it."""
     try:
         if (header_bytes := int.from_bytes(read_start(_LENGTH_BYTES), "little")) > _MAX_HEADER_BYTES:
             return frozenset()

@@ -1,4 +1,4 @@
-"""One worker, as the router knows it: its health, its load, and the connections to it."""
+"""The router's handle on one worker: its health checks, its load and model state, and HTTP calls to it."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ from baton.runtime.notifier import Notifier
 logger = logging.getLogger(__name__)
 
 _PROBE_INTERVAL_S = 1.0
-_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # a worker that is starting is found soon after it has
+_FIRST_RETRY_S, _RETRY_GROWTH = 0.02, 1.05  # frequent probes notice a starting worker promptly
 
 Payload = bytes | bytearray | AsyncIterator[bytes]
 
@@ -63,10 +63,10 @@ class WorkerInfo(Struct):
 class ModelState(NamedTuple):
     """A worker's model, with the parts that admin routes change."""
 
-    model: Fingerprint  # all that answers depend on, but for adapters
-    launch_weights: str | None  # their digest; None if they were made up, to be replaced
+    model: Fingerprint  # everything that outputs depend on, except adapters
+    launch_weights: str | None  # their digest; None for dummy weights, which are meant to be replaced
     weight_version: str
-    adapters: dict[str, str]  # their digests, by name
+    adapters: dict[str, str]  # digests by name
     released: frozenset[str]
 
     @classmethod
@@ -79,15 +79,15 @@ class ModelState(NamedTuple):
 
     @property
     def weights(self) -> tuple[str, str]:
-        """Their digest and their version."""
+        """The weights' digest and version."""
         return str(self.model.get("weights")), self.weight_version
 
 
 class ReconcileFailure(NamedTuple):
-    """A failure to catch up with the fleet."""
+    """A failed attempt to bring a worker to the desired state."""
 
     reason: str
-    revision: int
+    revision: int  # of the desired state that was attempted
     retry_at_s: float
 
 
@@ -99,25 +99,25 @@ class WorkerHandle:
         self.role: Role = role or "unified"
         self.info = WorkerInfo()
         self.model_state = ModelState.of(self.info)
-        self.is_changing = False  # and until that ends, `model_state` stay as they were
+        self.is_changing = False  # `model_state` is frozen while an admin call changes the worker
         self.reconcile_failure: ReconcileFailure | None = None
         self.problem: str | None = "it has not answered yet"
         self.has_been_probed = False
-        self.is_quiet = False  # its end is expected, and not worth a log line
+        self.is_quiet = False  # it is expected to exit, so that is not logged as a warning
         # `Fleet.add` replaces these three with the fleet's own.
         self.resource_errors = ResourceErrors()
         self.changed = Notifier()
         self.probe_timeout = aiohttp.ClientTimeout(total=RouterConfig().health_check_timeout_secs)
         self.affinity = Affinity()
         self.in_flight = 0  # requests from this router
-        self._calls_of_others = 0
+        self._external_requests = 0
         self.given_role = role
         self._given_bootstrap_port = bootstrap_port
-        self._waits: set[asyncio.Timeout] = set()
-        self._is_silent = False
+        self._pending_waits: set[asyncio.Timeout] = set()
+        self._is_unresponsive = False
         self._probe_now = asyncio.Event()
         self._probe_numbers = count()
-        self._latest_probe = self._latest_answer = 0
+        self._latest_probe = self._latest_answered_probe = 0
         self._refreshing = asyncio.Lock()
         self._notified_state: object = None
 
@@ -131,14 +131,14 @@ class WorkerHandle:
 
     @property
     def load(self) -> int:
-        return self.in_flight + self._calls_of_others
+        return self.in_flight + self._external_requests
 
     @property
     def bootstrap_port(self) -> int | None:
         return self._given_bootstrap_port or self.info.disaggregation_bootstrap_port
 
     def identity(self, adapters: Iterable[str] = ()) -> Fingerprint:
-        """All that the answer to a request for these adapters depends on."""
+        """Everything that the output of a request with these adapters depends on."""
         digests = {ADAPTER_PREFIX + name: self.model_state.adapters.get(name, "") for name in adapters}
         return self.model_state.model | digests
 
@@ -170,15 +170,15 @@ class WorkerHandle:
         if self.is_up:
             level = logging.DEBUG if self.is_quiet else logging.WARNING
             logger.log(level, "the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
-            self._probe_now.set()  # it may have been one connection, and no more
+            self._probe_now.set()  # perhaps only one connection failed
         self.problem, self.has_been_probed = problem, True
-        self._latest_probe = next(self._probe_numbers)  # one that is under way may have been answered before this
+        self._latest_probe = next(self._probe_numbers)  # a probe in flight may predate this failure, so ignore it
         self._notify_if_changed()
 
     async def send(
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        async with self.awaited(silence_status=503):  # it has not taken the request on
+        async with self.awaited(unresponsive_status=503):  # the worker has not accepted the request
             headers = {"Content-Type": "application/json", **headers}
             return await http.request(method, self.url + path, data=body, headers=headers, allow_redirects=False)
 
@@ -190,15 +190,15 @@ class WorkerHandle:
             return reply.status, await reply.read(), reply.content_type
 
     @asynccontextmanager
-    async def awaited(self, silence_status: int = 502) -> AsyncIterator[None]:
-        """Around any wait for this worker. It ends with a `RequestError` if the worker is lost or falls silent."""
+    async def awaited(self, unresponsive_status: int = 502) -> AsyncIterator[None]:
+        """Wrap any wait on this worker. It raises `RequestError` if the worker is lost or fails a health check."""
         try:
-            async with asyncio.timeout(0 if self._is_silent else None) as wait:
-                self._waits.add(wait)
+            async with asyncio.timeout(0 if self._is_unresponsive else None) as wait:
+                self._pending_waits.add(wait)
                 try:
                     yield
                 finally:
-                    self._waits.discard(wait)
+                    self._pending_waits.discard(wait)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             if self.resource_errors.note(error):
                 raise self.resource_errors.error() from None
@@ -210,13 +210,14 @@ class WorkerHandle:
             ) from None
         except TimeoutError:
             raise RequestError(
-                f"lost the {self.role} worker: it has stopped answering", status=silence_status
+                f"lost the {self.role} worker: it has stopped answering", status=unresponsive_status
             ) from None
         except aiohttp.ClientError:
             self.mark_down("a connection was closed")
             raise RequestError(f"lost the {self.role} worker: the connection was closed", status=502) from None
 
     async def watch(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        """Run health checks until cancelled."""
         retry_s = _FIRST_RETRY_S
         while True:
             await self.probe(http, headers)
@@ -226,28 +227,29 @@ class WorkerHandle:
                 await asyncio.wait_for(self._probe_now.wait(), _PROBE_INTERVAL_S if self.is_up else retry_s)
 
     async def refresh(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> bool:
-        """Whether it is up, by a probe that began after this call. Calls that overlap share their probes."""
+        """Whether a probe that began after this call found the worker up. Concurrent calls share their probes."""
         number = next(self._probe_numbers)
         async with self._refreshing:
-            if self.is_up and self._latest_answer < number:
+            if self.is_up and self._latest_answered_probe < number:
                 await self.probe(http, headers)
-        return self.is_up and self._latest_answer > number
+        return self.is_up and self._latest_answered_probe > number
 
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
+        """One health check. A worker replies from its event loop even during a long step, so a timeout is a freeze."""
         number = next(self._probe_numbers)
         try:
             async with http.get(f"{self.url}/server_info", headers=headers, timeout=self.probe_timeout) as reply:
-                self._is_silent, body = False, await reply.read()
+                self._is_unresponsive, body = False, await reply.read()
             if reply.status != 200:
                 self.mark_down(error_message(body))
-            elif number >= self._latest_probe:  # or it has been overtaken, and may be from before a change
-                self._latest_probe = self._latest_answer = number
+            elif number >= self._latest_probe:  # an overtaken probe may predate a change
+                self._latest_probe = self._latest_answered_probe = number
                 await self._update(http, msgspec.json.decode(body, type=WorkerInfo))
                 self._notify_if_changed()
         except TimeoutError:
             self.mark_down("it has stopped answering")
-            self._is_silent = True
-            for wait in self._waits:
+            self._is_unresponsive = True
+            for wait in self._pending_waits:
                 if not wait.expired():
                     wait.reschedule(asyncio.get_running_loop().time())
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
@@ -260,8 +262,8 @@ class WorkerHandle:
             self.affinity, self.reconcile_failure, self.is_changing = Affinity(info.max_total_tokens), None, False
         if not self.is_changing:
             self.adopt_model_state()
-        self._calls_of_others = max(info.active_calls - self.in_flight, 0)
-        # Any worker can serve whole requests, so one that was given as unified stays so until it is told otherwise.
+        self._external_requests = max(info.active_calls - self.in_flight, 0)
+        # Any worker can serve whole requests, so one that was registered as unified stays so until /set_role.
         is_as_given = self.given_role == "unified" and info.role == info.launch_role
         self.role = "unified" if is_as_given else info.role
         if not self.is_up:
@@ -287,7 +289,7 @@ class WorkerHandle:
         if self.given_role not in (None, "unified", self.info.launch_role, self.info.role):
             return f"it was given as a {self.given_role} worker, and started as a {self.info.launch_role} one"
         if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
-            try:  # the port may be a mapping of the worker's own
+            try:  # the given port may be forwarded to the worker's own
                 async with http.get(f"{net.http_url(self.host, port)}/health", timeout=self.probe_timeout) as reply:
                     reply.raise_for_status()
             except (aiohttp.ClientError, TimeoutError):
