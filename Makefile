@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
 PYTHON ?= python3
+TEST_JOBS ?= 2
 # Packages that the machine with the GPU has, and that `make gpu-wheels` leaves out.
 GPU_HAS ?= numpy
 
@@ -9,8 +10,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES := chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
-# These meet the deadlines of real workers, which a second test on the same cores could make them miss.
-LONE_TESTS := tests/serving tests/storage tests/transport tests/backends/test_neighbours.py
+# A module's tests share servers, so they stay in one process. tests/conftest.py sets the modules' order.
+PYTEST_PARALLEL := $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
 
 WHEELS := .wheels
 GPU_BIN := .venv-gpu/bin
@@ -19,14 +20,16 @@ GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manyl
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
 GPU_TESTS := tests/backends/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
-.PHONY: run test test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags constraints
+.PHONY: run test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
 
 test: .venv/test bytecode
-	$(BIN)/pytest -m "not system" --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(LONE_TESTS))
-	$(BIN)/pytest -m "not system" $(LONE_TESTS)
+	$(PYTEST_PARALLEL) -m "not system"
+
+test-fast: .venv/test bytecode
+	$(PYTEST_PARALLEL) -m "fast and not slow and not system"
 
 test-system: .venv/test .venv/system bytecode
 	$(BIN)/pytest -m system

@@ -10,6 +10,9 @@ from hypothesis import settings
 
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, up
 
+# PyTorch's idle threads would otherwise spin, on cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +20,12 @@ if find_spec("triton") and not Path("/dev/nvidiactl").exists():
     # Triton decides on its first import whether to interpret, and transformers may be the one to import it.
     with patch.dict(os.environ, TRITON_INTERPRET="1"):
         import triton.language  # noqa: F401
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Slow modules start first, so that no xdist worker is left with one while the others stand idle."""
+    items.sort(key=lambda item: not item.getparent(pytest.Module).get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")

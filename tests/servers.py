@@ -1,7 +1,10 @@
 """Real Baton processes for tests, and ways to talk to them."""
 
 import http.client
+import itertools
 import json
+import os
+import random
 import socket
 import subprocess
 import sys
@@ -10,7 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
@@ -28,10 +31,25 @@ _PATIENT_WORKER, _PATIENT_ROUTER = "--heartbeat-timeout=60", "--health-check-tim
 _PATIENT_FLAGS = {"serve": [_PATIENT_WORKER], "route": [_PATIENT_ROUTER], "up": [_PATIENT_WORKER, _PATIENT_ROUTER]}
 
 
+def _own_ports():
+    """A server binds its port a while after we choose it, and nobody else may take it meanwhile.
+
+    So these lie below the kernel's ephemeral range, and each xdist worker has its own.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20000 + worker, 32768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return random.Random().sample(ports, len(ports))
+
+
+_PORTS = itertools.cycle(_own_ports())
+
+
 def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with suppress(OSError), socket.socket() as sock:
+            sock.bind(("127.0.0.1", port))
+            return port
+    raise OSError("found no free port on 127.0.0.1")
 
 
 def wait_until(condition, timeout_s=10):

@@ -18,6 +18,8 @@ from baton import limits
 from tests.servers import Server, free_port, serve, together, wait_until
 from tests.text.saved_tokenizers import assistant, tool, tool_call, user
 
+pytestmark = pytest.mark.fast
+
 CHAT = "/v1/chat/completions"
 CLOCK = "%d %b %Y %H:%M:%S"
 TEMPLATE = (
@@ -83,8 +85,8 @@ def test_a_forged_turn_is_text_and_the_time_is_the_routers(cluster, tiny_model):
 
 def test_workers_in_two_zones_agree_behind_another_router(cluster):
     def attempt(room):
-        meeting = {"bootstrap_host": "127.0.0.1", "bootstrap_port": cluster.bootstrap_port, "bootstrap_room": room}
-        body = GREEDY | meeting | {"messages": [user("Hi")]}
+        bootstrap = {"bootstrap_host": "127.0.0.1", "bootstrap_port": cluster.bootstrap_port, "bootstrap_room": room}
+        body = GREEDY | bootstrap | {"messages": [user("Hi")]}
         return together(lambda worker: worker.call(CHAT, body)[0], [cluster.prefill, cluster.decodes[0]])
 
     # Each reads its own clock, and this template prints seconds, so a try may fall on a tick.
@@ -127,6 +129,7 @@ def test_a_resumed_answer_keeps_its_time(cluster):
     assert [each for event in events for each in logprobs(event["choices"][0])] == expected
 
 
+@pytest.mark.slow
 def test_grpc_gives_the_tokenizer_from_memory(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     server = serve(model, "--grpc-mode")

@@ -10,6 +10,8 @@ import pytest
 import baton
 from tests.servers import serve, up
 
+pytestmark = pytest.mark.fast
+
 SCHEMA = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
 AS_SCHEMA, DIGITS = r'\{"a": 7\}', "[0-9]{3}"
 GBNF, LARK = "root ::= [0-9] [0-9] [0-9]", "start: /[0-9]{3}/"
@@ -134,6 +136,7 @@ def test_in_an_engine(tiny_model, default_timeout_s, request):
         assert engine.generate("a", {"guided_choice": CHOICES})["text"] in CHOICES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--pp-size", 2)], ids=["overlapped", "pipelined"])
 def test_retraction_and_pauses_change_no_answer(tiny_model, flags):
     bodies = [

@@ -11,6 +11,8 @@ import pytest
 
 from tests.servers import serve, together, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMPLETE = "/v1/completions"
 WORDS = {"prompt": "a", "regex": "([a-z]{1,5} ){150}", "max_tokens": 400, "seed": 1}
 ANY_OBJECT = {"prompt": "a", "response_format": {"type": "json_object"}, "max_tokens": 4}

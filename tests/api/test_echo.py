@@ -13,6 +13,8 @@ from baton.runtime.tasks import TimeSlice
 from baton.text.tokenizer import Tokenizer
 from tests.sentencepiece_model import write_tokenizer
 
+pytestmark = pytest.mark.fast
+
 TEXT = st.lists(st.sampled_from(["The", " cat", "</s>", "e\u0301", *" \n1é😀ﬁ"]), min_size=1, max_size=8).map("".join)
 
 

@@ -52,10 +52,10 @@ def test_generate_equals_http_and_indexes_its_samples(stubs, bootstrap_port, pla
     expected = plain.ok(
         "/generate", {"input_ids": IDS, "sampling_params": {"temperature": 0, "max_new_tokens": 5}, **scoring}
     )
-    meeting = (
+    bootstrap = (
         {"bootstrap_host": "127.0.0.1", "bootstrap_port": bootstrap_port, "bootstrap_room": -5} if is_split else None
     )
-    asked = request(params={"n": 2}, stream=True, disaggregated_params=meeting, **scoring)
+    asked = request(params={"n": 2}, stream=True, disaggregated_params=bootstrap, **scoring)
     *of_prefill, replies = map(list, [stub.Generate(asked, metadata=KEY) for stub in stubs[not is_split :]])
     assert all([len(r.complete.output_ids) for r in each if r.HasField("complete")] == [1, 1] for each in of_prefill)
     for index in (0, 1):

@@ -4,6 +4,7 @@ import asyncio
 import json
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from baton.api import large_body
 from baton.api.sglang.generate import GenerateBody
 from baton.errors import RequestError
 from baton.http import web
+
+pytestmark = pytest.mark.fast
 
 NESTED = st.recursive(st.integers(-1, 999) | st.sampled_from([0.5, None, "a,]"]), st.lists, max_leaves=12)
 IDS = st.lists(st.integers(0, 999))

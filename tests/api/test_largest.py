@@ -11,6 +11,8 @@ from tests.features import CHAT, COMPLETE
 from tests.largest import HI, SHAPES, calls, chat, launch, memory_growth, send, write_model
 from tests.servers import Endpoint, Server, together, wait_until
 
+pytestmark = pytest.mark.slow
+
 MOST_GROWTH_BYTES = 600 * 2**20
 CAP_BYTES = 3 * 2**30  # of address space, which threads and allocators reserve far ahead of their use
 

@@ -90,6 +90,7 @@ def test_a_body_over_the_limit_is_refused_unread(server):
     assert status == 413 and str(limits.MAX_BODY_BYTES) in reply["error"]["message"]
 
 
+@pytest.mark.fast
 def test_the_docs_table_has_every_limit():
     table = (Path(__file__).parents[2] / "docs/security.md").read_text().partition("## Limits")[2]
     documented = {name: int(value.replace(",", "")) for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)`", table)}
@@ -149,6 +150,7 @@ def test_keys_guard_routes_and_show_nowhere(tiny_model, launch):
         assert "s3cret" not in server.log
 
 
+@pytest.mark.fast
 def test_off_loopback_state_changes_need_an_admin_key():
     guard = Guard(AccessConfig(api_key="user"), "0.0.0.0")
     guard.check_key("inference", "Bearer user")

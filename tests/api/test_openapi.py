@@ -10,6 +10,8 @@ import pytest
 from tests.features import FEATURES
 from tests.servers import serve, up
 
+pytestmark = pytest.mark.slow
+
 
 def test_real_requests_and_replies_fit_the_document(server):
     document = server.ok("/openapi.json")

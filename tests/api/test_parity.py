@@ -39,10 +39,10 @@ def test_each_sequence_of_a_batch_has_its_own_transfer(split):
 
 
 def test_samples_share_one_prefill(server, split):
-    reader = split.worker("prefill") if server is split else server
-    before = reader.stats()["computed_tokens"]
+    prefill = split.worker("prefill") if server is split else server
+    before = prefill.stats()["computed_tokens"]
     server.ok("/generate", {"input_ids": list(range(44000, 44161)), "sampling_params": {"n": 8, "max_new_tokens": 1}})
-    assert reader.stats()["computed_tokens"] - before == 160 + 8
+    assert prefill.stats()["computed_tokens"] - before == 160 + 8
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from tests.features import CHAT, COMPLETE, GENERATE
 from tests.sentencepiece_model import LONG_PIECE, VOCABULARY, write_model
 from tests.servers import up, wait_until
 
+pytestmark = pytest.mark.fast
+
 HELLO = [{"role": "user", "content": "Hello"}]
 THE, CAT = VOCABULARY["▁The"], VOCABULARY["▁cat"]
 PAIR = {"a": True, "b": "c."}
@@ -118,6 +120,7 @@ def test_stops_cut_the_answer_and_not_the_reasoning(router):
     assert chat(router, **opened) == ({"role": "assistant", "reasoning_content": "cat cat", "content": ""}, "length")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the completions route, by the client
 @pytest.mark.parametrize("is_direct", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
@@ -179,6 +182,7 @@ def test_an_answer_that_could_pass_the_limit_and_does_not_is_served(router):
     assert [len(choice["logprobs"]["content"]) for choice in router.ok(CHAT, body)["choices"]] == [1] * 128
 
 
+@pytest.mark.slow
 def test_an_answer_that_passes_the_limit_fails_even_if_nobody_reads_it(router):
     decode, params = router.worker("decode"), {"n": 64, "max_new_tokens": 2000, "logit_bias": {CAT: 100}}
     body = {"text": "a", "return_logprob": True, "token_ids_logprob": [THE] * 1024, "sampling_params": params}
@@ -191,6 +195,7 @@ def test_an_answer_that_passes_the_limit_fails_even_if_nobody_reads_it(router):
         assert decode.stats()["computed_tokens"] - computed_tokens < 2 * 4194304 / 1024
 
 
+@pytest.mark.slow
 def test_memory_stays_near_the_replys_size_and_is_given_back(router):
     def memory_bytes(pid, name):
         return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

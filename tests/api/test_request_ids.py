@@ -14,6 +14,8 @@ from baton.http.routes import client_ids, log_request
 from tests.fleets import SMALL
 from tests.servers import up
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize("rid", [[0.1] * 5000, [[0.1] * 5000], {"a": [0.1] * 5000}, ["r" * 5000] * 5000])
 def test_an_unchecked_rid_is_never_walked_or_printed_whole(rid, caplog):
@@ -24,6 +26,7 @@ def test_an_unchecked_rid_is_never_walked_or_printed_whole(rid, caplog):
     assert "0.1" not in caplog.messages[0] and len(caplog.messages[0]) < 1100
 
 
+@pytest.mark.slow
 def test_aborting_one_prompt_leaves_the_others_to_a_slow_client(tiny_model):
     # Each event repeats the answer so far, so this outgrows the buffers of any connection.
     params = {"max_new_tokens": 800, "ignore_eos": True}

@@ -1,11 +1,14 @@
-"""The Exact promise on real weights: every way of serving gives the plain worker's bits."""
+"""Bitwise determinism on real weights: every way of serving gives the plain worker's bits."""
 
 import pytest
 
 from tests.engine.answers import SAMPLINGS, ask, bits, make_cases, total
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
+pytestmark = pytest.mark.slow
+
 CASES = make_cases([(0, 1), (0, 16), (32, 0), (32, 1), (47, 9), (290, 20), (290, 3), (0, 70)])
+SHORT_CASES = [([1000 + number] * 20, sampling) for number, sampling in enumerate(SAMPLINGS)]
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +47,19 @@ def test_chunk_page_and_thread_counts(flags, expected):
         assert bits(together(lambda case: ask(server, case), CASES)) == expected
 
 
+@pytest.fixture(scope="module")
+def expected_of_short(plain):
+    return bits(ask(plain, case) for case in SHORT_CASES)
+
+
 @pytest.mark.parametrize("launch", [serve, up])
 @pytest.mark.parametrize("flags", [(), ("--disable-radix-cache",)])
-def test_retracted(launch, flags, plain):
-    cases = [([1000 + number] * 20, sampling) for number, sampling in enumerate(SAMPLINGS)]
+def test_retracted(launch, flags, expected_of_short):
     with launch(REAL_MODEL, "--max-total-tokens", 128, "--page-size", 4, *flags) as server:
-        answers = together(lambda case: ask(server, case), cases)
+        answers = together(lambda case: ask(server, case), SHORT_CASES)
     assert total(answers, "num_retractions") > 0
     assert (total(answers, "transferred_tokens") > 0) == (launch is up)
-    assert bits(answers) == bits(ask(plain, case) for case in cases)
+    assert bits(answers) == expected_of_short
 
 
 def test_decode_computes_no_prompt_token_that_prefill_sent(split):
@@ -65,10 +72,10 @@ def test_decode_computes_no_prompt_token_that_prefill_sent(split):
 
 
 def test_requests_behind_one_cold_prefix_compute_it_once(server, split):
-    reader = split.worker("prefill") if server is split else server
-    before = reader.stats()["computed_tokens"]
+    prefill = split.worker("prefill") if server is split else server
+    before = prefill.stats()["computed_tokens"]
     together(lambda last: server.generate([*range(41000, 41320), last], max_new_tokens=1), range(6))
-    assert reader.stats()["computed_tokens"] - before == 320 + 6
+    assert prefill.stats()["computed_tokens"] - before == 320 + 6
 
 
 def test_int8_is_exact_too():

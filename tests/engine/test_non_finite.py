@@ -43,7 +43,7 @@ def bits(answer):
 BAD_BODIES = [
     body([*PREFIX, BAD]),
     body([*PREFIX, BAD], temperature=1),
-    body([*PREFIX, BAD, *PREFIX]),  # in a chunk that has no readout
+    body([*PREFIX, BAD, *PREFIX]),  # in a chunk that computes no logits
     body([*PREFIX, BAD, 5], max_new_tokens=0) | {"logprob_start_len": 0},
     body(PREFIX, logit_bias={str(BAD): 100}),  # in its second token, which decode makes
 ]

@@ -14,6 +14,8 @@ import baton
 from tests.engine.answers import CASES, ask, ask_all, assert_near, bits, total
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("--chunked-prefill-size=50", "--max-total-tokens=2048")
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
 LONG = {"max_new_tokens": 1500, "ignore_eos": True, "sampling_seed": 1}

@@ -1,4 +1,4 @@
-"""The Exact promise over every kind of state, on tiny random checkpoints."""
+"""Bitwise determinism with sliding windows, MoE, MLA and recurrent state, on tiny random checkpoints."""
 
 import os
 import signal
@@ -10,6 +10,8 @@ import pytest
 from tests.checkpoints import write_tiny
 from tests.engine.answers import CASES, SAMPLINGS, ask, ask_all, bits, release_when_loaded, total
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up
+
+pytestmark = pytest.mark.slow
 
 KINDS = ["mistral", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next"]
 

@@ -11,6 +11,8 @@ from tests.engine.answers import CASES, SAMPLINGS, ask, release_when_loaded, tot
 from tests.features import FEATURES, comparable, from_stream
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-3  # of a log probability
 VOCAB_SIZE = 1000  # which makes the plain sampler quick
 WIDE_KV = "--kv-cache-dtype=float32"  # two near numbers may round apart in 16 bits

@@ -26,6 +26,8 @@ from tests.checkpoints import write_tiny, write_tiny_llama
 from tests.servers import Pair, free_port, serve, wait_until
 from tests.system.loopback import library_under_test
 
+pytestmark = pytest.mark.slow
+
 PROMPT, NORM, EMBEDDING = list(range(1000, 1070)), "model.norm.weight", "model.embed_tokens.weight"
 ASK = {"input_ids": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 12}, "return_logprob": True}
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1500, "ignore_eos": True}}
@@ -90,18 +92,18 @@ def new(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def staged_server(old):
+def pipeline_server(old):
     with serve(old, *FLAGS, "--pp-size=2") as server:
         yield server
 
 
 @pytest.fixture
-def worker(staged_server, old):
+def worker(pipeline_server, old):
     """Two pipeline stages, with the old weights."""
-    staged_server.ok("/continue_generation", {})
-    load(staged_server, old, weight_version="old", abort_all_requests=True)
-    staged_server.ok("/resume_memory_occupation", {})
-    return staged_server
+    pipeline_server.ok("/continue_generation", {})
+    load(pipeline_server, old, weight_version="old", abort_all_requests=True)
+    pipeline_server.ok("/resume_memory_occupation", {})
+    return pipeline_server
 
 
 def test_under_load_each_answer_is_wholly_of_the_version_that_it_names(worker, old, new):

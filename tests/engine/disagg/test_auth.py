@@ -1,4 +1,4 @@
-"""What two ends settle before a link carries anything."""
+"""The handshake between a prefill and a decode worker: the choice of transport, and the cluster key."""
 
 import asyncio
 import mmap
@@ -29,12 +29,12 @@ def handshaker():
     os.close(descriptor)
 
 
-def meet(sender, call):
+def handshake(sender, call):
     """What each end comes to: the name of a transport, or an error's message."""
 
-    async def outcome(greeting):
+    async def outcome(attempt):
         try:
-            link = await greeting
+            link = await attempt
         except ChannelError as error:
             return str(error)
         link.channel.close()
@@ -61,27 +61,27 @@ def meet(sender, call):
     ],
 )
 def test_the_choice_of_transport(handshaker, sender, receiver, expected):
-    [outcome] = meet(handshaker(sender), handshaker(receiver).call)
+    [outcome] = handshake(handshaker(sender), handshaker(receiver).call)
     assert expected in outcome
 
 
 def test_ends_that_cannot_share_memory(handshaker, monkeypatch):
-    assert meet(handshaker(shares=False), handshaker().call) == {"tcp"}
+    assert handshake(handshaker(shares=False), handshaker().call) == {"tcp"}
     # A mailbox on another host is one that does not exist here.
     monkeypatch.setattr(selection, "post", lambda name, descriptor: fd_passing.post(name[::-1], descriptor))
-    assert meet(handshaker(), handshaker().call) == {"tcp"}
-    [refusal] = meet(handshaker(), handshaker("shm").call)
+    assert handshake(handshaker(), handshaker().call) == {"tcp"}
+    [refusal] = handshake(handshaker(), handshaker("shm").call)
     assert "is auto on prefill and shm on decode, but they cannot share memory" in refusal
 
 
 def test_memory_is_not_given_to_another_user(handshaker, monkeypatch):
     monkeypatch.setattr(net, "is_same_user", lambda peer: False)
-    assert meet(handshaker(), handshaker().call) == {"tcp"}
+    assert handshake(handshaker(), handshaker().call) == {"tcp"}
 
 
 @pytest.mark.parametrize(("sender_key", "receiver_key"), [(KEY, "other"), (KEY, None), (None, KEY)])
 def test_unlike_keys_are_refused_at_both_ends(handshaker, sender_key, receiver_key):
-    [refusal] = meet(handshaker(key=sender_key), handshaker(key=receiver_key).call)
+    [refusal] = handshake(handshaker(key=sender_key), handshaker(key=receiver_key).call)
     assert "--cluster-key" in refusal and KEY not in refusal
 
 
@@ -92,14 +92,14 @@ def test_the_caller_checks_the_listener_too(handshaker, monkeypatch):
         await (channel.expect(auth.Proof) if peer_role == "decode" else check(channel, key, peer_role, nonces))
 
     monkeypatch.setattr(auth, "_check", take_any_caller)
-    [refusal] = meet(handshaker(key="other"), handshaker(key=KEY).call)
+    [refusal] = handshake(handshaker(key="other"), handshaker(key=KEY).call)
     assert "different values of --cluster-key" in refusal
 
 
 def test_the_key_never_travels(handshaker, monkeypatch):
     sent, send = [], Channel.send
     monkeypatch.setattr(Channel, "send", lambda self, message: (sent.append(message), send(self, message)))
-    assert meet(handshaker(key=KEY), handshaker(key=KEY).call) == {"shm"}
+    assert handshake(handshaker(key=KEY), handshaker(key=KEY).call) == {"shm"}
     assert sent and KEY not in repr(sent)
 
 
@@ -112,4 +112,4 @@ def test_a_stranger_may_send_only_small_messages(handshaker):
         finally:
             channel.close()
 
-    assert "the peer sent a message that is too large" in meet(handshaker(), call)
+    assert "the peer sent a message that is too large" in handshake(handshaker(), call)

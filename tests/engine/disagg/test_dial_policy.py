@@ -24,7 +24,7 @@ SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4}}
 NAMES = {"prefill.example": ["192.0.2.7"], "mixed.example": ["198.51.100.1", "192.0.2.8"]}
 
 
-def make_dialler(host="127.0.0.1", key=None, allowed=None):
+def make_connector(host="127.0.0.1", key=None, allowed=None):
     settings = PeerSettings(host, RoleConfig(disaggregation_allowed_hosts=allowed), cluster_key=key)
     return PeerConnector(Handshaker(Hello({}, "test"), key, None), settings)
 
@@ -54,9 +54,9 @@ def dial(monkeypatch):
         monkeypatch.setattr(net, "resolve", resolve)
         monkeypatch.setattr(net, "connect", connect)
         monkeypatch.setattr(bootstrap, "find_rank", find_rank)
-        dialler, meeting = make_dialler(**settings), BootstrapInfo(target, 8998, Room(1), "decode", signature)
+        connector, info = make_connector(**settings), BootstrapInfo(target, 8998, Room(1), "decode", signature)
         with pytest.raises(RequestError) as failure:
-            asyncio.run(dialler.dial(dialler.destination(meeting, 0), []))
+            asyncio.run(connector.dial(connector.destination(info, 0), []))
         return failure.value.status, dialled
 
     return attempt
@@ -104,7 +104,7 @@ def test_addresses_are_checked_in_their_plainest_form():
 
 def test_a_bad_range_is_refused():
     with pytest.raises(SetupError, match="--disaggregation-allowed-hosts has '10/99'"):
-        make_dialler(allowed="10/99")
+        make_connector(allowed="10/99")
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

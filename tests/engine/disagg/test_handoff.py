@@ -11,6 +11,8 @@ from baton.api.routing_fields import RoutingFields
 from tests.checkpoints import write_tiny_llama
 from tests.servers import REAL_MODEL, Endpoint, Pair, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
 LONG = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
 

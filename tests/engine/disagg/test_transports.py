@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from baton.config import TransferConfig
 from baton.errors import SetupError
 from baton.transport import selection
 from tests.servers import BATON, REAL_MODEL, Pair, free_port, serve, up, wait_until
 from tests.system.loopback import transports_under_test
+
+pytestmark = pytest.mark.slow
 
 BACKEND = "--disaggregation-transfer-backend"
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
@@ -150,7 +154,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, library):
         selection.check_backend(library, None)
 
 
-@pytest.mark.parametrize("broken", [0, 2], ids=["the control link", "the link for pages"])
+@pytest.mark.parametrize("broken", [0, 2], ids=["control link", "data link"])
 def test_an_advertised_address_is_dialled_and_again_when_a_link_breaks(tiny_model, broken):
     transfer_port = free_port()
     with forwarding(transfer_port) as (mapped_port, connections):
@@ -177,8 +181,22 @@ def test_a_frozen_peer_is_noticed_and_taken_back(tiny_model):
 
 
 def test_a_worker_in_a_long_step_is_not_taken_for_dead():
-    with Pair(REAL_MODEL, ["--threads=1", "--chunked-prefill-size=-1"], patient=False) as pair:
-        hand_over(pair, SHORT | {"input_ids": [9] * 3000})  # one step, longer than a link may be silent
+    """Each prompt is one step on one thread, so that thread's CPU time is a lower bound on the step's length."""
+
+    def cpu_seconds():
+        threads = psutil.Process(pair.prefill.process.pid).threads()
+        return Counter({thread.id: thread.user_time + thread.system_time for thread in threads})
+
+    # A link counts missed heartbeats once a second, so it may close a second after the timeout.
+    enough_s, step_s, tokens = TransferConfig().heartbeat_timeout + 1, 0, 1500
+    with Pair(REAL_MODEL, ["--threads=1", "--chunked-prefill-size=-1", "--disable-radix-cache"], patient=False) as pair:
+        hand_over(pair)
+        while step_s <= enough_s:
+            assert tokens < 8192, f"the longest step took only {step_s} s, which proves nothing"
+            before = cpu_seconds()
+            hand_over(pair, SHORT | {"input_ids": [tokens] * tokens})
+            step_s, tokens = max((cpu_seconds() - before).values()), tokens * 3 // 2
+        assert pair.decode.log.count("comes over shm") == 1  # the link was never made again
 
 
 def test_a_peer_that_never_answers_holds_up_nothing_else(tiny_model):

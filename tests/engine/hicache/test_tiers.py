@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import stat
 import subprocess
 import sys
@@ -30,6 +31,8 @@ from tests.engine.hicache.hits import (
 )
 from tests.servers import BATON, PLAIN_FLAGS, Endpoint, serve, together, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def in_folder(folder):
     return *TIERS, f"--hicache-storage-path={folder}"
@@ -50,11 +53,18 @@ def expected(reference):
     return bits([ask(reference, CASE)])
 
 
-@pytest.fixture
-def filled(tiny_model, tmp_path):
-    with serve(tiny_model, *in_folder(tmp_path / "kv")) as server:
+@pytest.fixture(scope="module")
+def filled_once(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filled") / "kv"
+    with serve(tiny_model, *in_folder(folder)) as server:
         server.generate(CASE[0], max_new_tokens=1)
-    return tmp_path / "kv"
+    return folder
+
+
+@pytest.fixture
+def filled(filled_once, tmp_path):
+    """A storage folder of the test's own, which holds the pages of CASE's prompt."""
+    return shutil.copytree(filled_once, tmp_path / "kv")
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -199,10 +209,10 @@ def test_tenants_share_nothing(tiny_model, tmp_path):
 
         async def through_a_keyed_router(key):
             """As on Ray, where the router shows workers a key of its own."""
-            member = KeyedWorkerHandle(ann.worker("prefill").url, "prefill", "ann")
+            handle = KeyedWorkerHandle(ann.worker("prefill").url, "prefill", "ann")
             body = json.dumps({"input_ids": CASE[0], "sampling_params": {"max_new_tokens": 1}}).encode()
             async with aiohttp.ClientSession() as http:
-                _, reply, _ = await member.fetch(http, "POST", "/generate", body, {"Authorization": f"Bearer {key}"})
+                _, reply, _ = await handle.fetch(http, "POST", "/generate", body, {"Authorization": f"Bearer {key}"})
             return cached_tokens(json.loads(reply))
 
         assert [asyncio.run(through_a_keyed_router(key)) for key in ("x", "y", "x")] == [0, 0, STORED_TOKENS]
