@@ -37,6 +37,10 @@ def generation_handler(
 
         is_framed = request.headers.get("Accept") == frames.CONTENT_TYPE
         stream = ClientStream(request, frames.CONTENT_TYPE if is_framed else web.EVENT_STREAM)
+
+        async def request_prefill() -> None:
+            await stream.write(frames.encode(frames.NeedsPrefill()))
+
         try:
             async with service.answering(
                 request.path,
@@ -45,6 +49,7 @@ def generation_handler(
                 parse_and_prepare,
                 caller_of(request),
                 (lambda: None) if is_framed else stream.abort,  # a router drops its own client
+                request_prefill if is_framed else None,
             ) as (reply, tokens):
                 if not (reply.stream or is_framed):
                     async for _ in tokens:

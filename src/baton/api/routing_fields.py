@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from baton.api.params import Name
 from baton.config import Port, Role
@@ -20,6 +20,19 @@ Value = TypeVar("Value")
 _NO_PEER = "2.2.2.2"
 
 
+class SplitOffer(Struct):
+    """Lets the decode worker choose whether to split a request, since only it knows the tokens and its own cache.
+
+    It prepares the prompt once. Then it serves the whole request, or goes on as the decode side of a handoff.
+    """
+
+    max_uncached_tokens: int  # --handoff-threshold
+    bootstrap_host: Name
+    bootstrap_port: Port | None
+    bootstrap_room: RoomNumber
+    bootstrap_signature: Name | None = None
+
+
 class RoutingFields(Struct, kw_only=True):
     bootstrap_host: Name | list[Name | None] | None = None
     bootstrap_port: Port | list[Port | None] | None = None
@@ -34,13 +47,24 @@ class RoutingFields(Struct, kw_only=True):
     relay_created: Annotated[int, Meta(ge=0, le=2**33)] | None = None  # when it reached the router, in Unix time
     relay_utc_offset_s: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # of the router's clock
     relay_resume: dict[int, Resumed] | None = None  # by choice
-    relay_uncached_limit: int | None = None  # decline, if this worker has more prompt tokens than this to compute
+    relay_split_offer: SplitOffer | None = None  # sent in place of the bootstrap fields under --handoff auto
     rid: Any = None  # for the log; the dialect checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
 
     @property
     def replica(self) -> int | None:
         return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+
+    def accepting(self, offer: SplitOffer) -> "RoutingFields":
+        """The fields for the decode side of the offered split."""
+        return structs.replace(
+            self,
+            bootstrap_host=offer.bootstrap_host,
+            bootstrap_port=offer.bootstrap_port,
+            bootstrap_room=offer.bootstrap_room,
+            bootstrap_signature=offer.bootstrap_signature,
+            bootstrap_role="decode",
+        )
 
     def entry_time(self) -> datetime:
         """The time and zone where the request entered, so that all its workers render one prompt.

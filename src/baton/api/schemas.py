@@ -1,8 +1,8 @@
-"""The shapes of replies, for `/openapi.json`. A test checks real replies against them."""
+"""The types of replies, for `/openapi.json`. A test checks real replies against them."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from baton.api.reply import Json
+from baton.http.openapi import Json
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -124,6 +124,13 @@ class Updated(SuccessReply):
     weight_version: NotRequired[str]
     num_paused_requests: NotRequired[int]
     revision: NotRequired[str | None]
+
+
+class AdapterResult(TypedDict):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+    revision: NotRequired[str | None]  # the hub commit that was loaded
 
 
 class StatusReply(TypedDict):

@@ -17,7 +17,6 @@ from baton.errors import RequestError
 from baton.http.access import Caller
 from baton.http.client_stream import ClientNotReading
 from baton.http.drain import Drain
-from baton.http.frames import NEEDS_SPLIT
 from baton.http.routes import client_ids, log_request
 from baton.http.sessions import SessionStore
 from baton.text.grammar import Matcher
@@ -72,8 +71,12 @@ class Service:
         prepare: Prepare,
         caller: Caller = Caller(),  # noqa: B008 (it is a tuple)
         on_abort: Callable[[], None] = lambda: None,
+        request_prefill: Callable[[], Awaitable[None]] | None = None,
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
-        """Gives the reply, and its tokens as they come. Leaving the block aborts what is unfinished."""
+        """Yields the reply and an iterator of its tokens. Leaving the block aborts whatever is unfinished.
+
+        `request_prefill` is called if this worker accepts a router's `SplitOffer`.
+        """
         started_s = time.monotonic()
         outcome = "the client left" if routing_fields.relay_created is None else "the router closed the connection"
         is_logged = routing_fields.log_metrics is not False
@@ -82,6 +85,8 @@ class Service:
         self._active.add(active)
         try:
             call, reply, bootstrap_infos = await self._admit(request_id, routing_fields, prepare, active, holds)
+            if bootstrap_infos and routing_fields.relay_split_offer and request_prefill:
+                await request_prefill()
             is_counted = is_logged and not call.prompt_only  # or both workers would count it
             async with aclosing(
                 self._tokens(reply, bootstrap_infos, routing_fields.replica, started_s, is_counted)
@@ -90,7 +95,6 @@ class Service:
             outcome = _summary(reply.choices)
         except RequestError as error:
             outcome = f"{error.status} {error.message!r}"
-            is_logged &= error.status != NEEDS_SPLIT  # it is about to come again
             raise
         except ClientNotReading as error:
             outcome = str(error)
@@ -121,9 +125,8 @@ class Service:
                 raise RequestError("the request was aborted", status=ABORTED)
             active.choices = reply.choices
             self._check_queue(len(reply.choices), routing_fields)
-            if not (bootstrap_infos := routing_fields.bootstrap_infos(len(reply.choices), role)):
-                self._check_worth_reading(reply, routing_fields)
-            return call, reply, bootstrap_infos
+            bootstrap_infos = routing_fields.bootstrap_infos(len(reply.choices), role)
+            return call, reply, bootstrap_infos or self._split_if_long(reply.choices, routing_fields)
         except (RequestError, asyncio.CancelledError) as error:
             if first_bootstrap:
                 gone = RequestError("the request's connection to the other worker was closed", status=502)
@@ -145,12 +148,17 @@ class Service:
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
             raise RequestError(message, status=400 if is_hopeless else 503)
 
-    def _check_worth_reading(self, reply: Reply, routing_fields: RoutingFields) -> None:
-        """Reading a prompt here saves a handoff, and holds up this worker's streams for as long as it takes."""
-        requests, limit = [choice.request for choice in reply.choices], routing_fields.relay_uncached_limit
-        loop = self.worker.loop_for(requests[0], routing_fields.replica)  # refuses a rank that there is not
-        if limit is not None and not loop.core.can_read(requests, limit):
-            raise RequestError("the prompt is for a prefill worker to read", status=NEEDS_SPLIT)
+    def _split_if_long(self, choices: Sequence[Choice], routing_fields: RoutingFields) -> list[BootstrapInfo]:
+        """Accepts the router's `SplitOffer`, if there is one and the prompts have too many uncached tokens.
+
+        A local prefill saves a handoff, but stalls this worker's streams for as long as it takes.
+        """
+        requests, offer = [choice.request for choice in choices], routing_fields.relay_split_offer
+        loop = self.worker.loop_for(requests[0], routing_fields.replica)  # raises for an unknown data-parallel rank
+        if offer is None or loop.core.can_read(requests, offer.max_uncached_tokens):
+            return []
+        self.worker.gate.check(is_split=True)
+        return routing_fields.accepting(offer).bootstrap_infos(len(choices), "decode")
 
     async def _tokens(
         self,

@@ -9,7 +9,6 @@ from baton.http.sessions import Turn
 from baton.http.web import END_OF_STREAM
 
 CONTENT_TYPE = "application/x-baton-frames"
-NEEDS_SPLIT = 409  # the status with which a decode worker declines to read a long prompt itself
 _LENGTH_BYTES = 4
 
 
@@ -25,6 +24,10 @@ class Fragment(Struct, array_like=True, tag=2):
     """Leading bytes of the next part's events or the end's body, which are too long to be copied at once."""
 
     data: bytes
+
+
+class NeedsPrefill(Struct, array_like=True, tag=3):
+    """The decode worker has accepted a `SplitOffer`, so the router must now send the request to the prefill worker."""
 
 
 class Resumed(Struct):
@@ -64,7 +67,7 @@ class End(Struct, array_like=True, tag=1):
         return self.body if self.status == 200 else b"data: %b\n\n%b" % (self.body, END_OF_STREAM)
 
 
-Frame = Part | Fragment | End
+Frame = Part | Fragment | NeedsPrefill | End
 
 _DECODER = msgspec.msgpack.Decoder(Frame)
 
@@ -90,9 +93,9 @@ class FrameReader:
         self._received = bytearray()
         self._fragments = bytearray()
 
-    def feed(self, data: bytes) -> list[Part | End]:
+    def feed(self, data: bytes) -> list[Part | NeedsPrefill | End]:
         self._received += data
-        whole: list[Part | End] = []
+        whole: list[Part | NeedsPrefill | End] = []
         for frame in take(self._received):
             match frame:
                 case Fragment():

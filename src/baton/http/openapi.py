@@ -1,5 +1,6 @@
-"""The OpenAPI document of a table of routes. Bodies are described by the very types that parse them."""
+"""The OpenAPI document of a table of routes. Request schemas come from the types that parse the bodies."""
 
+import pkgutil
 import re
 from collections.abc import Sequence
 from typing import Any, TypedDict
@@ -24,12 +25,13 @@ class Error(TypedDict):
     error: ErrorDetail
 
 
-def public_path(pattern: str) -> str:
+def _public_path(pattern: str) -> str:
     return re.sub(r":[^}]*}", "}", pattern)
 
 
 def describe(routes: Sequence[Route]) -> Json:
     kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply))]
+    kinds = [pkgutil.resolve_name(kind) if isinstance(kind, str) else kind for kind in kinds]
     (error, *schemas), components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: Json = {}
     for route, body, reply in zip(routes, schemas[::2], schemas[1::2], strict=True):
@@ -56,7 +58,7 @@ def describe(routes: Sequence[Route]) -> Json:
                 operation["parameters"].append(
                     {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 )
-            paths.setdefault(public_path(path), {}).update(dict.fromkeys(route.methods.lower().split(), operation))
+            paths.setdefault(_public_path(path), {}).update(dict.fromkeys(route.methods.lower().split(), operation))
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": __version__},

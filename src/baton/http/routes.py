@@ -27,7 +27,7 @@ class Route:
     handler: Handler
     summary: str = ""
     access: Access = "inference"
-    body: Any = None
+    body: Any = None  # the type of its JSON; this and `reply` may name a type as "module:Type", to defer the import
     reply: Any = None  # the type of its JSON, `str` for plain text, or None for no body
     streams: bool = False
     query: dict[str, Any] = field(default_factory=dict)

@@ -1,13 +1,14 @@
-"""The routes that open and close sessions, on a worker and on a router alike."""
+"""The handlers that open and close sessions, for both a worker and a router."""
 
 from aiohttp import web as aiohttp_web
+from aiohttp.typedefs import Handler
 
 from baton.http import web
-from baton.http.routes import Route, caller_of
-from baton.http.sessions import CloseSession, Name, OpenSession, SessionStore
+from baton.http.routes import caller_of
+from baton.http.sessions import CloseSession, OpenSession, SessionStore
 
 
-def session_routes(sessions: SessionStore) -> list[Route]:
+def session_handlers(sessions: SessionStore) -> dict[str, Handler]:
     async def open_session(request: aiohttp_web.Request) -> aiohttp_web.Response:
         body = web.parse(await web.read_body(request) or b"{}", OpenSession)
         return web.json_response(sessions[caller_of(request).owner].open(body.session_id))
@@ -17,7 +18,4 @@ def session_routes(sessions: SessionStore) -> list[Route]:
         sessions[caller_of(request).owner].close(body.session_id)
         return aiohttp_web.Response()
 
-    return [
-        Route("GET POST", "/open_session", open_session, "Open a session", body=OpenSession, reply=Name),
-        Route("GET POST", "/close_session", close_session, "Close a session", body=CloseSession),
-    ]
+    return {"/open_session": open_session, "/close_session": close_session}

@@ -1,20 +1,22 @@
-"""The router's HTTP routes."""
+"""Assembles the router: its handlers for the shared endpoints, and the routes that only a router has."""
 
 import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
+from baton.api import endpoints
 from baton.config import RouterSettings
 from baton.http import openapi, server, web
 from baton.http.access import Guard
 from baton.http.routes import Route, make_app
-from baton.http.session_routes import session_routes
+from baton.http.session_routes import session_handlers
 from baton.http.sessions import SessionStore
 from baton.router.admin.coordinator import UpdateCoordinator
 from baton.router.admin.pause import PauseRoutes
@@ -62,10 +64,9 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             FanOutRoutes(http, fleet, inference.drain),
         )
         pause = PauseRoutes(http, fleet, gate, admin_headers)
-        model_routes = _model_routes(
-            UpdateRoutes(http, fleet, gate, coordinator), pause, ProfilingRoutes(http, fleet), fan_out
-        )
-        routes = _routes(inference, fan_out, membership, sessions, model_routes + dashboard_routes(fleet, history))
+        admin = _admin_handlers(UpdateRoutes(http, fleet, gate, coordinator), ProfilingRoutes(http, fleet))
+        own_routes = _membership_routes(membership, fan_out) + dashboard_routes(fleet, history)
+        routes = _routes(inference, fan_out, pause, sessions, admin, own_routes)
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
@@ -82,72 +83,76 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             await coordinator.close()
 
 
-def _model_routes(
-    updates: UpdateRoutes, pause: PauseRoutes, profiling: ProfilingRoutes, fan_out: FanOutRoutes
-) -> list[Route]:
-    def of_all(methods: str, paths: str, handler: Handler) -> Route:
-        return Route(methods, paths, handler, access="admin", reply=FleetResult)
-
-    return [
-        *(of_all("GET POST" if "memory" in path else "POST", path, updates.handle) for path in updates.by_path),
-        Route("POST", "/pause_generation /continue_generation", pause.handle, access="admin"),
-        Route("GET POST", "/get_weights_by_name", fan_out.ask_any, access="admin"),
-        of_all("GET POST", "/start_profile", profiling.start_profile),
-        of_all("GET POST", "/stop_profile", profiling.tell_all),
-        of_all("GET POST", "/start_expert_distribution_record /stop_expert_distribution_record", profiling.tell_all),
-        of_all("GET POST", "/dump_expert_distribution_record", profiling.dump_experts),
-    ]
-
-
 def _routes(
     inference: InferenceRoutes,
     fan_out: FanOutRoutes,
-    membership: Membership,
+    pause: PauseRoutes,
     sessions: SessionStore,
-    more_routes: list[Route],
+    admin: dict[str, Handler],
+    own_routes: list[Route],
 ) -> list[Route]:
     async def document(request: aiohttp_web.Request) -> aiohttp_web.Response:
-        """Routes with no summary stand for a worker's, and have its description, but for a reply of their own."""
-        own, workers = openapi.describe(routes), await fan_out.worker_document(request)
-        for route in (route for route in routes if not route.summary):
-            for path in map(openapi.public_path, route.paths.split()):
-                theirs = workers["paths"].get(path, {})  # a worker of an earlier release has fewer routes
-                for method, operation in own["paths"][path].items():
-                    replies = {"responses": operation["responses"]} if route.reply else {}
-                    own["paths"][path][method] = theirs.get(method, operation) | replies
-        own["components"]["schemas"] |= workers["components"]["schemas"]
-        return web.json_response(own)
+        # The first call imports the request types, which would stall streams on the event loop.
+        return web.json_response(await asyncio.to_thread(openapi.describe, routes))
 
     async def abort(request: aiohttp_web.Request) -> aiohttp_web.Response:
         await inference.note_abort(request)
         return await fan_out.tell_all(request)
 
-    described = dict[str, Any]
-    routes = [
-        Route("POST", "/v1/chat/completions /v1/completions /v1/embeddings", inference.generate),
-        Route("POST PUT", "/generate /encode", inference.generate),
-        Route("POST", "/tokenize /v1/tokenize /detokenize /v1/detokenize", fan_out.ask_any),
-        *session_routes(sessions),
-        Route("GET", "/v1/models /v1/models/{model:.+} /model_info /get_model_info", fan_out.ask_any),
-        Route("GET", "/server_info /get_server_info", fan_out.server_info),
-        Route("GET", "/v1/loads", fan_out.loads),
-        Route("GET", "/get_load", fan_out.older_loads),
+    generating = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/generate", "/encode")
+    from_any_worker = (
+        "/tokenize",
+        "/detokenize",
+        "/v1/models",
+        "/v1/models/{model:.+}",
+        "/model_info",
+        "/get_weights_by_name",
+    )
+    handlers: dict[str, Handler] = {
+        **dict.fromkeys(generating, inference.generate),
+        **dict.fromkeys(from_any_worker, fan_out.ask_any),
+        **session_handlers(sessions),
+        "/abort_request": abort,
+        "/server_info": fan_out.server_info,
+        "/v1/loads": fan_out.loads,
+        "/get_load": fan_out.older_loads,
+        "/health": fan_out.health,
+        "/health_generate": inference.health_generate,
+        "/metrics": fan_out.metrics,
+        "/openapi.json": document,
+        "/flush_cache": fan_out.tell_all,
+        "/pause_generation": pause.handle,
+        "/continue_generation": pause.handle,
+        **admin,
+    }
+    shared = [
+        replace(route, reply=FleetResult) if route.paths in admin else route for route in endpoints.bind(handlers)
+    ]
+    routes = shared + own_routes
+    return routes
+
+
+def _admin_handlers(updates: UpdateRoutes, profiling: ProfilingRoutes) -> dict[str, Handler]:
+    """The handlers that call every worker, and reply with a `FleetResult` in place of one worker's reply."""
+    return {
+        **dict.fromkeys(updates.by_path, updates.handle),
+        "/start_profile": profiling.start_profile,
+        "/stop_profile": profiling.tell_all,
+        "/start_expert_distribution_record": profiling.tell_all,
+        "/stop_expert_distribution_record": profiling.tell_all,
+        "/dump_expert_distribution_record": profiling.dump_experts,
+    }
+
+
+def _membership_routes(membership: Membership, fan_out: FanOutRoutes) -> list[Route]:
+    worker = dict[str, Any]
+    return [
         Route(
             "GET", "/workers", fan_out.workers, "The workers and their health", reply=dict[str, list[dict[str, Any]]]
         ),
-        Route("GET", "/health", fan_out.health, access="public"),
-        Route("GET", "/health_generate", inference.health_generate, access="open"),
-        Route("GET", "/metrics", fan_out.metrics, access="public"),
-        Route("POST", "/abort_request", abort, access="own"),
-        Route("GET POST", "/flush_cache", fan_out.tell_all, access="admin"),
-        Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, described),
-        Route("POST", "/remove_worker", membership.remove, "Remove a worker", "admin", WorkerBody, described),
-        Route("DELETE", "/workers/{url:.+}", membership.remove, "Remove a worker", "admin", reply=described),
-        Route(
-            "POST", "/drain /undrain", membership.tell_one, "Drain a worker, or stop", "admin", WorkerBody, described
-        ),
-        Route("POST", "/set_role", membership.tell_one, "Change a worker's role", "admin", WorkerRoleBody, described),
-        *more_routes,
-        Route("GET", "/openapi.json", document),
+        Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, worker),
+        Route("POST", "/remove_worker", membership.remove, "Remove a worker", "admin", WorkerBody, worker),
+        Route("DELETE", "/workers/{url:.+}", membership.remove, "Remove a worker", "admin", reply=worker),
+        Route("POST", "/drain /undrain", membership.tell_one, "Drain a worker, or stop", "admin", WorkerBody, worker),
+        Route("POST", "/set_role", membership.tell_one, "Change a worker's role", "admin", WorkerRoleBody, worker),
     ]
-    return routes

@@ -1,7 +1,7 @@
 """Routes that load and unload LoRA adapters."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, NotRequired, TypedDict
+from typing import Annotated
 
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 
 from baton.api.params import Name
 from baton.api.reply import Json
+from baton.api.schemas import AdapterResult
 from baton.api.service import Service
 from baton.errors import RequestError
 from baton.http import web
-from baton.http.routes import Route
 
 
 class UnloadAdapterBody(Struct):
@@ -25,14 +25,7 @@ class LoadAdapterBody(UnloadAdapterBody):
     pinned: bool | None = None  # every adapter stays in memory until it is unloaded
 
 
-class AdapterResult(TypedDict):
-    success: bool
-    error_message: str
-    loaded_adapters: dict[str, str]
-    revision: NotRequired[str | None]  # the commit that a load has read
-
-
-def routes(service: Service) -> list[Route]:
+def handlers(service: Service) -> dict[str, Handler]:
     adapters = service.worker.adapters
 
     async def load(content: bytearray) -> Json:
@@ -55,10 +48,4 @@ def routes(service: Service) -> list[Route]:
 
         return handle
 
-    return [
-        Route("POST", path, handler(change), summary, "admin", body, AdapterResult)
-        for path, change, summary, body in [
-            ("/load_lora_adapter", load, "Load a LoRA adapter", LoadAdapterBody),
-            ("/unload_lora_adapter", unload, "Unload a LoRA adapter", UnloadAdapterBody),
-        ]
-    ]
+    return {"/load_lora_adapter": handler(load), "/unload_lora_adapter": handler(unload)}

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web as aiohttp_web
 from msgspec import Meta, Struct
 
+from baton.api.endpoints import MAX_FLUSH_WAIT_S
 from baton.api.params import Name
 from baton.api.routing_fields import RoutingFields
 from baton.api.service import Service
@@ -17,7 +18,6 @@ from baton.errors import RequestError, SetupError
 from baton.http import web
 from baton.http.routes import caller_of, request_id
 
-MAX_FLUSH_WAIT_S = 3600
 _HEALTH_TIMEOUT_S = 20.0
 
 

@@ -8,10 +8,8 @@ from msgspec import Meta
 
 from baton.api.params import Name, RequestBody, Unsupported
 from baton.api.service import Service
-from baton.engine.admin.profiler import ExpertRecord
 from baton.engine.worker import Worker
 from baton.http import web
-from baton.http.routes import Route
 
 _MAX_STEPS = 2**31
 
@@ -37,7 +35,7 @@ async def start_profile(worker: Worker, body: ProfileBody) -> None:
     )
 
 
-def routes(service: Service) -> list[Route]:
+def handlers(service: Service) -> dict[str, Handler]:
     profiler = service.worker.profiler
 
     async def start(request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -59,13 +57,10 @@ def routes(service: Service) -> list[Route]:
     async def dump_record(request: aiohttp_web.Request) -> aiohttp_web.Response:
         return web.json_response(await profiler.dump_expert_record())
 
-    def route(path: str, handler: Handler, summary: str, body: object = None, reply: object = str) -> Route:
-        return Route("GET POST", path, handler, summary, "admin", body, reply)
-
-    return [
-        route("/start_profile", start, "Start a profile", ProfileBody),
-        route("/stop_profile", stop, "Stop the profile and write its traces"),
-        route("/start_expert_distribution_record", start_record, "Count each expert's tokens"),
-        route("/stop_expert_distribution_record", stop_record, "Stop counting the experts' tokens"),
-        route("/dump_expert_distribution_record", dump_record, "Give the counts, and clear them", reply=ExpertRecord),
-    ]
+    return {
+        "/start_profile": start,
+        "/stop_profile": stop,
+        "/start_expert_distribution_record": start_record,
+        "/stop_expert_distribution_record": stop_record,
+        "/dump_expert_distribution_record": dump_record,
+    }

@@ -10,7 +10,6 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
-from baton.api import schemas
 from baton.api.params import Name
 from baton.api.reply import Json
 from baton.api.service import Service
@@ -21,7 +20,6 @@ from baton.engine.ranks.broadcast import GroupSpec
 from baton.engine.ranks.push_file import new_push_file, no_room
 from baton.errors import RequestError
 from baton.http import web
-from baton.http.routes import Route
 
 Body = TypeVar("Body", bound=Struct)
 
@@ -134,22 +132,15 @@ async def resume(weights: WeightManager, body: MemoryBody) -> None:
     await weights.resume(body.tags or (KV_CACHE, WEIGHTS))
 
 
-def routes(service: Service) -> list[Route]:
+def handlers(service: Service) -> dict[str, Handler]:
     weights = service.worker.weights
 
-    def route(
-        methods: str,
-        path: str,
-        summary: str,
-        kind: type[Body],
-        act: Callable[[WeightManager, Body], Awaitable[Any]],
-        reply: Any,
-    ) -> Route:
+    def handler(kind: type[Body], act: Callable[[WeightManager, Body], Awaitable[Any]]) -> Handler:
         async def answer(request: aiohttp_web.Request) -> Any:
             raw_body = await web.read_body(request)
             return await act(weights, web.parse(raw_body, kind) if raw_body else _from_query(request, kind))
 
-        return Route(methods, path, _handler(answer), summary, "admin", kind, reply)
+        return _json_handler(answer)
 
     async def from_tensor(request: aiohttp_web.Request) -> Json:
         file = new_push_file()
@@ -160,36 +151,16 @@ def routes(service: Service) -> list[Route]:
             raise
         return await update_from_file(weights, body, file)
 
-    post, both, done, updated = "POST", "GET POST", schemas.SuccessReply, schemas.Updated
-    query = {
-        "weight_version": {"type": "string"},
-        "abort_all_requests": {"type": "boolean"},
-        "check_only": {"type": "boolean"},
+    return {
+        "/update_weights_from_disk": handler(DiskBody, update_from_disk),
+        "/update_weights_from_tensor": _json_handler(from_tensor),
+        "/init_weights_update_group": handler(InitGroupBody, init_group),
+        "/update_weights_from_distributed": handler(DistributedBody, update_from_distributed),
+        "/destroy_weights_update_group": handler(GroupBody, destroy_group),
+        "/get_weights_by_name": handler(ReadBody, read),
+        "/release_memory_occupation": handler(MemoryBody, release),
+        "/resume_memory_occupation": handler(MemoryBody, resume),
     }
-    return [
-        route(post, "/update_weights_from_disk", "Load a checkpoint", DiskBody, update_from_disk, updated),
-        Route(
-            *(post, "/update_weights_from_tensor", _handler(from_tensor), "Take tensors, as safetensors"),
-            access="admin",
-            body=TensorBody,
-            reply=updated,
-            query=query,
-            takes_bytes=True,
-        ),
-        route(post, "/init_weights_update_group", "Join a trainer's group", InitGroupBody, init_group, done),
-        route(
-            post,
-            "/update_weights_from_distributed",
-            "Take a broadcast",
-            DistributedBody,
-            update_from_distributed,
-            updated,
-        ),
-        route(post, "/destroy_weights_update_group", "Leave a trainer's group", GroupBody, destroy_group, done),
-        route(both, "/get_weights_by_name", "A tensor's first rows", ReadBody, read, list[Any]),
-        route(both, "/release_memory_occupation", "Give memory back", MemoryBody, release, Any),
-        route(both, "/resume_memory_occupation", "Take it again", MemoryBody, resume, Any),
-    ]
 
 
 def _updated(weights: WeightManager, body: UpdateBody) -> Json:
@@ -197,7 +168,7 @@ def _updated(weights: WeightManager, body: UpdateBody) -> Json:
     return {"success": True, "message": message, "weight_version": weights.version}
 
 
-def _handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Handler:
+def _json_handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
         try:
             if isinstance(reply := await answer(request), list):

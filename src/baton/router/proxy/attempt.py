@@ -34,6 +34,63 @@ class ForwardedRequest:
     owner: str = ""  # as in `Caller`
 
 
+class _WorkerRequest:
+    """The HTTP request to one worker. It is sent when `frames` is first read."""
+
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        worker: WorkerHandle,
+        forwarded: ForwardedRequest,
+        extra_fields: dict[str, object],
+    ) -> None:
+        self.worker = worker
+        self.share = WorkerShare(worker.url, worker.role)
+        self.is_accepted = False
+        self.has_replied = asyncio.Event()  # or has failed, so `is_accepted` is final
+        self.frames = self._run(http, forwarded, _json_pieces(forwarded.fields | extra_fields))
+
+    async def end(self) -> frames.End:
+        """Discards the parts, and returns the last frame."""
+        async with aclosing(self.frames):
+            while not isinstance(frame := await anext(self.frames), frames.End):
+                pass
+        return frame
+
+    async def _run(
+        self, http: aiohttp.ClientSession, forwarded: ForwardedRequest, pieces: list[Buffer]
+    ) -> AsyncGenerator[frames.Part | frames.NeedsPrefill | frames.End, None]:
+        worker, reader = self.worker, frames.FrameReader()
+        headers = {**forwarded.headers, "Accept": frames.CONTENT_TYPE}
+        size_bytes = sum(map(len, pieces))
+        headers["Content-Length"] = str(size_bytes)
+        body = b"".join(pieces) if size_bytes <= SLICE_BYTES else _slices(pieces)
+        worker.in_flight += 1
+        addressee.set(worker)
+        try:
+            async with await worker.send(http, "POST", forwarded.path, body, headers) as reply:
+                self.is_accepted = reply.content_type == frames.CONTENT_TYPE
+                self.has_replied.set()
+                while self.is_accepted:
+                    async with worker.awaited():
+                        if not (data := await reply.content.readany()):
+                            raise aiohttp.ServerDisconnectedError
+                    for frame in reader.feed(data):
+                        if isinstance(frame, frames.End):
+                            self.share.report = frame.report
+                            if frame.status == 500:  # the worker may be about to exit, so a retry must go elsewhere
+                                worker.mark_down(error_message(frame.body))
+                        yield frame
+                async with worker.awaited():
+                    refusal = frames.End(reply.status, await reply.read())
+                yield refusal
+        except RequestError as error:
+            self.has_replied.set()
+            yield failure(error)
+        finally:
+            worker.in_flight -= 1
+
+
 class Attempts:
     def __init__(self, http: aiohttp.ClientSession, connector: CheckingConnector, key: str | None) -> None:
         """`connector` is that of `http`."""
@@ -42,55 +99,86 @@ class Attempts:
         self._key = key
         self._finishing: set[asyncio.Task[frames.End]] = set()
 
-    async def run(self, forwarded: ForwardedRequest, placement: Placement) -> Frames:
-        """The parts of the answer, and then exactly one end."""
-        fields = forwarded.fields | self._meeting(placement.prefill)
-        answering = _WorkerRequest(self._http, placement.answerer, forwarded, fields | {"bootstrap_role": "decode"})
-        requests, prefill, reading = [answering], None, None
-        prefill_id = placement.prefill.info.instance_id if placement.prefill else ""
-        if placement.prefill:
-            requests.append(
-                _WorkerRequest(
-                    self._http, placement.prefill, forwarded, fields | {"bootstrap_role": "prefill", "stream": False}
-                )
-            )
-            reading = WorkerShare(placement.prefill.url, placement.prefill.role)
-            prefill = asyncio.create_task(requests[1].ending(reading))
-        first = asyncio.create_task(anext(answering.frames))
+    async def run(
+        self, forwarded: ForwardedRequest, placement: Placement, threshold_tokens: int | None = None
+    ) -> Frames:
+        """Yields the parts of the answer, and then exactly one end.
+
+        Without `threshold_tokens`, both workers of a pair get the request at once. With it, the decode worker chooses
+        whether to split, and the prefill worker gets the request only after a `NeedsPrefill` frame.
+        """
+        prefill_worker, bootstrap = placement.prefill, self._bootstrap_fields(placement.prefill)
+        is_offer = prefill_worker is not None and threshold_tokens is not None
+        offer = {"relay_split_offer": bootstrap | {"max_uncached_tokens": threshold_tokens}}
+        decode = _WorkerRequest(
+            self._http,
+            placement.answerer,
+            forwarded,
+            {"bootstrap_role": "decode", **(offer if is_offer else bootstrap)},
+        )
+        prefill_id = prefill_worker.info.instance_id if prefill_worker else ""
+        async with aclosing(decode.frames):  # a closed connection tells a worker to abort
+            if prefill_worker is None or is_offer:
+                while isinstance(frame := await anext(decode.frames), frames.Part):
+                    yield frame
+                if isinstance(frame, frames.End):
+                    if frame.status == 200:
+                        forwarded.record.answering = decode.share
+                    yield frame
+                    return
+            assert prefill_worker is not None
+            fields = bootstrap | {"bootstrap_role": "prefill", "stream": False}
+            prefill = _WorkerRequest(self._http, prefill_worker, forwarded, fields)
+            async with aclosing(self._run_split(forwarded.record, decode, prefill, prefill_id)) as received:
+                async for frame in received:
+                    yield frame
+
+    async def _run_split(
+        self, record: RequestRecord, decode: _WorkerRequest, prefill: _WorkerRequest, prefill_id: str
+    ) -> Frames:
+        prefill_end, first = asyncio.create_task(prefill.end()), asyncio.ensure_future(anext(decode.frames))
         try:
-            # Prefill may fail before decode has joined it, and then only the router can tell.
-            await asyncio.wait(filter(None, (first, prefill)), return_when=asyncio.FIRST_COMPLETED)
-            has_prefill_failed = prefill and not first.done() and prefill.result().status != 200
-            frame = prefill.result() if prefill and has_prefill_failed else await first
+            # Prefill may fail before decode has joined it, and then only the router sees the failure.
+            await asyncio.wait((first, prefill_end), return_when=asyncio.FIRST_COMPLETED)
+            has_prefill_failed = not first.done() and prefill_end.result().status != 200
+            frame = prefill_end.result() if has_prefill_failed else await first
             while isinstance(frame, frames.Part):
                 yield frame
-                frame = await anext(answering.frames)
+                frame = await anext(decode.frames)
+            assert isinstance(frame, frames.End)
             if frame.status == 200:
-                forwarded.record.answering = WorkerShare(placement.answerer.url, placement.answerer.role, frame.report)
-                forwarded.record.reading = reading
-            if frame.status == 200 and prefill:  # its reply is on its way, and closing would waste a connection
-                self._finishing.add(prefill)
-                prefill.add_done_callback(self._finishing.discard)
-            reporter = requests[1] if has_prefill_failed else answering
-            if frame.status == 502 and reporter.is_accepted and not all(request.is_accepted for request in requests):
-                frame.status = 503  # one worker only tells of the other, which the request never reached
-            if frame.status != 200 and placement.prefill and placement.prefill.is_up and not requests[1].is_accepted:
-                try:  # decode may have met a stale prefill worker before the router has
-                    await self._connector.check(placement.prefill, prefill_id)
-                except RequestError as error:
-                    frame = failure(error)
-            yield frame
+                record.answering, record.reading = decode.share, prefill.share
+                self._finishing.add(prefill_end)  # its reply is on its way, and closing would waste a connection
+                prefill_end.add_done_callback(self._finishing.discard)
+                yield frame
+            else:
+                yield await self._diagnose(frame, decode, prefill, prefill_id, has_prefill_failed)
         finally:
-            # A closed connection is what tells a worker to abort.
-            if prefill and prefill not in self._finishing:
-                prefill.cancel()
-            if not first.cancel():
-                await answering.frames.aclose()
+            if prefill_end not in self._finishing:
+                prefill_end.cancel()
+            if first.cancel():  # the generator cannot be closed while this task is still inside it
+                await asyncio.wait([first])
+
+    async def _diagnose(
+        self, end: frames.End, decode: _WorkerRequest, prefill: _WorkerRequest, prefill_id: str, is_from_prefill: bool
+    ) -> frames.End:
+        """Tells a failed handoff (502) from a request that one of the workers never took on (503)."""
+        reporter, other = (prefill, decode) if is_from_prefill else (decode, prefill)
+        if end.status == 502 and reporter.is_accepted:
+            await other.has_replied.wait()  # a handoff can fail before the other worker has prepared the prompt
+            if not other.is_accepted:
+                end.status = 503
+        if prefill.worker.is_up and not prefill.is_accepted:
+            try:  # decode may have reached a restarted prefill worker before the router has
+                await self._connector.check(prefill.worker, prefill_id)
+            except RequestError as error:
+                return failure(error)
+        return end
 
     async def refresh(self, placement: Placement) -> None:
         await self._connector.refresh(filter(None, placement))
 
-    def _meeting(self, prefill: WorkerHandle | None) -> dict[str, object]:
+    def _bootstrap_fields(self, prefill: WorkerHandle | None) -> dict[str, object]:
         if prefill is None:
             return {}
         host, port = prefill.host, prefill.bootstrap_port
@@ -121,52 +209,3 @@ async def _slices(pieces: list[Buffer]) -> AsyncIterator[bytes]:
         for start in range(0, len(piece), SLICE_BYTES):
             yield bytes(piece[start : start + SLICE_BYTES])
             await asyncio.sleep(0)
-
-
-class _WorkerRequest:
-    """The request to one worker."""
-
-    def __init__(
-        self, http: aiohttp.ClientSession, worker: WorkerHandle, forwarded: ForwardedRequest, fields: dict[str, object]
-    ) -> None:
-        self.is_accepted = False
-        self._worker = worker
-        self.frames = self._run(http, forwarded, _json_pieces(fields))
-
-    async def ending(self, visit: WorkerShare) -> frames.End:
-        async with aclosing(self.frames):
-            while isinstance(frame := await anext(self.frames), frames.Part):
-                pass
-        visit.report = frame.report
-        return frame
-
-    async def _run(self, http: aiohttp.ClientSession, forwarded: ForwardedRequest, pieces: list[Buffer]) -> Frames:
-        worker, headers, reader = (
-            self._worker,
-            {**forwarded.headers, "Accept": frames.CONTENT_TYPE},
-            frames.FrameReader(),
-        )
-        size_bytes = sum(map(len, pieces))
-        headers["Content-Length"] = str(size_bytes)
-        body = b"".join(pieces) if size_bytes <= SLICE_BYTES else _slices(pieces)
-        worker.in_flight += 1
-        addressee.set(worker)
-        try:
-            async with await worker.send(http, "POST", forwarded.path, body, headers) as reply:
-                self.is_accepted = reply.content_type == frames.CONTENT_TYPE
-                while self.is_accepted:
-                    async with worker.awaited():
-                        if not (data := await reply.content.readany()):
-                            raise aiohttp.ServerDisconnectedError
-                    for frame in reader.feed(data):
-                        if isinstance(frame, frames.End) and frame.status == 500:
-                            # It may be about to exit, and a retry there would be spent on a closing connection.
-                            worker.mark_down(error_message(frame.body))
-                        yield frame
-                async with worker.awaited():
-                    refusal = frames.End(reply.status, await reply.read())
-                yield refusal
-        except RequestError as error:
-            yield failure(error)
-        finally:
-            worker.in_flight -= 1

@@ -90,7 +90,7 @@ class Failover:
                         await first_token.enter_async_context(self._last_try)
                     placement = await self._place(forwarded, progress, must_split)
                     parts_before, identity = progress.parts, placement.answerer.identity(progress.adapters)
-                    async with aclosing(self._try(resumed, placement, needs_decode, must_split)) as received:
+                    async with aclosing(self._attempt(resumed, placement, needs_decode, must_split)) as received:
                         first = anext(received)
                         if not (frame := await (first if progress.parts else ticket.unless_recalled(first))):
                             continue
@@ -133,30 +133,20 @@ class Failover:
             self._fleet.suspect(placement)
         return True
 
-    async def _try(
+    def _attempt(
         self, forwarded: ForwardedRequest, placement: Placement, needs_decode: bool, must_split: bool
     ) -> Frames:
-        answerer, prefill = placement
-        tries = [(forwarded, placement)]
         if not needs_decode:
-            tries = [(forwarded, Placement(prefill or answerer, None))]
-        elif prefill and self._config.handoff == "auto" and not must_split:
-            # Only the decode worker knows the prompt's tokens and its own cache, so it is asked first.
-            fields = forwarded.fields | {"relay_uncached_limit": self._config.handoff_threshold}
-            tries.insert(0, (replace(forwarded, fields=fields), Placement(answerer, None)))
-        for each in tries:
-            async with aclosing(self._attempts.run(*each)) as received:
-                async for frame in received:
-                    if isinstance(frame, frames.End) and frame.status == frames.NEEDS_SPLIT:
-                        break
-                    yield frame
+            return self._attempts.run(forwarded, Placement(placement.prefill or placement.answerer, None))
+        is_split_optional = self._config.handoff == "auto" and not must_split
+        return self._attempts.run(forwarded, placement, self._config.handoff_threshold if is_split_optional else None)
 
     async def _place(self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool) -> Placement:
         started_s, chunks = time.monotonic(), None
         while not progress.ticket.is_aborted:
             adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.ticket.adapters)
             if chunks is None or adapters != progress.adapters:
-                is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self._fleet.workers)
+                is_salted = any(worker.info.cache_salt_from_api_key for worker in self._fleet.workers)
                 progress.adapters = adapters
                 chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
             query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
