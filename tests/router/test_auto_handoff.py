@@ -18,7 +18,7 @@ SALTS = count()
 
 
 class Images(BaseHTTPRequestHandler):
-    """Preparing a prompt fetches its image, so the fetches count the preparations. The second is the prefill worker's."""
+    """Each preparation of a prompt fetches its image. The second fetch is the prefill worker's."""
 
     def do_GET(self):
         self.server.fetches.append(self.path)

@@ -1,1 +1,1 @@
-"""A worker's front ends. Each dialect turns a body into the engine's choices, and choices into its reply."""
+"""A worker's front ends. Each API turns a request body into the engine's choices, and those into its reply."""

@@ -1,4 +1,4 @@
-"""One API call on its way to the engine: prompts and options are checked, and become choices."""
+"""Checks one API call's prompts and sampling options, and turns them into the engine's choices."""
 
 import asyncio
 import dataclasses
@@ -30,7 +30,7 @@ from baton.text.stop_scope import ChatLayout
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
 _BATCH_CHARS = 2**18
-# Tokenizing takes about 100 bytes for each character, so longer texts take turns.
+# Tokenizing takes about 100 bytes for each character, so longer texts are tokenized one at a time.
 _HUGE_TEXT_CHARS = 2**20
 _HUGE_TEXT_THREAD = ThreadPoolExecutor(1, "baton-huge-texts")
 
@@ -38,7 +38,7 @@ Result = TypeVar("Result")
 
 
 class TokenLimit(NamedTuple):
-    field: str  # its name in this dialect
+    field: str  # its name in this API, for errors
     asked: int | None
     default: int | None = None  # None is as many as fit
     least_field: str = ""
@@ -47,14 +47,14 @@ class TokenLimit(NamedTuple):
 
 class Prompt(Struct, frozen=True):
     tokens: list[int]
-    field: str  # its name in this dialect
+    field: str  # its name in this API, for errors
     params: GenerationParams
     limit: TokenLimit
     id: str  # as the client knows it
     logprobs: LogprobOptions | None = None
     score_from: int | None = None
     constraint: Matcher | None = None
-    is_json: bool = False  # the constraint makes JSON, which the request's stops could only break
+    is_json: bool = False  # the constraint makes JSON, so stop strings and stop tokens are ignored
     embeddings: bytes = b""
     namespace: Namespace = Namespace()
     priority: int = 0
@@ -75,10 +75,10 @@ class CallContext:
     sessions: Sessions
     id: str
     routing_fields: RoutingFields = dataclasses.field(default_factory=RoutingFields)
-    prompt_only: bool = False  # another worker writes the answer
-    is_limited: bool = True  # by the limits that protect other callers
+    prefill_only: bool = False  # this is the prefill side of a split request
+    enforces_limits: bool = True  # those that protect other callers; `baton.Engine` has none
     tenant: bytes = b""
-    holds: ExitStack = dataclasses.field(default_factory=ExitStack)  # let go when the call ends
+    resources: ExitStack = dataclasses.field(default_factory=ExitStack)  # released when the call ends
 
     async def tokenize(
         self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True, must_fit: bool = True
@@ -87,14 +87,14 @@ class CallContext:
         tokenizer, context_length = self.model.tokenizer, self.model.sizes.context_length
         if not prompts:
             raise RequestError(f"{field} is empty", field=field)
-        if self.is_limited and len(prompts) > limits.MAX_CHOICES:
+        if self.enforces_limits and len(prompts) > limits.MAX_CHOICES:
             raise RequestError(f"{field} is over the limit of {limits.MAX_CHOICES} prompts", field=field)
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         longest_chars = max(map(len, texts), default=0)
         if longest_chars > context_length and longest_chars > context_length * tokenizer.longest_token_chars:
             message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
             raise RequestError(message, field=field)
-        if self.is_limited and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
+        if self.enforces_limits and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
             raise RequestError(f"{field} is over the limit of {limits.MAX_TEXT_CHARS} characters in all", field=field)
         is_long = must_fit and longest_chars > _BATCH_CHARS  # tokenizing all of it may take gigabytes
         if is_long and await asyncio.to_thread(tokenizer.has_more_tokens, [max(texts, key=len)], context_length):
@@ -111,17 +111,17 @@ class CallContext:
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def check_choice_count(self, params_by_prompt: Sequence[GenerationParams]) -> None:
-        if self.is_limited and sum(params.n or 1 for params in params_by_prompt) > limits.MAX_CHOICES:
+        if self.enforces_limits and sum(params.n or 1 for params in params_by_prompt) > limits.MAX_CHOICES:
             raise RequestError(f"prompts times n is over the limit of {limits.MAX_CHOICES} choices", field="n")
 
     async def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
-        """Ordered by prompt, and then by sample."""
+        """One choice for each sample of each prompt, ordered by prompt and then by sample."""
         choices: list[Choice] = []
         default_seed = (
             secrets.randbits(63) if self.routing_fields.relay_seed is None else self.routing_fields.relay_seed
         )
         time_slice, samplings = TimeSlice(), dict[int, Sampling]()  # prompts often share their params
-        if self.is_limited:
+        if self.enforces_limits:
             _check_prompt_totals(prompts)
         for place, prompt in enumerate(prompts):
             params, max_new_tokens = prompt.params, self._max_new_tokens(prompt)
@@ -158,7 +158,7 @@ class CallContext:
                 )
                 choices.append(Choice(len(choices), request, text_options, self.model.tokenizer))
                 choices[-1].delivered = delivered
-        if self.is_limited:
+        if self.enforces_limits:
             self._set_budget(choices)
         return choices
 
@@ -168,7 +168,7 @@ class CallContext:
             raise OutOfVocabulary(f"{field} names token {largest}, outside the vocabulary of {vocab_size}", field=field)
 
     def _set_budget(self, choices: Sequence[Choice]) -> None:
-        """Answers that are certain to pass a limit are refused now. Others fail if they come to pass it."""
+        """Refuses answers that are certain to exceed a size limit. Others fail when they reach it."""
         budget, least = (AnswerBudget(self.model.checkpoint.hidden_size) for _ in range(2))
         for choice in choices:
             if options := (request := choice.request).logprobs:
@@ -179,13 +179,13 @@ class CallContext:
                 choice.budget = budget
 
     def _hold_adapter(self, name: str | None) -> tuple[int, bytes]:
-        """Its number and its digest."""
+        """Keeps the adapter loaded until the call ends. Returns its number and its digest."""
         if not name:
             return 0, b""
         if (adapter := self.model.adapters.get(name)) is None:
             message = f"lora_path names {name!r}, which is not loaded; /v1/models lists the adapters"
             raise RequestError(message, field="lora_path")
-        self.holds.enter_context(adapter.in_use())
+        self.resources.enter_context(adapter.in_use())
         return adapter.number, adapter.digest
 
     def _check(self, prompt: Prompt) -> None:
@@ -215,13 +215,13 @@ class CallContext:
             bound = context if context_room < 1 else pool
             raise RequestError(f"{prompt.field} has {length} tokens, too many for {bound}", field=prompt.field)
         # An answer that may stop by itself may fit the pool, so it is tried, and cut where the pool ends.
-        must_fit_pool = prompt.params.ignore_eos and not self.prompt_only
+        must_fit_pool = prompt.params.ignore_eos and not self.prefill_only
         if asked is not None and (asked > context_room or (asked > pool_room and must_fit_pool)):
             bound = context if asked > context_room else pool
             message = f"{limit_field} of {asked} and the prompt's {length} tokens are over {bound}"
             raise RequestError(message, field=limit_field)
         wanted = asked if asked is not None else context_room if default is None else max(default, least)
-        most = min(wanted, context_room, wanted if self.prompt_only else pool_room)
+        most = min(wanted, context_room, wanted if self.prefill_only else pool_room)
         if least > most:
             raise RequestError(
                 f"{least_field} of {least} is over the {most} tokens that may be made", field=least_field
@@ -265,7 +265,7 @@ class CallContext:
 
 
 async def run_tokenizer(work: Callable[[], Result], chars: int) -> Result:
-    """Runs the tokenizing of a text of this length where it holds up no other request."""
+    """Runs `work` inline or on a thread, by the text's length, so that it stalls no other request."""
     if chars <= _INLINE_TOKENIZER_CHARS:
         return work()
     return await asyncio.get_running_loop().run_in_executor(
@@ -274,7 +274,7 @@ async def run_tokenizer(work: Callable[[], Result], chars: int) -> Result:
 
 
 def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
-    """Tokenized together, but not so many that a refusal has to wait for them all."""
+    """Groups texts for the tokenizer. Batches are bounded, so that an over-long prompt is refused early."""
     batch: list[str] = []
     chars = 0
     for text in texts:

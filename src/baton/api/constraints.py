@@ -1,4 +1,4 @@
-"""From a request's constraint, however it is spelled, to its grammar."""
+"""Turns a request's structured-output fields, in any server's spelling, into a grammar."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -17,7 +17,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class GrammarSpec(NamedTuple):
-    """A form that an answer must have."""
+    """A grammar that the answer must match, before it is compiled."""
 
     field: str
     expression: Callable[[Lark], str]
@@ -31,7 +31,7 @@ class _ConstraintField(NamedTuple):
 
 
 def requested_grammar(params: ConstraintFields) -> GrammarSpec | None:
-    given = [_checked(each) for each in _spellings(params) if each.value is not None]
+    given = [_checked(each) for each in _constraint_fields(params) if each.value is not None]
     if any(each.kind == "json" and each.value is not _ANY_OBJECT for each in given):  # a schema says which JSON
         given = [each for each in given if each.value is not _ANY_OBJECT]
     if not given:
@@ -55,14 +55,14 @@ def check_size(source: object, field: str) -> None:
         raise RequestError(f"{field} is over the limit of {limits.MAX_GRAMMAR_CHARS} characters", field=field)
 
 
-async def compile_grammar(form: GrammarSpec | None, compiler: GrammarCompiler) -> Matcher | None:
-    return None if form is None else await compiler.compile(form.expression, form.field)
+async def compile_grammar(spec: GrammarSpec | None, compiler: GrammarCompiler) -> Matcher | None:
+    return None if spec is None else await compiler.compile(spec.expression, spec.field)
 
 
-def _spellings(params: ConstraintFields) -> Iterator[_ConstraintField]:
+def _constraint_fields(params: ConstraintFields) -> Iterator[_ConstraintField]:
     """An empty grammar stands for none, as it does in llama.cpp and over gRPC."""
     if params.response_format:
-        yield from _response_format_spellings(params.response_format)
+        yield from _response_format_fields(params.response_format)
     yield _ConstraintField("json_schema", "json", params.json_schema)
     yield _ConstraintField("regex", "regex", params.regex or None)
     yield _ConstraintField("ebnf", "ebnf", params.ebnf or None)
@@ -84,7 +84,7 @@ def _spellings(params: ConstraintFields) -> Iterator[_ConstraintField]:
         yield _ConstraintField(f"{name}.grammar", "ebnf", outputs.grammar)
 
 
-def _response_format_spellings(given: ResponseFormat) -> Iterator[_ConstraintField]:
+def _response_format_fields(given: ResponseFormat) -> Iterator[_ConstraintField]:
     wrapper, field = given.json_schema, "response_format.json_schema"
     if wrapper and wrapper.body is None and any(msgspec.structs.astuple(wrapper)):
         raise RequestError(f'{field} must hold its schema under the key "schema"', field=field)
@@ -112,16 +112,16 @@ def _whitespace_pattern(params: ConstraintFields) -> str | None:
     return next((pattern for pattern in (*patterns, params.guided_whitespace_pattern) if pattern is not None), None)
 
 
-def _checked(spelling: _ConstraintField) -> _ConstraintField:
-    field, kind, value = spelling
+def _checked(constraint: _ConstraintField) -> _ConstraintField:
+    field, kind, value = constraint
     check_size(value, field)
     if kind == "json":
-        return spelling._replace(value=_parse_schema(value, field)) if isinstance(value, str) else spelling
+        return constraint._replace(value=_parse_schema(value, field)) if isinstance(value, str) else constraint
     if isinstance(value, dict):
         raise RequestError(f"{field} must give its regex as a string", field=field)
     if not value:
         raise RequestError(f"{field} is empty; leave it out for an answer of any form", field=field)
-    return spelling
+    return constraint
 
 
 def _parse_schema(text: str, field: str) -> Schema:

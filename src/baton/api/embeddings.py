@@ -1,4 +1,4 @@
-"""`/v1/embeddings` and `/encode`: a prompt's last hidden states, pooled into one vector of length 1."""
+"""`/v1/embeddings` and `/encode`: a prompt's last hidden states, pooled into one vector of unit length."""
 
 import base64
 from typing import Annotated, Literal
@@ -65,9 +65,9 @@ async def make_choices(body: PoolingBody, call: CallContext, given: list[str | l
     if (body.dimensions or 0) > (hidden_size := call.model.checkpoint.hidden_size):
         raise RequestError(f"dimensions is over the model's {hidden_size}", field="dimensions")
     prompts = await call.tokenize(given, field)
-    # For each prompt, since its states are dropped as soon as they are pooled.
+    # The limit is per prompt, since its hidden states are dropped as soon as they are pooled.
     most_tokens = limits.MAX_POOLED_VALUES // hidden_size
-    if call.is_limited and body.pooling == "mean" and (longest := max(map(len, prompts))) > most_tokens:
+    if call.enforces_limits and body.pooling == "mean" and (longest := max(map(len, prompts))) > most_tokens:
         message = f"{field} has {longest} tokens, over this model's limit of {most_tokens} for mean pooling"
         raise RequestError(message, field=field)
     return await call.choices(

@@ -1,4 +1,4 @@
-"""The HTTP handler that every route which runs the model shares."""
+"""The HTTP handler shared by all routes that run the model."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -42,7 +42,7 @@ def generation_handler(
             await stream.write(frames.encode(frames.NeedsPrefill()))
 
         try:
-            async with service.answering(
+            async with service.run_call(
                 request.path,
                 request_id(request),
                 routing_fields,
@@ -76,7 +76,7 @@ def generation_handler(
 async def _send_tokens(stream: ClientStream, reply: Reply, tokens: Tokens, is_framed: bool) -> None:
     replay_slice = TimeSlice()
     async for choice, text in tokens:
-        events = reply.lazy_events(choice, text) if reply.stream else []  # replayed ones bring the parsers up to date
+        events = reply.lazy_events(choice, text) if reply.stream else []  # replayed tokens update the parsers too
         if choice.is_replaying:
             await replay_slice.yield_if_spent()
             continue

@@ -40,45 +40,45 @@ async def insert_images(
         if (count := tokens.count(vision.image_token)) != len(own):
             message = f"{field} has {len(own)} images for a prompt with {count} of {PLACEHOLDER}; give one for each"
             raise RequestError(message, field=field)
-    if call.is_limited and len({source for own in sources for source in own}) > limits.MAX_IMAGES:
+    if call.enforces_limits and len({source for own in sources for source in own}) > limits.MAX_IMAGES:
         raise RequestError(f"{field} is over the limit of {limits.MAX_IMAGES} images", field=field)
     loader = _ImageLoader(call, vision, field)
     return [
-        await loader.fill_in(tokens, own) if own else MultimodalPrompt(tokens)
+        await loader.expand_placeholders(tokens, own) if own else MultimodalPrompt(tokens)
         for tokens, own in zip(prompts, sources, strict=True)
     ]
 
 
 class _ImageLoader:
-    """Reads each of a call's images once, however many prompts show it."""
+    """Reads each of a call's images once, however many prompts use it."""
 
     def __init__(self, call: CallContext, vision: Vision, field: str) -> None:
         check_pillow(field)
         self._call = call
         self._vision = vision
         self._field = field
-        self._read: dict[str, tuple[TiledImage, list[int]]] = {}
+        self._loaded: dict[str, tuple[TiledImage, list[int]]] = {}
 
-    async def fill_in(self, given: list[int], sources: Sequence[str]) -> MultimodalPrompt:
+    async def expand_placeholders(self, given: list[int], sources: Sequence[str]) -> MultimodalPrompt:
         image_token, tile_tokens = self._vision.image_token, self._vision.tile_tokens
         context_length = self._call.model.sizes.context_length
         tokens: list[int] = []
         tiles: list[Tile] = []
         digest, taken = sha256(), 0
         for source in sources:
-            if source not in self._read:
-                self._read[source] = await self._load(source)
-            picture, spelling = self._read[source]
+            if source not in self._loaded:
+                self._loaded[source] = await self._load(source)
+            image, image_tokens = self._loaded[source]
             place = given.index(image_token, taken)
             tokens += given[taken:place]
-            starts = [len(tokens) + index for index, token in enumerate(spelling) if token == image_token]
+            starts = [len(tokens) + index for index, token in enumerate(image_tokens) if token == image_token]
             tiles += [
                 Tile(start, tile_tokens, pixels)
-                for start, pixels in zip(starts[::tile_tokens], picture.tiles, strict=True)
+                for start, pixels in zip(starts[::tile_tokens], image.tiles, strict=True)
             ]
-            tokens += spelling
+            tokens += image_tokens
             taken = place + 1
-            digest.update(picture.digest)
+            digest.update(image.digest)
             if len(tokens) > context_length:
                 message = f"{self._field} has images of too many tokens for the context length of {context_length}"
                 raise RequestError(message, field=self._field)
@@ -87,10 +87,10 @@ class _ImageLoader:
     async def _load(self, source: str) -> tuple[TiledImage, list[int]]:
         call, vision, field = self._call, self._vision, self._field
         hosts = call.model.config.allowed_media_domains
-        read = partial(read_source, source, field, hosts, allows_paths=not call.is_limited)
-        picture = await call.model.pictures.cut(read, vision.tiling, field)
-        if call.is_limited:
-            call.holds.enter_context(call.model.pictures.holding(picture))
-        text = spell(picture.rows, picture.columns, vision.tile_tokens)
-        [spelling] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
-        return picture, spelling
+        read = partial(read_source, source, field, hosts, allows_paths=not call.enforces_limits)
+        image = await call.model.pictures.cut(read, vision.tiling, field)
+        if call.enforces_limits:
+            call.resources.enter_context(call.model.pictures.holding(image))
+        text = spell(image.rows, image.columns, vision.tile_tokens)
+        [image_tokens] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
+        return image, image_tokens

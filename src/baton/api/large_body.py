@@ -1,4 +1,4 @@
-"""Parsing a body that may hold millions of numbers, a slice at a time."""
+"""Parses a body that may hold millions of numbers in slices, so that the event loop keeps running."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ Body = TypeVar("Body", bound=Struct)
 
 # These have no limit on a list's length, so their slices can be checked apart.
 _SLICED_FIELDS = ("prompt", "input", "input_ids", "input_embeds", "tokens", "session_history")
-_ROUTER_FIELDS = ("relay_resume",)  # a refusal would lose an answer that is under way
+_ROUTER_FIELDS = ("relay_resume",)  # exempt from the limit, since a refusal would lose a resumed answer
 _SLICE_BYTES = 2**17
 _SMALL_BODY_BYTES = 2**19
 _COMMA = re.compile(b",")
@@ -52,7 +52,7 @@ def _slices(text: memoryview) -> Iterator[bytes]:
 
 
 async def _has_only_numbers(text: memoryview, time_slice: TimeSlice) -> bool:
-    """A string could hold commas and brackets of its own."""
+    """Only such a list can be cut at commas, since a string could hold commas and brackets of its own."""
     for piece in _slices(text):
         if b'"' in piece or b"{" in piece:
             return False

@@ -19,7 +19,7 @@ _EMPTY_LIST = msgspec.Raw(b"[%b]" % _GAP)
 
 
 class LazyList:
-    """It can be read once. By default an item is a batch by itself."""
+    """A list that can be read only once. By default each item is encoded as a batch of its own."""
 
     def __init__(self, items: Iterable[Any], values_per_item: int = _BATCH_VALUES) -> None:
         self._items = items

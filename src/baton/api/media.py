@@ -1,4 +1,4 @@
-"""Gets the bytes of an image that a request names, from the places that its caller may name."""
+"""Reads an image from base64, an allowed URL or, for `baton.Engine` only, a file."""
 
 import asyncio
 import base64
@@ -44,7 +44,7 @@ def _read_file(path: str, field: str) -> bytes:
 
 
 async def _decode_base64(source: str, field: str, allows_paths: bool) -> bytes:
-    """In pieces, since decoding holds the GIL. Stops soon after the limit."""
+    """Decodes in pieces, since decoding holds the GIL. Stops soon after the limit."""
     header, content, rest = _DATA_URL.match(source), bytearray(), b""
     try:
         for start in range(header.end() if header else 0, len(source), _PIECE_CHARS):
@@ -65,7 +65,7 @@ async def _decode_base64(source: str, field: str, allows_paths: bool) -> bytes:
 
 
 def _allowed_url(source: str, field: str, allowed_hosts: Collection[str]) -> URL:
-    """The host is checked on the very object that is then fetched, so no second parser can read it otherwise."""
+    """Checks the host on the same object that is then fetched, so two URL parsers cannot disagree about it."""
     try:
         url = URL(source) if len(source) <= _LONGEST_URL_CHARS else URL()
         names = {url.host, url.raw_host}

@@ -53,8 +53,8 @@ class Metrics(Collector):
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self._token_gap = histogram("inter_token_latency_seconds", "Between two tokens of an answer.")
         self._latency = histogram("e2e_request_latency_seconds", "From a request's arrival to its last token.")
-        transfer_latency = histogram("kv_transfer_latency_ms", "To send one chunk's pages.")
-        transfer_speed = histogram("kv_transfer_speed_gb_s", "Of sending one chunk's pages.")
+        transfer_latency = histogram("kv_transfer_latency_ms", "Time to send one chunk's KV pages.")
+        transfer_speed = histogram("kv_transfer_speed_gb_s", "Speed of sending one chunk's KV pages.")
 
         def count_transfer(size_bytes: int, seconds: float) -> None:
             transfer_latency.observe(1000 * seconds)
@@ -148,7 +148,7 @@ class Metrics(Collector):
     def _gauges(self, load: Json) -> dict[str, tuple[str, float]]:
         sizes, queues = self._worker.model.sizes, load["disaggregation"]
         return {
-            "num_running_reqs": ("Sequences that hold pages.", load["num_running_reqs"]),
+            "num_running_reqs": ("Sequences that hold KV pages.", load["num_running_reqs"]),
             "num_queue_reqs": ("Sequences that wait for pages.", load["num_waiting_reqs"]),
             "num_retracted_reqs": (
                 "Waiting sequences that gave up their pages.",
@@ -157,7 +157,7 @@ class Metrics(Collector):
             "num_used_tokens": ("KV tokens that cannot be evicted.", load["num_used_tokens"]),
             "max_total_num_tokens": ("Tokens in the KV pool.", sizes.pool_tokens),
             "token_usage": ("Share of the KV pool that cannot be evicted.", load["token_usage"]),
-            "gen_throughput": ("Tokens generated a second, lately.", load["gen_throughput"]),
+            "gen_throughput": ("Tokens generated per second, over the last few seconds.", load["gen_throughput"]),
             "cache_hit_rate": ("Share of recent prompt tokens that were cached.", load["cache_hit_rate"]),
             "utilization": ("The fuller of the batch and the KV pool.", load["utilization"]),
             "page_size": ("Tokens in a page.", sizes.layout.page_size),
@@ -166,7 +166,10 @@ class Metrics(Collector):
                 "Prompts that wait for decode.",
                 queues["prefill_prealloc_queue_reqs"],
             ),
-            "num_prefill_prealloc_queue_reqs": ("The same, by its older name.", queues["prefill_prealloc_queue_reqs"]),
+            "num_prefill_prealloc_queue_reqs": (
+                "Prompts that wait for decode (SGLang's older name).",
+                queues["prefill_prealloc_queue_reqs"],
+            ),
             "num_prefill_inflight_queue_reqs": (
                 "Prompts being computed or sent.",
                 queues["prefill_inflight_queue_reqs"],

@@ -1,4 +1,4 @@
-"""The generation options that all dialects share. A null takes the default."""
+"""The generation options that all APIs share. A null takes the default."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -23,7 +23,7 @@ Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it 
 
 
 class RequestBody(Struct):
-    """An option that is known and cannot be honoured is refused, so that nobody relies on it unawares."""
+    """Refuses known options that are not supported, so that none is silently ignored."""
 
     def __post_init__(self) -> None:
         for name in _unsupported_fields(type(self)):
@@ -39,7 +39,7 @@ def _unsupported_fields(kind: type[RequestBody]) -> list[str]:
 
 class NamedSchema(Struct):
     body: Schema | None = msgspec.field(default=None, name="schema")
-    # Only to notice a schema that stands here in place of its wrapper.
+    # These only detect a bare schema that was sent without its wrapper.
     type: Any = None
     properties: Any = None
     enum: Any = None
@@ -57,7 +57,7 @@ class ResponseFormat(Struct):
 
 
 class StructuredOutputs(RequestBody, forbid_unknown_fields=True):
-    """vLLM's."""
+    """vLLM's `structured_outputs` field."""
 
     json: str | Schema | None = None
     json_object: bool | None = None
@@ -72,14 +72,14 @@ class StructuredOutputs(RequestBody, forbid_unknown_fields=True):
 
 
 class TypedGrammar(Struct):
-    """TGI's."""
+    """TGI's `grammar` field."""
 
     type: Literal["json", "regex"]
     value: str | Schema
 
 
 class ConstraintFields(RequestBody, kw_only=True):
-    """Each server spells its constraints in its own way, and one that was ignored would pass for one that held."""
+    """Every server's fields for structured output. All are read, since a client cannot tell if one is ignored."""
 
     response_format: ResponseFormat | None = None
     json_schema: str | Schema | None = None
@@ -117,7 +117,7 @@ class ConstrainedBody(ConstraintFields, kw_only=True):
 
 
 class NativeBody(ConstrainedBody, kw_only=True):
-    """Has the fields of constraints only to refuse them."""
+    """Refuses constraints at the top level, since `/generate` takes them in `sampling_params`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

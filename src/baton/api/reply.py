@@ -1,4 +1,4 @@
-"""What a dialect gives back once it has read a request."""
+"""The base class that each API extends to format a request's choices as its reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ class Reply(ABC):
     def __init__(self, choices: list[Choice], *, stream: bool = False) -> None:
         self.choices = choices
         self.stream = stream
-        self.turn: Turn | None = None  # what a session is to remember, once the answer is complete
+        self.turn: Turn | None = None  # what a session stores once the answer is complete
 
     def finished(self, choice: Choice) -> None:
         """Called once for each choice, before its last events.
 
-        An abort is an error, unless the dialect has a finish reason for it. OpenAI's clients do not retry this status.
+        An abort is an error, unless the API has a finish reason for it. OpenAI's clients do not retry this status.
         """
         if choice.finish == "abort":
             raise RequestError("the request was aborted", status=ABORTED)

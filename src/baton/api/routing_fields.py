@@ -1,4 +1,4 @@
-"""The fields that routers add to any request, and which say nothing of what to generate."""
+"""The fields that routers add to any request: bootstrap information, data-parallel ranks and failover state."""
 
 from datetime import UTC, datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, TypeVar
@@ -40,15 +40,15 @@ class RoutingFields(Struct, kw_only=True):
     bootstrap_signature: Name | None = None
     data_parallel_rank: Replica | None = None
     routed_dp_rank: Replica | None = None  # its newer name
-    disagg_prefill_dp_rank: Replica | None = None  # tells decode the prefill worker's, where that is another
+    disagg_prefill_dp_rank: Replica | None = None  # for decode: the prefill worker's rank, if it differs
     # From Baton's own router.
-    bootstrap_role: Literal["prefill", "decode"] | None = None  # the worker's role may change while this travels
-    relay_seed: int | None = None  # for a request with no seed, so that all its workers draw alike
+    bootstrap_role: Literal["prefill", "decode"] | None = None  # the worker's role may change in transit
+    relay_seed: int | None = None  # for a request with no seed, so that all its workers sample alike
     relay_created: Annotated[int, Meta(ge=0, le=2**33)] | None = None  # when it reached the router, in Unix time
     relay_utc_offset_s: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # of the router's clock
     relay_resume: dict[int, Resumed] | None = None  # by choice
     relay_split_offer: SplitOffer | None = None  # sent in place of the bootstrap fields under --handoff auto
-    rid: Any = None  # for the log; the dialect checks it
+    rid: Any = None  # for the log; each API checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
 
     @property
@@ -69,7 +69,7 @@ class RoutingFields(Struct, kw_only=True):
     def entry_time(self) -> datetime:
         """The time and zone where the request entered, so that all its workers render one prompt.
 
-        Another router names neither. The two workers of a split request then agree on UTC.
+        Other routers send neither. The two workers of a split request then agree on UTC.
         """
         if self.relay_created is not None:
             return datetime.fromtimestamp(self.relay_created, timezone(timedelta(seconds=self.relay_utc_offset_s or 0)))

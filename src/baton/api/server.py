@@ -1,4 +1,4 @@
-"""A worker behind a listening socket."""
+"""Runs a worker behind an HTTP or gRPC server."""
 
 import asyncio
 import gc

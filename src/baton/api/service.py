@@ -1,4 +1,4 @@
-"""The life of one call, the same for HTTP, gRPC and the Python `Engine`."""
+"""The lifecycle of one API call, the same for HTTP, gRPC and the Python `Engine`."""
 
 import asyncio
 import time
@@ -24,13 +24,13 @@ from baton.text.grammar import Matcher
 Prepare = Callable[[CallContext], Awaitable[Reply]]
 Tokens = AsyncGenerator[tuple[Choice, str], None]
 
-_RESUMED_ROOM = 4096  # sequences beyond the queue's limit
+_EXTRA_RESUMED_SEQUENCES = 4096  # allowed beyond the queue's limit
 
 
 @dataclass(eq=False)
 class _ActiveCall:
     caller: Caller
-    ids: Sequence[str]  # as the client knows them, which is all there is until it has choices
+    ids: Sequence[str]  # the client's ids, by which an abort finds the call until it has choices
     on_abort: Callable[[], None]
     choices: Sequence[Choice] = ()
     is_aborted: bool = False
@@ -47,14 +47,14 @@ class Service:
         self._active: set[_ActiveCall] = set()
 
     def check_health(self) -> None:
-        """Raises the reason, if a request would be refused."""
+        """Raises the reason if a request would be refused."""
         if (stopped := self.worker.stopped).done():
             raise RequestError(stopped.result(), status=503)
         self.drain.check()
         self.worker.gate.check()
 
     def abort(self, id_prefix: str, caller: Caller) -> None:
-        """Ends the requests with such an id, of those that the caller may end."""
+        """Aborts the requests whose ids have this prefix, if the caller may abort them."""
         for call in [each for each in self._active if caller.may_abort(each.caller)]:
             ids = [choice.request.id for choice in call.choices] or [f"{each}/" for each in call.ids]
             self.worker.abort(choice for choice in call.choices if choice.request.id.startswith(id_prefix))
@@ -63,7 +63,7 @@ class Service:
                 call.on_abort()
 
     @asynccontextmanager
-    async def answering(
+    async def run_call(
         self,
         name: str,
         request_id: str,
@@ -81,13 +81,13 @@ class Service:
         outcome = "the client left" if routing_fields.relay_created is None else "the router closed the connection"
         is_logged = routing_fields.log_metrics is not False
         self.drain.active += 1
-        holds, active = ExitStack(), _ActiveCall(caller, client_ids(routing_fields.rid, request_id), on_abort)
+        resources, active = ExitStack(), _ActiveCall(caller, client_ids(routing_fields.rid, request_id), on_abort)
         self._active.add(active)
         try:
-            call, reply, bootstrap_infos = await self._admit(request_id, routing_fields, prepare, active, holds)
+            call, reply, bootstrap_infos = await self._admit(request_id, routing_fields, prepare, active, resources)
             if bootstrap_infos and routing_fields.relay_split_offer and request_prefill:
                 await request_prefill()
-            is_counted = is_logged and not call.prompt_only  # or both workers would count it
+            is_counted = is_logged and not call.prefill_only  # or both workers would count it
             async with aclosing(
                 self._tokens(reply, bootstrap_infos, routing_fields.replica, started_s, is_counted)
             ) as tokens:
@@ -101,20 +101,25 @@ class Service:
             raise
         finally:
             self._active.remove(active)
-            holds.close()
+            resources.close()
             self.drain.active -= 1
             if is_logged:
                 log_request(name, request_id, routing_fields.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
 
     async def _admit(
-        self, request_id: str, routing_fields: RoutingFields, prepare: Prepare, active: _ActiveCall, holds: ExitStack
+        self,
+        request_id: str,
+        routing_fields: RoutingFields,
+        prepare: Prepare,
+        active: _ActiveCall,
+        resources: ExitStack,
     ) -> tuple[CallContext, Reply, list[BootstrapInfo]]:
         worker, role = self.worker, self.worker.role
         first_bootstrap = routing_fields.bootstrap_infos(1, role)
-        prompt_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
+        prefill_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
         sessions, tenant = self.sessions[active.caller.owner], active.caller.tenant
         call = CallContext(
-            worker.model, sessions, request_id, routing_fields, prompt_only, self._is_shared, tenant, holds
+            worker.model, sessions, request_id, routing_fields, prefill_only, self._is_shared, tenant, resources
         )
         try:
             self.drain.check()
@@ -139,14 +144,13 @@ class Service:
         model = self.worker.model
         limit = model.config.max_queued_requests
         room = len(self.worker.loops) * model.sizes.max_running_requests + limit
-        if (
-            routing_fields.relay_resume
-        ):  # its client is in the middle of an answer, and survivors are full just when it comes
-            room += _RESUMED_ROOM
+        # A resumed request's client is mid-answer, and the surviving workers are fullest just after a failure.
+        if routing_fields.relay_resume:
+            room += _EXTRA_RESUMED_SEQUENCES
         if self._is_shared and self.worker.request_count + arriving > room:
-            is_hopeless = arriving > room
+            can_never_fit = arriving > room
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
-            raise RequestError(message, status=400 if is_hopeless else 503)
+            raise RequestError(message, status=400 if can_never_fit else 503)
 
     def _split_if_long(self, choices: Sequence[Choice], routing_fields: RoutingFields) -> list[BootstrapInfo]:
         """Accepts the router's `SplitOffer`, if there is one and the prompts have too many uncached tokens.

@@ -1,4 +1,8 @@
-"""How a worker answers Baton's own router: the bytes for the client, each with the token behind them."""
+"""The framing of a worker's replies to Baton's router.
+
+Each frame carries the bytes for the client together with the token behind them, so the router can resume the answer on
+another worker without parsing it.
+"""
 
 from typing import Annotated, cast
 
@@ -13,6 +17,8 @@ _LENGTH_BYTES = 4
 
 
 class Part(Struct, array_like=True, tag=0):
+    """One output of one choice."""
+
     choice: int
     token: int | None
     events: bytes  # empty if the client does not stream
@@ -31,7 +37,7 @@ class NeedsPrefill(Struct, array_like=True, tag=3):
 
 
 class Resumed(Struct):
-    """What the client has had of one choice, which a router sends with the next try."""
+    """The output of one choice that the client already has. A router sends it with the next attempt."""
 
     tokens: list[Annotated[int, Meta(ge=0)]]
     outputs: int
@@ -42,22 +48,24 @@ class Resumed(Struct):
 class StageDurations(Struct, array_like=True):
     """Durations on one worker's own clock, for the choice that ended last."""
 
-    queue_s: float  # until it had pages
+    queue_s: float  # until it had KV pages
     prefill_s: float  # on the decode side of a handoff, the wait for the prefill worker
     transfer_s: float  # on the prefill side, what was left to send once the prompt was computed
     decode_s: float
 
 
 class WorkerReport(Struct, array_like=True):
-    """What a request took on one worker. Tokens are summed over its choices."""
+    """A request's timings and token counts on one worker. Tokens are summed over its choices."""
 
     timing: StageDurations
     prompt_tokens: int
-    cached_tokens: int  # by the worker that read the prompt
+    cached_tokens: int  # on the worker that ran the prefill
     transferred_tokens: int
 
 
 class End(Struct, array_like=True, tag=1):
+    """The last frame of a reply."""
+
     status: int
     body: bytes  # an error, the whole answer, or the last events of a stream
     turn: Turn | None = None  # for the router's session

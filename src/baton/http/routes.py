@@ -1,4 +1,4 @@
-"""A server's routes as one table, from which come its app, its access rules and its OpenAPI document."""
+"""A table of routes, from which a server's app, access rules and OpenAPI document are built."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ _ID = aiohttp_web.RequestKey("id", str)
 @dataclass(frozen=True)
 class Route:
     methods: str  # such as "GET POST"
-    paths: str  # the name, then any older ones
+    paths: str  # the path, then any aliases
     handler: Handler
     summary: str = ""
     access: Access = "inference"
@@ -64,7 +64,7 @@ def client_ids(rid: object, own_id: str) -> list[str]:
 
 
 def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
-    """Every process that handles a request writes one such line."""
+    """Writes the one log line that each process writes for a request."""
     given = ", ".join(filter(None, client_ids(rid, "")))[:1000]
     logger.info("request %s%s %s: %s", own_id, f" (rid {given!r})" if given else "", name, outcome)
 

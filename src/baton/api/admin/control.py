@@ -48,19 +48,12 @@ class ControlRoutes:
             raise RequestError("generation is paused", status=503)
         body = generate.GenerateBody(input_ids=[0], sampling_params=generate.SamplingParams(max_new_tokens=1))
         prepare, computed_before = partial(generate.prepare, body), self._computed_tokens()
+        probe = self._service.run_call(request.path, request_id(request), RoutingFields(log_metrics=False), prepare)
         try:
-            async with (
-                asyncio.timeout(_HEALTH_TIMEOUT_S),
-                self._service.answering(
-                    request.path, request_id(request), RoutingFields(log_metrics=False), prepare
-                ) as (
-                    _,
-                    tokens,
-                ),
-            ):
+            async with asyncio.timeout(_HEALTH_TIMEOUT_S), probe as (_, tokens):
                 await anext(tokens)
         except TimeoutError:
-            if self._computed_tokens() == computed_before:  # a long queue is no illness
+            if self._computed_tokens() == computed_before:  # a busy worker is still healthy
                 raise RequestError(f"nothing was computed for {_HEALTH_TIMEOUT_S:.0f} s", status=503) from None
         return aiohttp_web.Response()
 
@@ -108,7 +101,7 @@ class ControlRoutes:
         return sum(stats.computed_tokens for stats in self._worker.stats())
 
     def _tiers_named(self, name: str | None) -> list[str]:
-        """Storage is shared and dear to fill, so it is cleared only when it is named."""
+        """Storage is shared and costly to refill, so it is cleared only when it is named."""
         tiers = ["device", *self._worker.tier_stats()]
         if name not in (None, "all", *tiers):
             raise RequestError(f"tier must be all, or one that this worker has: {', '.join(tiers)}", field="tier")

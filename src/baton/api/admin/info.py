@@ -1,4 +1,4 @@
-"""What a worker says about itself."""
+"""The replies of `/v1/models`, `/model_info`, `/server_info` and the load routes."""
 
 import os
 import time

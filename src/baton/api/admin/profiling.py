@@ -1,4 +1,4 @@
-"""Routes for profiles and expert records."""
+"""Routes for profiling, and for recording the distribution of tokens over MoE experts."""
 
 from typing import Annotated, Literal
 

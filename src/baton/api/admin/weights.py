@@ -36,8 +36,8 @@ _Shape = Annotated[list[Annotated[int, Meta(ge=1, le=2**31)]], Meta(max_length=8
 class UpdateBody(Struct, kw_only=True):
     weight_version: Name | None = None
     abort_all_requests: bool | None = None
-    flush_cache: bool | None = None  # old KV always goes
-    check_only: bool | None = None  # say whether it would be taken, and change nothing
+    flush_cache: bool | None = None  # the old weights' KV is always flushed
+    check_only: bool | None = None  # only validate the update
 
     @property
     def options(self) -> UpdateOptions:
@@ -84,7 +84,7 @@ class ReadBody(Struct, kw_only=True):
 
 
 class MemoryBody(Struct, kw_only=True):
-    # Graphs point into both the weights and the pool, so they go and come back with either.
+    # CUDA graphs point into both the weights and the KV pool, so they are released and resumed with either.
     tags: Annotated[list[Literal["kv_cache", "weights", "cuda_graph"]], Meta(max_length=16)] | None = None
 
 
@@ -183,7 +183,7 @@ def _json_handler(answer: Callable[[aiohttp_web.Request], Awaitable[Any]]) -> Ha
 
 
 def _encode_rows(rows: list[Any]) -> bytes:
-    """A row at a time, since one call for millions of values would hold the GIL."""
+    """Encodes a row at a time, since one call for millions of values would hold the GIL."""
     return b"[%b]" % b",".join([msgspec.json.encode(row) for row in rows])
 
 
@@ -215,7 +215,7 @@ async def _receive_tensors(request: aiohttp_web.Request, file: IO[bytes], limit_
 
 
 def _decode_base64(text: str) -> Iterator[bytes]:
-    """In pieces, so that the loop runs between them."""
+    """Decodes in pieces, so that the event loop runs between them."""
     for start in range(0, len(text), _BASE64_CHUNK_CHARS):
         end = start + _BASE64_CHUNK_CHARS
         try:

@@ -1,4 +1,4 @@
-"""Between the gRPC service's messages and the native dialect."""
+"""Converts between the gRPC service's messages and SGLang's native API."""
 
 from array import array
 from collections.abc import AsyncIterator, Sequence

@@ -1,4 +1,4 @@
-"""SGLang's `SglangScheduler` gRPC service, as a view of the native dialect."""
+"""SGLang's `SglangScheduler` gRPC service, built on the native API."""
 
 import asyncio
 import hashlib
@@ -99,8 +99,8 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
         async with (
             self._checked(context) as caller,
-            _blaming_the_request(context),
-            self._service.answering("Generate", safe_id(request.request_id), routing_fields, prepare, caller) as (
+            _headers_before_client_error(context),
+            self._service.run_call("Generate", safe_id(request.request_id), routing_fields, prepare, caller) as (
                 reply,
                 tokens,
             ),
@@ -120,7 +120,7 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
         async with (
             self._checked(context) as caller,
-            self._service.answering("Embed", safe_id(request.request_id), RoutingFields(), prepare, caller) as (
+            self._service.run_call("Embed", safe_id(request.request_id), RoutingFields(), prepare, caller) as (
                 reply,
                 tokens,
             ),
@@ -132,7 +132,7 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
             )
 
     async def Abort(self, request: Any, context: Any) -> Any:
-        """Routers send this for their own requests, finished ones too. It takes a whole id, so it needs no admin."""
+        """Routers send this for their own requests, even finished ones. It takes a whole id, so needs no admin key."""
         async with self._checked(context) as caller:
             if request.request_id:
                 self._service.abort(f"{request.request_id}/", caller)
@@ -216,14 +216,16 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
 
 @asynccontextmanager
-async def _blaming_the_request(context: Any) -> AsyncIterator[None]:
-    """Sends the headers ahead of a bad request's status. To sglang-router, a call that fails without them is the
-    worker's fault, and two such requests would make it shun the worker for a minute."""
+async def _headers_before_client_error(context: Any) -> AsyncIterator[None]:
+    """Sends the headers before a bad request's status.
+
+    sglang-router blames the worker for a call that fails without headers, and avoids it for a minute after two.
+    """
     try:
         yield
     except RequestError as error:
         if error.status in (400, 422):
-            with suppress(grpc.aio.UsageError):  # they have gone already
+            with suppress(grpc.aio.UsageError):  # the headers were already sent
                 await context.send_initial_metadata(())
         raise
 
@@ -241,9 +243,9 @@ def _authorization(context: Any) -> str:
     return str(dict(context.invocation_metadata() or ()).get("authorization", ""))
 
 
-@lru_cache(maxsize=1)  # it takes a process
+@lru_cache(maxsize=1)  # building it starts a subprocess
 def _zip_tokenizer(tokenizer: Tokenizer) -> bytes:
-    """From memory, and with the settings applied, so that a router gets the ids that this worker would."""
+    """Zips the loaded files with their settings applied, so that a router tokenizes exactly as this worker does."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in {**tokenizer.files.contents, "tokenizer.json": json_from_child(tokenizer.files)}.items():

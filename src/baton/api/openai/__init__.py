@@ -1,1 +1,1 @@
-"""OpenAI's dialect."""
+"""The OpenAI-compatible API."""

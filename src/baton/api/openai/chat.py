@@ -24,7 +24,7 @@ class _CallableTools(NamedTuple):
 
     tools: list[Tool]
     is_required: bool
-    many: bool
+    allows_parallel: bool
 
 
 async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
@@ -33,8 +33,8 @@ async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
     model, callable_tools = call.model, _callable_tools(body)
     multimodal, is_reasoning = await chat_prompt(body, call, callable_tools.tools)
-    content = body.form()
-    form = _answer_grammar(content, callable_tools, model.tool_format, is_reasoning)
+    content = body.grammar_spec()
+    grammar = _answer_grammar(content, callable_tools, model.tool_format, is_reasoning)
     default_limit = model.checkpoint.generation_defaults.get("max_new_tokens")
     tool_markers = (model.tool_format.opener, model.tool_format.closer) if callable_tools.tools else ()
     prompt = body.as_prompt(
@@ -43,11 +43,11 @@ async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
         "messages",
         None if default_limit is None else int(default_limit),
         logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
-        constraint=await compile_grammar(form, model.grammars),
-        is_json=bool(form and form.is_json),
+        constraint=await compile_grammar(grammar, model.grammars),
+        is_json=bool(grammar and grammar.is_json),
         # A leading space is part of the answer if it continues a message, or if a regex or a grammar asks for it.
         starts_text=not body.continue_final_message and (content is None or content.is_json),
-        chat_layout=ChatLayout(is_reasoning, model.tool_format if form and callable_tools.tools else None),
+        chat_layout=ChatLayout(is_reasoning, model.tool_format if grammar and callable_tools.tools else None),
         markers=(THINK, END_THINK, *tool_markers),
         tiles=multimodal.tiles,
     )
@@ -65,12 +65,13 @@ async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
 
 
 def _callable_tools(body: ChatBody) -> _CallableTools:
-    tools, many = {tool.function.name: tool for tool in body.tools or ()}, body.parallel_tool_calls is not False
+    tools = {tool.function.name: tool for tool in body.tools or ()}
+    allows_parallel = body.parallel_tool_calls is not False
     if len(tools) < len(body.tools or ()):
         raise RequestError("tools has two functions of one name", field="tools")
     match body.tool_choice:
         case NamedTool(function):
-            names, mode, many = [function.name], "required", False
+            names, mode, allows_parallel = [function.name], "required", False
         case AllowedTools(subset):
             names, mode = [tool.function.name for tool in subset.tools], subset.mode
         case choice:
@@ -79,16 +80,16 @@ def _callable_tools(body: ChatBody) -> _CallableTools:
         raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", field="tool_choice")
     if mode == "required" and not names:
         raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
-    return _CallableTools([tools[name] for name in names], mode == "required", many)
+    return _CallableTools([tools[name] for name in names], mode == "required", allows_parallel)
 
 
 def _answer_grammar(
-    content: GrammarSpec | None, callable_tools: _CallableTools, style: ToolFormat, is_reasoning: bool
+    content: GrammarSpec | None, callable_tools: _CallableTools, tool_format: ToolFormat, is_reasoning: bool
 ) -> GrammarSpec | None:
-    """Calls are left to the model unless something about them must hold."""
-    tools, is_required, many = callable_tools
+    """Tool calls are constrained only if the request demands something of them, such as `strict`."""
+    tools, is_required, allows_parallel = callable_tools
     is_enforced = bool(tools) and (
-        is_required or not many or bool(content) or any(tool.function.strict for tool in tools)
+        is_required or not allows_parallel or bool(content) or any(tool.function.strict for tool in tools)
     )
     schemas = {tool.function.name: tool.arguments_schema for tool in tools}
     if is_enforced:
@@ -99,7 +100,9 @@ def _answer_grammar(
     def expression(lark: Lark) -> str:
         options = [] if content is None or is_required else [content.expression(lark)]
         if is_enforced:
-            options.append(style.expression(lark, schemas, many=many, or_text=not is_required and content is None))
+            options.append(
+                tool_format.expression(lark, schemas, many=allows_parallel, or_text=not is_required and content is None)
+            )
         answer = lark.rule(" | ".join(options))
         return f'{lark.text_up_to(END_THINK)} "\\n\\n" {answer}' if is_reasoning else answer
 

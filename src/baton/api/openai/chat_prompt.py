@@ -26,7 +26,7 @@ from baton.text.tool_formats import describe_tools_in_text
 # A chat within this budget takes less time on the event loop than a hop to another thread.
 _inline_budget = partial(RenderBudget, values=2048, chars=2**16, seconds=0.002)
 _INLINE_TOKENS = 2**14
-# Apart from the default pool, so that tokenizing never waits for a slow template.
+# Separate from the default pool, so that tokenizing never waits for a slow template.
 _RENDER_THREADS = ThreadPoolExecutor(4, "baton-templates")
 
 
@@ -71,7 +71,7 @@ def _render(
     template, reads_images = model.template, model.checkpoint.vision is not None
 
     def trust(value: Any) -> Any:
-        """Lets what the model wrote keep its control tokens. A placeholder there stands for no image."""
+        """Keeps the control tokens in the model's own earlier output, except for image placeholders."""
         if isinstance(value, dict):
             return {trust(key): trust(item) for key, item in value.items()}
         if isinstance(value, list):

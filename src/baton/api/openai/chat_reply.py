@@ -15,7 +15,7 @@ _CALL_ID_CHARS = 9  # Mistral's templates take no other length
 
 
 class MessageParser:
-    """Sorts one choice's text into reasoning, content and tool calls."""
+    """Splits one choice's text into reasoning, content and tool calls."""
 
     def __init__(
         self, reasoning: ReasoningParser | None, tools: ToolCallParser | None, *, holds_reasoning: bool

@@ -43,14 +43,14 @@ class OpenAIBody(GenerationParams, kw_only=True):
     return_hidden_states: Unsupported = None
     session_params: Unsupported = None
     custom_logit_processor: Unsupported = None
-    data_parallel_rank: Replica | None = None  # read from the `Envelope`, as its newer name is
+    data_parallel_rank: Replica | None = None  # declared for the schema; `RoutingFields` reads it
     sampling_params: ConstraintFields | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_constraints(self.sampling_params, "sampling_params.", "at the top of the body")
 
-    def form(self) -> GrammarSpec | None:
+    def grammar_spec(self) -> GrammarSpec | None:
         return requested_grammar(self)
 
     def as_prompt(
@@ -82,7 +82,7 @@ def choose_adapter(model: str | None, lora_path: str | None, call: CallContext) 
 
 
 class OpenAIReply(Reply):
-    """The frame around a route's choices."""
+    """The fields around a route's choices: id, model, usage and metadata."""
 
     def __init__(self, body: OpenAIBody, call: CallContext, choices: list[Choice], kind: str) -> None:
         super().__init__(choices, stream=bool(body.stream))

@@ -35,14 +35,14 @@ async def prepare(body: CompletionBody, call: CallContext) -> "CompletionReply":
     call.check_choice_count([body] * len(given))
     logprobs = None if body.logprobs is None else LogprobOptions(body.logprobs)
     options = {"logprobs": logprobs, "score_from": 1 if body.echo and logprobs else None}
-    form = body.form()
-    constraint, is_json = await compile_grammar(form, call.model.grammars), bool(form and form.is_json)
+    grammar = body.grammar_spec()
+    constraint, is_json = await compile_grammar(grammar, call.model.grammars), bool(grammar and grammar.is_json)
     prompts = [
         body.as_prompt(call, tokens, "prompt", _DEFAULT_MAX_TOKENS, constraint=constraint, is_json=is_json, **options)
         for tokens in await call.tokenize(given, "prompt")
     ]
     choices = await call.choices(prompts)
-    echoes = await _echoes(body, call, given) if body.echo and not call.prompt_only else [EchoedPrompt()] * len(given)
+    echoes = await _echoes(body, call, given) if body.echo and not call.prefill_only else [EchoedPrompt()] * len(given)
     return CompletionReply(body, call, choices, echoes)
 
 

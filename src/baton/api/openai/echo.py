@@ -16,9 +16,9 @@ class EchoedPrompt(NamedTuple):
     offsets_chars: Sequence[int] = ()
 
     def token_texts(self, tokens: Sequence[int], tokenizer: Tokenizer) -> Iterator[str]:
-        """Each token as the text has it, which a normaliser or a dropped space may make unlike its own spelling.
+        """Each token's span of the text. A normaliser or a dropped space can make it differ from the token's text.
 
-        A token that the tokenizer added, or that has part of a character, keeps its spelling.
+        A token that the tokenizer added, or that has part of a character, keeps its own text.
         """
         spans = pairwise(chain(self.offsets_chars, [len(self.text)]))
         for token, (start, end) in zip(tokens, spans, strict=False):

@@ -19,7 +19,7 @@ _SCAN_BYTES = 2**16
 
 
 class ImageUrl(Struct):
-    url: str  # `detail` is a hint that this family has no use for
+    url: str  # OpenAI's `detail` is only a hint, and is not read
 
 
 class ContentPart(Struct):
@@ -53,7 +53,7 @@ class FunctionCall(Struct):
 
 
 def _decode_arguments(text: bytes, budget: RenderBudget) -> Any:
-    """The limits on the body's JSON saw only a string here."""
+    """Applies the JSON limits, which could not look inside this string when the body was read."""
     scan = JsonScan("a tool call")
     for start in range(0, len(text), _SCAN_BYTES):
         scan.feed(text[start : start + _SCAN_BYTES])

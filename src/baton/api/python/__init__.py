@@ -1,1 +1,1 @@
-"""`baton.Engine`: the native dialect and the admin routes, as Python methods."""
+"""`baton.Engine`: SGLang's native API and the admin routes, as Python methods."""

@@ -1,4 +1,4 @@
-"""From a method's arguments to the body that its route would have been sent."""
+"""Converts an `Engine` method's arguments to the request body of its HTTP route."""
 
 import base64
 import io
@@ -45,7 +45,7 @@ def as_data_url(value: Any) -> Any:
         return [as_data_url(each) for each in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "getbands"):  # so that Pillow need not be there to ask
+    if hasattr(value, "getbands"):  # recognises a PIL image without importing Pillow
         from PIL import ImageOps
 
         image, file = ImageOps.exif_transpose(value), io.BytesIO()
@@ -67,7 +67,7 @@ def _preparer(fields: Json, kind: type[Body], prepare: Callable[[Body, CallConte
 
 
 def _check_names(fields: Json, kind: type[msgspec.Struct]) -> None:
-    """HTTP must ignore what it does not know. In a program, that is a slip of the pen."""
+    """HTTP ignores unknown fields, but an unknown keyword in a program is probably a typo."""
     if unknown := [name for name in fields if name not in kind.__struct_fields__]:
         raise RequestError(f"{unknown[0]} is not an option", field=unknown[0])
 

@@ -203,7 +203,7 @@ class Engine:
     # These two run on the engine's thread.
 
     async def _whole(self, prepare: Prepare, progress: bool | None) -> Any:
-        async with self._service.answering("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
+        async with self._service.run_call("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
             console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
             if progress is None:
                 progress = len(reply.choices) >= _LONG_BATCH and (console.is_terminal or console.is_jupyter)
@@ -215,12 +215,12 @@ class Engine:
             return reply.whole()
 
     async def _events(self, prepare: Prepare) -> AsyncGenerator[Json, None]:
-        async with self._service.answering("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
+        async with self._service.run_call("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
             async for choice, text in tokens:
                 for event in reply.events(choice, text):
                     yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
 
-    # These two run on the caller's.
+    # These two run on the caller's thread.
 
     def _adapter_result(self) -> Json:
         paths = self._thread.call(lambda: self._service.worker.adapters.paths)

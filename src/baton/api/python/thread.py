@@ -19,12 +19,12 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._entered = AsyncExitStack()
         self._is_stopped = False
-        self._handing_over = threading.RLock()  # work comes before the wind-down, or is refused
+        self._submit_lock = threading.RLock()  # work is submitted before the shutdown, or refused
         self._thread = threading.Thread(target=self._loop.run_forever, name="baton-engine", daemon=True)
         self._thread.start()
 
     def enter(self, context: AbstractAsyncContextManager[Result]) -> Result:
-        """`stop` leaves it."""
+        """Enters `context` on the loop. `stop` exits it."""
         return self.wait(self._entered.enter_async_context(context))
 
     def wait(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -58,15 +58,15 @@ class LoopThread:
             self._abandon(items)
 
     def stop(self) -> None:
-        """Call it once. The loop ends when the work that it has been given has."""
-        with self._handing_over:
+        """Stops the loop once its submitted work has finished. Call it once."""
+        with self._submit_lock:
             self._is_stopped = True
-            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop)
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self._loop.close()
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
         try:
             await self._entered.aclose()
             await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
@@ -74,7 +74,7 @@ class LoopThread:
             self._loop.call_soon(self._loop.stop)
 
     def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        with self._handing_over:
+        with self._submit_lock:
             if not self._is_stopped:
                 return asyncio.run_coroutine_threadsafe(work, self._loop)
         work.close()

@@ -1,1 +1,1 @@
-"""SGLang's native dialect."""
+"""SGLang's native API."""

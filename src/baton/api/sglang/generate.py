@@ -77,7 +77,7 @@ class GenerateBody(NativeBody, kw_only=True):
     return_entropy: Unsupported = None
     return_bytes: Unsupported = None
     background: Unsupported = None
-    data_parallel_rank: Replica | None = None  # read from the `Envelope`, as its newer name is
+    data_parallel_rank: Replica | None = None  # declared for the schema; `RoutingFields` reads it
 
 
 async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
@@ -96,7 +96,7 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
         inputs = split_prompts(given, field)
         all_embeddings = [b""] * len(inputs)
     count = len(inputs)
-    all_params = [params or SamplingParams() for params in each(body.sampling_params, count, "sampling_params")]
+    all_params = [params or SamplingParams() for params in per_prompt(body.sampling_params, count, "sampling_params")]
     call.check_choice_count(all_params)
     is_list = is_batch or any((params.n or 1) > 1 for params in all_params)
     if history is not None and (is_list or field == "input_embeds"):
@@ -108,16 +108,17 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
         raise RequestError(f"image_data cannot be combined with {other}", field="image_data")
 
     all_tokens = await call.tokenize(inputs, field, add_special_tokens=not history)
-    all_multimodal = await insert_images(call, all_tokens, sources, "image_data")
-    all_tokens = [history + multimodal.tokens if history else multimodal.tokens for multimodal in all_multimodal]
+    multimodal_prompts = await insert_images(call, all_tokens, sources, "image_data")
+    all_tokens = [history + multimodal.tokens if history else multimodal.tokens for multimodal in multimodal_prompts]
     views = _views(body, call, all_tokens)
-    salts, extra_keys = each(body.cache_salt, count, "cache_salt"), each(body.extra_key, count, "extra_key")
-    adapters = each(cast(str | list[str] | None, body.lora_path), count, "lora_path")  # a null entry passes through
+    salts, extra_keys = per_prompt(body.cache_salt, count, "cache_salt"), per_prompt(body.extra_key, count, "extra_key")
+    lora_paths = cast(str | list[str] | None, body.lora_path)  # a null entry passes through
+    adapters = per_prompt(lora_paths, count, "lora_path")
     distinct_params = {id(params): params for params in all_params}
-    forms, matchers = {}, {}
+    grammars, matchers = {}, {}
     for key, params in distinct_params.items():
-        forms[key] = requested_grammar(params)
-        matchers[key] = await compile_grammar(forms[key], call.model.grammars)
+        grammars[key] = requested_grammar(params)
+        matchers[key] = await compile_grammar(grammars[key], call.model.grammars)
     prompts = [
         Prompt(
             tokens,
@@ -128,7 +129,7 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
             logprobs=view.options,
             score_from=view.score_from,
             constraint=matchers[id(params)],
-            is_json=bool((form := forms[id(params)]) and form.is_json),
+            is_json=bool((grammar := grammars[id(params)]) and grammar.is_json),
             embeddings=embeddings,
             namespace=Namespace(
                 salt or "",
@@ -141,7 +142,7 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
             tiles=multimodal.tiles,
         )
         for tokens, params, view, embeddings, salt, extra_key, adapter, multimodal in zip(
-            all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, all_multimodal, strict=True
+            all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, multimodal_prompts, strict=True
         )
     ]
     choice_views = [view for view, params in zip(views, all_params, strict=True) for _ in range(params.n or 1)]
@@ -173,12 +174,12 @@ def choose_input(inputs: dict[str, Any]) -> tuple[str, Any, bool]:
 
 def prompt_ids(rid: str | list[str] | None, call: CallContext, count: int) -> list[str]:
     if isinstance(rid, list):
-        own_ids: list[str | None] = each(rid, count, "rid")
+        own_ids: list[str | None] = per_prompt(rid, count, "rid")
         return [own or call.id for own in own_ids]
     return [rid or call.id] if count == 1 else [f"{rid or call.id}_{index}" for index in range(count)]
 
 
-def each(value: Value | list[Value] | None, count: int, field: str) -> list[Value | None]:
+def per_prompt(value: Value | list[Value] | None, count: int, field: str) -> list[Value | None]:
     if not isinstance(value, list):
         return [value] * count
     if len(value) != count:
@@ -204,11 +205,11 @@ def _views(body: GenerateBody, call: CallContext, prompts: list[list[int]]) -> l
     for tokens, rid, with_logprobs, start, top, listed, with_states in zip(
         prompts,
         prompt_ids(body.rid, call, count),
-        each(body.return_logprob, count, "return_logprob"),
-        each(body.logprob_start_len, count, "logprob_start_len"),
-        each(body.top_logprobs_num, count, "top_logprobs_num"),
+        per_prompt(body.return_logprob, count, "return_logprob"),
+        per_prompt(body.logprob_start_len, count, "logprob_start_len"),
+        per_prompt(body.top_logprobs_num, count, "top_logprobs_num"),
         _token_lists(body.token_ids_logprob, count),
-        each(body.return_hidden_states, count, "return_hidden_states"),
+        per_prompt(body.return_hidden_states, count, "return_hidden_states"),
         strict=True,
     ):
         if (start or 0) > len(tokens):
@@ -258,6 +259,6 @@ async def _read_embeddings(rows: list[Any], call: CallContext, time_slice: TimeS
 
 
 def _check_hidden_count(call: CallContext, prompt_lengths: list[int]) -> None:
-    if call.is_limited and sum(prompt_lengths) * call.model.checkpoint.hidden_size > limits.MAX_HIDDEN_VALUES:
+    if call.enforces_limits and sum(prompt_lengths) * call.model.checkpoint.hidden_size > limits.MAX_HIDDEN_VALUES:
         message = f"return_hidden_states comes to more than the limit of {limits.MAX_HIDDEN_VALUES} values"
         raise RequestError(message, field="return_hidden_states")

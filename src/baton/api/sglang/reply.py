@@ -22,7 +22,7 @@ Scored = tuple[int, Logprobs | None]
 
 @dataclass(frozen=True)
 class PromptView:
-    """What is shown of one prompt's choices."""
+    """The optional fields that the reply includes for one prompt's choices."""
 
     id: str
     options: LogprobOptions | None
@@ -54,9 +54,9 @@ class GenerateReply(Reply):
     ) -> None:
         super().__init__(choices, stream=stream)
         self.views = views
-        self.prompt_only = call.prompt_only
+        self.prefill_only = call.prefill_only
         self.session: Continuation | None = None
-        self.is_turn = False  # of a session here or at the router
+        self.is_turn = False  # the request continues a session, kept here or at the router
         self._model = call.model
         self._is_list = is_list
         self._started = time.monotonic()
@@ -97,7 +97,7 @@ class GenerateReply(Reply):
         if choice.finish:
             self._repeated.pop(choice.index, None)
             meta_info["e2e_latency"] = self._latencies_s[choice.index]
-            if view.with_hidden_states and not self.prompt_only:
+            if view.with_hidden_states and not self.prefill_only:
                 meta_info["hidden_states"] = _hidden_states(choice, self._model.checkpoint.hidden_size)
         return answer
 
@@ -113,7 +113,7 @@ class GenerateReply(Reply):
 
     def _logprobs(self, choice: Choice, view: PromptView) -> Json:
         # SGLang's routers put prefill's scores in front of decode's, and decode has them all already.
-        of_prompt = (lambda first: ()) if self.prompt_only else partial(view.scored_prompt, choice)
+        of_prompt = (lambda first: ()) if self.prefill_only else partial(view.scored_prompt, choice)
         fields = self._side(choice, view, "input", of_prompt) | self._side(choice, view, "output", choice.scored_tokens)
         if choice.logprobs and not choice.tokens and view.options and view.options.token_ids:
             # With no new token asked for, the listed tokens' chances of coming next are the whole answer.

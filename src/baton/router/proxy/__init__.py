@@ -1,1 +1,1 @@
-"""One request's way through the router: placement, attempts and failover."""
+"""The router's path for one inference request: placement, attempts and failover."""

@@ -1,4 +1,4 @@
-"""One try at a request, on one worker or on a pair."""
+"""One attempt at a request, on one worker or on a prefill-decode pair."""
 
 import asyncio
 import secrets
@@ -14,10 +14,10 @@ from baton.http import cluster_key, frames, web
 from baton.http.client_stream import SLICE_BYTES
 from baton.router.fleet.fleet import Placement
 from baton.router.fleet.worker_handle import WorkerHandle
-from baton.router.proxy.connector import CheckingConnector, addressee
+from baton.router.proxy.connector import CheckingConnector, target_worker
 from baton.router.proxy.history import RequestRecord, WorkerShare
 
-_COPIED_BYTES = 2**10  # of one field
+_COPIED_BYTES = 2**10  # a longer field is sent as a view of the client's body
 
 Buffer = bytes | memoryview
 Frames = AsyncGenerator[frames.Part | frames.End, None]
@@ -25,7 +25,7 @@ Frames = AsyncGenerator[frames.Part | frames.End, None]
 
 @dataclass(frozen=True)
 class ForwardedRequest:
-    """A request as the router passes it on."""
+    """A request as the router forwards it to workers."""
 
     path: str
     fields: dict[str, object]
@@ -66,7 +66,7 @@ class _WorkerRequest:
         headers["Content-Length"] = str(size_bytes)
         body = b"".join(pieces) if size_bytes <= SLICE_BYTES else _slices(pieces)
         worker.in_flight += 1
-        addressee.set(worker)
+        target_worker.set(worker)
         try:
             async with await worker.send(http, "POST", forwarded.path, body, headers) as reply:
                 self.is_accepted = reply.content_type == frames.CONTENT_TYPE
@@ -86,14 +86,15 @@ class _WorkerRequest:
                 yield refusal
         except RequestError as error:
             self.has_replied.set()
-            yield failure(error)
+            yield error_frame(error)
         finally:
+            self.has_replied.set()
             worker.in_flight -= 1
 
 
 class Attempts:
     def __init__(self, http: aiohttp.ClientSession, connector: CheckingConnector, key: str | None) -> None:
-        """`connector` is that of `http`."""
+        """`connector` must be the one that `http` uses."""
         self._http = http
         self._connector = connector
         self._key = key
@@ -136,7 +137,7 @@ class Attempts:
     async def _run_split(
         self, record: RequestRecord, decode: _WorkerRequest, prefill: _WorkerRequest, prefill_id: str
     ) -> Frames:
-        prefill_end, first = asyncio.create_task(prefill.end()), asyncio.ensure_future(anext(decode.frames))
+        prefill_end, first = asyncio.create_task(prefill.end()), asyncio.create_task(anext(decode.frames))
         try:
             # Prefill may fail before decode has joined it, and then only the router sees the failure.
             await asyncio.wait((first, prefill_end), return_when=asyncio.FIRST_COMPLETED)
@@ -172,7 +173,7 @@ class Attempts:
             try:  # decode may have reached a restarted prefill worker before the router has
                 await self._connector.check(prefill.worker, prefill_id)
             except RequestError as error:
-                return failure(error)
+                return error_frame(error)
         return end
 
     async def refresh(self, placement: Placement) -> None:
@@ -191,7 +192,7 @@ class Attempts:
         }
 
 
-def failure(error: RequestError) -> frames.End:
+def error_frame(error: RequestError) -> frames.End:
     return frames.End(error.status, msgspec.json.encode(web.error_body(error)))
 
 

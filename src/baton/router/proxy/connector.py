@@ -1,6 +1,6 @@
-"""Keeps requests from a worker that has restarted with another model or state, before any regular probe has noticed.
+"""Stops requests from reaching a worker that has restarted with another model, before a health check has noticed.
 
-Only a new connection can reach a new process. So each is held back until a probe that began after it has answered.
+Only a new connection can reach a new process. So a new connection is used only after a fresh health check passes.
 """
 
 import asyncio
@@ -17,19 +17,19 @@ from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.worker_handle import WorkerHandle
 
 # The worker to which the current task is about to send a request.
-addressee: ContextVar[WorkerHandle] = ContextVar("addressee")
+target_worker: ContextVar[WorkerHandle] = ContextVar("target_worker")
 
 
 class CheckingConnector(aiohttp.TCPConnector):
-    def __init__(self, fleet: Fleet, probing: aiohttp.ClientSession, own_headers: dict[str, str]) -> None:
+    def __init__(self, fleet: Fleet, probe_http: aiohttp.ClientSession, own_headers: dict[str, str]) -> None:
         super().__init__(limit=0)
         self._fleet = fleet
-        self._probing = probing
+        self._probe_http = probe_http
         self._own_headers = own_headers
         self._checked: WeakSet[object] = WeakSet()
 
     async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
-        worker = addressee.get()
+        worker = target_worker.get()
         instance_id = worker.info.instance_id
         connection = await super().connect(req, traces, timeout)
         if (protocol := connection.protocol) not in self._checked:
@@ -42,11 +42,11 @@ class CheckingConnector(aiohttp.TCPConnector):
         return connection
 
     async def refresh(self, workers: Iterable[WorkerHandle]) -> None:
-        await asyncio.gather(*(worker.refresh(self._probing, self._own_headers) for worker in workers))
+        await asyncio.gather(*(worker.refresh(self._probe_http, self._own_headers) for worker in workers))
 
     async def check(self, worker: WorkerHandle, instance_id: str) -> None:
-        """That it is still the process that was chosen, and has the current model."""
-        is_confirmed = await worker.refresh(self._probing, self._own_headers)
+        """Raises unless the worker is still the process that was chosen, and has the current model."""
+        is_confirmed = await worker.refresh(self._probe_http, self._own_headers)
         if worker.is_up and not is_confirmed and worker.resource_errors.is_recent:
             raise worker.resource_errors.error()
         if not is_confirmed or self._fleet.lag_of(worker):

@@ -1,7 +1,7 @@
-"""Getting a request its whole answer, whatever becomes of the workers.
+"""Failover: retries a request on other workers until its answer is complete.
 
-The router notes the token behind each event. If a try fails, the next one names those tokens as output already
-made. Since answers are exact, the new worker goes on just as the lost one would have.
+The router records the token behind each event. If an attempt fails, the next one sends those tokens as output that is
+already generated. Answers are exact, so the new worker continues just as the lost one would have.
 """
 
 import asyncio
@@ -22,16 +22,16 @@ from baton.http.routes import ID_HEADER
 from baton.router.fleet.affinity import prompt_chunks
 from baton.router.fleet.fleet import Fleet, Placement, PlacementQuery
 from baton.router.fleet.gate import GateTicket, RouterGate
-from baton.router.proxy.attempt import Attempts, ForwardedRequest, Frames, failure
+from baton.router.proxy.attempt import Attempts, ForwardedRequest, Frames, error_frame
+from baton.runtime.notifier import wait_for_any
 
 logger = logging.getLogger(__name__)
 
-_UNAVAILABLE = 503  # the worker did not take the request on
-_LOST = (500, 502)  # it did, and then failed
-_MAX_REFUSED_TRIES = 32
+_UNAVAILABLE = 503  # the worker did not accept the request
+_LOST = (500, 502)  # the worker accepted it, and then failed
+_MAX_REFUSED_ATTEMPTS = 32
 _WORKER_WAIT_S = 5.0  # time for a worker to be restarted
-_PROBE_WAIT_S = 0.4  # time to hear why workers have refused
-_WORKER_POLL_S = 0.02
+_PROBE_WAIT_S = 0.4  # time for health checks to show why workers have refused
 
 
 @dataclass(eq=False)
@@ -42,11 +42,11 @@ class _Progress:
     has_started_over: bool = False
     adapters: Sequence[str] = ()
     identity: Fingerprint | None = None
-    telling_end: frames.End | None = None  # the loss of a worker says more than the refusals that follow it
-    # These three are since the last token.
+    reported_end: frames.End | None = None  # a lost worker explains more than the refusals that follow it
+    # These three are reset whenever an attempt generates a token.
     avoided: set[Placement] = field(default_factory=set)
-    fruitless_tries: int = 0
-    refused_tries: int = 0
+    failed_attempts: int = 0
+    refused_attempts: int = 0
 
     def note(self, part: frames.Part, identity: Fingerprint) -> None:
         if (choice := self.choices.get(part.choice)) is None:
@@ -58,7 +58,7 @@ class _Progress:
 
     @property
     def may_start_over(self) -> bool:
-        """Only once, or a request that crashes its workers could go from model to model for ever."""
+        """A request restarts at most once, so one that crashes workers cannot move between models for ever."""
         return bool(self.parts) and not self.avoided and not self.has_started_over
 
     def start_over(self) -> None:
@@ -72,12 +72,12 @@ class Failover:
         self._fleet = fleet
         self._gate = gate
         self._config = config
-        self._last_try = asyncio.Lock()
+        self._final_retry = asyncio.Lock()
 
     async def answer(
         self, forwarded: ForwardedRequest, ticket: GateTicket, *, needs_decode: bool = True, must_split: bool = False
     ) -> Frames:
-        """The parts of the answer, and then exactly one end."""
+        """Yields the parts of the answer, and then exactly one end."""
         progress = _Progress(ticket)
         resumed = replace(forwarded, fields=forwarded.fields | {"relay_resume": progress.choices})
         try:
@@ -85,9 +85,9 @@ class Failover:
                 if not progress.parts:  # until then, any version of the model will do
                     await self._gate.enter(ticket)
                 async with AsyncExitStack() as first_token:
-                    if 0 < progress.fruitless_tries == self._config.retry_max_retries:
-                        # Last tries take turns, or a request that kills workers would take its neighbours' with it.
-                        await first_token.enter_async_context(self._last_try)
+                    if 0 < progress.failed_attempts == self._config.retry_max_retries:
+                        # Final retries run one at a time, so a request that crashes its worker cannot fail others.
+                        await first_token.enter_async_context(self._final_retry)
                     placement = await self._place(forwarded, progress, must_split)
                     parts_before, identity = progress.parts, placement.answerer.identity(progress.adapters)
                     async with aclosing(self._attempt(resumed, placement, needs_decode, must_split)) as received:
@@ -99,14 +99,16 @@ class Failover:
                             progress.note(frame, identity)
                             yield frame
                             frame = await anext(received)
-                if progress.telling_end is None or frame.status != _UNAVAILABLE:
-                    progress.telling_end = frame
+                if progress.reported_end is None or frame.status != _UNAVAILABLE:
+                    progress.reported_end = frame
                 if not self._should_retry(forwarded, placement, progress, frame, progress.parts > parts_before):
                     yield frame
                     return
         except RequestError as error:
             yield (
-                failure(error) if progress.ticket.is_aborted or progress.telling_end is None else progress.telling_end
+                error_frame(error)
+                if progress.ticket.is_aborted or progress.reported_end is None
+                else progress.reported_end
             )
         finally:
             self._gate.leave(ticket)
@@ -116,16 +118,16 @@ class Failover:
     ) -> bool:
         if made_tokens:
             progress.avoided.clear()
-            progress.fruitless_tries = progress.refused_tries = 0
+            progress.failed_attempts = progress.refused_attempts = 0
         if end.status == _UNAVAILABLE:
-            if all(map(self._fleet.is_ready, filter(None, placement))):  # one that is out may come back
+            if all(map(self._fleet.is_ready, filter(None, placement))):  # a worker that is down may come back
                 progress.avoided.add(placement)
             for worker in filter(None, placement):  # it may have begun to drain, and then others take its place
                 worker.probe_soon()
-            progress.refused_tries += 1
-            return progress.refused_tries < _MAX_REFUSED_TRIES
-        progress.fruitless_tries += not made_tokens
-        if end.status not in _LOST or progress.fruitless_tries > self._config.retry_max_retries:
+            progress.refused_attempts += 1
+            return progress.refused_attempts < _MAX_REFUSED_ATTEMPTS
+        progress.failed_attempts += not made_tokens
+        if end.status not in _LOST or progress.failed_attempts > self._config.retry_max_retries:
             return False
         request_id, reason = forwarded.headers.get(ID_HEADER), error_message(end.body)
         logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
@@ -151,27 +153,29 @@ class Failover:
                 chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
             query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
             if placement := self._fleet.place(query):
-                if not query.identity or await self._still_suits(placement, query):
+                if not query.identity or await self._still_matches(placement, query):
                     return placement
             elif progress.may_start_over and not _is_streamed(forwarded) and self._fleet.can_serve:
                 progress.start_over()  # its model is gone, and its client has seen nothing yet
                 continue
             waited_s = time.monotonic() - started_s
-            is_news_in = waited_s > _PROBE_WAIT_S or not progress.avoided
-            if is_news_in and not progress.parts and self._fleet.can_serve:
+            has_fresh_health = waited_s > _PROBE_WAIT_S or not progress.avoided
+            if has_fresh_health and not progress.parts and self._fleet.can_serve:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            if waited_s > _WORKER_WAIT_S or (is_news_in and not placement and self._is_all_serving()):
+            if waited_s > _WORKER_WAIT_S or (has_fresh_health and not placement and self._is_all_serving()):
                 self._fleet.answerers()  # raises with the reason, if there is a better one
                 raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
-            await asyncio.sleep(_WORKER_POLL_S)
-            if not progress.parts:  # a change may be what it is waiting for
+            if progress.avoided and not self._fleet.can_serve:
+                progress.avoided.clear()  # whichever worker comes back deserves a new attempt
+            elif not placement and (progress.parts or not self._gate.is_closed_to(progress.ticket)):
+                remaining_s = (_WORKER_WAIT_S if has_fresh_health else _PROBE_WAIT_S) - waited_s
+                await wait_for_any(self._fleet.changed, progress.ticket.interrupted, timeout_s=remaining_s)
+            if not progress.parts:  # a model change may be waiting for this request to leave the gate
                 await self._gate.enter(progress.ticket)
-            if not self._fleet.can_serve:
-                progress.avoided.clear()  # whichever comes back is a new chance
         raise RequestError("the request was aborted", status=ABORTED)
 
-    async def _still_suits(self, placement: Placement, query: PlacementQuery) -> bool:
-        """A worker may have been updated directly since its last probe, and must not continue another's answer."""
+    async def _still_matches(self, placement: Placement, query: PlacementQuery) -> bool:
+        """A worker that was updated directly since its last health check must not continue another model's answer."""
         await self._attempts.refresh(placement)
         return all(each.is_up and each.identity(query.adapters) == query.identity for each in filter(None, placement))
 

@@ -1,4 +1,4 @@
-"""The recent past of this router's requests: counts and durations, and nothing that a client wrote."""
+"""Counts and durations of this router's recent requests, for the dashboard. No client's text is kept."""
 
 import math
 from collections import Counter, deque
@@ -16,7 +16,7 @@ _SHORTEST_S = 1e-5
 
 @dataclass
 class WorkerShare:
-    """One worker's part in a request. A worker of an earlier release gives no account."""
+    """One worker's part in a request. `report` is None until the worker has sent it."""
 
     url: str
     role: Role
@@ -33,13 +33,13 @@ class RequestRecord:
     first_token_s: float | None = None  # from `started_s`
     output_tokens: int = 0
     latest_token_s: dict[int, float] = field(default_factory=dict)  # by choice
-    # Of the try that succeeded. The prefill worker's account may come after the request has ended.
-    answering: WorkerShare | None = None
-    reading: WorkerShare | None = None
+    # The workers of the attempt that succeeded. The prefill worker's report may arrive after the request has ended.
+    answering: WorkerShare | None = None  # the decode worker, or the only one
+    reading: WorkerShare | None = None  # the prefill worker of a split request
 
 
 class Durations:
-    """A histogram, so its size does not grow with the traffic."""
+    """A log-scale histogram of durations, whose size does not grow with the traffic."""
 
     def __init__(self) -> None:
         self._counts = Counter[int]()
@@ -67,10 +67,10 @@ class Second:
 
 
 class History:
-    """It has no timer: a second in which nothing happens has no entry."""
+    """Per-second totals and per-request records. There is no timer, so a second with no tokens has no entry."""
 
     def __init__(self) -> None:
-        self.seconds: deque[Second] = deque(maxlen=KEPT_SECONDS + 1)  # and the one under way
+        self.seconds: deque[Second] = deque(maxlen=KEPT_SECONDS + 1)  # one more for the current second
         self.records: deque[RequestRecord] = deque(maxlen=KEPT_RECORDS)  # in the order of their ends
 
     def note_part(self, record: RequestRecord, part: frames.Part, now_s: float) -> None:

@@ -22,11 +22,11 @@ from baton.http.routes import caller_of, client_ids, log_request, request_id
 from baton.http.sessions import SessionParams, SessionStore
 from baton.router.fleet.gate import GateTicket
 from baton.router.fleet.headers import passed_headers
-from baton.router.proxy.attempt import ForwardedRequest, failure
+from baton.router.proxy.attempt import ForwardedRequest, error_frame
 from baton.router.proxy.failover import Failover
 from baton.router.proxy.history import History, RequestRecord
 
-# What only a router may say to a worker.
+# Prefixes of the fields that only a router may send to a worker. They are dropped from clients' bodies.
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
 _HEALTH_TIMEOUT_S = 20.0
 _MAX_COLONS = 4
@@ -115,7 +115,7 @@ class InferenceRoutes:
             if all(are_named):
                 active.ticket.abort()
             elif any(are_named):  # its other prompts go on, at their client's pace
-                active.ticket.is_aborted = True
+                active.ticket.stop_retries()
 
     async def note_abort(self, request: aiohttp_web.Request) -> None:
         body = web.parse(await web.read_body(request), _Abort)
@@ -143,7 +143,7 @@ class InferenceRoutes:
                         await stream.write(frame.events)
                 return frame
         except TimeoutError:
-            return failure(RequestError("the router is shutting down", status=503))
+            return error_frame(RequestError("the router is shutting down", status=503))
         finally:
             self._active.remove(active)
 
@@ -169,7 +169,7 @@ class InferenceRoutes:
 
 
 def _read_fields(body: bytearray) -> tuple[_RoutedFields, dict[str, object]]:
-    """What the router needs of a body, and the fields to pass on. The seed and the time are fixed here, once."""
+    """Returns the router's own fields and those to forward. Every attempt gets the seed and the time set here."""
     given = web.parse(body, dict[str, msgspec.Raw])
     routed = web.parse(
         msgspec.json.encode({name: given[name] for name in given.keys() & _RoutedFields.__struct_fields__}),
