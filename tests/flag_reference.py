@@ -10,7 +10,7 @@ from baton.cli import make_parser
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
 INTRODUCTION = """# Flags
 
-`make flags` writes this page from the parser. A flag that several commands share is listed once, under all their names.
+`make flags` writes this page from the parser. Flags are grouped as in `--help`, and each is listed once.
 """
 
 
@@ -38,15 +38,24 @@ def row(action):
 
 
 def reference():
-    commands_by_row, rows_by_commands = defaultdict(list), defaultdict(list)
+    """A section for each argument group. In it, a table for each set of commands that share flags."""
+    sections = defaultdict(lambda: defaultdict(list))
     for name, command in commands().items():
-        for action in command._actions:
-            if action.dest != "help" and action.help != argparse.SUPPRESS:
-                commands_by_row[row(action)].append(name)
-    for text, names in commands_by_row.items():
-        rows_by_commands[", ".join(names)].append(text)
-    head = "| Flag | Default | Meaning |\n|---|---|---|\n"
-    return INTRODUCTION + "".join(f"\n## {names}\n\n{head}{''.join(rows)}" for names, rows in rows_by_commands.items())
+        for group in command._action_groups:
+            is_untitled = group in (command._positionals, command._optionals)
+            title = f"baton {name}" if is_untitled else group.title[0].upper() + group.title[1:]
+            for action in group._group_actions:
+                if action.dest != "help" and action.help != argparse.SUPPRESS:
+                    sections[title][row(action)].append(f"`{name}`")
+    page = INTRODUCTION
+    for title, commands_by_row in sections.items():
+        page += f"\n## {title}\n"
+        rows_by_commands = defaultdict(list)
+        for text, names in commands_by_row.items():
+            rows_by_commands[", ".join(names)].append(text)
+        for names, rows in rows_by_commands.items():
+            page += f"\n| Flag of {names} | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+    return page
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ from tests import flag_reference
 from tests.servers import REAL_MODEL, serve
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 COMMANDS = flag_reference.commands()
 FLAGS = {flag: action for command in COMMANDS.values() for flag, action in command._option_string_actions.items()}
 # Of the scripts in tests/ and benchmarks/, and of SGLang's router.
-OTHER_PROGRAMS_FLAGS = {"docs/cluster.md": {"--seconds"}, "docs/sglang.md": {"--dp-aware"}}
+OTHER_PROGRAMS_FLAGS = {"docs/sglang.md": {"--dp-aware"}}
 
 
 def read(page):
@@ -69,9 +69,15 @@ def run(code, **options):
 
 
 def test_every_python_example_has_a_test():
-    """The one in docs/models.md is run by tests/models/test_families.py, and the rest below."""
+    """The one in docs/internals/families.md is run by tests/models/test_families.py, and the rest below."""
     counts = {page: count for page in PAGES if (count := len(blocks(page, "python")))}
-    assert counts == {"README.md": 1, "docs/api.md": 1, "docs/images.md": 1, "docs/models.md": 1, "docs/training.md": 2}
+    assert counts == {
+        "README.md": 1,
+        "docs/api.md": 1,
+        "docs/images.md": 1,
+        "docs/internals/families.md": 1,
+        "docs/training.md": 2,
+    }
 
 
 def test_the_readmes_client(split):
@@ -174,7 +180,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)(.*?)\)", prose(page)):
         name, _, anchor = link.partition("#")

@@ -1,16 +1,19 @@
-"""Imports point down the table in docs/architecture.md, and `core` and `layout` cannot reach the world outside."""
+"""The source has the shape that the architecture page gives it, and its imports point one way."""
 
 import ast
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from graphlib import TopologicalSorter
+from os.path import commonprefix
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/baton"
+ARCHITECTURE = ROOT / "docs/internals/architecture.md"
 ENTRY_POINTS = {"__init__", "__main__"}
 # None of these reads a file, a socket, the clock or a source of randomness.
 PURE_MODULES = {
@@ -20,7 +23,7 @@ PURE_MODULES = {
 
 
 def table_order():
-    table = (ROOT / "docs/architecture.md").read_text().partition("| Under `src/baton/`")[2].partition("\n\n")[0]
+    table = ARCHITECTURE.read_text().partition("| Under `src/baton/`")[2].partition("\n\n")[0]
     return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
 
 
@@ -62,18 +65,65 @@ def test_does_no_io(part):
         assert not names & {"open", "print", "input"}, path
 
 
-def test_no_modules_import_each_other():
-    """Within a part too. The package itself is left out: it names `Engine`, which it imports on first use."""
-    paths = {
+def modules():
+    """The package itself is left out: it names `Engine`, which it imports on first use."""
+    return {
         ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
         for path in SOURCE.rglob("*.py")
+        if path != SOURCE / "__init__.py"
     }
-    imported = {
-        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+
+
+def module_imports():
+    paths = modules()
+    return {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} & set(paths)
         for module, path in paths.items()
-        if module != "baton"
     }
-    TopologicalSorter(imported).prepare()  # its error names the cycle
+
+
+def test_no_modules_import_each_other():
+    TopologicalSorter(module_imports()).prepare()  # its error names the cycle
+
+
+def test_imports_point_one_way_in_every_folder():
+    """An import is an edge between the two entries, modules or subfolders, at which its ends' paths part."""
+    edges = defaultdict(set)
+    for module, targets in module_imports().items():
+        for target in targets:
+            ours, theirs = module.split("."), target.split(".")
+            depth = len(commonprefix([ours, theirs])) + 1
+            if depth <= min(len(ours), len(theirs)):
+                edges[".".join(ours[:depth])].add(".".join(theirs[:depth]))
+    assert edges["baton.router.proxy"]
+    TopologicalSorter(edges).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    places = defaultdict(list)
+    for module, path in modules().items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(module)
+    assert not {name: found for name, found in places.items() if len(found) > 1}
+
+
+def test_nothing_imports_a_test_module():
+    """What tests and benchmarks share belongs in a helper module."""
+    assert not [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for folder in ("tests", "benchmarks")
+        for path in (ROOT / folder).rglob("*.py")
+        for name in imports(path)
+        if re.match(r"tests\.(\w+\.)*test_", name)
+    ]
+
+
+@pytest.mark.parametrize("page", sorted(ARCHITECTURE.parent.glob("*.md")), ids=lambda page: page.name)
+def test_the_paths_in_the_contributors_pages_exist(page):
+    named = re.findall(r"`([a-z][\w./]*(?:/|\.py|\.h|\.cpp))`", page.read_text())
+    assert named
+    assert not [name for name in named if not (SOURCE / name).exists() and not (ROOT / name).exists()]
 
 
 def test_the_command_line_is_read_without_the_heavy_imports():
