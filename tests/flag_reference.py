@@ -48,7 +48,7 @@ def reference():
                 if action.dest != "help" and action.help != argparse.SUPPRESS:
                     sections[title][row(action)].append(f"`{name}`")
     page = INTRODUCTION
-    for title, commands_by_row in sections.items():
+    for title, commands_by_row in sorted(sections.items(), key=lambda item: item[0].startswith("baton ")):
         page += f"\n## {title}\n"
         rows_by_commands = defaultdict(list)
         for text, names in commands_by_row.items():

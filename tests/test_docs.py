@@ -23,7 +23,7 @@ PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for
 COMMANDS = flag_reference.commands()
 FLAGS = {flag: action for command in COMMANDS.values() for flag, action in command._option_string_actions.items()}
 # Of the scripts in tests/ and benchmarks/, and of SGLang's router.
-OTHER_PROGRAMS_FLAGS = {"docs/sglang.md": {"--dp-aware"}}
+OTHER_PROGRAMS_FLAGS = {"docs/sglang.md": {"--dp-aware", "--mini-lb"}}
 
 
 def read(page):

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.fast
+
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/baton"
 ARCHITECTURE = ROOT / "docs/internals/architecture.md"
