@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, structs
 from baton.api.params import Name
 from baton.config import Port, Role
 from baton.core.handoff.protocol import Room
-from baton.engine.choice import BootstrapInfo
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.errors import RequestError
 from baton.http.frames import Resumed
 

@@ -11,7 +11,8 @@ from baton.api.metrics import Metrics
 from baton.api.reply import Reply
 from baton.api.routing_fields import RoutingFields
 from baton.core.request import ABORTED
-from baton.engine.choice import BootstrapInfo, Choice
+from baton.engine.choice import Choice
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.worker import Worker
 from baton.errors import RequestError
 from baton.http.access import Caller
