@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from graphlib import TopologicalSorter
-from os.path import commonprefix
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -84,6 +84,11 @@ def module_imports():
     }
 
 
+def ancestors(module):
+    """From `baton` down to the module itself."""
+    return accumulate(module.split("."), "{}.{}".format)
+
+
 def test_no_modules_import_each_other():
     TopologicalSorter(module_imports()).prepare()  # its error names the cycle
 
@@ -93,10 +98,10 @@ def test_imports_point_one_way_in_every_folder():
     edges = defaultdict(set)
     for module, targets in module_imports().items():
         for target in targets:
-            ours, theirs = module.split("."), target.split(".")
-            depth = len(commonprefix([ours, theirs])) + 1
-            if depth <= min(len(ours), len(theirs)):
-                edges[".".join(ours[:depth])].add(".".join(theirs[:depth]))
+            for ours, theirs in zip(ancestors(module), ancestors(target), strict=False):
+                if ours != theirs:
+                    edges[ours].add(theirs)
+                    break
     assert edges["baton.router.proxy"]
     TopologicalSorter(edges).prepare()
 
