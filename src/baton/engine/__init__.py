@@ -1,1 +1,1 @@
-"""The loop that feeds the core and carries out its effects, and the worker built around it."""
+"""The I/O around the pure core: the engine loop, and the worker that is built on it."""

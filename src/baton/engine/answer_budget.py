@@ -3,10 +3,10 @@
 from baton import limits
 from baton.core.step import LogprobOptions
 
-# Over all choices. An answer's length is seldom known in advance, so these are counted as tokens are made.
-
 
 class AnswerBudget:
+    """Shared by a call's choices. It is charged token by token, since an answer's length is not known in advance."""
+
     def __init__(self, hidden_size: int) -> None:
         self._hidden_size = hidden_size
         self._logprobs = 0

@@ -1,4 +1,4 @@
-"""One answer as it grows: the core's tokens, with their text."""
+"""One of a request's answers: its tokens, their incremental detokenization, and its stop strings."""
 
 from array import array
 from collections.abc import Iterator
@@ -31,15 +31,15 @@ class Choice:
     def __init__(self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
         self.index = index
         self.request = request
-        self.weight_version = ""  # of the weights that make it, from when it enters the worker
+        self.weight_version = ""  # of the weights that generate it; set when it enters the worker
         self.text_chars = 0
         self.tokens: list[int] = []
-        self.logprobs: list[Logprobs] = []  # for each token; if none was asked for, still for the next position
-        self.budget: AnswerBudget | None = None  # for those, shared by the choices of a call
+        self.logprobs: list[Logprobs] = []  # one for each token, or one for the next position if no token was asked for
+        self.budget: AnswerBudget | None = None  # limits the logprobs; shared by the choices of a call
         self.offsets_chars = array("i")  # of each scored token, in the text before a stop string has cut it
         self.outputs = 0
-        self.delivered: Resumed | None = None  # what the client has had from a worker that was lost
-        self.first_new_token = 0  # of the latest output, which need not have had one
+        self.delivered: Resumed | None = None  # what the client received before a failover
+        self.first_new_token = 0  # the index of the latest output's token, if it had one
         self.prompt = PromptReport()
         self.retractions = 0
         self.timings = RequestTimings()
@@ -62,11 +62,11 @@ class Choice:
 
     @property
     def is_replaying(self) -> bool:
-        """Whether the client has had the latest output already."""
+        """Whether the client received the latest output before a failover."""
         return self.delivered is not None and self.outputs <= self.delivered.outputs
 
     def with_replay(self, output: Output) -> Iterator[Output]:
-        """Before a resumed choice's first output come those that it repeats, so that all text state is as it was."""
+        """After a failover, yield the earlier outputs before the first new one, to rebuild the text state."""
         if self.delivered is None:
             yield output
         elif self.outputs:
@@ -115,7 +115,7 @@ class Choice:
         return zip(self.tokens[first:end], self.logprobs[first:end], strict=False)
 
     def forget_scores(self) -> None:
-        """Whatever is still reading them keeps its own reference."""
+        """Free the logprobs. A reader that still needs them holds its own reference."""
         self.logprobs, self.prompt = [], replace(self.prompt, logprobs=())
 
     def _up_to_stop(self, text: str) -> str:

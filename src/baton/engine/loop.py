@@ -1,11 +1,14 @@
-"""The one loop. It runs on the event loop's thread, between HTTP handlers, while steps run on the backend's."""
+"""The engine loop, which drives continuous batching: it feeds results to the core, and submits the steps that it plans.
+
+It runs on the asyncio thread, between HTTP handlers. Forward passes run on the backend's threads meanwhile.
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from baton.core.request import Failure, Milestone, Output
+from baton.core.request import Failure, MilestoneReached, Output
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect
 from baton.core.worker import Core
@@ -13,40 +16,43 @@ from baton.engine.disagg.peers import Peers
 from baton.engine.hicache.controller import CacheController
 from baton.engine.timings import RequestTimings
 from baton.errors import RequestError
+from baton.runtime.notifier import Notifier
 from baton.runtime.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[Output | Failure], None]
+OutputListener = Callable[[Output | Failure], None]
 
 _TICK_S = 0.5
-# A plan waits this long for grammars' masks. A later one misses the step, so a slow grammar slows only its own answer.
+# Planning waits this long for grammar masks. A request whose mask is later skips the step, and delays no other.
 _MASK_WAIT_S = 0.01
 
 
 class EngineLoop:
-    """A worker has one for each replica."""
+    """A worker has one for each data-parallel replica. It notifies `progress` whenever the core may have changed."""
 
     def __init__(
         self,
         core: Core,
+        peers: Peers,
+        cache_controller: CacheController | None,
+        *,
         submit: Callable[[StepPlan], None],
-        make_peers: Callable[[Callable[[], None]], Peers],
         watchdog_s: float,
         on_failure: Callable[[str], None],
+        progress: Notifier,
         tracer: Tracer,
     ) -> None:
         self.core = core
+        self.peers = peers
+        self.cache_controller = cache_controller  # None without the hierarchical cache
+        self._progress = progress
         self._tracer = tracer
-        self.peers = make_peers(self.advance_soon)
-        self.cache_controller: CacheController | None = None  # for a core that has tiers
-        self.on_stop: list[Callable[[], None]] = []
         self._submit = submit
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
-        self._listeners: dict[str, Listener] = {}
+        self._listeners: dict[str, OutputListener] = {}
         self._timings: dict[str, RequestTimings] = {}
-        core.on_milestone = self._on_milestone
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
         self._mask_wait: asyncio.TimerHandle | None = None
@@ -54,8 +60,8 @@ class EngineLoop:
         self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
 
-    def listen(self, request_id: str, listener: Listener, timings: RequestTimings) -> None:
-        """Have `listener` hear the outputs of a request that the caller submits to the core next."""
+    def listen(self, request_id: str, listener: OutputListener, timings: RequestTimings) -> None:
+        """Register `listener` for the outputs of a request. The caller submits that request to the core next."""
         if self._stop_reason:
             raise RequestError(self._stop_reason, status=503)
         self._listeners[request_id] = listener
@@ -69,11 +75,11 @@ class EngineLoop:
 
     @property
     def request_ids(self) -> Collection[str]:
-        """Of the requests that have not ended."""
+        """The ids of the unfinished requests."""
         return self._listeners.keys()
 
     def advance_soon(self) -> None:
-        """Called after each event. Events that come together are answered by one plan."""
+        """Call this after each event. Events that arrive together share one scheduling pass."""
         if not self._advance_is_due:
             self._advance_is_due = True
             self._loop.call_soon(self.advance)
@@ -86,11 +92,10 @@ class EngineLoop:
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener(Failure(request_id, reason, status))
-        for callback in self.on_stop:
-            callback()
+        self._progress.notify()
 
     async def finish_saving(self, timeout_s: float) -> None:
-        """Once no request is left: let the tiers have what they are due, so that it outlives this process."""
+        """At shutdown, write cached pages back to the tiers, so that they outlive this process."""
         if self.cache_controller and (tiers := self.core.tiers):
             tiers.write_everything_back()
             while tiers.effects:
@@ -104,9 +109,10 @@ class EngineLoop:
         try:
             with self._tracer.span("scheduling", "advance", finished_steps=len(results)):
                 self._run_core(results)
-        except Exception as error:  # the books can no longer be trusted, and a wrong answer is worse than none
+        except Exception as error:  # the core's state may be corrupt, and a wrong answer is worse than none
             logger.exception("the engine failed")
             self._on_failure(f"the engine failed: {error}")
+        self._progress.notify()
 
     def _run_core(self, results: Sequence[StepResult]) -> None:
         core, cache_controller = self.core, self.cache_controller
@@ -131,6 +137,9 @@ class EngineLoop:
             elif isinstance(effect, Output | Failure):
                 del self._timings[effect.request_id]
                 self._listeners.pop(effect.request_id)(effect)
+            elif isinstance(effect, MilestoneReached):
+                if timings := self._timings.get(effect.request_id):
+                    timings.mark(effect.milestone)
             elif isinstance(effect, TierEffect):
                 assert cache_controller is not None
                 cache_controller.carry_out(effect)
@@ -142,14 +151,10 @@ class EngineLoop:
         self._mask_wait = None
         self.advance()
 
-    def _on_milestone(self, request_id: str, milestone: Milestone) -> None:
-        if timings := self._timings.get(request_id):
-            timings.mark(milestone)
-
     def _tick(self) -> None:
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
         self.core.expire(time.monotonic())
-        # Ticks, not seconds: a process that was suspended has not been stuck.
+        # The watchdog counts ticks and not seconds, so that suspending the process does not trip it.
         self._ticks_in_step += self.core.steps_in_flight > 0
         self.advance()
         if (self._ticks_in_step - 1) * _TICK_S >= self._watchdog_s:

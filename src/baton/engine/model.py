@@ -1,4 +1,4 @@
-"""All that a worker's leader knows of its model. The weights are with the ranks."""
+"""The served model apart from its weights, which the ranks hold: tokenizer, template, grammars and LoRA adapters."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from baton.config import EngineConfig
 from baton.engine.disagg.link import PROTOCOL_VERSION
 from baton.http.fingerprint import Fingerprint
 from baton.images.preprocessor import ImagePreprocessor
+from baton.runtime.notifier import Notifier
 from baton.sizing.sizes import Sizes
 from baton.text.grammar import GrammarCompiler
 from baton.text.template import ChatTemplate
@@ -21,9 +22,10 @@ from baton.text.tool_formats import ToolFormat, find_tool_format
 class LoadedAdapter:
     name: str
     path: str
-    number: int  # under which the ranks have it
+    number: int  # its id on the ranks
     digest: bytes  # of its content
     calls: int = 0  # that use it now
+    _call_ended: Notifier = field(default_factory=Notifier)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -32,6 +34,10 @@ class LoadedAdapter:
             yield
         finally:
             self.calls -= 1
+            self._call_ended.notify()
+
+    async def until_unused(self) -> None:
+        await self._call_ended.wait_until(lambda: not self.calls)
 
 
 @dataclass
@@ -45,7 +51,7 @@ class LoadedModel:
     tool_format: ToolFormat
     stop_token_ids: frozenset[int]
     weight_version: str = "default"
-    weights_path: str | None = field(init=False)  # of the checkpoint that has just these weights, if one has
+    weights_path: str | None = field(init=False)  # of a checkpoint with exactly the served weights, if any
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)  # those that a new request may name
     pictures: ImagePreprocessor = field(default_factory=ImagePreprocessor)
 
@@ -53,12 +59,12 @@ class LoadedModel:
         self.weights_path = None if self.checkpoint.is_dummy else self.config.model_path
 
     def stored_id(self, weights_id: str) -> str:
-        """All of the model that a stored page's values depend on."""
+        """Everything about the model that a stored KV page depends on. It is hashed into the page's key."""
         shape = [f"{name} {value}" for name, value in sorted(self.checkpoint.shape.items())]
         return "\n".join([self.checkpoint.architecture, *shape, weights_id, self.config.quantization or "w16"])
 
     def fingerprint(self, weights_id: str) -> Fingerprint:
-        """Coarsest first, so that the first difference is the one worth naming."""
+        """What two workers must share to pair. The coarsest fields come first, since errors name the first mismatch."""
         return {
             "handoff protocol": PROTOCOL_VERSION,
             "model architecture": self.checkpoint.architecture,

@@ -14,7 +14,7 @@ class RequestTimings:
         self._marks_s: dict[Mark, float] = {}
 
     def mark(self, mark: Mark) -> None:
-        """Only the first time counts: a choice that is retracted is admitted again."""
+        """Only the first time counts, since a retracted (preempted) choice is admitted again."""
         self._marks_s.setdefault(mark, time.monotonic())
 
     def timing(self, arrived_s: float) -> StageDurations | None:

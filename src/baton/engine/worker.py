@@ -1,6 +1,7 @@
-"""A worker as its front ends see it: give it choices to make, and read them as they grow."""
+"""The worker, which is the engine as the APIs see it: they submit choices, and stream their text."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Request
+from baton.core.step import StepResult
 from baton.core.worker import CoreStats, Pause
 from baton.engine.admin.adapters import LoraManager
 from baton.engine.admin.gate import WorkerGate
@@ -22,22 +24,22 @@ from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.disagg.link import Hello, Link
 from baton.engine.disagg.listener import PeerListener
 from baton.engine.disagg.peer_settings import PeerSettings
+from baton.engine.disagg.transfer_metrics import TransferMetrics
 from baton.engine.hicache.controller import add_up_tiers
-from baton.engine.loop import EngineLoop, Listener
+from baton.engine.loop import EngineLoop, OutputListener
 from baton.engine.model import LoadedModel, load_model
 from baton.engine.output_queue import OutputQueue
 from baton.engine.ranks.executor import Executor, start_executor
-from baton.engine.replicas import make_loops
+from baton.engine.replicas import make_dispatcher, make_loops
 from baton.errors import RequestError
 from baton.http.fingerprint import describe_mismatch
+from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
 from baton.sizing.devices import gpu_support_for, resolve
 from baton.sizing.sizes import work_out_sizes
 from baton.sizing.tier_settings import write_policy
 from baton.transport.channel import ChannelError
 from baton.transport.selection import pins_memory
-
-_POLL_S = 0.005
 
 
 @asynccontextmanager
@@ -46,16 +48,25 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
     sizes = work_out_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
-        with ThreadPoolExecutor(1) as beside:
-            model = beside.submit(load_model, config, checkpoint, sizes)
-            executor = await stack.enter_async_context(start_executor(config, checkpoint, sizes, settings))
-        worker = Worker(model.result(), executor, settings)
+        with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while the ranks load their weights
+            model = thread.submit(load_model, config, checkpoint, sizes)
+            # No step runs and no peer connects before `worker` exists.
+            starting = start_executor(
+                config,
+                checkpoint,
+                sizes,
+                settings,
+                on_results=lambda replica, results: worker.finish_steps(replica, results),
+                on_control_link=lambda link: worker.adopt_link(link),
+            )
+            executor = await stack.enter_async_context(starting)
+        worker: Worker = Worker(model.result(), executor, settings)
         stack.push_async_callback(worker.close)
         if config.enable_hierarchical_cache:
             model_id = worker.model.stored_id(executor.weights_id)
             await all_of(handle.rank_cache.open(model_id, executor.numerics_id) for handle in executor.handles)
             await all_of(loop.cache_controller.refresh_stats() for loop in worker.loops if loop.cache_controller)
-        await worker.adapters.load_given()
+        await worker.adapters.load_initial()
         await worker.set_role(worker.role)
         executor.enforce_heartbeats(settings.missed_beats_allowed)
         yield worker
@@ -75,16 +86,26 @@ class Worker:
             parallelism,
             config.hicache_allow_other_numerics,
         )
-        self.peer_listener = PeerListener(executor, self.hello, settings, config.page_size, self._on_link)
-        self.loops = make_loops(model, executor, settings)
-        self.gate = WorkerGate(model, self.loops, self.steps_paused)
+        kv_transfers = {handle.shard: handle.kv_transfer for handle in executor.handles}
+        self.peer_listener = PeerListener(kv_transfers, settings, config.page_size)
+        self.transfer_metrics = TransferMetrics(config.model_name)
+        self._progress = Notifier()
+        self._dispatcher = make_dispatcher(
+            model, executor, lambda replica, results: self.loops[replica].advance(results)
+        )
+        self.loops: list[EngineLoop] = make_loops(
+            model, executor, self._dispatcher, settings, self.transfer_metrics, self._progress
+        )
+        self.gate = WorkerGate(model, self.loops, self._progress, self.steps_paused)
         self.weights = WeightManager(model, executor, self.loops, self.gate, self._on_weights)
         self.adapters = LoraManager(model, executor, self.steps_paused)
         self.profiler = Profiler(model, executor, self.loops, self.steps_paused)
         self._executor = executor
         self._pins_pool = pins_memory(settings.backend)
-        self._asked_pause: Pause | None = None
+        self._requested_pause: Pause | None = None
         self._steps_paused = asyncio.Lock()
+        self._share_hello()
+        model.grammars.listeners += [loop.advance_soon for loop in self.loops]
         executor.leader.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
     @property
@@ -99,7 +120,7 @@ class Worker:
         return [loop.core.stats() for loop in self.loops]
 
     async def set_role(self, role: Role) -> None:
-        """Each request says which part it wants played, so those under way are not affected."""
+        """Requests under way are not affected, since each one names the phase that it wants served."""
         if self._pins_pool and KV_CACHE in self.gate.released:
             raise RequestError("role cannot change while kv_cache is released; resume it first", field="role")
         await self.peer_listener.prepare_for(role)
@@ -116,6 +137,8 @@ class Worker:
             self.stopped.set_result(reason)
             for loop in self.loops:
                 loop.stop(reason, status)
+            self.model.grammars.close()
+            self.model.pictures.close()
 
     async def close(self) -> None:
         self.stop("the worker is shutting down")
@@ -130,7 +153,7 @@ class Worker:
         await self.peer_listener.close()
 
     def loop_for(self, request: Request, replica: int | None) -> EngineLoop:
-        """For a prompt that is not split: the named replica, or the least busy, and of those the best cached."""
+        """The replica for an unsplit request: the one named, or else the least busy. Cache hits break ties."""
         if replica is not None and replica >= len(self.loops):
             message = f"data_parallel_rank is {replica}, and this worker's ranks are 0 to {len(self.loops) - 1}"
             raise RequestError(message, field="data_parallel_rank")
@@ -158,10 +181,10 @@ class Worker:
                         loop.core.submit(choice.request)
                     unfinished[choice.request.id] = choice
                     await time_slice.yield_if_spent()
-            self.abort(choice for choice in choices if choice.is_aborted)  # before the core had them
+            self.abort(choice for choice in choices if choice.is_aborted)  # those aborted before submission
             while unfinished:
                 output = await outputs.get()
-                if output.request_id not in unfinished:  # it ran on a little past its stop string
+                if output.request_id not in unfinished:  # a late token, from after its stop string
                     continue
                 if isinstance(output, Failure) and output.status != ABORTED:
                     raise RequestError(output.message, status=output.status)
@@ -190,23 +213,23 @@ class Worker:
 
     async def pause(self, pause: Pause) -> None:
         """Return once no step is running. The watchdog bounds the wait."""
-        self._asked_pause = pause
+        self._requested_pause = pause
         self._apply_pause()
-        await self._until_still()
+        await self._until_steps_end()
 
     def resume(self) -> None:
-        self._asked_pause = None
+        self._requested_pause = None
         self._apply_pause()
 
     @asynccontextmanager
     async def steps_paused(self) -> AsyncIterator[None]:
-        """No step runs within the block, and one block at a time. Requests keep their places."""
+        """No step runs within the block, and only one block runs at a time. Requests keep their KV pages."""
         try:
             async with self._steps_paused:
                 self._apply_pause()
-                await self._until_still()
+                await self._until_steps_end()
                 with suppress(ChannelError):  # a lost rank stops the worker
-                    await all_of(handle.rank.until_still() for handle in self._executor.handles)
+                    await all_of(handle.rank.until_idle() for handle in self._executor.handles)
                 if self.stopped.done():
                     raise RequestError(self.stopped.result(), status=503)
                 yield
@@ -214,19 +237,21 @@ class Worker:
             self._apply_pause()
 
     async def flush_cache(self, timeout_s: float, tiers: Sequence[str] = ("device", "host")) -> None:
-        """For the pool, which is the "device" tier, wait up to `timeout_s` for a moment with no request."""
+        """Empty these tiers. The "device" tier, which is the KV pool, waits up to `timeout_s` for requests to end."""
         deadline = time.monotonic() + timeout_s
         for loop in self.loops:
             while "device" in tiers and not loop.core.flush_cache():
-                # The step that runs on past an answer's end holds pages too, and the client cannot know of it.
-                if self.stopped.done() or (loop.request_ids and time.monotonic() >= deadline):
+                # An overlapped step may hold pages after its request has ended. The client cannot see that step,
+                # so the timeout applies only while there are requests.
+                left_s = deadline - time.monotonic()
+                if self.stopped.done() or (loop.request_ids and left_s <= 0):
                     raise RequestError("the cache was not flushed, because requests are running or waiting")
-                await asyncio.sleep(_POLL_S)
+                await self._progress.wait(left_s if left_s > 0 else math.inf)
             if loop.cache_controller:
                 await loop.cache_controller.clear(tiers)
 
     def tier_stats(self) -> dict[str, dict[str, int]]:
-        """By tier, over all replicas."""
+        """The stats of each cache tier, summed over the replicas."""
         return add_up_tiers(loop.cache_controller.stats for loop in self.loops if loop.cache_controller)
 
     def refuse(self, bootstrap_info: BootstrapInfo, replica: int | None, error: RequestError) -> None:
@@ -238,6 +263,18 @@ class Worker:
         else:
             loop.peers.tasks.spawn(_refuse_remotely(loop, bootstrap_info, error))
 
+    def finish_steps(self, replica: int, results: list[StepResult]) -> None:
+        """The executor calls this with the results of a replica's steps."""
+        self._dispatcher.finish(replica, results)
+        self.profiler.count_steps(replica, len(results))
+
+    def adopt_link(self, link: Link) -> None:
+        """The executor calls this with each control link that a decode worker opens."""
+        if 0 <= link.purpose.replica < len(self.loops):
+            self.loops[link.purpose.replica].peers.adopt(link)
+        else:
+            link.channel.close("there is no such replica")
+
     def _check_gate(self, bootstrap_infos: Sequence[BootstrapInfo], replica: int | None) -> None:
         try:
             self.gate.check(is_split=bool(bootstrap_infos))
@@ -247,7 +284,7 @@ class Worker:
             raise
 
     async def _submit_split(
-        self, choice: Choice, bootstrap_info: BootstrapInfo, replica: int | None, listener: Listener
+        self, choice: Choice, bootstrap_info: BootstrapInfo, replica: int | None, listener: OutputListener
     ) -> None:
         request, loop = choice.request, self.loops[bootstrap_info.replica_among(len(self.loops), replica)]
         if bootstrap_info.side == "prefill":
@@ -266,28 +303,26 @@ class Worker:
         for loop in self.loops:
             loop.abort(request_id, message, status)
 
-    async def _until_still(self) -> None:
+    async def _until_steps_end(self) -> None:
         await asyncio.sleep(0)
-        while any(stats.steps_in_flight and stats.is_paused for stats in self.stats()) and not self.stopped.done():
-            await asyncio.sleep(_POLL_S)
+        await self._progress.wait_until(
+            lambda: self.stopped.done() or not any(each.steps_in_flight and each.is_paused for each in self.stats())
+        )
 
     def _apply_pause(self) -> None:
-        self.gate.is_paused = self._asked_pause is not None
-        pause = self._asked_pause or ("in_place" if self._steps_paused.locked() else None)
+        self.gate.is_paused = self._requested_pause is not None
+        pause = self._requested_pause or ("in_place" if self._steps_paused.locked() else None)
         for loop in self.loops:
             loop.core.set_pause(pause)
             loop.advance_soon()
 
     def _on_weights(self, weights_id: str) -> None:
         self.hello = replace(self.hello, fingerprint=self.model.fingerprint(weights_id))
-        for handle in self._executor.handles:
-            handle.kv_transfer.change_hello(self.hello)
+        self._share_hello()
 
-    def _on_link(self, link: Link) -> None:
-        if 0 <= link.purpose.replica < len(self.loops):
-            self.loops[link.purpose.replica].peers.adopt(link)
-        else:
-            link.channel.close("there is no such replica")
+    def _share_hello(self) -> None:
+        for handle in self._executor.handles:
+            handle.kv_transfer.set_hello(self.hello)
 
 
 async def _refuse_remotely(loop: EngineLoop, bootstrap_info: BootstrapInfo, error: RequestError) -> None:

@@ -1,1 +1,1 @@
-"""From flags and the machine to a backend, precisions, parallel sizes and a KV pool."""
+"""Chooses the backend, precisions, parallel sizes and KV pool size from the flags and the machine."""

@@ -1,4 +1,4 @@
-"""The core that a worker's flags and sizes ask for, in a real worker as in the planner."""
+"""Builds a core from flags and sizes, for real workers and for the capacity planner alike."""
 
 from baton.config import EngineConfig
 from baton.core.pages import PagePool

@@ -1,4 +1,4 @@
-"""From the flags that may say `auto` to a backend, a device and precisions. What comes out resolves to itself."""
+"""Resolves `auto` in the flags to a backend, a device and precisions. Resolving twice changes nothing."""
 
 import logging
 from importlib.util import find_spec
@@ -15,14 +15,14 @@ logger = logging.getLogger(__name__)
 
 _INSTALL = install_hint("torch")
 _NO_GPU = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-_LEAST_GENERATION = 8  # Ampere, the first with bfloat16
+_MIN_COMPUTE_CAPABILITY = 8  # Ampere, the first with bfloat16
 _MEMORY_FRACTION = 0.9
 # Long enough to hide the launches of a step's kernels. A small card lacks room for the logits of a longer one.
 _SMALL_CARD_BYTES, _SMALL_CHUNK_TOKENS, _CHUNK_TOKENS = 40 * 10**9, 2048, 4096
 
 
 def gpu_support_for(config: EngineConfig) -> GpuSupport:
-    """This host's. The driver is left alone if the flags rule GPUs out."""
+    """Probe this host's GPUs. The driver is left alone if the flags rule GPUs out."""
     if config.attention_backend == "triton" and find_spec("triton") is None:
         raise SetupError(f"--attention-backend triton needs Triton, which is made for Linux; {_INSTALL}")
     return gpus.find_gpu_support() if may_use_gpus(config) else GpuSupport()
@@ -33,14 +33,14 @@ def may_use_gpus(config: EngineConfig) -> bool:
 
 
 def needs_gpus(config: EngineConfig) -> bool:
-    """Triton's interpreter is too slow to come to by accident."""
+    """Triton needs a GPU unless --device cpu is given, since its interpreter is too slow for a fallback."""
     return config.device == "cuda" or (config.device == "auto" and config.attention_backend == "triton")
 
 
 def resolve(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport) -> EngineConfig:
     """`stored_dtype` is the 16-bit type that suits the checkpoint."""
     _check_conflicts(config)
-    obstacle = _obstacle(config, gpu_support)
+    obstacle = _gpu_obstacle(config, gpu_support)
     if obstacle and needs_gpus(config):
         flag = "--device cuda" if config.device == "cuda" else "--attention-backend triton without --device cpu"
         raise SetupError(f"{flag} needs a GPU, but {obstacle}")
@@ -53,17 +53,17 @@ def resolve(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport
         attention = config.attention_backend or ("torch" if is_torch else None)
         config = replace(config, backend="torch" if is_torch else "cpu", device="cpu", attention_backend=attention)
     config = replace(config, dtype=config.compute_dtype, kv_cache_dtype=config.kv_dtype)
-    _check_use(config)
+    _check_resolved(config)
     return config
 
 
-def _obstacle(config: EngineConfig, gpu_support: GpuSupport) -> str | None:
+def _gpu_obstacle(config: EngineConfig, gpu_support: GpuSupport) -> str | None:
     """Why this host cannot serve on its GPUs, with the remedy."""
     if not gpu_support.gpus:
         return gpu_support.driver_fault or _NO_GPU
     gpu = gpu_support.gpus[min(config.base_gpu_id, len(gpu_support.gpus) - 1)]
-    if gpu.generation < _LEAST_GENERATION:
-        return f"the {gpu.name} is too old; use a GPU of compute capability {_LEAST_GENERATION}.0 or later"
+    if gpu.generation < _MIN_COMPUTE_CAPABILITY:
+        return f"the {gpu.name} is too old; use a GPU of compute capability {_MIN_COMPUTE_CAPABILITY}.0 or later"
     if not gpu_support.has_torch:
         return f"the {gpu.name} needs PyTorch; {_INSTALL}"
     if gpu_support.torch_cuda is None:
@@ -108,8 +108,8 @@ def _check_conflicts(config: EngineConfig) -> None:
         raise SetupError("--cuda-graph-max-bs does nothing with --disable-cuda-graph; pass one of them")
 
 
-def _check_use(config: EngineConfig) -> None:
-    """Of a resolved config."""
+def _check_resolved(config: EngineConfig) -> None:
+    """Refuse flags that do nothing, or do not work, in a resolved config."""
     for field in ("mem_fraction_static", "base_gpu_id"):
         if getattr(config, field) and config.device == "cpu":
             raise SetupError(f"{flag_name(field)} does nothing on the CPU; leave it out, or pass --device cuda")

@@ -1,4 +1,4 @@
-"""How much of a GPU is left for a rank's pool. Arithmetic only.
+"""Estimates how much GPU memory is left for a rank's KV pool, without touching the GPU.
 
 The estimates err on the high side. The runner checks them at start, by running its largest step.
 """
@@ -11,6 +11,7 @@ from baton.layout import VALUE_BYTES, KVDtype
 from baton.models.blocks.moe import MoE
 from baton.models.decoder import Decoder
 from baton.ops.trace import weights_of
+from baton.ops.vision import vision_of
 
 _FLOAT_BYTES = VALUE_BYTES["float32"]
 _LIVE_HIDDEN_STATES, _LIVE_PROJECTIONS = 8, 4  # of a row, at a layer's fullest
@@ -22,14 +23,14 @@ _GRAPH_BYTES = 300 * 10**6  # the graphs themselves, which share their activatio
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """What a rank takes beside its pool."""
+    """The GPU memory that a rank needs apart from its KV pool."""
 
     weight_bytes: int
     working_bytes: int
 
 
 def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> MemoryNeeds:
-    """Any row of a step may be read out, as when a prompt's log probabilities are asked for."""
+    """Assumes that every row of a step needs logits, as when prompt logprobs are requested."""
     weights, sizes = weights_of(part), part.shard.sizes
     tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}
     text_weights = weights_of(replace(part, vision=None))
@@ -49,8 +50,8 @@ def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> M
 
 
 def encoder_working_bytes(part: Decoder) -> int:
-    """For one tile: a patch's activations, its keys and values, and its scores before and after the softmax."""
-    if part.vision is None or not (part.sight and part.sight.stages):
+    """The vision encoder's memory for one image tile: activations, keys, values and attention scores."""
+    if part.vision is None or not ((vision := vision_of(part)) and vision.stages):
         return 0
     encoder = part.vision.encoder
     row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.patch_embedding.outputs + 2 * encoder.state.heads * encoder.rows

@@ -18,7 +18,7 @@ from typing import Any
 
 from baton.errors import SetupError
 
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # Linux, and Linux under Windows
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # Linux, and WSL
 _DRIVER_TIMEOUT_S = 120.0
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
@@ -33,7 +33,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class GpuSupport:
-    """What decides whether a host can serve on GPUs. The versions of CUDA are major ones."""
+    """What decides whether a host can serve on GPUs. CUDA versions are major versions."""
 
     gpus: tuple[Gpu, ...] = ()
     driver_cuda: int = 0
@@ -67,7 +67,7 @@ def cuda_of_build(version_file: Path) -> int | None:
 
 
 def measure_memory(indices: Sequence[int]) -> list[tuple[int, int]]:
-    """The free and the total bytes of each of these GPUs, as a process finds them that has just come to it."""
+    """The free and the total bytes of each of these GPUs, measured after creating a CUDA context on it."""
     return [(free_bytes, total_bytes) for free_bytes, total_bytes in _ask_driver(indices)["memory"]]
 
 
@@ -84,10 +84,10 @@ def _ask_driver(indices: Sequence[int]) -> Any:
 
 
 def _read_driver(indices: Sequence[int]) -> dict[str, object]:
-    """In the child."""
+    """Runs in the child process."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:  # a machine under Windows has the device file whatever its card
+    except OSError:  # WSL has the device file even without an NVIDIA GPU
         return {"cuda": 0, "gpus": [], "memory": []}
     if driver.cuInit(0) == _NO_DEVICE:
         return {"cuda": 0, "gpus": [], "memory": []}

@@ -1,4 +1,4 @@
-"""From the flags for parallelism to sizes that the model can be shared out by."""
+"""Validates the tensor, pipeline, expert and data parallel sizes against the model, and suggests ones that fit."""
 
 from msgspec.structs import replace
 
@@ -8,11 +8,11 @@ from baton.errors import SetupError
 from baton.layout.parallel import IndivisibleError, Parallelism, Shard
 
 _FLAGS = {"tensor": "tp_size", "pipeline": "pp_size", "expert": "ep_size"}
-_MOST_SUGGESTED = 128
+_MAX_SUGGESTED_SIZE = 128
 
 
 def work_out_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parallelism:
-    sizes = _as_asked(config)
+    sizes = _from_flags(config)
     for flag, is_given in (("--ep-size", sizes.expert > 1), ("--enable-dp-attention", config.enable_dp_attention)):
         if is_given and not checkpoint.model.has_experts:
             raise SetupError(f"{flag} is for models with experts, and this one has none; use --tp-size or --dp-size")
@@ -24,11 +24,11 @@ def work_out_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parall
         counts = _listed([count for count in range(1, sizes.rank_count + 1) if sizes.rank_count % count == 0])
         raise SetupError(f"--nnodes {config.nnodes} does not divide the {sizes.rank_count} ranks; pass {counts}")
     try:
-        _share_out(sizes, checkpoint)
+        _check_divisible(sizes, checkpoint)
     except IndivisibleError as error:
         field = _FLAGS[error.size]
         fitting = [
-            size for size in range(1, _MOST_SUGGESTED + 1) if _fits(replace(config, **{field: size}), checkpoint)
+            size for size in range(1, _MAX_SUGGESTED_SIZE + 1) if _fits(replace(config, **{field: size}), checkpoint)
         ]
         asked = config.layer_ranks if field == "tp_size" else getattr(config, field)
         remedy = f"pass {_listed(fitting)}" if fitting else "pass smaller sizes"
@@ -36,7 +36,7 @@ def work_out_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parall
     return sizes
 
 
-def _as_asked(config: EngineConfig) -> Parallelism:
+def _from_flags(config: EngineConfig) -> Parallelism:
     """The flags mean what they do in SGLang, where data-parallel attention and experts divide the --tp-size ranks."""
     tp_size = config.layer_ranks
     if config.enable_dp_attention and config.dp_size == 1:
@@ -49,15 +49,15 @@ def _as_asked(config: EngineConfig) -> Parallelism:
     return Parallelism(tensor, config.pp_size, config.dp_size, config.ep_size, config.enable_dp_attention)
 
 
-def _share_out(sizes: Parallelism, checkpoint: Checkpoint) -> None:
-    """Ranks differ in which part they have, and not in whether there is one, so the first speaks for all."""
+def _check_divisible(sizes: Parallelism, checkpoint: Checkpoint) -> None:
+    """If the first rank can take its shard of the model, so can all the others."""
     if sizes.rank_count > 1:
         checkpoint.model.part(Shard(sizes))
 
 
 def _fits(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     try:
-        _share_out(_as_asked(config), checkpoint)
+        _check_divisible(_from_flags(config), checkpoint)
     except (IndivisibleError, SetupError):
         return False
     return True

@@ -1,4 +1,4 @@
-"""How a pool of any size is divided between pages and state pages."""
+"""Divides a KV pool between full-attention pages and state pages, which hold sliding-window or recurrent state."""
 
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig, flag_name
@@ -21,7 +21,7 @@ class PoolPlan:
 
     @property
     def sequence_pages(self) -> int:
-        """The least size that has room for one whole context."""
+        """The smallest pool, in pages, that holds one full context."""
         return self.context_pages if self.layout.page_bytes else self._window_pages
 
     def pool_of(self, pages: int) -> PoolLayout:
@@ -29,7 +29,7 @@ class PoolPlan:
         config, layout = self._config, self.layout
         if self.state_shape is None:
             return PoolLayout(layout, pages)
-        if not layout.page_bytes:  # every layer has a window, so pages only stand for their tokens in the prefix tree
+        if not layout.page_bytes:  # no layer has full attention, so pages are empty and only index the prefix tree
             return PoolLayout(layout, _EMPTY_PAGES_PER_STATE_PAGE * pages + self.context_pages, pages)
         # Where memory is short, room for one whole context comes before room for many requests.
         ample_pages = pages - min(pages, self.context_pages) * (1 - _FIRST_CONTEXT_WEIGHT)

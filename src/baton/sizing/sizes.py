@@ -1,4 +1,4 @@
-"""Turn the options that the user left open into sizes that suit the model and the machine."""
+"""Turn the options that the user left unset into sizes that suit the model and the machine."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -20,15 +20,16 @@ from baton.sizing.pool_plan import PoolPlan, page_layout
 from baton.sizing.tier_settings import check_tiers, host_tier_bytes
 
 _PROCESS_BYTES = 200 * 10**6  # Python, the tokenizer and a step's activations
-# The prefix cache fills the pool in time, and the machine has other work. One whole context may take more.
-_POOL_SHARE, _MOST_POOL_SHARE = 0.3, 0.8
+# Shares of the spare memory. The prefix cache fills the pool in time, so the default leaves room for other programs.
+# The pool takes up to the larger share if one full context needs it.
+_POOL_SHARE, _MAX_POOL_SHARE = 0.3, 0.8
 _INT8_SHARE = 34 / 64  # of 16-bit weights: 32 bytes and a scale for 64
 _GPU_PROCESS_BYTES = 2 * 10**9  # PyTorch with CUDA's libraries, and pinned buffers
 _MAX_RUNNING_REQUESTS = 256
 _GRAPH_ROWS = 256
-# Long enough to run at full speed, and no longer: streams pause for the length of a chunk.
-_CHUNK_TOKENS_PER_THREAD, _LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 96, 192, 2048
-_ROWS_PER_EXPERT = 32  # with fewer, a prompt waits for memory as an answer does
+# Chunked prefill: a chunk is long enough to run at full speed, and no longer, since decoding streams wait for it.
+_CHUNK_TOKENS_PER_THREAD, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS = 96, 192, 2048
+_ROWS_PER_EXPERT = 32  # with fewer, MoE prefill is bound by memory bandwidth, as decode is
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Sizes:
     context_length: int
     max_running_requests: int
     chunk_tokens: int
-    graph_rows: int  # the most in a step that runs as a graph
+    graph_rows: int  # the largest batch that runs as a CUDA graph
 
     @property
     def layout(self) -> PageLayout:
@@ -69,7 +70,7 @@ def work_out_sizes(
     gpu_sharers: int = 1,
     memory_is_allotted: bool = False,
 ) -> Sizes:
-    """The sizes for each of `workers` that start together. Their own look at memory would count siblings twice."""
+    """The sizes for each of `workers` that start together. Sized one by one, each would claim the same memory."""
     context_length = config.context_length or checkpoint.context_length
     if context_length > checkpoint.context_length:
         raise SetupError(
@@ -82,11 +83,11 @@ def work_out_sizes(
     parallelism = work_out_parallelism(config, checkpoint)
     local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
     page_size, processes = config.page_size, workers * len(local_shards)
-    # Native workers lend each other their cores, so each has threads for all of them.
+    # Workers on the cpu backend lend each other idle cores, so each has a thread for every core.
     threads = config.threads or max(machine.usable_cores() // (processes if config.backend == "torch" else 1), 1)
-    least_chunk_tokens = max(_LEAST_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.experts_per_choice)
+    min_chunk_tokens = max(_MIN_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.experts_per_choice)
     chunk_tokens = config.chunked_prefill_size or min(
-        max(_CHUNK_TOKENS_PER_THREAD * threads, least_chunk_tokens), _MOST_CHUNK_TOKENS
+        max(_CHUNK_TOKENS_PER_THREAD * threads, min_chunk_tokens), _MAX_CHUNK_TOKENS
     )
     chunk_tokens = context_length if chunk_tokens == -1 else chunk_tokens
     plan = PoolPlan(config, page_layout(config, checkpoint), context_length, chunk_tokens)
@@ -98,7 +99,7 @@ def work_out_sizes(
         page_count = _page_count(config, checkpoint, plan, workers, local_shards)
     pool, state = plan.pool_of(page_count), plan.state_shape
     if state and not state.is_recurrent and (room_tokens := state.longest_step(pool.state_count)) >= page_size:
-        chunk_tokens = min(chunk_tokens, room_tokens)  # so that the window can slide within the pool
+        chunk_tokens = min(chunk_tokens, room_tokens)  # so that the attention window can slide within the pool
     max_running_requests = config.max_running_requests or min(_MAX_RUNNING_REQUESTS, page_count)
     return Sizes(
         parallelism=parallelism,
@@ -120,7 +121,7 @@ def _graph_rows(config: EngineConfig, max_running_requests: int) -> int:
 
 
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
-    """For these shards of each worker. Whole copies are shared on the cpu backend, where the host allows."""
+    """The weight memory for these shards of all workers. The cpu backend shares unsharded weights if it can."""
     is_whole = shards[0].sizes.rank_count == 1
     shard_bytes = checkpoint.weight_bytes if is_whole else loaded_bytes(weights_of(checkpoint.model.part(shards[0])))
     if config.backend == "torch":
@@ -134,7 +135,7 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, sh
 
 
 def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, workers: int, shards: list[Shard]) -> int:
-    """What this host has room for. Any other nodes are taken to be like it."""
+    """The KV pool's size in this host's memory. Other nodes are assumed to have as much."""
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
     needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
     needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
@@ -148,7 +149,7 @@ def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, wo
         return pool_bytes + (0 if config.hicache_size else host_tier_bytes(config, pool_bytes, 1))
 
     def pages_within(size_bytes: float) -> int:
-        return _most_pages(size_bytes, bytes_for)
+        return _max_pages(size_bytes, bytes_for)
 
     if not pages_within(spare_bytes):
         raise SetupError(
@@ -157,10 +158,10 @@ def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, wo
             f"{', a smaller --hicache-size' * bool(config.hicache_size)} or free some memory"
         )
     if config.max_total_tokens is None:
-        for_one_context = min(plan.sequence_pages, pages_within(_MOST_POOL_SHARE * spare_bytes))
+        for_one_context = min(plan.sequence_pages, pages_within(_MAX_POOL_SHARE * spare_bytes))
         wanted_pages = max(pages_within(_POOL_SHARE * spare_bytes), for_one_context, 1)
         return min(wanted_pages, _useful_pages(config, plan))
-    return _asked_pages(config.max_total_tokens, page_size, pages_within(spare_bytes), bytes_for)
+    return _requested_pages(config.max_total_tokens, page_size, pages_within(spare_bytes), bytes_for)
 
 
 def _gpu_page_count(
@@ -172,7 +173,7 @@ def _gpu_page_count(
     workers: int,
     sharers: int,
 ) -> int:
-    """All that the fullest of this host's GPUs has room for. Those of any other nodes are taken to be like it."""
+    """The KV pool's size that fits the fullest of this host's GPUs. Other nodes are assumed to have as much."""
     local_count, requests = (
         parallelism.rank_count // config.nnodes,
         config.max_running_requests or _MAX_RUNNING_REQUESTS,
@@ -192,28 +193,28 @@ def _gpu_page_count(
     def host_bytes_for(pages: int) -> int:
         return host_tier_bytes(config, local_count * bytes_for(pages), 1 / config.nnodes)
 
-    if not (most_pages := _most_pages(min(map(room_bytes, stages)), bytes_for)):
+    if not (most_pages := _max_pages(min(map(room_bytes, stages)), bytes_for)):
         raise SetupError("the GPU has no room for a KV pool; free its memory, or raise --mem-fraction-static")
     if host_bytes_for(1):
         host_bytes = machine.available_memory_bytes() // workers - local_count * _GPU_PROCESS_BYTES
-        if not (most_pages := min(most_pages, _most_pages(_MOST_POOL_SHARE * host_bytes, host_bytes_for))):
+        if not (most_pages := min(most_pages, _max_pages(_MAX_POOL_SHARE * host_bytes, host_bytes_for))):
             raise SetupError("this host's memory has no room for the host tier; pass a smaller --hicache-size")
     if config.max_total_tokens is None:
         return min(most_pages, _useful_pages(config, plan))
-    return _asked_pages(config.max_total_tokens, config.page_size, most_pages, bytes_for)
+    return _requested_pages(config.max_total_tokens, config.page_size, most_pages, bytes_for)
 
 
-def _most_pages(size_bytes: float, bytes_for: Callable[[int], int]) -> int:
+def _max_pages(size_bytes: float, bytes_for: Callable[[int], int]) -> int:
     return bisect_right(range(1, 2**31), size_bytes, key=bytes_for)
 
 
 def _useful_pages(config: EngineConfig, plan: PoolPlan) -> int:
-    # State pages are a share of the pool, which for so few requests would be too small a number.
+    # State pages are a share of the pool, so a pool cut down to --max-running-requests would have too few.
     requests = None if plan.state_shape else config.max_running_requests
     return plan.context_pages * (requests or _MAX_RUNNING_REQUESTS)
 
 
-def _asked_pages(tokens: int, page_size: int, most_pages: int, bytes_for: Callable[[int], int]) -> int:
+def _requested_pages(tokens: int, page_size: int, most_pages: int, bytes_for: Callable[[int], int]) -> int:
     if (page_count := tokens // page_size) == 0:
         raise SetupError(f"--max-total-tokens {tokens} is less than one page; pass at least {page_size}")
     if page_count > most_pages:

@@ -1,4 +1,4 @@
-"""The options for the tiers beyond the pool: their checks, and what follows from them."""
+"""Validates the hierarchical cache's flags, and derives the host tier's size and the write policy."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ from baton.storage.selection import check_store
 GB = 10**9
 
 _OFFLOAD = "disaggregation_decode_enable_offload_kvcache"
-_HOST_POOLS = 2.0
+_DEFAULT_HICACHE_RATIO = 2.0
 
 
 def check_tiers(config: EngineConfig) -> None:
@@ -22,7 +22,9 @@ def check_tiers(config: EngineConfig) -> None:
     if given and not config.enable_hierarchical_cache:
         raise SetupError(f"{flag_name(given[0])} does nothing without --enable-hierarchical-cache; pass that too")
     if config.enable_hierarchical_cache and config.disable_radix_cache:
-        raise SetupError("--enable-hierarchical-cache extends the cache that --disable-radix-cache ends; pass one")
+        raise SetupError(
+            "--enable-hierarchical-cache needs the prefix cache, which --disable-radix-cache turns off; pass one"
+        )
     if backend := config.storage_backend:
         check_store(backend, config.hicache_storage_path)
     elif useless := [name for name in given if name in (_OFFLOAD, "hicache_allow_other_numerics")]:
@@ -30,12 +32,12 @@ def check_tiers(config: EngineConfig) -> None:
 
 
 def host_tier_bytes(config: EngineConfig, pool_bytes: int, share: float) -> int:
-    """For ranks whose pools have `pool_bytes`, and who are `share` of the worker's."""
+    """The host tier's size for some ranks, given their pools' size and their `share` of the worker's ranks."""
     if config.hicache_size:
         return int(config.hicache_size * GB * share)
-    # The pool is in host memory itself, so storage has no need of a second copy.
-    usual_pools = _HOST_POOLS if config.enable_hierarchical_cache and not config.storage_backend else 0
-    return int((config.hicache_ratio or usual_pools) * pool_bytes)
+    # With a storage tier there is no host tier by default, since a CPU pool is in host memory already.
+    default_ratio = _DEFAULT_HICACHE_RATIO if config.enable_hierarchical_cache and not config.storage_backend else 0
+    return int((config.hicache_ratio or default_ratio) * pool_bytes)
 
 
 def write_policy(config: EngineConfig, role: Role) -> WritePolicy | None:

@@ -8,11 +8,12 @@ from functools import partial
 from itertools import count
 
 from baton.checkpoint.hub import find_adapter, parse_lora_path
-from baton.engine.admin.serial_queue import SerialQueue
+from baton.engine.admin.rank_errors import as_request_errors
 from baton.engine.model import LoadedAdapter, LoadedModel
 from baton.engine.ranks.executor import Executor
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_NAME_CHARS
+from baton.runtime.serial_queue import SerialQueue
 from baton.runtime.tasks import Tasks, all_of
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ logger = logging.getLogger(__name__)
 MAX_ADAPTERS = 64
 _READ_TIMEOUT_S = 600.0
 _UNLOAD_WAIT_S = 600.0
-_POLL_S = 0.01
 
 
 class LoraManager:
@@ -28,20 +28,20 @@ class LoraManager:
         self, model: LoadedModel, executor: Executor, steps_paused: Callable[[], AbstractAsyncContextManager[None]]
     ) -> None:
         self._model = model
-        self._racks = [handle.loras for handle in executor.handles]
+        self._rank_loras = [handle.loras for handle in executor.handles]
         self._steps_paused = steps_paused
         self._serial_queue = SerialQueue()
-        self._retirements = Tasks()
+        self._unloads = Tasks()
         self._numbers = count(1)
-        self._held = 0  # by the ranks, with or without a name
+        self._installed_count = 0  # on the ranks, including those that are being unloaded
 
     @property
     def paths(self) -> dict[str, str]:
-        """By name."""
+        """The path of each adapter, by name."""
         return {name: adapter.path for name, adapter in self._model.adapters.items()}
 
-    async def load_given(self) -> None:
-        """Those of --lora-paths."""
+    async def load_initial(self) -> None:
+        """Load the adapters of --lora-paths."""
         for given in self._model.config.lora_paths:
             try:
                 await self.load(*parse_lora_path(given))
@@ -49,19 +49,22 @@ class LoraManager:
                 raise SetupError(f"--lora-paths: {error}") from error
 
     async def load(self, name: str, path: str, revision: str | None = None) -> str | None:
-        """On every rank, or on none. Requests go on while it is read. Returns its commit, or None for a folder."""
+        """Load on every rank or on none, while requests keep running. Returns the hub commit, or None for a folder."""
         served_name = self._model.config.model_name
         if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
             raise RequestError(f"lora_name must be 1 to {MAX_NAME_CHARS} printable characters", field="lora_name")
         if f"{name}:".startswith(f"{served_name}:"):
             raise RequestError(f"lora_name {name!r} clashes with the model's name; choose another", field="lora_name")
-        return await self._serial_queue.run(partial(self._load, name, path, revision))
+        with as_request_errors():
+            return await self._serial_queue.run(partial(self._load, name, path, revision))
 
     async def unload(self, name: str) -> None:
         """New requests cannot name it from now on, and those under way keep it to their end."""
         if (adapter := self._model.adapters.pop(name, None)) is None:
             raise RequestError(f"lora_name {name[:MAX_NAME_CHARS]!r} is not loaded", field="lora_name")
-        _, unfinished = await asyncio.wait([self._retirements.spawn(self._retire(adapter))], timeout=_UNLOAD_WAIT_S)
+        _, unfinished = await asyncio.wait(
+            [self._unloads.spawn(self._remove_when_unused(adapter))], timeout=_UNLOAD_WAIT_S
+        )
         if unfinished:
             raise RequestError(
                 f"requests still use {name!r} after {_UNLOAD_WAIT_S:.0f} s; "
@@ -70,7 +73,7 @@ class LoraManager:
 
     async def _load(self, name: str, path: str, revision: str | None) -> str | None:
         number, present = next(self._numbers), self._model.adapters.get(name)
-        if not present and self._held >= MAX_ADAPTERS:
+        if not present and self._installed_count >= MAX_ADAPTERS:
             raise RequestError(f"the limit of {MAX_ADAPTERS} loaded adapters is reached; unload one first")
         try:
             digest, commit = await self._read(number, path, revision)
@@ -83,14 +86,14 @@ class LoraManager:
                 logger.info("loaded the adapter %r from %r", name, path)
             return commit
         finally:
-            for loras in self._racks:
-                loras.forget_read()
+            for loras in self._rank_loras:
+                loras.discard_staged()
 
     async def _read(self, number: int, path: str, revision: str | None) -> tuple[bytes, str | None]:
         try:
             async with asyncio.timeout(_READ_TIMEOUT_S):
                 _, commit = await asyncio.to_thread(find_adapter, path, revision)  # so that all ranks read one commit
-                digests = await all_of(loras.read(number, path, commit) for loras in self._racks)
+                digests = await all_of(loras.read(number, path, commit) for loras in self._rank_loras)
         except TimeoutError:
             raise RequestError(f"{path!r} was not read in {_READ_TIMEOUT_S:.0f} s; download it first") from None
         if len(set(digests)) > 1:
@@ -100,19 +103,18 @@ class LoraManager:
     async def _install(self, number: int) -> None:
         async with self._steps_paused():
             try:
-                await all_of(loras.install(number) for loras in self._racks)
+                await all_of(loras.install(number) for loras in self._rank_loras)
             except Exception:
-                await all_of(loras.remove(number) for loras in self._racks)
+                await all_of(loras.remove(number) for loras in self._rank_loras)
                 raise
-        self._held += 1
+        self._installed_count += 1
 
-    async def _retire(self, adapter: LoadedAdapter) -> None:
-        while adapter.calls:
-            await asyncio.sleep(_POLL_S)
+    async def _remove_when_unused(self, adapter: LoadedAdapter) -> None:
+        await adapter.until_unused()
         await asyncio.wait([self._serial_queue.start(partial(self._remove, adapter))])  # it fails only with the worker
 
     async def _remove(self, adapter: LoadedAdapter) -> None:
         async with self._steps_paused():
-            await all_of(loras.remove(adapter.number) for loras in self._racks)
-        self._held -= 1
+            await all_of(loras.remove(adapter.number) for loras in self._rank_loras)
+        self._installed_count -= 1
         logger.info("unloaded the adapter %r", adapter.name)

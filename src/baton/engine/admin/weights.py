@@ -1,6 +1,6 @@
-"""Replaces a worker's weights, and gives its memory back and takes it again.
+"""Updates a worker's weights, and releases and resumes its memory, as RL trainers need.
 
-An update is first staged on every rank, while the old weights serve. Only then is the worker emptied for the swap.
+An update is first staged on every rank, while the old weights serve. Only then is the worker drained for the swap.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from baton.checkpoint.hub import find_model
 from baton.checkpoint.pushed import TensorSpec
 from baton.engine.admin.gate import WorkerGate
+from baton.engine.admin.rank_errors import as_request_errors
 from baton.engine.admin.trainers import TrainerGroups
 from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
@@ -22,7 +23,6 @@ from baton.engine.ranks.weights import Digests, RankWeights
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_BODY_BYTES
 from baton.runtime.tasks import Tasks, all_of, ignore_failure
-from baton.transport.channel import ChannelError
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,10 @@ class UpdateOptions(NamedTuple):
 
 
 class WeightManager:
-    """A change that has begun goes on to its end, though its caller may leave."""
+    """A change that has begun runs to completion, even if its caller disconnects.
+
+    Changes take a lock and not a `SerialQueue`, so that a wait for one trainer's broadcast blocks no other call.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class WeightManager:
         gate: WorkerGate,
         on_change: Callable[[str], None],
     ) -> None:
-        """`on_change` hears of each new weights id."""
+        """`on_change` is called with each new weights id."""
         self.tasks = Tasks()
         # Room for float32, with a tied head and tensors that the model does not use.
         self.max_push_bytes = 4 * model.checkpoint.weight_bytes + MAX_BODY_BYTES
@@ -58,9 +61,9 @@ class WeightManager:
         self._loops = loops
         self._gate = gate
         self._on_change = on_change
-        self._vaults = [handle.rank_weights for handle in executor.handles]
+        self._rank_weights = [handle.rank_weights for handle in executor.handles]
         self._trainers = TrainerGroups(executor)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._call_count = 0
 
     @property
@@ -83,14 +86,14 @@ class WeightManager:
             )
             return waiting, commit
 
-        return await self._to_the_end(update)
+        return await self._run_to_completion(update)
 
     async def update_from_file(self, file: IO[bytes], options: UpdateOptions) -> int:
         """Takes a `new_push_file` that holds safetensors, and closes it."""
-        return await self._to_the_end(lambda: self._push(file, options), file.close)
+        return await self._run_to_completion(lambda: self._push(file, options), file.close)
 
     async def update_from_group(self, name: str, specs: Sequence[TensorSpec], options: UpdateOptions) -> int:
-        """The tensors are checked once they have come, so that a refusal leaves the trainer's broadcasts answered."""
+        """The tensors are validated after they arrive, so that a refusal does not leave the trainer blocked."""
 
         async def update() -> int:
             with new_push_file() as file:
@@ -99,28 +102,28 @@ class WeightManager:
 
         if await asyncio.to_thread(lambda: sum(spec.size_bytes for spec in specs)) > self.max_push_bytes:
             raise RequestError(f"shapes add up to over this model's limit of {self.max_push_bytes} bytes")
-        return await self._to_the_end(update)
+        return await self._run_to_completion(update)
 
     async def join_group(self, group_spec: GroupSpec) -> None:
-        await self._to_the_end(lambda: self._trainers.join(group_spec))
+        await self._run_to_completion(lambda: self._trainers.join(group_spec))
 
     async def leave_group(self, name: str) -> None:
-        await self._to_the_end(lambda: self._trainers.leave(name))
+        await self._run_to_completion(lambda: self._trainers.leave(name))
 
     async def read(self, name: str, row_count: int) -> list[Any]:
         async def read() -> list[Any]:
-            async with self._turn:
-                return await self._vaults[0].read(name, row_count)
+            async with self._lock:
+                return await self._rank_weights[0].read(name, row_count)
 
-        return await self._to_the_end(read)
+        return await self._run_to_completion(read)
 
     async def release(self, tags: Collection[str]) -> None:
-        await self._to_the_end(lambda: self._release(tags))
+        await self._run_to_completion(lambda: self._release(tags))
 
     async def resume(self, tags: Collection[str]) -> None:
-        await self._to_the_end(lambda: self._resume(tags))
+        await self._run_to_completion(lambda: self._resume(tags))
 
-    async def _to_the_end(
+    async def _run_to_completion(
         self, work: Callable[[], Awaitable[Result]], clean_up: Callable[[], None] = lambda: None
     ) -> Result:
         async def run() -> Result:
@@ -128,11 +131,8 @@ class WeightManager:
             try:
                 if self._call_count > _MAX_CALLS:
                     raise RequestError(f"the limit of {_MAX_CALLS} waiting changes is reached", status=503)
-                return await work()
-            except SetupError as error:
-                raise RequestError(str(error)) from None
-            except ChannelError as error:
-                raise RequestError(f"a rank is lost: {error}", status=503) from None
+                with as_request_errors():
+                    return await work()
             except OSError as error:
                 raise RequestError(str(no_room(error))) from None
             finally:
@@ -140,7 +140,7 @@ class WeightManager:
                 clean_up()
 
         task = self.tasks.spawn(run())
-        ignore_failure(task)  # nobody may be left to hear of it
+        ignore_failure(task)  # the caller may have disconnected
         await asyncio.wait([task])
         if task.cancelled():
             raise RequestError("the worker is shutting down", status=503)
@@ -161,32 +161,32 @@ class WeightManager:
     async def _update(
         self, stage: Callable[[RankWeights], Awaitable[Digests]], options: UpdateOptions, path: str | None
     ) -> int:
-        async with self._turn:
+        async with self._lock:
             try:
-                weights_id = common_weights_id(await all_of(map(stage, self._vaults)))
+                weights_id = common_weights_id(await all_of(map(stage, self._rank_weights)))
                 if is_loaded := WEIGHTS not in self._gate.released:
-                    await all_of(rank_weights.check_files() for rank_weights in self._vaults)
+                    await all_of(rank_weights.check_files() for rank_weights in self._rank_weights)
                 if options.checks_only:
                     return 0
-                async with self._gate.emptied(aborts_all=options.aborts_all):
+                async with self._gate.drained(aborts_all=options.aborts_all):
                     if is_loaded:
                         await self._swap()
-                    for rank_weights in self._vaults:
+                    for rank_weights in self._rank_weights:
                         rank_weights.commit()
                     self._model.weight_version = options.version or weights_id[:_VERSION_CHARS]
                     self._model.weights_path = path
-                    await self._leave_old_kv_behind(weights_id)
+                    await self._invalidate_kv(weights_id)
                     return self._gate.queued_requests + self._gate.held_requests
             finally:
-                for rank_weights in self._vaults:
+                for rank_weights in self._rank_weights:
                     rank_weights.discard()
 
     async def _swap(self) -> None:
         """If a file changes or memory runs out halfway, the ranks hold a mixture that must not serve."""
         try:
-            await all_of(rank_weights.load() for rank_weights in self._vaults)
+            await all_of(rank_weights.load() for rank_weights in self._rank_weights)
         except SetupError as error:
-            for rank_weights in self._vaults:
+            for rank_weights in self._rank_weights:
                 rank_weights.discard()
             try:
                 await self._load_or_release()
@@ -196,16 +196,16 @@ class WeightManager:
 
     async def _load_or_release(self) -> None:
         try:
-            await all_of(rank_weights.load() for rank_weights in self._vaults)
+            await all_of(rank_weights.load() for rank_weights in self._rank_weights)
         except SetupError:
             self._gate.released.add(WEIGHTS)
             self._gate.abort_calls()
             with suppress(SetupError):
-                await all_of(rank_weights.release() for rank_weights in self._vaults)
+                await all_of(rank_weights.release() for rank_weights in self._rank_weights)
             raise
 
-    async def _leave_old_kv_behind(self, weights_id: str) -> None:
-        """The pool is empty already. Storage keeps the old pages, under keys that nothing here asks for any more."""
+    async def _invalidate_kv(self, weights_id: str) -> None:
+        """The pool is empty already. Storage keeps the old pages, but their keys contain the old weights id."""
         self._on_change(weights_id)
         for handle in self._executor.handles:
             handle.rank_cache.change_model(self._model.stored_id(weights_id))
@@ -213,31 +213,31 @@ class WeightManager:
         await all_of(loop.cache_controller.clear(["host"]) for loop in self._loops if loop.cache_controller)
 
     async def _release(self, tags: Collection[str]) -> None:
-        async with self._turn:
-            if not (due := {KV_CACHE, WEIGHTS}.intersection(tags) - self._gate.released):
+        async with self._lock:
+            if not (pending := {KV_CACHE, WEIGHTS}.intersection(tags) - self._gate.released):
                 return
-            if KV_CACHE in due and (library := self._executor.handles[0].kv_transfer.pinning_library):
+            if KV_CACHE in pending and (library := self._executor.handles[0].kv_transfer.pinning_library):
                 raise RequestError(f"tags cannot have kv_cache: {library} has the pool registered; release weights")
-            async with self._gate.emptied():
+            async with self._gate.drained():
                 self._gate.abort_calls()
-                self._gate.released |= due
-                if KV_CACHE in due:
+                self._gate.released |= pending
+                if KV_CACHE in pending:
                     await self._drop_links("the KV pool is released")  # a peer may have it mapped
                     await all_of(handle.rank.release_pool() for handle in self._executor.handles)
-                if WEIGHTS in due:
-                    await all_of(rank_weights.release() for rank_weights in self._vaults)
+                if WEIGHTS in pending:
+                    await all_of(rank_weights.release() for rank_weights in self._rank_weights)
 
     async def _resume(self, tags: Collection[str]) -> None:
-        async with self._turn:
-            due = self._gate.released.intersection(tags)
-            if WEIGHTS in due:
-                await all_of(rank_weights.check_files() for rank_weights in self._vaults)
-            if due:
-                async with self._gate.emptied():
-                    if WEIGHTS in due:
+        async with self._lock:
+            pending = self._gate.released.intersection(tags)
+            if WEIGHTS in pending:
+                await all_of(rank_weights.check_files() for rank_weights in self._rank_weights)
+            if pending:
+                async with self._gate.drained():
+                    if WEIGHTS in pending:
                         await self._load_or_release()
                         self._gate.released.remove(WEIGHTS)
-                    if KV_CACHE in due:
+                    if KV_CACHE in pending:
                         await all_of(handle.rank.restore_pool() for handle in self._executor.handles)
                         await self._drop_links("the KV pool has moved")
                         self._gate.released.remove(KV_CACHE)

@@ -1,7 +1,7 @@
 """How two workers prove to each other that they hold the cluster key, without sending it.
 
-Each signs both sides' fresh challenges together with its own part, so a proof is of no use on another connection
-or in the other direction. The caller proves itself first: a stranger is given nothing to guess the key against.
+This is a mutual challenge and response. Each end signs both nonces and its own role, so a proof cannot be replayed on
+another connection or in the other direction. The caller goes first, so a stranger gets nothing to guess the key from.
 """
 
 import secrets

@@ -42,7 +42,7 @@ class Registration(RankAddress, frozen=True):
     page_size: int | None = None
 
 
-class _Rank(NamedTuple):
+class _RankKey(NamedTuple):
     tp: int
     dp: int
     pp: int
@@ -53,7 +53,7 @@ class BootstrapService:
         self._own_rank = own_ranks[0]
         self._key = key
         self._challenges: dict[str, None] = {}  # those not yet answered, oldest first
-        self._ranks: dict[_Rank, RankAddress] = {}
+        self._ranks: dict[_RankKey, RankAddress] = {}
         for rank in own_ranks:
             self._register(rank)
 
@@ -65,7 +65,7 @@ class BootstrapService:
         return app
 
     def _register(self, entry: Registration) -> None:
-        rank = _Rank(entry.attn_tp_rank, entry.attn_dp_rank, entry.pp_rank)
+        rank = _RankKey(entry.attn_tp_rank, entry.attn_dp_rank, entry.pp_rank)
         if rank not in self._ranks and len(self._ranks) >= _MAX_RANKS:
             raise RequestError(f"the limit of {_MAX_RANKS} ranks is reached")
         self._ranks[rank] = RankAddress(entry.rank_ip, entry.rank_port)
@@ -96,7 +96,7 @@ class BootstrapService:
         if (challenge := await self._challenge(request)) is not None:
             return challenge
         try:
-            rank = _Rank(*(int(request.query[name]) for name in _RANK_QUERY))
+            rank = _RankKey(*(int(request.query[name]) for name in _RANK_QUERY))
         except (KeyError, ValueError):
             raise RequestError(f"{', '.join(_RANK_QUERY)} are all required, as whole numbers") from None
         if rank == (-1, -1, -1):
@@ -145,7 +145,7 @@ async def find_rank(ip: str, port: int, key: str | None, shard: Shard) -> FoundR
     except msgspec.DecodeError:
         raise ConnectionError("it is not a bootstrap service") from None
     is_signed = cluster_key.is_signed(reply.headers.get(_SIGNATURE), key, "rank address", challenge, host, rank_port)
-    # Every address, or a distant service's own loopback, both mean the host that the service is on.
+    # A wildcard address, or the loopback address of a remote service, stands for the service's own host.
     is_with_service = net.is_wildcard(host) or (net.is_loopback(host) and not net.is_loopback(ip))
     return FoundRank(ip if is_with_service else host, rank_port, is_signed)
 

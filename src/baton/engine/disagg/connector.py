@@ -1,4 +1,4 @@
-"""The decode side's part in making a pairing: finding a prefill replica's ranks, and linking to them."""
+"""The decode side of pairing: looks up a prefill replica's ranks, and connects to them."""
 
 import asyncio
 import secrets
@@ -23,7 +23,7 @@ class Destination(NamedTuple):
     host: str
     port: int
     replica: int
-    is_vouched_for: bool  # or a caller without the key could use a link that one with the key has had made
+    is_vouched_for: bool  # by a signature; part of the key, so that unsigned requests cannot reuse a signed link
 
 
 class PeerConnector:
@@ -43,7 +43,7 @@ class PeerConnector:
         return Destination(bootstrap_info.host, port, replica, is_vouched_for)
 
     async def dial(self, destination: Destination, kv_transfers: Sequence[KVTransfer]) -> Link:
-        """The pairing's control link. If the workers' models differ, it is the only one, and carries the refusal."""
+        """Pair, and return the control link. If the fingerprints differ, only that link opens, to carry the refusal."""
         purpose, link = LinkPurpose(secrets.token_hex(16), replica=destination.replica), None
         try:
             async with asyncio.timeout(PAIRING_TIMEOUT_S):

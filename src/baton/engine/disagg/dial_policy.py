@@ -1,4 +1,4 @@
-"""Which addresses a worker may dial. A request names the prefill host, so without this a client could aim a worker."""
+"""Which addresses a worker may dial. Requests name the prefill host, so this guards against request forgery (SSRF)."""
 
 import ipaddress
 import re
@@ -26,7 +26,7 @@ class DialPolicy:
                 self._names.add(entry.lower())
 
     async def addresses_of(self, host: str, *, is_vouched_for: bool) -> list[str]:
-        """Those of the host's addresses that may be dialled. Dial these, since the name may not resolve so again."""
+        """The host's allowed addresses. Dial these and not the name, which may resolve differently next time."""
         is_named = is_vouched_for or host.lower() in self._names
         allowed = [ip for ip in await net.resolve(host) if is_named or self._allows(ip)]
         if not allowed:

@@ -1,4 +1,4 @@
-"""Making links, from either end, and finding out what became of the writer of a lost one."""
+"""The handshake that opens a link, and the inquiry whether the sender on a lost link has stopped writing."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class LinkRequest(Struct, frozen=True, tag="Call"):
     instance: str
     link_id: str
     purpose: LinkPurpose = LinkPurpose()
-    is_inquiry: bool = False  # it wants no new link, only to know whether the writes of this lost one have ended
+    is_inquiry: bool = False  # opens no link, and asks whether the writes of the lost `link_id` have ended
 
 
 class LinkReply(Struct, frozen=True, tag="Answer"):
@@ -50,53 +50,53 @@ class Handshaker:
         self._instance = secrets.token_hex(8)  # tells this process from an earlier one at the same address
 
     async def call(self, ip: str, port: int, purpose: LinkPurpose) -> Link:
-        """A link on which this worker receives."""
+        """Open a link on which this worker receives KV."""
         link_id = secrets.token_hex(16)
         with _closed_on_failure(self._channel(await net.connect(ip, port))) as channel:
-            answer = await self._ask(channel, LinkRequest(self.hello, self._instance, link_id, purpose))
+            reply = await self._ask(channel, LinkRequest(self.hello, self._instance, link_id, purpose))
             if purpose.is_control:
-                return Link(channel, purpose, _no_transport(channel), answer.hello, answer.instance)
-            until_sender_stops = partial(self._until_sender_stops, ip, port, answer.instance, link_id)
+                return Link(channel, purpose, _no_transport(channel), reply.hello, reply.instance)
+            until_sender_stops = partial(self._until_sender_stops, ip, port, reply.instance, link_id)
             transport = await self._transports.for_receiving(channel, until_sender_stops)
-            return Link(channel, purpose, transport, answer.hello, answer.instance)
+            return Link(channel, purpose, transport, reply.hello, reply.instance)
 
     async def answer(self, sock: socket.socket) -> Link | None:
-        """A link on which this worker sends, or None if the caller only had an inquiry."""
+        """Accept a link on which this worker sends KV. Returns None if the caller only made an inquiry."""
         with _closed_on_failure(self._channel(sock)) as channel:
             await authenticate_as_listener(channel, self._key)
-            call = await channel.expect(LinkRequest)
-            if call.is_inquiry:
-                channel.send(LinkReply(self.hello, self._instance, self._transports.stop_writing(call.link_id)))
+            request = await channel.expect(LinkRequest)
+            if request.is_inquiry:
+                channel.send(LinkReply(self.hello, self._instance, self._transports.stop_writing(request.link_id)))
                 channel.close("the inquiry is answered")
                 return None
             channel.send(LinkReply(self.hello, self._instance))
-            is_control = call.purpose.is_control
+            is_control = request.purpose.is_control
             transport = (
-                _no_transport(channel) if is_control else await self._transports.for_sending(channel, call.link_id)
+                _no_transport(channel) if is_control else await self._transports.for_sending(channel, request.link_id)
             )
-            return Link(channel, call.purpose, transport, call.hello, call.instance)
+            return Link(channel, request.purpose, transport, request.hello, request.instance)
 
     def _channel(self, sock: socket.socket) -> Channel:
         channel = Channel(sock)
         channel.missed_beats_allowed = self._missed_beats_allowed
         return channel
 
-    async def _ask(self, channel: Channel, call: LinkRequest) -> LinkReply:
+    async def _ask(self, channel: Channel, request: LinkRequest) -> LinkReply:
         await authenticate_as_caller(channel, self._key)
-        channel.send(call)
+        channel.send(request)
         return await channel.expect(LinkReply)
 
     async def _until_sender_stops(self, ip: str, port: int, instance: str, link_id: str) -> None:
-        """Silence proves nothing: a frozen or cut-off sender goes on writing when it comes back."""
+        """Ask until the sender is gone or has stopped. A timeout is unsafe: a frozen sender resumes its writes."""
         logger.warning("holding KV pages until the lost prefill worker on %s is gone or has stopped writing", ip)
         inquiry = LinkRequest(self.hello, self._instance, link_id, is_inquiry=True)
         while True:
             with suppress(OSError, ChannelError):
-                answer = await self._inquire(ip, port, inquiry)
-                if answer is None or answer.instance != instance:
-                    await asyncio.sleep(_INQUIRY_INTERVAL_S)  # for what it sent before it died
+                reply = await self._inquire(ip, port, inquiry)
+                if reply is None or reply.instance != instance:
+                    await asyncio.sleep(_INQUIRY_INTERVAL_S)  # lets its last writes land
                     return
-                if answer.has_stopped_writing:
+                if reply.has_stopped_writing:
                     return
             await asyncio.sleep(_INQUIRY_INTERVAL_S)
 
@@ -112,7 +112,7 @@ class Handshaker:
 
 
 def _no_transport(channel: Channel) -> Transport:
-    """With no memory and never a window, it drops whatever is written."""
+    """A control link's transport. It has no memory and no receive region, so it drops all writes."""
     return TcpTransport(channel, memoryview(b""))
 
 
@@ -121,5 +121,5 @@ def _closed_on_failure(channel: Channel) -> Iterator[Channel]:
     try:
         yield channel
     except BaseException:
-        channel.close("the greeting failed")
+        channel.close("the handshake failed")
         raise

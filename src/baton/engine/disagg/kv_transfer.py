@@ -1,4 +1,4 @@
-"""Moves one rank's part of the pages, over a link to each rank of the other worker that shares some of it."""
+"""Transfers one rank's shard of the KV pages, over a link to each peer rank whose shard overlaps it."""
 
 import asyncio
 import logging
@@ -42,14 +42,24 @@ class PrefillRank(NamedTuple):
 
 
 class KVTransfer:
-    """A pairing names two replicas' links. `ChannelError` means that one of them is lost, and the pairing with it."""
+    """`pairing` identifies the links between two replicas. A `ChannelError` means that the pairing is lost."""
 
     def __init__(
-        self, pool: PoolLayout, whole: PageLayout, shard: Shard, settings: PeerSettings, tracer: Tracer
+        self,
+        pool: PoolLayout,
+        whole: PageLayout,
+        shard: Shard,
+        settings: PeerSettings,
+        tracer: Tracer,
+        on_control_link: Callable[[Link], None],
     ) -> None:
         self._tracer = tracer
-        self.on_control_link: Callable[[Link], object] = lambda link: link.channel.close("this rank is no leader")
+        self._on_control_link = on_control_link
         self._transports = Transports(settings.backend, memoryview(b""), None)
+        # The hello depends on the loaded weights, so `set_hello` supplies it before any link opens.
+        self.handshaker = Handshaker(
+            Hello({}, ""), settings.cluster_key, self._transports, settings.missed_beats_allowed
+        )
         self._pool = pool
         self._shard = replace(shard, replica=0)  # all replicas lay their pages out alike
         self._settings = settings
@@ -59,7 +69,7 @@ class KVTransfer:
         self._address: TransferAddress | None = None
         self._incoming: dict[str, dict[Link, asyncio.Task[str]]] = {}
         self._outgoing: dict[LinkPurpose, Link] = {}
-        self._regions: dict[tuple[str, int], list[Link]] = {}  # a window may outlive its links
+        self._regions: dict[tuple[str, int], list[Link]] = {}  # a region may outlive its links
         self._tasks = Tasks()
 
     @property
@@ -69,15 +79,11 @@ class KVTransfer:
     def attach(self, memory: PoolBytes, descriptor: int | None) -> None:
         self._transports.attach(memory, descriptor)
 
-    def introduce(self, hello: Hello) -> None:
-        settings = self._settings
-        self.handshaker = Handshaker(hello, settings.cluster_key, self._transports, settings.missed_beats_allowed)
-
-    def change_hello(self, hello: Hello) -> None:
+    def set_hello(self, hello: Hello) -> None:
         self.handshaker.hello = hello
 
     async def prepare_for(self, role: Role) -> TransferAddress | None:
-        """Get ready to play `role`, and say where this rank listens, if it does. What an earlier role needed stays."""
+        """Start what `role` needs, and return where this rank listens, if it does. Nothing is stopped."""
         settings = self._settings
         if role != "unified":
             await self._transports.start(settings.advertised_host, settings.transfer.disaggregation_ib_device)
@@ -93,7 +99,7 @@ class KVTransfer:
     # Receiving
 
     async def connect(self, pairing: str, sources: Sequence[PrefillRank]) -> list[str]:
-        """Link to those of the sources that have something for this rank, and name the transports."""
+        """Link to the sources whose shards overlap this rank's, and return the names of the transports."""
         links = self._incoming[pairing] = {}
         purpose = LinkPurpose(pairing, shard=self._shard)
         for shard, ips, port in sources:
@@ -102,7 +108,7 @@ class KVTransfer:
                     link = await net.first_to_answer(ips, lambda ip: self.handshaker.call(ip, port, purpose))  # noqa: B023
                 except OSError as error:
                     raise ChannelError(net.describe(error)) from None
-                links[link] = self._tasks.spawn(self._carry(link))
+                links[link] = self._tasks.spawn(self._run_link(link))
                 if pairing not in self._incoming:
                     link.channel.close("the pairing was given up")
         return [link.transport.name for link in links]
@@ -156,9 +162,15 @@ class KVTransfer:
             await link.until_heard()
             return len(pages) * sum(span.size_bytes for span in page_spans)
 
-        owed = {target: self._spans(self._shard, target, is_state) for target in peer.shards() if not target.replica}
+        spans_by_target = {
+            target: self._spans(self._shard, target, is_state) for target in peer.shards() if not target.replica
+        }
         with self._tracer.span("transfers", "send pages", pages=len(pages)):
-            return sum(await all_of(write_to(target, page_spans) for target, page_spans in owed.items() if page_spans))
+            return sum(
+                await all_of(
+                    write_to(target, page_spans) for target, page_spans in spans_by_target.items() if page_spans
+                )
+            )
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -166,7 +178,7 @@ class KVTransfer:
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener, HandshakeListener(listener, self._answer, self._tasks):
-            await asyncio.Future()  # until the mover closes
+            await asyncio.Future()  # until `close` cancels this task
 
     async def _answer(self, sock: socket.socket) -> None:
         try:
@@ -176,17 +188,17 @@ class KVTransfer:
             logger.warning("dropped a connection to the transfer port: %s", net.describe(error))
             return
         if link is not None and link.purpose.is_control:
-            self.on_control_link(link)
+            self._on_control_link(link)
         elif link is not None:
             self._outgoing[link.purpose] = link
-            self._tasks.spawn(self._carry_outgoing(link))
+            self._tasks.spawn(self._run_outgoing_link(link))
 
-    async def _carry_outgoing(self, link: Link) -> None:
-        await self._carry(link)
+    async def _run_outgoing_link(self, link: Link) -> None:
+        await self._run_link(link)
         self._outgoing.pop(link.purpose, None)
 
-    async def _carry(self, link: Link) -> str:
+    async def _run_link(self, link: Link) -> str:
         try:
-            return await link.run(lambda message: link.channel.close("a rank sent what only a leader may"))
+            return await link.run(lambda message: link.channel.close("a control message came over a data link"))
         finally:
             self._tasks.spawn(link.transport.close())

@@ -20,12 +20,12 @@ PROTOCOL_VERSION = 5
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """What a worker says of its model when a link is made."""
+    """A worker's description of its model, which it sends in the handshake."""
 
     fingerprint: Fingerprint
     numerics_id: str
     sizes: Parallelism = Parallelism()
-    mixes_numerics: bool = False  # its pages may have been computed by unlike workers
+    mixes_numerics: bool = False  # its pages may come from workers with other numerics
 
 
 class LinkPurpose(Struct, frozen=True):
@@ -65,15 +65,15 @@ class Link:
         self.transport = transport
         self.peer_hello = peer_hello
         self.peer_instance = peer_instance
-        self.transport_names: list[str] = []  # of a control link's whole pairing
+        self.transport_names: list[str] = []  # on a control link: the transports of all of the pairing's links
         self.regions_opened = 0
-        self._echoes: deque[asyncio.Future[None]] = deque()
+        self._awaited_replies: deque[asyncio.Future[None]] = deque()
 
     async def until_heard(self) -> None:
-        """Return once the peer has dealt with all that was sent, so that a message on another link may rely on it."""
-        self._echoes.append(echo := asyncio.get_running_loop().create_future())
+        """A barrier: return once the peer has handled all that was sent, so that another link may rely on it."""
+        self._awaited_replies.append(reply := asyncio.get_running_loop().create_future())
         self.channel.send(Heartbeat(wants_echo=True))
-        await self.channel.wait_for(echo)
+        await self.channel.wait_for(reply)
 
     async def run(self, on_message: Callable[[Message], None]) -> str:
         """Deliver the peer's messages until the link is lost, and say why it was."""
@@ -91,8 +91,8 @@ class Link:
                         if message.wants_echo:
                             self.channel.send(HeartbeatReply())
                     case HeartbeatReply():
-                        if self._echoes:
-                            self._echoes.popleft().set_result(None)
+                        if self._awaited_replies:
+                            self._awaited_replies.popleft().set_result(None)
                     case _:
                         await self.transport.on_message(message)
         except ChannelError as error:

@@ -35,7 +35,7 @@ class PeerSettings:
 
     @property
     def shares_pool(self) -> bool:
-        """Only a sender's pool is read by others. Under `auto`, one that becomes a sender later uses tcp."""
+        """Whether peers may map the KV pool. Under `auto`, a worker that turns to prefill later sends over tcp."""
         return self.backend == "shm" or (self.backend == "auto" and self.role.role == "prefill")
 
     def dial_policy(self) -> DialPolicy:

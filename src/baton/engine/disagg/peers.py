@@ -1,4 +1,4 @@
-"""A replica's links to those of other workers, and the carrying of the core's handoff effects over them.
+"""Keeps a replica's links to other workers, and carries out the core's handoff effects over them.
 
 Two replicas make a **pairing**: one control link between their leaders for the core's messages, and a link between
 each two of their ranks that share pages. If any of these is lost, so is the pairing.
@@ -39,10 +39,14 @@ class Peers:
         kv_transfers: Sequence[KVTransfer],
         connector: PeerConnector,
         is_supervised: bool,
+        *,
         on_event: Callable[[], None],
+        on_sent: Callable[[int, float], None],
+        on_other_numerics: Callable[[], None],
     ) -> None:
-        self.on_sent: Callable[[int, float], None] = lambda size_bytes, seconds: None
-        self.on_other_numerics: Callable[[], object] = lambda: None  # before any such page is received
+        """`on_sent` gets each transfer's bytes and seconds. `on_other_numerics` precedes any page from such a peer."""
+        self.on_sent = on_sent
+        self._on_other_numerics = on_other_numerics
         self.tasks = Tasks()
         self._core = core
         self._kv_transfers = kv_transfers
@@ -50,8 +54,8 @@ class Peers:
         self._on_event = on_event
         self._is_supervised = is_supervised
         self._links: dict[str, Link] = {}
-        self._dialled: dict[object, asyncio.Task[Link]] = {}
-        self._regions: dict[Transfer, tuple[str, asyncio.Task[None]]] = {}  # its pairing, and its opening
+        self._dials: dict[object, asyncio.Task[Link]] = {}
+        self._regions: dict[Transfer, tuple[str, asyncio.Task[None]]] = {}  # the pairing, and the task that opens it
 
     @property
     def transport_names(self) -> set[str]:
@@ -59,7 +63,7 @@ class Peers:
 
     async def link_to(self, bootstrap_info: BootstrapInfo) -> Link:
         """The live control link to the prefill replica that has this request, made on first use."""
-        link = await self._link_to(bootstrap_info, 0)  # which tells how many there are
+        link = await self._link_to(bootstrap_info, 0)  # replica 0's hello gives the replica count
         replica = bootstrap_info.replica_among(link.peer_hello.sizes.data, bootstrap_info.prefill_replica)
         return await self._link_to(bootstrap_info, replica) if replica else link
 
@@ -68,13 +72,13 @@ class Peers:
         logger.debug("%s is up, to instance %s", link.name, link.peer_instance)
         if link.peer_hello.numerics_id != (own_id := self._connector.hello.numerics_id):
             logger.warning(
-                "%s joins unlike numerics, %r and %r here: answers may differ in their last bits",
+                "%s joins different numerics, %r and %r here: answers may differ in their last bits",
                 *(link.name, link.peer_hello.numerics_id, own_id),
             )
         return self.tasks.spawn(self._listen(link))
 
     async def drop_links(self, reason: str) -> None:
-        """Once the peers have heard all that was sent, so that a handoff which is complete here completes there."""
+        """Close every link after its peer has handled all that was sent, so that finished handoffs finish there too."""
 
         async def drop(link: Link) -> None:
             with suppress(ChannelError, TimeoutError):
@@ -107,25 +111,25 @@ class Peers:
             try:
                 link = await self._connector.dial(destination, self._kv_transfers)
             except BaseException:
-                del self._dialled[destination]
+                del self._dials[destination]
                 raise
             if link.peer_hello.mixes_numerics or link.peer_hello.numerics_id != self._connector.hello.numerics_id:
-                self.on_other_numerics()
-            self.adopt(link).add_done_callback(lambda _: self._dialled.pop(destination))
+                self._on_other_numerics()
+            self.adopt(link).add_done_callback(lambda _: self._dials.pop(destination))
             for kv_transfer in self._kv_transfers if link.transport_names else ():
-                self.tasks.spawn(self._follow(link, kv_transfer))
+                self.tasks.spawn(self._watch_rank_links(link, kv_transfer))
             return link
 
-        if destination not in self._dialled:
-            self._dialled[destination] = self.tasks.spawn(dial())
-            # Every request that wanted it may have left by the time it fails, which asyncio would log as a fault.
-            ignore_failure(self._dialled[destination])
-        link = await asyncio.shield(self._dialled[destination])
+        if destination not in self._dials:
+            self._dials[destination] = self.tasks.spawn(dial())
+            # Every waiting request may be gone when the dial fails, and asyncio would log the unread error.
+            ignore_failure(self._dials[destination])
+        link = await asyncio.shield(self._dials[destination])
         if link.name not in self._links:
             raise RequestError("lost the prefill worker while pairing", status=502)
         return link
 
-    async def _follow(self, link: Link, kv_transfer: KVTransfer) -> None:
+    async def _watch_rank_links(self, link: Link, kv_transfer: KVTransfer) -> None:
         with suppress(ChannelError):  # the loss of a rank ends the whole worker
             self._lose(link, await kv_transfer.until_lost(link.purpose.pairing))
 
@@ -151,7 +155,7 @@ class Peers:
 
     async def _open_region(self, link: Link, effect: OpenReceiveRegion) -> None:
         link.regions_opened += 1
-        # Under `baton up` the first may be the ready check's, before which nothing is to be printed.
+        # Under `baton up` the first transfer may be the readiness check, and nothing is logged before that.
         if link.regions_opened == 1 + self._is_supervised:
             logger.info(
                 "KV from prefill instance %s comes over %s", link.peer_instance, ", ".join(link.transport_names)
@@ -173,11 +177,11 @@ class Peers:
 
     async def _send_pages(self, link: Link | None, effect: SendPages) -> None:
         if link:
-            place = link.purpose.pairing, link.peer_hello.sizes, effect.transfer.number, effect.region_page
+            target = link.purpose.pairing, link.peer_hello.sizes, effect.transfer.number, effect.region_page
             try:
                 started_s = time.monotonic()
                 sizes_bytes = await all_of(
-                    kv_transfer.write(*place, effect.pages, effect.are_states) for kv_transfer in self._kv_transfers
+                    kv_transfer.write(*target, effect.pages, effect.are_states) for kv_transfer in self._kv_transfers
                 )
                 if any(sizes_bytes):
                     self.on_sent(sum(sizes_bytes), time.monotonic() - started_s)

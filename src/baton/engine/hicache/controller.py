@@ -13,26 +13,27 @@ from baton.core.tiers import Load, Lookup, PageCopy, Save, TierEffect, Tiers
 from baton.engine.hicache.prefill_rate import PrefillRate
 from baton.engine.hicache.rank_cache import READERS, RankCache
 from baton.layout import PageLayout
+from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import Tasks, all_of
 from baton.transport.channel import ChannelError
 
 _BATCH_BYTES = 8 * 2**20
-_PATIENCE_S = 1.0  # under `timeout`, beside the time that computing would take
-_UNKNOWN_TOKEN_S = 0.005  # until a prompt has been computed, as after a restart
+_BASE_TIMEOUT_S = 1.0  # under `timeout`, added to the time that recomputing would take
+_UNKNOWN_TOKEN_S = 0.005  # assumed until the prefill rate has been measured
 _LONGEST_WAIT_S = 300.0  # under `wait_complete`
-_IDLE_POLL_S = 0.02  # under `best_effort`
-_STALE_SAVE_S = 2.0  # pages that wait for a slow tier are pages that requests cannot have
+_SHORTEST_WAIT_S = 0.02  # under `best_effort`
+_STALE_SAVE_S = 2.0  # a slower save is dropped, since it pins pages that requests need
 
-Batch = tuple[Sequence[bytes], Sequence[int], Sequence[int]]
+CopyBatch = tuple[Sequence[bytes], Sequence[int], Sequence[int]]
 
 
 def add_up_tiers(parts: Iterable[dict[str, dict[str, int]]]) -> dict[str, dict[str, int]]:
-    """The stats by tier of several ranks or replicas, as one."""
+    """Sum the stats of several ranks or replicas, by tier."""
     totals: dict[str, Counter[str]] = {}
     for by_tier in parts:
         for name, stats in by_tier.items():
             totals.setdefault(name, Counter()).update(stats)
-            if name == "storage":  # each of them sees the whole of it
+            if name == "storage":  # storage is shared, so each part reports the total
                 totals[name]["used_bytes"] = stats["used_bytes"]
     return {name: dict(counts) for name, counts in totals.items()}
 
@@ -44,6 +45,8 @@ class CacheController:
         rank_caches: Sequence[RankCache],
         layout: PageLayout,
         policy: PrefetchPolicy,
+        progress: Notifier,
+        *,
         has_requests: Callable[[], bool],
         on_event: Callable[[], None],
         on_failure: Callable[[str], None],
@@ -55,9 +58,10 @@ class CacheController:
         self._rank_caches = rank_caches
         self._layout = layout
         self._policy = policy
+        self._progress = progress
         self._has_requests = has_requests
         self._on_event = on_event
-        self._turn_to_save = asyncio.Lock()
+        self._save_lock = asyncio.Lock()
 
     def carry_out(self, effect: TierEffect) -> None:
         self.tasks.spawn(self._carry_out(effect))
@@ -67,7 +71,7 @@ class CacheController:
             rank_cache.note_other_numerics()
 
     async def clear(self, names: Sequence[str]) -> None:
-        async with self._turn_to_save:
+        async with self._save_lock:
             await all_of(rank_cache.clear(names) for rank_cache in self._rank_caches)
         await self.refresh_stats()
 
@@ -78,26 +82,26 @@ class CacheController:
         with suppress(ChannelError):  # the loss of a rank ends the whole worker
             match effect:
                 case Lookup():
-                    await self._look(effect)
+                    await self._lookup(effect)
                 case Load():
                     await self._load(effect)
                 case Save():
                     await self._save(effect)
             self._on_event()
 
-    async def _look(self, look: Lookup) -> None:
+    async def _lookup(self, lookup: Lookup) -> None:
         compute_s = self.prefill_rate.seconds_for(self._layout.page_size) if self._policy != "wait_complete" else None
         looking = self.tasks.spawn(
-            all_of(rank_cache.look(look.keys, compute_s or math.inf) for rank_cache in self._rank_caches)
+            all_of(rank_cache.lookup(lookup.keys, compute_s or math.inf) for rank_cache in self._rank_caches)
         )
         if not await self._ends_in_time(looking, 0):
-            self._tiers.give_up(look.ticket, 0)
+            self._tiers.give_up(lookup.ticket, 0)
             self._on_event()
         answers = await looking
         has_page, has_state = (
             [all(each) for each in zip(*by_rank, strict=True)] for by_rank in zip(*answers, strict=True)
         )
-        self._tiers.on_found(look.ticket, has_page, has_state)
+        self._tiers.on_found(lookup.ticket, has_page, has_state)
 
     async def _load(self, load: Load) -> None:
         batches, good_by_batch = list(self._batches(load)), dict[int, int]()
@@ -105,9 +109,9 @@ class CacheController:
 
         def good_pages() -> int:
             total = 0
-            for index, (links, _, _) in enumerate(batches):
+            for index, (keys, _, _) in enumerate(batches):
                 total += good_by_batch.get(index, 0)
-                if good_by_batch.get(index) != len(links):
+                if good_by_batch.get(index) != len(keys):
                     break
             return total
 
@@ -130,7 +134,7 @@ class CacheController:
 
     async def _save(self, save: Save) -> None:
         asked_s, saved = time.monotonic(), 0
-        async with self._turn_to_save:
+        async with self._save_lock:
             for batch in self._batches(save):
                 if time.monotonic() - asked_s > _STALE_SAVE_S and self._has_requests():
                     self._rank_caches[0].note_dropped_writes()
@@ -143,22 +147,21 @@ class CacheController:
         self._tiers.on_saved(save.ticket, is_whole=saved == len(save.keys))
 
     async def _ends_in_time(self, task: asyncio.Task[object], token_count: int) -> bool:
-        timeout_s = _PATIENCE_S + (self.prefill_rate.seconds_for(token_count) or token_count * _UNKNOWN_TOKEN_S)
+        timeout_s = _BASE_TIMEOUT_S + (self.prefill_rate.seconds_for(token_count) or token_count * _UNKNOWN_TOKEN_S)
         if self._policy == "best_effort":
-            deadline_s = time.monotonic() + timeout_s
-            await asyncio.wait([task], timeout=_IDLE_POLL_S)
-            while not task.done() and self.prefill_rate.is_stepping and time.monotonic() < deadline_s:
-                await asyncio.wait([task], timeout=_IDLE_POLL_S)
+            await asyncio.wait([task], timeout=_SHORTEST_WAIT_S)
+            # Waiting is free while the replica is busy with other requests.
+            task.add_done_callback(lambda _: self._progress.notify())
+            await self._progress.wait_until(lambda: task.done() or not self.prefill_rate.is_stepping, timeout_s)
         else:
             await asyncio.wait([task], timeout=timeout_s if self._policy == "timeout" else _LONGEST_WAIT_S)
         return task.done()
 
-    def _batches(self, copy: PageCopy) -> Iterator[Batch]:
+    def _batches(self, copy: PageCopy) -> Iterator[CopyBatch]:
         first = size_bytes = 0
         for end, (page, state_page) in enumerate(zip(copy.pages, copy.state_pages, strict=True), 1):
-            size_bytes += (page != NO_PAGE) * self._layout.page_bytes + (
-                state_page != NO_PAGE
-            ) * self._layout.state_bytes
+            size_bytes += (page != NO_PAGE) * self._layout.page_bytes
+            size_bytes += (state_page != NO_PAGE) * self._layout.state_bytes
             if size_bytes >= _BATCH_BYTES or end == len(copy.keys):
                 yield copy.keys[first:end], copy.pages[first:end], copy.state_pages[first:end]
                 first, size_bytes = end, 0

@@ -1,4 +1,4 @@
-"""How long this replica takes to compute prompt tokens, by its own steps."""
+"""A moving average of a replica's prefill time per token, to weigh loading a prefix against recomputing it."""
 
 import time
 from collections import deque

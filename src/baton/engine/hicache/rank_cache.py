@@ -1,4 +1,4 @@
-"""Copies one rank's part of the pages between its pool and its tiers, on threads beside the engine."""
+"""Copies one rank's shard of the KV pages between its pool and its cache tiers, on background threads."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ import msgspec
 from baton.config import EngineConfig
 from baton.core.step import NO_PAGE
 from baton.engine.hicache.staging import InPlace, PageAccess, Slot, Staged
-from baton.engine.hicache.tier import Page, Tier
+from baton.engine.hicache.tier import PageBuffer, Tier
 from baton.errors import RequestError
 from baton.layout import PageLayout, PoolLayout
 from baton.layout.parallel import Shard
@@ -29,7 +29,7 @@ from baton.storage.selection import open_store
 
 READERS = 2
 
-_SLOW_LOOK_S = 0.5
+_SLOW_LOOKUP_S = 0.5
 _MIXED = "+mixed"
 
 
@@ -39,7 +39,7 @@ class LookupResult(NamedTuple):
 
 
 class RankCache:
-    """`links` are the core's keys, which say nothing of the model or the rank."""
+    """`page_keys` are the core's chained page hashes. A stored record's key adds the model and the shard to one."""
 
     def __init__(
         self, config: EngineConfig, pool: PoolLayout, whole: PageLayout, shard: Shard, host: str, tracer: Tracer
@@ -48,14 +48,14 @@ class RankCache:
         self._config = config
         self._pool = pool
         self._host = host
-        self._part = _describe_part(whole, shard)
+        self._shard_description = _describe_shard(whole, shard)
         self._rank_count = shard.sizes.rank_count
         self._memory: PoolBytes = memoryview(b"")
         self._access: PageAccess = InPlace(memoryview(b""))
         self._tiers: list[Tier] = []
         self._scope = self._own_numerics_id = self._written_numerics_id = ""
         self._readers = ThreadPoolExecutor(READERS, "baton-load")
-        self._writer = ThreadPoolExecutor(1, "baton-save", _wait_for_a_turn)
+        self._writer = ThreadPoolExecutor(1, "baton-save", _use_batch_scheduling)
 
     def attach(self, memory: PoolBytes) -> None:
         self._memory = memory
@@ -70,7 +70,7 @@ class RankCache:
             cap_bytes = int(config.hicache_storage_size * GB) if config.hicache_storage_size else None
             store = await asyncio.to_thread(open_store, backend, config.hicache_storage_path, cap_bytes, self._host)
             self._tiers.append(Tier("storage", store))
-            self._writer.submit(self._tiers[-1].touch, [])  # which finds out how full it is
+            self._writer.submit(self._tiers[-1].touch, [])  # this reads how full the store is
         await self.reattach(self._memory)
 
     async def reattach(self, memory: PoolBytes) -> None:
@@ -82,23 +82,23 @@ class RankCache:
             self._access = await asyncio.to_thread(Staged, self._memory, READERS + 1, largest_page_bytes)
 
     def change_model(self, model_id: str) -> None:
-        """While the pool is empty and no copy is under way."""
-        self._scope = f"{model_id}\n{self._part}"
+        """Call this only while the pool is empty and no copy is under way."""
+        self._scope = f"{model_id}\n{self._shard_description}"
         self._written_numerics_id = self._own_numerics_id
 
     def note_other_numerics(self) -> None:
-        """The pool has pages that were computed elsewhere, and all that is computed after them may differ too."""
+        """Mark later writes as mixed: the pool has pages of other numerics, which affect the pages after them."""
         self._written_numerics_id = self._own_numerics_id + _MIXED
 
-    async def look(self, links: Sequence[bytes], page_compute_s: float) -> LookupResult:
-        """Only in tiers from which a page comes sooner than it could be computed."""
+    async def lookup(self, page_keys: Sequence[bytes], page_compute_s: float) -> LookupResult:
+        """Search only the tiers that can load a page faster than it can be recomputed."""
         page_bytes = self._pool.pages.page_bytes or self._pool.pages.state_bytes
         tiers = [tier for tier in self._tiers if tier.seconds_to_read(page_bytes) <= page_compute_s]
 
         def look_for(is_state: bool) -> list[bool]:
             if not self._pool.page_bytes(is_state):
-                return [True] * len(links)
-            keys = [record_key(self._scope, is_state, link) for link in links]
+                return [True] * len(page_keys)
+            keys = [record_key(self._scope, is_state, page_key) for page_key in page_keys]
             return [
                 any(answers) for answers in zip([False] * len(keys), *(ask(tier, keys) for tier in tiers), strict=True)
             ]
@@ -106,16 +106,16 @@ class RankCache:
         def ask(tier: Tier, keys: list[bytes]) -> list[bool]:
             started_s = time.monotonic()
             answers = tier.has(keys)
-            if (seconds := time.monotonic() - started_s) > _SLOW_LOOK_S + page_compute_s * len(keys):
-                tier.rest("reading", f"it took {seconds:.1f} s to answer, which is longer than computing does")
+            if (seconds := time.monotonic() - started_s) > _SLOW_LOOKUP_S + page_compute_s * len(keys):
+                tier.back_off("reading", f"it took {seconds:.1f} s to answer, which is longer than computing does")
             return answers
 
         return await asyncio.wrap_future(self._readers.submit(lambda: LookupResult(look_for(False), look_for(True))))
 
-    async def load(self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
-        """How many of them came, before the first that did not."""
+    async def load(self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
+        """Returns how many pages were loaded before the first miss."""
 
-        def read(records: list[Page]) -> int:
+        def read(records: list[PageBuffer]) -> int:
             missing = list(enumerate(records))
             for tier in self._tiers:
                 are_good = tier.read([page for _, page in missing], self._accepts)
@@ -123,37 +123,39 @@ class RankCache:
             return missing[0][0] if missing else len(records)
 
         def fill() -> int:
-            slots = self._slots(links, pages, state_pages)
+            slots = self._slots(page_keys, pages, state_pages)
             count = self._access.fill([slot for _, slot in slots], read)
-            return slots[count][0] if count < len(slots) else len(links)
+            return slots[count][0] if count < len(slots) else len(page_keys)
 
-        with self._tracer.span("tier copies", "load pages", pages=len(links)):
+        with self._tracer.span("tier copies", "load pages", pages=len(page_keys)):
             return await asyncio.wrap_future(self._readers.submit(fill))
 
-    async def save(self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> None:
-        def write(records: list[Page]) -> None:
+    async def save(self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> None:
+        def write(records: list[PageBuffer]) -> None:
             for tier in self._tiers:
                 tier.write(records, self._written_numerics_id)
 
         def lend() -> None:
-            self._access.lend([slot for _, slot in self._slots(links, pages, state_pages)], write)
+            self._access.lend([slot for _, slot in self._slots(page_keys, pages, state_pages)], write)
 
-        with self._tracer.span("tier copies", "save pages", pages=len(links)):
+        with self._tracer.span("tier copies", "save pages", pages=len(page_keys)):
             await asyncio.wrap_future(self._writer.submit(lend))
 
-    async def touch(self, links: Sequence[bytes]) -> None:
-        """The first page last, since without it the rest could not be found."""
+    async def touch(self, page_keys: Sequence[bytes]) -> None:
+        """Mark the pages as recently used. The first goes last, since the others cannot be found without it."""
 
         def mark() -> None:
             kinds = [is_state for is_state in (True, False) if self._pool.page_bytes(is_state)]
-            keys = [record_key(self._scope, is_state, link) for link in reversed(links) for is_state in kinds]
+            keys = [
+                record_key(self._scope, is_state, page_key) for page_key in reversed(page_keys) for is_state in kinds
+            ]
             for tier in self._tiers:
                 tier.touch(keys)
 
         await asyncio.wrap_future(self._writer.submit(mark))
 
     def note_dropped_writes(self) -> None:
-        self._tiers[-1].rest("writing", "it has fallen behind, and requests need the pages")
+        self._tiers[-1].back_off("writing", "it has fallen behind, and requests need the pages")
 
     async def clear(self, names: Sequence[str]) -> None:
         for tier in self._tiers:
@@ -186,25 +188,28 @@ class RankCache:
         return numerics_id == self._own_numerics_id
 
     def _slots(
-        self, links: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]
+        self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]
     ) -> list[tuple[int, Slot]]:
-        """Those to copy, each with the index of its link."""
+        """The slots to copy, each with the index of its page key."""
         return [
-            (index, Slot(record_key(self._scope, is_state, link), self._pool.start_bytes(number, is_state), size_bytes))
-            for index, (link, *numbers) in enumerate(zip(links, pages, state_pages, strict=True))
+            (
+                index,
+                Slot(record_key(self._scope, is_state, page_key), self._pool.start_bytes(number, is_state), size_bytes),
+            )
+            for index, (page_key, *numbers) in enumerate(zip(page_keys, pages, state_pages, strict=True))
             for is_state, number in zip((False, True), numbers, strict=True)
             if number != NO_PAGE and (size_bytes := self._pool.page_bytes(is_state))
         ]
 
 
-def _wait_for_a_turn() -> None:
-    """Compute threads offer their cores between tiles. Taking one in the middle of a tile would hold up them all."""
+def _use_batch_scheduling() -> None:
+    """Keep this thread from preempting a compute thread in the middle of a tile, which would stall all of them."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _describe_part(whole: PageLayout, shard: Shard) -> str:
+def _describe_shard(whole: PageLayout, shard: Shard) -> str:
     """Which bytes a rank's pages hold. It is part of each stored key, so it must never change."""
     lines = [f"page_size {whole.page_size}", f"kv {whole.dtype}", f"recurrent {whole.recurrent_dtype}"]
     for layer in shard.layers(len(whole.layers)):

@@ -1,11 +1,11 @@
-"""How a shelf's pages reach its tiers: in place from host memory, and through pinned buffers from a device."""
+"""How tiers access the KV pool: in place in host memory, or through pinned staging buffers on a GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
-from baton.engine.hicache.tier import Page
+from baton.engine.hicache.tier import PageBuffer
 from baton.memory.pool_bytes import DeviceMemory, Move, StagingBuffer
 from baton.storage.protocol import Key
 
@@ -23,28 +23,29 @@ class Slot(NamedTuple):
 class PageAccess(Protocol):
     """The methods block until the pool is no longer touched."""
 
-    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
-        """Both return how many pages came, before the first that did not."""
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[PageBuffer]], int]) -> int:
+        """Fill the slots through `read`. Both return how many pages were read before the first miss."""
 
-    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None: ...
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[PageBuffer]], None]) -> None:
+        """Pass the slots' contents to `write`."""
 
 
 class InPlace:
     def __init__(self, memory: memoryview) -> None:
         self._memory = memory
 
-    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[PageBuffer]], int]) -> int:
         return read(self._pages(slots))
 
-    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None:
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[PageBuffer]], None]) -> None:
         write(self._pages(slots))
 
-    def _pages(self, slots: Sequence[Slot]) -> list[Page]:
-        return [Page(key, self._memory[start : start + size_bytes]) for key, start, size_bytes in slots]
+    def _pages(self, slots: Sequence[Slot]) -> list[PageBuffer]:
+        return [PageBuffer(key, self._memory[start : start + size_bytes]) for key, start, size_bytes in slots]
 
 
 class Staged:
-    """A record is checked in its stage, so only good ones reach the device."""
+    """A record is verified in its staging buffer, so only good ones reach the device."""
 
     def __init__(self, memory: DeviceMemory, thread_count: int, largest_page_bytes: int) -> None:
         self._stage_bytes = max(min(_STAGE_BYTES, len(memory)), largest_page_bytes)
@@ -52,7 +53,7 @@ class Staged:
         for _ in range(thread_count):
             self._stages.put(memory.new_stage(self._stage_bytes))
 
-    def fill(self, slots: Sequence[Slot], read: Callable[[list[Page]], int]) -> int:
+    def fill(self, slots: Sequence[Slot], read: Callable[[list[PageBuffer]], int]) -> int:
         total = 0
         with self._stage() as stage:
             for batch in self._batches(slots):
@@ -63,7 +64,7 @@ class Staged:
                     break
         return total
 
-    def lend(self, slots: Sequence[Slot], write: Callable[[list[Page]], None]) -> None:
+    def lend(self, slots: Sequence[Slot], write: Callable[[list[PageBuffer]], None]) -> None:
         with self._stage() as stage:
             for batch in self._batches(slots):
                 stage.download([Move(slot.offset_bytes, start, slot.size_bytes) for slot, start in batch])
@@ -78,7 +79,7 @@ class Staged:
             self._stages.put(stage)
 
     def _batches(self, slots: Sequence[Slot]) -> Iterator[list[tuple[Slot, int]]]:
-        """As many slots at a time as a stage holds, each with its offset there."""
+        """As many slots at a time as a staging buffer holds, each with its offset there."""
         batch: list[tuple[Slot, int]] = []
         filled_bytes = 0
         for slot in slots:
@@ -91,5 +92,5 @@ class Staged:
             yield batch
 
 
-def _pages_in(stage: StagingBuffer, batch: Sequence[tuple[Slot, int]]) -> list[Page]:
-    return [Page(slot.key, stage.buffer[start : start + slot.size_bytes]) for slot, start in batch]
+def _pages_in(stage: StagingBuffer, batch: Sequence[tuple[Slot, int]]) -> list[PageBuffer]:
+    return [PageBuffer(slot.key, stage.buffer[start : start + slot.size_bytes]) for slot, start in batch]

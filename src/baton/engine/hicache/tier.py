@@ -1,4 +1,4 @@
-"""One store as one rank uses it: checked records, a measure of its speed, and a rest after each fault."""
+"""One cache tier of one rank: a store with verified records, a measured read speed, and a back-off after faults."""
 
 import logging
 import time
@@ -13,18 +13,18 @@ from baton.storage.protocol import Key, Store
 
 logger = logging.getLogger(__name__)
 
-_REST_S = 5.0  # so that a store which is down costs one wait in this long, and not one for each request
+_BACKOFF_S = 5.0  # so that a store which is down costs one wait in this long, and not one for each request
 _SPEED_MEMORY_S = 30.0  # or a store that was too slow once would never be tried again
-_MOST_UNUSABLE_KEYS = 65536
+_MAX_UNUSABLE_KEYS = 65536
 
 
-class Page(NamedTuple):
+class PageBuffer(NamedTuple):
     key: Key
     memory: memoryview
 
 
 class TierStats(Struct):
-    hit_pages: int = 0  # state pages among them
+    hit_pages: int = 0  # including state pages
     read_bytes: int = 0
     written_bytes: int = 0
     used_bytes: int = 0
@@ -39,24 +39,24 @@ class Tier:
         self.store = store
         self.stats = TierStats()
         self._unusable: set[Key] = set()  # these are treated as absent, and so are written again
-        self._resting_until_s = {"reading": 0.0, "writing": 0.0}  # a full disk can still be read
+        self._backoff_until_s = {"reading": 0.0, "writing": 0.0}  # a full disk can still be read
         self._read_s_per_byte, self._measured_at_s = 0.0, 0.0
 
     def seconds_to_read(self, size_bytes: int) -> float:
         return size_bytes * self._read_s_per_byte if time.monotonic() < self._measured_at_s + _SPEED_MEMORY_S else 0
 
     def has(self, keys: Sequence[Key]) -> list[bool]:
-        if keys and not self._is_resting("reading"):
-            with self._tolerating("reading"):
+        if keys and not self._is_backing_off("reading"):
+            with self._backing_off_on_error("reading"):
                 answers = zip(keys, self.store.has(keys), strict=True)
                 return [is_there and key not in self._unusable for key, is_there in answers]
         return [False] * len(keys)
 
-    def read(self, pages: Sequence[Page], accepts: Callable[[str], bool]) -> list[bool]:
-        """Whether each page's memory now holds a record that is whole, and of numerics that `accepts`."""
+    def read(self, pages: Sequence[PageBuffer], accepts: Callable[[str], bool]) -> list[bool]:
+        """Whether each page's memory now holds a record that is intact, and whose numerics id `accepts` allows."""
         are_good = [False] * len(pages)
-        if pages and not self._is_resting("reading"):
-            with self._tolerating("reading"):
+        if pages and not self._is_backing_off("reading"):
+            with self._backing_off_on_error("reading"):
                 started_s, headers = time.monotonic(), [memoryview(bytearray(record.HEADER_BYTES)) for _ in pages]
                 targets = [(header, page.memory) for header, page in zip(headers, pages, strict=True)]
                 for index, is_read in enumerate(self.store.read([page.key for page in pages], targets)):
@@ -66,12 +66,12 @@ class Tier:
                 self._note_reading(pages, are_good, time.monotonic() - started_s)
         return are_good
 
-    def write(self, pages: Sequence[Page], numerics_id: str) -> None:
-        """Those that it lacks."""
+    def write(self, pages: Sequence[PageBuffer], numerics_id: str) -> None:
+        """Write the pages that the store does not have yet."""
         are_there = self.has([page.key for page in pages])
         lacking = [page for page, is_there in zip(pages, are_there, strict=True) if not is_there]
-        if lacking and not any(map(self._is_resting, self._resting_until_s)):
-            with self._tolerating("writing"):
+        if lacking and not any(map(self._is_backing_off, self._backoff_until_s)):
+            with self._backing_off_on_error("writing"):
                 keys = [page.key for page in lacking]
                 headers = [memoryview(record.make_header(key, numerics_id, memory)) for key, memory in lacking]
                 self.store.write(keys, [(header, page.memory) for header, page in zip(headers, lacking, strict=True)])
@@ -79,19 +79,19 @@ class Tier:
                 self.stats.written_bytes += sum(len(page.memory) for page in lacking)
 
     def touch(self, keys: Sequence[Key]) -> None:
-        if not any(map(self._is_resting, self._resting_until_s)):
-            with self._tolerating("writing"):
+        if not any(map(self._is_backing_off, self._backoff_until_s)):
+            with self._backing_off_on_error("writing"):
                 self.store.touch(keys)
                 self.stats.used_bytes = self.store.used_bytes() or 0
 
-    def rest(self, work: str, reason: str) -> None:
+    def back_off(self, operation: str, reason: str) -> None:
         self.stats.faults += 1
-        if not self._is_resting(work):
-            logger.warning("%s the %s tier is put off for %.0f s: %s", work, self.name, _REST_S, reason)
-        self._resting_until_s[work] = time.monotonic() + _REST_S
+        if not self._is_backing_off(operation):
+            logger.warning("%s the %s tier is suspended for %.0f s: %s", operation, self.name, _BACKOFF_S, reason)
+        self._backoff_until_s[operation] = time.monotonic() + _BACKOFF_S
 
-    def _note_reading(self, pages: Sequence[Page], are_good: list[bool], seconds: float) -> None:
-        if len(self._unusable) > _MOST_UNUSABLE_KEYS:
+    def _note_reading(self, pages: Sequence[PageBuffer], are_good: list[bool], seconds: float) -> None:
+        if len(self._unusable) > _MAX_UNUSABLE_KEYS:
             self._unusable.clear()
         self._unusable.update(page.key for page, is_good in zip(pages, are_good, strict=True) if not is_good)
         if size_bytes := sum(len(page.memory) for page, is_good in zip(pages, are_good, strict=True) if is_good):
@@ -101,12 +101,12 @@ class Tier:
             self._read_s_per_byte = (earlier * 3 + seconds / size_bytes) / 4
             self._measured_at_s = time.monotonic()
 
-    def _is_resting(self, work: str) -> bool:
-        return time.monotonic() < self._resting_until_s[work]
+    def _is_backing_off(self, operation: str) -> bool:
+        return time.monotonic() < self._backoff_until_s[operation]
 
     @contextmanager
-    def _tolerating(self, work: str) -> Iterator[None]:
+    def _backing_off_on_error(self, operation: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # nothing that a store does is worth a worker
-            self.rest(work, str(error) or repr(error))
+        except Exception as error:  # a store's fault must never stop the worker
+            self.back_off(operation, str(error) or repr(error))

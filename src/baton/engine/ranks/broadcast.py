@@ -1,7 +1,7 @@
-"""One rank's part in the groups over which trainers broadcast weights.
+"""Receives weights on one rank, from trainers that broadcast them over torch.distributed groups.
 
-A process of its own is the member of each group. PyTorch's waits cannot be interrupted, gloo ends a process that is
-sent more than it expects, and the cpu backend should not have to keep PyTorch in memory.
+A child process joins each group in the rank's place, because PyTorch's waits cannot be interrupted, gloo aborts a
+process that is sent more than it expects, and the cpu backend should not have to keep PyTorch in memory.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ import msgspec
 from baton.checkpoint.pushed import TensorSpec
 from baton.errors import RequestError, install_hint
 
-_START_S = 60.0  # beyond the timeout that PyTorch keeps itself, for importing it
+_START_S = 60.0  # added to PyTorch's own timeout, to allow for its import
 _EXIT_S = 10.0
 
 
@@ -25,7 +25,7 @@ class GroupSpec(NamedTuple):
     group_name: str
     host: str
     port: int
-    rank: int  # of the first rank that is invited
+    rank: int  # in the group; a worker's ranks take consecutive ones
     world_size: int
     backend: str | None
     timeout_s: float  # of each wait for the trainer
@@ -38,14 +38,14 @@ class BroadcastSpec(NamedTuple):
 
 class _GroupProcess(NamedTuple):
     process: Process
-    descriptors: socket.socket  # passes the process a file that has no name
+    descriptors: socket.socket  # passes the process an unlinked file
     timeout_s: float
 
-    async def order(self, order: GroupSpec | BroadcastSpec, answer_count: int, failure: str) -> None:
-        """Each answer is an empty line, or the reason for a failure."""
+    async def run(self, command: GroupSpec | BroadcastSpec, answer_count: int, failure: str) -> None:
+        """Send a command, and read its answers. Each is an empty line, or the reason for a failure."""
         assert self.process.stdin is not None and self.process.stdout is not None
-        with suppress(RuntimeError):  # it has ended, which the answer shows
-            self.process.stdin.write(msgspec.json.encode(order) + b"\n")
+        with suppress(RuntimeError):  # the process has exited, which reading its answer reports
+            self.process.stdin.write(msgspec.json.encode(command) + b"\n")
         for _ in range(answer_count):
             try:
                 answer = await asyncio.wait_for(self.process.stdout.readline(), self.timeout_s + _START_S)
@@ -71,10 +71,10 @@ async def _start_receiver(device: str) -> tuple[Process, socket.socket]:
 class BroadcastReceiver:
     def __init__(self, device: str) -> None:
         self._device = device
-        self._handles: dict[str, _GroupProcess] = {}
+        self._groups: dict[str, _GroupProcess] = {}
 
     async def join(self, group_spec: GroupSpec) -> None:
-        """Returns when every member has joined. `leave` is to follow, even if this fails."""
+        """Returns when the whole group has joined. Call `leave` afterwards, even if this fails."""
         if find_spec("torch") is None:
             raise RequestError(f"a group needs PyTorch on the worker; {install_hint('torch')}")
         if group_spec.backend == "nccl" and self._device == "cpu":
@@ -84,26 +84,26 @@ class BroadcastReceiver:
             process, descriptors = await _start_receiver(device)
         except OSError as error:
             raise RequestError(f"cannot start a process for the group: {error}") from None
-        handle = self._handles[group_spec.group_name] = _GroupProcess(process, descriptors, group_spec.timeout_s)
+        group = self._groups[group_spec.group_name] = _GroupProcess(process, descriptors, group_spec.timeout_s)
         place = f"master_address {group_spec.host!r} and master_port {group_spec.port}"
-        await handle.order(group_spec, 1, f"cannot join the group at {place}")
+        await group.run(group_spec, 1, f"cannot join the group at {place}")
 
     async def receive(self, name: str, broadcast_spec: BroadcastSpec) -> None:
         failure = "the broadcast failed, and the worker has left the group"
-        handle = self._handles[name]
+        group = self._groups[name]
         if broadcast_spec.descriptor is not None:
-            with suppress(OSError):  # it has ended, which the answer shows
-                socket.send_fds(handle.descriptors, [b"\0"], [broadcast_spec.descriptor])
-        await handle.order(broadcast_spec, len(broadcast_spec.specs), failure)
+            with suppress(OSError):  # the process has exited, which reading its answer reports
+                socket.send_fds(group.descriptors, [b"\0"], [broadcast_spec.descriptor])
+        await group.run(broadcast_spec, len(broadcast_spec.specs), failure)
 
     async def leave(self, name: str) -> None:
-        if handle := self._handles.pop(name, None):
-            handle.descriptors.close()
+        if group := self._groups.pop(name, None):
+            group.descriptors.close()
             with suppress(ProcessLookupError):
-                handle.process.kill()
+                group.process.kill()
             with suppress(TimeoutError):
-                await asyncio.wait_for(handle.process.communicate(), _EXIT_S)
+                await asyncio.wait_for(group.process.communicate(), _EXIT_S)
 
     async def close(self) -> None:
-        for name in list(self._handles):
+        for name in list(self._groups):
             await self.leave(name)

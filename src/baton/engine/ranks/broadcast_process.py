@@ -1,4 +1,4 @@
-"""The process that stands for a rank in a trainer's group. `intake.py` starts it, and gives it an order a line."""
+"""The child process that joins a trainer's group for a rank. `broadcast.py` sends it one JSON command a line."""
 
 import os
 import socket
@@ -49,7 +49,7 @@ def _main() -> None:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:_MAX_REASON_CHARS] or type(error).__name__
         os.write(answers, f"{reason}\n".encode(errors="replace"))
-        os._exit(1)  # which the other members notice at once
+        os._exit(1)  # the rest of the group notices the exit at once
 
 
 if __name__ == "__main__":

@@ -1,38 +1,37 @@
-"""Hands each replica's plans to its ranks, and their results back."""
+"""Sends each replica's step plans to its ranks, and passes the results back."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from baton.core.step import StepPlan, StepResult
+from baton.engine.ranks.leader import OnResults
 from baton.engine.ranks.rank import Rank
-
-OnResults = Callable[[list[StepResult]], None]
 
 _NO_WORK = StepPlan((), ())
 
 
 class Dispatcher:
-    """For replicas that have nothing to do with each other."""
+    """For independent replicas."""
 
-    def __init__(self, replicas: Sequence[Sequence[Rank]]) -> None:
+    def __init__(self, replicas: Sequence[Sequence[Rank]], on_results: OnResults) -> None:
         self._replicas = replicas
-        self.listeners: dict[int, OnResults] = {}
+        self._on_results = on_results
 
     def submit(self, replica: int, plan: StepPlan) -> None:
-        for rank in reversed(self._replicas[replica]):  # the leader's own last, since it hears at once
+        for rank in reversed(self._replicas[replica]):  # the local rank last, since it needs no RPC
             rank.submit(plan)
 
     def finish(self, replica: int, results: list[StepResult]) -> None:
-        self.listeners[replica](results)
+        self._on_results(replica, results)
 
 
 class LockstepDispatcher(Dispatcher):
-    """For replicas that share experts. Each takes part in every step, with no rows if it has none."""
+    """For DP attention, where replicas share the MoE experts. An idle replica joins each step with an empty batch."""
 
-    def __init__(self, replicas: Sequence[Sequence[Rank]], steps_in_flight: int) -> None:
-        super().__init__(replicas)
-        self._most_in_flight = steps_in_flight
+    def __init__(self, replicas: Sequence[Sequence[Rank]], on_results: OnResults, steps_in_flight: int) -> None:
+        super().__init__(replicas, on_results)
+        self._max_in_flight = steps_in_flight
         self._planned: list[deque[StepPlan]] = [deque() for _ in replicas]
         self._running: deque[list[StepPlan]] = deque()
         self._results: list[deque[StepResult]] = [deque() for _ in replicas]
@@ -51,7 +50,7 @@ class LockstepDispatcher(Dispatcher):
         self._start()
 
     def _start(self) -> None:
-        while any(self._planned) and len(self._running) < self._most_in_flight:
+        while any(self._planned) and len(self._running) < self._max_in_flight:
             self._running.append([plans.popleft() if plans else _NO_WORK for plans in self._planned])
             for replica, plan in enumerate(self._running[-1]):
                 super().submit(replica, plan)

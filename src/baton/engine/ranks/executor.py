@@ -1,9 +1,9 @@
-"""All ranks of a worker, as their leader sees them."""
+"""The executor: starts a worker's ranks, and gives the leader a handle to each."""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -12,12 +12,13 @@ from baton.checkpoint.checkpoint import Checkpoint
 from baton.checkpoint.tensors import weights_id
 from baton.config import EngineConfig
 from baton.engine.disagg.kv_transfer import KVTransfer
+from baton.engine.disagg.link import Link
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.hicache.rank_cache import RankCache
 from baton.engine.ranks import launch, rendezvous
 from baton.engine.ranks.broadcast import BroadcastReceiver
 from baton.engine.ranks.follower import Follower
-from baton.engine.ranks.leader import Leader
+from baton.engine.ranks.leader import Leader, OnResults
 from baton.engine.ranks.loras import RankLoras
 from baton.engine.ranks.profiler import RankProfiler
 from baton.engine.ranks.rank import Assignment, LoadedShard, Rank
@@ -37,6 +38,8 @@ Result = TypeVar("Result")
 
 
 class RankHandle(NamedTuple):
+    """The parts of one rank: the objects themselves for rank 0, and RPC proxies for a follower."""
+
     shard: Shard
     rank: Rank
     kv_transfer: KVTransfer
@@ -52,7 +55,7 @@ class Executor:
     handles: list[RankHandle]  # the leader's own first
     leader: Leader
     numerics_id: str
-    weights_id: str  # at the start
+    weights_id: str  # at launch
     connections: list[RpcConnection]
     tracer: Tracer  # of the leader's own rank
 
@@ -68,15 +71,21 @@ class Executor:
 
 @asynccontextmanager
 async def start_executor(
-    config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, settings: PeerSettings
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    sizes: Sizes,
+    settings: PeerSettings,
+    *,
+    on_results: OnResults,
+    on_control_link: Callable[[Link], None],
 ) -> AsyncIterator[Executor]:
     """Start this node's ranks, wait for the others', and have each load its shard."""
-    leader, tasks, shards = Leader(), Tasks(), sizes.parallelism.shards()
+    leader, tasks, shards = Leader(on_results), Tasks(), sizes.parallelism.shards()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(tasks.close)
-        channels = await _gather(config, checkpoint, sizes, settings, leader, stack) if shards[1:] else {}
+        channels = await _connect_followers(config, checkpoint, sizes, settings, leader, stack) if shards[1:] else {}
         own_ip = channels[1].own_ip if channels else "127.0.0.1"
-        own = Rank(Assignment.of(shards[0], config, sizes), checkpoint, settings, leader, own_ip)
+        own = Rank(Assignment.of(shards[0], config, sizes), checkpoint, settings, leader, own_ip, on_control_link)
         stack.callback(own.close)
         stack.push_async_callback(own.kv_transfer.close)
         stack.push_async_callback(own.rank_cache.close)
@@ -114,12 +123,12 @@ async def start_executor(
             handles.append(RankHandle(shards[number], proxy(Rank), *parts))
         loaded = await _unless_failed(leader, asyncio.gather(*(handle.rank.load() for handle in handles)))
         for connection in connections:
-            stack.callback(connection.proxy(Follower).dismiss)
+            stack.callback(connection.proxy(Follower).shut_down)
         first_weights_id = common_weights_id([each.digests for each in loaded])
         yield Executor(handles, leader, _numerics_id(loaded, sizes), first_weights_id, connections, own.tracer)
 
 
-async def _gather(
+async def _connect_followers(
     config: EngineConfig,
     checkpoint: Checkpoint,
     sizes: Sizes,
@@ -149,7 +158,7 @@ async def _watch(connection: RpcConnection, number: int, leader: Leader) -> None
 
 async def _unless_failed(leader: Leader, work: Awaitable[Result]) -> Result:
     task = asyncio.ensure_future(work)
-    ignore_failure(task)  # the desk's reason is the one to show
+    ignore_failure(task)  # the leader's reason is the one to show
     try:
         await asyncio.wait([task, leader.failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if task.done() and not isinstance(task.exception(), ChannelError):
@@ -160,7 +169,7 @@ async def _unless_failed(leader: Leader, work: Awaitable[Result]) -> Result:
 
 
 def _numerics_id(loaded: list[LoadedShard], sizes: Sizes) -> str:
-    """Pipeline and data parallelism change no bit, and so are not in it."""
+    """Pipeline and data parallelism do not change results, so the id leaves them out."""
     parallelism = sizes.parallelism
     parts = ["+".join(dict.fromkeys(each.numerics_id for each in loaded))]
     if parallelism.expert_ranks > 1:
@@ -173,5 +182,5 @@ def common_weights_id(digests_by_rank: list[Digests]) -> str:
     for number, each in enumerate(digests_by_rank):
         for name, digest in each.items():
             if digests.setdefault(name, digest) != digest:
-                raise SetupError(f"rank {number} has another {name} than the rest; give every node the same weights")
+                raise SetupError(f"rank {number} differs from the rest in {name}; give every node the same weights")
     return weights_id(digests)

@@ -1,4 +1,4 @@
-"""A follower's process. `launch.py` starts it."""
+"""The main module of a follower process, which serves one rank over RPC. `launch.py` starts it."""
 
 import ctypes
 import logging
@@ -13,6 +13,7 @@ import msgspec
 import uvloop
 
 from baton.checkpoint.checkpoint import open_checkpoint
+from baton.engine.disagg.link import Link
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.ranks import rendezvous
 from baton.engine.ranks.launch import FollowerSpec, missed_beats_while_starting
@@ -31,44 +32,48 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Follower:
-    """What a leader may ask of the process itself."""
+    """The RPC target for calls that concern the process itself."""
 
     def __init__(self, channel: Channel, is_remote: bool, settings: PeerSettings) -> None:
         self._channel = channel
         self._is_remote = is_remote
-        # A leader on this host cannot vanish unnoticed, and may well be suspended for a while.
+        # A local follower exits with its parent anyway, so it tolerates a leader that is suspended.
         channel.missed_beats_allowed = missed_beats_while_starting(settings) if is_remote else math.inf
 
     def enforce_heartbeats(self, missed_beats_allowed: int) -> None:
         if self._is_remote:
             self._channel.missed_beats_allowed = missed_beats_allowed
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         _exit("")
+
+
+def _refuse_control_link(link: Link) -> None:
+    link.channel.close("only rank 0 accepts control links")
 
 
 async def _follow(spec: FollowerSpec, number: int) -> str:
     signal.signal(signal.SIGTERM, lambda *_: _exit("" if spec.node else f"rank {number} was terminated"))
     checkpoint = open_checkpoint(spec.model_path, spec.load_format)
-    channel, welcome = await rendezvous.report(spec, number, checkpoint)
+    channel, reply = await rendezvous.join(spec, number, checkpoint)
     # A service manager may signal every process at once, and the leader needs its ranks while it drains.
     for ignored in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ignored, signal.SIG_IGN)
     logger.log(logging.INFO if spec.node else logging.DEBUG, "joined node 0")
-    assignment, role, is_remote = welcome.assignment, welcome.role, spec.node > 0
+    assignment, role, is_remote = reply.assignment, reply.role, spec.node > 0
     ports = {
         name: port + number
         for name in ("disaggregation_transfer_port", "disaggregation_advertise_port")
         if (port := getattr(role, name))
     }
-    settings = PeerSettings(welcome.host, msgspec.structs.replace(role, **ports), welcome.transfer, spec.cluster_key)
+    settings = PeerSettings(reply.host, msgspec.structs.replace(role, **ports), reply.transfer, spec.cluster_key)
     if is_remote:
         role = msgspec.structs.replace(settings.role, disaggregation_advertise_host=None)
         settings = replace(settings, host=channel.own_ip, role=role)
         config = msgspec.structs.replace(assignment.config, base_gpu_id=spec.base_gpu_id)
         assignment = replace(assignment, config=config, threads=spec.threads or machine.usable_cores())
     connection = RpcConnection(channel)
-    rank = Rank(assignment, checkpoint, settings, connection.proxy(Leader), channel.own_ip)
+    rank = Rank(assignment, checkpoint, settings, connection.proxy(Leader), channel.own_ip, _refuse_control_link)
     for target in (
         rank,
         rank.kv_transfer,
@@ -83,10 +88,10 @@ async def _follow(spec: FollowerSpec, number: int) -> str:
     return f"rank {number} has lost node 0: {await connection.run()}"
 
 
-def _exit(last_words: str) -> NoReturn:
-    """At once: a thread may be waiting for a rank that is gone."""
-    os.write(_last_words, last_words.encode())
-    exit_now(bool(last_words))
+def _exit(reason: str) -> NoReturn:
+    """Exit without cleanup, since a thread may be blocked on a rank that is gone."""
+    os.write(_reason_descriptor, reason.encode())
+    exit_now(bool(reason))
 
 
 async def _main(spec: FollowerSpec, number: int) -> None:
@@ -98,12 +103,12 @@ async def _main(spec: FollowerSpec, number: int) -> None:
 
 def _end_with_parent() -> None:
     exit_with_parent()
-    if sys.platform == "linux":  # which reaches a frozen process too
+    if sys.platform == "linux":  # this signal also kills a suspended process
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    _last_words = os.dup(sys.stdout.fileno())
+    _reason_descriptor = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     start_logging(int(sys.argv[2]), f"rank {sys.argv[1]}")
     given = msgspec.json.decode(sys.stdin.buffer.readline(), type=FollowerSpec)

@@ -1,7 +1,7 @@
-"""Starting the followers of one node, from both ends.
+"""Starts and watches the follower processes of one node.
 
-A follower is told its part on its standard input, which keeps the key out of its flags. That pipe then stays open, so
-the follower ends when its parent does, however that happens. Its standard output carries only its last words.
+A follower reads its spec from standard input, which keeps the key off its command line. That pipe then stays open, so
+the follower exits when its parent does, however that happens. Its standard output carries only its reason for exiting.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from baton.errors import SetupError, install_hint
 from baton.layout.parallel import Parallelism
 from baton.runtime import net
 
-MUSTER_TIMEOUT_S = 600.0  # for all nodes to be started
+RENDEZVOUS_TIMEOUT_S = 600.0  # for all nodes to be started
 _MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
 _EXIT_TIMEOUT_S = 2.0
 
@@ -44,10 +44,10 @@ class FollowerSpec:
 
 
 def rendezvous_address(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:
-    """Where the nodes of a worker meet, once it is clear that they may."""
+    """Parse --dist-init-addr, and check that a multi-node worker may start there."""
     host, port = net.split_address(config.dist_init_addr or "", "--dist-init-addr")
     if cluster_key is None and not net.is_loopback(host) and host != "localhost":
-        raise SetupError(f"nodes that meet at {host} are open to other hosts; give every node a --cluster-key")
+        raise SetupError(f"nodes that connect to {host} are open to other hosts; give every node a --cluster-key")
     if find_spec("torch") is None:
         raise SetupError(f"--nnodes needs torch.distributed; {install_hint('torch')}")
     return host, port
@@ -64,7 +64,7 @@ def ranks_of_node(sizes: Parallelism, node: int, node_count: int) -> range:
 
 @asynccontextmanager
 async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[dict[asyncio.Task[str], Process]]:
-    """Gives each with a task, which ends when it does: with the reason, or with "" if its leader dismissed it."""
+    """Yields the processes, each keyed by a task that returns its reason for exiting, or "" after a clean exit."""
     level = logging.getLogger("baton").getEffectiveLevel()
     processes: list[Process] = []
     endings: list[asyncio.Task[str]] = []
@@ -79,7 +79,7 @@ async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[d
             processes.append(process)
             assert process.stdin is not None
             process.stdin.write(msgspec.json.encode(spec) + b"\n")
-            endings.append(asyncio.create_task(_ended(process, rank)))
+            endings.append(asyncio.create_task(_exit_reason(process, rank)))
         yield dict(zip(endings, processes, strict=True))
     finally:
         for process in processes:
@@ -90,9 +90,9 @@ async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[d
 
 
 async def run_node(spec: FollowerSpec, ranks: Iterable[int], drain_timeout_s: float, terminated: asyncio.Event) -> None:
-    """A node other than the first. When `terminated`, ranks that have joined stay while the first may be draining."""
+    """Run a node other than node 0. After `terminated`, ranks that have joined stay up while node 0 drains."""
 
-    async def outstay_drain(processes: Iterable[Process]) -> str:
+    async def wait_out_drain(processes: Iterable[Process]) -> str:
         await terminated.wait()
         for process in processes:
             with suppress(ProcessLookupError):
@@ -100,17 +100,17 @@ async def run_node(spec: FollowerSpec, ranks: Iterable[int], drain_timeout_s: fl
         return await asyncio.sleep(drain_timeout_s, "")
 
     async with followers(spec, ranks) as endings:
-        leaving = asyncio.create_task(outstay_drain(endings.values()))
+        leaving = asyncio.create_task(wait_out_drain(endings.values()))
         ended, _ = await asyncio.wait([*endings, leaving], return_when=asyncio.FIRST_COMPLETED)
         leaving.cancel()
         if reason := max(ending.result() for ending in ended):
             raise SetupError(reason)
 
 
-async def _ended(process: Process, rank: int) -> str:
+async def _exit_reason(process: Process, rank: int) -> str:
     assert process.stdout is not None
-    last_words = (await process.stdout.read()).decode(errors="replace").strip()
+    reason = (await process.stdout.read()).decode(errors="replace").strip()
     if (code := await process.wait()) == 0:
         return ""
     how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return last_words or f"rank {rank} {how}"
+    return reason or f"rank {rank} {how}"

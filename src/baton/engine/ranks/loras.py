@@ -1,4 +1,4 @@
-"""One rank's adapters."""
+"""Reads LoRA adapters on one rank, and installs them in its runner."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,21 +15,21 @@ class RankLoras:
         self._shard = shard
         self._model = checkpoint.model
         self._runner = runner
-        self._read: dict[int, LoraAdapter] = {}
+        self._staged: dict[int, LoraAdapter] = {}
         self._installed: set[int] = set()
 
     async def read(self, number: int, path: str, commit: str | None) -> bytes:
-        """Check it and hold it ready, while steps go on. Returns its digest."""
-        self._read[number] = await asyncio.to_thread(self._prepare, path, commit)
-        return self._read[number].digest
+        """Read and validate an adapter while steps keep running. Returns its digest."""
+        self._staged[number] = await asyncio.to_thread(self._prepare, path, commit)
+        return self._staged[number].digest
 
-    def forget_read(self) -> None:
-        self._read.clear()
+    def discard_staged(self) -> None:
+        self._staged.clear()
 
     async def install(self, number: int) -> None:
-        """Like `remove`, only while no step is in flight."""
+        """Call this and `remove` only while no step is in flight."""
         try:
-            await asyncio.to_thread(self._runner().add_adapter, number, self._read[number])
+            await asyncio.to_thread(self._runner().add_adapter, number, self._staged[number])
         except ValueError as error:
             raise SetupError(f"The backend refuses the adapter: {error}. Check its lora_alpha.") from error
         except (MemoryError, OSError, RuntimeError) as error:
@@ -46,7 +46,9 @@ class RankLoras:
         try:
             adapter = read_adapter(path, self._model, commit)
             for weight in projection_weights(self._model.part(self._shard)):
-                adapter.factors(weight)  # the first time is slow, and `install` holds every request up
+                adapter.factors(
+                    weight
+                )  # the first call is slow, so it must not happen in `install`, which pauses steps
         except MemoryError:
             raise SetupError(f"There is no memory left to read {path!r}. Unload other adapters.") from None
         return adapter

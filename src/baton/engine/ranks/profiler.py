@@ -1,4 +1,4 @@
-"""Takes one rank's profiles, and counts its experts' tokens."""
+"""Profiles one rank, and counts the tokens that are routed to each of its MoE experts."""
 
 import asyncio
 import mmap
@@ -23,7 +23,7 @@ _EVENTS_PER_WRITE = 2000  # the encoder holds the GIL
 
 
 class RankProfiler:
-    """Whatever starts or stops something is called while no step is in flight."""
+    """Call the `start_` and `stop_` methods only while no step is in flight."""
 
     def __init__(self, shard: Shard, config: EngineConfig, tracer: Tracer, runner: Callable[[], Runner]) -> None:
         self._rank = shard.sizes.shards().index(shard)
@@ -31,10 +31,10 @@ class RankProfiler:
         self._tracer = tracer
         self._runner = runner
         self._sampling = Tasks()
-        self._taken: list[Event] = []
+        self._stopped_events: list[Event] = []
 
     async def check_trace(self, folder: str, name: str) -> None:
-        """Refuse now what `write_trace` would."""
+        """Raise now if `write_trace` would refuse this path."""
         path = await asyncio.to_thread(self._trace_path, folder, name)
         if os.path.lexists(path):
             raise RequestError(f"{path.name} exists already; choose another profile_id")
@@ -51,18 +51,18 @@ class RankProfiler:
         if self._tracer.events is not None:
             self._sampling.cancel()
             own, self._tracer.events = self._tracer.events, None
-            self._taken = own + await asyncio.to_thread(self._runner().stop_profile)
+            self._stopped_events = own + await asyncio.to_thread(self._runner().stop_profile)
 
     async def write_trace(self, folder: str, name: str) -> str:
-        """Of the profile that was stopped last. Returns the file's path."""
-        events, self._taken = self._taken, []
+        """Write the trace of the last stopped profile. Returns the file's path."""
+        events, self._stopped_events = self._stopped_events, []
         return await asyncio.to_thread(self._write, events, folder, name)
 
     async def start_counting_experts(self) -> None:
         await asyncio.to_thread(self._runner().start_counting_experts)
 
     async def stop_counting_experts(self) -> list[list[int]]:
-        """For each of this rank's layers that has experts."""
+        """The tokens routed to each expert, for each of this rank's MoE layers."""
         return [counts.tolist() for counts in await asyncio.to_thread(self._runner().stop_counting_experts)]
 
     async def _sample_memory(self) -> None:
@@ -87,7 +87,7 @@ class RankProfiler:
     def _write(self, events: list[Event], folder: str, name: str) -> str:
         path, laid_out = self._trace_path(folder, name), lay_out(events, f"{name} rank {self._rank}", os.getpid())
         try:
-            with path.open("xb") as file:  # which follows no link
+            with path.open("xb") as file:  # exclusive creation follows no symlink
                 file.write(b'{"traceEvents":[' + msgspec.json.encode(next(laid_out)))
                 while some := list(islice(laid_out, _EVENTS_PER_WRITE)):
                     file.write(b"," + msgspec.json.encode(some)[1:-1])

@@ -1,4 +1,4 @@
-"""Files for pushed tensors. They have no name, so they go with the process however it ends."""
+"""Temporary files for tensors that a trainer pushes. They are unlinked, so even a crash leaves none behind."""
 
 import os
 import tempfile

@@ -16,6 +16,7 @@ from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
 from baton.engine.disagg.kv_transfer import KVTransfer
+from baton.engine.disagg.link import Link
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.hicache.rank_cache import RankCache
 from baton.engine.ranks.broadcast import BroadcastReceiver
@@ -26,16 +27,15 @@ from baton.errors import SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
 from baton.ops.weights import largest_weight
+from baton.runtime.notifier import Notifier
 from baton.runtime.tracing import Tracer
 from baton.sizing.pool_plan import page_layout
 from baton.sizing.sizes import Sizes
 from baton.transport.fd_passing import FdPassing, post
 
-_POLL_S = 0.001
-
 
 class LeaderRpc(Protocol):
-    """What a rank may ask of its leader."""
+    """The calls that a rank makes on its leader."""
 
     def finish_steps(self, replica: int, results: list[StepResult]) -> None: ...
 
@@ -53,6 +53,8 @@ class LoadedShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
+    """What the leader tells a rank to load, and how large its buffers are."""
+
     shard: Shard
     config: EngineConfig
     page_count: int
@@ -93,7 +95,13 @@ class Assignment:
 
 class Rank:
     def __init__(
-        self, assignment: Assignment, checkpoint: Checkpoint, settings: PeerSettings, leader: LeaderRpc, ip: str
+        self,
+        assignment: Assignment,
+        checkpoint: Checkpoint,
+        settings: PeerSettings,
+        leader: LeaderRpc,
+        ip: str,
+        on_control_link: Callable[[Link], None],
     ) -> None:
         """`ip` is where the worker's other ranks reach this one."""
         self._assignment = assignment
@@ -104,11 +112,12 @@ class Rank:
         self._loop = asyncio.get_running_loop()
         self._runner: Runner | None = None
         self._steps_in_flight = 0
+        self._steps_ended = Notifier()
         self._shard = assignment.shard
         whole = page_layout(assignment.config, checkpoint)
         self._pool = PoolLayout(self._shard.layout(whole), assignment.page_count, assignment.state_count)
         self.tracer = Tracer()
-        self.kv_transfer = KVTransfer(self._pool, whole, self._shard, settings, self.tracer)
+        self.kv_transfer = KVTransfer(self._pool, whole, self._shard, settings, self.tracer, on_control_link)
         self.rank_cache = RankCache(
             assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer
         )
@@ -117,13 +126,15 @@ class Rank:
         config = assignment.config
         is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
         self._largest_weight = largest_weight(is_float16, is_int8=config.quantization == "int8")
-        self.rank_weights = RankWeights(checkpoint, self._change, self._largest_weight)
+        self.rank_weights = RankWeights(checkpoint, self._run_blocking, self._largest_weight)
         self.broadcast = BroadcastReceiver(assignment.torch_options.device)
 
     async def load(self) -> LoadedShard:
         assignment, pool, config = self._assignment, self._pool, self._assignment.config
         with ExitStack() as descriptors:
-            groups = Groups(*[place and await self._join(*place, descriptors) for place in _group_places(self._shard)])
+            groups = Groups(
+                *[place and await self._join_group(*place, descriptors) for place in _group_places(self._shard)]
+            )
             options = RunnerOptions(
                 *(pool.pages, pool.page_count, assignment.max_rows, assignment.threads, config.quantization),
                 shares_pool=self._settings.shares_pool,
@@ -145,19 +156,18 @@ class Rank:
         self._loaded_runner().submit(plan)
         self._steps_in_flight += 1
 
-    async def until_still(self) -> None:
-        """The leader hears of a step's end from one rank, and the others may be a little behind it."""
-        while self._steps_in_flight and self._runner is not None:
-            await asyncio.sleep(_POLL_S)
+    async def until_idle(self) -> None:
+        """Wait for this rank's steps. Only one rank reports a step's end, and the others may lag behind it."""
+        await self._steps_ended.wait_until(lambda: not self._steps_in_flight or self._runner is None)
 
     async def release_pool(self) -> None:
         if not isinstance(self._loaded_runner().pool, memoryview):  # a GPU's memory stays while anything refers to it
             self.kv_transfer.attach(memoryview(b""), None)
             await self.rank_cache.reattach(memoryview(b""))
-        await self._change(lambda runner: runner.release_pool())
+        await self._run_blocking(lambda runner: runner.release_pool())
 
     async def restore_pool(self) -> None:
-        await self._change(lambda runner: runner.restore_pool())
+        await self._run_blocking(lambda runner: runner.restore_pool())
         runner = self._loaded_runner()
         self.kv_transfer.attach(runner.pool, runner.pool_descriptor)
         await self.rank_cache.reattach(runner.pool)
@@ -168,19 +178,20 @@ class Rank:
             self._loop.remove_reader(self._runner.fileno())
             self._runner.close()
             self._runner = None
+            self._steps_ended.notify()
 
     def _loaded_runner(self) -> Runner:
         assert self._runner is not None
         return self._runner
 
-    async def _change(self, change: Callable[[Runner], None]) -> None:
-        """For the runner's methods that block, after which it may have another descriptor."""
+    async def _run_blocking(self, change: Callable[[Runner], None]) -> None:
+        """Run a blocking method of the runner on a thread. The runner's descriptor may change meanwhile."""
         runner = self._loaded_runner()
         self._loop.remove_reader(runner.fileno())
         changing = asyncio.ensure_future(asyncio.to_thread(change, runner))
         try:
             await asyncio.shield(changing)
-        except (OSError, MemoryError, RuntimeError) as error:  # PyTorch's lack of memory is the last
+        except (OSError, MemoryError, RuntimeError) as error:  # PyTorch's out-of-memory error is a RuntimeError
             raise SetupError(f"The backend failed ({error}). Free some memory, and try again.") from error
         finally:
             await asyncio.wait([changing])  # or a shutdown would close the runner under it
@@ -193,30 +204,33 @@ class Rank:
             self._leader.fail(f"a step failed: {error}")
             raise
         self._steps_in_flight -= len(results)
-        # The last stage's ranks all sample alike, and none can before every rank has done its part.
+        self._steps_ended.notify()
+        # One rank reports for all: the last stage's ranks sample the same tokens, after every earlier stage has run.
         if results and self._shard.is_last_stage and self._shard.index == 0:
             self._leader.finish_steps(self._shard.replica, results)
 
-    async def _join(self, name: str, handle: int, size: int, descriptors: ExitStack) -> Group:
-        """The first member offers the others a memory file. If it reaches them all, they are on one host."""
+    async def _join_group(self, name: str, group_rank: int, size: int, descriptors: ExitStack) -> Group:
+        """Join a process group. Its rank 0 offers the others shared memory, which they use if it reaches them all."""
         leader = self._leader
-        if handle == 0:
-            names = [(await leader.wait_for(f"{name}/mailbox {other}")).decode() for other in range(1, size)]
+        if group_rank == 0:
+            names = [(await leader.wait_for(f"{name}/fd socket {other}")).decode() for other in range(1, size)]
             descriptor = sealed_file(0) if sys.platform == "linux" else None
-            is_shared = descriptor is not None and all(post(mailbox, descriptor) for mailbox in names)
+            is_shared = descriptor is not None and all(post(fd_socket, descriptor) for fd_socket in names)
             leader.put(f"{name}/is shared", bytes([is_shared]))
         else:
-            with FdPassing() as mailbox:
-                leader.put(f"{name}/mailbox {handle}", mailbox.name.encode())
+            with FdPassing() as fd_socket:
+                leader.put(f"{name}/fd socket {group_rank}", fd_socket.name.encode())
                 is_shared = any(await leader.wait_for(f"{name}/is shared"))
-                descriptor = mailbox.collect() if is_shared else None
+                descriptor = fd_socket.collect() if is_shared else None
         if descriptor is not None:
             descriptors.callback(os.close, descriptor)
-        return Group(handle, size, descriptor if is_shared else None, _Store(name, leader, self._loop), self._ip)
+        return Group(
+            group_rank, size, descriptor if is_shared else None, _GroupStore(name, leader, self._loop), self._ip
+        )
 
 
 def _group_places(shard: Shard) -> list[tuple[str, int, int] | None]:
-    """For each of `Groups`, its name, this rank's place in it, and its size."""
+    """For each of `Groups`, its name, this rank's index in it, and its size."""
     sizes, replica, stage, index = shard.sizes, shard.replica, shard.stage, shard.index
     return [
         (f"tensor {replica} {stage}", index, sizes.tensor) if sizes.tensor > 1 else None,
@@ -226,8 +240,8 @@ def _group_places(shard: Shard) -> list[tuple[str, int, int] | None]:
     ]
 
 
-class _Store(NamedTuple):
-    """The leader keeps it. torch.distributed's own would listen on every interface, and take anyone."""
+class _GroupStore(NamedTuple):
+    """A group's key-value store, kept by the leader. PyTorch's TCPStore would accept anyone on every interface."""
 
     group: str
     leader: LeaderRpc

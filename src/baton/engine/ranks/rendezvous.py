@@ -1,4 +1,4 @@
-"""How followers and their leader find each other, and agree on who does what."""
+"""The rendezvous at start-up: followers connect to the leader, which checks them and assigns their shards."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from baton.config import RoleConfig, TransferConfig
 from baton.engine.disagg.auth import authenticate_as_caller, authenticate_as_listener
 from baton.engine.disagg.handshake import PAIRING_TIMEOUT_S
 from baton.engine.disagg.link import PROTOCOL_VERSION
-from baton.engine.ranks.launch import MUSTER_TIMEOUT_S, FollowerSpec
+from baton.engine.ranks.launch import RENDEZVOUS_TIMEOUT_S, FollowerSpec
 from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
 from baton.http.fingerprint import Fingerprint, first_difference
@@ -46,7 +46,7 @@ class JoinReply(Struct, frozen=True, tag=True):
 
 
 def describe(sizes: Parallelism, checkpoint: Checkpoint) -> Fingerprint:
-    """What a node works out for itself, and so may get wrong."""
+    """What each node derives on its own, and what must therefore be compared between nodes."""
     shape = {f"model {name}": value for name, value in checkpoint.shape.items()}
     return {
         "handoff protocol": PROTOCOL_VERSION,
@@ -59,52 +59,53 @@ def describe(sizes: Parallelism, checkpoint: Checkpoint) -> Fingerprint:
 
 
 async def gather(listener: socket.socket, key: str | None, own: Fingerprint, ranks: range) -> dict[int, Channel]:
-    """Wait for these ranks to report. A caller that is not one of them is turned away, and told why."""
+    """Wait for these ranks to join. Any other caller is refused, with the reason."""
     channels: dict[int, Channel] = {}
-    is_complete, greetings = asyncio.Event(), Tasks()
+    is_complete, handshakes = asyncio.Event(), Tasks()
 
-    async def greet(sock: socket.socket) -> None:
+    async def admit(sock: socket.socket) -> None:
         channel = Channel(sock)
         try:
             async with asyncio.timeout(PAIRING_TIMEOUT_S):
                 await authenticate_as_listener(channel, key)
-                report = await channel.expect(JoinRequest)
-            if field := first_difference(own, report.description):
-                channel.refuse(f"{field} is {own.get(field)} on node 0, and {report.description.get(field)} here")
-            if report.rank not in ranks or report.rank in channels:
-                channel.refuse(f"rank {report.rank} is taken; check --node-rank and --nnodes")
+                request = await channel.expect(JoinRequest)
+            if field := first_difference(own, request.description):
+                channel.refuse(f"{field} is {own.get(field)} on node 0, and {request.description.get(field)} here")
+            if request.rank not in ranks or request.rank in channels:
+                channel.refuse(f"rank {request.rank} is taken; check --node-rank and --nnodes")
         except (TimeoutError, ChannelError) as error:
             logger.warning("turned a node away: %s", net.describe(error))
             channel.close()
             return
-        channels[report.rank] = channel
-        logger.log(logging.INFO if report.node else logging.DEBUG, "rank %d has come", report.rank)
+        channels[request.rank] = channel
+        logger.log(logging.INFO if request.node else logging.DEBUG, "rank %d has come", request.rank)
         if len(channels) == len(ranks):
             is_complete.set()
-        greetings.spawn(watch(report.rank, channel))
+        handshakes.spawn(watch(request.rank, channel))
 
     async def watch(rank: int, channel: Channel) -> None:
-        with suppress(ChannelError):  # it says no more until it is welcomed, so this waits for it to go
+        with suppress(ChannelError):  # a follower is silent until its `JoinReply`, so this waits for a disconnect
             await channel.expect(JoinRequest)
         if not is_complete.is_set():  # it may be started again
             channels.pop(rank).close()
 
     try:
-        with HandshakeListener(listener, greet, greetings):
-            await asyncio.wait_for(is_complete.wait(), MUSTER_TIMEOUT_S)
+        with HandshakeListener(listener, admit, handshakes):
+            await asyncio.wait_for(is_complete.wait(), RENDEZVOUS_TIMEOUT_S)
     except TimeoutError:
         missing = ", ".join(str(rank) for rank in ranks if rank not in channels)
         raise SetupError(
-            f"ranks {missing} did not come within {MUSTER_TIMEOUT_S:.0f} s; start every node with one --dist-init-addr"
+            f"ranks {missing} did not join within {RENDEZVOUS_TIMEOUT_S:.0f} s; "
+            "start every node with one --dist-init-addr"
         ) from None
     finally:
-        await greetings.close()
+        await handshakes.close()
     return channels
 
 
-async def report(spec: FollowerSpec, rank: int, checkpoint: Checkpoint) -> tuple[Channel, JoinReply]:
+async def join(spec: FollowerSpec, rank: int, checkpoint: Checkpoint) -> tuple[Channel, JoinReply]:
     """Nodes may be started in any order, so a follower waits for its leader to listen."""
-    place, deadline = net.host_and_port(spec.leader_host, spec.leader_port), time.monotonic() + MUSTER_TIMEOUT_S
+    place, deadline = net.host_and_port(spec.leader_host, spec.leader_port), time.monotonic() + RENDEZVOUS_TIMEOUT_S
     logger.log(logging.INFO if spec.node else logging.DEBUG, "waiting for node 0 at %s", place)
     while True:
         try:
@@ -115,7 +116,7 @@ async def report(spec: FollowerSpec, rank: int, checkpoint: Checkpoint) -> tuple
                 raise SetupError(f"cannot reach node 0 at {place}: {net.describe(error)}; check its flags") from None
             await asyncio.sleep(_REDIAL_S)
     try:
-        async with asyncio.timeout(MUSTER_TIMEOUT_S):
+        async with asyncio.timeout(RENDEZVOUS_TIMEOUT_S):
             await authenticate_as_caller(channel, spec.key)
             channel.send(JoinRequest(rank, spec.node, describe(spec.sizes, checkpoint)))
             return channel, await channel.expect(JoinReply)

@@ -1,4 +1,4 @@
-"""Calling the methods of objects in another process.
+"""RPC between the leader and a follower: calls to the methods of objects in the other process.
 
 A plain method is called without waiting, and a coroutine gives its result or error back. Calls start in the order in
 which they were made. Arguments and results are decoded as the types that the method declares, and as nothing else.
@@ -31,12 +31,12 @@ class _RpcCall(Struct, tag=True, array_like=True):
     arguments: Raw
 
 
-class _Result(Struct, tag=True, array_like=True):
+class _RpcResult(Struct, tag=True, array_like=True):
     number: int
     value: Raw
 
 
-class _Error(Struct, tag=True, array_like=True):
+class _RpcError(Struct, tag=True, array_like=True):
     number: int
     kind: str
     message: str
@@ -66,7 +66,7 @@ class RpcConnection:
         self.channel = channel
         self._targets: dict[str, object] = {}
         self._numbers = count()
-        self._awaited: dict[int, asyncio.Future[_Result | _Error]] = {}
+        self._awaited: dict[int, asyncio.Future[_RpcResult | _RpcError]] = {}
         self._tasks = Tasks(on_error=lambda error: channel.close(f"a call failed: {error!r}"))
 
     def offer(self, target: object) -> None:
@@ -75,11 +75,11 @@ class RpcConnection:
 
     def proxy(self, kind: type[Target]) -> Target:
         """The other end's object of this class. Its methods take positional arguments only."""
-        return cast(Target, _Proxy(partial(self._call, kind)))
+        return cast(Target, _RpcProxy(partial(self._call, kind)))
 
     async def run(self) -> str:
         """Serve calls until the connection is lost, and say why it was."""
-        decoder = msgspec.msgpack.Decoder(_RpcCall | _Result | _Error | _RpcHeartbeat)
+        decoder = msgspec.msgpack.Decoder(_RpcCall | _RpcResult | _RpcError | _RpcHeartbeat)
         reason = "the connection was closed"
         self._tasks.spawn(self.channel.keep_alive(_RpcHeartbeat()))
         try:
@@ -87,7 +87,7 @@ class RpcConnection:
                 match message := await self.channel.receive(decoder):
                     case _RpcCall():
                         self._serve(message)
-                    case _Result() | _Error() if message.number in self._awaited:
+                    case _RpcResult() | _RpcError() if message.number in self._awaited:
                         self._awaited[message.number].set_result(message)
         except ChannelError as error:
             reason = str(error)
@@ -111,11 +111,11 @@ class RpcConnection:
         try:
             await self.channel.wait_for(reply)
         except ChannelError:
-            if not reply.done():  # or else these are its last words
+            if not reply.done():  # a reply may arrive just before the connection closes
                 raise
         finally:
             del self._awaited[number]
-        if isinstance(outcome := reply.result(), _Error):
+        if isinstance(outcome := reply.result(), _RpcError):
             raise _ERRORS[outcome.kind](outcome.message)
         return signature.result.decode(outcome.value)
 
@@ -130,12 +130,12 @@ class RpcConnection:
 
     async def _answer(self, number: int, outcome: Any) -> None:
         try:
-            self.channel.send(_Result(number, Raw(_encode(await outcome))))
+            self.channel.send(_RpcResult(number, Raw(_encode(await outcome))))
         except tuple(_ERRORS.values()) as error:
-            self.channel.send(_Error(number, type(error).__name__, str(error)))
+            self.channel.send(_RpcError(number, type(error).__name__, str(error)))
 
 
-class _Proxy:
+class _RpcProxy:
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
 

@@ -1,4 +1,4 @@
-"""Where one rank's weights come from: the files that it has loaded, and those that are staged to replace them."""
+"""Tracks the files that one rank's weights came from, and stages, verifies and loads their replacements."""
 
 import asyncio
 import os
@@ -14,11 +14,12 @@ import numpy as np
 from baton.backends import Runner
 from baton.checkpoint import fp8
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from baton.checkpoint.names import HEAD, StoredTensor
+from baton.checkpoint.names import StoredTensor
 from baton.checkpoint.overlay import Overlay, OverlayReader, TensorIndex
 from baton.engine.ranks.push_file import FileHandle, no_room
 from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import first_difference
+from baton.models.decoder import LM_HEAD
 
 Result = TypeVar("Result")
 Digests = dict[str, str]  # by the tensor's name
@@ -32,25 +33,28 @@ _COPY_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class _WeightFiles:
-    revision: Overlay
+    overlay: Overlay
     stamps: Stamps  # of the checkpoint's files, from before they were hashed
     digests: Digests  # of the tensors that this rank reads
 
 
 class RankWeights:
-    """Pushed tensors stay in files with no name, so they go with the process however it ends."""
+    """An update is staged, loaded and then committed. Pushed tensors stay in unlinked files, for later reloads."""
 
     def __init__(
-        self, checkpoint: Checkpoint, change: Callable[[Callable[[Runner], None]], Awaitable[None]], limit: float
+        self,
+        checkpoint: Checkpoint,
+        run_blocking: Callable[[Callable[[Runner], None]], Awaitable[None]],
+        largest_weight: float,
     ) -> None:
-        """`limit` is the largest magnitude that a weight may have."""
-        self._first = checkpoint
-        self._limit = limit
-        self._change = change
+        """`largest_weight` is the largest magnitude that the compute type can hold."""
+        self._launch_checkpoint = checkpoint
+        self._largest_weight = largest_weight
+        self._run_blocking = run_blocking
         self._current = _WeightFiles(Overlay(checkpoint), _stamps(checkpoint), {})
         self._staged: _WeightFiles | None = None
         self._files: dict[Path, IO[bytes]] = {}
-        self._arriving: IO[bytes] | None = None
+        self._incoming_file: IO[bytes] | None = None
 
     def note_loaded(self, digests: Digests) -> None:
         self._current = replace(self._current, digests=digests)
@@ -60,40 +64,40 @@ class RankWeights:
     async def stage_checkpoint(self, model_path: str, load_format: str, commit: str | None) -> Digests:
         def stage() -> _WeightFiles:
             checkpoint = open_checkpoint(model_path, load_format, commit)
-            if self._first.model.head != self._first.model.embedding:
+            if self._launch_checkpoint.model.head != self._launch_checkpoint.model.embedding:
                 checkpoint = checkpoint.untied()
-            _check_alike(self._first, checkpoint)
-            revision, stamps = Overlay(checkpoint), _stamps(checkpoint)
-            return _WeightFiles(revision, stamps, self._hash(revision, self._own_names))
+            _check_same_architecture(self._launch_checkpoint, checkpoint)
+            overlay, stamps = Overlay(checkpoint), _stamps(checkpoint)
+            return _WeightFiles(overlay, stamps, self._hash(overlay, self._own_names))
 
         self._staged = await _in_thread(stage)
         return self._staged.digests
 
     async def open_push(self, handle: FileHandle) -> bool:
-        """Whether the leader's file is to be had on this host. If not, it is to come through `add_to_push`."""
-        self._arriving = handle.open()
-        return self._arriving is not None
+        """Open the leader's file. Returns False on another host, where its bytes must come through `add_to_push`."""
+        self._incoming_file = handle.open()
+        return self._incoming_file is not None
 
     async def add_to_push(self, data: bytes) -> None:
         def write() -> None:
-            self._arriving = self._arriving or tempfile.TemporaryFile()  # noqa: SIM115
-            self._arriving.write(data)
-            self._arriving.flush()
+            self._incoming_file = self._incoming_file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._incoming_file.write(data)
+            self._incoming_file.flush()
 
         await _in_thread(write)
 
     async def stage_push(self) -> Digests:
         def stage(path: Path) -> _WeightFiles:
             current, tensors = self._current, self._tensor_index.check(path)
-            kept = {name: each for name, each in current.revision.pushed.items() if _weight_name(name) not in tensors}
-            revision = replace(current.revision, pushed=self._compacted(kept) | tensors)
+            kept = {name: each for name, each in current.overlay.pushed.items() if _weight_name(name) not in tensors}
+            overlay = replace(current.overlay, pushed=self._compacted(kept) | tensors)
             digests = {name: each for name, each in current.digests.items() if _weight_name(name) not in tensors}
             return _WeightFiles(
-                revision, current.stamps, digests | self._hash(revision, self._own_names & tensors.keys())
+                overlay, current.stamps, digests | self._hash(overlay, self._own_names & tensors.keys())
             )
 
-        assert self._arriving is not None
-        path, self._arriving = self._keep(self._arriving), None
+        assert self._incoming_file is not None
+        path, self._incoming_file = self._keep(self._incoming_file), None
         self._staged = await _in_thread(lambda: stage(path))
         return self._staged.digests
 
@@ -104,27 +108,27 @@ class RankWeights:
 
     def discard(self) -> None:
         """Drop what is staged, and the files that the current weights do not need."""
-        if self._arriving:
-            self._arriving.close()
-        self._staged = self._arriving = None
-        for path in self._files.keys() - {tensor.path for tensor in self._current.revision.pushed.values()}:
+        if self._incoming_file:
+            self._incoming_file.close()
+        self._staged = self._incoming_file = None
+        for path in self._files.keys() - {tensor.path for tensor in self._current.overlay.pushed.values()}:
             self._files.pop(path).close()
 
     # Loading. These take the staged weights if there are any, and else the current ones.
 
     async def check_files(self) -> None:
-        holding = self._staged or self._current
-        await _in_thread(lambda: self._check_unchanged(holding, self._own_names))
+        files = self._staged or self._current
+        await _in_thread(lambda: self._check_unchanged(files, self._own_names))
 
     async def load(self) -> None:
-        holding = self._staged or self._current
-        reader = OverlayReader(holding.revision, self._limit)
-        await self._change(lambda runner: runner.load_weights(reader))
-        if changed := [name for name, digest in reader.digests.items() if holding.digests.get(name) != digest]:
-            raise _changed(holding, changed[0])
+        files = self._staged or self._current
+        reader = OverlayReader(files.overlay, self._largest_weight)
+        await self._run_blocking(lambda runner: runner.load_weights(reader))
+        if changed := [name for name, digest in reader.digests.items() if files.digests.get(name) != digest]:
+            raise _changed(files, changed[0])
 
     async def release(self) -> None:
-        await self._change(lambda runner: runner.release_weights())
+        await self._run_blocking(lambda runner: runner.release_weights())
 
     async def read(self, name: str, row_count: int) -> list[Any]:
         """The first rows of a whole tensor, whichever ranks hold it."""
@@ -132,7 +136,7 @@ class RankWeights:
         def read() -> list[Any]:
             weight = self._tensor_index.weight(name)
             self._check_unchanged(self._current, [weight.name])
-            rows = OverlayReader(self._current.revision, self._limit).read(weight)[:row_count]
+            rows = OverlayReader(self._current.overlay, self._largest_weight).read(weight)[:row_count]
             if rows.size > MAX_READ_VALUES:
                 raise RequestError(f"truncate_size asks for over {MAX_READ_VALUES} values", field="truncate_size")
             pieces = np.array_split(rows, rows.size // _VALUES_AT_ONCE + 1)  # each holds the GIL only briefly
@@ -141,41 +145,41 @@ class RankWeights:
         return await _in_thread(read)
 
     def close(self) -> None:
-        self._current = replace(self._current, revision=Overlay(self._first))
+        self._current = replace(self._current, overlay=Overlay(self._launch_checkpoint))
         self.discard()
 
     @cached_property
     def _tensor_index(self) -> TensorIndex:
-        return TensorIndex(self._first)
+        return TensorIndex(self._launch_checkpoint)
 
     @property
     def _own_names(self) -> set[str]:
         return set(map(_weight_name, self._current.digests))
 
-    def _hash(self, revision: Overlay, names: Iterable[str]) -> Digests:
-        reader = OverlayReader(revision, self._limit)
+    def _hash(self, overlay: Overlay, names: Iterable[str]) -> Digests:
+        reader = OverlayReader(overlay, self._largest_weight)
         for name in names:
             reader.note(self._tensor_index.weight(name))
         return reader.digests
 
-    def _check_unchanged(self, holding: _WeightFiles, names: Collection[str]) -> None:
-        """A file that has been written to may still hold the same values."""
-        stamps, tensors = _stamps(holding.revision.checkpoint), holding.revision.tensors
-        touched = {path for path, stamp in stamps.items() if stamp != holding.stamps[path]}
+    def _check_unchanged(self, files: _WeightFiles, names: Collection[str]) -> None:
+        """Hash the tensors of modified files again, since a rewritten file may still hold the same values."""
+        stamps, tensors = _stamps(files.overlay.checkpoint), files.overlay.tensors
+        touched = {path for path, stamp in stamps.items() if stamp != files.stamps[path]}
         for name in sorted(name for name in names if name in tensors and tensors[name].path in touched):
             try:
-                is_same = self._hash(holding.revision, [name]).items() <= holding.digests.items()
+                is_same = self._hash(files.overlay, [name]).items() <= files.digests.items()
             except SetupError:
                 is_same = False
             if not is_same:
-                raise _changed(holding, name)
+                raise _changed(files, name)
 
     def _keep(self, file: IO[bytes]) -> Path:
         self._files[path := Path(f"/dev/fd/{file.fileno()}")] = file
         return path
 
     def _compacted(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """The same in one file, if they are spread over many, or over files that are mostly out of date."""
+        """Copy the tensors into one file, if they are spread over many files or over mostly stale ones."""
         paths, live_bytes = {each.path for each in tensors.values()}, sum(each.size_bytes for each in tensors.values())
         if len(paths) < _MAX_FILES and sum(path.stat().st_size for path in paths) <= 2 * live_bytes + _COPY_BYTES:
             return tensors
@@ -212,18 +216,18 @@ def _stamps(checkpoint: Checkpoint) -> Stamps:
     return {path: stamp(path) for path in {tensor.path for tensor in checkpoint.tensors.values()}}
 
 
-def _changed(holding: _WeightFiles, name: str) -> SetupError:
+def _changed(files: _WeightFiles, name: str) -> SetupError:
     return SetupError(
-        f"{name} has changed or gone in {holding.revision.checkpoint.folder} since it was read. "
+        f"{name} has changed or gone in {files.overlay.checkpoint.folder} since it was read. "
         "Put the files back, or replace all of the weights with /update_weights_from_disk."
     )
 
 
-def _check_alike(served: Checkpoint, other: Checkpoint) -> None:
+def _check_same_architecture(served: Checkpoint, other: Checkpoint) -> None:
     ours, theirs = ({"architectures": each.architecture, **each.shape} for each in (served, other))
     if served.model.head == served.model.embedding and other.model.head != other.model.embedding:
         raise SetupError(
-            f"In {other.folder}, {HEAD} is not tied to the embedding, and the served model has one tensor for both "
+            f"In {other.folder}, {LM_HEAD} is not tied to the embedding, and the served model has one tensor for both "
             "(tie_word_embeddings). Start another worker on that checkpoint."
         )
     if field := first_difference(ours, theirs):
