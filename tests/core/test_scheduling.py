@@ -1,40 +1,18 @@
 """What the core does to save work, which the right answers of the simulator's scenarios do not show."""
 
-import random
-
 import pytest
 
-from baton.core.handoff.protocol import MEETING_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
+from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
 from baton.core.pages import Headroom, OwnershipError, Prefix
 from baton.core.queue import MAX_OVERTAKEN
-from baton.core.request import Namespace, Request
+from baton.core.request import Namespace
 from baton.core.scheduler import SchedulerLimits
-from tests.simulator.cluster import Cluster
+from tests.core.helpers import PAGE, request, serve
 from tests.simulator.scenario import check_ending
 
-PAGE = 4
+pytestmark = pytest.mark.fast
+
 LIMITS = SchedulerLimits(max_running_requests=16, chunk_tokens=8, steps_in_flight=2)
-
-
-@pytest.fixture
-def cluster():
-    return Cluster(random.Random(0))
-
-
-def request(name, prompt, new_tokens=3, **options):
-    return Request(id=name, prompt=list(prompt), max_new_tokens=new_tokens, **options)
-
-
-def serve(cluster, worker, *requests, prefill=None):
-    for each in requests:
-        if prefill:
-            cluster.submit_split(each, prefill, worker)
-        else:
-            cluster.submit(each, worker)
-    cluster.clock.run()
-    for each in requests:
-        check_ending(each, worker.ends[each.id], may_fail=False)
-    return [worker.ends[each.id][0].prompt for each in requests]
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -86,7 +64,7 @@ def test_a_side_that_is_never_joined_times_out(cluster):
     decode.timed(decode.core.submit_decode, request("lone decode", [1]), cluster.link(decode, prefill).name, Room(2))
     cluster.clock.run()
     assert decode.core.stats().used_pages == prefill.core.stats().used_pages == 0
-    cluster.expire(MEETING_TIMEOUT_S)
+    cluster.expire(BOOTSTRAP_TIMEOUT_S)
     assert [prefill.ends["lone prefill"][0].status, decode.ends["lone decode"][0].status] == [504, 504]
     assert prefill.core.is_idle and decode.core.is_idle
 

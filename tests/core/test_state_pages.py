@@ -1,6 +1,5 @@
 """What the core holds, sends and reuses of windowed and recurrent state."""
 
-import random
 from copy import deepcopy
 
 import pytest
@@ -9,16 +8,12 @@ from baton.core.handoff.protocol import SendPages
 from baton.core.scheduler import SchedulerLimits
 from baton.core.state_pages import StateShape
 from baton.core.step import NO_PAGE, Sampling
-from tests.core.test_scheduling import PAGE, request, serve
-from tests.simulator.cluster import Cluster
+from tests.core.helpers import PAGE, request, serve
+
+pytestmark = pytest.mark.fast
 
 WINDOW, RECURRENT = StateShape(PAGE, 9, is_recurrent=False), StateShape(PAGE, 1, is_recurrent=True)
 both_kinds = pytest.mark.parametrize("shape", [WINDOW, RECURRENT], ids=["window", "recurrent"])
-
-
-@pytest.fixture
-def cluster():
-    return Cluster(random.Random(0))
 
 
 def worker_with(cluster, shape, state_count=100, chunk_tokens=8):

@@ -6,7 +6,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from baton.core.handoff.protocol import MEETING_TIMEOUT_S
+from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S
 from baton.core.request import Failure, Output, Request
 from baton.core.scheduler import SchedulerLimits
 from baton.core.state_pages import StateShape
@@ -125,7 +125,7 @@ class Client:
     def _check_replay(self, output):
         """A resumed try scores the earlier tokens as they were scored, and makes the last of them again."""
         self._repeats = False
-        assert (output.token, output.logprobs) == self.made[-1]
+        assert (output.token, output.logprobs) == self.made[-1], "a wrong token"
         earlier_scores = [score for _, score in self.made[:-1] if score]
         assert list(output.prompt.logprobs) == reference_answer(self.request)[1] + earlier_scores
 
@@ -177,10 +177,11 @@ def run_scenario(seed):
     assert all(client.ending for client in clients), "a request hung"
     # Only a side whose other half was lost before they met is left to its timeout.
     if faults or any(client.ending == "left" for client in clients):
-        cluster.expire(MEETING_TIMEOUT_S)
+        cluster.expire(BOOTSTRAP_TIMEOUT_S)
     for client in clients:
         answer, scores = reference_answer(client.request)
-        assert client.made == (answer if client.ending in ("stop", "length") else answer[: len(client.made)])
+        expected = answer if client.ending in ("stop", "length") else answer[: len(client.made)]
+        assert client.made == expected, "a wrong token"
         first_try, workers = client.tries[0]
         outputs = [effect for effect in workers[-1].ends[first_try.id] if isinstance(effect, Output)]
         assert all(list(output.prompt.logprobs) == scores for output in outputs)

@@ -4,8 +4,10 @@ from baton.core.handoff.receiver import HandoffReceiver
 from baton.core.pages import Lease, OwnershipError, PagePool
 from tests.simulator.scenario import run_scenario
 
+pytestmark = pytest.mark.fast
 
-@pytest.mark.parametrize("first_seed", range(0, 900, 300))
+
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (300, 600))])
 def test_no_wrong_token_leak_or_hang(first_seed):
     retractions = loaded_pages = 0
     for seed in range(first_seed, first_seed + 300):
@@ -35,7 +37,7 @@ def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
 
     monkeypatch.setattr(HandoffReceiver, "_forget", forget_and_free_early)
     monkeypatch.setattr(HandoffReceiver, "region_closed", lambda receiver, transfer: None)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"^a wrong token"):
         for seed in range(5000):
             run_scenario(seed)
 
@@ -43,6 +45,6 @@ def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
 def test_the_store_shows_a_page_reused_while_it_is_being_saved(monkeypatch):
     for method in ("pin", "unpin", "check"):
         monkeypatch.setattr(PagePool, method, lambda *arguments: None)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"^a key has two values"):
         for seed in range(5000):
             run_scenario(seed)

@@ -1,6 +1,6 @@
-"""The names of pages outside the pool: a SHA-256 chain over their tokens, which starts from the namespace.
+"""Content hashes that identify pages in the cache tiers: a SHA-256 chain over the namespace and the tokens.
 
-Stored pages are found by these, so they must never change. docs/caching.md specifies them.
+Stored pages are found by these keys, so they must never change. docs/internals/formats.md specifies them.
 """
 
 from array import array
@@ -12,25 +12,25 @@ from baton.core.tree import TreeNode
 
 
 def path_keys(path: Sequence[TreeNode]) -> list[bytes]:
-    """For a path from the root. A node keeps its key once it has been asked for."""
+    """The keys of a path that starts at the root. Each node caches its key."""
     keys: list[bytes] = []
     for node in path:
         if not node.digest:
-            link, tokens = (keys[-1], node.key) if keys else (_first_link(node.key[0]), node.key[1])
-            node.digest = sha256(link + tokens).digest()
+            parent_hash, tokens = (keys[-1], node.key) if keys else (_root_hash(node.key[0]), node.key[1])
+            node.digest = sha256(parent_hash + tokens).digest()
         keys.append(node.digest)
     return keys
 
 
 def sequence_keys(namespace: Namespace, tokens: "array[int]", page_size: int, page_count: int) -> list[bytes]:
-    keys, link = [], _first_link(namespace)
+    keys, parent_hash = [], _root_hash(namespace)
     for start in range(0, page_count * page_size, page_size):
-        link = sha256(link + tokens[start : start + page_size].tobytes()).digest()
-        keys.append(link)
+        parent_hash = sha256(parent_hash + tokens[start : start + page_size].tobytes()).digest()
+        keys.append(parent_hash)
     return keys
 
 
-def _first_link(namespace: Namespace) -> bytes:
+def _root_hash(namespace: Namespace) -> bytes:
     """Empty fields are left out, so that adding one changes no key that is stored."""
     fields = [
         name.encode() + sha256(value if isinstance(value, bytes) else value.encode(errors="surrogatepass")).digest()

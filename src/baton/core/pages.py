@@ -1,4 +1,4 @@
-"""Who owns each page of the KV pool: the free list, the prefix tree or one lease."""
+"""The paged KV cache's allocator. Each page belongs to the free list, the prefix tree or one lease."""
 
 from array import array
 from collections import Counter
@@ -14,14 +14,14 @@ _TEMPLATE_END_TOKENS = 8
 
 
 class OwnershipError(Exception):
-    """The books of the pool do not add up, which is a fault in Baton."""
+    """The pool's reference counts are inconsistent, which is a bug in Baton."""
 
 
 class Prefix(NamedTuple):
-    """What the cache has of a sequence."""
+    """A sequence's prefix cache hit."""
 
     path: list[TreeNode]  # as far as it can be resumed
-    known_pages: int  # which goes further if state pages are missing
+    known_pages: int  # the whole match, which is longer than `path` if state pages are missing
 
 
 class Headroom(NamedTuple):
@@ -32,7 +32,7 @@ class Headroom(NamedTuple):
 
 
 class Lease:
-    """One sequence's pages. Its request, its running steps and its transfers each hold it."""
+    """One sequence's page table, reference counted. Its request, steps in flight and transfers each hold it."""
 
     __slots__ = ("holders", "pages", "path", "state")
 
@@ -47,7 +47,7 @@ class Lease:
         return self
 
     def private_pages(self) -> list[int]:
-        """Those that the tree has not taken: beyond the path, or computed when it had a copy."""
+        """The pages that the tree does not own: those beyond the path, and duplicates of cached ones."""
         copies = [page for page, node in zip(self.pages, self.path, strict=False) if page != node.page]
         return [*copies, *self.pages[len(self.path) :]]
 
@@ -63,7 +63,7 @@ class PagePool:
         self._tree = PrefixTree()
         # A stack, so that memory which was touched before is used before memory which was not.
         self._free = array("i", reversed(range(page_count)))
-        self._pins = Counter[TreeNode]()  # a node whose page is being copied may leave the tree, and the page stays
+        self._pins = Counter[TreeNode]()  # nodes being saved; one may be evicted, but its page is not reused
 
     @property
     def cached_pages(self) -> int:
@@ -80,7 +80,7 @@ class PagePool:
         return len(self._free)
 
     @property
-    def used_tail_pages(self) -> int:
+    def used_state_pages(self) -> int:
         return self.states.page_count - self.states.available_pages if self.states else 0
 
     def pages_for(self, token_count: int) -> int:
@@ -104,9 +104,9 @@ class PagePool:
         return Prefix(path[:resumable_pages], len(path))
 
     def lease(self, prefix: Prefix, token_count: int, resume_at: int | None, headroom: Headroom) -> Lease | None:
-        """Pages for `token_count` tokens that start with `prefix`, if that leaves enough to spare.
+        """Allocate pages for `token_count` tokens that start with `prefix`. None if that would not leave `headroom`.
 
-        State pages come later, as they are needed, so `headroom` counts those of this sequence too.
+        State pages are allocated later, step by step, so `headroom` must count this sequence's too.
         """
         path, states = prefix.path, self.states
         revived_pages = sum(node.holders == 0 and node not in self._pins for node in path)
@@ -117,7 +117,7 @@ class PagePool:
             first_state = states.shape.first_needed(resume_at or len(path) * self.page_size)
             if headroom.state_pages - states.in_use(path[first_state:]) > states.available_pages:
                 return None
-            if self.caching:  # where it starts, where it leaves the tree, and where it would go on if it came again
+            if self.caching:  # keep state at its cache hit, where it leaves the tree, and at its prompt's end
                 ends = (max(token_count - dropped, 0) // self.page_size for dropped in (1, _TEMPLATE_END_TOKENS))
                 lease.state.resume_points = (len(path), prefix.known_pages, *ends)
             states.adopt(lease.state, path, first_state)
@@ -152,11 +152,11 @@ class PagePool:
                 self._tree.extend(lease.path, self._key(namespace, tokens, index), lease.pages[index])
                 if self.states and index >= lease.state.first:
                     self.states.publish(lease.path[index], lease.state.pages[index])
-        if self.states:  # the sequence may end at any token, and its next turn would go on from the last page edge
-            self.states.move_on(lease.state, full_pages * self.page_size if self.caching else computed_tokens)
+        if self.states:  # the sequence may end at any token, and a next turn resumes at the last page boundary
+            self.states.release_before(lease.state, full_pages * self.page_size if self.caching else computed_tokens)
 
     def release(self, lease: Lease) -> None:
-        """Let go of one hold. The last one gives the pages back."""
+        """Drop one reference. The last one gives the pages back."""
         lease.holders -= 1
         if lease.holders == 0:
             self._free.extend(reversed(lease.private_pages()))
@@ -208,7 +208,7 @@ class PagePool:
         states = [*(lease.state for lease in leases), *(state for _, state in saves)]
         if sorted([*self._free, *(node.page for node in nodes), *private]) != list(range(self.page_count)):
             raise OwnershipError("a page has no owner, or two")
-        if self.states and not self.states.is_in_order(states, nodes):
+        if self.states and not self.states.is_consistent(states, nodes):
             raise OwnershipError("a state page's count differs from its holders")
 
     def _evict(self) -> None:

@@ -1,6 +1,5 @@
-"""The generations that wait for pages, and the order in which they are offered them."""
+"""The waiting queue, and the scheduling policies that order it."""
 
-from collections import abc
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal
@@ -8,10 +7,12 @@ from typing import Literal
 from baton.core.sequence import Sequence
 
 SchedulePolicy = Literal["fcfs", "lpm", "priority"]
+# Why a sequence is not admitted: "skip" lets later sequences go ahead of it, and "stop" ends the round.
+Objection = Literal["skip", "stop"]
 
-# After this many later arrivals have gone before it, a generation goes first. So no policy starves anyone.
+# A sequence that this many later arrivals have overtaken goes first, so that no policy starves a request.
 MAX_OVERTAKEN = 64
-_LPM_CANDIDATES = 128  # each costs a walk of the prefix tree
+_LPM_CANDIDATES = 128  # for longest prefix match; each costs a walk of the prefix tree
 
 
 class WaitingQueue:
@@ -30,7 +31,7 @@ class WaitingQueue:
         self._sequences.append(sequence)
 
     def put_back(self, sequence: Sequence) -> None:
-        """A retracted generation has had its wait, and its client is in the middle of an answer."""
+        """Put a retracted sequence first, because it has already waited and its client is mid-stream."""
         sequence.overtaken = MAX_OVERTAKEN
         self._sequences.insert(0, sequence)
 
@@ -38,14 +39,14 @@ class WaitingQueue:
         if sequence in self._sequences:
             self._sequences.remove(sequence)
 
-    def in_order(self) -> abc.Sequence[Sequence]:
+    def in_order(self) -> list[Sequence]:
         if self._policy == "lpm":
             return _best_first(islice(self._sequences, _LPM_CANDIDATES), self._cached_pages)
         if self._policy == "priority" and any(sequence.request.priority for sequence in self._sequences):
             return _best_first(self, lambda sequence: sequence.request.priority)
         return self._sequences
 
-    def take(self, admitted: abc.Sequence[Sequence]) -> None:
+    def take(self, admitted: list[Sequence]) -> None:
         if not admitted:
             return
         leaving = set(admitted)
@@ -59,5 +60,5 @@ class WaitingQueue:
         self._sequences = staying
 
 
-def _best_first(sequences: Iterable[Sequence], merit: Callable[[Sequence], int]) -> list[Sequence]:
-    return sorted(sequences, key=lambda each: (0, 0) if each.overtaken >= MAX_OVERTAKEN else (1, -merit(each)))
+def _best_first(sequences: Iterable[Sequence], score: Callable[[Sequence], int]) -> list[Sequence]:
+    return sorted(sequences, key=lambda each: (0, 0) if each.overtaken >= MAX_OVERTAKEN else (1, -score(each)))

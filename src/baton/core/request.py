@@ -1,4 +1,4 @@
-"""The one request type, and what a request gives back."""
+"""A request as the core sees it, and its outputs."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -8,17 +8,20 @@ from msgspec import Struct
 from baton.core.step import LogprobOptions, Logprobs, Sampling, Tile
 
 FinishReason = Literal["stop", "length", "abort"]
-# A request has been given pages, or a prompt that is to be handed off has been computed. No output tells of either.
+# Stages that no output reveals: a request was given pages, or a prompt to be handed off was computed.
 Milestone = Literal["admitted", "computed"]
 
-# The status of a `Failure` that was asked for, which clients see as a finish reason and not as an error.
+# The status of a `Failure` caused by an abort. Clients see it as a finish reason, not as an error.
 ABORTED = 499
 # The status of a request whose logits are not finite. Any worker would compute the same, so routers must not retry it.
 NON_FINITE = 422
 
 
 class Namespace(NamedTuple):
-    """Equal tokens share KV only within one of these."""
+    """Partitions the prefix cache: equal tokens share KV only within one namespace.
+
+    The field names are hashed into the keys of stored pages, so they must not change.
+    """
 
     cache_salt: str = ""
     extra_key: str = ""
@@ -29,24 +32,24 @@ class Namespace(NamedTuple):
 
 
 class Constraint(Protocol):
-    """A grammar, and one sequence's place in it. What follows from a token is worked out elsewhere, and takes time."""
+    """One sequence's grammar matcher, for structured output. It runs in another process, so results come late."""
 
     is_complete: bool  # nothing can follow
 
     def advance(self, token: int) -> None: ...
 
     def poll(self) -> bool:
-        """Whether `allowed` and `is_complete` hold for all the tokens so far. If not, they are asked for."""
+        """Whether `allowed` and `is_complete` reflect all tokens so far. If not, this requests them."""
 
     def allowed(self) -> bytes:
-        """A bit for each token that may come next."""
+        """The token mask: a bit for each token that may come next."""
 
     def release(self) -> None:
-        """End all work on it, and free what is kept for it, until the next `poll`."""
+        """Cancel the matcher's work and free its memory, until the next `poll`."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One sequence to generate. Every dialect of the API becomes one of these for each choice."""
+    """One sequence to generate. Every API makes one of these for each choice of a call."""
 
     id: str
     prompt: Sequence[int]
@@ -54,22 +57,22 @@ class Request(Struct, frozen=True, kw_only=True):
     min_new_tokens: int = 0  # stop tokens are banned until there are this many
     sampling: Sampling = Sampling()
     seed: int = 0
-    choice: int = 0  # which of a prompt's samples this is; each has its own draws
+    choice: int = 0  # the index among a prompt's `n` samples; each has its own random numbers
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: LogprobOptions | None = None
     score_from: int | None = None  # the first prompt position, from 1, whose log probability is wanted
     constraint: Constraint | None = None
-    embeddings: bytes = b""  # float32 rows that stand for the prompt's tokens
+    embeddings: bytes = b""  # float32 input embeddings, which replace those of the prompt's tokens
     tiles: tuple[Tile, ...] = ()  # of the prompt's images
-    adapter: int = 0  # as in `Segment`
+    adapter: int = 0  # the LoRA adapter's number, as in `Segment`
     namespace: Namespace = Namespace()
     priority: int = 0
-    # Made by a worker that was lost. All but the last are read like a prompt, and the last is made again.
+    # On failover, what the lost worker generated. All but the last token are prefilled, and the last is replayed.
     earlier_output: Sequence[int] = ()
 
 
 class PromptReport(Struct, frozen=True):
-    """How the prompt was read."""
+    """Where the prompt's KV came from, and the prompt's log probabilities."""
 
     cached_tokens: int = 0
     transferred_tokens: int = 0

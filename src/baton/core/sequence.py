@@ -1,6 +1,6 @@
-"""A request's progress, which is two counts: tokens known and tokens computed.
+"""A request's progress, as two counts: tokens known and tokens computed.
 
-Chunked prefill, decode, a cache hit and KV from a peer all just move the second.
+There are no phases. Chunked prefill, decode, a prefix cache hit and KV from a peer all just advance the second count.
 """
 
 import struct
@@ -26,7 +26,7 @@ class Sequence:
         self.tokens = array("i", request.prompt)
         for token in request.earlier_output[:-1]:
             self._append(token)
-        self.given_length = len(self.tokens)
+        self.given_length = len(self.tokens)  # the tokens to prefill: the prompt, and any earlier output
         self.final_length = len(request.prompt) + request.max_new_tokens
         if first_token_only:
             self.final_length = min(self.final_length, self.given_length + 1)
@@ -36,9 +36,10 @@ class Sequence:
         self.computed = 0  # tokens whose KV is in the pool
         self.planned = 0  # the same, once the steps in flight have ended
         self.retractions = 0
-        # A running generation, its lease, and the tokens that it must have computed before this one goes on.
+        # A running sequence with a shared prefix, its lease, and the tokens that it must compute before this one
+        # starts.
         self.waits_for: tuple[Sequence, Lease, int] | None = None
-        self.overtaken = 0  # by later arrivals, while it waited
+        self.overtaken = 0  # how many later arrivals were admitted while it waited
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.report: PromptReport | None = None
@@ -64,6 +65,10 @@ class Sequence:
     def awaits_grammar(self) -> bool:
         return self.request.constraint is not None and not self.request.constraint.poll()
 
+    def prompt_digest(self) -> bytes:
+        """Both sides of a handoff compare it, to catch a reused room or workers that tokenize differently."""
+        return blake2b(self.tokens.tobytes() + repr(self.request.namespace).encode(), digest_size=16).digest()
+
     def embeddings(self, start: int, end: int) -> bytes:
         row_bytes = len(self.request.embeddings) // len(self.request.prompt)
         return self.request.embeddings[start * row_bytes : end * row_bytes]
@@ -72,7 +77,7 @@ class Sequence:
         return tuple(tile for tile in self.request.tiles if tile.start < end and start < tile.start + tile.token_count)
 
     def scoring_rows(self, start: int, end: int, first_row: int) -> list[SampleRow]:
-        """Readouts for the prompt tokens that the rows at positions [start, end) predict."""
+        """The rows that give prompt logprobs, among those at positions [start, end)."""
         unscored = self._unscored_positions()
         options = self.request.logprobs or LogprobOptions()
         return [
@@ -86,7 +91,7 @@ class Sequence:
         ]
 
     def next_sample_row(self, row: int, pending: int | None) -> SampleRow:
-        """The readout for the token after the known ones and `pending`."""
+        """The row that samples the token after the known ones and `pending`."""
         request = self.request
         position = len(self.tokens) + (pending is not None)
         history = array("i")

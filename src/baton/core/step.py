@@ -15,9 +15,9 @@ _REQUESTED_DECODER = msgpack.Decoder(tuple[float, ...])
 
 
 def pending_token(sample_row_index: int) -> int:
-    """Stand in for the token that a readout of the previous step is still choosing.
+    """A placeholder for the token that a sample row of the previous step has yet to produce.
 
-    The backend fills it in, so a step can be planned before the one ahead of it has ended.
+    The backend fills it in, so a step can be planned before the one ahead of it has ended (overlap scheduling).
     """
     return -1 - sample_row_index
 
@@ -99,17 +99,17 @@ class Segment(Struct, frozen=True):
     tokens: Sequence[int]  # may end in a `pending_token`
     pages: Sequence[int]  # the sequence's pages from position 0, at least as far as its last token
     embeddings: bytes = b""  # float32 rows that replace the embeddings of its leading tokens
-    # In step with `pages`, for a model that has them, with `NO_PAGE` wherever one is not needed. A windowed layer
-    # finds one for every token that the segment's first can see, and for each of its own. A recurrent layer goes on
-    # from the page of token `start - 1`. It saves its state into the page of each of the segment's tokens that has
-    # one, and the last token's always has.
+    # Parallel to `pages` if the model has state pages, with `NO_PAGE` where none is needed. A sliding-window layer
+    # has a page for each token of the segment, and for each token in the first one's window. A recurrent layer
+    # resumes from the page of token `start - 1`, and saves its state in every page that the segment's tokens have.
+    # The last token always has one.
     state_pages: Sequence[int] = ()
-    adapter: int = 0  # the number under which the runner has it, or 0 for the model alone
-    tiles: tuple[Tile, ...] = ()  # those that stand for any of its tokens
+    adapter: int = 0  # the LoRA adapter's number in the runner, or 0 for the base model
+    tiles: tuple[Tile, ...] = ()  # the image tiles that overlap its tokens
 
 
 class SampleRow(Struct, frozen=True):
-    """One row whose logits are wanted. Rows without a readout skip the output head."""
+    """One row whose logits are needed. Other rows skip the LM head."""
 
     row: int
     sampling: Sampling
@@ -123,14 +123,14 @@ class SampleRow(Struct, frozen=True):
 
 
 class StepPlan(Struct, frozen=True):
-    """One with no segments only lends this rank's experts to other replicas. Pending tokens pass over it."""
+    """One batch. An empty one only runs this rank's experts for other replicas, and pending tokens skip it."""
 
     segments: tuple[Segment, ...]
     sample_rows: tuple[SampleRow, ...]
 
 
 class StepResult(Struct, frozen=True):
-    """`tokens` and `logprobs` have an entry for each readout."""
+    """`tokens` and `logprobs` have an entry for each sample row."""
 
     tokens: list[int]
     logprobs: list[Logprobs | None]

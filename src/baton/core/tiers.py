@@ -1,11 +1,11 @@
-"""When the prefix tree's pages are copied to the tiers beyond the pool, and when they are brought back.
+"""The hierarchical cache's policy: when pages are saved to host memory or storage, and when they are loaded back.
 
-A page that is brought back becomes a node of the tree like any other, so its request is then admitted with an ordinary
-cache hit. Whatever does not come, or not in time, is computed. Each copy holds its pages until it has ended.
+A loaded page becomes an ordinary node of the prefix tree, so its request is then admitted with an ordinary cache hit.
+Whatever is missing or late is recomputed. Each copy holds its pages until it has ended. The copies themselves are
+effects, which the engine carries out.
 """
 
-from collections import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count, islice, takewhile
@@ -14,7 +14,8 @@ from typing import Literal
 from msgspec import Struct
 
 from baton.core.keys import path_keys, sequence_keys
-from baton.core.pages import Headroom, Lease, PagePool
+from baton.core.pages import Headroom, Lease, PagePool, Prefix
+from baton.core.queue import Objection
 from baton.core.sequence import Sequence
 from baton.core.state_pages import StatePages
 from baton.core.step import NO_PAGE
@@ -30,16 +31,16 @@ class Lookup(Struct, frozen=True):
     """Which of these pages, and of their state pages, do the tiers have? Answered by `Tiers.on_found`."""
 
     ticket: int
-    keys: abc.Sequence[bytes]
+    keys: list[bytes]
 
 
 class PageCopy(Struct, frozen=True):
-    """Consecutive pages of one sequence. The three lists are in step, with `NO_PAGE` for what is not to be copied."""
+    """Consecutive pages of one sequence. The three lists are parallel, with `NO_PAGE` for what is not to be copied."""
 
     ticket: int
-    keys: abc.Sequence[bytes]
-    pages: abc.Sequence[int]
-    state_pages: abc.Sequence[int]
+    keys: list[bytes]
+    pages: list[int]
+    state_pages: list[int]
 
 
 class Load(PageCopy, frozen=True):
@@ -54,9 +55,9 @@ TierEffect = Lookup | Load | Save
 
 
 class _FetchStage(Enum):
-    LOOKING = auto()
+    LOOKING_UP = auto()
     FOUND = auto()  # until the pool has room
-    FOLLOWING = auto()  # until another's load has brought the pages that they share
+    FOLLOWING = auto()  # until another sequence's load has brought the prefix that they share
     LOADING = auto()
 
 
@@ -64,9 +65,9 @@ class _FetchStage(Enum):
 class _Fetch:
     sequence: Sequence
     keys: list[bytes]
-    first_page: int  # of the look, and then of the load
+    first_page: int  # of the lookup, and then of the load
     end_page: int = 0
-    stage: _FetchStage = _FetchStage.LOOKING
+    stage: _FetchStage = _FetchStage.LOOKING_UP
     lease: Lease | None = None
 
 
@@ -77,8 +78,8 @@ class Tiers:
         self._pool = pool
         self._tickets = count()
         self._awaited: dict[Sequence, _Fetch] = {}
-        self._expected_pages: dict[Sequence, int] = {}  # that the tree had for a waiting generation
-        self._fetches: dict[int, _Fetch] = {}  # with a look or a load under way, though it may be given up
+        self._expected_pages: dict[Sequence, int] = {}  # how many pages of each waiting sequence the tree had
+        self._fetches: dict[int, _Fetch] = {}  # by ticket: lookups and loads in flight, even abandoned ones
         self._saves: dict[int, tuple[list[TreeNode], StatePages]] = {}
 
     @property
@@ -95,25 +96,42 @@ class Tiers:
     def saving(self) -> Iterable[tuple[list[TreeNode], StatePages]]:
         return self._saves.values()
 
+    # Admission
+
+    def check(self, sequence: Sequence) -> Objection | None:
+        """Later sequences go ahead while its pages are fetched, but not while the fetch waits for room in the pool."""
+        if (fetch := self._awaited.get(sequence)) is None:
+            return None
+        return "stop" if fetch.stage is _FetchStage.FOUND else "skip"
+
+    def check_prefix(self, sequence: Sequence, prefix: Prefix) -> Objection | None:
+        cached_pages = len(prefix.path)
+        if cached_pages < self._expected_pages.get(sequence, 0):
+            # The pool evicted part of its prefix while it waited. It is looked up again, but only once.
+            del self._expected_pages[sequence]
+            self._look_up(sequence)
+            if sequence in self._awaited:
+                return "skip"
+        return None if self.write_back(self._pool.pages_for(len(sequence.tokens)) - cached_pages) else "stop"
+
+    def on_admitted(self, sequence: Sequence) -> None:
+        assert sequence.lease is not None
+        self.forget(sequence)
+        if self.policy == "write_through_selective" and not sequence.retractions:
+            for node in sequence.lease.path:
+                node.hits += 1
+
     # Loading
 
     def on_queued(self, sequence: Sequence) -> None:
         if not sequence.awaits_peer:
-            self._expected_pages[sequence] = self._look(sequence)
+            self._expected_pages[sequence] = self._look_up(sequence)
 
     def on_retracted(self, sequence: Sequence) -> None:
         self._expected_pages[sequence] = min(sequence.computed, sequence.reusable_tokens) // self._pool.page_size
 
-    def looks_again(self, sequence: Sequence, cached_pages: int) -> bool:
-        """Once, if the pool has dropped some of its prefix while it waited."""
-        if cached_pages >= self._expected_pages.get(sequence, 0):
-            return False
-        del self._expected_pages[sequence]
-        self._look(sequence)
-        return sequence in self._awaited
-
     def forget(self, sequence: Sequence) -> None:
-        """It has left the queue."""
+        """Drop what is kept for a sequence that has left the waiting queue."""
         self._awaited.pop(sequence, None)
         self._expected_pages.pop(sequence, None)
 
@@ -121,17 +139,18 @@ class Tiers:
         fetch = self._fetches[ticket]
         return self._awaited.get(fetch.sequence) is fetch
 
-    def on_found(self, ticket: int, has_page: abc.Sequence[bool], has_state: abc.Sequence[bool]) -> None:
+    def on_found(self, ticket: int, has_page: Iterable[bool], has_state_page: Iterable[bool]) -> None:
         fetch = self._fetches.pop(ticket)
         found_pages = len(list(takewhile(bool, has_page)))
         fetch.stage, fetch.end_page = _FetchStage.FOUND, fetch.first_page + found_pages
         if states := self._pool.states:
-            fetch.end_page = states.shape.resumable([True] * fetch.first_page + list(has_state[:found_pages]), None)
+            from_root = [True] * fetch.first_page + list(islice(has_state_page, found_pages))
+            fetch.end_page = states.shape.resumable(from_root, None)
         if not fetch.end_page:
-            self._let_go(fetch)
+            self._stop_awaiting(fetch)
 
     def start_loads(self, waiting: Iterable[Sequence], headroom: Headroom) -> None:
-        """For as many of the queue's first as the pool has room for, so that one's pages push out no earlier one's."""
+        """Prefetch in queue order while the pool has room, so that no load evicts an earlier sequence's pages."""
         pool = self._pool
         due = sum(fetch.stage in (_FetchStage.FOUND, _FetchStage.FOLLOWING) for fetch in self._awaited.values())
         for sequence in waiting:
@@ -145,15 +164,8 @@ class Tiers:
             if not (fetch and fetch.lease):
                 headroom = headroom._replace(pages=headroom.pages + pool.pages_for(len(sequence.tokens)))
 
-    def is_fetching(self, sequence: Sequence) -> bool:
-        """Whether later generations should go ahead of this one meanwhile."""
-        return (fetch := self._awaited.get(sequence)) is not None and fetch.stage is not _FetchStage.FOUND
-
-    def awaits_room(self, sequence: Sequence) -> bool:
-        return sequence in self._awaited
-
     def give_up(self, ticket: int, good_pages: int) -> None:
-        """Let a load's request go on with the pages that have come. The load goes on holding its own."""
+        """Stop waiting, and let the request go on with the pages loaded so far. The load keeps its lease."""
         fetch = self._fetches[ticket]
         if fetch.lease and good_pages:
             sequence, end_page = fetch.sequence, fetch.first_page + good_pages
@@ -163,7 +175,7 @@ class Tiers:
                 node.is_stored = True
             if sequence in self._expected_pages:
                 self._expected_pages[sequence] = end_page
-        self._let_go(fetch)
+        self._stop_awaiting(fetch)
 
     def on_loaded(self, ticket: int, good_pages: int) -> None:
         """`good_pages` counts those before the first that is missing or damaged."""
@@ -174,42 +186,36 @@ class Tiers:
 
     # Saving
 
-    def on_admitted(self, sequence: Sequence, lease: Lease) -> None:
-        self.forget(sequence)
-        if self.policy == "write_through_selective" and not sequence.retractions:
-            for node in lease.path:
-                node.hits += 1
-
     def on_published(self, lease: Lease, earlier_pages: int) -> None:
-        """A store's own books cost as much for one page as for many, so they go in runs. `on_leaving` has the rest."""
+        """Write through in batches, since a store's overhead is per call. `on_leaving` saves the remainder."""
         first, end = (pages - pages % _PAGES_PER_WRITE for pages in (earlier_pages, len(lease.path)))
         if self.policy == "write_through" and any(not node.is_stored for node in lease.path[first:end]):
             self._save(lease.path[:end], range(first, end), first_page=first)
 
     def on_leaving(self, lease: Lease) -> None:
-        """The whole path goes, so that a tier that has dropped a part gets it again, and knows it is in use."""
+        """Save the whole path, so that a tier regains any page that it has evicted and marks the rest as used."""
         if self.policy is None:
             return
         path = lease.path
         due = len(list(takewhile(self._is_due, path)))
         # State pages have a small pool of their own, and would be gone by the time that their pages are written back.
         end_page = len(path) if self.policy == "write_back" else due
-        states = self._pool.states.worth_keeping(lease.state, path[:end_page]) if self._pool.states else []
-        if due or states:
-            self._save(path[: end_page if states else due], range(due), states)
+        state_indices = self._pool.states.indices_to_save(lease.state, path[:end_page]) if self._pool.states else []
+        if due or state_indices:
+            self._save(path[: end_page if state_indices else due], range(due), state_indices)
 
-    def has_written_back(self, new_pages: int) -> bool:
-        """Whether so many pages can be had without losing any. If not, those that would be lost are being saved."""
+    def write_back(self, new_pages: int) -> bool:
+        """Start saving the pages that allocating `new_pages` would evict. Returns whether all are saved already."""
         if self.policy != "write_back":
             return True
-        doomed = list(islice(self._pool.eviction_order(), max(new_pages - self._pool.free_pages, 0)))
-        for node in doomed:
+        victims = list(islice(self._pool.eviction_order(), max(new_pages - self._pool.free_pages, 0)))
+        for node in victims:
             if not node.is_stored:
                 self._save_path_to(node)
-        return not any(map(self._pool.is_pinned, doomed))
+        return not any(map(self._pool.is_pinned, victims))
 
     def write_everything_back(self) -> None:
-        """Before the worker stops, or takes a role in which it writes nothing."""
+        """Call this before the worker stops, or takes a role in which it saves nothing."""
         if self.policy == "write_back":
             for node in self._pool.nodes():
                 if not node.children:
@@ -217,46 +223,46 @@ class Tiers:
 
     def on_saved(self, ticket: int, is_whole: bool = True) -> None:
         nodes, state = self._saves.pop(ticket)
-        if not is_whole and self.policy != "write_back":  # there, requests would wait for a second try
+        if not is_whole and self.policy != "write_back":  # under write_back, a retry would delay admission
             for node in nodes:
                 node.is_stored = False
         self._pool.unpin(nodes)
         if self._pool.states:
             self._pool.states.release(state)
 
-    def _look(self, sequence: Sequence) -> int:
-        """Ask for the pages that the tree lacks, and say how many it has."""
+    def _look_up(self, sequence: Sequence) -> int:
+        """Look up the pages that the tree lacks. Returns how many it has."""
         pool, namespace, limit = self._pool, sequence.request.namespace, sequence.reusable_tokens
         cached_pages = len(pool.match(namespace, sequence.tokens, limit, None).path)
         if cached_pages < (page_count := limit // pool.page_size):
             keys = sequence_keys(namespace, sequence.tokens, pool.page_size, page_count)
             self._awaited[sequence] = fetch = _Fetch(sequence, keys, cached_pages)
-            self.effects.append(Lookup(self._start(fetch), keys[cached_pages:]))
+            self.effects.append(Lookup(self._register(fetch), keys[cached_pages:]))
         return cached_pages
 
-    def _let_go(self, fetch: _Fetch) -> None:
+    def _stop_awaiting(self, fetch: _Fetch) -> None:
         if self._awaited.get(fetch.sequence) is fetch:
             del self._awaited[fetch.sequence]
 
     def _save_path_to(self, node: TreeNode) -> None:
-        """All of it: a tier may have dropped a page that it was once given, and the rest could not be found."""
+        """Save its ancestors too: a tier may have evicted one, and pages after a gap are never found."""
         self._save(path := node.path(), range(len(path)))
 
     def _is_due(self, node: TreeNode) -> bool:
         return self.policy == "write_through" or node.is_stored or node.hits >= _HITS_TO_BE_WRITTEN
 
     def _save(
-        self, path: list[TreeNode], indices: Iterable[int], states: abc.Sequence[int] = (), first_page: int = 0
+        self, path: list[TreeNode], indices: Iterable[int], state_indices: Collection[int] = (), first_page: int = 0
     ) -> None:
         pages, state_pages, nodes, state = [NO_PAGE] * len(path), [NO_PAGE] * len(path), [], StatePages()
         for index in indices:
             nodes.append(node := path[index])
             pages[index], node.is_stored = node.page, True
-        for index in states:
+        for index in state_indices:
             state_pages[index] = path[index].state_page
         self._pool.pin(nodes)
         if self._pool.states:
-            self._pool.states.adopt(state, [path[index] for index in states], 0)
+            self._pool.states.adopt(state, [path[index] for index in state_indices], 0)
         self._saves[ticket := next(self._tickets)] = nodes, state
         self.effects.append(Save(ticket, path_keys(path)[first_page:], pages[first_page:], state_pages[first_page:]))
 
@@ -265,7 +271,7 @@ class Tiers:
         pool, sequence = self._pool, fetch.sequence
         namespace, tokens, end = sequence.request.namespace, sequence.tokens, fetch.end_page * pool.page_size
         if len(pool.match(namespace, tokens, sequence.reusable_tokens, None).path) >= fetch.end_page:
-            self._let_go(fetch)  # the tree has got there meanwhile
+            self._stop_awaiting(fetch)  # the tree has gained these pages meanwhile
             return True
         prefix = pool.match(namespace, tokens, end, end)
         first, end_page = len(prefix.path), fetch.end_page
@@ -276,17 +282,17 @@ class Tiers:
         fetch.stage = _FetchStage.FOUND
         if pool.states:
             headroom = headroom._replace(state_pages=headroom.state_pages + pool.states.shape.most_pages(end, 1))
-        if not self.has_written_back(pool.pages_for(len(tokens)) - first):
+        if not self.write_back(pool.pages_for(len(tokens)) - first):
             return False
         if (lease := pool.lease(prefix, len(tokens), end, headroom)) is None:
             return False
         fetch.stage, fetch.first_page, fetch.lease = _FetchStage.LOADING, first, lease
         state_pages = [*lease.state.pages[first:end_page], *[NO_PAGE] * end_page][: end_page - first]
         self.effects.append(
-            Load(self._start(fetch), fetch.keys[first:end_page], lease.pages[first:end_page], state_pages)
+            Load(self._register(fetch), fetch.keys[first:end_page], list(lease.pages[first:end_page]), state_pages)
         )
         return True
 
-    def _start(self, fetch: _Fetch) -> int:
+    def _register(self, fetch: _Fetch) -> int:
         self._fetches[ticket := next(self._tickets)] = fetch
         return ticket

@@ -1,4 +1,4 @@
-"""The prefix tree: which page holds the KV of which tokens."""
+"""The prefix cache's index (SGLang's radix cache): which page holds the KV of which tokens."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ class TreeNode:
         self.state_page = NO_PAGE
         self.children: dict[Hashable, TreeNode] = {}
         self.holders = 0
-        # These three serve the tiers beyond the pool.
+        # For the hierarchical cache: the page's key, its hit count, and whether a tier has it.
         self.digest = b""
         self.hits = 0
         self.is_stored = False
@@ -33,10 +33,10 @@ class TreeNode:
 
 
 class PrefixTree:
-    """A radix tree whose digits are pages, so no node is ever split.
+    """A radix tree with one page per node, so no node is ever split.
 
-    A holder holds a whole path from the root and lets go of it from the deep end. A node therefore becomes
-    idle after all of its children, and the least recently used idle node is always a leaf.
+    A holder holds a whole path from the root and releases it leaf first. A node therefore becomes idle after all of its
+    children, and the least recently used idle node is always a leaf.
     """
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class PrefixTree:
         return iter(self._idle)
 
     def match(self, keys: Iterable[Hashable]) -> list[TreeNode]:
-        """The longest path that spells a prefix of `keys`."""
+        """The longest path that matches a prefix of `keys`."""
         path: list[TreeNode] = []
         children = self._root.children
         for key in keys:

@@ -1,4 +1,8 @@
-"""One worker's core: a scheduler, and the three ways in which a request enters and leaves it."""
+"""The entry point of the core: a scheduler, and the prefill and decode sides of KV handoffs.
+
+A request runs here from start to end, or is prefilled here for a decode worker, or is decoded here after a prefill
+worker has sent its KV. All three share the one scheduler.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +22,7 @@ from baton.core.sequence import Sequence
 from baton.core.step import StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
 
-# What becomes of running requests while no step is planned: they keep their pages, or give them up.
+# While paused, no step is planned. Running requests either keep their pages or are retracted.
 Pause = Literal["in_place", "retract"]
 
 _NON_FINITE_MESSAGE = (
@@ -35,7 +39,7 @@ class CoreStats:
     retracted_requests: int
     is_paused: bool
     sending_handoffs: int
-    reserved_sends: int  # those of them for which decode has pages
+    reserved_sends: int  # sending handoffs for which the decode worker has allocated pages
     receiving_handoffs: int
     reserved_receives: int
     steps_in_flight: int
@@ -45,16 +49,16 @@ class CoreStats:
     total_pages: int
     used_tail_pages: int
     total_tail_pages: int
-    computed_tokens: int  # rows of all steps so far
+    computed_tokens: int  # summed over all steps so far
     retractions: int
     non_finite_requests: int
 
 
-def total_of(states: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """The stats of several replicas as one."""
+def total_of(replica_stats: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Sum the stats of data-parallel replicas."""
     totals = Counter[str]()
-    for state in states:
-        totals.update(state)
+    for stats in replica_stats:
+        totals.update(stats)
     return {**totals, "is_paused": bool(totals["is_paused"])}
 
 
@@ -97,7 +101,7 @@ class Core:
         self._receiver.refuse(peer, room, message, status)
 
     def abort(self, request_id: str, message: str, status: int, now: float) -> None:
-        """End a request at whatever stage it is. One that has ended already is left alone."""
+        """End a request at any stage. Does nothing if it has already ended."""
         if request_id in self._sender:
             self._sender.abort(request_id, message, status, now)
         elif request_id in self._receiver:
@@ -106,14 +110,14 @@ class Core:
             self._scheduler.remove(sequence)
             self._effects.append(Failure(request_id, message, status))
 
-    def can_read(self, requests: Iterable[Request], most_tokens: int) -> bool:
-        return self._scheduler.can_read((Sequence(replace(each, constraint=None)) for each in requests), most_tokens)
+    def can_read(self, requests: Iterable[Request], max_tokens: int) -> bool:
+        return self._scheduler.can_read((Sequence(replace(each, constraint=None)) for each in requests), max_tokens)
 
     def cached_tokens(self, request: Request) -> int:
         return self._scheduler.cached_tokens(Sequence(replace(request, constraint=None)))
 
     def unstarted_requests(self) -> list[str]:
-        """Those that owe nothing to any weights yet, here or on another worker."""
+        """The ids of requests for which no worker has computed anything yet, so that any weights may serve them."""
         fresh = (each.request for each in self._scheduler.waiting if not (each.retractions or each.awaits_peer))
         return [request.id for request in fresh if not (request.earlier_output or request.id in self._sender)]
 
@@ -148,7 +152,7 @@ class Core:
         self._receiver.peer_lost(peer, reason)
 
     def pages_sent(self, ticket: int) -> None:
-        """A `SendPages` is over. If it failed, `peer_lost` must have come first."""
+        """Report that a `SendPages` has ended. If it failed, call `peer_lost` first."""
         self._sender.pages_sent(ticket)
 
     def region_closed(self, transfer: Transfer) -> None:
@@ -177,7 +181,7 @@ class Core:
         if result.non_finite_rows:  # these end first, so that the step's KV is neither cached nor handed off
             for sequence in self._scheduler.sequences_at(result.non_finite_rows):
                 self._non_finite_requests += 1
-                # A running handoff has met its peer, so no deadline is set and the time does not matter.
+                # A running handoff is already paired, so the abort sets no deadline and `now` is unused.
                 self.abort(sequence.request.id, _NON_FINITE_MESSAGE, NON_FINITE, now=0.0)
         self._scheduler.finish_step(result, self._on_progress)
 
@@ -189,7 +193,7 @@ class Core:
             self.tiers.effects.clear()
         return effects
 
-    # Books
+    # Statistics and invariants
 
     @property
     def steps_in_flight(self) -> int:
@@ -226,7 +230,7 @@ class Core:
             used_pages=pool.page_count - pool.available_pages,
             cached_pages=pool.cached_pages,
             total_pages=pool.page_count,
-            used_tail_pages=pool.used_tail_pages,
+            used_tail_pages=pool.used_state_pages,
             total_tail_pages=pool.states.page_count if pool.states else 0,
             computed_tokens=scheduler.computed_tokens,
             retractions=scheduler.retractions,
@@ -234,9 +238,9 @@ class Core:
         )
 
     def check_leaks(self) -> None:
-        """At idle nothing may be held. This takes constant time, so a worker does it whenever it idles."""
+        """Raise if an idle core still holds pages. It takes constant time, so a worker calls it whenever it idles."""
         pool = self._pool
-        if self.is_idle and (held_pages := pool.page_count - pool.available_pages + pool.used_tail_pages):
+        if self.is_idle and (held_pages := pool.page_count - pool.available_pages + pool.used_state_pages):
             raise OwnershipError(f"{held_pages} KV pages are still held at idle")
 
     def check_ownership(self) -> None:
@@ -247,16 +251,17 @@ class Core:
             self._pool.check(holds)
 
     def _make_room(self) -> bool:
-        """Called when nothing can be planned. Says whether anything has given way."""
+        """Free pages when no step can be planned, by retracting or aborting a request. Returns whether it did."""
         if self._pause == "in_place" or self.steps_in_flight:
             return False
-        if self.tiers and self.tiers.holds_pages and not self._pause:  # which it will give back by itself
+        if self.tiers and self.tiers.holds_pages and not self._pause:  # the copies will release those pages
             return False
         if self._scheduler.retract():
             return True
-        # Two workers that swap roles may each hold pages for the other, while the other's prompt waits for pages.
-        owes_prompt = self._sender.reserved and any(each.request.id in self._sender for each in self._scheduler.waiting)
-        if self._pause or not owes_prompt or not self._scheduler.running:
+        # Two workers that swap roles can deadlock: each holds pages for KV from the other, whose prefill waits for
+        # pages. Failing one incoming handoff breaks the cycle.
+        blocks_peer = self._sender.reserved and any(each.request.id in self._sender for each in self._scheduler.waiting)
+        if self._pause or not blocks_peer or not self._scheduler.running:
             return False
         self._receiver.abort(self._scheduler.running[-1].request.id, "the decode worker is changing its role", 503)
         return True

@@ -1,6 +1,6 @@
-"""How a prompt's KV passes from a prefill worker to a decode worker.
+"""Prefill-decode disaggregation: how a prompt's KV is handed off from a prefill worker to a decode worker.
 
-Both get the same request, in either order, and find each other by its room.
+Both get the same request, in either order, and find each other by its `bootstrap_room`.
 
     decode                                     prefill
     Join      "I have the request"      --->

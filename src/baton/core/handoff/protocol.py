@@ -1,26 +1,24 @@
-"""The messages of a handoff, and the effects by which the core asks for them to be carried."""
+"""The messages of a KV handoff, and the effects by which the core has them and the pages sent."""
 
-from collections import abc
-from hashlib import blake2b
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from baton.core.request import Failure, Output
-from baton.core.sequence import Sequence
 from baton.core.step import Logprobs
 
-# The other side got its copy of the request at the same moment, so it should not be long.
-MEETING_TIMEOUT_S = 30.0
-# After that a request may stand in two queues. A dead peer is noticed far sooner, by its connection.
+# How long one side waits for the other to arrive. The router sends both their requests at the same moment.
+BOOTSTRAP_TIMEOUT_S = 30.0
+# After that, a request may wait in both workers' queues. A dead peer is noticed far sooner, by its connection.
 QUEUE_TIMEOUT_S = 1800.0
 
 
 class Room(NamedTuple):
-    """Where the two copies of one sequence meet."""
+    """Pairs the prefill worker's copy of a sequence with the decode worker's."""
 
     number: int  # the request's `bootstrap_room`
-    choice: int = 0  # the place of the sequence among all that the request asks for
+    choice: int = 0  # the sequence's index among the request's choices
 
 
 class Transfer(NamedTuple):
@@ -50,7 +48,7 @@ class Commit(Struct, frozen=True, tag=True):
     token: int | None
     logprobs: Logprobs | None
     cached_tokens: int
-    prompt_logprobs: abc.Sequence[Logprobs]
+    prompt_logprobs: Sequence[Logprobs]
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -68,21 +66,21 @@ class Send(Struct, frozen=True):
 
 
 class SendPages(Struct, frozen=True):
-    """Copy pages into the peer's window. Answered by `Core.pages_sent` once nothing reads them."""
+    """Copy pages into the peer's receive region. Answered by `Core.pages_sent` once nothing reads them."""
 
     transfer: Transfer
-    region_page: int  # the place in the window of the first of them
-    pages: abc.Sequence[int]
+    region_page: int  # the index in the receive region of the first of them
+    pages: Sequence[int]
     are_states: bool
     ticket: int
 
 
 class OpenReceiveRegion(Struct, frozen=True):
-    """Let the peer write these pages, and no others. In the window, the state pages follow the rest."""
+    """Let the peer write these pages, and no others. In the region, the state pages follow the KV pages."""
 
     transfer: Transfer
-    pages: abc.Sequence[int]
-    state_pages: abc.Sequence[int]
+    pages: Sequence[int]
+    state_pages: Sequence[int]
 
 
 class CloseReceiveRegion(Struct, frozen=True):
@@ -92,8 +90,3 @@ class CloseReceiveRegion(Struct, frozen=True):
 
 
 Effect = Output | Failure | Send | SendPages | OpenReceiveRegion | CloseReceiveRegion
-
-
-def prompt_digest(sequence: Sequence) -> bytes:
-    """Catches two requests in one room, and workers that turn the same text into different tokens."""
-    return blake2b(sequence.tokens.tobytes() + repr(sequence.request.namespace).encode(), digest_size=16).digest()

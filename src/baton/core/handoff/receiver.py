@@ -1,4 +1,4 @@
-"""The decode side of handoffs."""
+"""The decode side of KV handoffs: allocates pages for a prompt's KV, and resumes its sequence on the commit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,6 @@ from baton.core.handoff.protocol import (
     Room,
     Send,
     Transfer,
-    prompt_digest,
 )
 from baton.core.pages import Lease, PagePool
 from baton.core.request import Failure, PromptReport
@@ -48,7 +47,7 @@ class HandoffReceiver:
         self._vocab_size = vocab_size
         self._by_request: dict[str, _Incoming] = {}
         self._by_transfer: dict[Transfer, _Incoming] = {}
-        # A window outlives its handoff: giving up does not prove that the peer has stopped writing.
+        # A receive region outlives its handoff, because the peer may still be writing after an abort.
         self._regions: dict[Transfer, Lease] = {}
         self._numbers = count()
 
@@ -65,10 +64,10 @@ class HandoffReceiver:
     def submit(self, sequence: Sequence, peer: str, room: Room, now: float) -> None:
         handoff = _Incoming(sequence, Transfer(peer, next(self._numbers)), now + QUEUE_TIMEOUT_S)
         self._by_request[sequence.request.id] = self._by_transfer[handoff.transfer] = handoff
-        self._effects.append(Send(peer, Join(handoff.transfer.number, room, prompt_digest(sequence))))
+        self._effects.append(Send(peer, Join(handoff.transfer.number, room, sequence.prompt_digest())))
 
     def refuse(self, peer: str, room: Room, message: str, status: int) -> None:
-        """This worker will not serve the room's request. It joins only to say so."""
+        """Reject the room's request. This worker joins only to tell the prefill worker so."""
         number = next(self._numbers)
         self._effects += [Send(peer, Join(number, room, b"")), Send(peer, Cancel(number, message, status))]
 
@@ -97,7 +96,7 @@ class HandoffReceiver:
                 handoff.state = _State.QUEUED
                 self._scheduler.add(handoff.sequence)
             case _State.RECEIVING, Commit() as commit if 0 <= (commit.token or 0) < self._vocab_size:
-                self._take_over(handoff, commit)
+                self._on_commit(handoff, commit)
             case _:
                 self._cancel(handoff, "the prefill worker broke the handoff protocol", 502)
 
@@ -115,7 +114,7 @@ class HandoffReceiver:
     def holds(self) -> Iterator[Lease]:
         return iter(self._regions.values())
 
-    def _take_over(self, handoff: _Incoming, commit: Commit) -> None:
+    def _on_commit(self, handoff: _Incoming, commit: Commit) -> None:
         sequence = handoff.sequence
         transferred_tokens = len(sequence.tokens) - sequence.computed
         sequence.report = PromptReport(commit.cached_tokens, transferred_tokens, commit.prompt_logprobs)

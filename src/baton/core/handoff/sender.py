@@ -1,12 +1,12 @@
-"""The prefill side of handoffs."""
+"""The prefill side of KV handoffs: pairs requests with decode workers, and sends pages as they are computed."""
 
-from collections import abc
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
 from baton.core.handoff.protocol import (
-    MEETING_TIMEOUT_S,
+    BOOTSTRAP_TIMEOUT_S,
     QUEUE_TIMEOUT_S,
     Cancel,
     Commit,
@@ -18,7 +18,6 @@ from baton.core.handoff.protocol import (
     Send,
     SendPages,
     Transfer,
-    prompt_digest,
 )
 from baton.core.pages import Lease, PagePool
 from baton.core.request import Failure, Output, Request
@@ -41,7 +40,7 @@ class _Outgoing:
 
 @dataclass(frozen=True)
 class _RefusedRoom:
-    """Left in a room by the side that gave up first, for the side that has yet to come."""
+    """The error of the side that failed first, kept for the side that has yet to arrive."""
 
     message: str
     status: int
@@ -74,22 +73,22 @@ class HandoffSender:
         if refusal := self._refusals.pop(room, None):
             self._effects.append(Failure(request.id, refusal.message, refusal.status))
             return
-        handoff = self._rooms.setdefault(room, _Outgoing(room, now + MEETING_TIMEOUT_S))
+        handoff = self._rooms.setdefault(room, _Outgoing(room, now + BOOTSTRAP_TIMEOUT_S))
         if handoff.sequence is not None:
             self._effects.append(Failure(request.id, f"bootstrap_room {room.number} is in use", 400))
             return
         handoff.sequence = Sequence(request, first_token_only=True)
         self._by_request[request.id] = handoff
-        self._meet(handoff, now)
+        self._pair_up(handoff, now)
 
     def refuse(self, room: Room, message: str, status: int, now: float) -> None:
-        """This worker will not serve the room's request. Tell decode, now or when it joins."""
+        """Reject the room's request, and tell the decode worker now or when it joins."""
         handoff = self._rooms.get(room)
         if handoff is None and self._refusals.pop(room, None) is None:
-            self._refusals[room] = _RefusedRoom(message, status, now + MEETING_TIMEOUT_S)
+            self._refusals[room] = _RefusedRoom(message, status, now + BOOTSTRAP_TIMEOUT_S)
         elif handoff is not None and handoff.sequence is None:
             self._cancel(handoff, message, status, now)
-            del self._refusals[room]  # both sides have been here now
+            del self._refusals[room]  # both sides know of it now
 
     def abort(self, request_id: str, message: str, status: int, now: float) -> None:
         self._cancel(self._by_request[request_id], message, status, now)
@@ -98,14 +97,14 @@ class HandoffSender:
         if refusal := self._refusals.pop(join.room, None):
             self._effects.append(Send(peer, Cancel(join.transfer, refusal.message, refusal.status)))
             return
-        handoff = self._rooms.setdefault(join.room, _Outgoing(join.room, now + MEETING_TIMEOUT_S))
+        handoff = self._rooms.setdefault(join.room, _Outgoing(join.room, now + BOOTSTRAP_TIMEOUT_S))
         if handoff.transfer is not None:
             message = f"bootstrap_room {join.room.number} is in use"
             self._effects.append(Send(peer, Cancel(join.transfer, message, 400)))
             return
         handoff.transfer, handoff.digest = Transfer(peer, join.transfer), join.digest
         self._by_transfer[handoff.transfer] = handoff
-        self._meet(handoff, now)
+        self._pair_up(handoff, now)
 
     def on_reserve(self, peer: str, reserve: Reserve, now: float) -> None:
         if (handoff := self._by_transfer.get(Transfer(peer, reserve.transfer))) is None:
@@ -126,7 +125,7 @@ class HandoffSender:
             self._fail(handoff, cancel.message, cancel.status, now)
 
     def on_progress(self, sequence: Sequence, output: Output | None) -> None:
-        """Send the pages that have become final: the full ones, and at the end the last."""
+        """Send the pages that will not change again: the full ones, and the partial last one once prefill ends."""
         handoff = self._by_request[sequence.request.id]
         assert sequence.lease is not None and handoff.transfer is not None and handoff.first_page is not None
         handoff.output = output
@@ -167,18 +166,16 @@ class HandoffSender:
     def holds(self) -> Iterator[Lease]:
         return (lease for _, lease in self._sends.values())
 
-    def _meet(self, handoff: _Outgoing, now: float) -> None:
+    def _pair_up(self, handoff: _Outgoing, now: float) -> None:
         if handoff.sequence is None or handoff.transfer is None:
             return
-        if handoff.digest and handoff.digest != prompt_digest(handoff.sequence):
+        if handoff.digest and handoff.digest != handoff.sequence.prompt_digest():
             self._cancel(handoff, "the prefill and decode workers have different prompts for one room", 400, now)
             return
         handoff.deadline = now + QUEUE_TIMEOUT_S
         self._effects.append(Send(handoff.transfer.peer, Ready(handoff.transfer.number)))
 
-    def _send(
-        self, handoff: _Outgoing, lease: Lease, region_page: int, pages: abc.Sequence[int], are_states: bool
-    ) -> None:
+    def _send(self, handoff: _Outgoing, lease: Lease, region_page: int, pages: "array[int]", are_states: bool) -> None:
         assert handoff.transfer is not None
         ticket = next(self._tickets)
         self._sends[ticket] = (handoff, lease.hold())
@@ -205,7 +202,7 @@ class HandoffSender:
             self._scheduler.remove(handoff.sequence)
             self._effects.append(Failure(handoff.sequence.request.id, message, status))
         if handoff.sequence is None or handoff.transfer is None:
-            self._refusals[handoff.room] = _RefusedRoom(message, status, now + MEETING_TIMEOUT_S)
+            self._refusals[handoff.room] = _RefusedRoom(message, status, now + BOOTSTRAP_TIMEOUT_S)
         self._forget(handoff)
 
     def _forget(self, handoff: _Outgoing) -> None:
