@@ -1,8 +1,8 @@
-"""What each layer keeps of a sequence, and where that lies in the pool.
+"""The KV cache's memory layout: what each layer stores for a sequence, and where that lies in the pool.
 
-A **page** holds `page_size` tokens for every layer that keeps them all. Layers that need only a sequence's end,
-the windowed and the recurrent, share a **state page** instead. Either is ordered by layer and then by head, so it
-moves between workers in one piece, and between ranks in a piece for each layer.
+A **page** holds `page_size` tokens of every full-attention layer. Sliding-window and recurrent layers need only a
+sequence's end, and share a **state page** instead. Both are ordered by layer and then by head, so a page moves between
+equally sharded workers in one piece, and otherwise in a piece for each layer.
 """
 
 from dataclasses import dataclass
@@ -18,17 +18,24 @@ _CACHE_LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class AttentionState:
-    """A head is its keys as [head_dim][page_size], so that one vector load serves many tokens' scores, and then
-    its values as [page_size][head_dim]."""
+    """The KV of an MHA or GQA layer.
+
+    A head stores its keys as [head_dim][page_size], so that one vector load serves many tokens' scores, and then its
+    values as [page_size][head_dim].
+    """
 
     heads: int  # of keys and values
     head_dim: int
-    window: int | None = None  # how many tokens a query sees, itself among them
+    window: int | None = None  # the sliding window in tokens, including the query's own
 
 
 @dataclass(frozen=True)
 class LatentState:
-    """One head for all queries, as [page_size][rank + rotary_dim]. A row is the key, and starts with the value."""
+    """The compressed KV of an MLA layer.
+
+    One head serves all queries, as [page_size][rank + rotary_dim]. A row is the key, and its first `rank` numbers are
+    also the value.
+    """
 
     rank: int
     rotary_dim: int
@@ -37,9 +44,9 @@ class LatentState:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """The state after the page's last token so far.
+    """The state of a Gated DeltaNet layer, after the last token computed in the page.
 
-    A head is the convolution's latest inputs, oldest first, as [taps - 1][channels] in float32, and then its
+    A head stores the convolution's latest inputs, oldest first, as [taps - 1][channels] in float32, and then its
     matrices as [values_per_head][key_dim][value_dim].
     """
 
@@ -47,7 +54,7 @@ class RecurrentState:
     values_per_head: int
     key_dim: int
     value_dim: int
-    taps: int
+    taps: int  # the convolution's kernel size
 
     @property
     def channels(self) -> int:
@@ -63,7 +70,7 @@ LayerState = AttentionState | LatentState | RecurrentState
 
 
 def reach_tokens(state: LayerState) -> int | None:
-    """How far behind a token lies the oldest one whose page it reads. None for a layer that reads them all."""
+    """How many earlier tokens' pages a token reads in this layer. None for full attention."""
     if isinstance(state, AttentionState) and state.window is not None:
         return state.window - 1
     return 1 if isinstance(state, RecurrentState) else None
@@ -140,5 +147,5 @@ def _round_up(size_bytes: int, unit_bytes: int) -> int:
 
 
 def _stride_bytes(size_bytes: int) -> int:
-    """An odd number of cache lines, or one head's pieces of all pages would share a few cache sets."""
+    """Round up to an odd number of cache lines, or one head's data in all pages would share a few CPU cache sets."""
     return _round_up(size_bytes, _CACHE_LINE_BYTES) | _CACHE_LINE_BYTES

@@ -1,4 +1,4 @@
-"""How a worker's ranks share a model out, and which bytes pass between the ranks of two workers."""
+"""How tensor, pipeline, data and expert parallelism shard a model, and how KV is resharded between two workers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from baton.layout import LatentState, LayerState, PageLayout, is_in_state
 
 
 class IndivisibleError(Exception):
-    """The model cannot be shared among so many ranks. `size` names the field of `Parallelism` at fault."""
+    """The model cannot be sharded over so many ranks. `size` names the field of `Parallelism` at fault."""
 
     def __init__(self, size: str, what: str) -> None:
         super().__init__(what)
@@ -17,11 +17,11 @@ class IndivisibleError(Exception):
 
 @dataclass(frozen=True)
 class Parallelism:
-    tensor: int = 1  # ranks that share each layer of a replica
+    tensor: int = 1  # ranks over which each layer of a replica is sharded
     pipeline: int = 1
     data: int = 1  # replicas, each with requests and a pool of its own
-    expert: int = 1  # groups among which the routed experts are dealt out
-    shares_experts: bool = False  # the replicas keep one copy of the routed experts, and so step together
+    expert: int = 1  # groups of ranks among which the routed experts are divided
+    shares_experts: bool = False  # DP attention: replicas share the routed experts, and so run in lockstep
 
     @property
     def rank_count(self) -> int:
@@ -33,11 +33,11 @@ class Parallelism:
         return self.tensor * (self.data if self.shares_experts else 1)
 
     def shards(self) -> list["Shard"]:
-        """In the order of the ranks, which keeps together those that talk the most."""
-        places = [(replica, stage) for replica in range(self.data) for stage in range(self.pipeline)]
+        """In rank order, which keeps the ranks that communicate most next to each other."""
+        positions = [(replica, stage) for replica in range(self.data) for stage in range(self.pipeline)]
         if self.shares_experts:
-            places.sort(key=lambda place: place[1])
-        return [Shard(self, replica, stage, index) for replica, stage in places for index in range(self.tensor)]
+            positions.sort(key=lambda position: position[1])
+        return [Shard(self, replica, stage, index) for replica, stage in positions for index in range(self.tensor)]
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class Shard:
         return self.stage == self.sizes.pipeline - 1
 
     def layers(self, count: int) -> range:
-        """The last stage has the output head too, so it is never the one with a layer more."""
+        """This stage's layers. The last stage also has the LM head, so it never gets an extra layer."""
         stages = self.sizes.pipeline
         if stages > count:
             raise IndivisibleError("pipeline", f"{count} layers")
         return range(-(-count * self.stage // stages), -(-count * (self.stage + 1) // stages))
 
     def heads(self, count: int, *, may_repeat: bool = False) -> range:
-        """With `may_repeat`, ranks that outnumber the heads each take a copy of one."""
+        """This rank's heads. With `may_repeat`, heads are replicated if there are more ranks than heads (GQA)."""
         size = self.sizes.tensor
         if count % size and not (may_repeat and size % count == 0):
             raise IndivisibleError("tensor", f"{count} heads")
@@ -83,7 +83,7 @@ class Shard:
         return _part(count, self._expert_rank % self._ranks_per_expert, self._ranks_per_expert, "tensor")
 
     def states(self, whole: Sequence[LayerState]) -> tuple[LayerState, ...]:
-        """What this rank keeps, given what all of them do. It numbers its layers from 0."""
+        """This rank's shard of the whole model's layer states. Its layers are numbered from 0."""
         return tuple(
             state if isinstance(state, LatentState) else replace(state, heads=len(self.heads_of(state)))
             for state in (whole[layer] for layer in self.layers(len(whole)))
@@ -137,7 +137,7 @@ def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool)
         if layer not in target_layers or is_in_state(state) != is_state:
             continue
         copies = max(source.sizes.tensor // state.heads, 1)
-        if source.index % copies != target.index % copies:  # the ranks that have one head take turns to send it
+        if source.index % copies != target.index % copies:  # of the ranks that replicate a head, just one sends it
             continue
         had, wanted, head_bytes = source.heads_of(state), target.heads_of(state), whole.head_bytes(state)
         if common := range(max(had.start, wanted.start), min(had.stop, wanted.stop)):

@@ -1,4 +1,4 @@
-"""Large allocations, which cost nothing until they are touched."""
+"""Large mmap allocations, private or shared, which use huge pages and take no memory until they are touched."""
 
 import ctypes
 import mmap
@@ -35,7 +35,7 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
             "Use a smaller model or --max-total-tokens, or raise the memory limit."
         ) from error
     if sys.platform == "linux":
-        with suppress(OSError):  # a kernel without huge pages is slower, no more
+        with suppress(OSError):  # a kernel without huge pages is only slower
             mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE_BYTES
@@ -51,7 +51,7 @@ def map_shared(descriptor: int, size_bytes: int) -> Memory:
 
 @cache
 def can_share_huge_pages() -> bool:
-    """Without them, a shared copy of the weights would give up the huge pages that a private one gets."""
+    """Whether shared memory can have huge pages. If not, shared weights would be slower than a private copy."""
     if sys.platform == "linux":
         with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
             os.ftruncate(file.fileno(), HUGE_PAGE_BYTES)
@@ -69,7 +69,7 @@ def map_file(descriptor: int, size_bytes: int, *, writable: bool = True) -> Memo
 
 
 def collapse(memory: Memory) -> bool:
-    """Most systems give shared memory huge pages only when asked in this way, and only where a page exists."""
+    """Ask for huge pages with MADV_COLLAPSE, which shared memory usually needs. It works only on touched pages."""
     memory[::HUGE_PAGE_BYTES].max()
     return bool(_libc.madvise(*_span(memory), _MADV_COLLAPSE) == 0)
 

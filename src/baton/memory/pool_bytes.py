@@ -1,7 +1,7 @@
-"""The KV pool as transports and tiers see it: plain bytes, or a device's memory, which only copies can reach.
+"""The KV pool as transports and cache tiers see it: host bytes, or GPU memory that only copies can reach.
 
-A copy blocks until the device has finished it, so call it off the event loop. It runs beside the steps, not behind
-them. What the device refuses is a `RuntimeError`, after which no copy is under way.
+A copy blocks until the device has finished it, so call it off the event loop. It overlaps with the model's steps. A
+device error is raised as `RuntimeError`, after which no copy is in flight.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ class Move(NamedTuple):
 
 
 class StagingBuffer(Protocol):
-    """A pinned buffer on the way between the host and the pool, for one thread at a time."""
+    """A pinned host buffer for copies to and from the pool. Only one thread may use it at a time."""
 
     @property
     def buffer(self) -> memoryview: ...
@@ -65,7 +65,7 @@ PoolBytes = memoryview | DeviceMemory
 
 
 def coalesce(moves: Iterable[Move]) -> list[Move]:
-    """Join the moves that follow each other at both ends, since a device charges for each copy."""
+    """Merge moves that are adjacent in both source and target, since each device copy has a fixed cost."""
     joined: list[Move] = []
     for move in moves:
         if joined:

@@ -1,1 +1,1 @@
-"""Tiers beyond the KV pool. They hold bytes under keys, and know nothing of models or prefixes."""
+"""The hierarchical cache's storage backends. They hold bytes under keys, and know nothing of models or prefixes."""

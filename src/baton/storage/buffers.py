@@ -1,4 +1,4 @@
-"""A value that lies in pieces."""
+"""Scatter and gather, for values that are split over several buffers."""
 
 from baton.storage.protocol import Buffers
 

@@ -1,7 +1,7 @@
-"""Whole files, moved past the page cache where the file system allows it.
+"""Reads and writes whole files with O_DIRECT, where the file system allows it.
 
-Filling the page cache costs several times the CPU of a copy through one reused buffer, and takes memory from the model
-to repeat what the host tier does.
+Filling the OS page cache costs several times the CPU of a copy through one reused buffer. It also takes memory from the
+model, only to duplicate the host tier.
 """
 
 import errno
@@ -15,7 +15,7 @@ from contextlib import suppress
 from baton.storage.protocol import Buffers
 
 BLOCK_BYTES = 4096
-_CHUNK_BYTES = 1 << 20  # the copy of one holds the GIL
+_CHUNK_BYTES = 1 << 20  # small, because copying a chunk holds the GIL
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
@@ -68,12 +68,12 @@ def _move(call: Callable[[int, list[memoryview]], int], descriptor: int, memory:
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # the device wants larger blocks, so the page cache has to help
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # the device needs larger alignment, so use the page cache
     return call(descriptor, [memory])
 
 
 def _chunks(buffers: Buffers) -> Iterator[tuple[list[tuple[int, memoryview]], int]]:
-    """Cut a value to fit the staging buffer. Gives each chunk's pieces, with their places in it, and its size."""
+    """Split a value to fit the staging buffer. Yields each chunk's pieces with their offsets, and its size."""
     pieces: list[tuple[int, memoryview]] = []
     size_bytes = 0
     for buffer in buffers:

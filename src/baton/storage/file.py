@@ -1,7 +1,7 @@
-"""One file for each value, in a folder that the processes of a host share under one cap.
+"""The file backend: one file for each value, in a folder that a host's processes share under one size cap.
 
 A kill at any moment leaves no file that the index does not count: an entry is committed before its file is made, and
-removed after its file is. Files come and go only under the folder's lock, but are read and filled outside it.
+removed after its file is. Files are created and deleted only under the folder's lock, but read and written outside it.
 """
 
 import errno
@@ -30,12 +30,12 @@ _OWN_NAME = re.compile(rf"([0-9a-f]{{64}})\.({_COMPLETE}|{_PARTIAL})")
 _FOLDER_ENTRY_BYTES = 256
 _FILES_AT_ONCE = 64  # bounds the open descriptors, and the time for which the lock is held
 _LOCK_TIMEOUT_S = 2.0
-_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class FileStore:
     def __init__(self, folder: Path, cap_bytes: int | None) -> None:
-        """Without a cap of its own, it follows the one that the folder was last given."""
+        """If `cap_bytes` is None, the cap last recorded in the folder applies."""
         self._folder = folder.absolute() / _SUBFOLDER
         self._given_cap_bytes = cap_bytes
         self._fallback_cap_bytes = DEFAULT_CAP_BYTES
@@ -44,7 +44,7 @@ class FileStore:
         make_private(self._folder)
         try:
             with self._transaction() as index, suppress(sqlite3.OperationalError):  # a full disk must still shrink
-                self._settle_cap(index)
+                self._resolve_cap(index)
             if cap_bytes is not None:
                 self._shrink_to(cap_bytes)
         except StoreError as error:
@@ -56,14 +56,14 @@ class FileStore:
         return [bool(found.get(key)) for key in keys]
 
     def read(self, keys: Sequence[Key], targets: Sequence[Buffers]) -> list[bool]:
-        hits, spoilt = [], []
+        hits, damaged = [], []
         for key, target, is_listed in zip(keys, targets, self.has(keys), strict=True):
             hits.append(is_listed and self._read_one(key, target))
             if is_listed and not hits[-1]:
-                spoilt.append(key)
-        if spoilt:
+                damaged.append(key)
+        if damaged:
             with suppress(StoreError), self._transaction() as index:
-                self._delete(index, spoilt)  # so that they are written again
+                self._delete(index, damaged)  # so that they are written again
         return hits
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
@@ -95,7 +95,7 @@ class FileStore:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            if error.errno in _NOT_THE_FILES_FAULT:
+            if error.errno in _RESOURCE_ERRNOS:
                 raise self._failure(error) from None
             return False
 
@@ -117,8 +117,8 @@ class FileStore:
             finally:
                 self._publish(descriptors, written)
 
-    def _settle_cap(self, index: FileIndex) -> int:
-        """Only a size that was given may shrink the store. With none, the cap is at least what it has held."""
+    def _resolve_cap(self, index: FileIndex) -> int:
+        """The cap in force. Only an explicit size may shrink the store, so the default grows to fit its contents."""
         if self._given_cap_bytes is not None:
             index.record_cap(self._given_cap_bytes)
             return self._given_cap_bytes
@@ -128,8 +128,8 @@ class FileStore:
         return self._fallback_cap_bytes
 
     def _reserve(self, index: FileIndex, sizes_bytes: dict[Key, int]) -> list[Key]:
-        """Gives the keys that have found room."""
-        cap_bytes = self._settle_cap(index)
+        """Reserve space, evicting as needed. Returns the keys that fit."""
+        cap_bytes = self._resolve_cap(index)
         if max(sizes_bytes.values()) > cap_bytes:
             raise StoreError("one page is larger than the store; raise --hicache-storage-size")
         stuck = self._delete(index, index.completeness(list(sizes_bytes)))
@@ -144,7 +144,7 @@ class FileStore:
 
     def _publish(self, descriptors: dict[Key, int], written: set[Key]) -> None:
         with self._transaction() as index:
-            # A file that has lost its name was evicted meanwhile, or another writer has taken its key over.
+            # An unlinked file was evicted meanwhile, or another writer has taken over its key.
             own = [key for key, descriptor in descriptors.items() if os.fstat(descriptor).st_nlink]
             self._delete(index, [key for key in own if key not in written])
             complete = [key for key in own if key in written]
@@ -153,7 +153,7 @@ class FileStore:
             index.mark(complete, complete=True)
 
     def _shrink_to(self, limit_bytes: int) -> None:
-        """In turns, so that other processes get theirs."""
+        """Evict in short transactions, so that other processes can take the lock in between."""
         with self._transaction() as index:
             up_to_use = index.newest_use()
         is_evicting = True
@@ -162,7 +162,7 @@ class FileStore:
                 is_evicting = self._evict_some(index, limit_bytes, up_to_use)
 
     def _evict_some(self, index: FileIndex, limit_bytes: int, up_to_use: int) -> bool:
-        """Whether there was anything to evict. `up_to_use` keeps files that cannot be deleted from a second try."""
+        """Evict one batch, and return whether there was any. `up_to_use` prevents retries of undeletable files."""
         excess_bytes = index.used_bytes() - limit_bytes
         victims = []
         for key, size_bytes in index.oldest(_FILES_AT_ONCE, up_to_use) if excess_bytes > 0 else []:
@@ -176,7 +176,7 @@ class FileStore:
         return bool(victims)
 
     def _delete(self, index: FileIndex, keys: Iterable[Key], past_use: int = 0) -> list[Key]:
-        """Gives the keys whose files cannot be deleted. Those still count, and go to the back of the line."""
+        """Returns the keys whose files cannot be deleted. Those still count, and become the most recently used."""
         deleted: list[Key] = []
         stuck: list[Key] = []
         for key in keys:
@@ -240,26 +240,26 @@ class FileStore:
         with ExitStack() as on_failure:
             index = FileIndex(self._folder / _INDEX)
             on_failure.callback(index.close)
-            self._adopt_strays(index)
+            self._index_orphans(index)
             index.commit()
             on_failure.pop_all()
         return index
 
-    def _adopt_strays(self, index: FileIndex) -> None:
-        """Count the files whose entries were lost, with the index or in a power cut."""
+    def _index_orphans(self, index: FileIndex) -> None:
+        """Index the files whose entries were lost, with the whole index or in a power cut."""
         known = index.all_keys()
-        strays = []
+        orphans = []
         with os.scandir(self._folder) as entries:
             for entry in entries:
                 if not (match := _OWN_NAME.fullmatch(entry.name)) or (key := bytes.fromhex(match[1])) in known:
                     continue
                 if entry.is_file(follow_symlinks=False):
                     status = entry.stat(follow_symlinks=False)
-                    strays.append((status.st_mtime_ns, key, _footprint_bytes(status.st_size), match[2] == _COMPLETE))
+                    orphans.append((status.st_mtime_ns, key, _footprint_bytes(status.st_size), match[2] == _COMPLETE))
                     known.add(key)
-        index.reserve((key, size_bytes) for _, key, size_bytes, _ in sorted(strays))
-        index.mark((key for _, key, _, is_complete in strays if is_complete), complete=True)
-        self._delete(index, [key for _, key, _, is_complete in strays if not is_complete])
+        index.reserve((key, size_bytes) for _, key, size_bytes, _ in sorted(orphans))
+        index.mark((key for _, key, _, is_complete in orphans if is_complete), complete=True)
+        self._delete(index, [key for _, key, _, is_complete in orphans if not is_complete])
 
     def _discard_index(self) -> None:
         logger.warning("the index in %s is damaged, and will be rebuilt", self._folder)

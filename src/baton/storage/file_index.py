@@ -1,4 +1,4 @@
-"""The file store's record of what it holds, in order of use. The files are the truth: it can be rebuilt from them."""
+"""The file store's LRU index, in SQLite. The files are authoritative, and the index can be rebuilt from them."""
 
 import os
 import sqlite3
@@ -31,7 +31,7 @@ INDEX_ERRORS = (sqlite3.Error, ValueError, TypeError, AttributeError, OverflowEr
 
 
 def is_damage(error: BaseException) -> bool:
-    """As opposed to a full or failing disk. The plain error is that of a missing table."""
+    """Whether the index is corrupt, as opposed to its disk being full or failing. SQLITE_ERROR is a missing table."""
     if not hasattr(error, "sqlite_errorcode"):
         return isinstance(error, INDEX_ERRORS)
     code = error.sqlite_errorcode & 0xFF
@@ -44,7 +44,7 @@ def delete_index(path: Path) -> None:
 
 
 class FileIndex:
-    """Its user keeps other threads and processes out. An entry that is not complete only reserves its space."""
+    """The caller must hold the folder's lock. An entry that is not complete only reserves its space."""
 
     def __init__(self, path: Path) -> None:
         with suppress(FileNotFoundError):
@@ -57,7 +57,7 @@ class FileIndex:
         try:
             # The journal alone survives a kill. What a power cut leaves is caught as damage.
             self._db.executescript("PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF")
-            self._db.executescript("PRAGMA journal_mode = TRUNCATE")  # making it anew each time is dear
+            self._db.executescript("PRAGMA journal_mode = TRUNCATE")  # creating the journal each time is slow
             if not self._number("SELECT count(*) FROM sqlite_master"):
                 self._db.executescript(_SCHEMA)
         except INDEX_ERRORS:
@@ -72,7 +72,7 @@ class FileIndex:
             return False
 
     def used_bytes(self) -> int:
-        """With the index itself, and its journal, which can grow as large."""
+        """Includes the index itself, and its journal, which can grow as large."""
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
         return self._number("SELECT total(size_bytes) FROM total") + 2 * pages * _PAGE_BYTES
 

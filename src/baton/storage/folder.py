@@ -1,4 +1,4 @@
-"""A folder that only its owner can use, and that processes take turns in."""
+"""The file store's folder: private to its owner, and locked by one process at a time."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ _POLL_S = 0.001
 
 
 def make_private(folder: Path) -> None:
-    """Its parent is the user's choice, and may be a link or readable. Others must not be able to swap `folder`."""
+    """Create `folder` for its owner alone. Its parent may be a link or readable, but not writable by others."""
     try:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         _check(folder.parent, folder.parent.stat(), closed_bits=0o022)
@@ -36,7 +36,10 @@ def _check(folder: Path, status: os.stat_result, closed_bits: int) -> None:
 
 @contextmanager
 def locked(folder: Path, timeout_s: float) -> Iterator[None]:
-    """Keeps out other threads as well as processes. The kernel unlocks if the holder dies."""
+    """Exclude other threads and processes. The kernel unlocks if the holder dies.
+
+    This polls, because a blocking `flock` has no timeout.
+    """
     deadline_s = time.monotonic() + timeout_s
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

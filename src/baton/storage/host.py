@@ -1,4 +1,4 @@
-"""The host tier: this process's own memory."""
+"""The host tier: an LRU cache in this process's own memory."""
 
 import threading
 from collections import OrderedDict

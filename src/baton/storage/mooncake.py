@@ -1,4 +1,4 @@
-"""Mooncake Store: a master keeps the keys and evicts, and the values lie in memory that its clients lend."""
+"""The Mooncake Store backend. A master keeps the keys and evicts, and values lie in memory that clients contribute."""
 
 import logging
 import socket
@@ -48,13 +48,14 @@ class _KeyBatch:
 
 
 class MooncakeStore:
-    def __init__(self, master: tuple[str, int], lent_bytes: int, own_host: str) -> None:
+    def __init__(self, master: tuple[str, int], segment_bytes: int, own_host: str) -> None:
         self._master = master
-        self._lent_bytes = lent_bytes
+        self._segment_bytes = segment_bytes
         self._own_host = own_host
         self._lock = threading.Lock()
         self._client: MooncakeClient | None = None
-        self._lender: MooncakeClient | None = None  # apart, so that killing a stuck client loses no values
+        # holds the contributed memory, so that killing a stuck client loses no values
+        self._segment_client: MooncakeClient | None = None
         logger.warning(
             "Mooncake listens on all interfaces and asks for no key: whoever reaches its ports can read and write the "
             "stored pages, so keep this worker behind a firewall"
@@ -69,7 +70,7 @@ class MooncakeStore:
     def has(self, keys: Sequence[Key]) -> list[bool]:
         if not keys:
             return []
-        with self._turn() as client:
+        with self._locked_client() as client:
             codes = client.call("exist", [_name(key) for key in keys], timeout_s=_TIMEOUT_S)
         self._check([code for code in codes if code < 0])
         return [code == 1 for code in codes]
@@ -80,7 +81,7 @@ class MooncakeStore:
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
         latest = dict(zip(keys, values, strict=True))
         for batch in _batches(list(latest), list(latest.values())):
-            with self._turn() as client:
+            with self._locked_client() as client:
                 for value, offset in zip(batch.values, batch.offsets, strict=True):
                     gather(value, client.staging[offset:])
                 codes = batch.move(client, "put")
@@ -90,7 +91,7 @@ class MooncakeStore:
         self.has(keys)  # renews their leases, and the master evicts the oldest lease first
 
     def clear(self) -> None:
-        with self._turn() as client:
+        with self._locked_client() as client:
             code = client.call("remove_matching", f"^{_PREFIX}", timeout_s=_CONNECT_TIMEOUT_S)
         self._check([code] if code < 0 else [])
 
@@ -99,13 +100,13 @@ class MooncakeStore:
 
     def close(self) -> None:
         with self._lock:
-            for client in (self._client, self._lender):
+            for client in (self._client, self._segment_client):
                 if client:
                     client.close()
 
     def _read_batch(self, batch: _KeyBatch) -> list[bool]:
-        hits, spoilt = [], []
-        with self._turn() as client:
+        hits, damaged = [], []
+        with self._locked_client() as client:
             codes = batch.move(client, "get")
             self._check([code for code in codes if code in _MASTER_FAILURES])
             for number, code in enumerate(codes):
@@ -113,13 +114,13 @@ class MooncakeStore:
                 if hits[-1]:
                     scatter(client.staging[batch.offsets[number] :], batch.values[number])
                 elif code >= 0 or code == _TOO_LONG:
-                    spoilt.append(batch.names[number])
-            if spoilt:
-                client.call("remove", spoilt, timeout_s=_TIMEOUT_S)  # so that they are written again
+                    damaged.append(batch.names[number])
+            if damaged:
+                client.call("remove", damaged, timeout_s=_TIMEOUT_S)  # so that they are written again
         return hits
 
     @contextmanager
-    def _turn(self) -> Iterator[MooncakeClient]:
+    def _locked_client(self) -> Iterator[MooncakeClient]:
         if not self._lock.acquire(timeout=_CONNECT_TIMEOUT_S):
             raise self._failure("it stays busy")
         try:
@@ -130,17 +131,17 @@ class MooncakeStore:
             self._lock.release()
 
     def _connect(self) -> MooncakeClient:
-        if self._lent_bytes and not (self._lender and self._lender.is_running):
-            self._lender = self._start(self._lent_bytes)
+        if self._segment_bytes and not (self._segment_client and self._segment_client.is_running):
+            self._segment_client = self._start(self._segment_bytes)
         if not (self._client and self._client.is_running):
             self._client = self._start(0)
         return self._client
 
-    def _start(self, lent_bytes: int) -> MooncakeClient:
+    def _start(self, segment_bytes: int) -> MooncakeClient:
         socket.create_connection(self._master, _TIMEOUT_S).close()  # far cheaper than a process that finds no master
         client = MooncakeClient(self._own_host)
         master = net.host_and_port(*self._master)
-        if code := client.call("connect", master, self._own_host, lent_bytes, timeout_s=_CONNECT_TIMEOUT_S):
+        if code := client.call("connect", master, self._own_host, segment_bytes, timeout_s=_CONNECT_TIMEOUT_S):
             client.close()
             raise OSError(f"its client does not start (code {code})")
         return client

@@ -1,7 +1,7 @@
-"""Mooncake Store's client library, in a process of its own.
+"""Runs Mooncake Store's client library in a subprocess.
 
-In a worker it would do harm: it holds the GIL for seconds while it connects, waits on and on for a frozen
-lender, and may write to memory after it has given a transfer up. Killing a process ends all three.
+It is unsafe inside a worker: it holds the GIL for seconds while it connects, waits without limit for a frozen peer, and
+may write to memory after a transfer has timed out. Killing the subprocess ends all three.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _SETTINGS = {
     "MC_YLT_LOG_LEVEL": "critical",
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
-    "MC_DISABLE_METACACHE": "1",  # a restarted lender may come back on the same port
+    "MC_DISABLE_METACACHE": "1",  # a restarted peer may come back on the same port
 }
 
 
@@ -59,10 +59,10 @@ class MooncakeClient:
             self._link.send_bytes(msgpack.encode((method, arguments)))
         return self._reply(timeout_s)
 
-    def close(self, patience_s: float = _EXIT_TIMEOUT_S) -> None:
+    def close(self, timeout_s: float = _EXIT_TIMEOUT_S) -> None:
         self._link.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience_s)
+            self._process.wait(timeout_s)
         self._process.kill()
         self._process.wait()
 
@@ -73,7 +73,7 @@ class MooncakeClient:
             failure: OSError = TimeoutError()
         except (EOFError, OSError):
             failure = OSError("its client process has ended")
-        self.close(patience_s=0)
+        self.close(timeout_s=0)
         raise failure
 
 
@@ -86,8 +86,8 @@ class _Library:
         self._store = MooncakeDistributedStore()
         self._staging = ctypes.c_char.from_buffer(staging)
 
-    def connect(self, master: str, own_host: str, lent_bytes: int) -> Any:
-        code = self._store.setup(own_host, "P2PHANDSHAKE", lent_bytes, 0, "tcp", "", master)
+    def connect(self, master: str, own_host: str, segment_bytes: int) -> Any:
+        code = self._store.setup(own_host, "P2PHANDSHAKE", segment_bytes, 0, "tcp", "", master)
         return code or self._store.register_buffer(ctypes.addressof(self._staging), STAGING_BYTES)
 
     def exist(self, names: list[str]) -> Any:
@@ -125,7 +125,7 @@ def _serve(link_descriptor: int, memory_descriptor: int) -> None:
         while True:
             method, arguments = msgpack.decode(link.recv_bytes())
             link.send_bytes(msgpack.encode(getattr(library, method)(*arguments)))
-    library.close()  # so that the master forgets lent memory at once
+    library.close()  # so that the master forgets this client's memory at once
 
 
 if __name__ == "__main__":

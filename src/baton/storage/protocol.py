@@ -1,12 +1,12 @@
-"""What every tier offers. The methods block, are called from several threads at once, and end in bounded time."""
+"""The interface of a storage backend. Methods block, must be thread-safe, and end in bounded time."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-Key = bytes  # 32 of them
+Key = bytes  # a SHA-256 digest
 Buffers = Sequence[memoryview]  # one value, in pieces
 
-DEFAULT_CAP_BYTES = 10 * 10**9  # of a store that has never been given a size, and holds no more than this
+DEFAULT_CAP_BYTES = 10 * 10**9  # for a store that was never given a size, unless it already holds more
 
 
 class StoreError(Exception):
@@ -18,13 +18,13 @@ class Store(Protocol):
         """A hint: a read may still miss."""
 
     def read(self, keys: Sequence[Key], targets: Sequence[Buffers]) -> list[bool]:
-        """Whether each value was there and just filled its target. Nothing writes to a target after the return."""
+        """Whether each value was found and exactly filled its target. Nothing writes to a target after the return."""
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
-        """Add or replace values, evicting the least recently used to stay within the cap. Nothing reads them later."""
+        """Add or replace values, evicting the least recently used to stay within the cap. The buffers are not kept."""
 
     def touch(self, keys: Sequence[Key]) -> None:
-        """Mark those that are there as used, in this order."""
+        """Mark the keys that exist as recently used, in this order."""
 
     def clear(self) -> None:
         """Remove what Baton has stored, and nothing else."""

@@ -1,4 +1,4 @@
-"""A stored page: a header, and then the page's bytes as they lie in the pool. docs/caching.md specifies it."""
+"""A stored page: a header, and then the page's bytes as they lie in the pool. docs/internals/formats.md specifies it."""
 
 import struct
 from hashlib import sha256
@@ -15,9 +15,10 @@ _CHECKSUM_BYTES = 16
 HEADER_BYTES = _CHECKED.size + _CHECKSUM_BYTES
 
 
-def record_key(scope: str, is_state: bool, link: bytes) -> Key:
-    """`scope` names the weights and the page's layout, and `link` the tokens up to the page's end."""
-    return sha256(sha256(scope.encode()).digest() + (b"tail" if is_state else b"page") + link).digest()
+def record_key(scope: str, is_state: bool, prefix_hash: bytes) -> Key:
+    """`scope` names the weights and the page's layout, and `prefix_hash` the tokens up to the page's end."""
+    # b"tail" marks a state page. It is part of the stored format.
+    return sha256(sha256(scope.encode()).digest() + (b"tail" if is_state else b"page") + prefix_hash).digest()
 
 
 def make_header(key: Key, numerics_id: str, page: memoryview) -> bytes:
@@ -26,7 +27,7 @@ def make_header(key: Key, numerics_id: str, page: memoryview) -> bytes:
 
 
 def numerics_of(key: Key, header: bytes, page: memoryview) -> str | None:
-    """The id of whatever computed the page, or None unless this is the whole and unchanged record of `key`."""
+    """The numerics id under which the page was computed, or None if the record is damaged or not that of `key`."""
     checked, checksum = header[: _CHECKED.size], header[_CHECKED.size :]
     *described, numerics_id = _CHECKED.unpack(checked)
     if described != [_MAGIC, VERSION, key, len(page)] or checksum != _checksum(checked, page):

@@ -1,4 +1,4 @@
-"""Redis or Valkey. Beside the values, the server holds their sizes and order of use, so that hosts share one cap."""
+"""The Redis (or Valkey) backend. The server also keeps a ledger of sizes and LRU order, so hosts share one cap."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,12 +21,12 @@ _TIMEOUT_S = 2.0
 _SEND_BYTES = 1 << 20  # the timeout applies to each send as a whole
 _LINE_BYTES = 1024
 # An expiry removes what the ledger has lost, and lets a volatile-* policy evict values but not the ledger.
-_UNUSED_LIFE_S = 30 * 24 * 3600
+_TTL_S = 30 * 24 * 3600
 
-# Takes a cap, its kind, then names. Counts those values as they are now, and as just used. Then evicts down to the cap
-# in force, and returns it. A "given" cap is recorded. A "fallback" gives way to the record, or else to what is stored,
-# so that it never shrinks the store. One that is "once" applies to this call alone.
-_ACCOUNT = f"""
+# Arguments: a cap, its kind, then value names. Records those values' sizes and marks them as used. Then evicts to the
+# cap in force, and returns it. Kinds: a "given" cap is recorded. A "fallback" yields to the recorded cap, or else grows
+# to fit what is stored. A "once" cap applies to this call alone.
+_UPDATE_LEDGER = f"""
 local order, sizes, record, cap, kind = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1]), ARGV[2]
 if redis.call('EXISTS', order, sizes) == 1 then redis.call('UNLINK', order, sizes) end -- the server evicted the other
 local total = tonumber(redis.call('HGET', sizes, 'total') or 0)
@@ -46,7 +46,7 @@ for i = 3, #ARGV do
     total = total + size
     redis.call('HSET', sizes, name, size)
     redis.call('ZADD', order, clock + i, name)
-    redis.call('EXPIRE', name, {_UNUSED_LIFE_S})
+    redis.call('EXPIRE', name, {_TTL_S})
   end
 end
 while total > cap and redis.call('EXISTS', order) == 1 do
@@ -63,7 +63,7 @@ _EXIST = "local found = {} for i, name in ipairs(KEYS) do found[i] = redis.call(
 
 class RedisStore:
     def __init__(self, url: str, shown_url: str, cap_bytes: int | None) -> None:
-        """Without a cap of its own, it follows the one that the server's store was last given."""
+        """If `cap_bytes` is None, the cap last recorded on the server applies."""
         self._shown_url = shown_url
         self._cap_bytes = DEFAULT_CAP_BYTES if cap_bytes is None else cap_bytes  # as of the latest `touch`
         self._cap_kind = "fallback" if cap_bytes is None else "given"
@@ -95,9 +95,9 @@ class RedisStore:
             with connection._sock.makefile("rb") as replies:
                 found_bytes = [_receive(replies, target) for target in targets]
         hits = [found == size for found, size in zip(found_bytes, sizes_bytes, strict=True)]
-        spoilt = [name for name, hit, found in zip(names, hits, found_bytes, strict=True) if found and not hit]
+        damaged = [name for name, hit, found in zip(names, hits, found_bytes, strict=True) if found and not hit]
         with suppress(StoreError):
-            self._remove(spoilt)  # so that they are written again
+            self._remove(damaged)  # so that they are written again
         return hits
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
@@ -109,10 +109,10 @@ class RedisStore:
         self._change(names, [_packed_set(name, value) for name, value in zip(names, values, strict=True)])
 
     def touch(self, keys: Sequence[Key]) -> None:
-        self._cap_bytes = self._call(*_account(self._cap_bytes, self._cap_kind, _names(keys)))
+        self._cap_bytes = self._call(*_update_ledger(self._cap_bytes, self._cap_kind, _names(keys)))
 
     def clear(self) -> None:
-        self._call(*_account(0, "once", []))
+        self._call(*_update_ledger(0, "once", []))
         cursor = None
         while cursor != b"0":  # for values that the ledger has lost
             cursor, names = self._call("SCAN", cursor or 0, "MATCH", _VALUE_PREFIX + b"*", "COUNT", 1000)
@@ -129,12 +129,12 @@ class RedisStore:
             self._change(names, [[b"*2\r\n$6\r\nUNLINK\r\n$%d\r\n%b\r\n" % (len(name), name)] for name in names])
 
     def _change(self, names: list[bytes], packed_commands: Sequence[Sequence[bytes | memoryview]]) -> None:
-        """One transaction with the ledger's update, so that a client that dies midway changes nothing."""
+        """Run the commands and the ledger's update in one transaction, so a client that dies midway changes nothing."""
         with self._connection() as connection:
             connection.send_command("MULTI")
             for command in packed_commands:
                 connection.send_packed_command(command, check_health=False)
-            ending = connection.pack_commands([_account(self._cap_bytes, self._cap_kind, names), ("EXEC",)])
+            ending = connection.pack_commands([_update_ledger(self._cap_bytes, self._cap_kind, names), ("EXEC",)])
             connection.send_packed_command(ending, check_health=False)
             for _ in range(len(packed_commands) + 2):
                 connection.read_response()  # each only says that its command is queued
@@ -169,12 +169,12 @@ def _names(keys: Sequence[Key]) -> list[bytes]:
     return [_VALUE_PREFIX + key.hex().encode() for key in keys]
 
 
-def _account(cap_bytes: int, cap_kind: str, names: list[bytes]) -> tuple[object, ...]:
-    return ("EVAL", _ACCOUNT, len(_LEDGER), *_LEDGER, cap_bytes, cap_kind, *names)
+def _update_ledger(cap_bytes: int, cap_kind: str, names: list[bytes]) -> tuple[object, ...]:
+    return ("EVAL", _UPDATE_LEDGER, len(_LEDGER), *_LEDGER, cap_bytes, cap_kind, *names)
 
 
 def _packed_set(name: bytes, value: Buffers) -> list[bytes | memoryview]:
-    """redis-py would need the pieces joined."""
+    """Encode SET by hand, because redis-py would need the buffers joined, which is a copy."""
     head = b"*3\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (len(name), name, size_bytes_of(value))
     views = [buffer.cast("B") for buffer in value]
     pieces = [view[start : start + _SEND_BYTES] for view in views for start in range(0, len(view), _SEND_BYTES)]
@@ -182,7 +182,7 @@ def _packed_set(name: bytes, value: Buffers) -> list[bytes | memoryview]:
 
 
 def _receive(replies: BufferedReader, target: Buffers) -> int:
-    """Read a string, into `target` if it just fits. Gives its size, or -1 if the key holds something else."""
+    """Read a string reply, into `target` if the sizes match. Returns its size, or -1 for a key of another type."""
     line = replies.readline(_LINE_BYTES)
     if line.startswith(b"-WRONGTYPE"):
         return -1

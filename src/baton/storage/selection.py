@@ -1,4 +1,4 @@
-"""From the storage flags to a store."""
+"""Validates the --hicache-storage-* flags, and opens the backend that they name."""
 
 import os
 from contextlib import suppress
@@ -18,7 +18,7 @@ _EXAMPLE_URLS = {"redis": "redis://127.0.0.1:6379", "mooncake": "mooncake://127.
 
 
 def check_store(backend: str, path: str | None) -> None:
-    """Finds what can be found without touching the store."""
+    """Raise for any mistake in the flags that shows without connecting to the store."""
     if backend == "file":
         if path and "://" in path:
             raise SetupError(f"{_PATH_FLAG} is a URL, and {_BACKEND_FLAG} is file; pass a folder, or another backend")
@@ -52,7 +52,7 @@ def default_folder() -> Path:
 
 
 def shown_path(path: str | None) -> str | None:
-    """Without a URL's user, password and options, since an option can be a password too."""
+    """The path for logs and replies: without a URL's user, password and options, which may hold a password too."""
     if not path or "://" not in path:
         return path
     scheme, _, rest = path.partition("://")

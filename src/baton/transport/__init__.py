@@ -1,1 +1,1 @@
-"""Moving bytes between two workers' memory. Nothing here knows of models, tokens or pages."""
+"""KV transfer backends, which move bytes between two workers' memory. They know nothing of models or pages."""

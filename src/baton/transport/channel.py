@@ -12,7 +12,7 @@ import msgspec
 from baton.runtime.net import describe
 
 _LENGTH_BYTES = 4
-_MAX_STRANGER_MESSAGE_BYTES = 512
+_MAX_UNAUTHENTICATED_MESSAGE_BYTES = 512
 _MAX_MESSAGE_BYTES = 256 * 2**20
 _MAX_BUFFERS_PER_SEND = 1024  # the system's limit for one call
 _ENOUGH_BYTES_PER_SEND = 256 * 2**10  # calls of megabytes measured a quarter slower
@@ -44,7 +44,7 @@ class Channel:
         self._readable = asyncio.Event()
         self._is_watched = False
         self._closed: asyncio.Future[str] = self._loop.create_future()  # resolves to the reason
-        self._max_message_bytes = _MAX_STRANGER_MESSAGE_BYTES
+        self._max_message_bytes = _MAX_UNAUTHENTICATED_MESSAGE_BYTES
         self._received_bytes = 0
         self.missed_beats_allowed: float = MISSED_HEARTBEATS
 
@@ -57,8 +57,8 @@ class Channel:
         return str(self._socket.getsockname()[0])
 
     async def keep_alive(self, beat: msgspec.Struct) -> None:
-        """Send `beat` for as long as the channel is open, and close it when the peer falls silent."""
-        # Counting beats, not seconds, keeps a pause of this process from being blamed on the peer.
+        """Send `beat` as a heartbeat while the channel is open, and close the channel when the peer falls silent."""
+        # Count heartbeats, not seconds, so that a pause of this process is not blamed on the peer.
         missed, received_bytes = 0, self._received_bytes
         while missed < self.missed_beats_allowed and not self.is_closed:
             self.send(beat)
@@ -68,7 +68,7 @@ class Channel:
         self.close(f"it has been silent for {missed * _HEARTBEAT_S:.0f} s")
 
     def trust(self) -> None:
-        """The peer has passed the greeting's check, so it may have memory set aside for large messages."""
+        """Allow large messages. Call this once the peer is authenticated, since each message's size is allocated."""
         self._max_message_bytes = _MAX_MESSAGE_BYTES
 
     def send(self, message: msgspec.Struct, payload: Sequence[memoryview] = ()) -> None:
@@ -94,24 +94,24 @@ class Channel:
             raise ChannelError(f"the peer sent a malformed message: {error}") from None
 
     async def expect(self, kind: type[Reply]) -> Reply:
-        """The next message of a greeting, in which the two ends take turns."""
+        """Receive the next message of a handshake. Raises `ChannelError` if the peer refuses."""
         reply: Reply | _Refusal = await self.receive(msgspec.msgpack.Decoder(kind | _Refusal))
         if isinstance(reply, _Refusal):
             raise ChannelError(reply.reason)
         return reply
 
     def refuse(self, reason: str) -> NoReturn:
-        """End a greeting with the same error at both ends."""
+        """End a handshake with the same error at both ends."""
         self.send(_Refusal(reason))
         raise ChannelError(reason)
 
     async def wait_for(self, work: asyncio.Future[Any]) -> None:
-        """Wait for something that depends on the peer, but not past the channel's end. It is never cancelled."""
+        """Wait for `work`, or raise if the channel closes first. `work` is never cancelled."""
         await asyncio.wait([work, self._closed], return_when=asyncio.FIRST_COMPLETED)
         self._raise_if_failed()
 
     async def receive_into(self, target: memoryview, is_wanted: Callable[[], bool] = lambda: True) -> None:
-        """Fill `target` with the next raw bytes. From the moment they are not wanted, drop them instead."""
+        """Fill `target` with the next raw bytes. Once `is_wanted` returns False, discard the rest instead."""
         while target:
             self._raise_if_failed()
             try:
@@ -155,7 +155,7 @@ class Channel:
         self._readable.set()
 
     def _has_unread_bytes(self) -> bool:
-        """A reader that waits for a slow copy hears nothing, through no fault of the peer's."""
+        """Unread bytes show that the peer is alive while the reader is busy with a slow copy."""
         try:
             return bool(self._socket.recv(1, socket.MSG_PEEK))
         except OSError:

@@ -1,4 +1,4 @@
-"""Keeps one link's copies to and from a device off the event loop."""
+"""Runs one link's GPU copies on a thread, off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class DeviceCopier:
         self._last: Future[Any] | None = None
 
     async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """A device's failure ends the link, so that nothing calls the bytes good."""
+        """Run a copy. A device error closes the link, so that the transfer is never committed."""
         try:
             self._last = call = self._executor.submit(function, *arguments)
             return await asyncio.shield(asyncio.wrap_future(call))

@@ -1,7 +1,7 @@
-"""Passing a memory file to the other end of a link. That it arrives is the proof that the two can share memory.
+"""Passes a shared memory file descriptor to another process. Its arrival proves that the two can share memory.
 
-A mailbox is an abstract Unix socket, so it leaves no file, and only this host's network namespace can reach it.
-Neither side ever waits: the sender posts before it says so on the link.
+The receiver listens on an abstract Unix socket, which leaves no file and is reachable only from the same network
+namespace. Neither side ever blocks, because the sender sends the descriptor before it announces it on the link.
 """
 
 import os
@@ -18,9 +18,9 @@ from baton.memory.allocation import map_file
 from baton.runtime import net
 from baton.transport.channel import ChannelError
 
-MailboxName = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+SocketName = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
 
-_PREFIX = "\0baton/mailbox/"
+_PREFIX = "\0baton/fd/"
 
 
 class FdPassing:
@@ -28,7 +28,7 @@ class FdPassing:
         self.name = secrets.token_hex(16)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
-        with suppress(OSError):  # where there are no abstract sockets, posting fails
+        with suppress(OSError):  # without abstract sockets, the sender fails to connect
             self._listener.bind(_PREFIX + self.name)
             self._listener.listen()
 
@@ -38,8 +38,8 @@ class FdPassing:
     def __exit__(self, *exception: object) -> None:
         self._listener.close()
 
-    def map_posted(self) -> memoryview:
-        """The posted file's bytes, for reading."""
+    def map_received(self) -> memoryview:
+        """Map the file that was sent, read-only."""
         try:
             descriptor = self.collect()
             try:
@@ -51,14 +51,17 @@ class FdPassing:
 
     def collect(self) -> int:
         while True:
-            with self._listener.accept()[0] as poster:
-                poster.setblocking(False)
-                if net.is_same_user(poster) and (descriptors := socket.recv_fds(poster, 1, 1)[1]):
+            with self._listener.accept()[0] as sender:
+                sender.setblocking(False)
+                if net.is_same_user(sender) and (descriptors := socket.recv_fds(sender, 1, 1)[1]):
                     return descriptors[0]
 
 
 def post(name: str, descriptor: int) -> bool:
-    """Whether the mailbox took the file. Another user's never gets it, since it holds every cached prompt."""
+    """Send a descriptor to the socket `name`. Returns whether that worked.
+
+    Another user's socket never gets it, since the file holds the KV of every cached prompt.
+    """
     if sys.platform == "linux":
         with suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
             sock.setblocking(False)

@@ -1,4 +1,4 @@
-"""What Baton needs of a library that writes straight into another process's memory."""
+"""The interface to RDMA-style libraries (Mooncake, NIXL), which write straight into another process's memory."""
 
 import asyncio
 import ctypes
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from baton.memory.pool_bytes import PoolBytes
 
 _POLL_S = 0.0001
-_POLL_TURN_S = 0.02
+_POLL_SLICE_S = 0.02
 _MAX_PAUSE_S = 0.5
 
 Result = TypeVar("Result")
@@ -31,7 +31,7 @@ class Endpoint(Protocol):
 
     @property
     def contact(self) -> bytes:
-        """What the peer's library needs in order to write here."""
+        """The connection metadata that the peer's library needs in order to write here."""
 
     def start_write(self, contact: bytes, gpu_index: int | None, copies: list[RemoteCopy]) -> Callable[[], bool]:
         """Returns a function that tells whether every byte has landed. Both may raise `LibraryError`.
@@ -40,8 +40,8 @@ class Endpoint(Protocol):
         """
 
     @property
-    def take_in(self) -> Callable[[], None] | None:
-        """What must be called again and again for the peer's writes to land, if anything."""
+    def progress(self) -> Callable[[], None] | None:
+        """The library's progress function, if it must be called repeatedly for the peer's writes to land."""
 
     def close(self) -> None: ...
 
@@ -65,24 +65,24 @@ class EndpointThread:
         return await asyncio.get_running_loop().run_in_executor(self._executor, function)
 
     async def poll(self, is_done: Callable[[], bool]) -> None:
-        """The libraries' own waits spin, and give up with the write still under way. This does neither."""
+        """Poll until a write has ended. The libraries' own waits spin, and time out with the write still in flight."""
         started_s = time.monotonic()
-        while not await self.call(lambda: _poll_for_a_turn(is_done)):
+        while not await self.call(lambda: _poll_briefly(is_done)):
             await asyncio.sleep(min((time.monotonic() - started_s) / 20, _MAX_PAUSE_S))  # the peer may be frozen
 
     async def repeat(self, function: Callable[[], None]) -> None:
-        """Until cancelled."""
+        """Call `function` repeatedly, until cancelled."""
         while True:
-            await self.call(lambda: _poll_for_a_turn(function))
+            await self.call(lambda: _poll_briefly(function))
 
     def close(self, endpoint: Endpoint) -> None:
         self._executor.submit(endpoint.close)
         self._executor.shutdown(wait=False)
 
 
-def _poll_for_a_turn(is_done: Callable[[], bool | None]) -> bool:
-    """A thread cannot be cancelled, so it works in short turns."""
-    deadline_s = time.monotonic() + _POLL_TURN_S
+def _poll_briefly(is_done: Callable[[], bool | None]) -> bool:
+    """Poll for one short time slice, because a thread cannot be cancelled."""
+    deadline_s = time.monotonic() + _POLL_SLICE_S
     while not is_done():
         if time.monotonic() > deadline_s:
             return False
@@ -99,6 +99,6 @@ def gpu_index_of(memory: PoolBytes) -> int | None:
 
 
 def use_on_this_thread(memory: PoolBytes) -> None:
-    """A library asks the driver what an address is, and the driver answers for the calling thread's GPU."""
+    """Make the pool's GPU current, since the driver resolves a library's addresses for the calling thread's GPU."""
     if not isinstance(memory, memoryview):
         memory.use_on_this_thread()

@@ -14,7 +14,7 @@ from baton.transport.library import LibraryError, RemoteCopy, address_of, gpu_in
 logger = logging.getLogger(__name__)
 
 _PENDING, _DONE = 0, 1
-_PATIENCE_S = 3600
+_TRANSFER_TIMEOUT_S = 3600
 _BUILD_WITHOUT_CUDA = "mooncake-transfer-engine-non-cuda"
 
 
@@ -22,7 +22,7 @@ class Mooncake:
     """One engine serves every link, so this is its own endpoint."""
 
     name = "mooncake"
-    take_in = None  # it has threads for that
+    progress = None  # Mooncake has its own progress threads
 
     def __init__(self, memory: PoolBytes, host: str, devices: str | None) -> None:
         if gpu_index_of(memory) is not None and any(distributions(name=_BUILD_WITHOUT_CUDA)):
@@ -33,9 +33,9 @@ class Mooncake:
         use_on_this_thread(memory)
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         os.environ.setdefault("MC_DISABLE_METACACHE", "1")  # a restarted peer may come back on the same port
-        # A write that Mooncake gives up on may land at any later time. So it is to wait out a frozen peer.
+        # A write that times out in Mooncake may still land later, so make it wait for a frozen peer.
         for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
-            os.environ.setdefault(name, str(_PATIENCE_S))
+            os.environ.setdefault(name, str(_TRANSFER_TIMEOUT_S))
         if not devices:
             os.environ.setdefault("MC_FORCE_TCP", "1")
         if ":" in host:

@@ -42,13 +42,13 @@ class _Agent:
             from nixl import nixl_agent, nixl_agent_config
 
             use_on_this_thread(memory)
-            # NIXL's own progress thread spins even when idle, so `take_in` does its job while a window is open.
+            # NIXL's progress thread spins even when idle, so `progress` does its job while a receive region is open.
             config = nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False, backends=["UCX"])
             self._agent = nixl_agent(f"baton-{secrets.token_hex(8)}", config)
             self._agent.register_memory([(address_of(memory), len(memory), self._device, "")], self._kind)
             self.contact: bytes = self._agent.get_agent_metadata()
 
-    def take_in(self) -> None:
+    def progress(self) -> None:
         self._agent.get_new_notifs()
 
     def start_write(self, contact: bytes, gpu_index: int | None, copies: list[RemoteCopy]) -> Callable[[], bool]:

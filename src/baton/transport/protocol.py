@@ -1,4 +1,4 @@
-"""What every transport offers. One is made for each end of a link, and its messages use the link's channel."""
+"""The interface of a transport. Each end of a link has one, and its messages use the link's channel."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -15,20 +15,20 @@ class Transport(Protocol):
         """The type, or union of types, that `on_message` takes."""
 
     def open_region(self, region: int, extents: Sequence[Extent]) -> None:
-        """Let the peer write these regions. It may start when it gets any message sent after this call."""
+        """Open a receive region over these extents. The peer may write once it gets any message sent after this."""
 
     async def close_region(self, region: int) -> None:
-        """Return once no write can land in the window any more, even if the link is lost meanwhile."""
+        """Return once no write can land in the region any more, even if the link is lost meanwhile."""
 
     async def write(self, region: int, pieces: Sequence[Piece]) -> None:
-        """Return once the source may be reused. A message sent after that finds the bytes in place.
+        """Return once the source may be reused. A message sent after that arrives after the bytes have landed.
 
-        A write to a closed window is dropped. On `ChannelError` the channel is closed, so the peer will never be
-        told that the bytes are good, and the source may be reused too.
+        A write to a closed region is dropped. On `ChannelError` the channel is closed, so the transfer can never be
+        committed, and the source may be reused too.
         """
 
     async def on_message(self, message: Any) -> None:
-        """Raises `ChannelError` if the peer has broken the rules."""
+        """Raises `ChannelError` if the peer has violated the protocol."""
 
     async def close(self) -> None:
-        """Give up what was held for the link, once its channel is closed."""
+        """Free the link's resources, once its channel is closed."""

@@ -1,4 +1,8 @@
-"""The only memory that a peer can name: the regions that this worker has opened to it."""
+"""Receive regions: the only memory that a peer may write.
+
+The receiver opens one for each transfer, as a list of extents of its pool. The sender addresses bytes by extent and
+offset, and every write is checked against those bounds.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
@@ -18,7 +22,7 @@ class Extent(NamedTuple):
 
 
 class RegionSlice(NamedTuple):
-    """Some bytes of one of a window's regions."""
+    """A byte range within one extent of a receive region."""
 
     extent: Count
     offset_bytes: Count
@@ -26,10 +30,10 @@ class RegionSlice(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One copy, from the writer's own memory into a window."""
+    """One copy, from the sender's own memory into a receive region."""
 
     source_offset_bytes: Count
-    place: RegionSlice
+    destination: RegionSlice
 
 
 class ReceiveRegions:
@@ -45,23 +49,26 @@ class ReceiveRegions:
     def close(self, region: int) -> None:
         self._extents.pop(region, None)
 
-    def locate(self, region: int, place: RegionSlice) -> slice:
-        """Where a place in an open window lies in the receiver's memory."""
+    def locate(self, region: int, destination: RegionSlice) -> slice:
+        """Where a slice of an open region lies in the receiver's memory."""
         extents = self._extents[region]
-        if place.extent >= len(extents) or place.offset_bytes + place.size_bytes > extents[place.extent].size_bytes:
-            raise ChannelError("the sender tried to write outside its window")
-        start = extents[place.extent].offset_bytes + place.offset_bytes
-        return slice(start, start + place.size_bytes)
+        if (
+            destination.extent >= len(extents)
+            or destination.offset_bytes + destination.size_bytes > extents[destination.extent].size_bytes
+        ):
+            raise ChannelError("the sender tried to write outside its receive region")
+        start = extents[destination.extent].offset_bytes + destination.offset_bytes
+        return slice(start, start + destination.size_bytes)
 
 
 def in_frames(pieces: Sequence[Piece], frame_bytes: int) -> Iterator[list[Piece]]:
-    """Group small pieces and cut large ones, so that other work gets its turn between frames of about this size."""
+    """Group small pieces and split large ones into frames of about `frame_bytes`, so other work can run between."""
     frame: list[Piece] = []
     filled_bytes = 0
     for whole in pieces:
-        for piece in (whole,) if whole.place.size_bytes <= frame_bytes else _cut(whole, frame_bytes):
+        for piece in (whole,) if whole.destination.size_bytes <= frame_bytes else _cut(whole, frame_bytes):
             frame.append(piece)
-            filled_bytes += piece.place.size_bytes
+            filled_bytes += piece.destination.size_bytes
             if filled_bytes >= frame_bytes or len(frame) == _MAX_FRAME_PIECES:
                 yield frame
                 frame, filled_bytes = [], 0
@@ -69,10 +76,10 @@ def in_frames(pieces: Sequence[Piece], frame_bytes: int) -> Iterator[list[Piece]
         yield frame
 
 
-def _cut(piece: Piece, most_bytes: int) -> Iterator[Piece]:
+def _cut(piece: Piece, max_bytes: int) -> Iterator[Piece]:
     source, (extent, offset_bytes, size_bytes) = piece
-    for done_bytes in range(0, size_bytes, most_bytes):
+    for done_bytes in range(0, size_bytes, max_bytes):
         yield Piece(
             source + done_bytes,
-            RegionSlice(extent, offset_bytes + done_bytes, min(most_bytes, size_bytes - done_bytes)),
+            RegionSlice(extent, offset_bytes + done_bytes, min(max_bytes, size_bytes - done_bytes)),
         )

@@ -1,8 +1,8 @@
-"""The transport for libraries in which the sender does the writing.
+"""The transport for one-sided writes (Mooncake, NIXL), in which the sender writes the receiver's memory.
 
-Nothing that the receiver does can stop such a write, and a timeout does not stop it either. So a window is closed
-only when the sender says that its writes have drained. If the link is lost first, the window stays out of use
-until the sender is known, in some other way, to have stopped.
+The receiver cannot stop such a write, and neither does a timeout. So a receive region is closed only when the sender
+says that its writes have drained. If the link is lost first, the region's pages stay out of use until the sender is
+known, in some other way, to have stopped.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from baton.transport.channel import Channel, ChannelError
 from baton.transport.library import Endpoint, EndpointThread, LibraryError, RemoteCopy
 from baton.transport.receive_regions import Count, Extent, Piece, ReceiveRegions, in_frames
 
-_FRAME_BYTES = 16 * 2**20  # the most that is still written after a window's closing is heard of
+_FRAME_BYTES = 16 * 2**20  # the most that is still written after the sender learns that a region is closing
 
 
 class Target(Struct, frozen=True, tag=True):
@@ -55,8 +55,8 @@ class RemoteReceiver:
         self._endpoint = endpoint
         self._thread = thread
         self._until_sender_stops = until_sender_stops
-        self._drained: dict[int, asyncio.Future[None]] = {}  # for each window in which a write may land
-        self._taking_in: asyncio.Task[None] | None = None
+        self._drained: dict[int, asyncio.Future[None]] = {}  # for each region in which a write may land
+        self._progress_task: asyncio.Task[None] | None = None
         self._sender_stopped = asyncio.Event()
 
     def open_region(self, region: int, extents: Sequence[Extent]) -> None:
@@ -64,8 +64,8 @@ class RemoteReceiver:
             return
         self._drained[region] = asyncio.get_running_loop().create_future()
         self._channel.send(Opened(region, extents))
-        if self._taking_in is None and (take_in := self._endpoint.take_in):
-            self._taking_in = asyncio.create_task(self._thread.repeat(take_in))
+        if self._progress_task is None and (progress := self._endpoint.progress):
+            self._progress_task = asyncio.create_task(self._thread.repeat(progress))
 
     async def close_region(self, region: int) -> None:
         if drained := self._drained.get(region):
@@ -82,7 +82,7 @@ class RemoteReceiver:
         if drained := self._drained.pop(message.region, None):
             drained.set_result(None)
         if not self._drained:
-            self._rest()
+            self._stop_progress()
 
     async def close(self) -> None:
         try:
@@ -90,13 +90,13 @@ class RemoteReceiver:
                 await self._until_sender_stops()
             self._sender_stopped.set()
         finally:
-            self._rest()
+            self._stop_progress()
             self._thread.close(self._endpoint)
 
-    def _rest(self) -> None:
-        if self._taking_in is not None:
-            self._taking_in.cancel()
-            self._taking_in = None
+    def _stop_progress(self) -> None:
+        if self._progress_task is not None:
+            self._progress_task.cancel()
+            self._progress_task = None
 
 
 class RemoteSender:
@@ -121,7 +121,7 @@ class RemoteSender:
         self._target = target
         self._on_stopped = on_stopped
         self._regions = ReceiveRegions()
-        self._turn = asyncio.Lock()  # held while the library has a write under way
+        self._write_lock = asyncio.Lock()  # held while the library has a write under way
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_failed = False
 
@@ -132,7 +132,7 @@ class RemoteSender:
         raise ChannelError("this end of the link only sends")
 
     async def write(self, region: int, pieces: Sequence[Piece]) -> None:
-        # A task of its own, since the write must be followed to its end even when nobody waits for it any more.
+        # The write gets its own task, since it must be polled to its end even if the caller is cancelled.
         await self._channel.wait_for(self._spawn(self._write(region, pieces)))
 
     async def on_message(self, message: Opened | Closing) -> None:
@@ -159,7 +159,7 @@ class RemoteSender:
     async def _write(self, region: int, pieces: Sequence[Piece]) -> None:
         try:
             for frame in in_frames(pieces, _FRAME_BYTES):
-                async with self._turn:
+                async with self._write_lock:
                     if self._channel.is_closed or region not in self._regions:
                         return
                     copies = [self._copy_of(region, piece) for piece in frame]
@@ -172,9 +172,9 @@ class RemoteSender:
             self._channel.close(f"a {self.name} write failed: {error}")
 
     def _copy_of(self, region: int, piece: Piece) -> RemoteCopy:
-        target_address = self._target.base_address + self._regions.locate(region, piece.place).start
-        return RemoteCopy(self._base_address + piece.source_offset_bytes, target_address, piece.place.size_bytes)
+        target_address = self._target.base_address + self._regions.locate(region, piece.destination).start
+        return RemoteCopy(self._base_address + piece.source_offset_bytes, target_address, piece.destination.size_bytes)
 
     async def _confirm_drained(self, region: int) -> None:
-        async with self._turn:  # a write that fails closes the channel before this gets its turn
+        async with self._write_lock:  # a write that fails closes the channel before this gets the lock
             self._channel.send(Drained(region))

@@ -1,8 +1,7 @@
-"""How the two ends of a link agree on a transport: the receiver says what it wants, and the sender chooses."""
+"""Transport negotiation: the receiver says which backend it accepts, and the sender chooses."""
 
 import asyncio
 import logging
-import secrets
 import sys
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ from msgspec import Struct
 from baton.errors import SetupError, install_hint
 from baton.memory.pool_bytes import DeviceMemory, PoolBytes
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.fd_passing import FdPassing, MailboxName, post
+from baton.transport.fd_passing import FdPassing, SocketName, post
 from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of, gpu_index_of
 from baton.transport.mooncake import Mooncake
 from baton.transport.nixl import Nixl
@@ -31,16 +30,16 @@ _LIBRARIES: dict[str, Callable[[PoolBytes, str, str | None], Library]] = {"moonc
 
 class TransportRequest(Struct, frozen=True, tag=True):
     backend: str
-    mailbox: MailboxName  # for a pool in host memory
-    device_mailboxes: dict[str, MailboxName] = {}  # for a pool on a device, by its kind
+    socket_name: SocketName  # where to send the pool's descriptor, for shm
+    device_kind: str | None  # None for a pool in host memory
 
 
 class TransportChoice(Struct, frozen=True, tag=True):
     backend: str
 
 
-class ReachResult(Struct, frozen=True, tag=True):
-    """Answers a choice of shm between devices, which only a try can settle. A problem gets another choice."""
+class OpenPoolResult(Struct, frozen=True, tag=True):
+    """Says whether the receiver could open the sender's GPU pool for shm. If not, the sender chooses again."""
 
     problem: str | None
 
@@ -71,11 +70,11 @@ class Transports:
 
     @property
     def pinning_library(self) -> str | None:
-        """The one that has the memory registered, and so keeps it from going back to the system."""
+        """The library that has registered the memory, if any. Registered memory cannot go back to the system."""
         return None if self._library is None else self._backend
 
     def attach(self, memory: PoolBytes, descriptor: int | None) -> None:
-        """For the links that are made from now on."""
+        """Use this memory for links that are made from now on."""
         self.memory, self._descriptor = memory, descriptor
 
     async def start(self, host: str, devices: str | None) -> None:
@@ -83,13 +82,13 @@ class Transports:
             self._library = await asyncio.to_thread(_LIBRARIES[self._backend], self.memory, host, devices)
 
     async def for_receiving(self, channel: Channel, until_sender_stops: Callable[[], Awaitable[None]]) -> Transport:
-        with FdPassing() as mailbox:
-            channel.send(self._wish(mailbox))
+        with FdPassing() as fd_receiver:
+            channel.send(TransportRequest(self._backend, fd_receiver.name, self._device_kind))
             chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend))
             if chosen == "shm":
                 if isinstance(self.memory, memoryview):
-                    return ShmTransport(channel, self.memory, mailbox.map_posted())
-                if transport := await _reach_device(channel, self.memory, mailbox):
+                    return ShmTransport(channel, self.memory, fd_receiver.map_received())
+                if transport := await _open_device_pool(channel, self.memory, fd_receiver):
                     return transport
                 chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend) - {"shm"})
         if self._library is None:
@@ -116,9 +115,9 @@ class Transports:
         )
 
     def stop_writing(self, link_id: str) -> bool:
-        """Start no more writes for a link that its receiver has lost. Whether none can land any more."""
+        """Start no more writes on a link that its receiver has lost. Returns whether all its writes have ended."""
         if channel := self._remote_writers.get(link_id):
-            channel.close("the receiver has given the link up")
+            channel.close("the receiver has abandoned the link")
         return channel is None
 
     def _tcp(self, channel: Channel) -> Transport:
@@ -126,25 +125,26 @@ class Transports:
             return TcpTransport(channel, self.memory)
         return StagedTcpTransport(channel, self.memory)
 
-    def _wish(self, mailbox: FdPassing) -> TransportRequest:
-        if isinstance(self.memory, memoryview):
-            return TransportRequest(self._backend, mailbox.name)
-        # A sender with a host pool finds no such mailbox, and so takes tcp, whatever its version.
-        return TransportRequest(self._backend, secrets.token_hex(16), {self.memory.kind: mailbox.name})
+    @property
+    def _device_kind(self) -> str | None:
+        return None if isinstance(self.memory, memoryview) else self.memory.kind
 
-    def _post_pool(self, request: TransportRequest) -> bool:
-        name = (
-            request.mailbox if isinstance(self.memory, memoryview) else request.device_mailboxes.get(self.memory.kind)
-        )
-        return name is not None and self._descriptor is not None and post(name, self._descriptor)
+    def _share_pool(self, request: TransportRequest) -> bool:
+        """Whether the receiver has been sent the pool's descriptor, which only a pool of the same kind can use."""
+        if self._descriptor is None or request.device_kind != self._device_kind:
+            return False
+        return post(request.socket_name, self._descriptor)
 
     async def _choose(self, channel: Channel, request: TransportRequest) -> str:
         common = _acceptable(self._backend) & _acceptable(request.backend)
         both = f"{_FLAG} is {self._backend} on prefill and {request.backend} on decode"
         problem = None
-        if "shm" in common and self._post_pool(request):
+        if "shm" in common and self._share_pool(request):
             channel.send(TransportChoice("shm"))
-            if isinstance(self.memory, memoryview) or (problem := (await channel.expect(ReachResult)).problem) is None:
+            if (
+                isinstance(self.memory, memoryview)
+                or (problem := (await channel.expect(OpenPoolResult)).problem) is None
+            ):
                 return "shm"
         if common == {"shm"}:
             cause = problem or "that takes one host, user and network namespace, and two pools on GPUs or two off them"
@@ -156,7 +156,7 @@ class Transports:
 
 
 def _acceptable(backend: str) -> set[str]:
-    """`auto` never takes a library: they open listeners of their own, which only the operator may ask for."""
+    """`auto` never picks Mooncake or NIXL, because they open their own ports, which the operator must opt into."""
     return {"shm", "tcp"} if backend == "auto" else {backend}
 
 
@@ -167,13 +167,13 @@ async def _expect_choice(channel: Channel, backend: str, acceptable: set[str]) -
     return chosen
 
 
-async def _reach_device(channel: Channel, memory: DeviceMemory, mailbox: FdPassing) -> Transport | None:
+async def _open_device_pool(channel: Channel, memory: DeviceMemory, fd_receiver: FdPassing) -> Transport | None:
     transport = DeviceShmReceiver(channel)
-    if (problem := await transport.open_peer(memory, mailbox)) is None:
-        channel.send(ReachResult(None))
+    if (problem := await transport.open_peer(memory, fd_receiver)) is None:
+        channel.send(OpenPoolResult(None))
         return transport
     logger.warning("cannot open the prefill worker's KV pool for shm: %s", problem)
-    channel.send(ReachResult(f"decode cannot open prefill's pool: {problem}"))
+    channel.send(OpenPoolResult(f"decode cannot open prefill's pool: {problem}"))
     return None
 
 

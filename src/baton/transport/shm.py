@@ -1,7 +1,7 @@
-"""The shm transport: the receiver maps the sender's memory, and copies from it what the sender names.
+"""The shm transport: the receiver maps the sender's memory, and copies the byte ranges that the sender names.
 
-The receiver does the writing, so closing a window stops it at once. A sender that gives up on a frozen receiver
-may reuse the source: what is copied after that is wrong, but the link is closed, so it is never called good.
+The receiver does the writing, so closing a receive region stops it at once. A sender that gives up on a frozen receiver
+may reuse the source. What is copied after that is wrong, but the link is closed, so it is never committed.
 """
 
 import asyncio
@@ -67,9 +67,9 @@ class ShmTransport:
         self._memory = self._peer_memory = memoryview(b"")  # or a dead sender's pool would stay in memory
 
     async def _copy(self, message: CopyRequest) -> None:
-        for start, place in message.pieces:
-            source = self._peer_memory[start : start + place.size_bytes]
-            if len(source) != place.size_bytes:
+        for start, destination in message.pieces:
+            source = self._peer_memory[start : start + destination.size_bytes]
+            if len(source) != destination.size_bytes:
                 raise ChannelError("the sender named bytes outside its memory")
-            self._memory[self._regions.locate(message.region, place)] = source
+            self._memory[self._regions.locate(message.region, destination)] = source
         await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""The receiving end of shm between two pools on devices. The sending end only names bytes, so it is the same."""
+"""The receiving end of shm between two GPU pools. The sender only names byte ranges, so it uses `ShmTransport`."""
 
 import asyncio
 import os
@@ -20,8 +20,8 @@ class DeviceShmReceiver(ShmTransport):
         self._copier = DeviceCopier(channel)
         self._peer: PeerMemory | None = None
 
-    async def open_peer(self, memory: DeviceMemory, mailbox: FdPassing) -> str | None:
-        """Open the pool that the sender has posted. If that fails, say why, and hold nothing."""
+    async def open_peer(self, memory: DeviceMemory, fd_receiver: FdPassing) -> str | None:
+        """Open the pool whose descriptor the sender has sent. On failure, release everything and return the reason."""
 
         def attempt(descriptor: int) -> str | None:
             try:
@@ -33,7 +33,7 @@ class DeviceShmReceiver(ShmTransport):
             return None
 
         try:
-            problem = await self._copier.call(attempt, mailbox.collect())
+            problem = await self._copier.call(attempt, fd_receiver.collect())
         except OSError as error:
             problem = f"no handle came: {net.describe(error)}"
         except asyncio.CancelledError:
@@ -48,20 +48,20 @@ class DeviceShmReceiver(ShmTransport):
         await self._copier.drain()
 
     async def close(self) -> None:
-        self._copier.close(self._let_go)
+        self._copier.close(self._close_peer)
 
-    def _let_go(self) -> None:
-        """Or a dead sender's pool would stay on its device, in the way of the worker that replaces it."""
+    def _close_peer(self) -> None:
+        """Unmap the sender's pool, or a dead sender's GPU memory would not be free for its replacement."""
         peer, self._peer = self._peer, None
         if peer is not None:
             peer.close()
 
     async def _copy(self, message: CopyRequest) -> None:
         peer = self._peer
-        if peer is None or any(start + place.size_bytes > len(peer) for start, place in message.pieces):
+        if peer is None or any(start + destination.size_bytes > len(peer) for start, destination in message.pieces):
             raise ChannelError("the sender named bytes outside its memory")
         moves = [
-            Move(start, self._regions.locate(message.region, place).start, place.size_bytes)
-            for start, place in message.pieces
+            Move(start, self._regions.locate(message.region, destination).start, destination.size_bytes)
+            for start, destination in message.pieces
         ]
         await self._copier.call(peer.pull, moves)

@@ -1,6 +1,6 @@
 """The tcp transport: bytes follow their header on the link's own connection.
 
-The receiver does the writing, so closing a window stops it at once. And a message sent after a write cannot
+The receiver does the writing, so closing a receive region stops it at once. A message sent after a write cannot
 overtake it, so a write needs no acknowledgement.
 """
 
@@ -17,7 +17,7 @@ FRAME_BYTES = 4 * 2**20
 
 class Write(Struct, frozen=True, tag=True):
     region: int
-    places: list[RegionSlice]
+    destinations: list[RegionSlice]
 
 
 class TcpTransport:
@@ -37,19 +37,19 @@ class TcpTransport:
 
     async def write(self, region: int, pieces: Sequence[Piece]) -> None:
         for frame in in_frames(pieces, FRAME_BYTES):
-            payload = [self._memory[source : source + place.size_bytes] for source, place in frame]
-            self._channel.send(Write(region, [piece.place for piece in frame]), payload)
+            payload = [self._memory[source : source + destination.size_bytes] for source, destination in frame]
+            self._channel.send(Write(region, [piece.destination for piece in frame]), payload)
             await self._channel.flush()
             await asyncio.sleep(0)
 
     async def on_message(self, message: Write) -> None:
-        for place in message.places:
+        for destination in message.destinations:
             if message.region in self._regions:
-                target = self._memory[self._regions.locate(message.region, place)]
+                target = self._memory[self._regions.locate(message.region, destination)]
                 await self._channel.receive_into(target, lambda: message.region in self._regions)
             else:
-                for start in range(0, place.size_bytes, FRAME_BYTES):
-                    dropped = bytearray(min(FRAME_BYTES, place.size_bytes - start))
+                for start in range(0, destination.size_bytes, FRAME_BYTES):
+                    dropped = bytearray(min(FRAME_BYTES, destination.size_bytes - start))
                     await self._channel.receive_into(memoryview(dropped))
         await asyncio.sleep(0)
 
