@@ -1,6 +1,17 @@
-// Collectives: all-reduce, all-gather, reduce-scatter and pipeline send and receive. `post` writes a rank's message,
-// and the next op waits at the group's barrier and reads the others'. Ranks synchronize even with no rows, so a step
-// that has ended on one rank has stored its KV on all.
+// Collectives: all-reduce, all-gather, reduce-scatter, and pipeline send and receive. `post` writes a rank's message,
+// and the next op waits at the group's barrier and reads the other ranks' messages.
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "ops.h"
+
+namespace baton {
+namespace {
+
+using MessageFloats = std::function<size_t(const Batch&)>;
+
+// A barrier. Ranks synchronize even with no rows, so a step that has ended on one has stored its KV on all.
 class Meeting : public Op {
   public:
     Meeting(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading)
