@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, processors
 
 from baton.api.openai.echo import echo_of_ids, echo_of_text
+from baton.checkpoint.hub import find_folder
 from baton.runtime.tasks import TimeSlice
 from baton.text.tokenizer import Tokenizer
+from tests.checkpoints import REAL_MODEL
 from tests.sentencepiece_model import write_tokenizer
 
 pytestmark = pytest.mark.fast
@@ -19,7 +21,8 @@ TEXT = st.lists(st.sampled_from(["The", " cat", "</s>", "e\u0301", *" \n1é😀�
 
 
 @pytest.fixture(scope="module")
-def kinds(tokenizer, tmp_path_factory):
+def kinds(tmp_path_factory):
+    tokenizer = Tokenizer(find_folder(REAL_MODEL))
     folder, trimming = tmp_path_factory.mktemp("trimming"), tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     trimming.post_processor = processors.ByteLevel(trim_offsets=True)
     trimming.save(str(folder / "tokenizer.json"))

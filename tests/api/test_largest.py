@@ -52,7 +52,7 @@ def test_a_body_that_would_be_slow_to_parse_is_refused(server, make, limit):
 
 
 def test_one_key_takes_only_its_share_of_the_memory_for_bodies():
-    code = "from baton import cli; from baton.runtime import machine; machine.available_memory_bytes = lambda: 0; cli.main()"
+    code = "import baton.runtime.machine as m; m.available_memory_bytes = lambda: 0; import baton.cli; baton.cli.main()"
     router = Server("route", "--api-key=alice,bob", command=(sys.executable, "-c", code))
     alice, bob = Endpoint(router.url, "alice"), Endpoint(router.url, "bob")
     body = json.dumps({"other": [0] * 4_000_000}).encode()

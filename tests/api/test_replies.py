@@ -164,7 +164,7 @@ def test_ids_of_another_tokenizer_name_langchains_setting(router):
             GENERATE,
             {"text": ["a"] * 8, "return_hidden_states": True}
             | {"sampling_params": {"n": 128, "min_new_tokens": 300, "max_new_tokens": 400}},
-            "hidden states of the answers come to more than the limit of 16777216",
+            "hidden states of the answers are over the limit of 16777216",
         ),
         (COMPLETE, {"prompt": [[1] * 140_000], "n": 128}, "over the limit of 16777216"),
         (COMPLETE, {"prompt": [[VOCABULARY[LONG_PIECE]] * 2000] * 8, "n": 128, "echo": True}, "limit of 67108864"),

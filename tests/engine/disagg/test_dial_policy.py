@@ -7,9 +7,9 @@ import pytest
 
 from baton.config import RoleConfig
 from baton.core.handoff.protocol import Room
-from baton.engine.choice import BootstrapInfo
 from baton.engine.disagg import bootstrap
 from baton.engine.disagg.bootstrap import FoundRank
+from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.disagg.connector import PeerConnector
 from baton.engine.disagg.handshake import Handshaker
 from baton.engine.disagg.link import Hello
