@@ -18,6 +18,8 @@ from baton.cli import make_parser
 from tests import flag_reference
 from tests.servers import REAL_MODEL, serve
 
+pytestmark = pytest.mark.fast
+
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 COMMANDS = flag_reference.commands()
@@ -80,11 +82,13 @@ def test_every_python_example_has_a_test():
     }
 
 
+@pytest.mark.slow
 def test_the_readmes_client(split):
     assert len(run(example("README.md", {"http://127.0.0.1:8000": split.url})).split()) > 3
 
 
 @pytest.mark.parametrize(("page", "field"), [("docs/start.md", "choices"), ("docs/api.md", "text")])
+@pytest.mark.slow
 def test_the_curl_examples(split, page, field):
     [line] = re.findall(r"^curl .*", read(page), re.MULTILINE)
     _, url, _, body = shlex.split(line)
@@ -104,21 +108,25 @@ def test_the_trace_examples(tmp_path):
     assert f"`{DEFAULT_SLO}`" in read("docs/bench.md")
 
 
+@pytest.mark.slow
 def test_the_engine_example():
     assert run(example("docs/api.md", {})).endswith("\n576\n")
 
 
+@pytest.mark.slow
 def test_the_training_example(tiny_model, capsys):
     exec(example("docs/training.md", {REAL_MODEL: tiny_model}), {})
     assert capsys.readouterr().out == "step-0\nstep-1\n"
 
 
+@pytest.mark.slow
 def test_the_broadcast_example(tiny_model):
     code = example("docs/training.md", {REAL_MODEL: tiny_model, "576": 64}, index=1)
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     assert run(code, env=os.environ | loopback).endswith("[1.0, 1.0]\n")
 
 
+@pytest.mark.slow
 def test_the_image_example(tmp_path):
     from tests.images.reference import draw, write_idefics3
 

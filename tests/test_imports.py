@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 from graphlib import TopologicalSorter
 from itertools import accumulate
 from pathlib import Path
@@ -33,9 +34,14 @@ def part_of(path):
     return path.relative_to(SOURCE).parts[0].removesuffix(".py")
 
 
+@cache
+def nodes(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def imports(path):
     """Dotted names, those in functions and under TYPE_CHECKING included."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -63,7 +69,7 @@ def test_does_no_io(part):
     for path in (SOURCE / part).rglob("*.py"):
         others = {name.partition(".")[0] for name in imports(path) if not name.startswith(f"baton.{part}.")}
         assert others <= PURE_MODULES, path
-        names = {node.id for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Name)}
+        names = {node.id for node in nodes(path) if isinstance(node, ast.Name)}
         assert not names & {"open", "print", "input"}, path
 
 
@@ -109,7 +115,7 @@ def test_imports_point_one_way_in_every_folder():
 def test_no_two_classes_share_a_name():
     places = defaultdict(list)
     for module, path in modules().items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes(path):
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(module)
     assert not {name: found for name, found in places.items() if len(found) > 1}
