@@ -20,7 +20,7 @@ MAX_FLUSH_WAIT_S = 3600
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ApiEndpoint:
     """A `Route` without its handler."""
 
     methods: str
@@ -45,12 +45,12 @@ def bind(handlers: Mapping[str, Handler]) -> list[Route]:
     return [Route(handler=handlers[endpoint.path], **vars(endpoint)) for endpoint in ENDPOINTS]
 
 
-def _inference(methods: str, paths: str, summary: str, body: str, reply: Any, *, streams: bool = False) -> Endpoint:
-    return Endpoint(methods, paths, summary, body=f"baton.api.{body}", reply=reply, streams=streams)
+def _inference(methods: str, paths: str, summary: str, body: str, reply: Any, *, streams: bool = False) -> ApiEndpoint:
+    return ApiEndpoint(methods, paths, summary, body=f"baton.api.{body}", reply=reply, streams=streams)
 
 
-def _admin(methods: str, path: str, summary: str, body: str | None, reply: Any, **options: Any) -> Endpoint:
-    return Endpoint(methods, path, summary, "admin", body and f"baton.api.admin.{body}", reply, **options)
+def _admin(methods: str, path: str, summary: str, body: str | None, reply: Any, **options: Any) -> ApiEndpoint:
+    return ApiEndpoint(methods, path, summary, "admin", body and f"baton.api.admin.{body}", reply, **options)
 
 
 _GENERATED = schemas.Generated | list[schemas.Generated]
@@ -78,20 +78,20 @@ ENDPOINTS = (
     _inference("POST PUT", "/encode", "Embed", "embeddings:EncodeBody", _ENCODED),
     _inference("POST", "/tokenize /v1/tokenize", "Text to ids", "tokenization:TokenizeBody", schemas.Tokenized),
     _inference("POST", "/detokenize /v1/detokenize", "Ids to text", "tokenization:DetokenizeBody", schemas.Detokenized),
-    Endpoint("GET POST", "/open_session", "Open a session", body=OpenSession, reply=Name),
-    Endpoint("GET POST", "/close_session", "Close a session", body=CloseSession),
-    Endpoint("POST", "/abort_request", "Abort requests", "own", "baton.api.admin.control:AbortBody"),
+    ApiEndpoint("GET POST", "/open_session", "Open a session", body=OpenSession, reply=Name),
+    ApiEndpoint("GET POST", "/close_session", "Close a session", body=CloseSession),
+    ApiEndpoint("POST", "/abort_request", "Abort requests", "own", "baton.api.admin.control:AbortBody"),
     # Information and health checks
-    Endpoint("GET", "/v1/models", "The served model", reply=schemas.Models),
-    Endpoint("GET", "/v1/models/{model:.+}", "One model", reply=Json),
-    Endpoint("GET", "/model_info /get_model_info", "About the model", reply=Json),
-    Endpoint("GET", "/server_info /get_server_info", "Settings and state", reply=Json),
-    Endpoint("GET", "/v1/loads", "The load", reply=schemas.Loads),
-    Endpoint("GET", "/get_load", "The load, in SGLang's older form", reply=list[Json]),
-    Endpoint("GET", "/health", "Whether requests can be served", "public"),
-    Endpoint("GET", "/health_generate", "Whether a token can be generated", "open"),
-    Endpoint("GET", "/metrics", "Prometheus metrics", "public", reply=str),
-    Endpoint("GET", "/openapi.json", "This document", reply=Json),
+    ApiEndpoint("GET", "/v1/models", "The served model", reply=schemas.Models),
+    ApiEndpoint("GET", "/v1/models/{model:.+}", "One model", reply=Json),
+    ApiEndpoint("GET", "/model_info /get_model_info", "About the model", reply=Json),
+    ApiEndpoint("GET", "/server_info /get_server_info", "Settings and state", reply=Json),
+    ApiEndpoint("GET", "/v1/loads", "The load", reply=schemas.Loads),
+    ApiEndpoint("GET", "/get_load", "The load, in SGLang's older form", reply=list[Json]),
+    ApiEndpoint("GET", "/health", "Whether requests can be served", "public"),
+    ApiEndpoint("GET", "/health_generate", "Whether a token can be generated", "open"),
+    ApiEndpoint("GET", "/metrics", "Prometheus metrics", "public", reply=str),
+    ApiEndpoint("GET", "/openapi.json", "This document", reply=Json),
     # The scheduler and the prefix cache
     _admin("GET POST", "/flush_cache", "Empty the prefix cache", None, str, query=_FLUSH_QUERY),
     _admin("POST", "/pause_generation", "Pause generation", "control:PauseBody", schemas.StatusReply),

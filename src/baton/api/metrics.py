@@ -53,15 +53,8 @@ class Metrics(Collector):
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self._token_gap = histogram("inter_token_latency_seconds", "Between two tokens of an answer.")
         self._latency = histogram("e2e_request_latency_seconds", "From a request's arrival to its last token.")
-        transfer_latency = histogram("kv_transfer_latency_ms", "Time to send one chunk's KV pages.")
-        transfer_speed = histogram("kv_transfer_speed_gb_s", "Speed of sending one chunk's KV pages.")
-
-        def count_transfer(size_bytes: int, seconds: float) -> None:
-            transfer_latency.observe(1000 * seconds)
-            transfer_speed.observe(size_bytes / 1e9 / max(seconds, 1e-9))
-
-        for loop in worker.loops:
-            loop.peers.on_sent = count_transfer
+        for family in worker.transfer_metrics.histograms:
+            self.registry.register(family)
 
     def count_output(self, choice: Choice, gap_s: float, elapsed_s: float) -> None:
         if choice.finish == "abort":
