@@ -5,8 +5,6 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-HEAD = "lm_head.weight"
-
 _BASE_PREFIX = "model."
 _RENAMES = {
     "transformer.": "",  # GPT-2 was published without it

@@ -69,7 +69,7 @@ class Decoder:
         return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
 
     @property
-    def sight(self) -> VisionModel | None:
+    def vision_model(self) -> VisionModel | None:
         """The vision encoder belongs to the first pipeline stage, and runs only on its first tensor-parallel rank."""
         if self.vision is None or not self.shard.is_first_stage:
             return None

@@ -25,4 +25,4 @@ class VisionModel(NamedTuple):
 
 
 def vision_of(model: Model) -> VisionModel | None:
-    return getattr(model, "sight", None)
+    return getattr(model, "vision_model", None)
