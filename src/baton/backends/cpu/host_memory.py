@@ -64,6 +64,7 @@ class HostMemory:
             if not borrowed:
                 fill(self.memory)
             self._listener = socket.create_server(f"{self._name}/{slot}", family=socket.AF_UNIX)
+            self._listener.setblocking(True)  # the program may have set a default timeout, which would end `accept`
         except BaseException:
             os.close(descriptor)
             raise
