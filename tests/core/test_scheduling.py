@@ -5,7 +5,7 @@ import pytest
 from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S, Commit, Ready, Reserve, Room, SendPages
 from baton.core.pages import Headroom, OwnershipError, Prefix
 from baton.core.queue import MAX_OVERTAKEN
-from baton.core.request import Namespace
+from baton.core.request import MilestoneReached, Namespace, Output
 from baton.core.scheduler import SchedulerLimits
 from tests.core.helpers import PAGE, request, serve
 from tests.simulator.scenario import check_ending
@@ -56,6 +56,15 @@ def test_pages_leave_chunk_by_chunk(cluster):
     prefill._carry_out = lambda effect: (sends.append(effect), carry_out(effect))
     serve(cluster, decode, request("r", [5] * 26), prefill=prefill)
     assert [len(send.pages) for send in sends if isinstance(send, SendPages)] == [2, 2, 2, 1]
+
+
+def test_milestones_come_before_the_output(cluster):
+    prefill, decode = (cluster.add_worker(20, PAGE, LIMITS) for _ in range(2))
+    effects, carry_out = [], prefill._carry_out
+    prefill._carry_out = lambda effect: (effects.append(effect), carry_out(effect))
+    serve(cluster, decode, request("r", [5] * 26), prefill=prefill)
+    reported = [effect for effect in effects if isinstance(effect, MilestoneReached | Output)]
+    assert reported == [MilestoneReached("r", "admitted"), MilestoneReached("r", "computed"), *prefill.ends["r"]]
 
 
 def test_a_side_that_is_never_joined_times_out(cluster):

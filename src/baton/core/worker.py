@@ -5,7 +5,7 @@ worker has sent its KV. All three share the one scheduler.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -16,7 +16,7 @@ from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, 
 from baton.core.handoff.receiver import HandoffReceiver
 from baton.core.handoff.sender import HandoffSender
 from baton.core.pages import OwnershipError, PagePool
-from baton.core.request import NON_FINITE, Failure, Milestone, MilestoneReached, Output, Request
+from baton.core.request import NON_FINITE, Failure, MilestoneReached, Output, Request
 from baton.core.scheduler import Scheduler, SchedulerLimits
 from baton.core.sequence import Sequence
 from baton.core.step import StepPlan, StepResult
@@ -70,9 +70,6 @@ class Core:
 
     def __init__(self, pool: PagePool, limits: SchedulerLimits, vocab_size: int, tiers: Tiers | None = None) -> None:
         self.tiers = tiers
-        self.on_milestone: Callable[[str, Milestone], None] = lambda request_id, milestone: self._effects.append(
-            MilestoneReached(request_id, milestone)  # type: ignore[arg-type]
-        )
         self._pool = pool
         self._effects: list[Effect] = []
         self._scheduler = Scheduler(pool, limits, tiers)
@@ -168,7 +165,7 @@ class Core:
         self._effects += self._scheduler.release_outputs()
         while True:
             for sequence in self._scheduler.admit():
-                self.on_milestone(sequence.request.id, "admitted")
+                self._effects.append(MilestoneReached(sequence.request.id, "admitted"))
                 if sequence.awaits_peer:
                     self._receiver.on_admitted(sequence)
                 else:
@@ -269,7 +266,7 @@ class Core:
     def _on_progress(self, sequence: Sequence, output: Output | None) -> None:
         if sequence.request.id in self._sender:
             if output is not None:
-                self.on_milestone(sequence.request.id, "computed")
+                self._effects.append(MilestoneReached(sequence.request.id, "computed"))
             self._sender.on_progress(sequence, output)
         elif output is not None:
             self._effects.append(output)

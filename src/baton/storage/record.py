@@ -1,4 +1,4 @@
-"""A stored page: a header, and then the page's bytes as they lie in the pool. docs/internals/formats.md specifies it."""
+"""A stored page: a header, then the page's bytes as they lie in the pool. See docs/internals/formats.md."""
 
 import struct
 from hashlib import sha256

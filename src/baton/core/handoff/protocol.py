@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from baton.core.request import Failure, Output
+from baton.core.request import Failure, MilestoneReached, Output
 from baton.core.step import Logprobs
 
 # How long one side waits for the other to arrive. The router sends both their requests at the same moment.
@@ -89,4 +89,4 @@ class CloseReceiveRegion(Struct, frozen=True):
     transfer: Transfer
 
 
-Effect = Output | Failure | Send | SendPages | OpenReceiveRegion | CloseReceiveRegion
+Effect = Output | Failure | MilestoneReached | Send | SendPages | OpenReceiveRegion | CloseReceiveRegion
