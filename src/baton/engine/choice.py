@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from baton.core.request import FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
 from baton.engine.answer_budget import AnswerBudget
-from baton.engine.disagg.bootstrap_info import BootstrapInfo as BootstrapInfo
 from baton.engine.timings import RequestTimings
 from baton.http.frames import Resumed
 from baton.text.parsers import END_THINK

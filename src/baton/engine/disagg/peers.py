@@ -45,7 +45,7 @@ class Peers:
         on_other_numerics: Callable[[], None],
     ) -> None:
         """`on_sent` gets each transfer's bytes and seconds. `on_other_numerics` precedes any page from such a peer."""
-        self.on_sent = on_sent
+        self._on_sent = on_sent
         self._on_other_numerics = on_other_numerics
         self.tasks = Tasks()
         self._core = core
@@ -184,7 +184,7 @@ class Peers:
                     kv_transfer.write(*target, effect.pages, effect.are_states) for kv_transfer in self._kv_transfers
                 )
                 if any(sizes_bytes):
-                    self.on_sent(sum(sizes_bytes), time.monotonic() - started_s)
+                    self._on_sent(sum(sizes_bytes), time.monotonic() - started_s)
             except ChannelError as error:
                 self._lose(link, str(error))
         self._core.pages_sent(effect.ticket)
