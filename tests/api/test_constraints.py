@@ -127,9 +127,12 @@ def test_a_grammar_that_ends_on_the_last_token_is_complete(split):
         assert reply["choices"][0]["finish_reason"] == finish
 
 
-@pytest.mark.parametrize("default_timeout_s", [None, 30])
+@pytest.mark.parametrize("default_timeout_s", [None, 3600])
 def test_in_an_engine(tiny_model, default_timeout_s, request):
-    """Programs that download often set a default timeout, and then each new socket is non-blocking."""
+    """Programs that download often set a default timeout, and then each new socket is non-blocking.
+
+    A shutdown that waited for that timeout would outlast the test's own.
+    """
     request.addfinalizer(lambda: socket.setdefaulttimeout(None))
     socket.setdefaulttimeout(default_timeout_s)
     with baton.Engine(tiny_model, backend="cpu", max_total_tokens=1024) as engine:

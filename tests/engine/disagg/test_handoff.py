@@ -68,8 +68,7 @@ def test_handoffs_reuse_one_connection(pair):
 
 
 def test_the_no_peer_marker_skips_the_transfer():
-
-    assert RoutingFields(bootstrap_host="2.2.2.2", bootstrap_room=1).meetings(1, "decode") == []
+    assert RoutingFields(bootstrap_host="2.2.2.2", bootstrap_room=1).bootstrap_infos(1, "decode") == []
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ class BootstrapService:
             return None
         if (challenge := request.headers.get(_CHALLENGE)) in self._challenges:
             del self._challenges[challenge]
-            signed = challenge, request.method, request.path_qs, await web.read_body(request)
+            signed = challenge, request.method, request.path_qs, bytes(await web.read_body(request))
             if cluster_key.is_signed(request.headers.get(_SIGNATURE), self._key, "bootstrap", *signed):
                 return None
         if len(self._challenges) >= _MAX_CHALLENGES:
