@@ -112,9 +112,9 @@ class _Worker:
         deployment = cluster.deployment
         self.name = name
         self.core = make_core(deployment.config, deployment.sizes, _VOCAB_SIZE)
-        self.member = WorkerHandle(f"http://{name}", role)  # nothing connects to it
-        self.member.problem = None
-        self.member.affinity = Affinity(deployment.sizes.pool_tokens)
+        self.worker_handle = WorkerHandle(f"http://{name}", role)  # nothing connects to it
+        self.worker_handle.problem, self.worker_handle.has_been_probed = None, True
+        self.worker_handle.affinity = Affinity(deployment.sizes.pool_tokens)
         self.calls: dict[str, _SimulatedRequest] = {}  # those that it answers
         self.owed_cpu_s = 0.0  # spent on requests and pages, by which its next step is longer
         self._cluster = cluster
@@ -163,7 +163,7 @@ class _Worker:
         if call and isinstance(effect, Output):
             call.token_times_s.append(self._clock.now_s)
         if isinstance(effect, Failure) or effect.finish:
-            self.member.in_flight -= 1
+            self.worker_handle.in_flight -= 1
             if call:
                 call.failure, call.ended_s = effect.message if isinstance(effect, Failure) else None, self._clock.now_s
 
@@ -190,7 +190,8 @@ class _Cluster:
         for number, role in enumerate(deployment.roles):
             name, processor = f"{role}{number}", shared or _Processor(self.clock, costs, threads, threads)
             self.workers[name] = _Worker(self, name, role, processor)
-        self._fleet = Fleet([worker.member for worker in self.workers.values()], deployment.routing)
+        self._fleet = Fleet([worker.worker_handle for worker in self.workers.values()], deployment.routing)
+        self._fleet.review()  # puts the workers in rotation
 
     def replay(self, arrivals: Sequence[Arrival]) -> list[Outcome]:
         calls = [_SimulatedRequest(arrival) for arrival in arrivals]
@@ -222,8 +223,8 @@ class _Cluster:
 
         self.clock.after(self.costs.request_s, split)
 
-    def _accept(self, member: WorkerHandle) -> _Worker:
-        worker = self.workers[member.host]
-        member.in_flight += 1
+    def _accept(self, worker_handle: WorkerHandle) -> _Worker:
+        worker = self.workers[worker_handle.host]
+        worker_handle.in_flight += 1
         worker.owed_cpu_s += self.costs.request_s
         return worker
