@@ -77,12 +77,6 @@ class FanOutRoutes:
         async with self._merging:  # one thread at a time, since each competes with the event loop for the GIL
             return aiohttp_web.Response(text=await asyncio.to_thread(_merge_metrics, texts))
 
-    async def worker_document(self, request: aiohttp_web.Request) -> dict[str, Any]:
-        status, body, _ = await self._ask_first(request)
-        if status != 200:
-            raise RequestError(error_message(body), status=status)
-        return msgspec.json.decode(body, type=dict[str, Any])
-
     async def _forward(self, request: aiohttp_web.Request, worker: WorkerHandle) -> _Reply:
         body = await web.read_body(request)
         return await worker.fetch(self._http, request.method, request.raw_path, body, passed_headers(request))

@@ -57,7 +57,7 @@ class WorkerInfo(Struct):
     weight_version: str = "default"
     loaded_adapters: dict[str, _AdapterInfo] = {}
     released_memory: list[str] = []
-    cache_salt_from_api_key: bool | None = None
+    cache_salt_from_api_key: bool | None = None  # None: it salts whichever keys the router tells it to
 
 
 class ModelState(NamedTuple):
