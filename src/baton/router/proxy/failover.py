@@ -148,7 +148,8 @@ class Failover:
         while not progress.ticket.is_aborted:
             adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.ticket.adapters)
             if chunks is None or adapters != progress.adapters:
-                is_salted = any(worker.info.cache_salt_from_api_key for worker in self._fleet.workers)
+                # None means that the flag is unset, and such a worker still salts when the router has several keys.
+                is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self._fleet.workers)
                 progress.adapters = adapters
                 chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
             query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
