@@ -74,11 +74,12 @@ ALL_AT_ONCE = [[(index, len(tokens)) for index, tokens in enumerate(SEQUENCES)]]
 
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("precision", [{}, {"kv_dtype": "float32"}, {"quantization": "int8"}], ids=str)
-@pytest.mark.parametrize(("page_size", "threads"), [(1, 2), (7, 3), (16, 1), (64, 8)])
-def test_bits_do_not_depend_on_batch_chunks_pages_threads_or_stale_memory(checkpoint, page_size, threads, precision):
+def test_bits_do_not_depend_on_batch_chunks_pages_threads_or_stale_memory(checkpoint, precision):
     plain = score(checkpoint, ONE_BY_ONE, threads=1, **precision)
-    for steps in (ONE_BY_ONE, ALL_AT_ONCE, random_steps(page_size), random_steps(threads)):
-        assert score(checkpoint, steps, page_size=page_size, threads=threads, dirty=True, **precision) == plain
+    for page_size, threads in [(1, 2), (7, 3), (16, 1), (64, 8)]:
+        for steps in (ONE_BY_ONE, ALL_AT_ONCE, random_steps(page_size), random_steps(threads)):
+            found = score(checkpoint, steps, page_size=page_size, threads=threads, dirty=True, **precision)
+            assert found == plain, f"with pages of {page_size} tokens and {threads} threads"
 
 
 @pytest.mark.usefixtures("instruction_set", "tuning")

@@ -151,7 +151,8 @@ def test_the_text_part_of_a_gemma_that_reads_images(tmp_path, has_published_name
 
 
 def test_the_manuals_new_family(tmp_path, monkeypatch):
-    [code] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.DOTALL)
+    page = Path(__file__).parents[2] / "docs/internals/families.md"
+    [code] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     exec(code, module := {})
     architecture = registry.Architecture("SeedOssForCausalLM", "seed_oss", module["seed_oss"])
     monkeypatch.setattr(registry, "ARCHITECTURES", [architecture])

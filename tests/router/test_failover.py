@@ -4,15 +4,18 @@ import asyncio
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import psutil
 import pytest
 
 from baton.router.fleet.worker_handle import WorkerHandle
 from tests.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
 
+LONG_STEP_S = 4  # longer than the timeout of a health check, and the wait for the next check
 LONG = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 1, "repetition_penalty": 1.2}
 CASES = {
     **{name: FEATURES[name] for name in ("chat samples", "chat schema", "chat tools", "prompt list", "batch")},
@@ -162,9 +165,20 @@ def test_an_abort_that_a_frozen_worker_misses_is_not_resumed(cluster):
         os.kill(pid, signal.SIGCONT)
 
 
+def cpu_seconds_by_thread(process):
+    return Counter({thread.id: thread.user_time + thread.system_time for thread in process.threads()})
+
+
 def test_a_long_step_is_not_taken_for_death_and_the_timeout_is_final():
     with up(REAL_MODEL, "--chunked-prefill-size", -1, "--threads", 1, patient=False) as server:
-        assert server.generate([7] * 4000, max_new_tokens=1)["meta_info"]["transferred_tokens"] == 4000
+        prefill = psutil.Process(server.workers("prefill")[0]["pid"])
+        step_s, tokens = 0, 1500
+        # Each prompt is one step on one thread, so that thread's CPU time is a lower bound on the step's length.
+        while step_s <= LONG_STEP_S:
+            assert tokens < 8192, f"the longest step took only {step_s} s, which proves nothing"
+            before = cpu_seconds_by_thread(prefill)
+            assert server.generate([tokens] * tokens, max_new_tokens=1)["meta_info"]["transferred_tokens"] == tokens
+            step_s, tokens = max((cpu_seconds_by_thread(prefill) - before).values()), tokens * 3 // 2
         assert "WARNING" not in server.log
         with Server("route", "--worker-urls", server.worker("decode").url, "--timeout", 0.5) as impatient:
             server.ok("/pause_generation", b"")

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.servers import BATON, REAL_MODEL, Endpoint, Pair, Server, serve, together, up, wait_until
+from tests.servers import BATON, Endpoint, Pair, Server, serve, together, up, wait_until
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 _fresh = count(1000)
@@ -176,16 +176,17 @@ def test_auto_splits_only_when_it_pays_and_serves_with_one_role(tiny_model):
 
 
 @pytest.mark.parametrize("launch", [serve, up])
-def test_sigterm_lets_requests_finish(launch):
-    with launch(REAL_MODEL) as server:
-        events = server.events(
-            "/generate", {"text": "Go", "sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
-        )
-        next(events)
+def test_sigterm_lets_requests_finish(tiny_model, launch):
+    body = {"text": "Go", "sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
+    with launch(tiny_model) as server, ThreadPoolExecutor(1) as pool:
+        server.ok("/pause_generation", b"")  # so that the request outlasts the checks of the drain
+        events = pool.submit(list, server.events("/generate", body))
+        wait_until(lambda: not server.is_idle())
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.call("/health")[0] == 503)
         assert "draining" in server.call("/generate", {"text": "Late"})[1]["error"]["message"]
-        assert list(events)[-1]["meta_info"]["completion_tokens"] == 200
+        server.ok("/continue_generation", b"")
+        assert events.result()[-1]["meta_info"]["completion_tokens"] == 200
         assert server.process.wait(10) == 0
 
 
