@@ -6,6 +6,8 @@ from tests.checkpoints import write_tiny_llama
 from tests.hub import COMMIT, Hub, files_of
 from tests.servers import free_port
 
+pytestmark = pytest.mark.slow
+
 NEWER = "deadbeef" * 5
 TEMPLATE = "additional_chat_templates/tool_use.jinja"
 

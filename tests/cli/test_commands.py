@@ -11,6 +11,8 @@ import pytest
 
 from tests.servers import BATON, REAL_MODEL, Endpoint, Server, serve, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def failure_line(*arguments):
     done = subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, timeout=60)

@@ -19,6 +19,8 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from baton.http import frames
 from tests.servers import Server, free_port, serve, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT_S = 2
 IMPATIENT = (
     *(sys.executable, "-c"),

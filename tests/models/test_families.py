@@ -25,6 +25,8 @@ from tests.models.reference import (
     round_matrices,
 )
 
+pytestmark = pytest.mark.slow
+
 FLOAT16_KV_LIMIT = 0.02
 # Random weights magnify rounding. Normal errors would have their 90th percentile at 2.4 times their median, and
 # the log probabilities of a wrong token are off by 1.2 to 1.7 on average.

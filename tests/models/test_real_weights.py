@@ -12,6 +12,8 @@ from tests.backends.driving import GREEDY, open_runner, run
 from tests.checkpoints import REAL_MODEL
 from tests.models.prompts import PROMPTS
 
+pytestmark = pytest.mark.slow
+
 NEAR_TIE = 0.05
 MEAN_ERROR_LIMIT, INT8_MEAN_ERROR_LIMIT = 0.002, 0.04
 CHUNK_TOKENS = 256

@@ -17,6 +17,8 @@ from tests.fleets import ASK, GREEDY, SMALL, answer, problems, status_code, wait
 from tests.hub import COMMIT, Hub, files_of
 from tests.servers import Endpoint, Server, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def kill(router, role, index=0):
     """Returns once the worker's next process has answered."""
@@ -92,7 +94,8 @@ def test_a_router_out_of_descriptors_blames_no_worker(router, host):
         assert call("GET", "/health")[0] == 200
         process = psutil.Process(poor.process.pid)
         limits = process.rlimit(resource.RLIMIT_NOFILE)
-        process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        # No descriptor is free, and the listener, which admits a quarter of the limit, still takes one request.
+        process.rlimit(resource.RLIMIT_NOFILE, (4, limits[1]))
         status, text = call("POST", "/generate", '{"input_ids": [5]}')
         assert status == 503 and "the router cannot open a connection" in text
         assert '"healthy":true' in call("GET", "/workers")[1]

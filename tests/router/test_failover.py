@@ -15,6 +15,8 @@ from baton.router.fleet.worker_handle import WorkerHandle
 from tests.features import ASK, CHAT, COMPLETE, FEATURES, GENERATE, SCORES, comparable, from_stream
 from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 LONG_STEP_S = 4  # longer than the timeout of a health check, and the wait for the next check
 LONG = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 1, "repetition_penalty": 1.2}
 CASES = {

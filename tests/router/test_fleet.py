@@ -13,6 +13,8 @@ import pytest
 
 from tests.servers import BATON, Endpoint, Pair, Server, serve, together, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 _fresh = count(1000)
 

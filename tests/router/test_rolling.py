@@ -14,6 +14,8 @@ from tests.checkpoints import write_tiny_llama
 from tests.fleets import ASK, GREEDY, SMALL, answer, asking, described, problems, status_code, wait_for_standby
 from tests.servers import Server, serve, wait_until
 
+pytestmark = pytest.mark.slow
+
 INT8 = ("--quantization", "int8")
 LONG = ASK | {"sampling_params": GREEDY | {"max_new_tokens": 1500}, "return_logprob": False}
 SPLIT = ("prefill", "decode")

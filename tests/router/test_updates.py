@@ -21,6 +21,8 @@ from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny_llama
 from tests.servers import Endpoint, Server, free_port, serve, up, wait_until
 
+pytestmark = pytest.mark.slow
+
 KEY = "admin-key"
 RAW = {"Content-Type": "application/octet-stream"}
 GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}

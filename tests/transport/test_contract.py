@@ -11,6 +11,8 @@ from tests.servers import wait_until
 from tests.system.loopback import transports_under_test
 from tests.transport.end import MEMORY_BYTES, End
 
+pytestmark = pytest.mark.slow
+
 SOURCE = random.Random(0).randbytes(MEMORY_BYTES)
 EVERYTHING = [(0, MEMORY_BYTES)]
 ALL_OF_IT = [(0, (0, 0, MEMORY_BYTES))]

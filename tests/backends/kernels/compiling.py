@@ -44,22 +44,22 @@ def run_step(lengths):
     def x(width):
         return empty(rows, width)
 
-    def turned(head_dim, *head_counts):
+    def rotated(head_dim, *head_counts):
         angles = empty(rows, head_dim, dtype=torch.float32)
         return [ops.rotary(x(heads * head_dim), angles, head_dim) for heads in head_counts]
 
     # An 8B Llama, with Qwen3's norms of heads.
     ops.rms_norm(ops.add(x(4096), x(4096)), Weight("norm", (4096,)), 1e-5)
     ops.rms_norm(x(4096), Weight("head_norm", (128,)), 1e-5)
-    ops.attention(*turned(128, 32, 8), x(1024), 0, 0.1)
+    ops.attention(*rotated(128, 32, 8), x(1024), 0, 0.1)
     ops.gate(x(14336), x(14336), "silu")
     # DeepSeek V3.
-    rotary_queries, rotary_keys = turned(64, 128, 1)
+    rotary_queries, rotary_keys = rotated(64, 128, 1)
     ops.latent_attention(x(128 * 512), rotary_queries, x(512), rotary_keys, 1, 0.1)
     routes = ops.route(x(256), Routing(8, "sigmoid", True, 2.5, Weight("bias", (256,)), 8, 4, 2))
     ops.experts(x(7168), routes, [Expert(*[Weight("expert", ())] * 3)], x(7168))
     # Gemma 3's window, and Qwen3-Next's recurrent layer.
-    ops.attention(*turned(256, 8, 4), x(1024), 2, 0.1)
+    ops.attention(*rotated(256, 8, 4), x(1024), 2, 0.1)
     channels = ops.short_convolution(x(8192), Weight("taps", (4, 8192)), 3)
     ops.gated_delta(channels, x(32), x(32), Weight("rate", (32,)), Weight("bias", (32,)), 3)
 

@@ -4,7 +4,8 @@ import torch
 from baton.layout import AttentionState, LatentState
 from tests.backends.kernels.comparing import DEVICE, DTYPES, Pools, assert_close, both_ops, columns, random
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about lanes that are masked off
+# The warnings are NumPy's, about lanes that are masked off.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def attention(state, query_heads, angle_count, dtype):
@@ -35,7 +36,7 @@ def attention(state, query_heads, angle_count, dtype):
     ("state", "query_heads", "angle_count", "page_size"),
     [
         pytest.param(AttentionState(2, 24), 6, 12, 16, id="grouped"),
-        pytest.param(AttentionState(1, 10), 1, 0, 1, id="unturned"),
+        pytest.param(AttentionState(1, 10), 1, 0, 1, id="no RoPE"),
         pytest.param(AttentionState(1, 16, window=20), 2, 3, 7, id="window"),
         pytest.param(LatentState(40, 6), 3, 3, 5, id="latent"),
     ],
