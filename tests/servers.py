@@ -210,11 +210,11 @@ def up(model, *flags, **options):
 class Pair:
     """A prefill and a decode worker with no router, so that a test can play the router's part."""
 
-    def __init__(self, model, prefill_flags=(), decode_flags=(), decode_model=None, patient=True):
+    def __init__(self, model, prefill_flags=(), decode_flags=(), patient=True):
         self.bootstrap_port = free_port()
         role = ("--disaggregation-bootstrap-port", self.bootstrap_port, "--disaggregation-mode")
         self.prefill = serve(model, *role, "prefill", *prefill_flags, patient=patient)
-        self.decode = serve(decode_model or model, *role, "decode", *decode_flags, patient=patient)
+        self.decode = serve(model, *role, "decode", *decode_flags, patient=patient)
 
     def fields(self):
         return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": time.time_ns()}

@@ -14,6 +14,8 @@ from tests.servers import Endpoint, Server, together, wait_until
 pytestmark = pytest.mark.slow
 
 MOST_GROWTH_BYTES = 600 * 2**20
+# The tokenizers library takes about 90 bytes for each character of one text.
+MOST_GROWTH_BYTES_BY_SHAPE = {"text: tokenize": 2**30}
 CAP_BYTES = 3 * 2**30  # of address space, which threads and allocators reserve far ahead of their use
 
 
@@ -29,7 +31,7 @@ def test_the_largest_request_fits_the_memory_cap(server, name):
     with memory_growth(server, CAP_BYTES) as growth_bytes:
         status, reply = send(server, shape, shape.body(shape.largest))
     assert status == 200 or (status == 400 and shape.refusal and shape.refusal.encode() in reply), reply[:500]
-    assert max(growth_bytes) < MOST_GROWTH_BYTES
+    assert max(growth_bytes) < MOST_GROWTH_BYTES_BY_SHAPE.get(name, MOST_GROWTH_BYTES)
     server.ok(COMPLETE, {"prompt": "a", "max_tokens": 1})
     assert "out of rotation" not in server.log
 

@@ -172,7 +172,8 @@ def test_metrics_count_a_request_once(server):
         found = {}
         for family in text_string_to_metric_families(server.ok("/metrics")):
             for sample in family.samples:
-                assert sample.labels["model_name"] == REAL_MODEL
+                if sample.name.startswith("sglang:"):  # the others are of the process, and not of a model
+                    assert sample.labels["model_name"] == REAL_MODEL
                 found[sample.name.removeprefix("sglang:")] = (
                     found.get(sample.name.removeprefix("sglang:"), 0) + sample.value
                 )

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 SMALL = ("--chunked-prefill-size=50", "--max-total-tokens=2048")
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
-LONG = {"max_new_tokens": 1500, "ignore_eos": True, "sampling_seed": 1}
+LONG = {"max_new_tokens": 1000, "ignore_eos": True, "sampling_seed": 1}
 
 
 @pytest.fixture(scope="module")

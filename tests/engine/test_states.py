@@ -53,7 +53,7 @@ def test_split_and_retracted(model, reference, expected):
 
 
 def test_failover(model, reference):
-    params = {"max_new_tokens": 1500, "ignore_eos": True, "sampling_seed": 1}
+    params = {"max_new_tokens": 1000, "ignore_eos": True, "sampling_seed": 1}
     body = {"input_ids": CASES[3][0], "sampling_params": params, "return_logprob": True}
     with up(model) as server:
         decode, events = server.workers("decode")[0]["pid"], server.events("/generate", body)

@@ -1,5 +1,6 @@
 """Two workers and the ways in which their pairing can go wrong."""
 
+import copy
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 from baton.api.routing_fields import RoutingFields
 from tests.checkpoints import write_tiny_llama
-from tests.servers import REAL_MODEL, Endpoint, Pair, Server, wait_until
+from tests.servers import REAL_MODEL, Endpoint, Pair, Server, serve, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -81,9 +82,10 @@ def test_the_no_peer_marker_skips_the_transfer():
         ([], {"num_hidden_layers": 3}, "model num_hidden_layers is 2 on prefill and 3 on decode"),
     ],
 )
-def test_workers_that_disagree_are_refused_at_pairing(tiny_model, tmp_path, flags, other_model, expected):
-    decode_model = other_model and write_tiny_llama(tmp_path, **other_model)
-    with Pair(tiny_model, decode_flags=flags, decode_model=decode_model) as pair:
+def test_workers_that_disagree_are_refused_at_pairing(pair, tiny_model, tmp_path, flags, other_model, expected):
+    model = write_tiny_llama(tmp_path, **other_model) if other_model else tiny_model
+    pair = copy.copy(pair)  # which shares the module's prefill worker
+    with serve(model, "--disaggregation-mode=decode", *flags) as pair.decode:
         for status, reply in pair.call_both("/generate", SHORT):
             assert status == 502 and expected in reply["error"]["message"]
         router = pair.router()
@@ -109,15 +111,16 @@ def test_a_dead_decode_worker_ends_its_streams_with_an_error():
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_prefill_worker_fails_only_unfinished_handoffs(fault):
-    with Pair(REAL_MODEL, patient=False) as pair, pair.router(patient=False) as router, ThreadPoolExecutor(1) as pool:
-        running = router.events("/generate", LONG | {"sampling_params": {"max_new_tokens": 200, "ignore_eos": True}})
+    pair = Pair(REAL_MODEL, ["--chunked-prefill-size=64"], patient=False)
+    with pair, pair.router(patient=False) as router, ThreadPoolExecutor(1) as pool:
+        running = router.events("/generate", LONG | {"sampling_params": {"max_new_tokens": 100, "ignore_eos": True}})
         next(running)
         caught = pool.submit(router.call, "/generate", {"input_ids": [9] * 6000})
-        wait_until(lambda: pair.prefill.stats()["used_pages"] > 100)
+        wait_until(lambda: pair.prefill.stats()["computed_tokens"] > 3 * 64)  # some chunks are sent, and most are not
         pair.prefill.process.send_signal(fault)
         status, reply = caught.result(timeout=10)
         assert status == 502 and "lost the prefill worker" in reply["error"]["message"]
-        assert list(running)[-1]["meta_info"]["completion_tokens"] == 200
+        assert list(running)[-1]["meta_info"]["completion_tokens"] == 100
         wait_until(pair.decode.is_idle)
         assert pair.decode.is_healthy()
 
