@@ -66,7 +66,7 @@ class Admission:
         return admitted
 
     def _first_objection(self, sequence: Sequence) -> Objection | None:
-        """If there is none, the sequence has been given its pages."""
+        """Why the sequence cannot start yet. With no objection, it has been given its pages."""
         for check in self._checks:
             if objection := check(sequence):
                 return objection
@@ -192,7 +192,7 @@ class _PageBudget:
         self._headroom = None
 
     def check_prefix(self, sequence: Sequence, prefix: Prefix) -> Objection | None:
-        """Gives the sequence its lease, unless it objects."""
+        """Allocates the sequence's lease, or says why it must wait."""
         cached_tokens = len(prefix.path) * self._pool.page_size
         pages, state_pages = self.headroom
         headroom = Headroom(pages, state_pages + self._missing_state_pages(sequence, cached_tokens))

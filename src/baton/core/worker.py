@@ -63,7 +63,7 @@ def total_of(replica_stats: Iterable[Mapping[str, int]]) -> dict[str, int]:
 
 
 class Core:
-    """Feed it events, then ask for steps until it has none, then carry out its effects.
+    """A replica's state machine. Feed it events, ask for steps until it has none, then carry out its effects.
 
     Every submitted request ends in exactly one finishing `Output` or one `Failure`.
     """

@@ -95,7 +95,7 @@ def _counts(choice: Choice) -> Json:
 
 
 async def _add_logprobs(message: Any, view: PromptView, choice: Choice, first: int) -> None:
-    """Those of the tokens from `first` on. The prompt's go with the first token."""
+    """The logprobs of the tokens from `first` on. The prompt's go with the first token."""
     if not (view.with_logprobs and view.options):
         return
     options, time_slice, of_output = view.options, TimeSlice(), message.output_logprobs

@@ -103,7 +103,7 @@ class CompletionReply(OpenAIReply):
         }
 
     def _top(self, score: Logprobs, chosen_text: str) -> dict[str, float]:
-        """As at OpenAI, the chosen token is always there. Of tokens that read alike, the likeliest stays."""
+        """As at OpenAI, the chosen token is always there. Of tokens with equal text, the likeliest stays."""
         top: dict[str, float] = {}
         for token, logprob in score.top:
             top.setdefault(self._tokenizer.token_text(token), logprob)

@@ -116,7 +116,7 @@ class GenerateReply(Reply):
         of_prompt = (lambda first: ()) if self.prefill_only else partial(view.scored_prompt, choice)
         fields = self._side(choice, view, "input", of_prompt) | self._side(choice, view, "output", choice.scored_tokens)
         if choice.logprobs and not choice.tokens and view.options and view.options.token_ids:
-            # With no new token asked for, the listed tokens' chances of coming next are the whole answer.
+            # With no new token asked for, the listed tokens' next-token logprobs are the whole answer.
             fields["output_token_ids_logprobs"] = [self._listed(view, choice.logprobs[0])]
         return fields
 

@@ -39,7 +39,7 @@ class LookupResult(NamedTuple):
 
 
 class RankCache:
-    """`page_keys` are the core's chained page hashes. A stored record's key adds the model and the shard to one."""
+    """`page_keys` are the core's chained page hashes. A stored record's key adds the model and the shard."""
 
     def __init__(
         self, config: EngineConfig, pool: PoolLayout, whole: PageLayout, shard: Shard, host: str, tracer: Tracer

@@ -60,7 +60,7 @@ class Executor:
     tracer: Tracer  # of the leader's own rank
 
     def enforce_heartbeats(self, missed_beats_allowed: int) -> None:
-        """End the allowance for start-up: from now on, --heartbeat-timeout holds in both directions."""
+        """End the start-up grace period: from now on, --heartbeat-timeout holds in both directions."""
         for connection in self.connections:
             connection.channel.missed_beats_allowed = missed_beats_allowed
             connection.proxy(Follower).enforce_heartbeats(missed_beats_allowed)

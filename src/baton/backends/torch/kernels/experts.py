@@ -31,7 +31,7 @@ def apply_experts(
     ends = x.new_empty(count, dtype=torch.int32)
     _sort_choices[(count,)](routes, order, ends, choice_count, first, routes.stride(0), TOP_K=top_k)
 
-    # With few choices for each expert the time goes to reading weights, which many narrow tiles do best.
+    # With few rows for each expert the time goes to reading weights, which many narrow tiles do best.
     is_sparse = choice_count <= 16 * count
     block_choices = 16 if is_sparse else 64 if choice_count <= 128 * count else 128
     tiles = min(choice_count, choice_count // block_choices + count)
