@@ -20,7 +20,7 @@ from tokenizers.models import WordLevel
 
 import baton
 from baton.checkpoint.checkpoint import open_checkpoint
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
 from baton.ops.trace import weights_of
 from benchmarks.limits import Limits
@@ -77,7 +77,7 @@ def write_checkpoint(folder, values):
     (folder / "config.json").write_text(json.dumps(values))
     words = WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, unk_token="w0")
     Tokenizer(words).save(str(folder / "tokenizer.json"))
-    config = ModelConfig.read(folder / "config.json")
+    config = HFConfig.read(folder / "config.json")
     model = find_architecture(config).build(config)
     shapes = {weight.name: weight.stored_shape for weight in weights_of(model)}
 

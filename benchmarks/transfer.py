@@ -74,8 +74,8 @@ async def send(listener, raw):
     descriptor = sealed_file(POOL_BYTES)
     shared = map_shared(descriptor, POOL_BYTES)
     shared[:] = np.random.default_rng(0).integers(256, size=POOL_BYTES, dtype=np.uint8)
-    linker = Handshaker(Hello({}, ""), None, Transports("auto", shared.data, descriptor))
-    tcp, shm = [await linker.answer((await asyncio.get_running_loop().sock_accept(listener))[0]) for _ in range(2)]
+    handshaker = Handshaker(Hello({}, ""), None, Transports("auto", shared.data, descriptor))
+    tcp, shm = [await handshaker.answer((await asyncio.get_running_loop().sock_accept(listener))[0]) for _ in range(2)]
     echoes = asyncio.Queue()
     running = asyncio.gather(tcp.run(echoes.put_nowait), shm.run(echoes.put_nowait))
     sources, targets = pages_of(shared.data, SOURCES), pages_of(touched_pool(), TARGETS)

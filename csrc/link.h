@@ -15,7 +15,7 @@
 
 namespace baton {
 
-class Link {
+class GroupLink {
   public:
     // The first member may be `lead_rounds` ahead of the others, if it reads nothing of theirs.
     struct Shape {
@@ -29,7 +29,7 @@ class Link {
     };
 
     // `memory` starts as zeros.
-    Link(std::span<uint8_t> memory, Shape, int member);
+    GroupLink(std::span<uint8_t> memory, Shape, int member);
 
     const Shape& shape() const { return shape_; }
     int member() const { return member_; }
@@ -37,37 +37,37 @@ class Link {
     float* outbox() const { return slot(rounds_, member_); }
     // The barrier. No rank's message is longer than `floats`. A long wait lends this worker's cores to others. Throws
     // if a rank has left.
-    void meet(size_t floats, CoreShare&);
+    void barrier(size_t floats, CoreShare&);
     const float* message(int member) const { return slot(rounds_ - 1, member); }
 
     // Thread-safe. Unblocks this rank's waits, and those of other ranks that wait for it.
     void close();
 
     // For the forwarder. Waits for this rank's next message and returns its slot and length, or nothing once closed.
-    std::optional<std::pair<int, size_t>> next_to_relay();
+    std::optional<std::pair<int, size_t>> next_to_forward();
     // The other members' messages of that round are in their slots.
-    void finish_relay();
+    void finish_forward();
 
   private:
     static constexpr int kMaxSlots = 8;
 
     // A rank's state, which the other ranks read.
-    struct alignas(128) Sign {
+    struct alignas(128) RankState {
         std::atomic<uint64_t> rounds;
-        std::atomic<uint32_t> bell;  // incremented to wake sleeping ranks
+        std::atomic<uint32_t> futex;  // incremented to wake sleeping ranks
         std::atomic<uint32_t> sleepers;
         std::atomic<bool> is_closed;
 
-        void ring();
+        void wake();
     };
 
     float* slot(uint64_t round, int member) const;
-    bool sleep_until(Sign&, uint64_t rounds);
+    bool sleep_until(RankState&, uint64_t rounds);
 
     const Shape shape_;
     const int member_;
     uint8_t* const memory_;
-    const std::span<Sign> signs_;
+    const std::span<RankState> states_;
     uint64_t rounds_ = 0, relayed_rounds_ = 0;
     size_t message_floats_[kMaxSlots] = {};
 };

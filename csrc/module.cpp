@@ -53,8 +53,8 @@ void construct(Machine* self, std::string_view instruction_set, Tuning tuning, i
                 Program(kernels_named(instruction_set, tuning), limits, threads, core_share(board, slot, cores))};
 }
 
-void construct_link(Link* self, Memory memory, Link::Shape shape, int member) {
-    new (self) Link({memory.data(), memory.size()}, shape, member);
+void construct_link(GroupLink* self, Memory memory, GroupLink::Shape shape, int member) {
+    new (self) GroupLink({memory.data(), memory.size()}, shape, member);
 }
 
 void submit(Machine& self, nb::handle plan, bool is_timed, bool counts_experts) {
@@ -127,15 +127,15 @@ NB_MODULE(_native, module) {
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
 
-    nb::class_<Link::Shape>(module, "LinkShape")
+    nb::class_<GroupLink::Shape>(module, "LinkShape")
         .def(nb::init<int, int, size_t>(), "members"_a, "lead_rounds"_a, "slot_floats"_a)
-        .def_prop_ro("size_bytes", &Link::Shape::size_bytes)
-        .def("slot_start_bytes", &Link::Shape::slot_start_bytes);
-    nb::class_<Link>(module, "Link")
+        .def_prop_ro("size_bytes", &GroupLink::Shape::size_bytes)
+        .def("slot_start_bytes", &GroupLink::Shape::slot_start_bytes);
+    nb::class_<GroupLink>(module, "GroupLink")
         .def("__init__", construct_link, "memory"_a.noconvert(), "shape"_a, "member"_a, nb::keep_alive<1, 2>())
-        .def("next_to_relay", &Link::next_to_relay, nb::call_guard<nb::gil_scoped_release>())
-        .def("finish_relay", &Link::finish_relay)
-        .def("close", &Link::close);
+        .def("next_to_forward", &GroupLink::next_to_forward, nb::call_guard<nb::gil_scoped_release>())
+        .def("finish_forward", &GroupLink::finish_forward)
+        .def("close", &GroupLink::close);
 
     nb::class_<Machine>(module, "Machine")
         .def("__init__", construct, nb::kw_only(), "instruction_set"_a, "tuning"_a, "threads"_a, "max_rows"_a,

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 
 import psutil
 
-from baton.core.worker import total_of
+from baton.core.worker import sum_stats
 from tests.checkpoints import REAL_MODEL as REAL_MODEL
 
 BATON = (sys.executable, "-m", "baton")
@@ -123,7 +123,7 @@ class Endpoint:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def stats(self):
-        return total_of(self.ok("/server_info")["internal_states"])
+        return sum_stats(self.ok("/server_info")["internal_states"])
 
     def is_idle(self):
         stats = self.stats()

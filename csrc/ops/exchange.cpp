@@ -12,19 +12,19 @@ namespace {
 using MessageFloats = std::function<size_t(const Batch&)>;
 
 // A barrier. Ranks synchronize even with no rows, so a step that has ended on one has stored its KV on all.
-class Meeting : public Op {
+class Barrier : public Op {
   public:
-    Meeting(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading)
+    Barrier(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading)
         : link_(*link), share_(context.share), floats_(std::move(floats)), reading_(std::move(reading)) {
         context.links.insert(std::move(link));
     }
 
-    void prepare(const Batch& batch) override { link_.meet(floats_(batch), share_); }
+    void prepare(const Batch& batch) override { link_.barrier(floats_(batch), share_); }
     int tile_count(const Batch& batch) const override { return reading_ ? reading_->tile_count(batch) : 0; }
     void run_tile(Batch& batch, int tile, Worker worker) override { reading_->run_tile(batch, tile, worker); }
 
   private:
-    Link& link_;
+    GroupLink& link_;
     CoreShare share_;
     const MessageFloats floats_;
     const OpPointer reading_;
@@ -42,7 +42,7 @@ class CountRows : public Op {
     void prepare(const Batch& batch) override {
         link_.outbox()[0] = batch.tokens.size();
         link_.outbox()[1] = batch.sample_rows.size();
-        link_.meet(kFloats, share_);
+        link_.barrier(kFloats, share_);
     }
 
     int tile_count(const Batch&) const override { return 1; }
@@ -57,34 +57,34 @@ class CountRows : public Op {
     }
 
   private:
-    Link& link_;
+    GroupLink& link_;
     CoreShare share_;
 };
 
-void require_room(const OpContext& context, const Link& link, const Tensor& rows, size_t row_floats) {
+void require_room(const OpContext& context, const GroupLink& link, const Tensor& rows, size_t row_floats) {
     require(rows.copies == 1 && row_floats * rows.members * context.limits.max_rows <= link.shape().slot_floats,
             "a message does not fit its link");
 }
 
 // For a group whose members all have the same rows.
-OpPointer meet_and_read(OpContext& context, LinkPointer link, Tensor rows, size_t row_floats, OpPointer reading) {
+OpPointer barrier_and_read(OpContext& context, LinkPointer link, Tensor rows, size_t row_floats, OpPointer reading) {
     require_room(context, *link, rows, row_floats);
     const auto floats = [=](const Batch& batch) { return rows.rows(batch) * row_floats; };
-    return std::make_unique<Meeting>(context, std::move(link), floats, std::move(reading));
+    return std::make_unique<Barrier>(context, std::move(link), floats, std::move(reading));
 }
 
 void accumulate_row(const float* values, int width, float* total) {
     std::transform(total, total + width, values, total, std::plus());
 }
 
-void sum_messages(const Link& link, size_t row, int width, float* total) {
+void sum_messages(const GroupLink& link, size_t row, int width, float* total) {
     std::copy_n(link.message(0) + row * width, width, total);
     for (int member = 1; member < link.shape().members; member++) {
         accumulate_row(link.message(member) + row * width, width, total);
     }
 }
 
-bool is_gathered_from(const Link& link, const Tensor& all, const Tensor& own) {
+bool is_gathered_from(const GroupLink& link, const Tensor& all, const Tensor& own) {
     return all.members == link.shape().members && own.members == 1 && own.copies == 1 &&
            all.per_sample_row == own.per_sample_row;
 }
@@ -105,7 +105,7 @@ OpPointer make_all_reduce(OpContext& context, LinkPointer link, std::optional<Te
         sum_messages(*link, row, output.width, output.row(row));
         if (add) accumulate_row(add->row(row), output.width, output.row(row));
     });
-    return meet_and_read(context, link, output, output.width, std::move(reading));
+    return barrier_and_read(context, link, output, output.width, std::move(reading));
 }
 
 OpPointer make_gather_columns(OpContext& context, LinkPointer link, std::vector<int> widths, Tensor output) {
@@ -119,7 +119,7 @@ OpPointer make_gather_columns(OpContext& context, LinkPointer link, std::vector<
             next = std::copy_n(link->message(member) + row * row_floats, widths[member], next);
         }
     });
-    return meet_and_read(context, link, output, row_floats, std::move(reading));
+    return barrier_and_read(context, link, output, row_floats, std::move(reading));
 }
 
 OpPointer make_count_rows(OpContext& context, LinkPointer link) {
@@ -141,7 +141,7 @@ OpPointer make_gather_rows(OpContext& context, LinkPointer link, Tensor own, Ten
         const int member = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
         std::copy_n(link->message(member) + size_t(row - starts[member]) * own.width, own.width, output.row(row));
     });
-    return std::make_unique<Meeting>(context, link, floats, std::move(reading));
+    return std::make_unique<Barrier>(context, link, floats, std::move(reading));
 }
 
 OpPointer make_scatter_rows(OpContext& context, LinkPointer link, Tensor input, Tensor output) {
@@ -151,13 +151,13 @@ OpPointer make_scatter_rows(OpContext& context, LinkPointer link, Tensor input, 
         const int first_row = batch.member_starts[output.per_sample_row][link->member()];
         sum_messages(*link, first_row + row, output.width, output.row(row));
     });
-    return meet_and_read(context, link, input, input.width, std::move(reading));
+    return barrier_and_read(context, link, input, input.width, std::move(reading));
 }
 
 OpPointer make_send(OpContext& context, LinkPointer link, Tensor input) {
     require(input.per_token(), "send: the input must have a row for each token");
     context.limits.is_last_stage = false;
-    return meet_and_read(context, link, input, input.width, nullptr);
+    return barrier_and_read(context, link, input, input.width, nullptr);
 }
 
 OpPointer make_receive(OpContext& context, LinkPointer link, Tensor output) {
@@ -166,7 +166,7 @@ OpPointer make_receive(OpContext& context, LinkPointer link, Tensor output) {
     OpPointer reading = for_each_row(output, [=](const Batch&, size_t row) {
         std::copy_n(link->message(0) + row * output.width, output.width, output.row(row));
     });
-    return meet_and_read(context, link, output, output.width, std::move(reading));
+    return barrier_and_read(context, link, output, output.width, std::move(reading));
 }
 
 }  // namespace baton

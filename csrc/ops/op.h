@@ -73,7 +73,7 @@ class Op {
 };
 
 using OpPointer = std::unique_ptr<Op>;
-using LinkPointer = std::shared_ptr<Link>;
+using LinkPointer = std::shared_ptr<GroupLink>;
 
 struct ExpertGroups;
 struct ReducedRows;

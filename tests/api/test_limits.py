@@ -9,7 +9,7 @@ import pytest
 from baton import limits
 from baton.config import AccessConfig
 from baton.errors import RequestError
-from baton.http.access import Guard
+from baton.http.access import AccessControl
 from tests.features import ASK, CHAT, COMPLETE, GENERATE, TOOLS
 from tests.servers import Endpoint, serve, up, wait_until
 
@@ -153,7 +153,7 @@ def test_keys_guard_routes_and_show_nowhere(tiny_model, launch):
 
 @pytest.mark.fast
 def test_off_loopback_state_changes_need_an_admin_key():
-    guard = Guard(AccessConfig(api_key="user"), "0.0.0.0")
+    guard = AccessControl(AccessConfig(api_key="user"), "0.0.0.0")
     guard.check_key("inference", "Bearer user")
     with pytest.raises(RequestError, match="--admin-api-key") as refusal:
         guard.check_key("admin", "Bearer user")

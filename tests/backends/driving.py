@@ -14,7 +14,7 @@ from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.runner import TorchOptions
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, StepPlan, StepResult
-from baton.layout import AttentionState, LayerState, PageLayout, is_in_state
+from baton.layout import AttentionState, LayerState, PageLayout, uses_state_pages
 from baton.ops.protocol import Ops, Weight
 
 GREEDY = Sampling(temperature=0)
@@ -49,7 +49,7 @@ def options_for(
     **torch_options: Any,
 ) -> RunnerOptions:
     layout, page_count = PageLayout(layers, page_size, kv_dtype, recurrent_dtype), pool_tokens // page_size
-    state_count = page_count if any(map(is_in_state, layers)) else 0
+    state_count = page_count if any(map(uses_state_pages, layers)) else 0
     torch = TorchOptions(**torch_options)
     return RunnerOptions(layout, page_count, max_rows, threads, quantization, state_count=state_count, torch=torch)
 

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from baton.backends import load_runner
 from baton.backends.torch.device import Device
-from baton.backends.torch.graphs import Graphs, bucket_sizes
+from baton.backends.torch.graphs import CudaGraphs, bucket_sizes
 from baton.backends.torch.launcher import StepLauncher
-from baton.backends.torch.warm_up import hungriest_step, varied_steps
+from baton.backends.torch.warm_up import peak_memory_step, varied_steps
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
@@ -75,7 +75,7 @@ def test_a_graph_sees_each_step_at_the_same_addresses_and_padded():
         return torch.cat([batch.tokens, batch.positions, batch.tables[batch.page_starts], batch.sampled_rows]).tolist()
 
     seen, options = [], options_for(Sketch.layer_states, **FAST | {"device": "cpu"})
-    graphs = Graphs(forward, Device("cpu"), options)
+    graphs = CudaGraphs(forward, Device("cpu"), options)
 
     def replay(count, tokens=1):
         segments = tuple(Segment(20 + row, [50 + row] * tokens, [row, 9, 9, 9]) for row in range(count))
@@ -162,7 +162,7 @@ def test_the_warm_up_steps_run_and_fill_every_row(checkpoint_of, family):
     checkpoint = checkpoint_of(family)
     options = options_for(checkpoint.layer_states, **SIZES, device=DEVICE, context_tokens=20)
     with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
-        result, *others = run(runner, hungriest_step(options, VOCAB_SIZE), *varied_steps(options))
+        result, *others = run(runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options))
     assert [len(each.tokens) for each in others] == [1] * 4
     assert [len(logprobs.top) for logprobs in result.logprobs] == [1] * SIZES["max_rows"]
 

@@ -134,7 +134,7 @@ def test_a_stage_that_waits_for_its_input_lends_its_cores(tiny):
         _, last = runners.values()
         for plan in chunked(20, 40):
             last.submit(plan)
-            wait_until(lambda: last._board.shared.slot not in last._board.busy_slots)
+            wait_until(lambda: last._core_share.shared.slot not in last._core_share.busy_slots)
 
 
 def test_a_slow_rank_is_waited_for_beyond_the_time_to_connect(tiny, monkeypatch):

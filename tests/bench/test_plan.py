@@ -20,7 +20,7 @@ from baton.checkpoint.checkpoint import open_checkpoint
 from baton.cli import make_parser
 from baton.config import EngineConfig, RouterConfig
 from baton.errors import SetupError
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 from tests.servers import BATON
 
 # A row takes a second on two threads, and two on one. Nothing else takes any time.
@@ -39,7 +39,7 @@ def close_to(times_s):
 
 @pytest.fixture(scope="module")
 def replay(tiny_model):
-    sizes = work_out_sizes(
+    sizes = compute_sizes(
         EngineConfig(model_path="", backend="cpu", threads=2, max_total_tokens=1024), open_checkpoint(str(tiny_model))
     )
 
@@ -94,7 +94,7 @@ def test_a_split_slows_a_stream_without_pausing_it(replay):
 
 
 def test_only_long_prompts_pay_for_the_link(replay, tiny_model):
-    page_bytes = work_out_sizes(CPU, open_checkpoint(str(tiny_model))).layout.page_bytes
+    page_bytes = compute_sizes(CPU, open_checkpoint(str(tiny_model))).layout.page_bytes
     costs, arrivals = replace(COSTS, link_bytes_per_s=page_bytes), (arrival(0, 32, 1), arrival(99, 48, 1, token=2))
     outcomes = replay(WorkerMix(1, 1, 0, 64), *arrivals, shared_cores=None, costs=costs)
     assert [each.first_token_s for each in outcomes] == close_to([32, 48 + 3])
@@ -142,7 +142,7 @@ def test_workers_beyond_this_host_have_cores_of_their_own():
 
 def test_steps_are_timed_for_as_long_as_was_asked(tiny_model, monkeypatch):
     checkpoint, shares = open_checkpoint(str(tiny_model)), []
-    sizes = work_out_sizes(CPU, checkpoint, 1)
+    sizes = compute_sizes(CPU, checkpoint, 1)
     # Every step seems to take a second.
     monkeypatch.setattr(timing, "time", Mock(monotonic=count().__next__, perf_counter=count().__next__))
     timing.time_steps(CPU, checkpoint, sizes, 20, [1], cores=1, budget_s=400, on_progress=shares.append)

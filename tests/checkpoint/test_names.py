@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
-from baton.layout import is_in_state
-from baton.models.config import ModelConfig
+from baton.layout import uses_state_pages
+from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
 from baton.ops.trace import weights_of
 from tests.checkpoints import FAMILIES, write_tiny
@@ -79,7 +79,7 @@ PUBLISHED = {
 
 
 def build(values):
-    config = ModelConfig(values, Path("config.json"))
+    config = HFConfig(values, Path("config.json"))
     return find_architecture(config).build(config), config.used
 
 
@@ -152,7 +152,7 @@ def test_yarn_lengthens_the_context(stated_tokens, trained_tokens, context_token
 
 def test_a_window_as_long_as_the_context_is_no_window():
     def has_window(**changes):
-        return any(map(is_in_state, build(tiny_config("mistral", **changes))[0].layer_states))
+        return any(map(uses_state_pages, build(tiny_config("mistral", **changes))[0].layer_states))
 
     assert has_window(sliding_window=2047)
     assert not has_window(sliding_window=2048)

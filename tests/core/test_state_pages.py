@@ -62,7 +62,7 @@ def test_what_lies_behind_the_window_is_not_sent(cluster, shape, expected):
     sends, carry_out = [], prefill._carry_out
     prefill._carry_out = lambda effect: (sends.append(effect), carry_out(effect))
     serve(cluster, decode, request("split", range(102)), prefill=prefill)
-    assert sum(len(each.pages) for each in sends if isinstance(each, SendPages) and each.are_states) == expected
+    assert sum(len(each.pages) for each in sends if isinstance(each, SendPages) and each.are_state_pages) == expected
 
 
 @both_kinds

@@ -8,7 +8,7 @@ import pytest
 
 from baton.config import AccessConfig
 from baton.errors import RequestError
-from baton.http.access import CALLER_HEADER, Guard, key_digest
+from baton.http.access import CALLER_HEADER, AccessControl, key_digest
 from tests.servers import BATON, Endpoint, serve, up, wait_until
 
 SMALL = ("--threads=1", "--max-total-tokens=4096")
@@ -160,7 +160,7 @@ def test_a_key_aborts_its_own_requests_and_the_admin_any(keyed, abort):
     ],
 )
 def test_one_key_or_none_keeps_the_names_of_its_stored_pages(keys, flag, salted):
-    guard = Guard(AccessConfig(**keys), "127.0.0.1", flag)
+    guard = AccessControl(AccessConfig(**keys), "127.0.0.1", flag)
     for key in "abr":
         tenant = guard.check_key("open", f"Bearer {key}").tenant
         assert tenant == (key_digest(f"Bearer {key}") if key in salted else b"")
@@ -171,7 +171,7 @@ def test_the_salt_of_a_key_never_changes():
 
 
 def test_a_router_with_its_own_key_speaks_for_its_clients():
-    guard = Guard(AccessConfig(api_key="a", admin_api_key="r"), "0.0.0.0")
+    guard = AccessControl(AccessConfig(api_key="a", admin_api_key="r"), "0.0.0.0")
     for key in "ar":
         through = guard.check_key("own", "Bearer r", key_digest(f"Bearer {key}").hex())
         direct = guard.check_key("own", f"Bearer {key}")
@@ -181,4 +181,4 @@ def test_a_router_with_its_own_key_speaks_for_its_clients():
 @pytest.mark.parametrize(("keys", "host"), [({}, "0.0.0.0"), ({"admin_api_key": "r"}, "127.0.0.1")])
 def test_callers_that_cannot_be_told_apart_abort_nothing(keys, host):
     with pytest.raises(RequestError, match="--admin-api-key"):
-        Guard(AccessConfig(**keys), host).check_key("own", "Bearer anyone")
+        AccessControl(AccessConfig(**keys), host).check_key("own", "Bearer anyone")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from baton.config import AccessConfig
-from baton.http.access import KEY_STATUS_HEADER, Guard
+from baton.http.access import KEY_STATUS_HEADER, AccessControl
 from tests.fleets import SMALL
 from tests.servers import Endpoint, Server, serve, wait_until
 
@@ -46,8 +46,8 @@ def test_a_key_aborts_its_own_requests_and_the_admin_any(worker, callers):
 @pytest.mark.parametrize("api_keys", ["a", "a,b"])
 def test_a_worker_without_keys_sees_the_callers_that_it_would_with_them(api_keys, flag):
     keys = AccessConfig(api_key=api_keys, admin_api_key="r")
-    router, keyed = Guard(keys, "0.0.0.0"), Guard(keys, "127.0.0.1", flag)
-    local, remote = (Guard(AccessConfig(), host, flag) for host in ("127.0.0.1", "0.0.0.0"))
+    router, keyed = AccessControl(keys, "0.0.0.0"), AccessControl(keys, "127.0.0.1", flag)
+    local, remote = (AccessControl(AccessConfig(), host, flag) for host in ("127.0.0.1", "0.0.0.0"))
     for authorization in ("Bearer a", "Bearer r"):
         status = router.check_key("inference", authorization).key_status
         expected = keyed.check_key("inference", authorization)

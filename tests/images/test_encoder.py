@@ -13,8 +13,8 @@ from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan, Tile
 from baton.errors import SetupError
 from baton.images.process import cut
-from baton.models.config import ModelConfig
-from baton.models.vision.encoder import Connector
+from baton.models.config import HFConfig
+from baton.models.vision.encoder import VisionProjector
 from baton.models.vision.tiling import read_normalization, read_tiling
 from baton.ops.trace import weights_of
 from tests.backends.driving import open_runner, read_logprobs, requested_logprobs, run
@@ -31,7 +31,7 @@ SCORED = range(0, 49000, 250)
     ids=str,
 )
 def test_tiles_are_exactly_those_of_transformers(changes, tmp_path):
-    settings = ModelConfig(SETTINGS | changes, tmp_path)
+    settings = HFConfig(SETTINGS | changes, tmp_path)
     tiling, normalize = read_tiling(settings, 32), read_normalization(settings)
     processor = Idefics3ImageProcessorPil(**settings.values)
     sizes = [(1, 1), (32, 32), (33, 20), (64, 33), (97, 49), (70, 211), (300, 2), (5, 90)]
@@ -45,7 +45,7 @@ def test_tiles_are_exactly_those_of_transformers(changes, tmp_path):
 
 
 def test_a_photo_is_turned_upright(tmp_path):
-    tiling, exif = read_tiling(ModelConfig(SETTINGS, tmp_path), 32), Image.Exif()
+    tiling, exif = read_tiling(HFConfig(SETTINGS, tmp_path), 32), Image.Exif()
     exif[0x0112] = 6
     upright = saved(IMAGES[0].transpose(Image.Transpose.ROTATE_270))
     assert cut(saved(IMAGES[0], exif=exif), tiling) == cut(upright, tiling)
@@ -86,8 +86,8 @@ def test_chunks_and_threads_change_no_bit_and_a_tile_is_encoded_once(vision_mode
     tokens, checkpoint = reference(TEXT, IMAGES)[0], open_checkpoint(str(vision_model))
     with open_runner("cpu", checkpoint, threads=1) as runner:
         whole = logprobs(runner, checkpoint, tokens, 512)
-    encoded, arrange = [], Connector.arrange
-    monkeypatch.setattr(Connector, "arrange", lambda self, given: encoded.append(given) or arrange(self, given))
+    encoded, arrange = [], VisionProjector.arrange
+    monkeypatch.setattr(VisionProjector, "arrange", lambda self, given: encoded.append(given) or arrange(self, given))
     with open_runner("cpu", checkpoint, threads=3) as runner:
         assert np.array_equal(logprobs(runner, checkpoint, tokens, 7), whole)
     assert len(encoded) * TILE_TOKENS == tokens.count(checkpoint.vision.image_token)

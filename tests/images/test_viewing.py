@@ -18,7 +18,7 @@ from PIL import Image, ImageCms, ImageOps
 from baton.api.media import read_source
 from baton.api.python.arguments import as_data_url
 from baton.errors import RequestError
-from baton.images.decoding import ShownImage, Unreadable
+from baton.images.decoding import DecodedImage, UnreadableImageError
 from baton.images.preprocessor import ImagePreprocessor, TiledImage
 from baton.models.vision.tiling import Tiling
 
@@ -37,7 +37,7 @@ def saved(image, kind="PNG", **options):
 
 
 def shown(content):
-    image = ShownImage(content)
+    image = DecodedImage(content)
     return np.asarray(image.resized(image.size, LANCZOS)).astype(int)
 
 
@@ -146,8 +146,8 @@ def test_orientation(kind):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_read_is_named(content, words):
-    with pytest.raises(Unreadable, match=words):
-        ShownImage(content)
+    with pytest.raises(UnreadableImageError, match=words):
+        DecodedImage(content)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -162,7 +162,7 @@ def test_strips_give_the_pixels_of_the_whole(orientation):
     whole = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
     for tiling in (Tiling(512, rng.choice([1536, 2048]), True, resample), Tiling(512, None, False, resample)):
         target = tiling.sizes(whole.size)[0]
-        assert ShownImage(content).resized(target, resample).tobytes() == whole.resize(target, resample).tobytes()
+        assert DecodedImage(content).resized(target, resample).tobytes() == whole.resize(target, resample).tobytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.layout import AttentionState, LatentState, PageLayout, RecurrentState, is_in_state
+from baton.layout import AttentionState, LatentState, PageLayout, RecurrentState, uses_state_pages
 from baton.layout.parallel import Parallelism, Shard, spans
 
 pytestmark = pytest.mark.fast
@@ -32,7 +32,7 @@ def meaning_of_page(whole, shard, is_state):
     return [
         (layer, head, byte)
         for layer in shard.layers(len(whole.layers))
-        if is_in_state(state := whole.layers[layer]) == is_state
+        if uses_state_pages(state := whole.layers[layer]) == is_state
         for head in shard.heads_of(state)
         for byte in range(whole.head_bytes(state))
     ]

@@ -72,7 +72,10 @@ def test_the_page_and_its_files_are_served_as_the_document_says(split):
 
 
 def test_a_split_request_has_no_stages_until_both_workers_have_reported():
-    assert stages_of(RequestRecord(answering=share("decode", 1, 2, 3, 4), reading=WorkerShare("p", "prefill"))) is None
+    assert (
+        stages_of(RequestRecord(decode_share=share("decode", 1, 2, 3, 4), prefill_share=WorkerShare("p", "prefill")))
+        is None
+    )
 
 
 def share(role, *seconds):
@@ -80,7 +83,7 @@ def share(role, *seconds):
 
 
 @pytest.mark.parametrize(
-    ("reading", "answering", "stage", "words"),
+    ("prefill_share", "decode_share", "stage", "words"),
     [
         (share("prefill", 0.01, 1, 0.01, 0), share("decode", 0.01, 1, 0, 9), None, "90% of their time in decode"),
         (share("prefill", 6, 1, 0, 0), share("decode", 0, 7, 0, 3), "prefill", "60% of their time in that queue"),
@@ -91,8 +94,8 @@ def share(role, *seconds):
         (None, WorkerShare("silent", "unified"), None, "No request"),
     ],
 )
-def test_the_bottleneck_is_the_stage_that_requests_wait_for(reading, answering, stage, words):
-    bottleneck = find_bottleneck([RequestRecord(answering=answering, reading=reading)])
+def test_the_bottleneck_is_the_stage_that_requests_wait_for(prefill_share, decode_share, stage, words):
+    bottleneck = find_bottleneck([RequestRecord(decode_share=decode_share, prefill_share=prefill_share)])
     assert bottleneck.stage == stage and words in bottleneck.sentence
 
 

@@ -5,7 +5,7 @@ from itertools import groupby, permutations
 
 import pytest
 
-from baton.router.fleet.rotation import FALLBACK_AFTER_S, MOST_RETURN_AFTER_S, Rotation, WorkerView
+from baton.router.fleet.rotation import FALLBACK_AFTER_S, MAX_RETURN_AFTER_S, Rotation, WorkerView
 
 OLD, NEW = {"weights": "old"}, {"weights": "new"}
 
@@ -45,7 +45,7 @@ def test_a_short_fault_changes_nothing_and_a_long_one_nothing_for_good():
         rotation.review([incumbent(OLD), ready(NEW)], now_s)
         served.append(rotation.serving)
     assert served == [OLD] * 4 + [NEW] * 3
-    rotation.review([ready(OLD), ready(NEW)], 1e4 + MOST_RETURN_AFTER_S)
+    rotation.review([ready(OLD), ready(NEW)], 1e4 + MAX_RETURN_AFTER_S)
     assert rotation.serving == OLD
 
 

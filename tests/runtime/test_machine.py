@@ -6,7 +6,7 @@ from baton.config import EngineConfig
 from baton.errors import SetupError
 from baton.layout import AttentionState
 from baton.runtime import machine
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 
 GB = 10**9
 MEMINFO = {"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB\n"}
@@ -61,12 +61,12 @@ def test_container_limits_and_shared_cores(tmp_path, monkeypatch, files, cores, 
 def sizes_with(monkeypatch, memory_bytes):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: memory_bytes)
     checkpoint = SimpleNamespace(
-        model=SimpleNamespace(has_experts=False, experts_per_choice=0, vision=None),
+        model=SimpleNamespace(has_experts=False, moe_sparsity=0, vision=None),
         context_length=131072,
         layer_states=(AttentionState(8, 128),) * 32,
         weight_bytes=16 * GB,
     )
-    return work_out_sizes(EngineConfig(model_path="large"), checkpoint)
+    return compute_sizes(EngineConfig(model_path="large"), checkpoint)
 
 
 def test_a_model_too_large_for_memory(monkeypatch):

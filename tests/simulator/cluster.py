@@ -102,7 +102,7 @@ class Worker:
         receiver = link.other[self]
         if not self.is_dead and (region := receiver.regions.get(effect.transfer)) is not None:
             for place, page in enumerate(effect.pages, effect.region_page):
-                region[place][:] = (self.runner.state_pages if effect.are_states else self.runner.pages)[page]
+                region[place][:] = (self.runner.state_pages if effect.are_state_pages else self.runner.pages)[page]
         if link.broken:
             self.notice_break(link)
         self.handle(self.core.pages_sent, effect.ticket)

@@ -15,8 +15,8 @@ import baton
 from baton.backends.groups import Group, Groups
 from baton.backends.torch.collectives import Collectives
 from baton.checkpoint.checkpoint import open_checkpoint
-from baton.cluster.ray.resources import bundles_led_by, cpus_beside_gpu, gpus_per_rank
-from baton.cluster.sharing import seat_workers, share_host
+from baton.cluster.ray.resources import bundles_led_by, cpus_per_gpu_rank, gpus_per_rank
+from baton.cluster.sharing import assign_gpus, share_host
 from baton.config import EngineConfig
 from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
@@ -25,7 +25,7 @@ from baton.runtime import machine
 from baton.sizing import gpus
 from baton.sizing.devices import resolve
 from baton.sizing.gpus import Gpu, GpuSupport
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 from tests.backends.ranks import DictStore
 from tests.checkpoints import FAMILIES
 from tests.servers import together
@@ -181,7 +181,7 @@ def test_pytorchs_build_is_read_without_importing_it(tmp_path, line, major):
 
 
 def sizes_on(gpu_support, checkpoint, **flags):
-    return work_out_sizes(resolve(config_of(**flags), "bfloat16", gpu_support), checkpoint)
+    return compute_sizes(resolve(config_of(**flags), "bfloat16", gpu_support), checkpoint)
 
 
 def test_the_pool_takes_what_the_card_has_left(cards, large):
@@ -220,7 +220,7 @@ def test_too_little_room_is_an_error_at_start(cards, large, free_gb, flags, mess
     ],
 )
 def test_workers_share_a_gpu_only_if_they_must(rank_counts, usable, shares):
-    assert seat_workers(rank_counts, usable) == shares
+    assert assign_gpus(rank_counts, usable) == shares
 
 
 def test_up_shares_out_the_cards(cards, large):
@@ -242,7 +242,7 @@ def test_each_rank_of_a_node_has_its_own_gpu():
 def test_ray_is_asked_for_gpus_if_they_are_wanted():
     assert gpus_per_rank(config_of(), [2, 1], [2, 1]) == gpus_per_rank(config_of(device="cuda"), [0], [1]) == 1
     assert gpus_per_rank(config_of(), [2], [2, 1]) == gpus_per_rank(config_of(backend="cpu"), [8], [1]) == 0
-    assert cpus_beside_gpu([(64, 8), (4, 0), (32, 2)]) == 8
+    assert cpus_per_gpu_rank([(64, 8), (4, 0), (32, 2)]) == 8
     assert bundles_led_by(1, ["a", "b", "a", "b"]) == [1, 3]
 
 

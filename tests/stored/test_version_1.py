@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import baton
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
 from baton.ops.trace import weights_of
 
@@ -36,7 +36,7 @@ def write_model(folder, values):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(values))
     Tokenizer(WordLevel({f"w{token}": token for token in range(32)}, "w0")).save(str(folder / "tokenizer.json"))
-    config = ModelConfig.read(folder / "config.json")
+    config = HFConfig.read(folder / "config.json")
     shapes = {weight.name: weight.stored_shape for weight in weights_of(find_architecture(config).build(config))}
     noise = {
         name: np.frombuffer(shake_128(name.encode()).digest(prod(shape)), np.int8) for name, shape in shapes.items()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.text.grammar import Lark
-from baton.text.grammar_process import Setup, compile_source, load_vocabulary, special_token_ids
+from baton.text.grammar_process import GrammarSetup, compile_source, load_vocabulary, special_token_ids
 from baton.text.parsers import ReasoningParser, ToolCallParser
 from baton.text.tokenizer import Tokenizer
 from baton.text.tokenizer_process import pack
@@ -81,7 +81,7 @@ def test_the_grammar_allows_calls_and_text_only_where_asked(tokenizer, tmp_path,
         extended.add_special_tokens([marker for marker in (form.opener, form.closer) if marker])
         extended.save(str(tmp_path / "tokenizer.json"))
         tokenizer = Tokenizer(tmp_path)
-    vocabulary = load_vocabulary(Setup(pack(tokenizer.files), 49216, [2]))
+    vocabulary = load_vocabulary(GrammarSetup(pack(tokenizer.files), 49216, [2]))
 
     def allows(text, **options):
         lark = Lark(tokenizer, special_token_ids(vocabulary))

@@ -74,7 +74,7 @@ async def linked(sender, receiver):
 
 async def write_and_confirm(link, pieces):
     await link.transport.write(1, pieces)
-    await link.until_heard()
+    await link.barrier()
 
 
 def transfer(sender, receiver):

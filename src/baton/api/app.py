@@ -37,7 +37,7 @@ def worker_routes(service: Service) -> list[Route]:
         async def handle(request: aiohttp_web.Request) -> aiohttp_web.Response:
             parsed = await large_body.parse(await web.read_body(request), body)
             answered = await answer(parsed, call_of(request))
-            await web.rest_after(request.content.total_bytes)
+            await web.yield_after_parse(request.content.total_bytes)
             return web.json_response(answered)
 
         return handle

@@ -41,7 +41,7 @@ async def parse(body: bytearray, kind: type[Body]) -> Body:
             raise RequestError(f"{name} is over the limit of {limits.MAX_OTHER_VALUES} JSON values", field=name)
     rest += b"}" if rest else b"{}"
     parsed = web.parse(rest, kind)
-    await web.rest_after(len(rest))
+    await web.yield_after_parse(len(rest))
     for name in sliced:
         setattr(parsed, name, await _parse_list(given[name], name, _one_field(kind, name), time_slice))
     return parsed

@@ -15,7 +15,7 @@ from baton.config import AccessConfig, EngineConfig, SessionConfig
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.worker import open_worker
 from baton.http import server
-from baton.http.access import Guard
+from baton.http.access import AccessControl
 from baton.http.routes import make_app
 from baton.http.sessions import SessionStore
 from baton.runtime import net
@@ -43,7 +43,10 @@ async def serve(
     async with AsyncExitStack() as stack:
         with cancelled_by(terminated):  # there is nothing to drain yet
             worker = await stack.enter_async_context(open_worker(config, checkpoint, peers))
-        service, guard = Service(worker, SessionStore(sessions)), Guard(access, host, config.cache_salt_from_api_key)
+        service, guard = (
+            Service(worker, SessionStore(sessions)),
+            AccessControl(access, host, config.cache_salt_from_api_key),
+        )
         if grpc:
             from baton.api.grpc import servicer
 

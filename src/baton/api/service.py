@@ -160,7 +160,7 @@ class Service:
         """
         requests, offer = [choice.request for choice in choices], routing_fields.relay_split_offer
         loop = self.worker.loop_for(requests[0], routing_fields.replica)  # raises for an unknown data-parallel rank
-        if offer is None or loop.core.can_read(requests, offer.max_uncached_tokens):
+        if offer is None or loop.core.can_prefill(requests, offer.max_uncached_tokens):
             return []
         self.worker.gate.check(is_split=True)
         return routing_fields.accepting(offer).bootstrap_infos(len(choices), "decode")

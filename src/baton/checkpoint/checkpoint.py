@@ -12,7 +12,7 @@ from baton.checkpoint.names import StoredTensor, canonical_name
 from baton.checkpoint.tensors import MappedReader, find_tensors, have_equal_values, stored_tensors
 from baton.errors import SetupError
 from baton.layout import KVDtype, LayerState
-from baton.models.config import ConfigValue, ModelConfig
+from baton.models.config import ConfigValue, HFConfig
 from baton.models.decoder import LM_HEAD, Decoder
 from baton.models.registry import find_architecture
 from baton.models.vision.encoder import Vision
@@ -82,7 +82,7 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
     folder, commit = find_model(model_path, revision, with_weights=not is_dummy)
     if not (folder / "config.json").exists():
         raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
-    config = ModelConfig.read(folder / "config.json")
+    config = HFConfig.read(folder / "config.json")
     architecture = find_architecture(config)
     model, fp8_block = architecture.build(config), fp8.read_block(config)
     weights = weights_of(model)
@@ -145,15 +145,15 @@ def _is_head_a_copy(stored: Mapping[str, StoredTensor], embedding: str) -> bool:
     )
 
 
-def _generation_config(config: ModelConfig) -> ModelConfig:
+def _generation_config(config: HFConfig) -> HFConfig:
     """Older versions of transformers kept these settings in config.json."""
     if (path := config.source.with_name("generation_config.json")).exists():
-        return ModelConfig.read(path)
+        return HFConfig.read(path)
     outer = {name: value for name, value in config.values.items() if value is not None}
-    return ModelConfig(config.section("text_config").values | outer, config.source)
+    return HFConfig(config.section("text_config").values | outer, config.source)
 
 
-def _generation_defaults(generation: ModelConfig) -> dict[str, float | int]:
+def _generation_defaults(generation: HFConfig) -> dict[str, float | int]:
     defaults: dict[str, float | int] = {}
     for name, kind in _GENERATION_DEFAULTS.items():
         if (value := generation.values.get(name)) is None:

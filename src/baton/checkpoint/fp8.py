@@ -6,7 +6,7 @@ import numpy as np
 from ml_dtypes import float8_e4m3fn
 from numpy.typing import NDArray
 
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 
 DTYPE = "F8_E4M3"
 SCALES_SUFFIX = "_scale_inv"  # despite its name, dequantising multiplies by it
@@ -24,7 +24,7 @@ class Block(NamedTuple):
         return -(-shape[0] // self.rows), -(-shape[1] // self.columns)
 
 
-def read_block(config: ModelConfig) -> Block | None:
+def read_block(config: HFConfig) -> Block | None:
     """The checkpoint's FP8 block size, or None if it is not quantised."""
     settings = config.section("quantization_config", "quantization_config.")
     if not settings.values:

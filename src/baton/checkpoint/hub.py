@@ -14,7 +14,7 @@ from baton.checkpoint import fp8
 from baton.checkpoint.hub_cache import COMMIT, Listing, Repository, UnknownRevisionError, is_offline
 from baton.checkpoint.tensors import no_safetensors, weight_file_names, weights_entry
 from baton.errors import SetupError
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Colle
         return absent
     if absent := _missing_beside_config(name, with_weights, folder, listed):
         # Validate the config now, so that an unsupported model fails before the long download.
-        config = ModelConfig.read(folder / "config.json")
+        config = HFConfig.read(folder / "config.json")
         find_architecture(config).build(config)
         fp8.read_block(config)
     return absent
@@ -180,7 +180,7 @@ def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: 
 def _lists_added_tokens(folder: Path) -> bool:
     """If tokenizer_config.json lists them, added_tokens.json is not read and need not be cached."""
     path = folder / "tokenizer_config.json"
-    return path.exists() and ModelConfig.read(path).has("added_tokens_decoder")
+    return path.exists() and HFConfig.read(path).has("added_tokens_decoder")
 
 
 def _missing_of_adapter(name: str, folder: Path, listed: Collection[str] | None) -> list[str]:

@@ -17,7 +17,7 @@ from baton.checkpoint import fp8
 from baton.checkpoint.finite import CHUNK_BYTES, check_magnitude, largest_magnitude
 from baton.checkpoint.names import StoredTensor, normalize_names
 from baton.errors import SetupError
-from baton.models.config import RESTORE, ModelConfig
+from baton.models.config import RESTORE, HFConfig
 from baton.ops.protocol import Weight
 from baton.ops.weights import LARGEST_BFLOAT16
 
@@ -146,7 +146,7 @@ def weights_id(digests: Mapping[str, str]) -> str:
 
 def weights_entry(folder: Path, listed: Container[str] | None = None) -> str:
     """The file with the weights or their index, chosen as transformers does. `listed` names the files on the hub."""
-    config = ModelConfig.read(folder / "config.json")
+    config = HFConfig.read(folder / "config.json")
     if config.has("transformers_weights"):
         name = config.text("transformers_weights", "")
         if not name.endswith((".safetensors", ".safetensors.index.json")) or not _is_inside(name):
@@ -164,7 +164,7 @@ def weight_file_names(folder: Path) -> list[str]:
     """The files that should hold the weights, whether or not they are there."""
     if (entry := weights_entry(folder)).endswith(".safetensors"):
         return [entry]
-    index = ModelConfig.read(folder / entry)
+    index = HFConfig.read(folder / entry)
     names = index.section("weight_map").values.values()
     if not names:
         raise index.invalid("weight_map", "an object that gives each tensor's file")

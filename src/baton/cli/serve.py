@@ -75,12 +75,12 @@ def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
     """Runs the ranks of a node other than node 0. It serves no API, and takes its settings from node 0."""
     from baton.checkpoint.checkpoint import open_checkpoint
     from baton.engine.ranks import launch
-    from baton.sizing.parallelism import work_out_parallelism
+    from baton.sizing.parallelism import resolve_parallelism
 
     start_logging(arguments.log_level, f"node {config.node_rank}")
     key = read_config(arguments, AccessConfig).cluster_key
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
-    sizes = work_out_parallelism(config, checkpoint)
+    sizes = resolve_parallelism(config, checkpoint)
     host, port = launch.rendezvous_address(config, key)
     own = str(checkpoint.folder), config.load_format, config.threads, config.base_gpu_id
     spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own)

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from baton.cli.flags import add_client_key_flag
-from baton.core.worker import total_of
+from baton.core.worker import sum_stats
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
 
@@ -70,7 +70,7 @@ def _workers(client: Client) -> list[dict[str, Any]]:
         "url": client.url,
         "healthy": not problem,
         "problem": problem,
-        "state": total_of(info["internal_states"]),
+        "state": sum_stats(info["internal_states"]),
     }
     return [described | {name: info[name] for name in ("role", "pid", "transports", "tiers")}]
 
@@ -80,7 +80,7 @@ def _row(worker: dict[str, Any]) -> tuple[object, ...]:
     if state := worker["state"]:
         pages = f"{state['used_pages']}/{state['cached_pages']}/{state['total_pages']}"
         if state["total_tail_pages"]:
-            pages += f" (tail {state['used_tail_pages']}/{state['total_tail_pages']})"
+            pages += f" (state {state['used_tail_pages']}/{state['total_tail_pages']})"
         handoffs = state["sending_handoffs"] + state["receiving_handoffs"]
         counts = (state["running_requests"], state["waiting_requests"], handoffs, pages)
     summary = worker["problem"] or ("paused" if state and state["is_paused"] else "serving")

@@ -137,7 +137,7 @@ def _run_on_ray(
     from baton.cluster.ray.worker import WorkerSpec
     from baton.cluster.supervisor import run_deployment
     from baton.runtime.tasks import cancelled_by
-    from baton.sizing.parallelism import work_out_parallelism
+    from baton.sizing.parallelism import resolve_parallelism
 
     workers, checkpoint = _pin_commits(workers)
 
@@ -145,7 +145,7 @@ def _run_on_ray(
         if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home
             folder = str(checkpoint.folder.absolute())
             config = msgspec.structs.replace(config, model_path=folder, served_model_name=config.model_name)
-        rank_count = work_out_parallelism(config, checkpoint).rank_count
+        rank_count = resolve_parallelism(config, checkpoint).rank_count
         return WorkerSpec(role, config, rank_count)
 
     orders = [order(*worker) for worker in workers]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.sizing.devices import gpu_support_for, resolve
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 
 
 class HostShare(NamedTuple):
@@ -23,13 +23,13 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
     configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support) for each in configs]
     shares = [HostShare(0, 1)] * len(configs)
     if first.device == "cuda":
-        shares = seat_workers([each.rank_count for each in configs], range(first.base_gpu_id, len(gpu_support.gpus)))
+        shares = assign_gpus([each.rank_count for each in configs], range(first.base_gpu_id, len(gpu_support.gpus)))
     assigned = [
         (replace(each, base_gpu_id=share.base_gpu_id), share.sharers)
         for each, share in zip(configs, shares, strict=True)
     ]
     sizes = {
-        (config, sharers): work_out_sizes(config, checkpoint, len(configs), gpu_sharers=sharers)
+        (config, sharers): compute_sizes(config, checkpoint, len(configs), gpu_sharers=sharers)
         for config, sharers in dict.fromkeys(assigned)
     }
     pool_tokens = min(each.pool_tokens for each in sizes.values())  # so both roles accept the same requests
@@ -44,7 +44,7 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
     ]
 
 
-def seat_workers(rank_counts: Sequence[int], gpus: range) -> list[HostShare]:
+def assign_gpus(rank_counts: Sequence[int], gpus: range) -> list[HostShare]:
     """Give each worker consecutive GPUs, one per rank. The largest worker goes first, and takes the least used."""
     loads, taken = dict.fromkeys(gpus, 0), {}
 

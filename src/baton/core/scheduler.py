@@ -228,7 +228,7 @@ class Scheduler:
         if self._tiers:
             self._tiers.on_published(sequence.lease, published_pages)
 
-    def can_read(self, sequences: Iterable[Sequence], max_tokens: int) -> bool:
+    def can_prefill(self, sequences: Iterable[Sequence], max_tokens: int) -> bool:
         """Whether, with these added, this worker would have at most that many prompt tokens left to compute."""
         backlog = sum(len(other.tokens) - other.computed - 1 for other in self.running if not other.awaits_peer)
         unstarted = chain(sequences, (other for other in self.waiting if not other.awaits_peer))

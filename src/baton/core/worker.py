@@ -54,7 +54,7 @@ class CoreStats:
     non_finite_requests: int
 
 
-def total_of(replica_stats: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def sum_stats(replica_stats: Iterable[Mapping[str, int]]) -> dict[str, int]:
     """Sum the stats of data-parallel replicas."""
     totals = Counter[str]()
     for stats in replica_stats:
@@ -107,8 +107,8 @@ class Core:
             self._scheduler.remove(sequence)
             self._effects.append(Failure(request_id, message, status))
 
-    def can_read(self, requests: Iterable[Request], max_tokens: int) -> bool:
-        return self._scheduler.can_read((Sequence(replace(each, constraint=None)) for each in requests), max_tokens)
+    def can_prefill(self, requests: Iterable[Request], max_tokens: int) -> bool:
+        return self._scheduler.can_prefill((Sequence(replace(each, constraint=None)) for each in requests), max_tokens)
 
     def cached_tokens(self, request: Request) -> int:
         return self._scheduler.cached_tokens(Sequence(replace(request, constraint=None)))

@@ -36,7 +36,7 @@ from baton.http.fingerprint import describe_mismatch
 from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
 from baton.sizing.devices import gpu_support_for, resolve
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 from baton.sizing.tier_settings import write_policy
 from baton.transport.channel import ChannelError
 from baton.transport.selection import pins_memory
@@ -45,7 +45,7 @@ from baton.transport.selection import pins_memory
 @asynccontextmanager
 async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
     config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
-    sizes = work_out_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
+    sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while the ranks load their weights

@@ -37,7 +37,7 @@ class Caller(NamedTuple):
         return self.is_admin or self.owner == other.owner
 
 
-class Guard:
+class AccessControl:
     """Checks each request against a route's access level."""
 
     def __init__(self, config: AccessConfig, host: str, cache_salt_from_api_key: bool | None = None) -> None:

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 class Drain:
     def __init__(self, server_name: str) -> None:
         self._server_name = server_name
-        self.is_on = False
+        self.is_draining = False
         self._active = 0
         self._changed = Notifier()
 
@@ -26,11 +26,11 @@ class Drain:
         self._changed.notify()
 
     def check(self) -> None:
-        if self.is_on:
+        if self.is_draining:
             raise RequestError(f"the {self._server_name} is draining", status=503)
 
     async def finish(self, timeout_s: float) -> None:
-        self.is_on = True
+        self.is_draining = True
         if self.active:
             logger.info("waiting up to %g s for %d requests; signal again to stop now", timeout_s, self.active)
         await self._changed.wait_until(lambda: not self.active, timeout_s)

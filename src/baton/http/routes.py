@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from baton import limits
 from baton.http import web
-from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, Caller, Guard
+from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, AccessControl, Caller
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Route:
     text_type: str = "text/plain"  # the media type of a reply that is `str`
 
 
-def make_app(routes: Sequence[Route], guard: Guard) -> aiohttp_web.Application:
+def make_app(routes: Sequence[Route], guard: AccessControl) -> aiohttp_web.Application:
     app = web.new_app()
     app.on_response_prepare.append(_add_request_id)
     for route in routes:
@@ -73,7 +73,7 @@ def caller_of(request: aiohttp_web.Request) -> Caller:
     return request[web.CALLER]
 
 
-def _guarded(route: Route, guard: Guard) -> Handler:
+def _guarded(route: Route, guard: AccessControl) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         headers = request.headers
         # A route that takes POST as well as GET does more than read.

@@ -62,7 +62,7 @@ def _charge(request: web.Request, total_bytes: int) -> None:
     request.app[_BUDGET].charge(request, request.get(CALLER, Caller()).owner, total_bytes)
 
 
-async def rest_after(size_bytes: int) -> None:
+async def yield_after_parse(size_bytes: int) -> None:
     """Pause between two passes over a large body. A token needs several event loop iterations to reach its client."""
     if size_bytes > _LARGE_BODY_BYTES:
         await asyncio.sleep(PARSE_PAUSE_S)

@@ -43,11 +43,11 @@ _SCREEN_GAMMA = 2.2
 Box = tuple[int, int, int, int]
 
 
-class Unreadable(Exception):
+class UnreadableImageError(Exception):
     """Its message is a noun phrase, such as "a damaged image", that completes "<field> has ..."."""
 
 
-class ShownImage:
+class DecodedImage:
     """An image, or an animation's first frame. Conversions run in strips, so only the decoded file is held whole."""
 
     def __init__(self, content: bytes) -> None:
@@ -124,13 +124,13 @@ def _open(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
     except Image.DecompressionBombError:
-        raise Unreadable(_TOO_LARGE) from None
+        raise UnreadableImageError(_TOO_LARGE) from None
     except UnidentifiedImageError:
         names = [name for name, start in _OTHER_FORMATS.items() if re.match(start, content[:1024], re.DOTALL)]
         found = f"an image in {names[0]}, which" if names else "a file that is damaged or"
-        raise Unreadable(f"{found} is none of {', '.join(_FORMATS)}") from None
+        raise UnreadableImageError(f"{found} is none of {', '.join(_FORMATS)}") from None
     if image.width * image.height > limits.MAX_IMAGE_PIXELS or max(image.size) > limits.MAX_IMAGE_SIDE_PIXELS:
-        raise Unreadable(_TOO_LARGE)
+        raise UnreadableImageError(_TOO_LARGE)
     return image
 
 
@@ -148,7 +148,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float]:
         whites = (1, 255, 65535) if image.mode == "F" else (255, 65535, 2**31 - 1) if depth_bits == 32 else (32767,)
         # Filters overshoot a little, and viewers clip that.
         if not (fitting := [each for each in whites if least >= -0.25 * each and most <= 1.25 * each]):
-            raise Unreadable(f"an image with samples from {least:g} to {most:g}; save it with 8 or 16 bits")
+            raise UnreadableImageError(f"an image with samples from {least:g} to {most:g}; save it with 8 or 16 bits")
         white = fitting[0]
     return (white, 0) if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else (0, white)
 

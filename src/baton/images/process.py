@@ -5,14 +5,14 @@ from hashlib import sha256
 from msgspec import msgpack
 
 from baton import limits
-from baton.images.decoding import ShownImage, Unreadable
+from baton.images.decoding import DecodedImage, UnreadableImageError
 from baton.images.preprocessor import TiledImage
 from baton.models.vision.tiling import Tiling
 from baton.runtime.fork_server import ParentConnection, limit_cpu_time, serve_forks
 
 
 def cut(content: bytes, tiling: Tiling) -> TiledImage:
-    shown, side = ShownImage(content), tiling.tile_pixels
+    shown, side = DecodedImage(content), tiling.tile_pixels
     first_size, *later_sizes = tiling.sizes(shown.size)
     image = shown.resized(first_size, tiling.resample)
     for size in later_sizes:
@@ -32,7 +32,11 @@ def _answer(parent: ParentConnection) -> None:
     except MemoryError:
         return  # the worker sees the exit, and reports the limits
     except Exception as error:  # each decoder has its own ways to fail
-        parent.send(msgpack.encode(str(error) if isinstance(error, Unreadable) else f"a damaged image: {error!s:.200}"))
+        parent.send(
+            msgpack.encode(
+                str(error) if isinstance(error, UnreadableImageError) else f"a damaged image: {error!s:.200}"
+            )
+        )
         return
     parent.send(msgpack.encode((tiled.rows, tiled.columns, len(tiled.tiles), tiled.digest)))
     for tile in tiled.tiles:  # one by one, so that no copy holds the worker's event loop for long

@@ -76,7 +76,7 @@ def reach_tokens(state: LayerState) -> int | None:
     return 1 if isinstance(state, RecurrentState) else None
 
 
-def is_in_state(state: LayerState) -> bool:
+def uses_state_pages(state: LayerState) -> bool:
     return reach_tokens(state) is not None
 
 
@@ -99,7 +99,7 @@ class PageLayout:
 
     def offset_bytes(self, layer: int) -> int:
         """Where a layer starts in its kind of page."""
-        return self._size_bytes(self.layers[:layer], is_in_state(self.layers[layer]))
+        return self._size_bytes(self.layers[:layer], uses_state_pages(self.layers[layer]))
 
     @cached_property
     def page_bytes(self) -> int:
@@ -118,7 +118,7 @@ class PageLayout:
         return _stride_bytes(self.state_bytes)
 
     def _size_bytes(self, states: tuple[LayerState, ...], is_state: bool) -> int:
-        return sum(state.heads * self.head_bytes(state) for state in states if is_in_state(state) == is_state)
+        return sum(state.heads * self.head_bytes(state) for state in states if uses_state_pages(state) == is_state)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.layout import LatentState, LayerState, PageLayout, is_in_state
+from baton.layout import LatentState, LayerState, PageLayout, uses_state_pages
 
 
 class IndivisibleError(Exception):
@@ -134,7 +134,7 @@ def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool)
     target_layout, target_layers = target.layout(whole), target.layers(len(whole.layers))
     for layer in source_layers:
         state = whole.layers[layer]
-        if layer not in target_layers or is_in_state(state) != is_state:
+        if layer not in target_layers or uses_state_pages(state) != is_state:
             continue
         copies = max(source.sizes.tensor // state.heads, 1)
         if source.index % copies != target.index % copies:  # of the ranks that replicate a head, just one sends it

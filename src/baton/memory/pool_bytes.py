@@ -55,7 +55,7 @@ class DeviceMemory(Protocol):
     def use_on_this_thread(self) -> None:
         """Call this before a library is given `address`."""
 
-    def new_stage(self, size_bytes: int) -> StagingBuffer: ...
+    def new_staging_buffer(self, size_bytes: int) -> StagingBuffer: ...
 
     def open_peer(self, descriptor: int) -> PeerMemory:
         """`descriptor` is the other runner's `pool_descriptor`. It stays the caller's to close."""

@@ -16,7 +16,7 @@ RESTORE = "Restore the file, or delete the model's folder and download it again.
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class HFConfig:
     """One JSON object of a Hugging Face checkpoint. A null counts as absent, and a key with no default is required.
 
     Every value read is recorded in `used`, which so holds all settings that affect the model's arithmetic. Workers
@@ -30,7 +30,7 @@ class ModelConfig:
     label: str = ""  # prefixes keys in `used`
 
     @classmethod
-    def read(cls, path: Path) -> "ModelConfig":
+    def read(cls, path: Path) -> "HFConfig":
         try:
             values = json.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
@@ -41,32 +41,32 @@ class ModelConfig:
             raise SetupError(f"{path} does not hold a JSON object. {RESTORE}")
         return cls(values, path)
 
-    def with_defaults(self, **defaults: object) -> "ModelConfig":
+    def with_defaults(self, **defaults: object) -> "HFConfig":
         """Fills in missing keys. An explicit null stays, since it may turn off what is on by default."""
         return replace(self, values=defaults | self.values)
 
-    def with_default_sizes(self, *, vocab: int, hidden: int, inner: int, layers: int, heads: int) -> "ModelConfig":
+    def with_default_sizes(self, *, vocab: int, hidden: int, inner: int, layers: int, heads: int) -> "HFConfig":
         """transformers may omit sizes that equal its defaults, especially in a multimodal model's text_config."""
         sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner}
         return self.with_defaults(**sizes, num_hidden_layers=layers, num_attention_heads=heads)
 
-    def with_values(self, **values: object) -> "ModelConfig":
+    def with_values(self, **values: object) -> "HFConfig":
         return replace(self, values=self.values | values)
 
-    def with_aliases(self, **aliases: str) -> "ModelConfig":
+    def with_aliases(self, **aliases: str) -> "HFConfig":
         """Reads each name from its alias, if the file has the alias."""
         return replace(self, aliases=self.aliases | aliases)
 
     @property
-    def unrecorded(self) -> "ModelConfig":
+    def unrecorded(self) -> "HFConfig":
         """A view whose reads stay out of `used`, so a legacy key and its newer form give the same identity."""
         return replace(self, used={})
 
-    def section(self, name: str, label: str = "") -> "ModelConfig":
+    def section(self, name: str, label: str = "") -> "HFConfig":
         value = self._get(name, {})
         if not isinstance(value, dict):
             raise self.invalid(name, "an object")
-        return ModelConfig(value, self.source, used=self.used, label=self.label + label)
+        return HFConfig(value, self.source, used=self.used, label=self.label + label)
 
     def has(self, name: str) -> bool:
         return self._get(name, None) is not None

@@ -14,7 +14,7 @@ from baton.models.blocks.moe import MoE
 from baton.models.blocks.norm import Norm, NormKind, rms_norm
 from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.vision.encoder import Vision
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 from baton.ops.vision import VisionModel
@@ -77,10 +77,10 @@ class Decoder:
 
     @property
     def has_experts(self) -> bool:
-        return self.experts_per_choice > 0
+        return self.moe_sparsity > 0
 
     @property
-    def experts_per_choice(self) -> int:
+    def moe_sparsity(self) -> int:
         """Experts divided by top-k: a step needs about this many tokens to give each expert one. 0 if dense."""
         blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
         return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
@@ -133,7 +133,7 @@ def layer(scope: WeightScope, mixer: Mixer, feed_forward: FeedForward, norm: Nor
 
 
 def decoder(
-    config: ModelConfig,
+    config: HFConfig,
     make_layer: Callable[[WeightScope, int], Layer],
     norm: NormKind = rms_norm,
     embedding_scale: float = 1.0,
@@ -152,5 +152,5 @@ def decoder(
     )
 
 
-def output_head(config: ModelConfig, embedding: Weight) -> Weight:
+def output_head(config: HFConfig, embedding: Weight) -> Weight:
     return embedding if config.flag("tie_word_embeddings", False) else Weight(LM_HEAD, embedding.shape)

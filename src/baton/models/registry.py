@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.errors import SetupError
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder
 from baton.models.families.deepseek import deepseek_v2, deepseek_v3
 from baton.models.families.gemma3 import gemma3, gemma3_without_images
@@ -23,7 +23,7 @@ from baton.models.families.qwen3_next import qwen3_next
 class Architecture(NamedTuple):
     name: str
     model_type: str  # as in config.json
-    build: Callable[[ModelConfig], Decoder]
+    build: Callable[[HFConfig], Decoder]
 
     def is_called(self, name: str) -> bool:
         """Ignores case, as early checkpoints say LLaMAForCausalLM, and accepts the base model's name."""
@@ -49,7 +49,7 @@ ARCHITECTURES = (
 )
 
 
-def find_architecture(config: ModelConfig) -> Architecture:
+def find_architecture(config: HFConfig) -> Architecture:
     """Looks up by model_type, as transformers does, and falls back to the class name in `architectures`."""
     names = config.values.get("architectures")
     name = str(names[0] if isinstance(names, list) else names) if names else None

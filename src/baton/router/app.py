@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from baton.api import endpoints
 from baton.config import RouterSettings
 from baton.http import openapi, server, web
-from baton.http.access import Guard
+from baton.http.access import AccessControl
 from baton.http.routes import Route, make_app
 from baton.http.session_routes import session_handlers
 from baton.http.sessions import SessionStore
@@ -70,7 +70,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
-            async with server.serving(make_app(routes, Guard(settings.access, sock.getsockname()[0])), sock):
+            async with server.serving(make_app(routes, AccessControl(settings.access, sock.getsockname()[0])), sock):
                 try:
                     yield inference
                 finally:
@@ -97,7 +97,7 @@ def _routes(
 
     async def abort(request: aiohttp_web.Request) -> aiohttp_web.Response:
         await inference.note_abort(request)
-        return await fan_out.tell_all(request)
+        return await fan_out.forward_to_all(request)
 
     generating = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/generate", "/encode")
     from_any_worker = (
@@ -110,7 +110,7 @@ def _routes(
     )
     handlers: dict[str, Handler] = {
         **dict.fromkeys(generating, inference.generate),
-        **dict.fromkeys(from_any_worker, fan_out.ask_any),
+        **dict.fromkeys(from_any_worker, fan_out.forward_to_any),
         **session_handlers(sessions),
         "/abort_request": abort,
         "/server_info": fan_out.server_info,
@@ -120,7 +120,7 @@ def _routes(
         "/health_generate": inference.health_generate,
         "/metrics": fan_out.metrics,
         "/openapi.json": document,
-        "/flush_cache": fan_out.tell_all,
+        "/flush_cache": fan_out.forward_to_all,
         "/pause_generation": pause.handle,
         "/continue_generation": pause.handle,
         **admin,
@@ -137,9 +137,9 @@ def _admin_handlers(updates: UpdateRoutes, profiling: ProfilingRoutes) -> dict[s
     return {
         **dict.fromkeys(updates.by_path, updates.handle),
         "/start_profile": profiling.start_profile,
-        "/stop_profile": profiling.tell_all,
-        "/start_expert_distribution_record": profiling.tell_all,
-        "/stop_expert_distribution_record": profiling.tell_all,
+        "/stop_profile": profiling.forward_to_all,
+        "/start_expert_distribution_record": profiling.forward_to_all,
+        "/stop_expert_distribution_record": profiling.forward_to_all,
         "/dump_expert_distribution_record": profiling.dump_experts,
     }
 
@@ -153,6 +153,16 @@ def _membership_routes(membership: Membership, fan_out: FanOutRoutes) -> list[Ro
         Route("POST", "/workers /add_worker", membership.add, "Add a worker", "admin", NewWorkerBody, worker),
         Route("POST", "/remove_worker", membership.remove, "Remove a worker", "admin", WorkerBody, worker),
         Route("DELETE", "/workers/{url:.+}", membership.remove, "Remove a worker", "admin", reply=worker),
-        Route("POST", "/drain /undrain", membership.tell_one, "Drain a worker, or stop", "admin", WorkerBody, worker),
-        Route("POST", "/set_role", membership.tell_one, "Change a worker's role", "admin", WorkerRoleBody, worker),
+        Route(
+            "POST",
+            "/drain /undrain",
+            membership.forward_to_named,
+            "Drain a worker, or stop",
+            "admin",
+            WorkerBody,
+            worker,
+        ),
+        Route(
+            "POST", "/set_role", membership.forward_to_named, "Change a worker's role", "admin", WorkerRoleBody, worker
+        ),
     ]

@@ -68,7 +68,7 @@ class ForkServer:
         self._task: asyncio.Task[None] | None = None
         self._started: asyncio.Future[tuple[socket.socket, bytes]]
 
-    async def greeting(self) -> bytes:
+    async def setup_reply(self) -> bytes:
         """The module's reply to its setup message."""
         return (await self._start())[1]
 
@@ -177,13 +177,13 @@ def limit_cpu_time(seconds: float) -> None:
 
 
 def serve_forks(load: Callable[[bytes], tuple[bytes, Callable[[ParentConnection], None]]], memory_bytes: int) -> None:
-    """A fork server's `main`. From the setup, `load` makes the greeting and the function that each child runs."""
+    """A fork server's `main`. From the setup, `load` makes the reply and the function that each child runs."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the children
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all processes, and the worker has yet to drain
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = ParentConnection(sys.stdin.fileno())
-    greeting, work = load(control.receive())
-    control.send(greeting)
+    setup_reply, work = load(control.receive())
+    control.send(setup_reply)
     while descriptors := socket.recv_fds(control.socket, 1, 1)[1]:
         if os.fork() == 0:
             control.socket.close()

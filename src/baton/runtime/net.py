@@ -66,7 +66,7 @@ async def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(_LOOPBACK_BY_WILDCARD.get(ip, ip) for ip in ips))
 
 
-async def first_to_answer(ips: Sequence[str], connect_to: Callable[[str], Awaitable[Result]]) -> Result:
+async def connect_to_first(ips: Sequence[str], connect_to: Callable[[str], Awaitable[Result]]) -> Result:
     """Try a host's addresses in turn. If all fail, the error is that of one that was reached, or else the last."""
     for ip in ips[:-1]:
         try:

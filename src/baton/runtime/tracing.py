@@ -43,7 +43,7 @@ def _recording(events: list[Event], track: str, name: str, details: dict[str, ob
             events.append(complete_event(track, name, start_us, now_us(), **details))
 
 
-def lay_out(events: Iterable[Event], process: str, pid: int) -> Iterator[Event]:
+def to_trace_process(events: Iterable[Event], process: str, pid: int) -> Iterator[Event]:
     """Format events as one process with named tracks.
 
     Trace viewers need a thread's spans to nest, so a track whose spans overlap gets a thread for each lane.

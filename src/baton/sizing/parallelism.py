@@ -11,7 +11,7 @@ _FLAGS = {"tensor": "tp_size", "pipeline": "pp_size", "expert": "ep_size"}
 _MAX_SUGGESTED_SIZE = 128
 
 
-def work_out_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parallelism:
+def resolve_parallelism(config: EngineConfig, checkpoint: Checkpoint) -> Parallelism:
     sizes = _from_flags(config)
     for flag, is_given in (("--ep-size", sizes.expert > 1), ("--enable-dp-attention", config.enable_dp_attention)):
         if is_given and not checkpoint.model.has_experts:

@@ -15,7 +15,7 @@ from baton.ops.trace import weights_of
 from baton.runtime import machine
 from baton.sizing import gpus
 from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
-from baton.sizing.parallelism import work_out_parallelism
+from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
 from baton.sizing.tier_settings import check_tiers, host_tier_bytes
 
@@ -62,7 +62,7 @@ class Sizes:
         return tokens
 
 
-def work_out_sizes(
+def compute_sizes(
     config: EngineConfig,
     checkpoint: Checkpoint,
     workers: int = 1,
@@ -80,12 +80,12 @@ def work_out_sizes(
     if config.chunked_prefill_size == 0:
         raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
     check_tiers(config)
-    parallelism = work_out_parallelism(config, checkpoint)
+    parallelism = resolve_parallelism(config, checkpoint)
     local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
     page_size, processes = config.page_size, workers * len(local_shards)
     # Workers on the cpu backend lend each other idle cores, so each has a thread for every core.
     threads = config.threads or max(machine.usable_cores() // (processes if config.backend == "torch" else 1), 1)
-    min_chunk_tokens = max(_MIN_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.experts_per_choice)
+    min_chunk_tokens = max(_MIN_CHUNK_TOKENS, _ROWS_PER_EXPERT * checkpoint.model.moe_sparsity)
     chunk_tokens = config.chunked_prefill_size or min(
         max(_CHUNK_TOKENS_PER_THREAD * threads, min_chunk_tokens), _MAX_CHUNK_TOKENS
     )

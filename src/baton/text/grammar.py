@@ -13,7 +13,7 @@ from baton import limits
 from baton.errors import RequestError
 from baton.runtime.fork_server import ForkServer
 from baton.text import grammar_process, tokenizer_process
-from baton.text.grammar_process import GrammarBudget, GrammarSource, NextMask, Setup, VocabularyInfo
+from baton.text.grammar_process import GrammarBudget, GrammarSetup, GrammarSource, NextMask, VocabularyInfo
 from baton.text.grammar_queue import GrammarQueue, GrammarSequence, Outcome
 from baton.text.tokenizer import Tokenizer
 
@@ -165,7 +165,7 @@ class GrammarCompiler:
         def setup() -> bytes:
             # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
             size = max(vocab_size, tokenizer.vocab_size)
-            return msgpack.encode(Setup(tokenizer_process.pack(tokenizer.files), size, sorted(stop_token_ids)))
+            return msgpack.encode(GrammarSetup(tokenizer_process.pack(tokenizer.files), size, sorted(stop_token_ids)))
 
         def queue(budget: GrammarBudget, batch_size: int | None = 1) -> GrammarQueue:
             return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)
@@ -185,7 +185,7 @@ class GrammarCompiler:
 
     async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
         if self._vocabulary_info is None:
-            self._vocabulary_info = msgpack.decode(await self._server.greeting(), type=VocabularyInfo)
+            self._vocabulary_info = msgpack.decode(await self._server.setup_reply(), type=VocabularyInfo)
         if self._vocabulary_info.error:
             raise RequestError(f"this model's tokenizer does not work with grammars: {self._vocabulary_info.error}")
         lark = Lark(self._tokenizer, self._vocabulary_info.special_token_ids)

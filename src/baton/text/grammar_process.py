@@ -22,7 +22,7 @@ _MAX_REASON_CHARS = 500
 _USUAL_MASK_S, _MOST_EXCESS_S = 0.005, 0.05
 
 
-class Setup(Struct):
+class GrammarSetup(Struct):
     tokenizer_files: bytes  # from `tokenizer_process.pack`
     vocab_size: int
     stop_token_ids: list[int]
@@ -64,7 +64,7 @@ class NextMask(Struct, array_like=True, gc=False):
     error: str = ""
 
 
-def load_vocabulary(setup: Setup) -> LLTokenizer:
+def load_vocabulary(setup: GrammarSetup) -> LLTokenizer:
     return LLTokenizer(json_of(setup.tokenizer_files), setup.vocab_size, setup.stop_token_ids or None)
 
 
@@ -145,7 +145,7 @@ def _shortened(reason: str) -> str:
 
 def _load(setup: bytes) -> tuple[bytes, Callable[[ParentConnection], None]]:
     try:
-        vocabulary = load_vocabulary(msgpack.decode(setup, type=Setup))
+        vocabulary = load_vocabulary(msgpack.decode(setup, type=GrammarSetup))
     except ValueError as error:
         return msgpack.encode(VocabularyInfo(error=str(error))), lambda parent: None
     return msgpack.encode(VocabularyInfo(special_token_ids(vocabulary))), partial(_serve_masks, vocabulary)

@@ -23,7 +23,7 @@ SocketName = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
 _PREFIX = "\0baton/fd/"
 
 
-class FdPassing:
+class FdReceiver:
     def __init__(self) -> None:
         self.name = secrets.token_hex(16)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -57,7 +57,7 @@ class FdPassing:
                     return descriptors[0]
 
 
-def post(name: str, descriptor: int) -> bool:
+def send_fd(name: str, descriptor: int) -> bool:
     """Send a descriptor to the socket `name`. Returns whether that worked.
 
     Another user's socket never gets it, since the file holds the KV of every cached prompt.

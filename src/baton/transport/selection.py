@@ -11,7 +11,7 @@ from msgspec import Struct
 from baton.errors import SetupError, install_hint
 from baton.memory.pool_bytes import DeviceMemory, PoolBytes
 from baton.transport.channel import Channel, ChannelError
-from baton.transport.fd_passing import FdPassing, SocketName, post
+from baton.transport.fd_passing import FdReceiver, SocketName, send_fd
 from baton.transport.library import Endpoint, EndpointThread, Library, LibraryError, address_of, gpu_index_of
 from baton.transport.mooncake import Mooncake
 from baton.transport.nixl import Nixl
@@ -82,7 +82,7 @@ class Transports:
             self._library = await asyncio.to_thread(_LIBRARIES[self._backend], self.memory, host, devices)
 
     async def for_receiving(self, channel: Channel, until_sender_stops: Callable[[], Awaitable[None]]) -> Transport:
-        with FdPassing() as fd_receiver:
+        with FdReceiver() as fd_receiver:
             channel.send(TransportRequest(self._backend, fd_receiver.name, self._device_kind))
             chosen = await _expect_choice(channel, self._backend, _acceptable(self._backend))
             if chosen == "shm":
@@ -133,7 +133,7 @@ class Transports:
         """Whether the receiver has been sent the pool's descriptor, which only a pool of the same kind can use."""
         if self._descriptor is None or request.device_kind != self._device_kind:
             return False
-        return post(request.socket_name, self._descriptor)
+        return send_fd(request.socket_name, self._descriptor)
 
     async def _choose(self, channel: Channel, request: TransportRequest) -> str:
         common = _acceptable(self._backend) & _acceptable(request.backend)
@@ -167,7 +167,7 @@ async def _expect_choice(channel: Channel, backend: str, acceptable: set[str]) -
     return chosen
 
 
-async def _open_device_pool(channel: Channel, memory: DeviceMemory, fd_receiver: FdPassing) -> Transport | None:
+async def _open_device_pool(channel: Channel, memory: DeviceMemory, fd_receiver: FdReceiver) -> Transport | None:
     transport = DeviceShmReceiver(channel)
     if (problem := await transport.open_peer(memory, fd_receiver)) is None:
         channel.send(OpenPoolResult(None))

@@ -8,7 +8,7 @@ from baton.memory.pool_bytes import DeviceMemory, Move, PeerMemory
 from baton.runtime import net
 from baton.transport.channel import Channel, ChannelError
 from baton.transport.device_copier import DeviceCopier
-from baton.transport.fd_passing import FdPassing
+from baton.transport.fd_passing import FdReceiver
 from baton.transport.shm import CopyRequest, ShmTransport
 
 
@@ -20,7 +20,7 @@ class DeviceShmReceiver(ShmTransport):
         self._copier = DeviceCopier(channel)
         self._peer: PeerMemory | None = None
 
-    async def open_peer(self, memory: DeviceMemory, fd_receiver: FdPassing) -> str | None:
+    async def open_peer(self, memory: DeviceMemory, fd_receiver: FdReceiver) -> str | None:
         """Open the pool whose descriptor the sender has sent. On failure, release everything and return the reason."""
 
         def attempt(descriptor: int) -> str | None:

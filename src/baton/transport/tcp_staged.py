@@ -77,7 +77,7 @@ class StagedTcpTransport:
         self._incoming = self._filling = self._sending = None
 
     async def _new_buffer(self) -> StagingBuffer:
-        return await self._copier.call(self._memory.new_stage, _STAGING_BYTES)
+        return await self._copier.call(self._memory.new_staging_buffer, _STAGING_BYTES)
 
 
 def _buffer_offsets(frame: Sequence[Piece]) -> list[int]:

@@ -10,7 +10,7 @@ from baton.backends.torch.kernels.ops import TritonOps
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import NO_PAGE, Segment, StepPlan
-from baton.layout import PageLayout, PoolLayout, RecurrentState, is_in_state, reach_tokens
+from baton.layout import PageLayout, PoolLayout, RecurrentState, reach_tokens, uses_state_pages
 
 DEVICE = Device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = ["float32", "float16", *["bfloat16"] * DEVICE.is_gpu]  # the interpreter's bfloat16 is wrong
@@ -70,7 +70,7 @@ class Pools:
         self._tables = [table.tolist() for table in torch.randperm(sum(sizes)).split(sizes)]
         self._starts = [0] * len(lengths)
         pages = PageLayout((state, state), page_size, state_dtype, state_dtype)
-        self._layout = PoolLayout(pages, sum(sizes), sum(sizes) * is_in_state(state))
+        self._layout = PoolLayout(pages, sum(sizes), sum(sizes) * uses_state_pages(state))
         self._plain = torch.full([self._layout.size_bytes], 255, dtype=torch.uint8, device=DEVICE.torch)
         self._kernels = self._plain.clone()
 
@@ -91,7 +91,7 @@ class Pools:
         self._compare_pools()
 
     def _compare_pools(self):
-        layout, is_state = self._layout, is_in_state(self._state)
+        layout, is_state = self._layout, uses_state_pages(self._state)
         head_bytes, pools = layout.pages.head_bytes(self._state), (self._kernels, self._plain)
         assert torch.equal(*(pool.view(torch.int32) == -1 for pool in pools))  # the same bytes are unwritten
         pages = [pool[layout.start_bytes(0, is_state) :].view(layout.page_count, -1) for pool in pools]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton.runtime.tracing import complete_event, lay_out
+from baton.runtime.tracing import complete_event, to_trace_process
 from tests.servers import Pair, serve, wait_until
 
 PROMPT = [7 * n % 97 + 3 for n in range(40)]
@@ -57,7 +57,9 @@ def stop(server):
 
 def test_overlapping_spans_get_lanes_and_nested_ones_share_one():
     times = {"a": (0, 10), "inner": (2, 4), "b": (5, 15), "c": (6, 20), "later": (10, 12)}
-    tracks = tracks_of(list(lay_out([complete_event("copies", name, *each) for name, each in times.items()], "p", 1)))
+    tracks = tracks_of(
+        list(to_trace_process([complete_event("copies", name, *each) for name, each in times.items()], "p", 1))
+    )
     assert {track: [span["name"] for span in spans] for track, spans in tracks.items()} == {
         "copies": ["a", "inner", "later"],
         "copies 2": ["b"],

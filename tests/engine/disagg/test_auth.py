@@ -68,7 +68,7 @@ def test_the_choice_of_transport(handshaker, sender, receiver, expected):
 def test_ends_that_cannot_share_memory(handshaker, monkeypatch):
     assert handshake(handshaker(shares=False), handshaker().call) == {"tcp"}
     # A mailbox on another host is one that does not exist here.
-    monkeypatch.setattr(selection, "post", lambda name, descriptor: fd_passing.post(name[::-1], descriptor))
+    monkeypatch.setattr(selection, "send_fd", lambda name, descriptor: fd_passing.send_fd(name[::-1], descriptor))
     assert handshake(handshaker(), handshaker().call) == {"tcp"}
     [refusal] = handshake(handshaker(), handshaker("shm").call)
     assert "is auto on prefill and shm on decode, but they cannot share memory" in refusal

@@ -85,8 +85,10 @@ class ControlRoutes:
         return web.json_response({"message": "Generation continues.", "status": "ok"})
 
     async def drain(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        self._service.drain.is_on = request.path == "/drain"
-        message = "The worker takes no new requests." if self._service.drain.is_on else "The worker takes requests."
+        self._service.drain.is_draining = request.path == "/drain"
+        message = (
+            "The worker takes no new requests." if self._service.drain.is_draining else "The worker takes requests."
+        )
         return web.json_response({"message": message, "status": "ok"})
 
     async def set_role(self, request: aiohttp_web.Request) -> aiohttp_web.Response:

@@ -65,7 +65,7 @@ class ServerInfo:
             "instance_id": worker.instance_id,
             "role": worker.role,
             "launch_role": worker.launch_role,
-            "is_draining": self._service.drain.is_on,
+            "is_draining": self._service.drain.is_draining,
             "active_calls": self._service.drain.active,
             "fingerprint": worker.hello.fingerprint,
             "launch_weights": worker.launch_weights,

@@ -17,7 +17,7 @@ from baton.checkpoint.pushed import describe
 from baton.config import Port
 from baton.engine.admin.weights import KV_CACHE, WEIGHTS, UpdateOptions, WeightManager
 from baton.engine.ranks.broadcast import GroupSpec
-from baton.engine.ranks.push_file import new_push_file, no_room
+from baton.engine.ranks.push_file import new_push_file, temp_dir_full_error
 from baton.errors import RequestError
 from baton.http import web
 
@@ -197,7 +197,7 @@ async def _receive_tensors(request: aiohttp_web.Request, file: IO[bytes], limit_
         try:
             await asyncio.to_thread(lambda: (file.write(data), file.flush()))
         except OSError as error:
-            raise RequestError(str(no_room(error))) from None
+            raise RequestError(str(temp_dir_full_error(error))) from None
 
     if request.headers.get("Content-Type", "").startswith(web.BYTES):
         options = _from_query(request, PushBody)

@@ -26,10 +26,10 @@ from baton.api.service import Service
 from baton.api.sglang import generate
 from baton.api.sglang.reply import GenerateReply
 from baton.core.request import ABORTED
-from baton.core.worker import total_of
+from baton.core.worker import sum_stats
 from baton.errors import RequestError, SetupError
 from baton.http import web
-from baton.http.access import Access, Caller, Guard
+from baton.http.access import Access, AccessControl, Caller
 from baton.http.routes import safe_id
 from baton.http.server import MAX_IDLE_SECONDS
 from baton.runtime import net
@@ -50,7 +50,7 @@ _CHUNK_BYTES = 1 << 18
 
 
 @asynccontextmanager
-async def serving(service: Service, guard: Guard, sock: socket.socket) -> AsyncIterator[None]:
+async def serving(service: Service, guard: AccessControl, sock: socket.socket) -> AsyncIterator[None]:
     address = net.host_and_port(*sock.getsockname()[:2])
     options = {
         "grpc.so_reuseport": 0,
@@ -76,7 +76,7 @@ async def serving(service: Service, guard: Guard, sock: socket.socket) -> AsyncI
 
 
 class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
-    def __init__(self, service: Service, guard: Guard) -> None:
+    def __init__(self, service: Service, guard: AccessControl) -> None:
         self._service = service
         self._guard = guard
         self._info = ServerInfo(service)
@@ -172,7 +172,7 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
         async with self._checked(context):
             settings = self._info.server_info()
-            state = total_of(settings.pop("internal_states"))
+            state = sum_stats(settings.pop("internal_states"))
             return pb.GetServerInfoResponse(
                 server_args=settings,
                 scheduler_info=state,

@@ -17,7 +17,7 @@ class LinkForwarder:
     """Runs on its own thread, so that kernel threads never need the GIL."""
 
     def __init__(self, group: Group, memory: Memory, shape: _native.LinkShape, is_pipe: bool) -> None:
-        self.link = _native.Link(memory, shape, group.member)
+        self.link = _native.GroupLink(memory, shape, group.member)
         self._memory = torch.from_numpy(memory)
         self._shape = shape
         self._is_pipe = is_pipe
@@ -35,9 +35,9 @@ class LinkForwarder:
     def _run(self) -> None:
         torch.set_num_threads(1)  # leave the cores to the kernels
         try:
-            while message := self.link.next_to_relay():
+            while message := self.link.next_to_forward():
                 self._forward(*message)
-                self.link.finish_relay()
+                self.link.finish_forward()
         except RuntimeError as error:
             if not self._is_closing:
                 logger.warning("an exchange between ranks failed: %s", error)

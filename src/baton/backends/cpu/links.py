@@ -23,10 +23,12 @@ class LinkSpec:
     row_floats: int
 
 
-def join_groups(groups: Groups, uses: Iterable[LinkSpec], max_rows: int, stack: ExitStack) -> dict[str, _native.Link]:
+def join_groups(
+    groups: Groups, uses: Iterable[LinkSpec], max_rows: int, stack: ExitStack
+) -> dict[str, _native.GroupLink]:
     """A link for each group that an op uses. They close with `stack`."""
     widest = {use.group: use.row_floats for use in sorted(uses, key=lambda use: use.row_floats)}
-    links: dict[str, _native.Link] = {}
+    links: dict[str, _native.GroupLink] = {}
     for name, group in groups._asdict().items():
         if name not in widest:
             continue
@@ -34,7 +36,7 @@ def join_groups(groups: Groups, uses: Iterable[LinkSpec], max_rows: int, stack: 
         shape = _native.LinkShape(group.size, SEND_AHEAD_STEPS if is_pipe else 0, widest[name] * max_rows)
         if group.descriptor is not None:
             os.ftruncate(group.descriptor, shape.size_bytes)
-            links[name] = _native.Link(map_file(group.descriptor, shape.size_bytes), shape, group.member)
+            links[name] = _native.GroupLink(map_file(group.descriptor, shape.size_bytes), shape, group.member)
             stack.callback(links[name].close)
             continue
         if find_spec("torch") is None:

@@ -29,7 +29,7 @@ class ProgramSpec:
     options: RunnerOptions
     pool: PoolMemory
     board: HostMemory
-    links: Mapping[str, _native.Link]
+    links: Mapping[str, _native.GroupLink]
 
     @property
     def products(self) -> list[Matrix]:

@@ -13,7 +13,7 @@ from baton.backends.cpu.links import GroupName, LinkSpec
 from baton.backends.cpu.offsets import LayerPlace
 from baton.backends.cpu.packing import Bias, Matrices, Matrix
 from baton.backends.groups import Groups
-from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_state
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
@@ -170,7 +170,7 @@ class Recorder:
     def _place(self, layer: int) -> LayerPlace:
         pages = self.pool.pages
         state = pages.layers[layer]
-        is_state = is_in_state(state)
+        is_state = uses_state_pages(state)
         return LayerPlace(
             offset_bytes=self.pool.start_bytes(0, is_state) + pages.offset_bytes(layer),
             page_stride_bytes=pages.state_stride_bytes if is_state else pages.page_stride_bytes,

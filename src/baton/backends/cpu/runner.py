@@ -54,15 +54,15 @@ class CpuRunner:
         self._loaded = ExitStack()  # the machine and its weights
         with ExitStack() as stack:
             self._pool = stack.enter_context(closing(PoolMemory(options, _native.OVERREAD_BYTES)))
-            self._board = CoreShare()
-            stack.callback(self._board.shared.close)
+            self._core_share = CoreShare()
+            stack.callback(self._core_share.shared.close)
             self._idle_pipe = os.pipe()  # to wait on while there is no machine
             for end in self._idle_pipe:
                 stack.callback(os.close, end)
             stack.callback(self.release_weights)
             links = join_groups(options.groups, uses, options.max_rows, stack)
             self._program_spec = ProgramSpec(
-                calls, model.vocab_size, instruction_set, options, self._pool, self._board.shared, links
+                calls, model.vocab_size, instruction_set, options, self._pool, self._core_share.shared, links
             )
             self.load_weights(reader)
             self._opened = stack.pop_all()
@@ -75,7 +75,7 @@ class CpuRunner:
         self._pool.prepare_for(plan)
         is_timed = self._profile is not None and not self._profile.is_full
         self._machine.submit(plan, is_timed, self._expert_counts is not None)
-        self._board.sweep()
+        self._core_share.sweep()
 
     def fileno(self) -> int:
         return self._machine.fileno() if self._machine else self._idle_pipe[0]

@@ -14,7 +14,7 @@ from baton.backends.torch.device import Device
 from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.pool import TorchPool
 from baton.backends.torch.profile import TorchProfile
-from baton.backends.torch.warm_up import hungriest_step, varied_steps
+from baton.backends.torch.warm_up import peak_memory_step, varied_steps
 from baton.backends.torch.weights import DeviceWeights
 from baton.core.step import StepPlan, StepResult
 from baton.ops.protocol import Model
@@ -40,7 +40,7 @@ class DeviceState:
         self._has_pool = True
         self._ensure_launcher()
         if device.is_gpu:  # warm up, so that compilation and out-of-memory errors happen at start-up
-            for plan in (hungriest_step(options, model.vocab_size), *varied_steps(options)):
+            for plan in (peak_memory_step(options, model.vocab_size), *varied_steps(options)):
                 self.launch(plan)
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:

@@ -23,7 +23,7 @@ def bucket_sizes(most_rows: int) -> list[int]:
     return sorted(size for size in {*sizes, most_rows} if 0 < size <= most_rows)
 
 
-class Graphs(Generic[Output]):
+class CudaGraphs(Generic[Output]):
     def __init__(self, forward: Callable[[DeviceBatch], Output], device: Device, options: RunnerOptions) -> None:
         self._device = device
         self._page_size = options.layout.page_size

@@ -14,7 +14,7 @@ from baton.backends.torch.adapters import DeviceLoras
 from baton.backends.torch.batch import DeviceBatch, upload
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.device import Device
-from baton.backends.torch.graphs import Graphs
+from baton.backends.torch.graphs import CudaGraphs
 from baton.backends.torch.ops import TorchOps, are_rows_finite
 from baton.backends.torch.sampler import Sampler
 from baton.backends.torch.weights import DeviceWeights
@@ -47,7 +47,7 @@ class StepLauncher:
         self._ops_type = _triton_ops(device) if options.torch.uses_triton else TorchOps
         self._ops_arguments = weights, pool, options.pool, collectives
         self._sampler = Sampler(device, options.max_rows)
-        self._graphs = Graphs(self._forward, device, options)
+        self._graphs = CudaGraphs(self._forward, device, options)
 
     def launch(self, plan: StepPlan, expert_counts: list[Tensor] | None = None) -> Callable[[], StepResult]:
         """Returns a function that reads the result, once the device has done what is queued."""

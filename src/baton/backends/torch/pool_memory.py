@@ -29,7 +29,7 @@ class TensorMemory:
         if self.gpu_index is not None:
             ipc.use_gpu(self.gpu_index)
 
-    def new_stage(self, size_bytes: int) -> StagingBuffer:
+    def new_staging_buffer(self, size_bytes: int) -> StagingBuffer:
         self.use_on_this_thread()  # or pinning would start a context on the first GPU
         return _PinnedStagingBuffer(
             self._tensor, self._device.pinned(size_bytes, torch.uint8), self._device.new_stream()

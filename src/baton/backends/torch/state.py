@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.core.step import NO_PAGE, Segment
-from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, is_in_state
+from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 
 _MOST_SCORES = 2**26  # attention scores per slice: with a mask, PyTorch may materialize them all
 
@@ -16,7 +16,7 @@ class LayerPages:
     def __init__(self, pool: Tensor, layout: PoolLayout, layer: int, segment: Segment) -> None:
         self._layout = pages = layout.pages
         self._state = state = pages.layers[layer]
-        is_state = is_in_state(state)
+        is_state = uses_state_pages(state)
         count = layout.state_count if is_state else layout.page_count
         all_pages = pool[layout.start_bytes(0, is_state) : layout.start_bytes(count, is_state)].view(count, -1)
         own_bytes = all_pages[:, pages.offset_bytes(layer) :][:, : state.heads * pages.head_bytes(state)]

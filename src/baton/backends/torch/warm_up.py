@@ -6,7 +6,7 @@ from baton.backends.runner import RunnerOptions
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
 
 
-def hungriest_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
+def peak_memory_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
     """The step with the highest memory use: a full batch at the longest context, with every sampling option on."""
     longest, rows = _longest_context(options), range(options.max_rows)
     segments = [_segment(options, longest, min(longest, len(rows) - first_row)) for first_row in rows[::longest]]

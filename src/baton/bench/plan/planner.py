@@ -22,7 +22,7 @@ from baton.config import EngineConfig, RouterConfig
 from baton.errors import SetupError
 from baton.runtime import machine
 from baton.sizing.devices import gpu_support_for, resolve
-from baton.sizing.sizes import Sizes, work_out_sizes
+from baton.sizing.sizes import Sizes, compute_sizes
 from baton.text.tokenizer import Tokenizer
 
 _PROMPT_TOKENS_PER_OUTPUT_TOKEN = 64  # that take as long to simulate
@@ -59,7 +59,7 @@ def make_plan(
     @cache
     def sizes_for(workers: int, chunk_tokens: int | None) -> Sizes:
         chunked = replace(config, chunked_prefill_size=chunk_tokens or config.chunked_prefill_size)
-        return work_out_sizes(chunked, checkpoint, min(workers, hosts.workers_per_host))
+        return compute_sizes(chunked, checkpoint, min(workers, hosts.workers_per_host))
 
     usual = sizes_for(hosts.workers, None)
     chunk_sizes = sorted(set(chunk_sizes or (max(usual.chunk_tokens * each // 4, 1) for each in (1, 2, 4, 8))))

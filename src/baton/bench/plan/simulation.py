@@ -170,7 +170,7 @@ class _Worker:
     def _send_pages(self, effect: SendPages) -> None:
         deployment, now_s = self._cluster.deployment, self._clock.now_s
         layout = deployment.sizes.layout
-        size_bytes = len(effect.pages) * (layout.state_bytes if effect.are_states else layout.page_bytes)
+        size_bytes = len(effect.pages) * (layout.state_bytes if effect.are_state_pages else layout.page_bytes)
         copy_s = size_bytes / self._costs.link_bytes_per_s
         if deployment.shared_cores:  # there, the link is a copy in memory
             self._cluster.workers[effect.transfer.peer].owed_cpu_s += copy_s
@@ -209,17 +209,17 @@ class _Cluster:
         request = Request(id=str(number), prompt=array("i", prompt), max_new_tokens=output_tokens, sampling=Sampling(0))
         placement = self._fleet.place(PlacementQuery(prompt_chunks({"prompt": prompt})))
         assert placement is not None
-        answerer = self._accept(placement.answerer)
-        answerer.calls[request.id] = call
-        is_short = routing.handoff == "auto" and answerer.core.can_read([request], routing.handoff_threshold)
+        generator = self._accept(placement.generator)
+        generator.calls[request.id] = call
+        is_short = routing.handoff == "auto" and generator.core.can_prefill([request], routing.handoff_threshold)
         if placement.prefill is None or is_short:
-            answerer.handle(answerer.core.submit, request)
+            generator.handle(generator.core.submit, request)
             return
         prefill, room = self._accept(placement.prefill), Room(number)
 
         def split() -> None:
             prefill.handle(prefill.core.submit_prefill, request, room, self.clock.now_s)
-            answerer.handle(answerer.core.submit_decode, request, prefill.name, room, self.clock.now_s)
+            generator.handle(generator.core.submit_decode, request, prefill.name, room, self.clock.now_s)
 
         self.clock.after(self.costs.request_s, split)
 

@@ -13,7 +13,7 @@ from baton.config import EngineConfig, Role
 from baton.errors import SetupError
 from baton.runtime import net
 from baton.sizing.devices import gpu_support_for, resolve
-from baton.sizing.sizes import work_out_sizes
+from baton.sizing.sizes import compute_sizes
 
 _PARENT_POLL_S = 0.5
 
@@ -40,7 +40,7 @@ class Agent:
         except SetupError as error:
             raise SetupError(f"{error} Every node must be able to open --model-path.") from None
         config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
-        return work_out_sizes(config, checkpoint, process_count).pool_tokens
+        return compute_sizes(config, checkpoint, process_count).pool_tokens
 
     async def start(self, role: Role, flags: Sequence[str], environment: Mapping[str, str]) -> str:
         self._process = WorkerProcess(role, environment, self._ip)

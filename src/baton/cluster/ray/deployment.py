@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from baton.cluster.ray.placement import Placer, live_nodes
-from baton.cluster.ray.resources import cpus_beside_gpu, cpus_per_rank, gpus_per_rank
+from baton.cluster.ray.resources import cpus_per_gpu_rank, cpus_per_rank, gpus_per_rank
 from baton.cluster.ray.worker import RayWorker, WorkerSpec
 
 
@@ -16,7 +16,7 @@ async def placed_workers(
     """All workers are placed and sized before any starts, since a running one would lower the others' free memory."""
     config, rank_counts, nodes = specs[0].config, [spec.rank_count for spec in specs], await live_nodes()
     if rank_gpus := gpus_per_rank(config, [node.gpus for node in nodes], rank_counts):
-        rank_cpus = cpus_beside_gpu([(node.cpus, node.gpus) for node in nodes])
+        rank_cpus = cpus_per_gpu_rank([(node.cpus, node.gpus) for node in nodes])
     else:
         rank_cpus = cpus_per_rank([node.cpus for node in nodes], rank_counts)
     placer = Placer(config.threads or rank_cpus, rank_gpus, timeout_s)

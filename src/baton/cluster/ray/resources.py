@@ -16,7 +16,7 @@ def gpus_per_rank(config: EngineConfig, node_gpus: Sequence[int], rank_counts: S
     return int(needs_gpus(config) or (may_use_gpus(config) and sum(node_gpus) >= sum(rank_counts)))
 
 
-def cpus_beside_gpu(nodes: Sequence[tuple[int, int]]) -> int:
+def cpus_per_gpu_rank(nodes: Sequence[tuple[int, int]]) -> int:
     """CPUs per GPU rank, from each node's (CPUs, GPUs): few enough that every GPU can be used."""
     return max(min((cpus // gpus for cpus, gpus in nodes if gpus), default=1), 1)
 

@@ -71,7 +71,7 @@ class SendPages(Struct, frozen=True):
     transfer: Transfer
     region_page: int  # the index in the receive region of the first of them
     pages: Sequence[int]
-    are_states: bool
+    are_state_pages: bool
     ticket: int
 
 

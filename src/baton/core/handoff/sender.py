@@ -175,11 +175,13 @@ class HandoffSender:
         handoff.deadline = now + QUEUE_TIMEOUT_S
         self._effects.append(Send(handoff.transfer.peer, Ready(handoff.transfer.number)))
 
-    def _send(self, handoff: _Outgoing, lease: Lease, region_page: int, pages: "array[int]", are_states: bool) -> None:
+    def _send(
+        self, handoff: _Outgoing, lease: Lease, region_page: int, pages: "array[int]", are_state_pages: bool
+    ) -> None:
         assert handoff.transfer is not None
         ticket = next(self._tickets)
         self._sends[ticket] = (handoff, lease.hold())
-        self._effects.append(SendPages(handoff.transfer, region_page, pages, are_states, ticket))
+        self._effects.append(SendPages(handoff.transfer, region_page, pages, are_state_pages, ticket))
         handoff.sends_in_flight += 1
 
     def _commit_if_complete(self, handoff: _Outgoing) -> None:

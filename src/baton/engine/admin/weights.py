@@ -18,7 +18,7 @@ from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
 from baton.engine.ranks.broadcast import GroupSpec
 from baton.engine.ranks.executor import Executor, common_weights_id
-from baton.engine.ranks.push_file import FileHandle, new_push_file, no_room
+from baton.engine.ranks.push_file import FileHandle, new_push_file, temp_dir_full_error
 from baton.engine.ranks.weights import Digests, RankWeights
 from baton.errors import RequestError, SetupError
 from baton.limits import MAX_BODY_BYTES
@@ -134,7 +134,7 @@ class WeightManager:
                 with as_request_errors():
                     return await work()
             except OSError as error:
-                raise RequestError(str(no_room(error))) from None
+                raise RequestError(str(temp_dir_full_error(error))) from None
             finally:
                 self._call_count -= 1
                 clean_up()

@@ -49,7 +49,9 @@ class PeerConnector:
             async with asyncio.timeout(PAIRING_TIMEOUT_S):
                 ips = await self._policy.addresses_of(destination.host, is_vouched_for=destination.is_vouched_for)
                 leader = await self._find(ips, destination.port, Shard())
-                link = await net.first_to_answer(leader.ips, lambda ip: self._handshaker.call(ip, leader.port, purpose))
+                link = await net.connect_to_first(
+                    leader.ips, lambda ip: self._handshaker.call(ip, leader.port, purpose)
+                )
                 if link.peer_hello.fingerprint == self.hello.fingerprint:
                     shards = [shard for shard in link.peer_hello.sizes.shards() if shard.replica == destination.replica]
                     sources = await all_of(self._find(ips, destination.port, shard) for shard in shards)
@@ -69,7 +71,7 @@ class PeerConnector:
             raise RequestError(message, status=502) from None
 
     async def _find(self, ips: list[str], port: int, shard: Shard) -> PrefillRank:
-        rank = await net.first_to_answer(
+        rank = await net.connect_to_first(
             ips, lambda ip: bootstrap.find_rank(ip, port, self._settings.cluster_key, shard)
         )
         rank_ips = await self._policy.addresses_of(rank.host, is_vouched_for=rank.is_signed or rank.host in ips)

@@ -105,7 +105,7 @@ class KVTransfer:
         for shard, ips, port in sources:
             if self._spans(shard, self._shard, False) or self._spans(shard, self._shard, True):
                 try:
-                    link = await net.first_to_answer(ips, lambda ip: self.handshaker.call(ip, port, purpose))  # noqa: B023
+                    link = await net.connect_to_first(ips, lambda ip: self.handshaker.call(ip, port, purpose))  # noqa: B023
                 except OSError as error:
                     raise ChannelError(net.describe(error)) from None
                 links[link] = self._tasks.spawn(self._run_link(link))
@@ -135,7 +135,7 @@ class KVTransfer:
             raise ChannelError("the link was closed")
         for link in links:
             link.transport.open_region(region, extents)
-        await all_of(link.until_heard() for link in links)
+        await all_of(link.barrier() for link in links)
 
     async def close_region(self, pairing: str, region: int) -> None:
         """Return once no write can land any more."""
@@ -159,7 +159,7 @@ class KVTransfer:
                 for source_bytes, target_bytes, size_bytes in page_spans
             ]
             await link.transport.write(region, pieces)
-            await link.until_heard()
+            await link.barrier()
             return len(pages) * sum(span.size_bytes for span in page_spans)
 
         spans_by_target = {

@@ -69,7 +69,7 @@ class Link:
         self.regions_opened = 0
         self._awaited_replies: deque[asyncio.Future[None]] = deque()
 
-    async def until_heard(self) -> None:
+    async def barrier(self) -> None:
         """A barrier: return once the peer has handled all that was sent, so that another link may rely on it."""
         self._awaited_replies.append(reply := asyncio.get_running_loop().create_future())
         self.channel.send(Heartbeat(wants_echo=True))

@@ -82,7 +82,7 @@ class Peers:
 
         async def drop(link: Link) -> None:
             with suppress(ChannelError, TimeoutError):
-                await asyncio.wait_for(link.until_heard(), PAIRING_TIMEOUT_S)
+                await asyncio.wait_for(link.barrier(), PAIRING_TIMEOUT_S)
             self._lose(link, reason)
 
         await all_of(map(drop, list(self._links.values())))
@@ -181,7 +181,8 @@ class Peers:
             try:
                 started_s = time.monotonic()
                 sizes_bytes = await all_of(
-                    kv_transfer.write(*target, effect.pages, effect.are_states) for kv_transfer in self._kv_transfers
+                    kv_transfer.write(*target, effect.pages, effect.are_state_pages)
+                    for kv_transfer in self._kv_transfers
                 )
                 if any(sizes_bytes):
                     self._on_sent(sum(sizes_bytes), time.monotonic() - started_s)

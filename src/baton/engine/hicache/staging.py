@@ -51,7 +51,7 @@ class Staged:
         self._stage_bytes = max(min(_STAGE_BYTES, len(memory)), largest_page_bytes)
         self._stages: SimpleQueue[StagingBuffer] = SimpleQueue()
         for _ in range(thread_count):
-            self._stages.put(memory.new_stage(self._stage_bytes))
+            self._stages.put(memory.new_staging_buffer(self._stage_bytes))
 
     def fill(self, slots: Sequence[Slot], read: Callable[[list[PageBuffer]], int]) -> int:
         total = 0

@@ -16,7 +16,7 @@ from baton.config import EngineConfig
 from baton.errors import RequestError
 from baton.layout.parallel import Shard
 from baton.runtime.tasks import Tasks
-from baton.runtime.tracing import Event, Tracer, lay_out
+from baton.runtime.tracing import Event, Tracer, to_trace_process
 
 _SAMPLE_EVERY_S = 0.02
 _EVENTS_PER_WRITE = 2000  # the encoder holds the GIL
@@ -85,7 +85,10 @@ class RankProfiler:
         return inner / f"{name}-rank{self._rank}.trace.json"
 
     def _write(self, events: list[Event], folder: str, name: str) -> str:
-        path, laid_out = self._trace_path(folder, name), lay_out(events, f"{name} rank {self._rank}", os.getpid())
+        path, laid_out = (
+            self._trace_path(folder, name),
+            to_trace_process(events, f"{name} rank {self._rank}", os.getpid()),
+        )
         try:
             with path.open("xb") as file:  # exclusive creation follows no symlink
                 file.write(b'{"traceEvents":[' + msgspec.json.encode(next(laid_out)))

@@ -12,10 +12,10 @@ def new_push_file() -> IO[bytes]:
     try:
         return tempfile.TemporaryFile()
     except OSError as error:
-        raise RequestError(str(no_room(error))) from None
+        raise RequestError(str(temp_dir_full_error(error))) from None
 
 
-def no_room(error: OSError) -> SetupError:
+def temp_dir_full_error(error: OSError) -> SetupError:
     return SetupError(f"Cannot keep tensors in {tempfile.gettempdir()} ({error}). Set TMPDIR to a folder with room.")
 
 

@@ -31,7 +31,7 @@ from baton.runtime.notifier import Notifier
 from baton.runtime.tracing import Tracer
 from baton.sizing.pool_plan import page_layout
 from baton.sizing.sizes import Sizes
-from baton.transport.fd_passing import FdPassing, post
+from baton.transport.fd_passing import FdReceiver, send_fd
 
 
 class LeaderRpc(Protocol):
@@ -215,10 +215,10 @@ class Rank:
         if group_rank == 0:
             names = [(await leader.wait_for(f"{name}/fd socket {other}")).decode() for other in range(1, size)]
             descriptor = sealed_file(0) if sys.platform == "linux" else None
-            is_shared = descriptor is not None and all(post(fd_socket, descriptor) for fd_socket in names)
+            is_shared = descriptor is not None and all(send_fd(fd_socket, descriptor) for fd_socket in names)
             leader.put(f"{name}/is shared", bytes([is_shared]))
         else:
-            with FdPassing() as fd_socket:
+            with FdReceiver() as fd_socket:
                 leader.put(f"{name}/fd socket {group_rank}", fd_socket.name.encode())
                 is_shared = any(await leader.wait_for(f"{name}/is shared"))
                 descriptor = fd_socket.collect() if is_shared else None

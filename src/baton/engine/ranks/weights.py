@@ -16,7 +16,7 @@ from baton.checkpoint import fp8
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from baton.checkpoint.names import StoredTensor
 from baton.checkpoint.overlay import Overlay, OverlayReader, TensorIndex
-from baton.engine.ranks.push_file import FileHandle, no_room
+from baton.engine.ranks.push_file import FileHandle, temp_dir_full_error
 from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import first_difference
 from baton.models.decoder import LM_HEAD
@@ -198,7 +198,7 @@ async def _in_thread(work: Callable[[], Result]) -> Result:
     try:
         return await asyncio.to_thread(work)
     except OSError as error:
-        raise no_room(error) from error
+        raise temp_dir_full_error(error) from error
 
 
 def _weight_name(name: str) -> str:

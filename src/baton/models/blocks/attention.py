@@ -9,7 +9,7 @@ from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.norm import Norm, NormKind
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.ops.protocol import Ops, Projection, Tensor
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -84,15 +84,15 @@ def attention(
     )
 
 
-def head_dim(config: ModelConfig) -> int:
+def head_dim(config: HFConfig) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
 
 
-def sliding_window(config: ModelConfig) -> int | None:
+def sliding_window(config: HFConfig) -> int | None:
     return config.count("sliding_window") if config.has("sliding_window") else None
 
 
-def layer_windows(config: ModelConfig, slides: Callable[[int], bool]) -> list[int | None]:
+def layer_windows(config: HFConfig, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's sliding window, or None. `slides` picks the windowed layers if the config has no `layer_types`."""
     usual = [SLIDING if slides(index) else FULL for index in range(config.count("num_hidden_layers"))]
     kinds = config.choices("layer_types", usual, [FULL, SLIDING], attention=FULL)

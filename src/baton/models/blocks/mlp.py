@@ -6,7 +6,7 @@ from baton.layout.parallel import Shard
 from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.norm import Norm
 from baton.models.blocks.scope import WeightScope, slice_outputs
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.ops.protocol import Activation, Ops, Projection, Tensor
 
 _ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")}
@@ -52,7 +52,7 @@ def gated_mlp(
     )
 
 
-def read_activation(config: ModelConfig, name: str, activation: Activation) -> Activation:
+def read_activation(config: HFConfig, name: str, activation: Activation) -> Activation:
     """Checks that the config names this activation, under any of its aliases, or names none."""
     config.unrecorded.choice(name, *_ACTIVATION_NAMES[activation])
     return activation

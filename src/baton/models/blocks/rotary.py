@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 
 _Floats = NDArray[np.floating]
 
@@ -20,7 +20,7 @@ class Rotary:
     context_tokens: int = 0  # the context length after scaling, which max_position_embeddings may understate
 
 
-def read_rotary(config: ModelConfig, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
+def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
     settings = _settings(config, label)
     config.refuse("rope_interleaved")
     rotary_fraction = settings.positive("partial_rotary_factor", 1)
@@ -34,7 +34,7 @@ def read_rotary(config: ModelConfig, head_dim: int, *, may_be_partial: bool = Fa
     return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
 
 
-def _settings(config: ModelConfig, label: str) -> ModelConfig:
+def _settings(config: HFConfig, label: str) -> HFConfig:
     """Merges the RoPE settings. Newer configs use `rope_parameters`, older ones `rope_scaling` and top-level keys."""
     name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     settings, outer = config.section(name, f"{label}."), config.values
@@ -50,15 +50,15 @@ def _settings(config: ModelConfig, label: str) -> ModelConfig:
     return settings.with_values(max_position_embeddings=outer.get("max_position_embeddings"), **overriding)
 
 
-def _default(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+def _default(unscaled: _Floats, settings: HFConfig) -> Rotary:
     return Rotary(tuple(unscaled.tolist()))
 
 
-def _linear(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+def _linear(unscaled: _Floats, settings: HFConfig) -> Rotary:
     return Rotary(tuple((unscaled / settings.positive("factor")).tolist()))
 
 
-def _llama3(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+def _llama3(unscaled: _Floats, settings: HFConfig) -> Rotary:
     """Llama 3 scaling: keeps high frequencies, divides low ones by `factor`, and interpolates between them."""
     factor = settings.positive("factor")
     low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
@@ -68,7 +68,7 @@ def _llama3(unscaled: _Floats, settings: ModelConfig) -> Rotary:
     return Rotary(_blend(unscaled, factor, kept=(rotations - low) / (high - low)))
 
 
-def _yarn(unscaled: _Floats, settings: ModelConfig) -> Rotary:
+def _yarn(unscaled: _Floats, settings: HFConfig) -> Rotary:
     """YaRN: interpolates like Llama 3 but by dimension index, and scales attention up for the longer context."""
     trained_tokens = settings.positive("original_max_position_embeddings")
     stretch = None if settings.has("factor") else settings.unrecorded.count("max_position_embeddings") / trained_tokens
@@ -107,7 +107,7 @@ def _blend(unscaled: _Floats, factor: float, kept: _Floats) -> tuple[float, ...]
     return tuple(((1 - kept) * (unscaled / factor) + kept * unscaled).tolist())
 
 
-_SCALINGS: dict[str, Callable[[_Floats, ModelConfig], Rotary]] = {
+_SCALINGS: dict[str, Callable[[_Floats, HFConfig], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.ops.protocol import Projection, Weight
 
 
@@ -11,7 +11,7 @@ from baton.ops.protocol import Projection, Weight
 class WeightScope:
     """The model's config and a weight name prefix. `scope / "self_attn"` extends the prefix, as with a path."""
 
-    config: ModelConfig
+    config: HFConfig
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "WeightScope":

@@ -9,12 +9,12 @@ from baton.models.blocks.mla import latent_attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.moe import experts
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
 from baton.ops.protocol import Routing
 
 
-def deepseek_v2(config: ModelConfig) -> Decoder:
+def deepseek_v2(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=102_400, hidden=4096, inner=11_008, layers=32, heads=32)
     config = config.with_defaults(moe_intermediate_size=1407, num_experts=64)
     config = config.with_defaults(max_position_embeddings=2048, first_k_dense_replace=0, n_shared_experts=2)
@@ -30,7 +30,7 @@ def deepseek_v2(config: ModelConfig) -> Decoder:
     return _deepseek(config, routing, is_interleaved=True, has_mlp_bias=config.flag("mlp_bias", False))
 
 
-def deepseek_v3(config: ModelConfig) -> Decoder:
+def deepseek_v3(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=129_280, hidden=7168, inner=18_432, layers=61, heads=128)
     config = config.with_defaults(moe_intermediate_size=2048, num_experts=config.values.get("num_local_experts", 256))
     config = config.with_defaults(
@@ -55,7 +55,7 @@ def deepseek_v3(config: ModelConfig) -> Decoder:
 
 
 def _deepseek(
-    config: ModelConfig, routing: Callable[[WeightScope], Routing], is_interleaved: bool, has_mlp_bias: bool
+    config: HFConfig, routing: Callable[[WeightScope], Routing], is_interleaved: bool, has_mlp_bias: bool
 ) -> Decoder:
     config = config.with_aliases(num_experts="n_routed_experts").with_defaults(q_lora_rank=1536, kv_lora_rank=512)
     config = config.with_defaults(qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
@@ -75,7 +75,7 @@ def _deepseek(
     return decoder(config, make_layer)
 
 
-def _within_groups(routing: Routing, config: ModelConfig) -> Routing:
+def _within_groups(routing: Routing, config: HFConfig) -> Routing:
     groups, top_groups = config.divisor("n_group", "num_experts"), config.count("topk_group")
     if config.count("num_experts") < groups * routing.scores_per_group:
         raise config.invalid("n_group", f"small enough for {routing.scores_per_group} experts in each group")

@@ -5,7 +5,7 @@ from baton.models.blocks.mlp import gated_mlp, read_activation
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder
 
 # Multimodal checkpoints omit every value that equals its default.
@@ -24,7 +24,7 @@ _DEFAULTS = {
 }
 
 
-def gemma3(config: ModelConfig) -> Decoder:
+def gemma3(config: HFConfig) -> Decoder:
     config = config.with_defaults(**_DEFAULTS)
     pattern = config.unrecorded.count("sliding_window_pattern", 6)
     windows = layer_windows(config, slides=lambda index: (index + 1) % pattern != 0)
@@ -47,12 +47,12 @@ def gemma3(config: ModelConfig) -> Decoder:
     return decoder(config, make_layer, norm, embedding_scale=config.count("hidden_size") ** 0.5)
 
 
-def gemma3_without_images(config: ModelConfig) -> Decoder:
+def gemma3_without_images(config: HFConfig) -> Decoder:
     is_tied = config.flag("tie_word_embeddings", True)
     return gemma3(config.section("text_config").with_values(tie_word_embeddings=is_tied))
 
 
-def _rotary(config: ModelConfig, kind: str) -> Rotary:
+def _rotary(config: HFConfig, kind: str) -> Rotary:
     """Newer configs have RoPE settings per layer type. In older ones, scaling applies only to full-attention layers."""
     by_kind = config.section("rope_parameters")
     if by_kind.values.keys() - {FULL, SLIDING}:

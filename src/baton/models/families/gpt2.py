@@ -6,12 +6,12 @@ from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import layer_norm
 from baton.models.blocks.scope import WeightScope, head_rows
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, output_head
 from baton.ops.protocol import Projection
 
 
-def gpt2(config: ModelConfig) -> Decoder:
+def gpt2(config: HFConfig) -> Decoder:
     config = config.with_aliases(
         hidden_size="n_embd",
         num_attention_heads="n_head",

@@ -3,21 +3,21 @@
 from dataclasses import replace
 
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder
 from baton.models.families.llama import llama
-from baton.models.vision.encoder import Connector, Vision, siglip
+from baton.models.vision.encoder import Vision, VisionProjector, siglip
 from baton.models.vision.tiling import read_normalization, read_processor, read_tiling
 
 
-def idefics3(config: ModelConfig) -> Decoder:
+def idefics3(config: HFConfig) -> Decoder:
     text = config.section("text_config")
     text.unrecorded.choice("model_type", "llama")
     decoder = llama(text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", False)))
     return replace(decoder, vision=_vision(config, decoder))
 
 
-def _vision(config: ModelConfig, decoder: Decoder) -> Vision:
+def _vision(config: HFConfig, decoder: Decoder) -> Vision:
     processor = read_processor(config.source.parent)
     # Tiling shows in the tiles' own hash, so only the normalization goes into `used` for workers to compare.
     normalization = read_normalization(replace(processor, used=config.used, label="image."))
@@ -29,7 +29,7 @@ def _vision(config: ModelConfig, decoder: Decoder) -> Vision:
     projection = WeightScope(config).projection("model.connector.modality_projection.proj", decoder.hidden_size, inputs)
     return Vision(
         encoder,
-        Connector(encoder.side_patches // merged, merged, projection),
+        VisionProjector(encoder.side_patches // merged, merged, projection),
         read_tiling(processor, encoder.tile_pixels),
         config.count("image_token_id", 128_257, least=0),
     )

@@ -3,11 +3,11 @@
 from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
 
-def llama(config: ModelConfig) -> Decoder:
+def llama(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=11_008, layers=32, heads=32)
 
     def make_layer(scope: WeightScope, index: int) -> Layer:

@@ -3,11 +3,11 @@
 from baton.models.blocks.attention import attention, layer_windows
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
 
-def mistral(config: ModelConfig) -> Decoder:
+def mistral(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=14_336, layers=32, heads=32)
     config = config.with_defaults(max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096)
     windows = layer_windows(config, slides=lambda index: config.has("sliding_window"))

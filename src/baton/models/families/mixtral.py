@@ -3,12 +3,12 @@
 from baton.models.blocks.attention import attention, sliding_window
 from baton.models.blocks.moe import experts
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 from baton.ops.protocol import Routing
 
 
-def mixtral(config: ModelConfig) -> Decoder:
+def mixtral(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=32_000, hidden=4096, inner=14_336, layers=32, heads=32)
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(
         max_position_embeddings=131_072, num_key_value_heads=8, num_experts=8, rms_norm_eps=1e-5, rope_theta=1e6

@@ -3,11 +3,11 @@
 from baton.models.blocks.attention import attention, layer_windows
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 
 
-def qwen2(config: ModelConfig) -> Decoder:
+def qwen2(config: HFConfig) -> Decoder:
     config = with_qwen_defaults(config)
     windows = qwen_windows(config)
 
@@ -18,13 +18,13 @@ def qwen2(config: ModelConfig) -> Decoder:
     return decoder(config, make_layer)
 
 
-def with_qwen_defaults(config: ModelConfig) -> ModelConfig:
+def with_qwen_defaults(config: HFConfig) -> HFConfig:
     """Published configs set `sliding_window`, but it applies only with `use_sliding_window`."""
     config = config.with_default_sizes(vocab=151_936, hidden=4096, inner=22_016, layers=32, heads=32)
     config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096)
     return config if config.unrecorded.flag("use_sliding_window", False) else config.with_values(sliding_window=None)
 
 
-def qwen_windows(config: ModelConfig) -> list[int | None]:
+def qwen_windows(config: HFConfig) -> list[int | None]:
     first = config.unrecorded.count("max_window_layers", 28, least=0)
     return layer_windows(config, slides=lambda index: config.has("sliding_window") and index >= first)

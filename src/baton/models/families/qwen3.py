@@ -4,12 +4,12 @@ from baton.models.blocks.attention import attention
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import rms_norm
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder, layer
 from baton.models.families.qwen2 import qwen_windows, with_qwen_defaults
 
 
-def qwen3(config: ModelConfig) -> Decoder:
+def qwen3(config: HFConfig) -> Decoder:
     config = with_qwen_defaults(config.with_defaults(head_dim=128))
     windows, has_bias = qwen_windows(config), config.flag("attention_bias", False)
 

@@ -5,13 +5,13 @@ from baton.models.blocks.mlp import MLP, gated_mlp
 from baton.models.blocks.moe import experts
 from baton.models.blocks.norm import rms_norm
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
 from baton.models.families.qwen2 import with_qwen_defaults
 from baton.ops.protocol import Routing
 
 
-def qwen3_moe(config: ModelConfig) -> Decoder:
+def qwen3_moe(config: HFConfig) -> Decoder:
     config = config.with_default_sizes(vocab=151_936, hidden=2048, inner=6144, layers=24, heads=32)
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(moe_intermediate_size=768)
     config = with_qwen_defaults(config.with_defaults(num_key_value_heads=4, num_experts=128, num_experts_per_tok=8))

@@ -6,7 +6,7 @@ from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import read_rotary
 from baton.models.blocks.scope import WeightScope
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, Mixer, decoder, layer
 from baton.models.families.qwen3_moe import qwen_feed_forward
 
@@ -34,7 +34,7 @@ _DEFAULTS = {
 }
 
 
-def qwen3_next(config: ModelConfig) -> Decoder:
+def qwen3_next(config: HFConfig) -> Decoder:
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
     interval = config.unrecorded.count("full_attention_interval", 4)
     usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]

@@ -80,7 +80,7 @@ class SiglipEncoder:
 
 
 @dataclass(frozen=True)
-class Connector:
+class VisionProjector:
     """Merges each square of patches (pixel shuffle) and projects it to one prompt token. Each row is one token."""
 
     side_tokens: int
@@ -108,7 +108,7 @@ class Connector:
 @dataclass(frozen=True)
 class Vision:
     encoder: SiglipEncoder
-    connector: Connector
+    connector: VisionProjector
     tiling: Tiling
     image_token: int  # the placeholder token: one per image in the template, then one per embedding
 

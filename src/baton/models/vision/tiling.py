@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.models.config import ModelConfig
+from baton.models.config import HFConfig
 
 COLOURS = 3
 PLACEHOLDER = "<image>"
@@ -62,15 +62,15 @@ def spell(rows: int, columns: int, tile_tokens: int) -> str:
     return f"{grid}{_BORDER}{_WHOLE}{tile}{_BORDER}"
 
 
-def read_processor(folder: Path) -> ModelConfig:
+def read_processor(folder: Path) -> HFConfig:
     """Newer transformers nests the image processor's settings in the processor's. Every setting has a default."""
     nested, alone = folder / "processor_config.json", folder / "preprocessor_config.json"
-    if nested.exists() and (config := ModelConfig.read(nested)).has("image_processor"):
+    if nested.exists() and (config := HFConfig.read(nested)).has("image_processor"):
         return config.section("image_processor")
-    return ModelConfig.read(alone) if alone.exists() else ModelConfig({}, alone)
+    return HFConfig.read(alone) if alone.exists() else HFConfig({}, alone)
 
 
-def read_normalization(processor: ModelConfig) -> Normalization:
+def read_normalization(processor: HFConfig) -> Normalization:
     scale = processor.positive("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0
     if not processor.flag("do_normalize", True):
         return Normalization(scale, (0.0,) * COLOURS, (1.0,) * COLOURS)
@@ -80,7 +80,7 @@ def read_normalization(processor: ModelConfig) -> Normalization:
     return Normalization(scale, means, deviations)
 
 
-def read_tiling(processor: ModelConfig, tile_pixels: int) -> Tiling:
+def read_tiling(processor: HFConfig, tile_pixels: int) -> Tiling:
     processor.section("max_image_size").choice("longest_edge", tile_pixels)
     size = processor.section("size")
     size.refuse("height", "width", "shortest_edge")

@@ -24,7 +24,7 @@ class ProfilingRoutes:
         profile_id = call.fields.get("profile_id") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         return report(await self._send_to_all(call.with_fields(profile_id=profile_id)), profile_id=profile_id)
 
-    async def tell_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+    async def forward_to_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         return report(await self._send_to_all(await AdminCall.of(request)))
 
     async def dump_experts(self, request: aiohttp_web.Request) -> aiohttp_web.Response:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from baton import __version__
 from baton.config import Role
-from baton.core.worker import total_of
+from baton.core.worker import sum_stats
 from baton.http import frames
 from baton.router.dashboard.stages import Bottleneck, find_bottleneck, stages_of
 from baton.router.fleet.fleet import Fleet
@@ -77,11 +77,11 @@ def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
 def _worker_cards(fleet: Fleet, records: Sequence[RequestRecord]) -> list[WorkerCard]:
     prompt_tokens, cached_tokens = Counter[str](), Counter[str]()
     for record in records:
-        for visit in (record.reading, record.answering):
+        for visit in (record.prefill_share, record.decode_share):
             if not (visit and (report := visit.report)):
                 continue
             prompt_tokens[visit.url] += report.prompt_tokens
-            if record.reading and visit is record.answering:  # all that was not transferred was cached
+            if record.prefill_share and visit is record.decode_share:  # all that was not transferred was cached
                 cached_tokens[visit.url] += max(report.prompt_tokens - report.transferred_tokens, 0)
             else:
                 cached_tokens[visit.url] += report.cached_tokens
@@ -90,7 +90,7 @@ def _worker_cards(fleet: Fleet, records: Sequence[RequestRecord]) -> list[Worker
             worker.url,
             worker.role,
             fleet.problem_of(worker),
-            total_of(worker.info.internal_states) if worker.is_up else {},
+            sum_stats(worker.info.internal_states) if worker.is_up else {},
             worker.info.tiers,
             prompt_tokens[worker.url],
             cached_tokens[worker.url],
@@ -114,7 +114,7 @@ def _traffic(seconds: Sequence[Second]) -> Traffic:
 
 
 def _request_row(record: RequestRecord) -> RequestRow:
-    report, stages = record.answering.report if record.answering else None, stages_of(record)
+    report, stages = record.decode_share.report if record.decode_share else None, stages_of(record)
     return RequestRow(
         number=record.number,
         path=record.path,
@@ -123,7 +123,7 @@ def _request_row(record: RequestRecord) -> RequestRow:
         first_token_s=record.first_token_s,
         prompt_tokens=report.prompt_tokens if report else None,
         output_tokens=record.output_tokens,
-        is_split=record.reading is not None,
+        is_split=record.prefill_share is not None,
         stages_s=_by_name(stages) if stages else None,
     )
 

@@ -24,13 +24,13 @@ class Bottleneck(Struct):
 
 
 def stages_of(record: RequestRecord) -> frames.StageDurations | None:
-    if not (answer := record.answering and record.answering.report):
+    if not (answer := record.decode_share and record.decode_share.report):
         return None
-    if record.reading is None:
+    if record.prefill_share is None:
         return answer.timing
-    if not (reading := record.reading.report):
+    if not (prefill_share := record.prefill_share.report):
         return None
-    prompt = reading.timing
+    prompt = prefill_share.timing
     return frames.StageDurations(prompt.queue_s, prompt.prefill_s, prompt.transfer_s, answer.timing.decode_s)
 
 
@@ -46,12 +46,12 @@ def find_bottleneck(records: Iterable[RequestRecord]) -> Bottleneck:
     }
     waits_s = defaultdict[Role, float](float)
     for record, stages in timed:
-        assert record.answering and record.answering.report
+        assert record.decode_share and record.decode_share.report
         # Prefill starts only once decode has pages, so its queue includes decode's.
-        decode_wait_s = min(record.answering.report.timing.queue_s, stages.queue_s)
-        waits_s[record.answering.role] += decode_wait_s
-        if record.reading:
-            waits_s[record.reading.role] += stages.queue_s - decode_wait_s
+        decode_wait_s = min(record.decode_share.report.timing.queue_s, stages.queue_s)
+        waits_s[record.decode_share.role] += decode_wait_s
+        if record.prefill_share:
+            waits_s[record.prefill_share.role] += stages.queue_s - decode_wait_s
     total_s = sum(work_s.values()) + sum(waits_s.values())
     role = max(waits_s, key=waits_s.__getitem__)
     if max(waits_s[role], work_s["transfer"]) < max(_MIN_DELAY_SHARE * total_s, _MIN_DELAY_S * len(timed)):

@@ -36,7 +36,7 @@ class FanOutRoutes:
             raise self._fleet.resource_errors.error()
         self._fleet.review()
         if not self._fleet.rotation.is_switching:  # during a switch, requests are accepted and wait briefly
-            self._fleet.answerers()
+            self._fleet.generators()
         return aiohttp_web.Response()
 
     async def workers(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -44,11 +44,11 @@ class FanOutRoutes:
         fleet.review()
         return web.json_response({"workers": [worker.describe(fleet.problem_of(worker)) for worker in fleet.workers]})
 
-    async def ask_any(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+    async def forward_to_any(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         status, body, content_type = await self._ask_first(request)
         return web.body_response(body, status, content_type)
 
-    async def tell_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+    async def forward_to_all(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         """Succeeds only if every worker that is up does."""
         [(_, body, content_type), *_] = await self._ask_all(request)
         return web.body_response(body, 200, content_type)

@@ -23,7 +23,7 @@ _PAIR_COOLDOWN_S = 10.0  # how long two workers are not paired after a KV handof
 
 
 class Placement(NamedTuple):
-    answerer: WorkerHandle  # generates the output: usually a decode or a unified worker
+    generator: WorkerHandle  # generates the output: usually a decode or a unified worker
     prefill: WorkerHandle | None  # None if that worker runs the prefill too
 
 
@@ -125,18 +125,18 @@ class Fleet:
         """The workers that can serve model info and tokenization, which work even while memory is released."""
         released = [worker for worker in self.workers if worker.is_up and worker.model_state.released]
         current = [worker for worker in released if self.is_current(worker)]
-        return current if current and not self.can_serve else self.answerers()
+        return current if current and not self.can_serve else self.generators()
 
     def place(self, query: PlacementQuery) -> Placement | None:
         if not (candidates := self._reviewed_candidates(query)):
             return None
         pick = self._pick_decode if any(worker.role == "decode" for worker in candidates) else self._pick_unified
-        answerer = pick(list(candidates), query.chunks)
+        generator = pick(list(candidates), query.chunks)
         return Placement(
-            answerer, self._pick_prefill(candidates[answerer], query.chunks) if candidates[answerer] else None
+            generator, self._pick_prefill(candidates[generator], query.chunks) if candidates[generator] else None
         )
 
-    def answerers(self) -> list[WorkerHandle]:
+    def generators(self) -> list[WorkerHandle]:
         """The workers that can generate output now. If there are none, raise a 503 that says why."""
         if candidates := self._reviewed_candidates(PlacementQuery()):
             return list(candidates)

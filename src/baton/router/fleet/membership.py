@@ -82,7 +82,7 @@ class Membership:
         self._watchers[worker] = asyncio.create_task(self._watch_until_idle(worker))
         return web.json_response(worker.describe("it has been removed"))
 
-    async def tell_one(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
+    async def forward_to_named(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         """Pass `/drain`, `/undrain` or `/set_role` to the worker that the body names."""
         body = await _read(request, WorkerRoleBody if request.path == "/set_role" else WorkerBody)
         worker, headers = self._find(body.url), passed_headers(request)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 ADAPTER_PREFIX = "adapter "
 FALLBACK_AFTER_S = 2.0  # shorter than a request's wait for a worker
-FIRST_RETURN_AFTER_S, MOST_RETURN_AFTER_S = 1.0, 64.0
+FIRST_RETURN_AFTER_S, MAX_RETURN_AFTER_S = 1.0, 64.0
 
 
 class WorkerView(NamedTuple):
@@ -102,7 +102,7 @@ class Rotation:
         if now_s - self._recovered_since_s >= self._return_after_s or not self._can_serve(self.fallback, ready):
             logger.warning("the usual model is back in rotation")
             # Workers that keep failing must stay up longer each time, or the model would change with every fault.
-            self.fallback, self._return_after_s = None, min(2 * self._return_after_s, MOST_RETURN_AFTER_S)
+            self.fallback, self._return_after_s = None, min(2 * self._return_after_s, MAX_RETURN_AFTER_S)
 
     def _best_of(self, ready: Sequence[WorkerView]) -> Fingerprint | None:
         """Of the models that can serve, the one with the most workers, and then the first."""

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.config import Role, RouterConfig
-from baton.core.worker import total_of
+from baton.core.worker import sum_stats
 from baton.errors import RequestError, error_message
 from baton.http.fingerprint import Fingerprint
 from baton.router.fleet.affinity import Affinity
@@ -160,7 +160,7 @@ class WorkerHandle:
             "adapters": list(self.model_state.adapters),
             "transports": self.info.transports,
             "tiers": self.info.tiers,
-            "state": total_of(self.info.internal_states) if self.is_up else None,
+            "state": sum_stats(self.info.internal_states) if self.is_up else None,
         }
 
     def probe_soon(self) -> None:

@@ -113,7 +113,7 @@ class Attempts:
         offer = {"relay_split_offer": bootstrap | {"max_uncached_tokens": threshold_tokens}}
         decode = _WorkerRequest(
             self._http,
-            placement.answerer,
+            placement.generator,
             forwarded,
             {"bootstrap_role": "decode", **(offer if is_offer else bootstrap)},
         )
@@ -124,7 +124,7 @@ class Attempts:
                     yield frame
                 if isinstance(frame, frames.End):
                     if frame.status == 200:
-                        forwarded.record.answering = decode.share
+                        forwarded.record.decode_share = decode.share
                     yield frame
                     return
             assert prefill_worker is not None
@@ -148,7 +148,7 @@ class Attempts:
                 frame = await anext(decode.frames)
             assert isinstance(frame, frames.End)
             if frame.status == 200:
-                record.answering, record.reading = decode.share, prefill.share
+                record.decode_share, record.prefill_share = decode.share, prefill.share
                 self._finishing.add(prefill_end)  # its reply is on its way, and closing would waste a connection
                 prefill_end.add_done_callback(self._finishing.discard)
                 yield frame

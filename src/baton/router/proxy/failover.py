@@ -89,7 +89,7 @@ class Failover:
                         # Final retries run one at a time, so a request that crashes its worker cannot fail others.
                         await first_token.enter_async_context(self._final_retry)
                     placement = await self._place(forwarded, progress, must_split)
-                    parts_before, identity = progress.parts, placement.answerer.identity(progress.adapters)
+                    parts_before, identity = progress.parts, placement.generator.identity(progress.adapters)
                     async with aclosing(self._attempt(resumed, placement, needs_decode, must_split)) as received:
                         first = anext(received)
                         if not (frame := await (first if progress.parts else ticket.unless_recalled(first))):
@@ -131,7 +131,7 @@ class Failover:
             return False
         request_id, reason = forwarded.headers.get(ID_HEADER), error_message(end.body)
         logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
-        if placement.prefill and placement.prefill.is_up and placement.answerer.is_up:
+        if placement.prefill and placement.prefill.is_up and placement.generator.is_up:
             self._fleet.suspect(placement)
         return True
 
@@ -139,7 +139,7 @@ class Failover:
         self, forwarded: ForwardedRequest, placement: Placement, needs_decode: bool, must_split: bool
     ) -> Frames:
         if not needs_decode:
-            return self._attempts.run(forwarded, Placement(placement.prefill or placement.answerer, None))
+            return self._attempts.run(forwarded, Placement(placement.prefill or placement.generator, None))
         is_split_optional = self._config.handoff == "auto" and not must_split
         return self._attempts.run(forwarded, placement, self._config.handoff_threshold if is_split_optional else None)
 
@@ -164,7 +164,7 @@ class Failover:
             if has_fresh_health and not progress.parts and self._fleet.can_serve:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
             if waited_s > _WORKER_WAIT_S or (has_fresh_health and not placement and self._is_all_serving()):
-                self._fleet.answerers()  # raises with the reason, if there is a better one
+                self._fleet.generators()  # raises with the reason, if there is a better one
                 raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
             if progress.avoided and not self._fleet.can_serve:
                 progress.avoided.clear()  # whichever worker comes back deserves a new attempt

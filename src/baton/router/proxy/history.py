@@ -34,8 +34,8 @@ class RequestRecord:
     output_tokens: int = 0
     latest_token_s: dict[int, float] = field(default_factory=dict)  # by choice
     # The workers of the attempt that succeeded. The prefill worker's report may arrive after the request has ended.
-    answering: WorkerShare | None = None  # the decode worker, or the only one
-    reading: WorkerShare | None = None  # the prefill worker of a split request
+    decode_share: WorkerShare | None = None  # the decode worker, or the only one
+    prefill_share: WorkerShare | None = None  # the prefill worker of a split request
 
 
 class Durations:

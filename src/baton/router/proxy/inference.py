@@ -124,7 +124,7 @@ class InferenceRoutes:
 
     def shut_down(self) -> None:
         """End every request with an error, which a stream gets as its last event."""
-        self.drain.is_on = True
+        self.drain.is_draining = True
         for active in self._active:
             active.ticket.abort()
             active.shutdown.reschedule(asyncio.get_running_loop().time())

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.backends.torch.batch import DeviceBatch
-from baton.layout import PoolLayout, is_in_state
+from baton.layout import PoolLayout, uses_state_pages
 
 
 class Pages(NamedTuple):
@@ -30,7 +30,7 @@ def layer_pages(
 ) -> Pages:
     """The values of this dtype that begin `skip_bytes` into each of the layer's heads."""
     pages, state = layout.pages, layout.pages.layers[layer]
-    is_state = is_in_state(state)
+    is_state = uses_state_pages(state)
     start_bytes = layout.start_bytes(0, is_state) + pages.offset_bytes(layer) + skip_bytes
     values = pool[start_bytes : layout.size_bytes].view(getattr(torch, dtype))
     return Pages(
