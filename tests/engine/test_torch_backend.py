@@ -14,6 +14,7 @@ from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 pytestmark = pytest.mark.slow
 
 TOLERANCE = 1e-3  # of a log probability
+TOP_K = 8
 VOCAB_SIZE = 1000  # which makes the plain sampler quick
 WIDE_KV = "--kv-cache-dtype=float32"  # two near numbers may round apart in 16 bits
 TORCH = ("--backend=torch", "--device=cpu", WIDE_KV)
@@ -66,8 +67,21 @@ def real():
         yield reference, server
 
 
+def with_top_k(path, body):
+    """A draw among tokens of a chance in a million falls on a neighbour when a batch changes the last bits."""
+    if "embed" in path or "encode" in path:
+        return body
+    if path != "/generate":
+        return {"top_k": TOP_K} | body
+    given = body["sampling_params"]
+    is_batch = isinstance(given, list)
+    params = [{"top_k": TOP_K} | each for each in (given if is_batch else [given])]
+    return body | {"sampling_params": params if is_batch else params[0]}
+
+
 def test_every_feature_on_real_weights(real):
     def whole(server, path, body):
+        body = with_top_k(path, body)
         if server is real[0] or "embed" in path or "encode" in path:
             return comparable(server.ok(path, body))
         return comparable(
