@@ -131,10 +131,11 @@ def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnaps
     except OSError as error:
         absent = lacks(cached) if cached else []
         if cached and not absent:
-            level = logging.INFO if is_offline() else logging.WARNING
+            level = logging.DEBUG if is_offline() else logging.WARNING  # offline is what the user asked for
             logger.log(level, "cannot ask the hub about %s (%s); using the cached %s", name, error, cached.commit)
             return HubSnapshot(repository.folder(cached.commit), cached.commit)
-        listing = _list_with_client(name, revision, absent)
+        is_partial = cached and repository.folder(cached.commit).is_dir()
+        listing = _list_with_client(name, revision, absent if is_partial else [])
     # All files come from one commit, since the branch may move meanwhile.
     while files := lacks(listing):
         _download(name, listing.commit, files)

@@ -10,10 +10,9 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 from urllib.parse import quote
-
-from huggingface_hub import constants
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 ASK_TIMEOUT_S = 3.0
@@ -28,10 +27,17 @@ class UnknownRevisionError(Exception):
     """The hub has the repository, and says that it has no such revision."""
 
 
+def _settings() -> ModuleType:
+    """Imported on first use, so that a model in a folder needs none of the hub's package."""
+    from huggingface_hub import constants
+
+    return constants
+
+
 class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._root = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        self._root = Path(_settings().HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
 
     def folder(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
@@ -81,7 +87,7 @@ class Repository:
         from urllib.error import HTTPError
         from urllib.request import Request, urlopen
 
-        request = Request(f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(revision, safe='')}")
+        request = Request(f"{_settings().ENDPOINT}/api/models/{self.name}/revision/{quote(revision, safe='')}")
         if token := _token():
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         try:
@@ -98,13 +104,13 @@ class Repository:
 
 
 def is_offline() -> bool:
-    return bool(constants.HF_HUB_OFFLINE)
+    return bool(_settings().HF_HUB_OFFLINE)
 
 
 def _token() -> str | None:
-    if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
+    if _settings().HF_HUB_DISABLE_IMPLICIT_TOKEN:
         return None
     token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN")
     with suppress(OSError):
-        token = token or Path(constants.HF_TOKEN_PATH).read_text()
+        token = token or Path(_settings().HF_TOKEN_PATH).read_text()
     return "".join(token.split()) if token else None
