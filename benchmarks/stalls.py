@@ -26,8 +26,8 @@ class Bystander(threading.Thread):
         self._server = server
 
     def run(self) -> None:
-        latest_s = None
         while self.is_wanted:
+            latest_s = None  # a new stream waits in the queue like any request, and that is no pause
             with self._server.open("/v1/completions", STREAM) as reply:
                 for line in reply:
                     assert b'"error"' not in line[:16], line
