@@ -165,7 +165,6 @@ def test_strips_give_the_pixels_of_the_whole(orientation):
         assert DecodedImage(content).resized(target, resample).tobytes() == whole.resize(target, resample).tobytes()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("colour_type", "pixel_bytes"), [(6, 4), (0, 1)])
 def test_memory_is_near_the_decoded_size(colour_type, pixel_bytes):
     content = png((8192, 8192), 8, colour_type, [bytes(8192 * pixel_bytes)] * 8192)

@@ -9,6 +9,7 @@ from baton.text.tokenizer_files import TokenizerFiles
 
 
 def pack(files: TokenizerFiles) -> bytes:
+    """Only this worker's own child processes read these bytes, so no outside input is ever unpickled."""
     return pickle.dumps(files)
 
 

@@ -6,7 +6,6 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import save
@@ -48,8 +47,6 @@ def test_a_worker_that_is_killed_during_a_push_leaves_nothing(worker, temporary)
         links = Path(f"/proc/{worker.process.pid}/fd").iterdir()
         return sum(os.path.realpath(link).startswith(str(temporary)) for link in links)
 
-    if not psutil.LINUX:
-        pytest.skip("it finds the upload through /proc")
     before = upload_count()
     with closing(http.client.HTTPConnection("127.0.0.1", worker.port)) as connection:
         connection.request("POST", "/update_weights_from_tensor", bytes(2**16), BYTES | {"Content-Length": str(2**20)})
