@@ -156,7 +156,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = 0
     dist_init_addr: Annotated[str | None, _help("HOST:PORT at which node 0 waits for the others", _PARALLEL)] = None
     max_queued_requests: Annotated[
-        Positive, _help("maximum sequences in the waiting queue; more get a 503", _BATCH)
+        Positive, _help("maximum sequences in the waiting queue; more get a 503, unless their API key has few", _BATCH)
     ] = 4096
     schedule_policy: Annotated[
         SchedulePolicy,

@@ -182,3 +182,17 @@ def test_a_router_with_its_own_key_speaks_for_its_clients():
 def test_callers_that_cannot_be_told_apart_abort_nothing(keys, host):
     with pytest.raises(RequestError, match="--admin-api-key"):
         AccessControl(AccessConfig(**keys), host).check_key("own", "Bearer anyone")
+
+
+@pytest.mark.parametrize("launch", [serve, up])
+def test_a_key_that_fills_the_queue_leaves_the_others_a_share(tiny_model, launch):
+    flags = ("--api-key=alice,bob", "--admin-api-key=root", "--max-queued-requests=3", "--max-running-requests=1")
+    with launch(tiny_model, *SMALL, *flags) as server, ExitStack() as stack:
+        alice, bob, root = (Endpoint(server.url, key) for key in ("alice", "bob", "root"))
+        worker = Endpoint(root.workers("decode")[0]["url"], "root") if launch is up else root
+        root.ok("/pause_generation", b"")
+        for caller, count, total in ((alice, 4, 4), (bob, 2, 6)):
+            stack.enter_context(caller.send_only("/v1/completions", {"prompt": "a", "n": count}))
+            wait_until(lambda total=total: worker.stats()["waiting_requests"] == total)
+            status, reply = caller.call("/v1/completions", {"prompt": "a"})
+            assert status == 503 and "--max-queued-requests" in reply["error"]["message"]

@@ -36,6 +36,10 @@ class _ActiveCall:
     choices: Sequence[Choice] = ()
     is_aborted: bool = False
 
+    @property
+    def owner(self) -> str:
+        return self.caller.owner
+
 
 class Service:
     def __init__(self, worker: Worker, sessions: SessionStore, *, is_shared: bool = True) -> None:
@@ -118,19 +122,19 @@ class Service:
         worker, role = self.worker, self.worker.role
         first_bootstrap = routing_fields.bootstrap_infos(1, role)
         prefill_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
-        sessions, tenant = self.sessions[active.caller.owner], active.caller.tenant
+        sessions, tenant = self.sessions[active.owner], active.caller.tenant
         call = CallContext(
             worker.model, sessions, request_id, routing_fields, prefill_only, self._is_shared, tenant, resources
         )
         try:
             self.drain.check()
             worker.gate.check(is_split=bool(first_bootstrap))
-            self._check_queue(1, routing_fields)
+            self._check_queue(1, active, routing_fields)
             reply = await prepare(call)
             if active.is_aborted:
                 raise RequestError("the request was aborted", status=ABORTED)
             active.choices = reply.choices
-            self._check_queue(len(reply.choices), routing_fields)
+            self._check_queue(len(reply.choices), active, routing_fields)
             bootstrap_infos = routing_fields.bootstrap_infos(len(reply.choices), role)
             return call, reply, bootstrap_infos or self._split_if_long(reply.choices, routing_fields)
         except (RequestError, asyncio.CancelledError) as error:
@@ -141,14 +145,20 @@ class Service:
                 )
             raise
 
-    def _check_queue(self, arriving: int, routing_fields: RoutingFields) -> None:
+    def _check_queue(self, arriving: int, active: _ActiveCall, routing_fields: RoutingFields) -> None:
         model = self.worker.model
         limit = model.config.max_queued_requests
         room = len(self.worker.loops) * model.sizes.max_running_requests + limit
         # A resumed request's client is mid-answer, and the surviving workers are fullest just after a failure.
         if routing_fields.relay_resume:
             room += _EXTRA_RESUMED_SEQUENCES
-        if self._is_shared and self.worker.request_count + arriving > room:
+        if not self._is_shared or self.worker.request_count + arriving <= room:
+            return
+        # A key with less than an equal share gets in even so, or one key could shut out the others.
+        others = [call for call in self._active if call is not active and call.choices]
+        own = sum(not choice.finish for call in others if call.owner == active.owner for choice in call.choices)
+        other_keys = {call.owner for call in others} - {active.owner}
+        if not other_keys or own + arriving > room // (len(other_keys) + 1):
             can_never_fit = arriving > room
             message = f"the queue's limit of {limit} requests (--max-queued-requests) is reached"
             raise RequestError(message, status=400 if can_never_fit else 503)
