@@ -15,7 +15,7 @@ from baton.layout import PageLayout
 def fingerprint(folder):
     checkpoint = open_checkpoint(str(folder))
     sizes = SimpleNamespace(layout=PageLayout(checkpoint.layer_states, 16, "float32"))
-    return load_model(EngineConfig(model_path=str(folder)), checkpoint, sizes).fingerprint("weights")
+    return load_model(EngineConfig(model_path=str(folder)), checkpoint, sizes, lambda: None).fingerprint("weights")
 
 
 @pytest.mark.parametrize(

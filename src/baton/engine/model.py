@@ -1,7 +1,7 @@
 """The served model apart from its weights, which the ranks hold: tokenizer, template, grammars and LoRA adapters."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -81,12 +81,12 @@ class LoadedModel:
         }
 
 
-def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> LoadedModel:
+def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, on_masks: Callable[[], None]) -> LoadedModel:
     tokenizer = Tokenizer(checkpoint.folder)
     template = ChatTemplate(tokenizer)
     stop_token_ids = checkpoint.stop_token_ids | {
         each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size
     }
-    grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_token_ids)
+    grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_token_ids, on_masks)
     tool_format = find_tool_format(config.tool_call_parser, template.source)
     return LoadedModel(config, checkpoint, sizes, tokenizer, template, grammars, tool_format, stop_token_ids)

@@ -49,8 +49,8 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while the ranks load their weights
-            model = thread.submit(load_model, config, checkpoint, sizes)
-            # No step runs and no peer connects before `worker` exists.
+            # No step runs, no grammar compiles and no peer connects before `worker` exists.
+            model = thread.submit(load_model, config, checkpoint, sizes, lambda: worker.advance_soon())
             starting = start_executor(
                 config,
                 checkpoint,
@@ -105,7 +105,6 @@ class Worker:
         self._requested_pause: Pause | None = None
         self._steps_paused = asyncio.Lock()
         self._share_hello()
-        model.grammars.listeners += [loop.advance_soon for loop in self.loops]
         executor.leader.failure.add_done_callback(lambda failure: self.stop(failure.result(), 500))
 
     @property
@@ -267,6 +266,10 @@ class Worker:
         """The executor calls this with the results of a replica's steps."""
         self._dispatcher.finish(replica, results)
         self.profiler.count_steps(replica, len(results))
+
+    def advance_soon(self) -> None:
+        for loop in self.loops:
+            loop.advance_soon()
 
     def adopt_link(self, link: Link) -> None:
         """The executor calls this with each control link that a decode worker opens."""

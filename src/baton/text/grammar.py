@@ -161,16 +161,19 @@ class GrammarCompiler:
     slow one delays other requests.
     """
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, stop_token_ids: frozenset[int], on_masks: Callable[[], None]
+    ) -> None:
+        """`on_masks` is called whenever matchers may have become ready."""
+
         def setup() -> bytes:
             # Gemma 3's tokenizer has a token that its small models lack. Samplers read no bit beyond their own.
             size = max(vocab_size, tokenizer.vocab_size)
             return msgpack.encode(GrammarSetup(tokenizer_process.pack(tokenizer.files), size, sorted(stop_token_ids)))
 
         def queue(budget: GrammarBudget, batch_size: int | None = 1) -> GrammarQueue:
-            return GrammarQueue(self._server, budget, self._on_progress, batch_size=batch_size)
+            return GrammarQueue(self._server, budget, on_masks, batch_size=batch_size)
 
-        self.listeners: list[Callable[[], None]] = []  # called when matchers may have become ready
         self._tokenizer = tokenizer
         self._server = ForkServer(grammar_process.__name__, setup)
         self._vocabulary_info: VocabularyInfo | None = None
@@ -203,10 +206,6 @@ class GrammarCompiler:
         self._server.close()
         for queue in self._compile_queues + self._mask_queues:
             queue.close()
-
-    def _on_progress(self) -> None:
-        for listener in self.listeners:
-            listener()
 
 
 async def _compile_on(queue: GrammarQueue, source: GrammarSource) -> Outcome:
