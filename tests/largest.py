@@ -7,18 +7,21 @@ import json
 import random
 import re
 import resource
+import threading
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from baton import limits
+from tests.checkpoints import write_tiny
 from tests.features import CHAT, COMPLETE, GENERATE
 from tests.servers import Server
 
-CONTEXT_TOKENS, HIDDEN_SIZE = 2**17, 64
+CONTEXT_TOKENS, HIDDEN_SIZE, WIDE_HIDDEN_SIZE = 2**17, 64, 4096
 ROOM = 64  # for the fields around the part that grows
 MOST_BYTES, MOST_NODES = limits.MAX_BODY_BYTES - 1024, limits.MAX_JSON_NODES - ROOM
 MOST_CHAT_VALUES = limits.MAX_CHAT_VALUES - ROOM
@@ -37,17 +40,25 @@ class Shape(NamedTuple):
     largest: int
     make: Callable  # the body of a size, from a seeded generator
     refusal: str | None = None  # words of the 400 that it gets, once it has passed the limit that it tests
+    earlier: Callable = lambda size: []  # the paths and bodies of the requests that lead up to it
+    is_wide: bool = False  # only the wide model reaches its limit in a few seconds
 
-    def body(self, size):
-        body = self.make(size, random.Random(size))
-        return body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+    def requests(self, size):
+        """Each one's path and bytes."""
+        every = [*self.earlier(size), (self.path, self.make(size, random.Random(size)))]
+        encode = partial(json.dumps, separators=(",", ":"), ensure_ascii=False)
+        return [(path, body if isinstance(body, bytes) else encode(body).encode()) for path, body in every]
 
 
-def send(server, shape, body):
-    """The status, and the reply's bytes."""
-    headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
-    with server.open(shape.path, body, headers=headers) as reply:
-        return reply.status, reply.read()
+def send(server, requests):
+    """The status and the bytes of the last reply, or of the first that is no 200."""
+    for path, body in requests:
+        headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
+        with server.open(path, body, headers=headers) as reply:
+            status, content = reply.status, reply.read()
+        if status != 200:
+            break
+    return status, content
 
 
 def words(chars, rng):
@@ -92,6 +103,14 @@ def pictures(*sources):
 
 def properties(count):
     return {"type": "object", "properties": {f"{n:x}": {} for n in range(count)}}
+
+
+def turn(tokens, **params):
+    return {"input_ids": [7] * tokens, "session_params": {"id": "s", **params}, **ONE_TOKEN}
+
+
+def session_with(*turns):
+    return [(f"/{verb}_session", {"session_id": "s"}) for verb in ("close", "open")] + [(GENERATE, t) for t in turns]
 
 
 TOO_LONG = "too many"
@@ -171,8 +190,37 @@ SHAPES = {
     ),
     "hidden states: prompts": Shape(
         GENERATE,
-        limits.MAX_HIDDEN_VALUES // HIDDEN_SIZE // 256,
-        lambda n, rng: scored(n, 256, rng, return_hidden_states=True),
+        limits.MAX_HIDDEN_VALUES // WIDE_HIDDEN_SIZE // 16,
+        lambda n, rng: {"input_ids": [[7] * 16] * n, "return_hidden_states": True, **ONE_TOKEN},
+        is_wide=True,
+    ),
+    "hidden states: answers": Shape(
+        GENERATE,
+        limits.MAX_ANSWER_HIDDEN_VALUES // WIDE_HIDDEN_SIZE // 64,
+        lambda n, rng: {
+            "input_ids": [7],
+            "sampling_params": {"n": 64, "max_new_tokens": n, "ignore_eos": True},
+            "return_hidden_states": True,
+        },
+        is_wide=True,
+    ),
+    "hidden states: pooled": Shape(
+        "/v1/embeddings",
+        limits.MAX_POOLED_VALUES // WIDE_HIDDEN_SIZE,
+        lambda n, rng: {"input": [rng.choices(range(256), k=n)], "pooling": "mean"},
+        is_wide=True,
+    ),
+    "sessions: turns": Shape(
+        GENERATE,
+        limits.MAX_SESSION_TURNS,
+        lambda n, rng: turn(1, replace=True),
+        earlier=lambda n: session_with(*[turn(1)] * n),
+    ),
+    "sessions: tokens": Shape(
+        GENERATE,
+        limits.MAX_SESSION_TOKENS // 64,
+        lambda n, rng: turn(1, drop_previous_output=True),
+        earlier=lambda n: session_with(turn(n), *[turn(1)] * 64),
     ),
     "grammar: properties": Shape(
         COMPLETE, limits.MAX_GRAMMAR_CHARS // 11, lambda n, rng: complete(json_schema=properties(n)), "json_schema"
@@ -200,26 +248,60 @@ def write_model(folder):
     return folder
 
 
+def write_wide_model(folder):
+    """Wide hidden states, and next to nothing to compute them with."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    sizes |= {"hidden_size": WIDE_HIDDEN_SIZE, "intermediate_size": 8, "max_position_embeddings": CONTEXT_TOKENS}
+    return write_tiny("llama", folder, vocab_size=256, **sizes)
+
+
 def launch(command, model, *flags):
     """With the product's timeouts, since no request may keep a worker from answering its health checks."""
     pool = f"--max-total-tokens={CONTEXT_TOKENS // 2}"
     return Server(command, "--model-path", model, "--backend=cpu", pool, *flags, patient=False)
 
 
-@contextmanager
-def memory_growth(server, cap_bytes):
-    """Gives a list, which comes to hold the most that each of the server's processes grew by in the block.
+class MemoryGrowth(threading.Thread):
+    """Within its block, follows the peak memory of a server's processes, those for images and grammars included.
 
-    The kernel refuses them more than `cap_bytes`, so a fault fails a request and not the machine.
+    The kernel refuses each more than `cap_bytes`, so a fault fails a request and not the machine.
     """
-    processes = [root := psutil.Process(server.process.pid), *root.children()]
-    before, growth_bytes = [], []
-    for process in processes:
-        process.rlimit(resource.RLIMIT_DATA, (_status_bytes(process, "VmData") + cap_bytes, resource.RLIM_INFINITY))
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-        before.append(_status_bytes(process, "VmRSS"))
-    yield growth_bytes
-    growth_bytes += [_status_bytes(process, "VmHWM") - start for process, start in zip(processes, before, strict=True)]
+
+    def __init__(self, server, cap_bytes):
+        super().__init__(daemon=True)
+        self._root, self._has_ended = psutil.Process(server.process.pid), threading.Event()
+        self._start_bytes, self._peak_bytes = {}, {}
+        for process in self._processes():
+            with suppress(psutil.Error, OSError, TypeError):  # it has just ended
+                limit_bytes = _status_bytes(process, "VmData") + cap_bytes
+                process.rlimit(resource.RLIMIT_DATA, (limit_bytes, resource.RLIM_INFINITY))
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+                self._start_bytes[process] = _status_bytes(process, "VmRSS")
+
+    def most_bytes(self):
+        """The most that one process has grown. All of a new process counts."""
+        self._sample()
+        return max(peak - self._start_bytes.get(process, 0) for process, peak in self._peak_bytes.copy().items())
+
+    def run(self):
+        while not self._has_ended.wait(0.05):  # an image's process is gone before its request ends
+            self._sample()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._has_ended.set()
+        self.join()
+
+    def _processes(self):
+        return [self._root, *self._root.children(recursive=True)]
+
+    def _sample(self):
+        for process in self._processes():
+            with suppress(OSError, TypeError):
+                self._peak_bytes[process] = _status_bytes(process, "VmHWM")
 
 
 def _status_bytes(process, field):

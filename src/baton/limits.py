@@ -7,6 +7,7 @@ MAX_JSON_DEPTH = 128
 MAX_JSON_NODES = 2**18  # strings, lists and objects, the names of fields included
 MAX_JSON_VALUES = 2**22  # numbers too
 MAX_OTHER_VALUES = 2**19  # outside lists of token ids and input_embeds, which are parsed in slices
+MAX_ROUTED_FIELD_BYTES = 2**21  # of a field that the router parses; more than any valid value
 MAX_NAME_CHARS = 256
 
 # Slow clients.

@@ -8,7 +8,7 @@ import pytest
 
 from baton import limits
 from tests.features import CHAT, COMPLETE
-from tests.largest import HI, SHAPES, calls, chat, launch, memory_growth, send, write_model
+from tests.largest import HI, SHAPES, MemoryGrowth, calls, chat, launch, send, write_model, write_wide_model
 from tests.servers import Endpoint, Server, together, wait_until
 
 pytestmark = pytest.mark.slow
@@ -25,15 +25,29 @@ def server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def wide_server(tmp_path_factory):
+    with launch("up", write_wide_model(tmp_path_factory.mktemp("wide")), "--handoff=always") as server:
+        yield server
+
+
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_largest_request_fits_the_memory_cap(server, name):
+def test_the_largest_request_fits_the_memory_cap(request, name):
     shape = SHAPES[name]
-    with memory_growth(server, CAP_BYTES) as growth_bytes:
-        status, reply = send(server, shape, shape.body(shape.largest))
+    server = request.getfixturevalue("wide_server" if shape.is_wide else "server")
+    requests = shape.requests(shape.largest)
+    with MemoryGrowth(server, CAP_BYTES) as growth:
+        status, reply = send(server, requests)
     assert status == 200 or (status == 400 and shape.refusal and shape.refusal.encode() in reply), reply[:500]
-    assert max(growth_bytes) < MOST_GROWTH_BYTES_BY_SHAPE.get(name, MOST_GROWTH_BYTES)
-    server.ok(COMPLETE, {"prompt": "a", "max_tokens": 1})
+    assert growth.most_bytes() < MOST_GROWTH_BYTES_BY_SHAPE.get(name, MOST_GROWTH_BYTES)
+    server.ok(COMPLETE, {"prompt": [7], "max_tokens": 1})
     assert "out of rotation" not in server.log
+
+
+def test_mean_pooling_has_a_limit_for_each_prompt(wide_server):
+    status, refusal = wide_server.call("/v1/embeddings", {"input": [[1], [1] * 16385], "pooling": "mean"})
+    assert status == 400 and "limit of 16384 for mean pooling" in str(refusal)
+    assert len(wide_server.ok("/v1/embeddings", {"input": [[1] * 300] * 8, "pooling": "mean"})["data"]) == 8
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,6 @@ from baton.router.proxy.history import History, RequestRecord
 
 # Prefixes of the fields that only a router may send to a worker. They are dropped from clients' bodies.
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
-_MAX_ROUTED_FIELD_BYTES = 2**21  # more than any valid value, and quick to parse
 _HEALTH_TIMEOUT_S = 20.0
 _MAX_COLONS = 4
 _PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
@@ -174,8 +173,8 @@ def _read_fields(body: bytearray) -> tuple[_RoutedFields, dict[str, object]]:
     given = web.parse(body, dict[str, msgspec.Raw])
     own = {name: given[name] for name in given.keys() & _RoutedFields.__struct_fields__}
     for name, raw in own.items():
-        if len(raw) > _MAX_ROUTED_FIELD_BYTES:
-            raise RequestError(f"{name} is over the limit of {_MAX_ROUTED_FIELD_BYTES} bytes", field=name)
+        if len(raw) > limits.MAX_ROUTED_FIELD_BYTES:
+            raise RequestError(f"{name} is over the limit of {limits.MAX_ROUTED_FIELD_BYTES} bytes", field=name)
     routed = web.parse(msgspec.json.encode(own), _RoutedFields)
     fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
     now = int(time.time())
