@@ -17,6 +17,7 @@ set(BATON_OPTIONS ${BATON_OPTIMIZATION} -ffp-contract=off -fno-strict-aliasing -
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
+    csrc/elementary.cpp
     csrc/instruction_sets.cpp
     csrc/link.cpp
     csrc/machine.cpp
@@ -25,6 +26,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/ops/adapters.cpp
     csrc/ops/attention.cpp
     csrc/ops/exchange.cpp
+    csrc/ops/expert_exchange.cpp
     csrc/ops/experts.cpp
     csrc/ops/linear.cpp
     csrc/ops/op.cpp

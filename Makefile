@@ -20,7 +20,7 @@ GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manyl
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
 GPU_TESTS := tests/backends/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
-.PHONY: run test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags constraints
+.PHONY: run test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags golden constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
@@ -75,6 +75,9 @@ format: .venv/test
 
 flags: .venv/base
 	$(BIN)/python -m tests.flag_reference
+
+golden: .venv/test
+	$(BIN)/python -m tests.golden.rewrite
 
 # Pins what is installed now. Upgrade in .venv, pass the tests, then run this.
 constraints:

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <limits>
 
 #include "common.h"
+#include "elementary.h"
 
 namespace baton {
 namespace {
@@ -124,7 +124,8 @@ int Sampler::draw(const float* logits, float peak, const SampleRow& sample_row) 
 
 Logprobs Sampler::report(const float* logits, int token, const LogprobOptions& options) {
     const float peak = logits[kernels_.argmax(logits, padded_size_)];
-    const double log_total = std::log(kernels_.exponentiate(logits, padded_size_, peak, 1, -kLargest, weights_.data()));
+    const double log_total =
+        elementary::log(kernels_.exponentiate(logits, padded_size_, peak, 1, -kLargest, weights_.data()));
     const auto logprob = [&](int id) { return finite(logits[id] - peak - log_total); };
 
     Logprobs result{logprob(token), {}, {}};

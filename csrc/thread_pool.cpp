@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -92,6 +93,7 @@ std::vector<std::unique_ptr<Job>> ThreadPool::take_finished() {
 }
 
 void ThreadPool::work(int lane) {
+    std::fesetenv(FE_DFL_ENV);  // another library may have made our parent thread flush subnormals to zero
     Clock::time_point turn_end;
     while (true) {
         const uint64_t epoch = epoch_.load();

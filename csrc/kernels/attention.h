@@ -11,7 +11,7 @@ namespace baton::BATON_ISA {
 constexpr int kWidestTile = 4;  // vectors
 constexpr int kScoreStride = kKeyBlock + kMaxLanes;
 constexpr int kKeysPerFetch = 16;  // in a page of the usual size, their values of one dimension share a cache line
-static_assert(kKeyBlock % (kWidestTile * kLanes) == 0);
+static_assert(kKeyBlock % (kWidestTile * kLanes) == 0 && kKeyBlock % kSumLanes == 0);
 
 // A few rows take more vectors at once, or there would be too few sums to hide the latency of fma.
 constexpr int tile_width(int height) { return 2 * height <= kPassRows ? kWidestTile : 2; }
@@ -20,7 +20,7 @@ constexpr int key_dim(const PagedHead& head) { return head.head_dim + head.rotar
 
 inline size_t attention_scratch_floats(int query_rows, const PagedHead& head) {
     const size_t stride = head_stride(key_dim(head));
-    return kPassRows * kScoreStride + stride * kKeyBlock + query_rows * (2 * stride + 2 * kLanes);
+    return kPassRows * kScoreStride + stride * kKeyBlock + query_rows * (2 * stride + kLanes + kSumLanes);
 }
 
 template <class Stored>
@@ -77,7 +77,7 @@ class Attention {
           queries_(gathered_keys_ + stride_ * kKeyBlock),
           outputs_(queries_ + rows_ * stride_),
           peaks_(outputs_ + rows_ * stride_),
-          totals_(peaks_ + rows_ * kLanes) {}
+          totals_(reinterpret_cast<RowSum*>(peaks_ + rows_ * kLanes)) {}
 
     void run() {
         start_rows();
@@ -126,13 +126,13 @@ class Attention {
             }
             for (int d = 0; d < stride_; d += kLanes) store(outputs_ + row * stride_ + d, Vec{});
             store(peaks_ + row * kLanes, broadcast(-kLargestFloat));
-            store(totals_ + row * kLanes, Vec{});
+            totals_[row] = {};
         }
     }
 
     void finish_rows() {
         for (int row = 0; row < rows_; row++) {
-            const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
+            const float scale = 1 / totals_[row].total();
             copy_scaled(outputs_ + row * stride_, scale, head_.head_dim, head_of(tile_.output, row, head_.head_dim));
         }
     }
@@ -257,7 +257,7 @@ class Attention {
     template <int Height>
     __attribute__((noinline)) void weigh(int first_row, int keys) {
         float *const scores = scores_, *const kept_peaks = peaks_ + first_row * kLanes;
-        float* const totals = totals_ + first_row * kLanes;
+        RowSum* const totals = totals_ + first_row;
         Vec peaks[Height], weights[Height];
         BATON_UNROLL
         for (int r = 0; r < Height; r++) peaks[r] = load(kept_peaks + r * kLanes);
@@ -275,7 +275,8 @@ class Attention {
         BATON_UNROLL
         for (int r = 0; r < Height; r++) {
             shrink_[r] = weights[r];
-            store(totals + r * kLanes, load(totals + r * kLanes) * weights[r]);
+            BATON_UNROLL
+            for (Vec& part : totals[r].parts) part *= weights[r];
         }
         for (int k = 0; k < keys; k += kLanes) {
             BATON_UNROLL
@@ -285,7 +286,7 @@ class Attention {
             BATON_UNROLL
             for (int r = 0; r < Height; r++) {
                 store(scores + r * kScoreStride + k, weights[r]);
-                store(totals + r * kLanes, load(totals + r * kLanes) + weights[r]);
+                totals[r].at(k) += weights[r];
             }
         }
     }
@@ -328,7 +329,8 @@ class Attention {
     const int rows_, key_dim_, stride_;
     const int oldest_, length_;  // the tile reads key positions [oldest_, length_)
     float *const scores_, *const gathered_keys_, *const queries_, *const outputs_;
-    float *const peaks_, *const totals_;  // a vector for each row
+    float* const peaks_;    // a vector for each row
+    RowSum* const totals_;  // of each row's weights
 
     int block_start_, key_stride_;
     int skipped_, count_;  // the block's keys before `oldest_`, which may have no page, and before `length_`

@@ -7,11 +7,13 @@
 
 namespace baton {
 
-// Raise this with any change to the bits of a result. It is part of the numerics id.
-constexpr int kKernelVersion = 2;
+// Raise this with any change to the bits of a result, and run `make golden`. It is part of the numerics id.
+constexpr int kKernelVersion = 3;
 
 constexpr int kCacheLineBytes = 64;
 constexpr int kMaxLanes = 16;
+// A sum along a row is kept as this many partial sums, however wide a vector is. See `RowSum`.
+constexpr int kSumLanes = 16;
 constexpr int kMaxPassRows = 12;
 // A GEMM with few rows prefetches this far ahead of the weights that it reads, summed over its panels.
 constexpr int kJustAheadBytes = 4096;

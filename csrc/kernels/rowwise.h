@@ -20,12 +20,10 @@ inline void widen(WeightFormat format, const uint16_t* source, ptrdiff_t stride,
 }
 
 inline float sum_of_squares(const float* values, int count) {
-    Vec squares{};
-    for (int i = 0; i < count; i += kLanes) {
+    return RowSum::over(0, count, [&](int i, Vec& sum) {
         const Vec x = load_first(values + i, count - i);
-        squares = fma(x, x, squares);
-    }
-    return sum_lanes(squares);
+        sum = fma(x, x, sum);
+    });
 }
 
 inline void rms_norm(const float* input, const float* scale, float epsilon, int width, float* output) {
@@ -35,9 +33,8 @@ inline void rms_norm(const float* input, const float* scale, float epsilon, int 
 
 inline void layer_norm(const float* input, const float* scale, const float* bias, float epsilon, int width,
                        float* output) {
-    Vec total{};
-    for (int i = 0; i < width; i += kLanes) total += load_first(input + i, width - i);
-    const float mean = sum_lanes(total) / width;
+    const float mean =
+        RowSum::over(0, width, [&](int i, Vec& sum) { sum += load_first(input + i, width - i); }) / width;
     for (int i = 0; i < width; i++) output[i] = input[i] - mean;
     rms_norm(output, scale, epsilon, width, output);
     for (int i = 0; i < width; i++) output[i] += bias[i];
@@ -95,16 +92,14 @@ inline int argmax(const float* values, int count) {
 // Stores `weight_at(i)` for each vector. Short float sums go into a double, so that the tail is not lost.
 template <class WeightAt>
 BATON_INLINE double store_and_sum(float* weights, int count, WeightAt weight_at) {
-    constexpr int kStretch = 16 * kLanes;
+    constexpr int kStretch = 16 * kSumLanes;
     double total = 0;
     for (int first = 0; first < count; first += kStretch) {
-        Vec sum{};
-        for (int i = first; i < lesser(count, first + kStretch); i += kLanes) {
+        total += RowSum::over(first, lesser(count, first + kStretch), [&](int i, Vec& sum) {
             const Vec weight = weight_at(i);
             store(weights + i, weight);
             sum += weight;
-        }
-        total += sum_lanes(sum);
+        });
     }
     return total;
 }

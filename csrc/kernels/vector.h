@@ -1,5 +1,5 @@
-// The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, float16 `load` and
-// `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints`,
+// The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, which rounds once, float16 `load`
+// and `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints`,
 // whose lanes are made of `Level`s, a `load` of them from bytes, and `dot`, which adds to each lane the dot product of
 // its weights and inputs. The inputs are signed, and the weights have `kWeightOffset` added. The rest is built here.
 #pragma once
@@ -15,7 +15,7 @@
 
 namespace baton::BATON_ISA {
 
-static_assert(kLanes <= kMaxLanes && kPassRows <= kMaxPassRows);
+static_assert(kLanes <= kMaxLanes && kSumLanes % kLanes == 0 && kPassRows <= kMaxPassRows);
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
@@ -102,6 +102,7 @@ BATON_INLINE float reduce(Vec x, Combine combine) {
     }
 }
 
+// Its order depends on the vector's width, so use it only for sums that are exact. `RowSum` is for the others.
 inline float sum_lanes(Vec x) {
     return reduce(x, [](Vec a, Vec b) { return a + b; });
 }
@@ -109,6 +110,39 @@ inline float sum_lanes(Vec x) {
 inline float max_lanes(Vec x) {
     return reduce(x, [](Vec a, Vec b) { return max(a, b); });
 }
+
+// A sum along a row, in the same order for every instruction set: value i is added to partial sum i % `kSumLanes`, and
+// those are then added pairwise, at distances of 8, 4, 2 and 1.
+struct RowSum {
+    static constexpr int kVectors = kSumLanes / kLanes;
+    Vec parts[kVectors];
+
+    // The partial sums for the vector of values that starts at `index`.
+    Vec& at(int index) { return parts[unsigned(index) / kLanes % kVectors]; }
+
+    // Calls `add(i, its partial sums)` for each vector of values in [first, end). `first` is a multiple of `kSumLanes`.
+    template <class Add>
+    static BATON_INLINE float over(int first, int end, Add add) {
+        RowSum sum{};
+        for (int start = first; start < end; start += kSumLanes) {
+            BATON_UNROLL
+            for (int v = 0; v < kVectors; v++) {
+                if (start + v * kLanes < end) add(start + v * kLanes, sum.parts[v]);
+            }
+        }
+        return sum.total();
+    }
+
+    BATON_INLINE float total() const {
+        RowSum sum = *this;
+        BATON_UNROLL
+        for (int distance = kVectors / 2; distance > 0; distance /= 2) {
+            BATON_UNROLL
+            for (int v = 0; v < distance; v++) sum.parts[v] += sum.parts[v + distance];
+        }
+        return sum_lanes(sum.parts[0]);
+    }
+};
 
 // e^x for x <= 0, in place. It is exactly 1 at 0, and exactly 0 for NaN and below -87, where subnormals would begin.
 // Each operation depends on the previous one, so several vectors are interleaved to hide latency.

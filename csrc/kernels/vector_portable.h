@@ -14,10 +14,42 @@ using Words = uint32_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(8)));
 
 inline Vec broadcast(float x) { return Vec{x, x, x, x}; }
-// Rounds twice: without the instruction, a true fused multiply-add is a slow library call.
-inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+#if defined(__FP_FAST_FMAF)
+inline Vec fma(Vec a, Vec b, Vec c) {
+    for (int lane = 0; lane < kLanes; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+}
+#else
+// Without the instruction, the C library's `fmaf` is far slower than this. A product of floats is exact in a double,
+// but the sum is rounded twice: to a double and then to a float. An inexact sum is therefore made odd, since an odd
+// double is never halfway between two floats.
+__attribute__((noinline, cold)) inline Vec fma_rounding_to_odd(Vec a, Vec b, Vec c) {
+    for (int lane = 0; lane < kLanes; lane++) {
+        const double product = double(a[lane]) * b[lane], sum = product + c[lane], added = sum - product;
+        const double error = (product - (sum - added)) + (c[lane] - added);  // exact, and NaN if the sum is infinite
+        uint64_t bits = __builtin_bit_cast(uint64_t, sum);
+        if ((error < 0 || error > 0) && bits % 2 == 0) bits += (error > 0) == (sum > 0) ? 1 : -1;
+        c[lane] = __builtin_bit_cast(double, bits);
+    }
+    return c;
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) {
+    using Doubles = double __attribute__((vector_size(32)));
+    using Longs = uint64_t __attribute__((vector_size(32)));
+    using TwoLongs = uint64_t __attribute__((vector_size(16)));
+    const Doubles sums =
+        __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles) + __builtin_convertvector(c, Doubles);
+    const Vec rounded = __builtin_convertvector(sums, Vec);
+    // Only a sum that is halfway between two floats may have been rounded wrongly. Among subnormals, any might be.
+    const Words dropped = __builtin_convertvector(Longs(sums), Words) << 3, size = Words(rounded) & 0x7fffffff;
+    const TwoLongs is_in_doubt = TwoLongs((dropped == 0x80000000) | (size - 1 < 0x00800000));
+    return is_in_doubt[0] | is_in_doubt[1] ? fma_rounding_to_odd(a, b, c) : rounded;
+}
+#endif
 
 // The conversions are for finite values, which is all that weights and the pool hold.
 constexpr uint32_t kExponentGap = (127 - 15) << 23;

@@ -1,15 +1,14 @@
-// Collectives: all-reduce, all-gather, reduce-scatter, and pipeline send and receive. `post` writes a rank's message,
-// and the next op waits at the group's barrier and reads the other ranks' messages.
+// Collectives: all-reduce, all-gather, and pipeline send and receive. `post` writes a rank's message, and the next op
+// waits at the group's barrier and reads the other ranks' messages.
+#include "exchange.h"
+
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "ops.h"
 
 namespace baton {
 namespace {
-
-using MessageFloats = std::function<size_t(const Batch&)>;
 
 // A barrier. Ranks synchronize even with no rows, so a step that has ended on one has stored its KV on all.
 class Barrier : public Op {
@@ -61,35 +60,23 @@ class CountRows : public Op {
     CoreShare share_;
 };
 
-void require_room(const OpContext& context, const GroupLink& link, const Tensor& rows, size_t row_floats) {
-    require(rows.copies == 1 && row_floats * rows.members * context.limits.max_rows <= link.shape().slot_floats,
-            "a message does not fit its link");
-}
-
 // For a group whose members all have the same rows.
 OpPointer barrier_and_read(OpContext& context, LinkPointer link, Tensor rows, size_t row_floats, OpPointer reading) {
     require_room(context, *link, rows, row_floats);
     const auto floats = [=](const Batch& batch) { return rows.rows(batch) * row_floats; };
-    return std::make_unique<Barrier>(context, std::move(link), floats, std::move(reading));
-}
-
-void accumulate_row(const float* values, int width, float* total) {
-    std::transform(total, total + width, values, total, std::plus());
-}
-
-void sum_messages(const GroupLink& link, size_t row, int width, float* total) {
-    std::copy_n(link.message(0) + row * width, width, total);
-    for (int member = 1; member < link.shape().members; member++) {
-        accumulate_row(link.message(member) + row * width, width, total);
-    }
-}
-
-bool is_gathered_from(const GroupLink& link, const Tensor& all, const Tensor& own) {
-    return all.members == link.shape().members && own.members == 1 && own.copies == 1 &&
-           all.per_sample_row == own.per_sample_row;
+    return make_barrier(context, std::move(link), floats, std::move(reading));
 }
 
 }  // namespace
+
+OpPointer make_barrier(OpContext& context, LinkPointer link, MessageFloats floats, OpPointer reading) {
+    return std::make_unique<Barrier>(context, std::move(link), std::move(floats), std::move(reading));
+}
+
+void require_room(const OpContext& context, const GroupLink& link, const Tensor& rows, size_t row_floats) {
+    require(rows.copies == 1 && row_floats * rows.members * context.limits.max_rows <= link.shape().slot_floats,
+            "a message does not fit its link");
+}
 
 OpPointer make_post(OpContext& context, LinkPointer link, Tensor input, int row_floats) {
     require(input.width <= row_floats, "post: the shapes do not agree");
@@ -99,11 +86,13 @@ OpPointer make_post(OpContext& context, LinkPointer link, Tensor input, int row_
     });
 }
 
-OpPointer make_all_reduce(OpContext& context, LinkPointer link, std::optional<Tensor> add, Tensor output) {
-    require(!add || same_shape(*add, output), "all_reduce: the shapes do not agree");
-    OpPointer reading = for_each_row(output, [=](const Batch&, int row) {
-        sum_messages(*link, row, output.width, output.row(row));
-        if (add) accumulate_row(add->row(row), output.width, output.row(row));
+OpPointer make_all_reduce(OpContext& context, LinkPointer link, Tensor output) {
+    OpPointer reading = for_each_row(output, [=](const Batch&, size_t row) {
+        float* const total = output.row(row);
+        std::copy_n(link->message(0) + row * output.width, output.width, total);
+        for (int member = 1; member < link->shape().members; member++) {
+            std::transform(total, total + output.width, link->message(member) + row * output.width, total, std::plus());
+        }
     });
     return barrier_and_read(context, link, output, output.width, std::move(reading));
 }
@@ -128,7 +117,9 @@ OpPointer make_count_rows(OpContext& context, LinkPointer link) {
 }
 
 OpPointer make_gather_rows(OpContext& context, LinkPointer link, Tensor own, Tensor output) {
-    require(is_gathered_from(*link, output, own) && own.width == output.width, "gather_rows: the shapes do not agree");
+    require(output.members == link->shape().members && own.members == 1 && own.copies == 1 &&
+                output.per_sample_row == own.per_sample_row && own.width == output.width,
+            "gather_rows: the shapes do not agree");
     require_room(context, *link, own, own.width);
     const auto floats = [=](const Batch& batch) {
         const std::vector<int>& starts = batch.member_starts[own.per_sample_row];
@@ -141,17 +132,7 @@ OpPointer make_gather_rows(OpContext& context, LinkPointer link, Tensor own, Ten
         const int member = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
         std::copy_n(link->message(member) + size_t(row - starts[member]) * own.width, own.width, output.row(row));
     });
-    return std::make_unique<Barrier>(context, link, floats, std::move(reading));
-}
-
-OpPointer make_scatter_rows(OpContext& context, LinkPointer link, Tensor input, Tensor output) {
-    require(is_gathered_from(*link, input, output) && input.width == output.width,
-            "scatter_rows: the shapes do not agree");
-    OpPointer reading = for_each_row(output, [=](const Batch& batch, int row) {
-        const int first_row = batch.member_starts[output.per_sample_row][link->member()];
-        sum_messages(*link, first_row + row, output.width, output.row(row));
-    });
-    return barrier_and_read(context, link, input, input.width, std::move(reading));
+    return make_barrier(context, link, floats, std::move(reading));
 }
 
 OpPointer make_send(OpContext& context, LinkPointer link, Tensor input) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "matrix.h"
@@ -41,10 +42,18 @@ OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes
                      int groups, int top_groups, int scores_per_group, Tensor output);
 
 // experts.cpp. The first gives each row a copy for each of its experts, and the others work on the copies.
-OpPointer make_group_by_expert(OpContext&, Tensor input, Tensor routes, int first_expert, int expert_count,
+OpPointer make_group_by_expert(OpContext&, Tensor input, Tensor routes, int expert_count, int first_own, int end_own,
                                Tensor output);
 OpPointer make_expert_linear(OpContext&, Tensor input, std::vector<Matrix>, bool gated, Tensor output);
-OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, std::optional<Tensor> add, Tensor output);
+OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, Tensor add, Tensor output);
+
+// expert_exchange.cpp. `post_copies` comes before each of the others. The gather gives a rank all columns of its own
+// experts' copies. The last is `combine_experts` over all ranks' copies, for the rows of one replica.
+using ExpertPart = std::tuple<int, int, int, int>;  // a rank's first and end expert, its first column, and how many
+OpPointer make_post_copies(OpContext&, LinkPointer, Tensor input, int row_floats);
+OpPointer make_gather_copies(OpContext&, LinkPointer, std::vector<ExpertPart>, Tensor output);
+OpPointer make_combine_copies(OpContext&, LinkPointer, std::vector<ExpertPart>, Tensor routes, int replica, Tensor add,
+                              Tensor output);
 
 // recurrent.cpp
 OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> weights, LayerPages, Tensor output);
@@ -53,11 +62,10 @@ OpPointer make_gated_delta(OpContext&, Tensor input, Tensor write, Tensor step, 
 
 // exchange.cpp. `post` comes before each collective, and `count_rows` before the first `gather_rows`.
 OpPointer make_post(OpContext&, LinkPointer, Tensor input, int row_floats);
-OpPointer make_all_reduce(OpContext&, LinkPointer, std::optional<Tensor> add, Tensor output);
+OpPointer make_all_reduce(OpContext&, LinkPointer, Tensor output);
 OpPointer make_gather_columns(OpContext&, LinkPointer, std::vector<int> widths, Tensor output);
 OpPointer make_count_rows(OpContext&, LinkPointer);
 OpPointer make_gather_rows(OpContext&, LinkPointer, Tensor own, Tensor output);
-OpPointer make_scatter_rows(OpContext&, LinkPointer, Tensor input, Tensor output);
 OpPointer make_send(OpContext&, LinkPointer, Tensor input);
 OpPointer make_receive(OpContext&, LinkPointer, Tensor output);
 

@@ -1,7 +1,7 @@
 // A tile is one segment for one head, so a head's state is read before anything can overwrite it.
 #include <algorithm>
-#include <cmath>
 
+#include "elementary.h"
 #include "ops.h"
 
 namespace baton {
@@ -157,11 +157,9 @@ class GatedDelta : public RecurrentOp {
   private:
     size_t matrix_bytes() const { return size_t(key_dim_) * value_dim_ * pages_.value_bytes(); }
 
-    // Computed in double, so that C libraries agree on all the bits that float32 keeps.
     float decay(int row, int value_head) const {
-        const double step = step_.row(row)[value_head] + bias_[value_head];
-        const double softplus = std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step)));
-        return std::exp(-std::exp(double(rate_[value_head])) * softplus);
+        const double step = elementary::softplus(step_.row(row)[value_head] + bias_[value_head]);
+        return elementary::exp(-elementary::exp(rate_[value_head]) * step);
     }
 
     const Tensor input_, write_, step_, output_;

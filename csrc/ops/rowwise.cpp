@@ -1,7 +1,7 @@
 // Ops that take one row at a time.
 #include <algorithm>
-#include <cmath>
 
+#include "elementary.h"
 #include "ops.h"
 
 namespace baton {
@@ -84,11 +84,10 @@ OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double 
     require(output.width == 2 * pairs && output.per_token(), "rotary_angles: the shapes do not agree");
     return for_each_row(output, [=](const Batch& batch, int row) {
         for (int i = 0; i < pairs; i++) {
-            // The angle is rounded to float32 as it was in training. In double, all maths libraries then
-            // agree to far more bits than are kept.
-            const double angle = float(batch.positions[row]) * frequencies[i];
-            output.row(row)[i] = std::cos(angle) * scale;
-            output.row(row)[pairs + i] = std::sin(angle) * scale;
+            // The angle is rounded to float32, as it was in training.
+            const auto [cos, sin] = elementary::cos_sin(float(batch.positions[row]) * frequencies[i]);
+            output.row(row)[i] = cos * scale;
+            output.row(row)[pairs + i] = sin * scale;
         }
     });
 }

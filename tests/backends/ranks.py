@@ -53,6 +53,9 @@ def open_ranks(way, checkpoint, sizes, **options):
                 group(("data", stage, index), replica, sizes.data) if sizes.shares_experts else None,
                 None if shard.is_first_stage else group(("pipe", replica, stage - 1, index), 1, 2),
                 None if shard.is_last_stage else group(("pipe", replica, stage, index), 0, 2),
+                group(("expert", stage), shard.expert_rank, sizes.expert_ranks)
+                if sizes.shares_experts and sizes.tensor > 1
+                else None,
             )
 
         def load(shard, groups):

@@ -181,14 +181,13 @@ def test_route(bench, routing, is_biased):
     )
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 7), (2, 3)])
 @pytest.mark.parametrize(("width", "inner"), [(37, 21), (64, 96)])
-def test_experts(bench, width, inner, first, count):
-    table, experts = bench.weight(VOCAB_SIZE, 2 * width + 7), bench.experts(count, width, inner)
+def test_experts(bench, width, inner):
+    table, experts = bench.weight(VOCAB_SIZE, 2 * width + 7), bench.experts(7, width, inner)
 
     def forward(ops):
         x, residual, logits = ops.split(ops.embed(table), [width, width, 7])
-        return ops.experts(x, ops.route(logits, Routing(3)), experts, residual, first)
+        return ops.experts(x, ops.route(logits, Routing(3)), experts, residual)
 
     bench.check(forward, width, [[bench.segment(0, rows)] for rows in (1, 2, 13, 300)])
 

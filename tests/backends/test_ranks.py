@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from baton.backends import distributed
 from baton.checkpoint.checkpoint import open_checkpoint
@@ -48,8 +49,9 @@ def score(way, checkpoint, sizes, *plans_by_replica, **options):
         return [requested_logprobs(results) for results in run_ranks(runners, *plans_by_replica)]
 
 
-def assert_near(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4, equal_nan=False)
+def assert_agree(way, found, expected):
+    """The cpu backend's bits are equal. PyTorch sums in orders of its own."""
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4 if way == "torch" else 0, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -58,16 +60,23 @@ def assert_near(found, expected):
         ("gpt2", TENSOR),
         ("gemma3", Parallelism(tensor=4, pipeline=2)),
         ("deepseek_v3", Parallelism(tensor=2, expert=2)),
+        ("deepseek_v3", Parallelism(tensor=4, expert=2)),
         ("qwen3_next", TENSOR),
     ],
 )
-def test_tensor_parallel_ranks_agree_with_one_and_their_bits_depend_on_nothing_else(tiny, family, sizes):
+def test_tensor_parallel_ranks_agree_with_one(tiny, family, sizes):
     [alone] = score("shm", tiny(family), ALONE, chunked(40))
-    found = {way: score(way, tiny(family), sizes, chunked(30, 31, 40))[0] for way in WAYS}
-    for logprobs in found.values():
-        assert_near(logprobs, alone)
-    assert np.array_equal(found["shm"], found["gloo"])
-    assert np.array_equal(found["shm"], score("shm", tiny(family), sizes, chunked(*range(1, 41)), threads=3)[0])
+    for way in WAYS:
+        assert_agree(way, score(way, tiny(family), sizes, chunked(30, 31, 40))[0], alone)
+    assert np.array_equal(alone, score("shm", tiny(family), sizes, chunked(*range(1, 41)), threads=3)[0])
+
+
+def test_one_huge_float32_weight_decides_the_format_on_every_rank(tmp_path):
+    folder = write_tiny("llama", tmp_path, vocab_size=VOCAB_SIZE, dtype="float32")
+    tensors = {name: values.copy() for name, values in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.up_proj.weight"][-1, -1] = 1e5  # beyond float16, and in the last rank's part
+    save_file(tensors, folder / "model.safetensors")
+    assert_agree("shm", *(score("shm", open_checkpoint(str(folder)), each, chunked(40)) for each in (TENSOR, ALONE)))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -81,13 +90,12 @@ def test_a_pipeline_changes_no_bit(tiny, way):
 @pytest.mark.parametrize("sizes", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
 def test_rows_that_a_segment_brings_count_once(tiny, way, sizes):
     plans = [step(0, TOKENS, embeddings=np.random.default_rng(0).normal(size=(5, 64)).astype("f4").tobytes())]
-    assert_near(*(score(way, tiny("llama"), each, plans) for each in (sizes, ALONE)))
+    assert_agree(way, *(score(way, tiny("llama"), each, plans) for each in (sizes, ALONE)))
 
 
-@pytest.mark.parametrize("way", ["shm", "torch"])
-def test_int8_ranks_stay_near_one(tiny, way):
-    """The ranks cut rows into other blocks than one does, and so round them differently."""
-    [alone], [found] = (score(way, tiny("llama"), each, chunked(40), quantization="int8") for each in (ALONE, TENSOR))
+def test_int8_ranks_of_the_torch_backend_stay_near_one(tiny):
+    """Two inputs that differ in their last bits may round apart."""
+    [alone], [found] = (score("torch", tiny("llama"), n, chunked(40), quantization="int8") for n in (ALONE, TENSOR))
     assert np.abs(found - alone).mean() < 0.05
 
 
@@ -102,14 +110,10 @@ def test_replicas_that_share_experts_agree_with_one_whatever_the_others_do(tiny,
     [alone] = score("shm", tiny(family), ALONE, chunked(40))
     first = [*chunked(32, 33, 40), NO_WORK, NO_WORK]
     second = [step(0, TOKENS[:32], rows=[]), NO_WORK, step(32, TOKENS[32:34]), NO_WORK, step(34, TOKENS[34:])]
-    found = {way: score(way, tiny(family), sizes, first, second, max_rows=32) for way in WAYS}
-    for whole, end in found.values():
-        assert_near(whole, alone)
-        assert_near(end, alone[32:])
-    [expected, _] = score("shm", tiny(family), sizes, chunked(40), [NO_WORK])
-    for whole, end in (found["shm"], found["gloo"]):
-        assert np.array_equal(whole, expected)
-        assert np.array_equal(end, expected[32:])
+    for way in WAYS:
+        whole, end = score(way, tiny(family), sizes, first, second, max_rows=32)
+        assert_agree(way, whole, alone)
+        assert_agree(way, end, alone[32:])
 
 
 @pytest.mark.parametrize("way", ["shm", "torch"])
@@ -118,7 +122,7 @@ def test_pending_tokens_pass_over_a_step_with_no_segments(tiny, way):
     with open_ranks(way, tiny("mixtral"), SHARED_EXPERTS, quantization="int8") as runners:
         paused, direct = run_ranks(runners, [prompt, NO_WORK, pending], [prompt, pending, NO_WORK])
     assert paused[2].tokens == direct[1].tokens
-    assert_near(requested_logprobs(paused), requested_logprobs(direct))
+    assert_agree(way, requested_logprobs(paused), requested_logprobs(direct))
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -185,9 +185,9 @@ def test_closing_drops_queued_steps(checkpoint, backend):
         assert len(runner.pool) == 0
 
 
-def test_numerics_id_names_the_instruction_set(checkpoint, instruction_set):
+def test_the_numerics_id_is_the_same_for_every_instruction_set(checkpoint, instruction_set):
     with open_runner("cpu", checkpoint) as runner:
-        assert runner.numerics_id == f"cpu/{instruction_set}/k2/w16/kv-float16"
+        assert runner.numerics_id == "cpu/k3/w16/kv-float16"
 
 
 def test_an_unknown_instruction_set_is_refused(checkpoint, monkeypatch):

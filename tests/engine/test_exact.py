@@ -1,8 +1,12 @@
 """Bitwise determinism on real weights: every way of serving gives the plain worker's bits."""
 
 import pytest
+from msgspec.structs import asdict
 
 from tests.engine.answers import SAMPLINGS, ask, bits, make_cases, total
+from tests.golden.cases import CASES as GOLDEN_CASES
+from tests.golden.cases import SAMPLINGS as GOLDEN_SAMPLINGS
+from tests.golden.cases import SEED, golden
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
 pytestmark = pytest.mark.slow
@@ -16,6 +20,15 @@ def expected(plain):
     answers = [ask(plain, case) for case in CASES]
     assert total(answers, "completion_tokens") == 40 * len(CASES) and total(answers, "cached_tokens") == 0
     return bits(answers)
+
+
+def test_the_split_serves_the_golden_answers(split):
+    case = GOLDEN_CASES["smollm2"]
+    for name, prompt in case.prompts.items():
+        params = asdict(GOLDEN_SAMPLINGS[name]) | {"logit_bias": None, "sampling_seed": SEED, "ignore_eos": True}
+        scores = split.generate(prompt, max_new_tokens=case.new_tokens, **params)["meta_info"]["output_token_logprobs"]
+        logprobs, tokens, _ = map(list, zip(*scores, strict=True))
+        assert {"tokens": tokens, "logprobs": logprobs} == golden("smollm2")[name]
 
 
 def test_batched_overlapped_then_cached(unified, expected):

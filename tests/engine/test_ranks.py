@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 import baton
+from baton.backends.cpu import _native
 from tests.engine.answers import CASES, ask, ask_all, assert_near, bits, total
-from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up, wait_until
+from tests.servers import BATON, PLAIN_FLAGS, Pair, Server, serve, together, up, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,11 @@ LONG = {"max_new_tokens": 1000, "ignore_eos": True, "sampling_seed": 1}
 def plain_of(tiny_family):
     with ExitStack() as servers:
         yield cache(lambda family: servers.enter_context(serve(tiny_family(family), *PLAIN_FLAGS)))
+
+
+@pytest.fixture(scope="module")
+def expected_of(plain_of):
+    return cache(lambda family: bits(ask(plain_of(family), case) for case in CASES))
 
 
 def followers_of(pid):
@@ -48,45 +54,53 @@ def is_gone(process):
         ("gpt2", "--prefill-pp-size=2 --decode-tp-size=2"),
         ("deepseek_v3", "--tp-size=2 --ep-size=2 --dp-size=2 --enable-dp-attention"),
         ("qwen3_moe", "--ep-size=2 --decode-pp-size=2"),
-    ],
-)
-def test_unlike_layouts_hand_over(tiny_family, plain_of, family, flags):
-    with up(tiny_family(family), *SMALL, *flags.split()) as server:
-        cold = ask_all(server)
-        assert_near(cold, plain_of(family))
-        assert total(cold, "transferred_tokens") > 150
-        assert bits(ask(server, case) for case in CASES) == bits(cold)  # alone and cached
-        wait_until(lambda: server.worker("prefill").is_idle() and server.worker("decode").is_idle())
-
-
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
         ("gemma3", "--prefill-pp-size=2"),
         ("qwen3_next", "--pp-size=3 --decode-pp-size=2"),
         ("deepseek_v3", "--dp-size=2"),
     ],
 )
-def test_pipelines_and_replicas_change_no_bit(tiny_family, plain_of, family, flags):
+def test_unlike_layouts_hand_over(tiny_family, expected_of, family, flags):
     with up(tiny_family(family), *SMALL, *flags.split()) as server:
-        answers = ask_all(server)
-        assert bits(answers) == bits(ask(plain_of(family), case) for case in CASES)
-        assert total(answers, "transferred_tokens") > 150
+        cold = ask_all(server)
+        assert bits(cold) == expected_of(family)
+        assert total(cold, "transferred_tokens") > 150
+        assert bits(ask(server, case) for case in CASES) == bits(cold)  # alone and cached
+        wait_until(lambda: server.worker("prefill").is_idle() and server.worker("decode").is_idle())
 
 
-def test_every_kind_of_parallelism_at_once(tiny_family, plain_of):
+def test_every_kind_of_parallelism_at_once(tiny_family, expected_of):
     flags = ("--tp-size=4", "--dp-size=2", "--enable-dp-attention", "--ep-size=2", "--pp-size=2")
     with serve(tiny_family("qwen3_next"), *SMALL, *flags) as server:
         assert len(followers_of(server.process.pid)) == 7
-        assert_near(ask_all(server), plain_of("qwen3_next"))
+        assert bits(ask_all(server)) == expected_of("qwen3_next")
 
 
-def test_the_torch_backend_and_int8(tiny_family, plain_of):
+def test_ranks_of_the_torch_backend_stay_near(tiny_family, plain_of):
     flags = ("--ep-size=2", "--dp-size=2", "--enable-dp-attention", "--backend=torch")
     with Pair(tiny_family("deepseek_v3"), [*SMALL, *flags], [*SMALL, "--pp-size=2"]) as pair, pair.router() as router:
         assert_near(ask_all(router), plain_of("deepseek_v3"))
-    with serve(tiny_family("mixtral"), *SMALL, "--quantization=int8", "--tp-size=2") as server:
-        assert bits(ask_all(server)) == bits(ask(server, case) for case in CASES)
+
+
+@pytest.mark.parametrize("is_portable_first", [False, True])
+def test_a_stream_goes_on_at_another_instruction_set_and_rank_count(tiny_family, plain_of, is_portable_first):
+    model, body = tiny_family("qwen3_next"), {"input_ids": CASES[4][0], "return_logprob": True}
+    body["sampling_params"] = LONG | {"max_new_tokens": 300}
+    portable = {"env": os.environ | {"BATON_CPU_ISA": "portable"}}
+    workers = [serve(model, *SMALL, "--tp-size=2", "--ep-size=2"), serve(model, *SMALL, **portable)]
+    first, second = workers[::-1] if is_portable_first else workers
+    with first, second, Server("route", "--worker-urls", first.url) as router:
+        infos = [worker.ok("/server_info") for worker in workers]
+        assert [info["instruction_set"] for info in infos] == [next(iter(_native.instruction_sets())), "portable"]
+        assert infos[0]["numerics_id"] == infos[1]["numerics_id"]
+        events = router.events("/generate", body)
+        next(events), next(events)
+        first.ok("/pause_generation", {"mode": "in_place"})
+        router.ok("/workers", {"url": second.url})
+        wait_until(lambda: [worker["healthy"] for worker in router.ok("/workers")["workers"]] == [True, True])
+        first.process.kill()
+        resumed = deque(events, maxlen=1)
+        assert "is to be resumed" in router.log
+    assert bits(resumed) == bits([plain_of("qwen3_next").ok("/generate", body)])
 
 
 def test_replicas_are_chosen_by_name_or_by_room(tiny_model):

@@ -124,12 +124,11 @@ def test_the_split_with_chunks_and_stages_changes_no_bit(worker, vision_model):
 
 def test_an_engine_of_two_ranks_reads_files(worker, vision_model, tmp_path):
     (path := tmp_path / "image.png").write_bytes(saved(IMAGE))
-    expected_logprobs, expected_tokens = zip(*scores(ask(worker, URL)), strict=True)
+    expected = scores(ask(worker, URL))
     with baton.Engine(vision_model, backend="cpu", tp_size=2, max_total_tokens=1024) as engine:
         for source in (path, path.as_uri(), IMAGE, [saved(IMAGE)]):
             reply = engine.generate(TEXT, GREEDY, image_data=source, return_logprob=True)
-            logprobs, tokens = zip(*scores(reply), strict=True)
-            assert tokens == expected_tokens and logprobs == pytest.approx(expected_logprobs, abs=0.02)
+            assert list(map(list, scores(reply))) == list(map(list, expected))
     for source in (str(path), path.as_uri()):
         assert worker.call("/generate", {"text": TEXT, "image_data": source})[0] == 400
 

@@ -61,7 +61,7 @@ def test_the_sample_is_read(tmp_path, family):
     model, folder = write_model(tmp_path / "model", MODELS[family]), shutil.copytree(SAMPLE / "kv", tmp_path / "kv")
     for path in [folder, *folder.rglob("*")]:  # git keeps no such modes
         path.chmod(0o700 if path.is_dir() else 0o600)
-    # Another processor, or later kernels, have another numerics id.
+    # Later kernels have another numerics id.
     cached_tokens, logprobs = answer(model, folder, hicache_allow_other_numerics=True)
     assert cached_tokens == 8
     assert logprobs == pytest.approx(answer(model)[1], abs=1e-3)

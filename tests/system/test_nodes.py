@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.checkpoints import write_tiny_llama
-from tests.engine.answers import ask_all, assert_near, bits, total
+from tests.engine.answers import ask_all, bits, total
 from tests.namespaces import launch, two_hosts
 from tests.servers import BATON, PLAIN_FLAGS, free_port, serve, wait_until
 
@@ -30,7 +30,7 @@ def flags_of(model, first, *flags):
     return "serve", "--model-path", model, "--backend=cpu", "--max-total-tokens=2048", *nodes, *flags
 
 
-@pytest.mark.parametrize("size", ["--tp-size=2", "--pp-size=2"])
+@pytest.mark.parametrize("size", ["--tp-size=2", "--ep-size=2", "--pp-size=2"])
 def test_each_node_of_a_prefill_worker_sends_its_own_part(tiny_family, size):
     model = tiny_family("qwen3_next")
     with two_hosts() as (first, second), first.entered():
@@ -48,8 +48,7 @@ def test_each_node_of_a_prefill_worker_sends_its_own_part(tiny_family, size):
             answers = ask_all(router)
             assert total(answers, "transferred_tokens") > 150
             assert decode.ok("/server_info")["transports"] == ["shm", "tcp"]
-            assert_near(answers, plain)
-            assert size == "--tp-size=2" or bits(answers) == bits(ask_all(plain))
+            assert bits(answers) == bits(ask_all(plain))
             prefill.stop()
             assert node.wait(10) == 0
 

@@ -9,13 +9,15 @@ from pathlib import Path
 import nanobind
 import pytest
 
-from tests.servers import together
+from baton.checkpoint.hub import find_folder
+from tests.servers import REAL_MODEL, together
 
 ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
 ARM_TORCH = "torch==2.9.1"  # later wheels for Arm bring CUDA with them
 ARM_WHEELS = ["numpy", "ml_dtypes!=0.7.0", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout", "sympy"]
+TINY_ONLY = ["-k", "not smollm2 and not real_weights"]  # real weights reach no other code, and would take minutes
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3000)]
 
@@ -52,7 +54,7 @@ def test_with_address_and_undefined_behaviour_sanitizers(tmp_path):
         [sys.executable],
         [tmp_path, *(path for path in sys.path if path.endswith("site-packages"))],
         # The ignored tests run no native code.
-        ["tests/backends", "--ignore=tests/backends/test_graphs.py", "--ignore=tests/backends/kernels"],
+        ["tests/backends", "--ignore=tests/backends/test_graphs.py", "--ignore=tests/backends/kernels", *TINY_ONLY],
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
     )
@@ -100,6 +102,8 @@ def test_on_arm_under_qemu(tmp_path):
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
         run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
-    tests = [f"tests/backends/test_{name}.py" for name in ("ops", "state_ops", "sampler")]
-    halves = ["neon_dotprod", "neon and not neon_dotprod"]  # one for each core
-    together(lambda half: run_backend_tests(python("neoverse-n1"), paths, [*tests, "-k", half]), halves)
+    tests = [f"tests/backends/test_{name}.py" for name in ("golden", "arithmetic", "ops", "state_ops", "sampler")]
+    # One for each core. On Arm, `portable` has a multiply-add of its own.
+    halves = ["neon_dotprod or (portable and golden and not smollm2)", "neon and not neon_dotprod"]
+    model = {"GOLDEN_MODEL_PATH": str(find_folder(REAL_MODEL))}
+    together(lambda half: run_backend_tests(python("neoverse-n1"), paths, [*tests, "-k", half], **model), halves)

@@ -1,6 +1,7 @@
 """`/v1/embeddings` and `/encode`: a prompt's last hidden states, pooled into one vector of unit length."""
 
 import base64
+import math
 from typing import Annotated, Literal
 
 import numpy as np
@@ -105,7 +106,8 @@ class PooledReply(Reply):
             total += state
             await time_slice.yield_if_spent()
         pooled = total / len(scores)
-        self.vectors[choice.index] = (pooled / (np.linalg.norm(pooled) or 1)).astype("<f4")
+        length = math.sqrt(math.fsum((pooled * pooled).tolist()))  # a BLAS would sum in an order of its own
+        self.vectors[choice.index] = (pooled / (length or 1)).astype("<f4")
 
     def lazy_whole(self) -> object:
         return LazyList(self.vectors[choice.index].tolist() for choice in self.choices)

@@ -56,10 +56,11 @@ async def serve(
         gc.freeze()  # or each full collection would walk the model's description, and pause all streams
         async with front_end:
             sizes = worker.model.sizes
+            numerics = " on ".join(filter(None, [worker.hello.numerics_id, worker.instruction_set]))
             logger.log(
                 logging.DEBUG if peers.is_supervised else logging.INFO,
                 "serving %s at %s (%s, %d threads, KV for %d tokens)",
-                *(config.model_name, url, worker.hello.numerics_id, sizes.threads, sizes.pool_tokens),
+                *(config.model_name, url, numerics, sizes.threads, sizes.pool_tokens),
             )
             leaving = asyncio.create_task(_drain_when(terminated, service, drain_timeout_s))
             try:

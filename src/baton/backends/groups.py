@@ -1,6 +1,8 @@
-"""A rank's process groups, for tensor, data and pipeline parallelism."""
+"""A rank's process groups, for tensor, data, expert and pipeline parallelism."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+GroupName = Literal["tensor", "data", "upstream", "downstream", "expert"]
 
 SEND_AHEAD_STEPS = 2  # a pipeline stage blocks only when it is more than this far ahead of the next
 
@@ -29,3 +31,8 @@ class Groups(NamedTuple):
     data: Group | None = None  # the matching rank of each data-parallel replica, if the replicas share experts
     upstream: Group | None = None  # the matching rank of the previous pipeline stage, then this rank
     downstream: Group | None = None  # this rank, then the matching rank of the next pipeline stage
+    expert: Group | None = None  # all ranks that share experts, unless one of the groups above is just those
+
+    @property
+    def name_for_experts(self) -> GroupName:
+        return "expert" if self.expert else "data" if self.data else "tensor"

@@ -1,6 +1,6 @@
 """Random weights, for measuring a model's speed without its checkpoint."""
 
-from math import prod
+from math import prod, sqrt
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class DummyReader:
         columns = prod(shape[1:])
         noise = _noise(name, shape[0] + columns - 1)
         if len(shape) > 1:
-            values = (noise / columns**0.5).astype(bfloat16)
+            values = (noise / sqrt(columns)).astype(bfloat16)
         else:  # norm scales are near 1, and biases near 0
             values = (name.endswith("weight") + _VECTOR_SPREAD * noise).astype(bfloat16)
         self.digests[name] = f"{name} dummy {shape} {xxh3_128_hexdigest(values.tobytes())}"
@@ -42,4 +42,4 @@ class DummyReader:
 def _noise(name: str, count: int) -> NDArray[np.float32]:
     """Uniform with variance 1. It uses raw bits, the only random output that is stable across NumPy versions."""
     bits = np.random.PCG64(xxh3_64_intdigest(name.encode())).random_raw(count)
-    return np.asarray(((bits >> 40) / 2**23 - 1) * 3**0.5, np.float32)
+    return np.asarray(((bits >> 40) / 2**23 - 1) * sqrt(3), np.float32)

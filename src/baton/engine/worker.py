@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
+from baton.backends.cpu.runner import choose_instruction_set
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import LAST_SAVES_S, EngineConfig, Role
 from baton.core.request import ABORTED, Failure, Request
@@ -110,6 +111,11 @@ class Worker:
     @property
     def disaggregation_mode(self) -> str:
         return "null" if self.role == "unified" else self.role
+
+    @property
+    def instruction_set(self) -> str | None:
+        """Of the cpu backend's kernels on this host. It changes no answer."""
+        return choose_instruction_set() if self.model.config.backend == "cpu" else None
 
     @property
     def request_count(self) -> int:

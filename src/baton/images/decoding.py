@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from baton import limits
+from baton.ops.elementary import power
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "TIFF", "ICO")  # Pillow runs other programs for some others
 _OTHER_FORMATS = {
@@ -181,4 +182,4 @@ def _gamma_table(image: Image.Image) -> list[int] | None:
     gamma = image.info.get("gamma")
     if not gamma or image.info.keys() & {"srgb", "icc_profile"} or abs(gamma * _SCREEN_GAMMA - 1) < 0.05:
         return None
-    return [round(255 * (level / 255) ** (1 / (gamma * _SCREEN_GAMMA))) for level in range(256)] * 3
+    return [round(255 * power(level / 255, 1 / (gamma * _SCREEN_GAMMA))) for level in range(256)] * 3

@@ -40,6 +40,27 @@ class Parallelism:
         return [Shard(self, replica, stage, index) for replica, stage in positions for index in range(self.tensor)]
 
 
+class ExpertShard(NamedTuple):
+    """One rank's part of a layer's routed experts."""
+
+    experts: range
+    inner: range  # outputs of their gate and up projections
+    hidden: range  # outputs of their down projections
+
+
+class ExpertShards(NamedTuple):
+    each: tuple[ExpertShard, ...]  # for the ranks of the expert group
+    rank: int
+
+    @property
+    def own(self) -> ExpertShard:
+        return self.each[self.rank]
+
+    @property
+    def whole(self) -> ExpertShard:
+        return ExpertShard(*(range(last.stop) for last in self.each[-1]))
+
+
 @dataclass(frozen=True)
 class Shard:
     """One rank's part of the model."""
@@ -74,13 +95,24 @@ class Shard:
     def columns(self, count: int) -> range:
         return _part(count, self.index, self.sizes.tensor, "tensor")
 
-    def experts(self, count: int) -> range:
+    def column_counts(self, count: int) -> list[int]:
+        """How many columns each tensor-parallel rank has."""
+        return [len(replace(self, index=index).columns(count)) for index in range(self.sizes.tensor)]
+
+    def experts(self, count: int, inner: int, hidden: int) -> ExpertShards:
+        """Experts are divided among groups of ranks, and a group's ranks divide each of their matrices' outputs."""
         if count % self.sizes.expert:
             raise IndivisibleError("expert", f"{count} experts")
-        return _part(count, self._expert_rank // self._ranks_per_expert, self.sizes.expert, "expert")
-
-    def expert_columns(self, count: int) -> range:
-        return _part(count, self._expert_rank % self._ranks_per_expert, self._ranks_per_expert, "tensor")
+        ranks, groups = self.sizes.expert_ranks, self.sizes.expert
+        each = tuple(
+            ExpertShard(
+                _part(count, group, groups, "expert"),
+                *(_part(columns, index, ranks // groups, "tensor") for columns in (inner, hidden)),
+            )
+            for group in range(groups)
+            for index in range(ranks // groups)
+        )
+        return ExpertShards(each, self.expert_rank)
 
     def states(self, whole: Sequence[LayerState]) -> tuple[LayerState, ...]:
         """This rank's shard of the whole model's layer states. Its layers are numbered from 0."""
@@ -96,12 +128,8 @@ class Shard:
         return replace(whole, layers=self.states(whole.layers))
 
     @property
-    def _expert_rank(self) -> int:
+    def expert_rank(self) -> int:
         return (self.replica * self.sizes.tensor + self.index) % self.sizes.expert_ranks
-
-    @property
-    def _ranks_per_expert(self) -> int:
-        return self.sizes.expert_ranks // self.sizes.expert
 
 
 def _part(count: int, index: int, parts: int, size: str) -> range:

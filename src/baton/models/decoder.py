@@ -8,6 +8,7 @@ from baton.layout import AttentionState, LayerState
 from baton.layout.parallel import Shard
 from baton.models.blocks.attention import Attention
 from baton.models.blocks.gated_delta_net import GatedDeltaNet
+from baton.models.blocks.linear import gather_columns
 from baton.models.blocks.mla import LatentAttention
 from baton.models.blocks.mlp import MLP
 from baton.models.blocks.moe import MoE
@@ -117,10 +118,7 @@ class Decoder:
         x = self.final_norm(ops, x)
         ops.report_hidden_state(x)
         logits = ops.linear(x, Projection(self.head.take(self.shard.columns(self.vocab_size))))
-        if (ranks := self.shard.sizes.tensor) == 1:
-            return logits
-        shards = [replace(self.shard, index=index) for index in range(ranks)]
-        return ops.gather_columns(logits, [len(shard.columns(self.vocab_size)) for shard in shards])
+        return gather_columns(ops, logits, self.shard, self.vocab_size)
 
     @cached_property
     def _rotaries(self) -> list[Rotary]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from baton.layout import LayerState
+from baton.layout.parallel import ExpertShards
 from baton.ops.weights import Projection as Projection
 from baton.ops.weights import Weight as Weight
 
@@ -103,11 +104,12 @@ class Ops(Protocol[Tensor]):
         """MoE routing: the selected experts' indices in ascending order, then their weights."""
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, shards: ExpertShards | None = None
     ) -> Tensor:
-        """Fused MoE: `add` if given, plus each selected expert's weighted output, in index order.
+        """Fused MoE: `add`, plus each selected expert's weighted output, in index order.
 
-        `experts` starts at global index `first`. A selected expert that another rank holds adds nothing.
+        With `shards`, `experts` is this rank's part, and the op exchanges what it needs over the expert group. If x and
+        the routes are from `gather_rows`, the result has only this replica's rows, as `add` does.
         """
 
     def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
@@ -135,19 +137,16 @@ class Ops(Protocol[Tensor]):
     def report_hidden_state(self, x: Tensor) -> None:
         """Returns x's rows as hidden states, to the sample rows that ask for them."""
 
-    # Collectives, over the rank's `Groups`. Sums are taken in rank order, so every rank gets the same bits.
+    # Collectives, over the rank's `Groups`.
 
-    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        """All-reduce: the sum of x over the tensor-parallel group, plus `add`."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of x over the tensor-parallel group. It equals one worker's bits if all terms but one are zeros."""
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """All-gather along columns over the tensor-parallel group, whose ranks' x have these widths."""
 
     def gather_rows(self, x: Tensor) -> Tensor:
         """All-gather along rows over the data-parallel group, in rank order. Ranks may have any number of rows."""
-
-    def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
-        """Reduce-scatter over the data-parallel group: the summed rows that `own` contributed to `gather_rows`."""
 
     def send(self, x: Tensor) -> None:
         """Sends each token's row to the next pipeline stage, which may still be busy with earlier steps."""

@@ -67,13 +67,13 @@ def test_experts(rows, hidden, inner, first, count, adds, dtype):
     plain, kernels = both_ops(dtype)
     x, residual = columns(rows, hidden, hidden, dtype=dtype)
     arguments = x, plain.route(random(rows, 5), Routing(2)), experts(count, hidden, inner), residual if adds else None
-    assert_close(kernels.experts(*arguments, first), plain.experts(*arguments, first))
+    assert_close(*(ops._apply_experts(*arguments, first, torch.clone) for ops in (kernels, plain)))
 
 
 def test_experts_with_many_tiles_each(dtype):
     plain, kernels = both_ops(dtype)
     arguments = random(130, 8, dtype=dtype), plain.route(random(130, 9), Routing(8)), experts(2, 8, 8), None, 7
-    assert_close(kernels.experts(*arguments), plain.experts(*arguments))
+    assert_close(*(ops._apply_experts(*arguments, torch.clone) for ops in (kernels, plain)))
 
 
 def experts(count, hidden, inner):

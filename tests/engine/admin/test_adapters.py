@@ -3,7 +3,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -105,9 +104,7 @@ def test_tensor_ranks_load_together_and_agree_with_one_rank(tiny_model, folders,
         status, reply = load(server, "small", file.parent)
         assert (status, reply["loaded_adapters"]) == (400, {}) and "layers.1.mlp.up_proj" in reply["error_message"]
         assert [load(server, name, folder)[0] for name, folder in folders.items()] == [200] * len(RANKS)
-        for name, found in in_one_batch(server).items():
-            assert [entry[1] for entry in found] == [entry[1] for entry in alone[name]]
-            np.testing.assert_allclose([entry[0] for entry in found], [entry[0] for entry in alone[name]], atol=0.01)
+        assert in_one_batch(server) == alone
         before = bits(ask(server, "large"))
         unload(server, "small")
         assert bits(ask(server, "large")) == before

@@ -219,14 +219,20 @@ def test_tenants_share_nothing(tiny_model, tmp_path):
 
 
 def test_a_page_of_other_numerics_is_used_only_under_the_flag(tiny_model, filled):
-    portable = {"env": os.environ | {"BATON_CPU_ISA": "portable"}}
-    with serve(tiny_model, *in_folder(filled), "--hicache-allow-other-numerics", **portable) as server:
+    code = "from baton.backends.cpu import _native; _native.KERNEL_VERSION += 1; import baton.cli; baton.cli.main()"
+    later = {"command": (sys.executable, "-c", code)}
+    with serve(tiny_model, *in_folder(filled), "--hicache-allow-other-numerics", **later) as server:
         assert cached_tokens(ask(server, CASE)) == STORED_TOKENS
     assert sum(b"+mixed" in record.read_bytes()[:256] for record in records_in(filled)) == 2
-    with serve(tiny_model, *in_folder(filled), **portable) as server:
+    with serve(tiny_model, *in_folder(filled), **later) as server:
         assert cached_tokens(ask(server, CASE)) == 0
         server.ok("/flush_cache")
         assert cached_tokens(ask(server, CASE)) == STORED_TOKENS  # it has put its own in their place
+
+
+def test_instruction_sets_share_their_pages(tiny_model, filled, expected):
+    with serve(tiny_model, *in_folder(filled), env=os.environ | {"BATON_CPU_ISA": "portable"}) as server:
+        assert_hit(server, "storage", expected)
 
 
 def test_a_bad_page_is_a_miss_and_is_written_again(tiny_model, filled, expected):

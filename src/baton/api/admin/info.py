@@ -78,6 +78,7 @@ class ServerInfo:
                 name: {"path": adapter.path, "digest": adapter.digest.hex()} for name, adapter in model.adapters.items()
             },
             "numerics_id": worker.hello.numerics_id,
+            "instruction_set": worker.instruction_set,
             "tiers": worker.tier_stats(),
             "internal_states": [asdict(stats) for stats in worker.stats()],
         }

@@ -5,14 +5,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal
 
 from baton.backends.cpu import _native
-from baton.backends.groups import SEND_AHEAD_STEPS, Groups
+from baton.backends.groups import SEND_AHEAD_STEPS, GroupName, Groups
 from baton.errors import SetupError
 from baton.memory.allocation import map_file, reserve
-
-GroupName = Literal["tensor", "data", "upstream", "downstream"]
 
 
 @dataclass(frozen=True)

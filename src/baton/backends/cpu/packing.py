@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -121,7 +121,8 @@ class WeightArena:
         return matrix.panels(self._lanes) * 2 * self._lanes * column_bytes
 
     def _place(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
-        tensors = [self._reader.read(part) for part in matrix.parts]
+        # Whole tensors decide the format, so that every rank's part gets the one that a single worker would.
+        tensors = [self._reader.read(replace(part, steps=())) for part in matrix.parts]
         if self._is_rounded(matrix):
             weight_format = WeightFormat.int8
         # float16 keeps three more bits of a float32 weight than bfloat16 does, if it has the range.

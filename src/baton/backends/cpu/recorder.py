@@ -9,11 +9,12 @@ import numpy as np
 
 from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
-from baton.backends.cpu.links import GroupName, LinkSpec
+from baton.backends.cpu.links import LinkSpec
 from baton.backends.cpu.offsets import LayerPlace
 from baton.backends.cpu.packing import Bias, Matrices, Matrix
-from baton.backends.groups import Groups
+from baton.backends.groups import GroupName, Groups
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
+from baton.layout.parallel import ExpertShards
 from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
@@ -102,16 +103,30 @@ class Recorder:
         grouping = (routing.groups, routing.top_groups, routing.scores_per_group)
         return self._record("route", logits, *scoring, *grouping, width=2 * routing.top_k)
 
-    def experts(self, x: View, routes: View, experts: Sequence[Expert], add: View | None, first: int = 0) -> View:
+    def experts(
+        self, x: View, routes: View, experts: Sequence[Expert], add: View, shards: ExpertShards | None = None
+    ) -> View:
         gate_ups = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
         downs = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
         gated, down = gate_ups.each[0], downs.each[0]
+        own, every = (shards.own.experts, shards.whole.experts) if shards else (range(len(experts)),) * 2
         x = self._input_for(gated, x)
         copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
-        x = self._record_into(copies, "group_by_expert", x, routes, first, len(experts))
+        x = self._record_into(copies, "group_by_expert", x, routes, len(every), own.start, own.stop)
         x = self._record("expert_linear", x, gate_ups, gated.gated, width=gated.outputs)
+        if shards and x.width < down.depth:
+            posted = self._post_copies(x, [(each.experts, each.inner) for each in shards.each])
+            x = self._record_into(replace(x.buffer, width=down.depth), "gather_copies", *posted)
         x = self._record("expert_linear", self._input_for(down, x), downs, down.gated, width=down.outputs)
-        return self._record_into(replace(routes.buffer, width=down.outputs), "combine_experts", x, routes, add)
+        if not shards:
+            return self._record_into(replace(add.buffer, width=x.width), "combine_experts", x, routes, add)
+        if own == every and not self.groups.data:  # its columns' sums are whole, and fewer to send than the copies
+            add = self.split(add, widths := [len(each.hidden) for each in shards.each])[shards.rank]
+            x = self._record_into(replace(add.buffer, width=x.width), "combine_experts", x, routes, add)
+            return self.gather_columns(x, widths)
+        posted = self._post_copies(x, [(each.experts, each.hidden) for each in shards.each])
+        replica = self.groups.data.member if self.groups.data else 0
+        return self._record_into(replace(add.buffer, width=add.width), "combine_copies", *posted, routes, replica, add)
 
     def short_convolution(self, x: View, weight: Weight, layer: int) -> View:
         return self._record("short_convolution", x, weight, self._place(layer))
@@ -128,9 +143,9 @@ class Recorder:
     def report_hidden_state(self, x: View) -> None:
         self.calls.append(NativeCall("report_hidden_state", (x,)))
 
-    def all_reduce(self, x: View, add: View | None = None) -> View:
+    def all_reduce(self, x: View) -> View:
         link = self._post("tensor", x, x.width)
-        return self._record_into(replace(x.buffer, width=x.width), "all_reduce", link, add)
+        return self._record_into(replace(x.buffer, width=x.width), "all_reduce", link)
 
     def gather_columns(self, x: View, widths: Sequence[int]) -> View:
         link = self._post("tensor", x, max(widths))
@@ -142,9 +157,6 @@ class Recorder:
             self.calls.append(NativeCall("count_rows", (LinkSpec("data", 2),)))
         buffer = replace(x.buffer, width=x.width, members=self.groups.data.size)
         return self._record_into(buffer, "gather_rows", self._post("data", x, x.width), x)
-
-    def scatter_rows(self, x: View, own: View) -> View:
-        return self._record_into(replace(own.buffer, width=x.width), "scatter_rows", self._post("data", x, x.width), x)
 
     def send(self, x: View) -> None:
         link = self._post("downstream", x, x.width)
@@ -166,6 +178,13 @@ class Recorder:
         link = LinkSpec(group, row_floats * x.buffer.members)
         self.calls.append(NativeCall("post", (link, x, row_floats)))
         return link
+
+    def _post_copies(self, x: View, parts: Sequence[tuple[range, range]]) -> tuple[LinkSpec, list[tuple[int, ...]]]:
+        """`parts` is each rank's experts and columns."""
+        row_floats = max(len(columns) for _, columns in parts)
+        link = LinkSpec(self.groups.name_for_experts, row_floats * x.buffer.members * x.buffer.copies)
+        self.calls.append(NativeCall("post_copies", (link, x, row_floats)))
+        return link, [(experts.start, experts.stop, columns.start, len(columns)) for experts, columns in parts]
 
     def _place(self, layer: int) -> LayerPlace:
         pages = self.pool.pages

@@ -39,7 +39,7 @@ class CpuRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         instruction_set = choose_instruction_set()
         precision = options.quantization or "w16"
-        self.numerics_id = f"cpu/{instruction_set}/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
+        self.numerics_id = f"cpu/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
 
         calls: list[NativeCall] = []
         recorder = Recorder(options.pool, calls, options.quantization == "int8", options.groups)

@@ -1,4 +1,4 @@
-"""Collectives between ranks. All-reduce is an all-gather and a local sum, since NCCL picks its own order to sum in."""
+"""Collectives between ranks. A sum is an all-gather and local additions, since NCCL picks its own order to add in."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from baton.backends.distributed import ProcessGroup
 from baton.backends.groups import SEND_AHEAD_STEPS, Groups
+from baton.layout.parallel import ExpertShards
 
 _CPU = torch.device("cpu")
 
@@ -22,23 +23,36 @@ class Collectives:
             for name, group in groups._asdict().items()
             if group
         }
+        self._name_for_experts = groups.name_for_experts
         self._sends: deque[distributed.Work] = deque()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return _sum(self._gather("tensor", x))
+        return reduce(torch.add, self._gather("tensor", x))
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        parts = self._gather("tensor", functional.pad(x, (0, max(widths) - x.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        return torch.cat(self._gather_uneven("tensor", x, widths), dim=1)
 
     def gather_rows(self, x: Tensor) -> Tensor:
         counts = self._count_rows(x)
         parts = self._gather("data", functional.pad(x, (0, 0, 0, max(counts) - len(x))))
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
-    def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
-        first_row = sum(self._count_rows(own)[: self._groups["data"].member])
-        return _sum(self._gather("data", x))[first_row : first_row + len(own)]
+    def gather_expert_columns(self, shards: ExpertShards, inner: Tensor) -> Tensor:
+        """Joins the inner columns of the ranks that have this rank's experts."""
+        if shards.own.inner == shards.whole.inner:
+            return inner
+        parts = self._gather_uneven(self._name_for_experts, inner, [len(each.inner) for each in shards.each])
+        by_rank = zip(shards.each, parts, strict=True)
+        return torch.cat([part for shard, part in by_rank if shard.experts == shards.own.experts], dim=1)
+
+    def sum_experts(self, shards: ExpertShards, x: Tensor, own: Tensor) -> Tensor:
+        """Adds up the ranks' sums over their own experts, for the rows that `own` gave to `gather_rows`."""
+        first_row = sum(self._count_rows(own)[: self._groups["data"].member]) if "data" in self._groups else 0
+        parts = self._gather_uneven(self._name_for_experts, x, [len(each.hidden) for each in shards.each])
+        total = torch.zeros(own.shape, dtype=torch.float32, device=x.device)
+        for shard, part in zip(shards.each, parts, strict=True):
+            total[:, shard.hidden.start : shard.hidden.stop] += part[first_row : first_row + len(own)]
+        return total.to(x.dtype)
 
     def send(self, x: Tensor) -> None:
         group = self._groups["downstream"]
@@ -59,16 +73,15 @@ class Collectives:
         """In host memory, so that nothing waits for a GPU."""
         return [int(count) for count in self._gather("data", torch.tensor([len(x)], device=_CPU))]
 
+    def _gather_uneven(self, name: str, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        parts = self._gather(name, functional.pad(x, (0, max(widths) - x.shape[1])))
+        return [part[:, :width] for part, width in zip(parts, widths, strict=True)]
+
     def _gather(self, name: str, x: Tensor) -> list[Tensor]:
         group, own = self._groups[name], _message(x)
         messages = [torch.empty_like(own) for _ in range(group.size)]
         group.all_gather(messages, own)
         return [message[:-1].view(x.shape) for message in messages]
-
-
-def _sum(parts: Sequence[Tensor]) -> Tensor:
-    """In the ranks' order, and rounded to 16 bits only once."""
-    return reduce(torch.add, (part.float() for part in parts)).to(parts[0].dtype)
 
 
 def _message(x: Tensor) -> Tensor:

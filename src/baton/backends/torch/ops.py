@@ -14,7 +14,10 @@ from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.state import LayerPages
 from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
+from baton.layout.parallel import ExpertShards
 from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
+
+Gather = Callable[[Tensor], Tensor]
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -122,17 +125,13 @@ class TorchOps:
         return routes
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, shards: ExpertShards | None = None
     ) -> Tensor:
-        chosen, weights = routes.chunk(2, dim=1)
-        total = routes.new_zeros(len(x), experts[0].down.shape[0]) if add is None else add.to(routes, copy=True)
-        for index, (gate_up, down) in enumerate(zip(*self._weights.experts(experts), strict=True)):
-            rows, places = torch.where(chosen == first + index)
-            if len(rows):
-                gates, values = functional.linear(self._input_for(experts[0].gate, x[rows]), gate_up).chunk(2, dim=1)
-                output = functional.linear(self._input_for(experts[0].down, values * functional.silu(gates)), down)
-                total[rows] += output * weights[rows, places, None]
-        return total.to(x.dtype)
+        if not shards:
+            return self._apply_experts(x, routes, experts, add, 0, lambda inner: inner)
+        gather = partial(self._collectives.gather_expert_columns, shards)
+        own = self._apply_experts(x, routes, experts, None, shards.own.experts.start, gather)
+        return self.add(add, self._collectives.sum_experts(shards, own, add))
 
     def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
         return self._by_segment(partial(LayerPages.convolve, weight=self._weights.vector(weight)), layer, x)
@@ -153,18 +152,14 @@ class TorchOps:
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x
 
-    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        total = self._collectives.all_reduce(x)
-        return total if add is None else total + add
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._collectives.all_reduce(x)
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         return self._collectives.gather_columns(x, widths)
 
     def gather_rows(self, x: Tensor) -> Tensor:
         return self._collectives.gather_rows(x)
-
-    def scatter_rows(self, x: Tensor, own: Tensor) -> Tensor:
-        return self._collectives.scatter_rows(x, own)
 
     def send(self, x: Tensor) -> None:
         self._collectives.send(x)
@@ -183,6 +178,26 @@ class TorchOps:
         if routing.normalizes:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         return torch.cat([chosen.float(), weights * routing.scale], dim=1)
+
+    def _apply_experts(
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int, gather: Gather
+    ) -> Tensor:
+        """The sum over `experts`, whose indices start at `first`. `gather` completes each choice's inner columns."""
+        chosen, weights = routes.chunk(2, dim=1)
+        gate_ups, downs = self._weights.experts(experts)
+        choices = [torch.where(chosen == first + index) for index in range(len(experts))]
+        inner = x.new_zeros(*chosen.shape, experts[0].gate.shape[0])
+        for gate_up, (rows, places) in zip(gate_ups, choices, strict=True):
+            if len(rows):
+                gates, values = functional.linear(self._input_for(experts[0].gate, x[rows]), gate_up).chunk(2, dim=1)
+                inner[rows, places] = values * functional.silu(gates)
+        inner = torch.unflatten(gather(inner.flatten(0, 1)), 0, chosen.shape)
+        total = routes.new_zeros(len(x), experts[0].down.shape[0]) if add is None else add.to(routes, copy=True)
+        for down, (rows, places) in zip(downs, choices, strict=True):
+            if len(rows):
+                output = functional.linear(self._input_for(experts[0].down, inner[rows, places]), down)
+                total[rows] += output * weights[rows, places, None]
+        return total.to(x.dtype)
 
     def _project(self, x: Tensor, *projections: Projection) -> Tensor:
         matrix = self._weights.matrix(*(projection.weight for projection in projections))

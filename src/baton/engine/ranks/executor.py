@@ -125,7 +125,7 @@ async def start_executor(
         for connection in connections:
             stack.callback(connection.proxy(Follower).shut_down)
         first_weights_id = common_weights_id([each.digests for each in loaded])
-        yield Executor(handles, leader, _numerics_id(loaded, sizes), first_weights_id, connections, own.tracer)
+        yield Executor(handles, leader, _numerics_id(loaded), first_weights_id, connections, own.tracer)
 
 
 async def _connect_followers(
@@ -168,13 +168,9 @@ async def _unless_failed(leader: Leader, work: Awaitable[Result]) -> Result:
         task.cancel()
 
 
-def _numerics_id(loaded: list[LoadedShard], sizes: Sizes) -> str:
-    """Pipeline and data parallelism do not change results, so the id leaves them out."""
-    parallelism = sizes.parallelism
-    parts = ["+".join(dict.fromkeys(each.numerics_id for each in loaded))]
-    if parallelism.expert_ranks > 1:
-        parts.append(f"tp{parallelism.tensor}-ep{parallelism.expert}of{parallelism.expert_ranks}")
-    return "/".join(parts)
+def _numerics_id(loaded: list[LoadedShard]) -> str:
+    """Nodes with unlike GPUs or builds have an id each."""
+    return "+".join(dict.fromkeys(each.numerics_id for each in loaded))
 
 
 def common_weights_id(digests_by_rank: list[Digests]) -> str:

@@ -237,6 +237,9 @@ def _group_places(shard: Shard) -> list[tuple[str, int, int] | None]:
         (f"data {stage} {index}", replica, sizes.data) if sizes.shares_experts else None,
         None if shard.is_first_stage else (f"pipeline {replica} {stage - 1} {index}", 1, 2),
         None if shard.is_last_stage else (f"pipeline {replica} {stage} {index}", 0, 2),
+        (f"expert {stage}", shard.expert_rank, sizes.expert_ranks)
+        if sizes.shares_experts and sizes.tensor > 1
+        else None,
     ]
 
 

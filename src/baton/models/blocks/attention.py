@@ -10,6 +10,7 @@ from baton.models.blocks.norm import Norm, NormKind
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
 from baton.models.config import HFConfig
+from baton.ops.elementary import power
 from baton.ops.protocol import Ops, Projection, Tensor
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -47,7 +48,7 @@ class Attention:
             key=slice_outputs(self.key, kv_rows),
             value=slice_outputs(self.value, kv_rows),
             gate=self.gate and slice_outputs(self.gate, query_rows),
-            output=self.output.part(shard, query_rows),
+            output=self.output.part(shard),
         )
 
 
@@ -77,7 +78,7 @@ def attention(
         key=scope.projection("k_proj", kv_heads * dim, hidden, has_bias),
         value=scope.projection("v_proj", kv_heads * dim, hidden, has_bias),
         output=OutputProjection(output, output_norm),
-        scale=scale or dim**-0.5,
+        scale=scale or power(dim, -0.5),
         rotary=rotary or read_rotary(config, dim),
         head_norms=(head_norm(scope / "q_norm", dim), head_norm(scope / "k_norm", dim)) if head_norm else None,
         gate=gate,

@@ -47,7 +47,7 @@ class GatedDeltaNet:
             convolution=self.convolution.take(channels, axis=1),
             rate=self.rate.take(value_heads),
             step_bias=self.step_bias.take(value_heads),
-            output=self.output.part(shard, head_indices(value_heads, state.value_dim)),
+            output=self.output.part(shard),
         )
 
 

@@ -1,10 +1,15 @@
-"""A block's input projections (column-parallel) and its output projection (row-parallel)."""
+"""A block's input and output projections.
+
+Tensor parallelism splits every matrix along its outputs (column-parallel), and gathers the activations between them.
+The usual row-parallel output projection would add the ranks' partial sums, in an order that depends on their number.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.layout.parallel import Shard
 from baton.models.blocks.norm import Norm
+from baton.models.blocks.scope import slice_outputs
 from baton.ops.protocol import Ops, Projection, Tensor
 
 
@@ -13,24 +18,26 @@ def project(ops: Ops[Tensor], x: Tensor, *projections: Projection) -> Sequence[T
     return ops.split(ops.linear(x, *projections), [projection.outputs for projection in projections])
 
 
+def gather_columns(ops: Ops[Tensor], x: Tensor, shard: Shard, width: int) -> Tensor:
+    """All `width` columns, of which x is this rank's share."""
+    return ops.gather_columns(x, shard.column_counts(width)) if shard.sizes.tensor > 1 else x
+
+
 @dataclass(frozen=True)
 class OutputProjection:
     """Projects a block's result and adds it to the residual stream."""
 
     projection: Projection
     norm: Norm | None = None
-    is_partial: bool = False  # tensor parallelism: each rank has a partial sum, so an all-reduce follows
+    shard: Shard = Shard()
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
-        add = None if self.norm else residual
-        if self.is_partial:
-            y = ops.all_reduce(ops.linear(x, self.projection), add)
-        else:
-            y = ops.linear(x, self.projection, add=add)
-        return ops.add(residual, self.norm(ops, y)) if self.norm else y
+        if self.shard.sizes.tensor == 1 and not self.norm:
+            return ops.linear(x, self.projection, add=residual)
+        outputs, inputs = self.projection.weight.shape
+        own = slice_outputs(self.projection, self.shard.columns(outputs))
+        y = gather_columns(ops, ops.linear(gather_columns(ops, x, self.shard, inputs), own), self.shard, outputs)
+        return ops.add(residual, self.norm(ops, y) if self.norm else y)
 
-    def part(self, shard: Shard, inputs: range) -> "OutputProjection":
-        """Splits along the inputs. Only the first rank keeps the bias, so the all-reduce adds it once."""
-        weight, bias = self.projection
-        projection = Projection(weight.take(inputs, axis=1), None if shard.index else bias)
-        return OutputProjection(projection, self.norm, is_partial=shard.sizes.tensor > 1)
+    def part(self, shard: Shard) -> "OutputProjection":
+        return replace(self, shard=shard)

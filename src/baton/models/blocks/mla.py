@@ -13,6 +13,7 @@ from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.norm import RMSNorm
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
+from baton.ops.elementary import power
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
 _EPSILON = 1e-6  # the latents' norms ignore rms_norm_eps
@@ -62,7 +63,7 @@ class LatentAttention:
             rotary_query=slice_outputs(self.rotary_query, rows(self.rotary_query.weight)),
             query_to_latent=self.query_to_latent.take(rows(self.query_to_latent)),
             latent_to_value=self.latent_to_value.take(rows(self.latent_to_value)),
-            output=self.output.part(shard, rows(self.latent_to_value)),
+            output=self.output.part(shard),
         )
 
 
@@ -102,6 +103,6 @@ def latent_attention(layer: WeightScope, *, is_interleaved: bool) -> LatentAtten
         query_to_latent=latent_to_key.reshape(heads, key_dim, rank).transpose(0, 2, 1).reshape(-1, key_dim),
         latent_to_value=head_rows(expand, heads, range(key_dim, key_dim + value_dim)).weight,
         output=OutputProjection(scope.projection("o_proj", hidden, heads * value_dim, has_bias)),
-        scale=(key_dim + rotary_dim) ** -0.5 * rotary.latent_score_scale,
+        scale=power(key_dim + rotary_dim, -0.5) * rotary.latent_score_scale,
         rotary=rotary,
     )

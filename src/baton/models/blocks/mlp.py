@@ -30,7 +30,7 @@ class MLP:
     def part(self, shard: Shard) -> "MLP":
         inner = shard.columns(self.up.outputs)
         gate, up = self.gate and slice_outputs(self.gate, inner), slice_outputs(self.up, inner)
-        return replace(self, gate=gate, up=up, output=self.output.part(shard, inner))
+        return replace(self, gate=gate, up=up, output=self.output.part(shard))
 
 
 def gated_mlp(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from baton.layout.parallel import Parallelism, Shard
+from baton.layout.parallel import ExpertShards, Shard
 from baton.models.blocks.linear import project
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.scope import WeightScope
@@ -16,35 +16,33 @@ class MoE:
     experts: tuple[Expert, ...]
     shared: MLP | None  # the shared expert, which every token passes through
     shared_gate: Projection | None
-    first: int = 0  # the global index of `experts[0]`, under expert parallelism
-    sizes: Parallelism = Parallelism()
+    shards: ExpertShards | None = None
+    serves_all_replicas: bool = False  # DP attention
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
         logits, *gates = project(ops, x, self.router, *filter(None, [self.shared_gate]))
-        is_partial = self.sizes.tensor > 1
-        total = None if is_partial else residual
         if self.shared:
             inner = self.shared.inner(ops, x)
             # Gating before the down projection lets that GEMM fuse the residual add, as it does without a gate.
-            inner = ops.gate(inner, gates[0], "sigmoid") if gates else inner
-            total = ops.linear(inner, self.shared.output.projection, add=total)
+            residual = self.shared.output(ops, ops.gate(inner, gates[0], "sigmoid") if gates else inner, residual)
         routes = ops.route(logits, self.routing)
-        if self.sizes.shares_experts:
-            for_all = ops.experts(ops.gather_rows(x), ops.gather_rows(routes), self.experts, None, self.first)
-            routed = ops.scatter_rows(for_all, x)
-            total = routed if total is None else ops.add(total, routed)
-        else:
-            total = ops.experts(x, routes, self.experts, total, self.first)
-        return ops.all_reduce(total, residual) if is_partial else total
+        if self.serves_all_replicas:
+            x, routes = ops.gather_rows(x), ops.gather_rows(routes)
+        return ops.experts(x, routes, self.experts, residual, self.shards)
 
     def part(self, shard: Shard) -> "MoE":
-        own, inner = shard.experts(len(self.experts)), shard.expert_columns(self.experts[0].up.shape[0])
+        if shard.sizes.expert_ranks == 1:
+            return self
+        shards = shard.experts(len(self.experts), *self.experts[0].up.shape)
+        own, inner, hidden = shards.own
         parts = tuple(
-            Expert(gate.take(inner), up.take(inner), down.take(inner, axis=1))
+            Expert(gate.take(inner), up.take(inner), down.take(hidden))
             for gate, up, down in self.experts[own.start : own.stop]
         )
         shared = self.shared and self.shared.part(shard)
-        return replace(self, experts=parts, shared=shared, first=own.start, sizes=shard.sizes)
+        return replace(
+            self, experts=parts, shared=shared, shards=shards, serves_all_replicas=shard.sizes.shares_experts
+        )
 
 
 def experts(

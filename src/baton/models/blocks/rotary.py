@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.models.config import HFConfig
+from baton.ops.elementary import log, power
 
 _Floats = NDArray[np.floating]
 
@@ -30,7 +31,8 @@ def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False
         raise config.unsupported("head_dim", head_dim, "an even number of rotary values in a head")
     # Rounded to float32 at the same steps as in training.
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
-    unscaled = 1 / (settings.positive("rope_theta", 10_000) ** exponents.astype(np.float64)).astype(np.float32)
+    theta = settings.positive("rope_theta", 10_000)
+    unscaled = 1 / np.array([power(theta, exponent) for exponent in exponents.tolist()], np.float32)
     return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
 
 
@@ -77,13 +79,13 @@ def _yarn(unscaled: _Floats, settings: HFConfig) -> Rotary:
         raise settings.invalid("rope_theta", "above 1")
 
     def pair_with_rotations(times: float) -> float:
-        return len(unscaled) * math.log(trained_tokens / (2 * math.pi * times)) / math.log(theta)
+        return len(unscaled) * log(trained_tokens / (2 * math.pi * times)) / log(theta)
 
     def optional(name: str) -> float:
         return settings.positive(name) if settings.values.get(name) else 0
 
     def attention_scale(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+        return 1 + 0.1 * strength * log(max(factor, 1))
 
     first, last = pair_with_rotations(optional("beta_fast") or 32), pair_with_rotations(optional("beta_slow") or 1)
     if settings.flag("truncate", True):
@@ -97,7 +99,7 @@ def _yarn(unscaled: _Floats, settings: HFConfig) -> Rotary:
     return Rotary(
         _blend(unscaled, factor, kept=1 - slowed),
         scale=settings.positive("attention_factor", scale),
-        latent_score_scale=attention_scale(mscale_all_dim) ** 2,
+        latent_score_scale=power(attention_scale(mscale_all_dim), 2),
         context_tokens=round(trained_tokens * factor),
     )
 

@@ -7,6 +7,7 @@ from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, decoder
+from baton.ops.elementary import power
 
 # Multimodal checkpoints omit every value that equals its default.
 _DEFAULTS = {
@@ -37,14 +38,14 @@ def gemma3(config: HFConfig) -> Decoder:
             has_bias=config.flag("attention_bias", False),
             head_norm=norm,
             output_norm=norm(scope / "post_attention_layernorm"),
-            scale=config.positive("query_pre_attn_scalar", 256) ** -0.5,
+            scale=power(config.positive("query_pre_attn_scalar", 256), -0.5),
             rotary=local_rotary if windows[index] else global_rotary,
         )
         activation = read_activation(config, "hidden_activation", "gelu")
         mlp = gated_mlp(scope, activation=activation, output_norm=norm(scope / "post_feedforward_layernorm"))
         return Layer(norm(scope / "input_layernorm"), mixer, norm(scope / "pre_feedforward_layernorm"), mlp)
 
-    return decoder(config, make_layer, norm, embedding_scale=config.count("hidden_size") ** 0.5)
+    return decoder(config, make_layer, norm, embedding_scale=power(config.count("hidden_size"), 0.5))
 
 
 def gemma3_without_images(config: HFConfig) -> Decoder:

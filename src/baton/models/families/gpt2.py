@@ -8,6 +8,7 @@ from baton.models.blocks.norm import layer_norm
 from baton.models.blocks.scope import WeightScope, head_rows
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, Layer, output_head
+from baton.ops.elementary import power
 from baton.ops.protocol import Projection
 
 
@@ -26,7 +27,7 @@ def gpt2(config: HFConfig) -> Decoder:
     activation = read_activation(config, "activation_function", "gelu")
 
     def make_layer(scope: WeightScope, index: int) -> Layer:
-        scale = (hidden // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
+        scale = power(hidden // heads, -0.5) if config.flag("scale_attn_weights", True) else 1.0
         if config.flag("scale_attn_by_inverse_layer_idx", False):
             scale /= index + 1
         fused = _projection(scope / "attn.c_attn", 3 * hidden, hidden)

@@ -12,6 +12,7 @@ from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import LayerNorm, layer_norm
 from baton.models.blocks.scope import WeightScope
 from baton.models.vision.tiling import COLOURS, Normalization, Tiling
+from baton.ops.elementary import power
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
 _DEFAULTS = {
@@ -74,7 +75,7 @@ class SiglipEncoder:
         x = ops.add(_project_inputs(ops, self.patch_embedding), ops.embed_positions(self.positions))
         for layer in self.layers:
             q, k, v = project(ops, layer.attention_norm(ops, x), *layer.query_key_value)
-            x = layer.output(ops, ops.bidirectional_attention(q, k, v, 0, self.state.head_dim**-0.5), residual=x)
+            x = layer.output(ops, ops.bidirectional_attention(q, k, v, 0, power(self.state.head_dim, -0.5)), residual=x)
             x = layer.mlp(ops, layer.mlp_norm(ops, x), residual=x)
         return _output_hidden_states(ops, self.final_norm(ops, x))
 

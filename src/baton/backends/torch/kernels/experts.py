@@ -21,9 +21,10 @@ _SUMMED_COLUMNS = tl.constexpr(512)
 
 
 def apply_experts(
-    x: Tensor, routes: Tensor, stack: ExpertStack, add: Tensor | None, first: int, prepare: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`prepare` converts rows into a GEMM's inputs, which quantises them under int8."""
+    x: Tensor, routes: Tensor, stack: ExpertStack, add: Tensor | None, first: int,
+    prepare: Callable[[Tensor], Tensor], gather: Callable[[Tensor], Tensor],
+) -> Tensor:  # fmt: skip
+    """`prepare` quantises a GEMM's inputs under int8, and `gather` joins the ranks' columns of each choice."""
     count, width, _ = stack.down.shape
     top_k = routes.shape[1] // 2
     choice_count = len(x) * top_k
@@ -49,7 +50,7 @@ def apply_experts(
         return products
 
     inner = multiply(prepare(x), stack.gate_up, stack.gate_up.shape[1] // 2, is_gated=True)
-    products = multiply(prepare(inner), stack.down, width, is_gated=False)
+    products = multiply(prepare(gather(inner)), stack.down, width, is_gated=False)
     total = x.new_empty((len(x), width))
     _sum_choices[len(x), triton.cdiv(width, _SUMMED_COLUMNS.value)](
         products, routes, add, total, first, routes.stride(0), 0 if add is None else add.stride(0),

@@ -15,7 +15,7 @@ from baton.backends.torch.kernels.pages import Pages, layer_pages
 from baton.backends.torch.kernels.recurrent import apply_delta_rule, convolve
 from baton.backends.torch.kernels.rotary import rotate_and_store
 from baton.backends.torch.kernels.routing import route
-from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.ops import Gather, TorchOps
 from baton.layout import RecurrentState
 from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
@@ -29,10 +29,6 @@ class TritonOps(TorchOps):
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
         y = super().linear(x, *projections)
         return y if add is None else self.add(y, add)
-
-    def all_reduce(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        total = super().all_reduce(plain(x))
-        return total if add is None else self.add(total, add)
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
         if isinstance(x, Sum) and x.inputs:
@@ -58,13 +54,14 @@ class TritonOps(TorchOps):
     def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
         return route(plain(logits), None if routing.bias is None else self._weights.vector(routing.bias), routing)
 
-    def experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int = 0
+    def _apply_experts(
+        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int, gather: Gather
     ) -> Tensor:
-        if not len(x):
+        if not len(x):  # on every rank of the expert group, so none waits in `gather`
             return x.new_empty(0, experts[0].down.shape[0])
         stack, prepare = self._weights.experts(experts), partial(self._input_for, experts[0].gate)
-        return apply_experts(plain(x), plain(routes), stack, None if add is None else plain(add), first, prepare)
+        add = None if add is None else plain(add)
+        return apply_experts(plain(x), plain(routes), stack, add, first, prepare, gather)
 
     def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
         state = self._layout.pages.layers[layer]

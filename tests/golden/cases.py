@@ -1,0 +1,215 @@
+"""The golden cases: models, precisions and requests whose answers are the same on every machine.
+
+Changing a case changes its answers, so add a new one instead. This module needs only NumPy, so that it runs under qemu.
+"""
+
+import json
+import math
+import os
+from array import array
+from hashlib import shake_128
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+from safetensors.numpy import save_file
+
+from baton.checkpoint.adapter import projection_weights, read_adapter
+from baton.checkpoint.checkpoint import open_checkpoint
+from baton.core.sequence import draw
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, Tile
+from baton.layout.parallel import Parallelism
+from baton.models.config import HFConfig
+from baton.models.registry import find_architecture
+from baton.ops.trace import weights_of
+from tests.backends.ranks import open_ranks, run_ranks
+from tests.checkpoints import REAL_MODEL
+
+ANSWERS = Path(__file__).with_name("answers.json")
+SEED = 17
+ONE_RANK = Parallelism()
+
+# No width is a whole number of vectors or of int8 blocks.
+_DENSE = {
+    "vocab_size": 613,
+    "hidden_size": 88,
+    "intermediate_size": 139,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 512,
+}
+_EXPERTS = {**_DENSE, "moe_intermediate_size": 43, "num_experts_per_tok": 3, "norm_topk_prob": True}
+_STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
+_MODELS = {
+    "llama": {
+        **_DENSE,
+        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_STRETCHED},
+    },
+    "gpt2": {"vocab_size": 613, "n_embd": 88, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "gemma3_text": {**_DENSE, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 37},
+    "deepseek_v3": {
+        **_EXPERTS,
+        "kv_lora_rank": 40,
+        "q_lora_rank": 28,
+        "qk_nope_head_dim": 20,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 18,
+        "n_routed_experts": 24,
+        "n_shared_experts": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+        "rope_scaling": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_STRETCHED},
+    },
+    "qwen3_next": {
+        **_EXPERTS,
+        "full_attention_interval": 2,
+        "num_experts": 20,
+        "shared_expert_intermediate_size": 51,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 22,
+        "linear_conv_kernel_dim": 4,
+    },
+    "idefics3": {
+        "text_config": {**_DENSE, "model_type": "llama"},
+        "vision_config": {
+            "hidden_size": 44,
+            "intermediate_size": 70,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 4,
+        },
+        "image_token_id": 5,
+    },
+}
+SAMPLINGS = {
+    "greedy": Sampling(temperature=0),
+    "sampled": Sampling(temperature=0.9),
+    "truncated": Sampling(1.2, top_k=300, top_p=0.9, min_p=0.001, repetition_penalty=1.3, presence_penalty=0.5),
+}
+
+
+class Case(NamedTuple):
+    model: str
+    quantization: str | None = None
+    kv_dtype: str = "float16"
+    recurrent_dtype: str = "float32"
+    has_adapter: bool = False
+
+    @property
+    def is_real(self):
+        return self.model == REAL_MODEL
+
+    @property
+    def new_tokens(self):
+        return 3 if self.is_real else 8
+
+    @property
+    def prompts(self):
+        """By the name of a sampling. The longest tiny one passes a block of keys. Real ones are short for qemu."""
+        if self.is_real:
+            sentence = [504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 5872, 314, 6679, 28, 284, 260]
+            return {"greedy": sentence, "truncated": [6403, 1980]}
+        lengths = dict(zip(SAMPLINGS, (141, 45, 19), strict=True))
+        return {name: (noise(name, length).view(np.uint8) * np.int32(2)).tolist() for name, length in lengths.items()}
+
+
+CASES = {
+    **{model: Case(model) for model in _MODELS},
+    **{f"{model}-int8": Case(model, "int8") for model in _MODELS},
+    "llama-kv32": Case("llama", kv_dtype="float32"),
+    "llama-lora": Case("llama", has_adapter=True),
+    "llama-lora-int8": Case("llama", "int8", has_adapter=True),
+    "qwen3_next-state-bfloat16": Case("qwen3_next", recurrent_dtype="bfloat16"),
+    "qwen3_next-state-float16": Case("qwen3_next", recurrent_dtype="float16"),
+    "smollm2": Case(REAL_MODEL),
+    "smollm2-int8": Case(REAL_MODEL, "int8"),
+}
+
+
+def noise(name, *shape):
+    """Bytes that follow from a name, and so from no library's version."""
+    return np.frombuffer(shake_128(name.encode()).digest(math.prod(shape)), np.int8).reshape(shape)
+
+
+def write_model(model_type, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **_MODELS[model_type]}))
+    (folder / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 32}}')
+    config = HFConfig.read(folder / "config.json")
+
+    def values(name, shape):
+        if len(shape) > 1:
+            return noise(name, *shape) / (50 * math.sqrt(math.prod(shape[1:])))
+        return noise(name, *shape) / 400 + (-3 if name.endswith("A_log") else name.endswith("weight"))
+
+    dtype = np.float16 if model_type == "gpt2" else bfloat16
+    weights = weights_of(find_architecture(config).build(config))
+    tensors = {each.name: values(each.name, each.stored_shape).astype(np.float32).astype(dtype) for each in weights}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def write_adapter(model, folder):
+    rank, tensors = 5, {}
+    for weight in projection_weights(model):
+        if ".layers." in weight.name:
+            (outputs, inputs), module = weight.shape, f"base_model.model.{weight.name.removesuffix('.weight')}"
+            for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                tensors[f"{module}.lora_{side}.weight"] = (noise(module + side, *shape) / 900).astype(np.float32)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 7, "target_modules": ".*_proj"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def compute(case, folder, sizes=ONE_RANK):
+    """Each request's tokens and their log probabilities. `folder` is empty, and takes the case's files."""
+    if not case.is_real:
+        write_model(case.model, folder)
+    checkpoint = open_checkpoint(os.environ.get("GOLDEN_MODEL_PATH", REAL_MODEL) if case.is_real else str(folder))
+    options = {name: getattr(case, name) for name in ("quantization", "kv_dtype", "recurrent_dtype")}
+    with open_ranks("shm", checkpoint, sizes, threads=2 if case.is_real else 1, **options) as runners:
+        if case.has_adapter:
+            write_adapter(checkpoint.model, folder)
+            for runner in runners.values():
+                runner.add_adapter(1, read_adapter(str(folder), checkpoint.model))
+        return _generate(case, runners, sizes.data)
+
+
+def _generate(case, runners, replicas):
+    """The requests share each step, as far as they share a replica."""
+    prompts = case.prompts
+    answers = {name: {"tokens": [], "logprobs": []} for name in prompts}
+
+    def plan(names):
+        segments, sample_rows = [], []
+        for number, name in enumerate(names):
+            tokens = prompts[name] + answers[name]["tokens"]
+            start, pages = len(tokens) - 1 if answers[name]["tokens"] else 0, range(10 * number, 10 * number + 10)
+            has_image = case.model == "idefics3" and start == 0
+            tiles = (Tile(1, 16, noise(name, 32, 32, 3).tobytes()),) if has_image else ()
+            segments.append(Segment(start, tokens[start:], pages, b"", pages, int(case.has_adapter), tiles))
+            row, point = sum(len(each.tokens) for each in segments) - 1, draw(SEED, 0, len(tokens))
+            history, prompt_length = array("i", tokens), len(prompts[name])
+            sample_rows.append(
+                SampleRow(row, SAMPLINGS[name], point, history, prompt_length, logprobs=LogprobOptions())
+            )
+        return StepPlan(tuple(segments), tuple(sample_rows))
+
+    names_by_replica = [list(prompts)[replica::replicas] for replica in range(replicas)]
+    for _ in range(case.new_tokens):
+        results = run_ranks(runners, *([plan(names)] for names in names_by_replica))
+        for names, [result] in zip(names_by_replica, results, strict=True):
+            assert not result.non_finite_rows
+            for name, token, logprobs in zip(names, result.tokens, result.logprobs, strict=True):
+                answers[name]["tokens"].append(token)
+                answers[name]["logprobs"].append(logprobs.chosen)
+    return answers
+
+
+def golden(name):
+    return json.loads(ANSWERS.read_text())["answers"][name]
