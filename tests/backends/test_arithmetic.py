@@ -1,8 +1,10 @@
 """The arithmetic that lets every machine give the same bits."""
 
+import ast
 import re
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,3 +51,16 @@ def test_the_kernels_call_no_transcendental_function_and_no_blas():
     imported = subprocess.check_output(["nm", "--dynamic", "--undefined-only", _native.__file__], text=True)
     assert "PyErr_" in imported
     assert not re.findall(r" _*(?:(?:exp|log|pow|cbrt|erf|hypot|a?(?:sin|cos|tan))\w{0,4}|c?blas\w*|fmaf?)\b", imported)
+
+
+def test_no_constant_of_a_model_comes_from_the_c_library_or_a_blas():
+    """The lint rule sees only functions, and these are operators. Sizes have whole powers."""
+
+    def varies(node):
+        is_whole = any(type(getattr(side, "value", None)) is int for side in (node.left, node.right))
+        return (isinstance(node.op, ast.Pow) and not is_whole) or isinstance(node.op, ast.MatMult)
+
+    source = Path(__file__).parents[2] / "src/baton"
+    paths = [path for folder in ("models", "checkpoint", "images", "ops") for path in (source / folder).rglob("*.py")]
+    nodes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    assert not [f"{path}:{node.lineno}" for path, node in nodes if isinstance(node, ast.BinOp) and varies(node)]

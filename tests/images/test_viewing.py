@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zlib
 from contextlib import closing
+from hashlib import shake_128
 
 import numpy as np
 import psutil
@@ -223,3 +224,10 @@ def test_base64_in_pieces():
     assert asyncio.run(read_source(source, "image", [], allows_paths=False)) == content
     with pytest.raises(RequestError, match="not base64"):
         asyncio.run(read_source(source.rstrip("=\n"), "image", [], allows_paths=False))
+
+
+def test_resizing_gives_the_same_pixels_on_every_machine():
+    """Pillow's Lanczos filter takes sines from the C library, and then rounds its taps to 22 bits."""
+    image = Image.frombytes("RGB", (97, 61), shake_128(b"pixels").digest(97 * 61 * 3))
+    resized = [image.resize(size, Image.Resampling.LANCZOS).tobytes() for size in ((512, 322), (40, 33))]
+    assert shake_128(b"".join(resized)).hexdigest(8) == "4e9e94dba591846e"

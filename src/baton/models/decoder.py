@@ -53,11 +53,11 @@ class Decoder:
         angles = {rotary: ops.rotary_angles(rotary.frequencies, rotary.scale) for rotary in self._rotaries}
         x = self._embed(ops) if self.shard.is_first_stage else ops.receive(self.hidden_size)
         for index, layer in enumerate(self.layers):
-            mixed = layer.mixer(ops, layer.mixer_norm(ops, x), index, angles)
+            mixed = layer.mixer.output.gather(ops, layer.mixer(ops, layer.mixer_norm(ops, x), index, angles))
             if layer is self.layers[-1] and self.shard.is_last_stage:
                 # The last layer's KV is stored, so only the rows that are sampled need the rest of the pass.
                 x, mixed = ops.sampled_rows(x), ops.sampled_rows(mixed)
-            x = layer.mixer.output(ops, mixed, residual=x)
+            x = layer.mixer.output.project(ops, mixed, residual=x)
             x = layer.feed_forward(ops, layer.feed_forward_norm(ops, x), residual=x)
         if self.shard.is_last_stage:
             return self._logits(ops, x)
@@ -85,6 +85,11 @@ class Decoder:
         """Experts divided by top-k: a step needs about this many tokens to give each expert one. 0 if dense."""
         blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
         return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
+
+    @property
+    def experts_per_token(self) -> int:
+        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
+        return max((block.routing.top_k for block in blocks), default=0)
 
     @property
     def vocab_size(self) -> int:

@@ -96,7 +96,7 @@ def compute_sizes(
     elif config.device == "cuda":
         page_count = _gpu_page_count(config, checkpoint, plan, parallelism, chunk_tokens, workers, gpu_sharers)
     else:
-        page_count = _page_count(config, checkpoint, plan, workers, local_shards)
+        page_count = _page_count(config, checkpoint, plan, chunk_tokens, workers, local_shards)
     pool, state = plan.pool_of(page_count), plan.state_shape
     if state and not state.is_recurrent and (room_tokens := state.longest_step(pool.state_count)) >= page_size:
         chunk_tokens = min(chunk_tokens, room_tokens)  # so that the attention window can slide within the pool
@@ -134,12 +134,25 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, sh
     return int(copies * (encoder_bytes + (shard_bytes - encoder_bytes) * _INT8_SHARE))
 
 
-def _page_count(config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, workers: int, shards: list[Shard]) -> int:
+def _expert_message_bytes(config: EngineConfig, checkpoint: Checkpoint, chunk_tokens: int, shards: list[Shard]) -> int:
+    """Ranks with other experts exchange the result of every choice, in two slots. Across hosts, each has a copy."""
+    sizes, model = shards[0].sizes, checkpoint.model
+    if config.backend != "cpu" or (sizes.expert == 1 and not sizes.shares_experts):
+        return 0
+    choices = chunk_tokens * (sizes.data if sizes.shares_experts else 1) * model.experts_per_token
+    copies = len(shards) if config.nnodes > 1 else len(shards) // sizes.expert_ranks
+    return copies * 2 * choices * model.hidden_size * VALUE_BYTES["float32"]
+
+
+def _page_count(
+    config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, chunk_tokens: int, workers: int, shards: list[Shard]
+) -> int:
     """The KV pool's size in this host's memory. Other nodes are assumed to have as much."""
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
     needed_bytes = _weight_bytes(config, checkpoint, workers, shards) + workers * len(shards) * _PROCESS_BYTES
     needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
     needed_bytes += workers * encoder_working_bytes(checkpoint.model)
+    needed_bytes += workers * _expert_message_bytes(config, checkpoint, chunk_tokens, shards)
     spare_bytes = (available_bytes - needed_bytes) // workers
     layouts = [shard.layout(plan.layout) for shard in shards]
 

@@ -32,11 +32,16 @@ class OutputProjection:
     shard: Shard = Shard()
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor) -> Tensor:
+        return self.project(ops, self.gather(ops, x), residual)
+
+    def gather(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return gather_columns(ops, x, self.shard, self.projection.weight.shape[1])
+
+    def project(self, ops: Ops[Tensor], gathered: Tensor, residual: Tensor) -> Tensor:
         if self.shard.sizes.tensor == 1 and not self.norm:
-            return ops.linear(x, self.projection, add=residual)
-        outputs, inputs = self.projection.weight.shape
-        own = slice_outputs(self.projection, self.shard.columns(outputs))
-        y = gather_columns(ops, ops.linear(gather_columns(ops, x, self.shard, inputs), own), self.shard, outputs)
+            return ops.linear(gathered, self.projection, add=residual)
+        own = slice_outputs(self.projection, self.shard.columns(self.projection.outputs))
+        y = gather_columns(ops, ops.linear(gathered, own), self.shard, self.projection.outputs)
         return ops.add(residual, self.norm(ops, y) if self.norm else y)
 
     def part(self, shard: Shard) -> "OutputProjection":
