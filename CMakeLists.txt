@@ -19,6 +19,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
     csrc/elementary.cpp
     csrc/instruction_sets.cpp
+    csrc/int4.cpp
     csrc/link.cpp
     csrc/machine.cpp
     csrc/matrix.cpp

@@ -17,7 +17,7 @@ def token_costs(model, context_tokens):
     Only a prompt's last token goes through the last layer's second half and the head, so those are left out.
     """
     layout, calls = PageLayout(model.layer_states, 1, "float16"), []
-    model.forward(Recorder(PoolLayout(layout, 1, 1), calls, is_int8=False))
+    model.forward(Recorder(PoolLayout(layout, 1, 1), calls))
     read_bytes = flops = 0
     for call in calls:
         if call.op.endswith("linear"):

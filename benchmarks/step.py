@@ -10,8 +10,11 @@ import argparse
 import statistics
 from collections import defaultdict
 
+from baton.backends.cpu.packing import packed_bytes
+from baton.backends.cpu.quantization import quantizing
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import SampleRow, Segment, StepPlan
+from baton.ops.trace import weights_of
 from baton.runtime.machine import usable_cores
 from benchmarks.limits import Limits
 from tests.backends.driving import GREEDY, open_runner, run
@@ -20,7 +23,6 @@ from tests.checkpoints import REAL_MODEL
 
 CONTEXT_TOKENS, PAGE_TOKENS = 96, 16  # the middle of a `single` answer
 ROUNDS, STEPS = 15, 32
-INT8_SHARE = 34 / 64
 ADAPTER_RANKS = {"_proj": 16}
 
 
@@ -51,13 +53,14 @@ def op_seconds(runner, plan, steps):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--model-path", default=REAL_MODEL)
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument("--rows", type=int, default=1, help="sequences in the step")
     parser.add_argument("--tokens", type=int, default=1, help="of each; more than one makes it a prompt's step")
     parser.add_argument("--adapters", type=int, default=0, help="of rank 16, on all of a layer's projections")
     arguments = parser.parse_args()
     checkpoint, limits = open_checkpoint(arguments.model_path), Limits()
-    weight_bytes = checkpoint.weight_bytes * (INT8_SHARE if arguments.quantization else 1)
+    reader = quantizing(checkpoint.reader(), arguments.quantization)
+    weight_bytes = sum(packed_bytes(reader, weight) for weight in weights_of(checkpoint.model))
     plan, base_plan = (make_plan(arguments.rows, arguments.tokens, count) for count in (arguments.adapters, 0))
     steps = max(1, STEPS // arguments.tokens)
     options = {"threads": usable_cores(), "quantization": arguments.quantization}

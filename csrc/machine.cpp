@@ -16,7 +16,7 @@ Matrix locate_matrix(const Kernels& kernels, const Memory& arena, MatrixPlace pl
     const auto [offset_bytes, panels, depth, format] = place;
     require(panels > 0 && depth > 0, "a matrix is empty");
     Matrix matrix{nullptr, format, kernels.lanes, panels, depth};
-    matrix.data = locate<char>(arena, offset_bytes, panels * matrix.panel_bytes());
+    matrix.data = locate<char>(arena, offset_bytes, panels * matrix.panel_bytes);
     return matrix;
 }
 
@@ -65,7 +65,7 @@ void Machine::add_adapter(int number, Memory memory, std::vector<FactorsPlace> p
     for (auto [product, down_place, offset_bytes, panels] : places) {
         require(product < context.products.size(), "an adapter names a product that does not exist");
         const Matrix &matrix = context.products[product], down = locate_matrix(context.kernels, memory, down_place);
-        require(down.format == WeightFormat::float16 && down.depth == matrix.depth &&
+        require(down.format.codes == Codes::float16 && down.depth == matrix.depth &&
                     int(panels.shape(0)) == matrix.panels && panels.shape(1) == 3,
                 "an adapter's factors do not fit their product");
         std::vector<UpPanel> up;

@@ -8,8 +8,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
+#include "bit_fields.h"
 #include "common.h"
 #include "instruction_sets.h"
+#include "int4.h"
 #include "machine.h"
 #include "ops/ops.h"
 #include "plan.h"
@@ -70,23 +74,61 @@ nb::list collect(Machine& self) {
     return results;
 }
 
-// `source` is the bytes of rows in the matrix's own format, or in float32 for int8.
-void pack(std::string_view instruction_set, Memory arena, MatrixPlace place, Array<const uint8_t, 2> source,
-          Array<const int32_t> column_array) {
+void construct_format(WeightFormat* self, Codes codes, int group, float scale, float zero,
+                      const std::vector<std::tuple<FactorRole, FactorType, unsigned>>& factors,
+                      const std::vector<int8_t>& levels) {
+    require(factors.size() <= kMaxFactors && levels.size() <= 16, "a format has too many factors or levels");
+    WeightFormat format{codes, group, scale, zero};
+    for (const auto& [role, type, span] : factors) {
+        require(std::has_single_bit(span), "a factor's span must be a power of two");
+        format.factors[format.factor_count++] = {role, type, std::countr_zero(span)};
+    }
+    std::ranges::copy(levels, format.levels);
+    check_format(format);
+    new (self) WeightFormat(format);
+}
+
+using Bytes = Array<const uint8_t, 2>;
+
+void pack(std::string_view instruction_set, Memory arena, MatrixPlace place, Bytes source,
+          const std::vector<Bytes>& factor_arrays, Array<const int32_t> columns) {
     const Kernels& kernels = kernels_named(instruction_set);
     const Matrix matrix = locate_matrix(kernels, arena, place);
-    const std::span<const int32_t> columns(column_array.data(), column_array.size());
-    const bool is_int8 = matrix.format == WeightFormat::int8;
-    require(source.shape(0) == columns.size() && source.shape(1) == matrix.depth * size_t(is_int8 ? 4 : 2),
-            "pack: the shapes do not agree");
-    for (const int index : columns) {
-        require(index >= 0 && index < matrix.panels * matrix.panel_columns(), "a column lies outside the matrix");
-    }
+    std::vector<std::span<const uint8_t>> factors;
+    for (const Bytes& each : factor_arrays) factors.emplace_back(each.data(), each.size());
     const nb::gil_scoped_release unlocked;
-    if (is_int8) {
-        matrix.pack_int8(kernels, reinterpret_cast<const float*>(source.data()), columns);
-    } else {
-        matrix.pack(reinterpret_cast<const uint16_t*>(source.data()), columns);
+    matrix.pack(kernels, {source.data(), source.size()}, factors, {columns.data(), columns.size()});
+}
+
+// NumPy takes four passes for this, which would be most of the time that a GGUF file takes to load.
+void unpack_fields(nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> packed, int bits, size_t run,
+                   Array<uint8_t, 2> fields) {
+    const size_t rows = packed.shape(0), width = packed.shape(1);
+    require((bits == 1 || bits == 2 || bits == 4) && run > 0 && width % run == 0 && packed.stride(1) == 1 &&
+                fields.size() == rows * width * 8 / bits,
+            "unpack_fields: the shapes do not agree");
+    const uint8_t* const source = packed.data();
+    const ptrdiff_t stride = packed.stride(0), row_fields = width * 8 / bits;
+    uint8_t* target = fields.data();
+    const nb::gil_scoped_release unlocked;
+    for (size_t row = 0; row < rows; row++) {
+        split_bytes({source + row * stride, width}, bits, run, target);
+        target += row_fields;
+    }
+}
+
+void round_rows(Array<const float, 2> weights, int bits, Array<uint8_t, 2> codes, Array<uint16_t, 2> block_scales,
+                Array<int8_t, 2> group_scales, Array<int8_t, 2> zeros) {
+    const size_t rows = weights.shape(0), depth = weights.shape(1);
+    const size_t blocks = divide_up(depth, kBlockDepth), groups = divide_up(depth, 32);
+    require((bits == 4 || bits == 5) && codes.size() == rows * depth && block_scales.size() == rows * blocks &&
+                group_scales.size() == rows * groups && zeros.size() == rows * groups,
+            "round_rows: the shapes do not agree");
+    const nb::gil_scoped_release unlocked;
+    for (size_t row = 0; row < rows; row++) {
+        round_row(weights.data() + row * depth, depth, bits,
+                  {codes.data() + row * depth, block_scales.data() + row * blocks, group_scales.data() + row * groups,
+                   zeros.data() + row * groups});
     }
 }
 
@@ -106,17 +148,38 @@ NB_MODULE(_native, module) {
 
     module.attr("KERNEL_VERSION") = kKernelVersion;
     module.attr("OVERREAD_BYTES") = kOverreadBytes;
-    module.attr("INT8_BLOCK") = kInt8Block;
-    module.attr("INT8_WEIGHT_BLOCK_BYTES") = kInt8WeightBlockBytes;
-    module.attr("INT8_INPUT_BLOCK_FLOATS") = kInt8InputBlockFloats;
-    nb::enum_<WeightFormat>(module, "WeightFormat")
-        .value("bfloat16", WeightFormat::bfloat16)
-        .value("float16", WeightFormat::float16)
-        .value("int8", WeightFormat::int8);
+    nb::enum_<Codes>(module, "Codes")
+        .value("bfloat16", Codes::bfloat16)
+        .value("float16", Codes::float16)
+        .value("rotated_int8", Codes::rotated_int8)
+        .value("uint4", Codes::uint4)
+        .value("uint5", Codes::uint5)
+        .value("uint6", Codes::uint6)
+        .value("int8", Codes::int8)
+        .value("table", Codes::table)
+        .value("small_table", Codes::small_table)
+        .value("fp8", Codes::fp8);
+    nb::enum_<InputForm>(module, "InputForm")
+        .value("floats", InputForm::floats)
+        .value("rotated_int8", InputForm::rotated_int8)
+        .value("int8_by_16", InputForm::int8_by_16)
+        .value("int8_by_32", InputForm::int8_by_32);
+    nb::enum_<FactorRole>(module, "FactorRole")
+        .value("scale", FactorRole::scale)
+        .value("zero", FactorRole::zero)
+        .value("offset", FactorRole::offset);
+    nb::enum_<FactorType>(module, "FactorType")
+        .value("float32", FactorType::float32)
+        .value("float16", FactorType::float16)
+        .value("bfloat16", FactorType::bfloat16)
+        .value("e4m3", FactorType::e4m3)
+        .value("e8m0", FactorType::e8m0)
+        .value("int8", FactorType::int8);
     nb::enum_<StateFormat>(module, "StateFormat")
         .value("float32", StateFormat::float32)
         .value("float16", StateFormat::float16)
-        .value("bfloat16", StateFormat::bfloat16);
+        .value("bfloat16", StateFormat::bfloat16)
+        .value("int8", StateFormat::int8);
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu", Activation::gelu)
@@ -125,7 +188,18 @@ NB_MODULE(_native, module) {
     module.def("best_tuning", best_tuning);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
     module.def("instruction_sets", instruction_sets);
-    module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "columns"_a);
+    module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "factors"_a,
+               "columns"_a);
+    module.def("input_floats", input_floats);
+    module.def("unpack_fields", unpack_fields, "packed"_a, "bits"_a, "run"_a, "fields"_a.noconvert());
+    module.def("round_rows", round_rows, "weights"_a, "bits"_a, "codes"_a.noconvert(), "block_scales"_a.noconvert(),
+               "group_scales"_a.noconvert(), "zeros"_a.noconvert());
+
+    nb::class_<WeightFormat>(module, "WeightFormat")
+        .def("__init__", construct_format, "codes"_a, "group"_a = 0, "scale"_a = 1.0f, "zero"_a = 0.0f,
+             "factors"_a = nb::tuple(), "levels"_a = nb::tuple())
+        .def("column_bytes", column_bytes)
+        .def_prop_ro("input_form", input_form);
 
     nb::class_<GroupLink::Shape>(module, "LinkShape")
         .def(nb::init<int, int, size_t>(), "members"_a, "lead_rounds"_a, "slot_floats"_a)
@@ -148,6 +222,7 @@ NB_MODULE(_native, module) {
         .def("add", appender(make_add))
         .def("activate", appender(make_activate))
         .def("gate", appender(make_gate))
+        .def("reorder", appender(make_reorder))
         .def("rotary_angles", appender(make_rotary_angles))
         .def("rotary", appender(make_rotary))
         .def("reduce_for_adapters", appender(make_reduce_for_adapters))

@@ -20,7 +20,7 @@ try:
 except SetupError as error:
     print(error)
 """
-FILE_NAMES = "' '.join(sorted(str(each.relative_to(checkpoint.folder)) for each in checkpoint.folder.rglob('*.*')))"
+FILE_NAMES = "' '.join(sorted(str(each.relative_to(checkpoint.path)) for each in checkpoint.path.rglob('*.*')))"
 
 
 def files_of(folder):

@@ -1,9 +1,11 @@
-// Paged attention with an online softmax, for MHA, GQA and MLA. `Stored` is float, or uint16_t for float16.
+// Paged attention with an online softmax, for MHA, GQA and MLA. `Stored` is float, or uint16_t for float16. A
+// block of int8 keys and values is first widened to floats.
 //
 // A query's result is batch-invariant: key blocks start at fixed positions, and a masked key gets a weight of exactly 0
 // on a finite value, which changes no sum.
 #pragma once
 
+#include "kv.h"
 #include "multiply.h"
 
 namespace baton::BATON_ISA {
@@ -16,48 +18,17 @@ static_assert(kKeyBlock % (kWidestTile * kLanes) == 0 && kKeyBlock % kSumLanes =
 // A few rows take more vectors at once, or there would be too few sums to hide the latency of fma.
 constexpr int tile_width(int height) { return 2 * height <= kPassRows ? kWidestTile : 2; }
 constexpr int head_stride(int head_dim) { return round_up(head_dim, kWidestTile * kLanes); }
-constexpr int key_dim(const PagedHead& head) { return head.head_dim + head.rotary_dim; }
 
 inline size_t attention_scratch_floats(int query_rows, const PagedHead& head) {
     const size_t stride = head_stride(key_dim(head));
-    return kPassRows * kScoreStride + stride * kKeyBlock + query_rows * (2 * stride + kLanes + kSumLanes);
-}
-
-template <class Stored>
-Stored* page_keys(const PagedHead& head, int page_index) {
-    return reinterpret_cast<Stored*>(head.base + head.pages[page_index] * head.page_stride_bytes);
-}
-
-template <class Stored>
-BATON_INLINE void store_rounded(const float* source, int count, Stored* target, ptrdiff_t stride) {
-    constexpr float kLimit = sizeof(Stored) == 2 ? 65504 : kLargestFloat;
-    for (int first = 0; first < count; first += kLanes) {
-        Stored rounded[kLanes];
-        store(rounded, clamp(load_first(source + first, count - first), kLimit));
-        for (int i = 0; i < lesser(kLanes, count - first); i++) target[(first + i) * stride] = rounded[i];
-    }
+    const size_t widened_values = head.format == StateFormat::int8 ? stride * (kKeyBlock + 1) : 0;
+    return kPassRows * kScoreStride + stride * kKeyBlock + query_rows * (2 * stride + kLanes + kSumLanes) +
+           widened_values;
 }
 
 inline void copy_scaled(const float* source, float scale, int count, float* target) {
     for (int d = 0; d < count; d += kLanes)
         store_first(target + d, load_first(source + d, count - d) * scale, count - d);
-}
-
-template <class Stored>
-void store_kv_as(const PagedHead& head, int position, const float* key, const float* value) {
-    const int slot = position % head.page_size, page_size = head.page_size, head_dim = head.head_dim;
-    Stored* keys = page_keys<Stored>(head, position / page_size);
-    if (head.is_latent) {
-        store_rounded(value, head_dim, keys + slot * key_dim(head), 1);
-        store_rounded(key, head.rotary_dim, keys + slot * key_dim(head) + head_dim, 1);
-    } else {
-        store_rounded(key, head_dim, keys + slot, page_size);
-        store_rounded(value, head_dim, keys + (page_size + slot) * head_dim, 1);
-    }
-}
-
-inline void store_kv(const PagedHead& head, int position, const float* key, const float* value) {
-    (head.is_float16 ? store_kv_as<uint16_t> : store_kv_as<float>)(head, position, key, value);
 }
 
 // The state of one tile. Its rows are the query heads of its first token, then of its second, and so on.
@@ -77,13 +48,14 @@ class Attention {
           queries_(gathered_keys_ + stride_ * kKeyBlock),
           outputs_(queries_ + rows_ * stride_),
           peaks_(outputs_ + rows_ * stride_),
-          totals_(reinterpret_cast<RowSum*>(peaks_ + rows_ * kLanes)) {}
+          totals_(reinterpret_cast<RowSum*>(peaks_ + rows_ * kLanes)),
+          widened_values_(reinterpret_cast<float*>(totals_ + rows_)) {}
 
     void run() {
         start_rows();
         const int passes = divide_up(rows_, kPassRows);
         for (block_start_ = oldest_ / kKeyBlock * kKeyBlock; block_start_ < length_; block_start_ += kKeyBlock) {
-            locate_block();
+            head_.format == StateFormat::int8 ? widen_block() : locate_block();
             for (int pass = 0; pass < passes; pass++) {
                 const int first = rows_ * pass / passes, end = rows_ * (pass + 1) / passes;
                 const int keys = lesser(kKeyBlock, keys_through(end - 1));
@@ -124,6 +96,7 @@ class Attention {
             if (head_.is_latent) {
                 copy_scaled(head_of(tile_.rotary_queries, row, rotary_dim), tile_.scale, rotary_dim, query + head_dim);
             }
+            if (head_.format == StateFormat::int8 && head_.is_latent) rotate_blocks(query, head_dim);
             for (int d = 0; d < stride_; d += kLanes) store(outputs_ + row * stride_ + d, Vec{});
             store(peaks_ + row * kLanes, broadcast(-kLargestFloat));
             totals_[row] = {};
@@ -133,6 +106,7 @@ class Attention {
     void finish_rows() {
         for (int row = 0; row < rows_; row++) {
             const float scale = 1 / totals_[row].total();
+            if (head_.format == StateFormat::int8) rotate_blocks(outputs_ + row * stride_, head_.head_dim);
             copy_scaled(outputs_ + row * stride_, scale, head_.head_dim, head_of(tile_.output, row, head_.head_dim));
         }
     }
@@ -166,6 +140,52 @@ class Attention {
                 key_vectors_[v] = key_vectors_[skipped_ / kLanes];
             }
         }
+    }
+
+    // `locate_block` for int8: makes one run of float values, and float keys where they would be gathered.
+    void widen_block() {
+        if constexpr (sizeof(Stored) == sizeof(float)) {
+            const int page_size = head_.page_size, head_dim = head_.head_dim;
+            skipped_ = greater(0, oldest_ - block_start_);
+            count_ = lesser(kKeyBlock, length_ - block_start_);
+            key_stride_ = kLanes;
+            runs_[0] = {widened_values_, widened_values_, count_ - skipped_};
+            for (int done = skipped_, tokens; done < count_; done += tokens) {
+                const int position = block_start_ + done, slot = position % page_size;
+                tokens = lesser(lesser(page_size - slot, count_ - done), kLanes - done % kLanes);
+                const int8_t* page = page_keys<int8_t>(head_, position / page_size);
+                const uint16_t* scales = page_scales(head_, position / page_size) + slot;
+                const int row_bytes = head_.is_latent ? key_dim_ : 2 * head_dim;
+                const char* ahead = reinterpret_cast<const char*>(page_after(position)) + slot * row_bytes;
+                for (int b = 0; slot == 0 && b < header_bytes(head_); b += kCacheLineBytes)
+                    __builtin_prefetch(ahead - header_bytes(head_) + b);
+                const KeyOutliers* outliers = page_outliers(head_, position / page_size) + slot;
+                const Vec key_scales = load(scales), value_scales = load(scales + page_size);
+                for (int t = 0; t < tokens; t++) {
+                    for (int b = 0; b < row_bytes; b += kCacheLineBytes) __builtin_prefetch(ahead + t * row_bytes + b);
+                    const int8_t* levels = page + ((head_.is_latent ? 0 : page_size) + slot + t) * key_dim_;
+                    float* values = widened_values_ + (done + t - skipped_) * key_dim_;
+                    widen_row(levels, value_scales[t], head_dim, values);
+                    widen_row(levels + head_dim, key_scales[t], head_.rotary_dim, values + head_dim);
+                    if (head_.is_latent)
+                        add_outliers(outliers[t], key_scales[t], head_.rotary_dim, values + head_dim, 1);
+                }
+                if (head_.is_latent) continue;
+                float* keys = gathered(done);
+                for (int d = 0; d < head_dim; d++) {
+                    store_first(keys + d * kLanes, to_floats(widen_bytes(page + d * page_size + slot)) * key_scales,
+                                tokens);
+                }
+                for (int t = 0; t < tokens; t++) add_outliers(outliers[t], key_scales[t], head_dim, keys + t, kLanes);
+            }
+            if (head_.is_latent) gather_latents();
+            for (int v = 0; v < kKeyBlock / kLanes; v++) key_vectors_[v] = gathered(v * kLanes);
+        }
+    }
+
+    // It writes whole vectors.
+    static BATON_INLINE void widen_row(const int8_t* levels, float scale, int count, float* target) {
+        for (int d = 0; d < count; d += kLanes) store(target + d, to_floats(widen_bytes(levels + d)) * scale);
     }
 
     // The page a block further on. After the last block comes the next tile's first.
@@ -331,6 +351,7 @@ class Attention {
     float *const scores_, *const gathered_keys_, *const queries_, *const outputs_;
     float* const peaks_;    // a vector for each row
     RowSum* const totals_;  // of each row's weights
+    float* const widened_values_;
 
     int block_start_, key_stride_;
     int skipped_, count_;  // the block's keys before `oldest_`, which may have no page, and before `length_`
@@ -340,7 +361,7 @@ class Attention {
 };
 
 inline void attend(const AttentionTile& tile) {
-    if (tile.head.is_float16) {
+    if (tile.head.format == StateFormat::float16) {
         Attention<uint16_t>(tile).run();
     } else {
         Attention<float>(tile).run();

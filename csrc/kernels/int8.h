@@ -1,4 +1,4 @@
-// int8 GEMM (W8A8). Weights and activations each have one scale per block of 32 inputs.
+// The GEMM of `--quantization int8` (W8A8). Weights and activations each have one scale per block of 32 inputs.
 //
 // Both first go through a Hadamard transform, which preserves their dot product up to a factor of 32. It spreads
 // activation outliers over their block, where they would otherwise leave the other values only a few levels.
@@ -6,11 +6,11 @@
 // A block's integer sum is exact, and blocks are added in order, so a row's bits depend on that row alone.
 #pragma once
 
+#include "hadamard.h"
 #include "panel.h"
 
 namespace baton::BATON_ISA {
 
-constexpr int kBlockVectors = kInt8Block / kLanes;
 constexpr int kLaneLevels = sizeof(int32_t) / sizeof(Level);  // that one lane of `dot` multiplies
 constexpr int kBlockDots = kInt8Block / kLaneLevels;
 
@@ -28,27 +28,6 @@ struct InputBlock {
 
 static_assert(sizeof(WeightBlock) == kPanelColumns * kInt8WeightBlockBytes);
 static_assert(sizeof(InputBlock) <= kInt8InputBlockFloats * sizeof(float));
-
-// Applied twice, it multiplies by 32.
-template <int Distance = 1>
-BATON_INLINE void hadamard(Vec (&x)[kBlockVectors]) {
-    BATON_UNROLL
-    for (int v = 0; v < kBlockVectors; v++) {
-        if constexpr (Distance < kLanes) {
-            Vec signs;
-            BATON_UNROLL
-            for (int lane = 0; lane < kLanes; lane++) signs[lane] = lane & Distance ? -1 : 1;
-            x[v] = fma(x[v], signs, swap_lanes<Distance>(x[v]));
-        } else if (const int partner = v ^ Distance / kLanes; v < partner) {
-            const Vec a = x[v], b = x[partner];
-            x[v] = a + b, x[partner] = a - b;
-        }
-    }
-    if constexpr (2 * Distance < kInt8Block) hadamard<2 * Distance>(x);
-}
-
-// Adding this much leaves no bits for a fraction.
-inline Vec nearest_whole(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 // Weights are rounded once, so it pays to try several scales. Errors are summed as whole numbers, which makes the
 // choice the same in every instruction set.
@@ -93,7 +72,7 @@ BATON_INLINE void quantize_block(const float* values, int count, InputBlock& blo
     block.start = -kWeightOffset * int(sum_lanes(total));
 }
 
-inline void quantize(const float* input, int width, float* output) {
+inline void quantize_rotated(const float* input, int width, float* output) {
     InputBlock* block = reinterpret_cast<InputBlock*>(output);
     int first = 0;
     for (; first + kInt8Block <= width; first += kInt8Block) quantize_block(input + first, kInt8Block, *block++);
@@ -184,7 +163,7 @@ __attribute__((noinline)) void int8_pass(const LinearTile& tile, int first_row, 
 template <Tuning For>
 void linear_int8(const LinearTile& tile) {
     const int blocks = divide_up(tile.depth, kInt8Block);
-    for_each_pass<For, WeightFormat::int8>(
+    for_each_pass<For, Codes::rotated_int8>(
         tile, blocks, sizeof(WeightBlock),
         [&]<int Height, int Panels, Fetch What>(auto... pass) { int8_pass<Height, Panels, What>(tile, pass...); });
 }

@@ -4,6 +4,7 @@
 #include "int8.h"
 #include "linear.h"
 #include "low_rank.h"
+#include "quantized.h"
 #include "recurrent.h"
 #include "rowwise.h"
 
@@ -14,9 +15,21 @@ namespace baton::BATON_ISA {
 
 template <Tuning For>
 static void linear(const LinearTile& tile) {
-    if (tile.format == WeightFormat::int8) return linear_int8<For>(tile);
-    if (tile.format == WeightFormat::bfloat16) return linear_16<For, WeightFormat::bfloat16>(tile);
-    linear_16<For, WeightFormat::float16>(tile);
+    switch (tile.format.codes) {
+        case Codes::bfloat16:
+            return linear_16<For, Codes::bfloat16>(tile);
+        case Codes::float16:
+            return linear_16<For, Codes::float16>(tile);
+        case Codes::rotated_int8:
+            return linear_int8<For>(tile);
+        default:
+            return linear_quantized(tile);
+    }
+}
+
+static void quantize(InputForm form, const float* input, int width, float* output) {
+    if (form == InputForm::rotated_int8) return quantize_rotated(input, width, output);
+    (form == InputForm::int8_by_16 ? quantize_groups<16> : quantize_groups<32>)(input, width, output);
 }
 
 template <Tuning For>
@@ -37,6 +50,8 @@ constexpr Kernels kTunedKernels = {
     .quantize = quantize,
     .pack_int8 = pack_int8,
     .widen_int8 = widen_int8,
+    .pack_quantized = pack_quantized,
+    .widen_quantized = widen_quantized,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .rotate = rotate,

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace baton {
 
 // Raise this with any change to the bits of a result, and run `make golden`. It is part of the numerics id.
@@ -15,22 +17,24 @@ constexpr int kMaxLanes = 16;
 // A sum along a row is kept as this many partial sums, however wide a vector is. See `RowSum`.
 constexpr int kSumLanes = 16;
 constexpr int kMaxPassRows = 12;
+constexpr int kMaxBlockRows = 96;  // of a GEMM's tile
 // A GEMM with few rows prefetches this far ahead of the weights that it reads, summed over its panels.
 constexpr int kJustAheadBytes = 4096;
 // Attention walks keys in blocks of this many, counted from position 0.
 constexpr int kKeyBlock = 128;
 // Value loads may run past a head's end by this much. Those lanes are thrown away.
 constexpr int kOverreadBytes = 4 * kMaxLanes * sizeof(float);
+// What an int8 KV head has for each token, beside its levels. See kv.h.
+constexpr int kInt8TokenHeaderBytes = 12;
 // The most columns of a recurrent matrix that are worked on at once.
 constexpr int kDeltaStripFloats = 4 * kMaxLanes;
 
-// An int8 block is this many values with one scale: a float16 for weights, and two words for inputs.
+// A `rotated_int8` block is this many values with one scale: a float16 for weights, and two words for inputs.
 constexpr int kInt8Block = 32;
 constexpr int kInt8WeightBlockBytes = kInt8Block + 2;
 constexpr int kInt8InputBlockFloats = kInt8Block / 2 + 2;  // at most: not every set widens them to 16 bits
 
-enum class WeightFormat { bfloat16, float16, int8 };
-enum class StateFormat { float32, float16, bfloat16 };
+enum class StateFormat { float32, float16, bfloat16, int8 };
 enum class Activation { silu, gelu, sigmoid };
 // The weight access pattern of a GEMM with few rows; see panel.h. It does not affect results.
 enum class Tuning { usual, intel };
@@ -43,18 +47,26 @@ struct Rows {
 
 // A GEMM tile: some rows times one panel of a packed matrix, or a few rows times several panels.
 struct LinearTile {
-    Rows input, output, add;  // `add.data` may be null. For int8, `input` is as `quantize` leaves it
+    Rows input, output, add;  // `add.data` may be null. `input` is in the format's input form
     int rows, depth;
-    WeightFormat format;
+    const WeightFormat& format;
     const void* panel;
+    ptrdiff_t panel_bytes;
     const float* bias;      // may be null
     bool gated;             // the panel is a vector of gate columns, then one of up columns
     Activation activation;  // of the gate
     const void* ahead;      // the panel this thread will want next
-    int panels = 1;         // at most `Kernels::panels_at_once(rows, format)`
+    int panels = 1;         // at most `Kernels::panels_at_once(rows, format.codes)`
     int panel_step = 0;     // from one of them to the next
     // If not null, each row's LoRA term for those panels in turn, or null for a row without an adapter.
     const float* const* deltas = nullptr;
+};
+
+// Quantized weights for consecutive columns of one vector of a panel, with a row for each column.
+struct QuantizedColumns {
+    const uint8_t* codes;
+    const uint8_t* factors[kMaxFactors];
+    int depth, first_column, count;
 };
 
 // A LoRA adapter's `up` factors for one panel of a GEMM. Its two vectors may belong to different projections.
@@ -71,7 +83,8 @@ struct PagedHead {
     ptrdiff_t page_stride_bytes;
     int page_size, head_dim;
     int rotary_dim;  // MLA: the size of the RoPE key that follows the latent
-    bool is_latent, is_float16;
+    bool is_latent;
+    StateFormat format;
 };
 
 // Consecutive tokens of one sequence, for query heads that share one KV head.
@@ -104,7 +117,7 @@ struct Kernels {
     int pass_rows;  // of the register tile
     int int8_input_block_bytes;
 
-    int (*panels_at_once)(int rows, WeightFormat);
+    int (*panels_at_once)(int rows, Codes);
     void (*linear)(const LinearTile&);
     void (*expand)(const UpPanel&, Rows reduced, int rows, Rows output);
     void (*attend)(const AttentionTile&);
@@ -114,10 +127,12 @@ struct Kernels {
     // silu of the sum of inputs[tap][i] * weights[tap][i].
     void (*convolve)(const float* const* inputs, Rows weights, int taps, int width, float* output);
     void (*apply_delta_rule)(const DeltaTile&);
-    void (*widen)(WeightFormat, const uint16_t* source, ptrdiff_t stride, int count, float* output);
-    void (*quantize)(const float* input, int width, float* output);
+    void (*widen)(Codes, const uint16_t* source, ptrdiff_t stride, int count, float* output);
+    void (*quantize)(InputForm, const float* input, int width, float* output);
     void (*pack_int8)(const float* weights, int depth, void* panel, int column);
     void (*widen_int8)(const void* panel, int column, int depth, float* output);
+    void (*pack_quantized)(const WeightFormat&, const QuantizedColumns&, void* panel);  // which starts as zeros
+    void (*widen_quantized)(const WeightFormat&, const void* panel, int column, int depth, float* output);
     void (*rms_norm)(const float* input, const float* scale, float epsilon, int width, float* output);
     void (*layer_norm)(const float* input, const float* scale, const float* bias, float epsilon, int width,
                        float* output);

@@ -6,15 +6,15 @@
 namespace baton::BATON_ISA {
 
 // One of the two vectors in a row of a panel.
-template <WeightFormat Format>
+template <Codes Format>
 BATON_INLINE Vec load_columns(const uint16_t* weights, bool is_second) {
-    if constexpr (Format == WeightFormat::float16) return load(weights + is_second * kLanes);
+    if constexpr (Format == Codes::float16) return load(weights + is_second * kLanes);
     Bits pairs;
     __builtin_memcpy(&pairs, weights, sizeof pairs);
     return Vec(is_second ? pairs & 0xffff0000 : pairs << 16);
 }
 
-template <WeightFormat Format, int Height, int Panels, Fetch What>
+template <Codes Format, int Height, int Panels, Fetch What>
 __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row, const char* ahead,
                                            ptrdiff_t ahead_step_bytes) {
     Vec sums[Height][2 * Panels] = {};
@@ -34,7 +34,7 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
     store_pass(tile, first_row, sums);
 }
 
-template <Tuning For, WeightFormat Format>
+template <Tuning For, Codes Format>
 void linear_16(const LinearTile& tile) {
     for_each_pass<For, Format>(tile, tile.depth, kPanelColumns * sizeof(uint16_t),
                                [&]<int Height, int Panels, Fetch What>(auto... pass) {

@@ -7,6 +7,7 @@ namespace baton::BATON_ISA {
 
 constexpr int kPanelColumns = 2 * kLanes;
 
+constexpr int kQuantizedStreams = 4;
 constexpr int kSumsInFlight = 10;  // independent accumulators needed to keep a core's FMA units busy
 
 // A GEMM with few rows is memory-bound. Zen 2 and 3 (AVX2) read fastest as several streams without prefetching, Zen 5
@@ -14,10 +15,11 @@ constexpr int kSumsInFlight = 10;  // independent accumulators needed to keep a 
 constexpr bool reads_several_streams(Tuning tuning) { return kLanes < 16 || tuning == Tuning::intel; }
 
 template <Tuning For>
-constexpr int panels_at_once(int rows, WeightFormat format) {
+constexpr int panels_at_once(int rows, Codes format) {
+    if (format >= Codes::uint4) return reads_several_streams(For) && rows <= kQuantizedPassRows ? kQuantizedStreams : 1;
     if (reads_several_streams(For) && 3 * rows <= kPassRows) return 6 * rows <= kPassRows ? 4 : 2;
     // A row count just above one pass would split into two short passes, each bound by FMA latency.
-    return format != WeightFormat::int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
+    return format != Codes::rotated_int8 && rows > kPassRows && rows < kSumsInFlight ? 2 : 1;
 }
 
 enum class Fetch {
@@ -52,9 +54,9 @@ BATON_INLINE void cover_rows(const LinearTile& tile, int steps, int step_bytes, 
     }
 }
 
-template <Tuning For, WeightFormat Format, class Pass>
+template <Tuning For, Codes Format, class Pass>
 BATON_INLINE void for_each_pass(const LinearTile& tile, int steps, int step_bytes, Pass pass) {
-    constexpr int kHeight = Format == WeightFormat::int8 ? kInt8PassRows : kPassRows;
+    constexpr int kHeight = Format == Codes::rotated_int8 ? kInt8PassRows : kPassRows;
     if (tile.panels == 1) return cover_rows<For, kHeight, 1>(tile, steps, step_bytes, pass);
     if constexpr (panels_at_once<For>(kPassRows + 1, Format) == 2) {
         if (tile.rows > kPassRows) return cover_rows<For, kHeight / 2, 2>(tile, steps, step_bytes, pass);
@@ -77,38 +79,39 @@ BATON_INLINE void locate_panels(const LinearTile& tile, ptrdiff_t panel_steps, c
     }
 }
 
-// The epilogue: applies LoRA, the bias, the residual and the gate while the sums are still in registers.
+// The epilogue, for one row of the tile's panel `p`: applies LoRA, the bias, the residual and the gate.
+BATON_INLINE void store_sums(const LinearTile& tile, int row, int p, Vec low, Vec high) {
+    const int column = p * tile.panel_step * kPanelColumns;
+    if (const float* delta = tile.deltas ? tile.deltas[row] : nullptr) {
+        low += load(delta + p * kPanelColumns);
+        high += load(delta + p * kPanelColumns + kLanes);
+    }
+    if (tile.bias) {
+        low += load(tile.bias + column);
+        high += load(tile.bias + column + kLanes);
+    }
+    if (tile.add.data) {
+        const float* add = tile.add.data + row * tile.add.stride + column;
+        low += load(add);
+        high += load(add + kLanes);
+    }
+    float* output = tile.output.data + row * tile.output.stride;
+    if (tile.gated) {
+        store(output + column / 2, activate(tile.activation, low) * high);
+    } else {
+        store(output + column, low);
+        store(output + column + kLanes, high);
+    }
+}
+
 template <int Height, int Width>
-BATON_INLINE void store_pass(const LinearTile& tile, int first_row, const Vec (&sums)[Height][Width]) {
-    const float* const* deltas = tile.deltas;
+BATON_INLINE void store_pass(const LinearTile& shared, int first_row, const Vec (&sums)[Height][Width]) {
+    const LinearTile tile = shared;  // or each store would make the compiler read its fields again
     BATON_UNROLL
     for (int p = 0; p < Width / 2; p++) {
         if (p > 0 && p >= tile.panels) break;
-        const int column = p * tile.panel_step * kPanelColumns;
         BATON_UNROLL
-        for (int r = 0; r < Height; r++) {
-            Vec low = sums[r][2 * p], high = sums[r][2 * p + 1];
-            if (const float* delta = deltas ? deltas[first_row + r] : nullptr) {
-                low += load(delta + p * kPanelColumns);
-                high += load(delta + p * kPanelColumns + kLanes);
-            }
-            if (tile.bias) {
-                low += load(tile.bias + column);
-                high += load(tile.bias + column + kLanes);
-            }
-            if (tile.add.data) {
-                const float* add = tile.add.data + (first_row + r) * tile.add.stride + column;
-                low += load(add);
-                high += load(add + kLanes);
-            }
-            float* output = tile.output.data + (first_row + r) * tile.output.stride;
-            if (tile.gated) {
-                store(output + column / 2, activate(tile.activation, low) * high);
-            } else {
-                store(output + column, low);
-                store(output + column + kLanes, high);
-            }
-        }
+        for (int r = 0; r < Height; r++) store_sums(tile, first_row + r, p, sums[r][2 * p], sums[r][2 * p + 1]);
     }
 }
 

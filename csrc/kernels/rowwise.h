@@ -5,7 +5,7 @@
 
 namespace baton::BATON_ISA {
 
-inline void widen(WeightFormat format, const uint16_t* source, ptrdiff_t stride, int count, float* output) {
+inline void widen(Codes format, const uint16_t* source, ptrdiff_t stride, int count, float* output) {
     for (int first = 0; first < count; first += kLanes) {
         const int lanes = lesser(kLanes, count - first);
         uint16_t halves[kLanes] = {};
@@ -14,7 +14,7 @@ inline void widen(WeightFormat format, const uint16_t* source, ptrdiff_t stride,
             halves[lane] = source[(first + lane) * stride];
             shifted[lane] = uint32_t(halves[lane]) << 16;
         }
-        const Vec wide = format == WeightFormat::bfloat16 ? Vec(shifted) : load(halves);
+        const Vec wide = format == Codes::bfloat16 ? Vec(shifted) : load(halves);
         __builtin_memcpy(output + first, &wide, lanes * sizeof(float));
     }
 }

@@ -1,7 +1,12 @@
-// The vector layer. An instruction set's own header gives `Vec`, `broadcast`, `fma`, which rounds once, float16 `load`
-// and `store`, and `max` and `min`, which return their second argument if either is NaN. For int8 it gives `Ints`,
-// whose lanes are made of `Level`s, a `load` of them from bytes, and `dot`, which adds to each lane the dot product of
-// its weights and inputs. The inputs are signed, and the weights have `kWeightOffset` added. The rest is built here.
+// The vector layer. An instruction set's own header gives these, and the rest is built here:
+//
+// - `Vec`, `broadcast`, `fma`, which rounds once, float16 `load` and `store`, and `max` and `min`, which return their
+//   second argument if either is NaN.
+// - `Ints`, whose lanes are made of `Level`s, a `load` of them from bytes, and `dot`, which adds to each lane the dot
+//   product of its weights and inputs. The inputs are signed, and the weights have `kWeightOffset` added.
+// - `dot_bytes`, the same for four bytes in a lane, and `dot_small`, for weights from 0 to 63. If `kHasShortSums`,
+//   that keeps two 16-bit sums in a lane, which wrap around, and `add_short_sums` adds the two.
+// - `widen_bytes`, which loads a signed byte for each lane, and `look_up`, which indexes 16 bytes by each byte.
 #pragma once
 
 #include <utility>
@@ -61,6 +66,20 @@ inline Vec first_lanes_or(Vec x, int count, float fill) {
 
 // NaN becomes `-limit`.
 inline Vec clamp(Vec x, float limit) { return min(max(x, broadcast(-limit)), broadcast(limit)); }
+
+// Adding this much leaves no bits for a fraction.
+inline Vec nearest_whole(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+inline Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// For whole numbers that fit. Narrowing in one step would be compiled lane by lane.
+inline void store(int8_t* target, Vec x) {
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    const Bytes bytes =
+        __builtin_convertvector(__builtin_convertvector(__builtin_convertvector(x, Ints), Shorts), Bytes);
+    __builtin_memcpy(target, &bytes, sizeof bytes);
+}
 
 // Each lane takes the value of the one whose index differs in this bit.
 template <int Distance>

@@ -9,7 +9,7 @@ namespace baton::BATON_ISA {
 
 constexpr int kLanes = 16;
 constexpr int kPassRows = 12;  // 24 of the 32 registers hold sums
-constexpr int kInt8PassRows = 6;
+constexpr int kInt8PassRows = 6, kQuantizedPassRows = 6;
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
@@ -42,6 +42,10 @@ inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }
+
+constexpr bool kHasShortSums = false;
+inline Ints add_short_sums(Ints sums) { return sums; }
+inline Ints dot_small(Ints sums, Ints weights, Ints inputs) { return dot(sums, weights, inputs); }
 #else
 constexpr int kWeightOffset = 0;
 
@@ -52,6 +56,27 @@ inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(weights)), signed_inputs);
     return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
+
+constexpr bool kHasShortSums = true;
+
+inline Ints add_short_sums(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+
+inline Ints dot_small(Ints sums, Ints weights, Ints inputs) {
+    __m512i added = _mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
+    asm("" : "+v"(added));  // or the compiler puts off the additions, and keeps all their terms on the stack
+    return Ints(added);
+}
 #endif
+
+inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) { return dot(sums, weights, inputs); }
+
+inline Ints widen_bytes(const void* bytes) {
+    return Ints(_mm512_maskz_cvtepi8_epi32(kAll, _mm_loadu_si128(static_cast<const __m128i*>(bytes))));
+}
+
+inline Ints look_up(const int8_t* table, Ints indices) {
+    const __m128i once = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, once), __m512i(indices)));
+}
 
 }  // namespace baton::BATON_ISA

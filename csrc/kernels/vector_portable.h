@@ -7,7 +7,7 @@ namespace baton::portable {
 
 constexpr int kLanes = 4;
 constexpr int kPassRows = 4;
-constexpr int kInt8PassRows = 2;
+constexpr int kInt8PassRows = 2, kQuantizedPassRows = 2;
 using Ints = int32_t __attribute__((vector_size(16)));
 using Vec = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
@@ -90,6 +90,23 @@ inline Ints dot(Ints sums, Ints weights, Ints inputs) {
     const Shorts a = Shorts(weights), b = Shorts(inputs);
     const Ints pairs = Ints((Shorts(Words(a) << 8) >> 8) * (Shorts(Words(b) << 8) >> 8) + (a >> 8) * (b >> 8));
     return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
+constexpr bool kHasShortSums = false;
+inline Ints add_short_sums(Ints sums) { return sums; }
+inline Ints dot_small(Ints sums, Ints weights, Ints inputs) { return dot(sums, weights, inputs); }
+inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) { return dot(sums, weights, inputs); }
+
+inline Ints widen_bytes(const void* bytes) {
+    const int8_t* each = static_cast<const int8_t*>(bytes);
+    return Ints{each[0], each[1], each[2], each[3]};
+}
+
+inline Ints look_up(const int8_t* table, Ints indices) {
+    using Bytes = int8_t __attribute__((vector_size(16)));
+    Bytes bytes = Bytes(indices);
+    for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
+    return Ints(bytes);
 }
 
 }  // namespace baton::portable

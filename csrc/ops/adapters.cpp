@@ -50,6 +50,7 @@ class Reduce : public Op {
             .depth = down.depth,
             .format = down.format,
             .panel = panel_of(tile),
+            .panel_bytes = ptrdiff_t(down.panel_bytes),
             .bias = nullptr,
             .gated = false,
             .activation = Activation::silu,

@@ -12,9 +12,14 @@ class PagedLayer {
     PagedLayer(LayerPages pages, int page_size, int head_dim, std::optional<int> rotary_dim)
         : pages_(pages), page_size_(page_size), head_dim_(head_dim), rotary_dim_(rotary_dim) {
         const size_t token_values = rotary_dim ? head_dim + *rotary_dim : 2 * head_dim;
+        const size_t token_bytes =
+            token_values * pages.value_bytes() + (pages.format == StateFormat::int8 ? kInt8TokenHeaderBytes : 0);
+        require(pages.format != StateFormat::int8 || rotary_dim.value_or(head_dim) <= 256,
+                "an int8 key has at most 256 numbers");
         require(head_dim > 0 && pages.format != StateFormat::bfloat16 &&
                     (!rotary_dim || (*rotary_dim > 0 && !pages.is_state)) &&
-                    pages.head_bytes == token_values * page_size * pages.value_bytes(),
+                    pages.head_bytes == (pages.format == StateFormat::int8 ? (token_bytes * page_size + 3) / 4 * 4
+                                                                           : token_bytes * page_size),
                 "an attention layer does not fit its pages");
     }
 
@@ -29,7 +34,7 @@ class PagedLayer {
             .head_dim = head_dim_,
             .rotary_dim = rotary_dim_.value_or(0),
             .is_latent = rotary_dim_.has_value(),
-            .is_float16 = pages_.format == StateFormat::float16,
+            .format = pages_.format,
         };
     }
 

@@ -10,14 +10,14 @@ namespace baton {
 
 // A counting sort, from the back.
 void ExpertGroups::sort(const Batch& batch) {
-    const auto expert_of = [&](int choice) {
+    const auto chosen_expert = [&](int choice) {
         return std::clamp(int(routes.row(choice / top_k())[choice % top_k()]), 0, expert_count - 1);
     };
     copies.resize(routes.rows(batch) * top_k());
     starts.assign(expert_count + 1, 0);
-    for (size_t choice = 0; choice < copies.size(); choice++) starts[expert_of(choice)]++;
+    for (size_t choice = 0; choice < copies.size(); choice++) starts[chosen_expert(choice)]++;
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (int choice = copies.size(); choice-- > 0;) copies[choice] = --starts[expert_of(choice)];
+    for (int choice = copies.size(); choice-- > 0;) copies[choice] = --starts[chosen_expert(choice)];
 }
 
 namespace {

@@ -24,6 +24,7 @@ struct ExpertGroups {
     std::span<const int> copies_of(int row) const { return std::span(copies).subspan(row * top_k(), top_k()); }
     float weight(int row, int place) const { return routes.row(row)[top_k() + place]; }
     bool is_own(int copy) const { return copy >= starts[first_own] && copy < starts[end_own]; }
+    int expert_of(int copy) const { return std::ranges::upper_bound(starts, copy) - starts.begin() - 1; }
 
     void sort(const Batch&);
 };

@@ -8,18 +8,16 @@
 namespace baton {
 namespace {
 
-constexpr int kMinBlockRows = 48;
-
 // A block's input should stay in the second-level cache while the panels stream past it.
 int block_rows(const Kernels& kernels, const Matrix& matrix) {
-    constexpr int kBlockBytes = 600 << 10;
-    const int row_bytes = matrix.format == WeightFormat::int8
+    const InputForm form = input_form(matrix.format);
+    const int row_bytes = form == InputForm::rotated_int8
                               ? divide_up(matrix.depth, kInt8Block) * kernels.int8_input_block_bytes
-                              : matrix.depth * sizeof(float);
-    return std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+                              : input_floats(form, matrix.depth) * sizeof(float);
+    // Grouped codes cost little to read again, and their kernel reads inputs in short runs, which are slow from afar.
+    if (matrix.format.codes >= Codes::uint4) return std::clamp((300 << 10) / row_bytes, 24, kMaxBlockRows);
+    return std::clamp((600 << 10) / row_bytes, 48, kMaxBlockRows);
 }
-
-int quantized_width(int width) { return divide_up(width, kInt8Block) * kInt8InputBlockFloats; }
 
 // A tile is one panel for one block of rows. Consecutive tiles share their rows and walk the panels in order.
 // For only a few rows a tile is several panels. With one pass they lie far apart, as streams of their own.
@@ -59,6 +57,7 @@ class Linear : public Op {
             .depth = matrix_.depth,
             .format = matrix_.format,
             .panel = matrix_.panel(panel),
+            .panel_bytes = ptrdiff_t(matrix_.panel_bytes),
             .bias = bias_.empty() ? nullptr : &bias_[panel * matrix_.panel_columns()],
             .gated = gate_.has_value(),
             .activation = gate_.value_or(Activation::silu),
@@ -75,7 +74,7 @@ class Linear : public Op {
     std::span<const char> first_weights(const Batch& batch, Worker worker) const override {
         const Cut cut = cut_for(batch);
         const int panel = cut.first_panel(part_start(cut.tiles(), worker.lanes, worker.lane % worker.lanes));
-        const size_t bytes = std::min(kWaitingFetchBytes, (matrix_.panels - panel) * matrix_.panel_bytes());
+        const size_t bytes = std::min(kWaitingFetchBytes, (matrix_.panels - panel) * matrix_.panel_bytes);
         return {matrix_.panel(panel), bytes};
     }
 
@@ -94,7 +93,8 @@ class Linear : public Op {
 
     Cut cut_for(const Batch& batch) const {
         const int rows = input_.rows(batch), passes = divide_up(rows, kernels_.pass_rows);
-        const int panels = kernels_.panels_at_once(rows, matrix_.format), tiles = divide_up(matrix_.panels, panels);
+        const int panels = kernels_.panels_at_once(rows, matrix_.format.codes),
+                  tiles = divide_up(matrix_.panels, panels);
         const bool are_apart = passes <= 1;
         return {passes, divide_up(passes, block_passes_), tiles, panels, are_apart ? tiles : 1, are_apart ? 1 : panels};
     }
@@ -134,8 +134,7 @@ class HeadLinear : public GroupedLinear {
 }  // namespace
 
 bool can_multiply(const Tensor& input, const Matrix& matrix, bool gated, const Tensor& output) {
-    const int input_width = matrix.format == WeightFormat::int8 ? quantized_width(matrix.depth) : matrix.depth;
-    return input.width == input_width && same_rows(input, output) &&
+    return input.width == input_floats(input_form(matrix.format), matrix.depth) && same_rows(input, output) &&
            divide_up(output.width, gated ? matrix.lanes : matrix.panel_columns()) == matrix.panels;
 }
 
@@ -169,7 +168,7 @@ void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
     const char* ahead = panel_of(std::min(tile + 1, tile_count(batch) - 1));
     if (tile % panels() == panels() - 1) {
         // A kernel with few rows fetches only what follows its own panel, and the next matrix lies elsewhere.
-        const size_t bytes = std::min<size_t>(kJustAheadBytes, matrix.panel_bytes());
+        const size_t bytes = std::min<size_t>(kJustAheadBytes, matrix.panel_bytes);
         for (size_t done = 0; done < bytes; done += kCacheLineBytes) __builtin_prefetch(ahead + done, 0, 2);
     }
 
@@ -184,6 +183,7 @@ void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
         .depth = matrix.depth,
         .format = matrix.format,
         .panel = panel_of(tile),
+        .panel_bytes = ptrdiff_t(matrix.panel_bytes),
         .bias = nullptr,
         .gated = gated_,
         .activation = Activation::silu,
@@ -193,11 +193,11 @@ void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
     for (int row = 0; row < block.rows; row++) std::copy_n(spare[row], kept_columns, output.data + row * output.stride);
 }
 
-OpPointer make_quantize(OpContext& context, Tensor input, Tensor output) {
-    require(output.width == quantized_width(input.width) && same_rows(input, output),
+OpPointer make_quantize(OpContext& context, Tensor input, InputForm form, Tensor output) {
+    require(form != InputForm::floats && output.width == input_floats(form, input.width) && same_rows(input, output),
             "quantize: the shapes do not agree");
     return for_each_row(output, [=, &kernels = context.kernels](const Batch&, int row) {
-        kernels.quantize(input.row(row), input.width, output.row(row));
+        kernels.quantize(form, input.row(row), input.width, output.row(row));
     });
 }
 

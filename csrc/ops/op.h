@@ -14,8 +14,6 @@
 
 namespace baton {
 
-constexpr int kMaxBlockRows = 96;  // of a product's tile
-
 // Activations: `copies` rows per token of the batch, or per sample row. Rows have room for whole panels.
 struct Tensor {
     float* data;
@@ -48,7 +46,7 @@ struct LayerPages {
     StateFormat format;
     bool is_state;
 
-    size_t value_bytes() const { return format == StateFormat::float32 ? 4 : 2; }
+    size_t value_bytes() const { return format == StateFormat::float32 ? 4 : format == StateFormat::int8 ? 1 : 2; }
     char* head(int page, int index) const { return base + page * page_stride_bytes + index * head_bytes; }
     const int32_t* table(const Batch& batch, const Batch::Span& span) const {
         return &(is_state ? batch.state_pages : batch.pages)[span.first_page];

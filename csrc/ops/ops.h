@@ -19,6 +19,8 @@ OpPointer make_layer_norm(OpContext&, Tensor input, std::vector<float> scale, st
 OpPointer make_add(OpContext&, Tensor a, Tensor b, Tensor output);
 OpPointer make_activate(OpContext&, Tensor input, Activation, Tensor output);
 OpPointer make_gate(OpContext&, Tensor input, Tensor gates, Activation, Tensor output);
+// `orders` has the input column for each output column: once, or for each of this rank's experts.
+OpPointer make_reorder(OpContext&, Tensor input, std::vector<int> orders, bool is_by_expert, Tensor output);
 OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output);
 OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Tensor output);
 
@@ -26,7 +28,7 @@ OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Ten
 OpPointer make_reduce_for_adapters(OpContext&, Tensor input, Matrix);
 
 // linear.cpp
-OpPointer make_quantize(OpContext&, Tensor input, Tensor output);  // the input of an int8 product
+OpPointer make_quantize(OpContext&, Tensor input, InputForm, Tensor output);
 OpPointer make_linear(OpContext&, Tensor input, Matrix, std::vector<float> bias, std::optional<Activation> gate,
                       std::optional<Tensor> add, Tensor output);
 OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor output);  // a head starts a panel

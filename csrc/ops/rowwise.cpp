@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "elementary.h"
+#include "experts.h"
 #include "ops.h"
 
 namespace baton {
@@ -76,6 +77,19 @@ OpPointer make_gate(OpContext& context, Tensor input, Tensor gates, Activation a
         kernels.activate(activation, gates.row(row), gates.width, values);
         std::fill(values + gates.width, values + output.width, float(values[0]));
         std::transform(values, values + output.width, input.row(row), values, std::multiplies());
+    });
+}
+
+OpPointer make_reorder(OpContext& context, Tensor input, std::vector<int> orders, bool is_by_expert, Tensor output) {
+    const auto groups = is_by_expert ? context.expert_groups : nullptr;
+    require(same_shape(input, output) && (!is_by_expert || (groups && groups->holds_copies(input))) &&
+                orders.size() == size_t(input.width) * (groups ? groups->end_own - groups->first_own : 1) &&
+                std::ranges::all_of(orders, [&](int column) { return column >= 0 && column < input.width; }),
+            "reorder: the shapes do not agree");
+    return for_each_row(output, [=](const Batch&, int row) {
+        if (groups && !groups->is_own(row)) return;
+        const int* order = &orders[groups ? size_t(groups->expert_of(row) - groups->first_own) * input.width : 0];
+        for (int i = 0; i < input.width; i++) output.row(row)[i] = input.row(row)[order[i]];
     });
 }
 

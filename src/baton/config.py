@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from baton.core.queue import SchedulePolicy
 from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
-from baton.layout import KVDtype, RecurrentDtype
+from baton.layout import FloatDtype, KVDtype, RecurrentDtype
 
 Positive = Annotated[int, Meta(ge=1)]
 Size = Annotated[int, Meta(ge=1, le=1024)]
@@ -17,14 +17,14 @@ Amount = Annotated[float, Meta(gt=0, le=1e6)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
 
 LAST_SAVES_S = 30.0  # how long a stopping worker may take to finish writing to its storage tier
 
-_DTYPES: dict[str, KVDtype] = {
+_DTYPES: dict[str, FloatDtype] = {
     "float32": "float32",
     "float": "float32",
     "float16": "float16",
@@ -49,7 +49,9 @@ def _help(text: str, topic: str | None = None) -> Meta:
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The model and how it is run. None and `auto` mean: worked out from the model and the machine."""
 
-    model_path: Annotated[str, _help("a model's name on the Hugging Face hub, or its folder", _MODEL)]
+    model_path: Annotated[
+        str, _help("a model's folder, GGUF file or name on the Hugging Face hub; NAME:Q4_K_M picks a GGUF file", _MODEL)
+    ]
     revision: Annotated[
         str | None, _help("the branch, tag or commit of a model on the hub (default: main)", _MODEL)
     ] = None
@@ -86,7 +88,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Size | None, _help("largest batch size to capture as a CUDA graph (default: 256)", _DEVICE)
     ] = None
     quantization: Annotated[
-        Literal["int8"] | None, _help("quantize the weights at load (default: keep 16 bits)", _DEVICE)
+        Literal["int8", "int4"] | None, _help("quantize 16-bit weights at load (default: keep them as stored)", _DEVICE)
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -97,7 +99,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     page_size: Annotated[int, Meta(ge=1, le=4096), _help("tokens in a page of the KV cache", _KV)] = 16
     kv_cache_dtype: Annotated[
-        Literal["auto", "float16", "bfloat16", "bf16", "float32"],
+        Literal["auto", "float16", "bfloat16", "bf16", "float32", "int8"],
         _help("precision of the KV cache; auto is float16 on the CPU, and --dtype on a GPU", _KV),
     ] = "auto"
     max_total_tokens: Annotated[
@@ -228,11 +230,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self.served_model_name or self.model_path
 
     @property
-    def compute_dtype(self) -> KVDtype:
+    def compute_dtype(self) -> FloatDtype:
         return _DTYPES.get(self.dtype, "float32")
 
     @property
     def kv_dtype(self) -> KVDtype:
+        if self.kv_cache_dtype == "int8":
+            return "int8"
         return _DTYPES.get(self.kv_cache_dtype, self.compute_dtype if self.device == "cuda" else "float16")
 
     @property

@@ -1,5 +1,6 @@
 """Drives runners directly, without the engine."""
 
+import pickle
 import select
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,8 +14,9 @@ from xxhash import xxh3_128_hexdigest
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.runner import TorchOptions
 from baton.checkpoint.checkpoint import Checkpoint
-from baton.core.step import LogprobOptions, SampleRow, Sampling, StepPlan, StepResult
+from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, StepResult
 from baton.layout import AttentionState, LayerState, PageLayout, uses_state_pages
+from baton.ops.formats import Format, QuantizedRows
 from baton.ops.protocol import Ops, Weight
 
 GREEDY = Sampling(temperature=0)
@@ -26,14 +28,23 @@ class Sketch:
 
     forward: Callable[[Ops[Any]], Any]
     vocab_size: int
-    tensors: Mapping[str, NDArray[Any]]
+    tensors: Mapping[str, Any]  # arrays, or quantized rows
     layer_states: tuple[LayerState, ...] = (AttentionState(1, 2),)
 
     def read(self, weight: Weight) -> NDArray[Any]:
         return weight.arrange(self.tensors[weight.name])
 
+    def format_of(self, weight: Weight) -> Format | None:
+        return getattr(self.tensors[weight.name], "format", None)
+
+    def read_quantized(self, weight: Weight) -> list[QuantizedRows]:
+        return [self.tensors[weight.name]]
+
+    def note(self, weight: Weight) -> None:
+        pass
+
     def digest(self) -> str:
-        return xxh3_128_hexdigest(b"".join(tensor.tobytes() for tensor in self.tensors.values()))
+        return xxh3_128_hexdigest(pickle.dumps(self.tensors))
 
 
 def options_for(
@@ -75,6 +86,23 @@ def run(runner: Runner, *plans: StepPlan) -> list[StepResult]:
         assert select.select([runner], [], [], 120)[0], "a step did not finish"
         results += runner.collect()
     return results
+
+
+def outputs_of(tensors: Mapping[str, Any], forward: Callable[[Ops[Any]], Any], *segments: Segment) -> list[Any]:
+    """The cpu backend's exact floats of `forward`, for each segment as a step of its own."""
+
+    def reported(ops: Ops[Any]) -> Any:
+        ops.report_hidden_state(x := ops.sampled_rows(forward(ops)))
+        return ops.split(x, [1])[0]
+
+    sketch, options = Sketch(reported, 1, tensors), LogprobOptions(hidden_state=True)
+    plans = [
+        StepPlan((each,), tuple(SampleRow(row, GREEDY, logprobs=options) for row in range(len(each.tokens))))
+        for each in segments
+    ]
+    with closing(load_runner("cpu", sketch, sketch, options_for(sketch.layer_states))) as runner:
+        results = run(runner, *plans)
+    return [np.array([np.frombuffer(row.hidden_state, np.float32) for row in each.logprobs]) for each in results]
 
 
 def read_logprobs(rows: Sequence[int], token_ids: Sequence[int]) -> tuple[SampleRow, ...]:

@@ -3,31 +3,15 @@
 import ast
 import re
 import subprocess
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from baton.backends.cpu import _native
-from baton.backends.cpu.runner import CpuRunner
-from baton.core.step import LogprobOptions, SampleRow, Segment, StepPlan
+from baton.core.step import Segment
 from baton.ops.protocol import Projection
-from tests.backends.driving import GREEDY, Sketch, options_for, run
-
-
-def output_of(bench, forward, segment):
-    """The exact floats of `forward`, for each of the segment's tokens."""
-
-    def reported(ops):
-        ops.report_hidden_state(x := ops.sampled_rows(forward(ops)))
-        return ops.split(x, [1])[0]
-
-    sketch, options = Sketch(reported, 1, bench.tensors), LogprobOptions(hidden_state=True)
-    rows = tuple(SampleRow(row, GREEDY, logprobs=options) for row in range(len(segment.tokens)))
-    with closing(CpuRunner(sketch, sketch, options_for(sketch.layer_states))) as runner:
-        [result] = run(runner, StepPlan((segment,), rows))
-    return np.array([np.frombuffer(each.hidden_state, np.float32) for each in result.logprobs])
+from tests.backends.driving import outputs_of
 
 
 @pytest.mark.parametrize("scale", [1.0, -1.0, 2.0**-100])
@@ -36,13 +20,15 @@ def test_a_multiply_add_rounds_once(bench, instruction_set, scale):
     inputs = np.array([1, 1047553 * 2.0**-44], np.float32) * np.float32(scale)
     weight = bench.constant(np.array([[1, 1025 / 1024]], np.float16))
     segment = Segment(0, [0], [0], embeddings=inputs.tobytes())
-    found = output_of(bench, lambda ops: ops.linear(ops.embed(weight), Projection(weight)), segment)
+    [found] = outputs_of(bench.tensors, lambda ops: ops.linear(ops.embed(weight), Projection(weight)), segment)
     assert found.tolist() == [[(1 + 2.0**-23) * scale]]
 
 
 def test_sines_and_cosines_are_good_to_a_float(bench):
     frequencies = np.geomspace(1e-9, 4e6, 200, dtype=np.float32)  # up to 2^31 radians
-    found = output_of(bench, lambda ops: ops.rotary_angles(frequencies.tolist()), Segment(0, [0] * 512, range(32)))
+    [found] = outputs_of(
+        bench.tensors, lambda ops: ops.rotary_angles(frequencies.tolist()), Segment(0, [0] * 512, range(32))
+    )
     angles = np.outer(np.arange(512, dtype=np.float32), frequencies).astype(np.float64)
     np.testing.assert_allclose(found, np.hstack([np.cos(angles), np.sin(angles)]), rtol=6e-8, atol=1e-15)
 

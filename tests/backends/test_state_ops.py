@@ -25,7 +25,7 @@ def two_sequences(bench, layer, page_size, lengths=((1, 121), (270, 11), (1, 1))
     return steps
 
 
-@pytest.mark.parametrize("kv_dtype", ["float16", "float32"])
+@pytest.mark.parametrize("kv_dtype", ["float16", "float32", "int8"])
 @pytest.mark.parametrize(
     ("kv_heads", "group", "head_dim", "page_size"),
     [(1, 1, 2, 1), (2, 3, 22, 7), (3, 1, 64, 16), (1, 2, 130, 48), (1, 13, 6, 200)],
@@ -41,6 +41,16 @@ def test_attention(bench, kv_heads, group, head_dim, page_size, kv_dtype):
     bench.check(
         forward, widths[0], two_sequences(bench, layer, page_size), layer, page_size=page_size, kv_dtype=kv_dtype
     )
+
+
+@pytest.mark.parametrize(("window", "page_size"), [(37, 7), (130, 16)])
+def test_windowed_attention_in_int8(bench, window, page_size):
+    table, layer = bench.weight(VOCAB_SIZE, 3 * 40, dtype=np.float16), AttentionState(1, 40, window)
+
+    def forward(ops):
+        return ops.attention(*ops.split(ops.embed(table), [40] * 3), 0, 0.2)
+
+    bench.check(forward, 40, two_sequences(bench, layer, page_size), layer, page_size=page_size, kv_dtype="int8")
 
 
 def test_keys_round_to_the_nearest_finite_float16(bench):
@@ -80,8 +90,8 @@ def test_what_lies_behind_the_window_is_not_read(bench, page_size):
     )
 
 
-@pytest.mark.parametrize("kv_dtype", ["float16", "float32"])
-@pytest.mark.parametrize(("heads", "rank", "rotary_dim", "page_size"), [(1, 3, 2, 1), (13, 22, 6, 7), (2, 128, 16, 16)])
+@pytest.mark.parametrize("kv_dtype", ["float16", "float32", "int8"])
+@pytest.mark.parametrize(("heads", "rank", "rotary_dim", "page_size"), [(1, 3, 2, 1), (13, 22, 6, 7), (2, 128, 40, 16)])
 def test_latent_attention(bench, heads, rank, rotary_dim, page_size, kv_dtype):
     widths, layer = [heads * rank, heads * rotary_dim, rank, rotary_dim], LatentState(rank, rotary_dim)
     table = bench.weight(VOCAB_SIZE, sum(widths), dtype=np.float16)

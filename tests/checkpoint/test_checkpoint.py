@@ -50,7 +50,7 @@ def test_attributes(folder):
         num_beams=4,
     )
     checkpoint = open_checkpoint(str(folder))
-    assert (checkpoint.folder, checkpoint.architecture, checkpoint.model_type) == (
+    assert (checkpoint.path, checkpoint.architecture, checkpoint.model_type) == (
         folder,
         "LlamaForCausalLM",
         "llama",
@@ -82,7 +82,7 @@ def test_wrong_paths(folder):
     [
         ({"architectures": ["BertModel"]}, "architecture 'BertModel'.*LlamaForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "architecture 'mamba'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"quantization_config": {"bits": 4}}, "quant_method 'unnamed'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size None.*a scale for each block"),
         ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt 'e5m2'"),

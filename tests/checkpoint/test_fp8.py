@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from baton.backends.cpu.packing import packed_bytes
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
+from baton.ops.trace import weights_of
 from tests.models.reference import (
     assert_near,
     baton_logprobs,
@@ -65,10 +67,19 @@ def edit_tensors(folder, change):
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
 def test_logprobs_match_transformers(tiny, tmp_path, family):
-    quantized, plain = write_pair(tiny(family), tmp_path)
+    """Blocks that no kernel has are widened to 16 bits."""
+    quantized, plain = write_pair(tiny(family), tmp_path, block=(16, 20))
     assert_near(baton_logprobs("torch", quantized), reference_logprobs(load_reference(plain)))
     assert_near(baton_logprobs("cpu", quantized), baton_logprobs("cpu", plain), limit=0)
     assert open_checkpoint(str(quantized)).weight_bytes == open_checkpoint(str(plain)).weight_bytes
+
+
+def test_blocks_of_whole_groups_stay_at_8_bits(tiny, tmp_path):
+    quantized, plain = write_pair(tiny("qwen3_moe"), tmp_path, block=(16, 64))
+    assert_near(baton_logprobs("cpu", quantized), reference_logprobs(load_reference(plain)))
+    checkpoint = open_checkpoint(str(quantized))
+    [query] = [weight for weight in weights_of(checkpoint.model) if weight.name.endswith("0.self_attn.q_proj.weight")]
+    assert packed_bytes(checkpoint.reader(), query) == 128 * (64 + 4)
 
 
 def test_fused_experts(tiny, tmp_path):

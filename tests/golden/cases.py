@@ -1,13 +1,12 @@
 """The golden cases: models, precisions and requests whose answers are the same on every machine.
 
-Changing a case changes its answers, so add a new one instead. This module needs only NumPy, so that it runs under qemu.
+Changing a case changes its answers, so add a new one instead. This module needs no PyTorch, so that it runs under qemu.
 """
 
 import json
 import math
 import os
 from array import array
-from hashlib import shake_128
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +24,8 @@ from baton.models.registry import find_architecture
 from baton.ops.trace import weights_of
 from tests.backends.ranks import open_ranks, run_ranks
 from tests.checkpoints import REAL_MODEL
+from tests.gguf_files import COMMON_TYPES, noise, write_gguf
+from tests.packed_files import write_packed
 
 ANSWERS = Path(__file__).with_name("answers.json")
 SEED = 17
@@ -88,6 +89,20 @@ _MODELS = {
         "image_token_id": 5,
     },
 }
+# For formats whose rows are whole blocks or words. A file must also state what a config may leave out.
+_RESIZED = {
+    "awq": {"intermediate_size": 136},
+    "gguf": {
+        "hidden_size": 256,
+        "intermediate_size": 160,
+        "moe_intermediate_size": 96,
+        "head_dim": 40,
+        "rms_norm_eps": 1e-6,
+        "rope_scaling": None,
+        "partial_rotary_factor": 1,
+        "rope_parameters": {"partial_rotary_factor": 1},
+    },
+}
 SAMPLINGS = {
     "greedy": Sampling(temperature=0),
     "sampled": Sampling(temperature=0.9),
@@ -101,6 +116,7 @@ class Case(NamedTuple):
     kv_dtype: str = "float16"
     recurrent_dtype: str = "float32"
     has_adapter: bool = False
+    stored_as: str | None = None
 
     @property
     def is_real(self):
@@ -128,18 +144,31 @@ CASES = {
     "llama-lora-int8": Case("llama", "int8", has_adapter=True),
     "qwen3_next-state-bfloat16": Case("qwen3_next", recurrent_dtype="bfloat16"),
     "qwen3_next-state-float16": Case("qwen3_next", recurrent_dtype="float16"),
+    **{f"{model}-kv8": Case(model, kv_dtype="int8") for model in ("llama", "gemma3_text", "deepseek_v3")},
+    "llama-int4": Case("llama", "int4"),
+    "qwen3_next-int4": Case("qwen3_next", "int4"),
+    "llama-gguf-lora-kv8": Case("llama", kv_dtype="int8", has_adapter=True, stored_as="gguf"),
+    "qwen3_next-gguf": Case("qwen3_next", stored_as="gguf"),
+    "llama-awq": Case("llama", stored_as="awq"),
+    "deepseek_v3-gptq": Case("deepseek_v3", stored_as="gptq"),
     "smollm2": Case(REAL_MODEL),
     "smollm2-int8": Case(REAL_MODEL, "int8"),
 }
 
 
-def noise(name, *shape):
-    """Bytes that follow from a name, and so from no library's version."""
-    return np.frombuffer(shake_128(name.encode()).digest(math.prod(shape)), np.int8).reshape(shape)
+def write_case(case, folder):
+    """Returns the model's path."""
+    (plain := folder / "plain").mkdir()
+    write_model(case.model, plain, _RESIZED.get(case.stored_as, {}))
+    if case.stored_as == "gguf":
+        return write_gguf(plain, folder / "model.gguf", [*COMMON_TYPES, "Q2_K", "IQ2_S", "NVFP4", "F16"])
+    if case.stored_as:
+        return write_packed(plain, folder / "packed", case.stored_as, desc_act=case.stored_as == "gptq")
+    return plain
 
 
-def write_model(model_type, folder):
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **_MODELS[model_type]}))
+def write_model(model_type, folder, changes):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **_MODELS[model_type], **changes}))
     (folder / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 32}}')
     config = HFConfig.read(folder / "config.json")
 
@@ -168,9 +197,8 @@ def write_adapter(model, folder):
 
 def compute(case, folder, sizes=ONE_RANK):
     """Each request's tokens and their log probabilities. `folder` is empty, and takes the case's files."""
-    if not case.is_real:
-        write_model(case.model, folder)
-    checkpoint = open_checkpoint(os.environ.get("GOLDEN_MODEL_PATH", REAL_MODEL) if case.is_real else str(folder))
+    path = os.environ.get("GOLDEN_MODEL_PATH", REAL_MODEL) if case.is_real else write_case(case, folder)
+    checkpoint = open_checkpoint(str(path))
     options = {name: getattr(case, name) for name in ("quantization", "kv_dtype", "recurrent_dtype")}
     with open_ranks("shm", checkpoint, sizes, threads=2 if case.is_real else 1, **options) as runners:
         if case.has_adapter:

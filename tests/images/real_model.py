@@ -28,11 +28,11 @@ def processor_of(folder):
 
 
 def compare_preprocessing(checkpoint, image):
-    vision, expected = checkpoint.vision, processor_of(checkpoint.folder)(text=PROMPT, images=[[image]])
+    vision, expected = checkpoint.vision, processor_of(checkpoint.path)(text=PROMPT, images=[[image]])
     picture = cut(saved(image), vision.tiling)
     tiles = vision.encoder.normalization(np.frombuffer(b"".join(picture.tiles), np.uint8).reshape(-1, 512, 512, 3))
     text = PROMPT.replace(PLACEHOLDER, spell(picture.rows, picture.columns, vision.tile_tokens))
-    [tokens] = Tokenizer(checkpoint.folder).encode([text], add_special_tokens=True)
+    [tokens] = Tokenizer(checkpoint.path).encode([text], add_special_tokens=True)
     assert np.array_equal(tiles.transpose(0, 3, 1, 2), expected["pixel_values"][0])
     assert tokens == list(expected["input_ids"][0])
     print(f"{len(tiles)} tiles and {len(tokens)} tokens are equal", flush=True)
@@ -60,7 +60,7 @@ def main():
     checkpoint = open_checkpoint(MODEL)
     compare_preprocessing(checkpoint, image)
     with tempfile.TemporaryDirectory() as folder:  # the same model, with one tile for an image
-        for path in checkpoint.folder.iterdir():
+        for path in checkpoint.path.iterdir():
             if path.name == "preprocessor_config.json":
                 Path(folder, path.name).write_text(
                     json.dumps(json.loads(path.read_text()) | {"do_image_splitting": False})

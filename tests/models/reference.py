@@ -19,6 +19,7 @@ BACKENDS = ["cpu", "torch"]
 VOCAB_SIZE = 211
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=150)
 TIGHT = 1e-4  # with float32 KV, where only the order of sums differs
+INT8_INPUTS_MEDIAN_LIMIT, INT8_INPUTS_TAIL_LIMIT, INT8_INPUTS_TIE = 0.1, 0.75, 0.1
 
 _CHUNKS = [(0, 100), (100, 148), (148, 149), (149, 150)]
 _PAGES = range(10)
@@ -90,3 +91,10 @@ def near_tied_tokens(model, margin):
                 hooks.enter_context(module.register_forward_hook(nudge_each_logit))
         reference_logprobs(model)
     return is_tied.numpy()
+
+
+def assert_near_with_int8_inputs(found, model):
+    """For quantized weights, against their exact values. Rounding the inputs may also swap near-tied experts."""
+    errors, is_tied = np.abs(found - reference_logprobs(model)), near_tied_tokens(model, INT8_INPUTS_TIE)
+    assert 1e-4 < np.median(errors) < INT8_INPUTS_MEDIAN_LIMIT
+    assert np.quantile(errors[~is_tied], 0.99 if is_tied.any() else 1) < INT8_INPUTS_TAIL_LIMIT

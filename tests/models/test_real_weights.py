@@ -27,12 +27,12 @@ def checkpoint():
 
 @pytest.fixture(scope="module")
 def reference(checkpoint):
-    return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(checkpoint.path, dtype=torch.float32)
 
 
 def compare_with_transformers(checkpoint, reference, runner, name):
     """For each token, the error of its log probability, and how far the reference's best leads our best."""
-    prompt = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(PROMPTS[name]).ids[:2000]
+    prompt = Tokenizer.from_file(str(checkpoint.path / "tokenizer.json")).encode(PROMPTS[name]).ids[:2000]
     pages, options = range(128), LogprobOptions(top=1)
     # Score the prompt's own tokens, then go on greedily.
     plans = []

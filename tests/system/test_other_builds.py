@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from zlib import crc32
 
 import nanobind
 import pytest
@@ -16,7 +17,17 @@ ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
 ARM_TORCH = "torch==2.9.1"  # later wheels for Arm bring CUDA with them
-ARM_WHEELS = ["numpy", "ml_dtypes!=0.7.0", "msgspec", "safetensors", "xxhash", "pytest", "pytest-timeout", "sympy"]
+ARM_WHEELS = [
+    "numpy",
+    "ml_dtypes!=0.7.0",
+    "msgspec",
+    "safetensors",
+    "xxhash",
+    "gguf",
+    "pytest",
+    "pytest-timeout",
+    "sympy",
+]
 TINY_ONLY = ["-k", "not smollm2 and not real_weights"]  # real weights reach no other code, and would take minutes
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3000)]
@@ -62,7 +73,7 @@ def test_with_address_and_undefined_behaviour_sanitizers(tmp_path):
 
 def arm_python():
     """Debian's Python for Arm and the tests' wheels, unpacked into a cache. Returns the root and the version."""
-    root, state, done = ARM_CACHE / "root", ARM_CACHE / "apt", ARM_CACHE / "version"
+    root, state, done = ARM_CACHE / "root", ARM_CACHE / "apt", ARM_CACHE / f"version-{crc32(repr(ARM_WHEELS).encode())}"
     if not done.exists():
         shutil.rmtree(ARM_CACHE, ignore_errors=True)
         for folder in (root, state / "lists/partial", state / "archives/partial"):
@@ -102,7 +113,9 @@ def test_on_arm_under_qemu(tmp_path):
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
         run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
-    tests = [f"tests/backends/test_{name}.py" for name in ("golden", "arithmetic", "ops", "state_ops", "sampler")]
+    tests = [
+        f"tests/backends/test_{name}.py" for name in ("golden", "arithmetic", "formats", "ops", "state_ops", "sampler")
+    ]
     # One for each core. On Arm, `portable` has a multiply-add of its own.
     halves = ["neon_dotprod or (portable and golden and not smollm2)", "neon and not neon_dotprod"]
     model = {"GOLDEN_MODEL_PATH": str(find_folder(REAL_MODEL))}

@@ -7,4 +7,4 @@ from tests.servers import REAL_MODEL
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return Tokenizer(open_checkpoint(REAL_MODEL).folder)
+    return Tokenizer(open_checkpoint(REAL_MODEL).path)

@@ -14,7 +14,7 @@ def folder_with(source, folder):
 
 
 def test_the_models_template_gives_transformers_tokens(tokenizer):
-    ours, theirs = Prompter(tokenizer.files.folder), AutoTokenizer.from_pretrained(tokenizer.files.folder)
+    ours, theirs = Prompter(tokenizer.files.path), AutoTokenizer.from_pretrained(tokenizer.files.path)
     assert ours.ids(MESSAGES) == reference_ids(theirs, MESSAGES)
     continued = {"messages": MESSAGES[:2], "continue_final_message": True}
     assert ours.ids(**continued) == reference_ids(theirs, **continued)

@@ -14,7 +14,7 @@ from baton.ops.adapter import AdapterWeights
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 
 from baton.checkpoint.adapter_config import ModuleSettings, read_adapter_config
 from baton.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
-from baton.checkpoint.names import StoredTensor, normalize_names
-from baton.checkpoint.tensors import PLAIN_DTYPES, MappedReader, read_header
+from baton.checkpoint.names import normalize_names
+from baton.checkpoint.reader import TensorReader
+from baton.checkpoint.safetensors_files import read_header
+from baton.checkpoint.stored import PLAIN_DTYPES, StoredTensor
+from baton.checkpoint.tensors import DenseTensor
 from baton.errors import SetupError
 from baton.models.decoder import Decoder
 from baton.ops.adapter import LoraFactors
@@ -53,7 +56,7 @@ class _Module(NamedTuple):
 
 def read_adapter(path: str, model: Decoder, revision: str | None = None) -> LoraAdapter:
     """Loads an adapter, from a folder or a hub name, for the unsharded model. Any fault raises `SetupError`."""
-    folder = find_adapter(path, revision).folder
+    folder = find_adapter(path, revision).path
     config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
     weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix
@@ -147,7 +150,7 @@ def _read_factor(module: _Module, side: str, shape: tuple[int, int], scale: floa
             f"{where} has the shape {list(tensor.shape)}, but the model, r and rank_pattern imply {list(shape)}. "
             "Use an adapter that was trained on this model."
         )
-    stored = MappedReader({tensor.name: tensor}, None).read(Weight(tensor.name, shape))
+    stored = TensorReader({tensor.name: DenseTensor(tensor)}).read(Weight(tensor.name, shape))
     with np.errstate(all="ignore"):
         values = stored.astype(np.float32) * np.float32(scale)
     if not np.isfinite(values).all():

@@ -4,14 +4,21 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from baton.checkpoint import fp8
 from baton.checkpoint.dummy import DummyReader
+from baton.checkpoint.gguf import config as gguf_config
+from baton.checkpoint.gguf import tensors as gguf_tensors
+from baton.checkpoint.gguf.header import read_model
 from baton.checkpoint.hub import find_model
-from baton.checkpoint.names import StoredTensor, canonical_name
-from baton.checkpoint.tensors import MappedReader, find_tensors, have_equal_values, stored_tensors
+from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name, find_tensor, read_method
+from baton.checkpoint.quantized.module import Method, StoredModule
+from baton.checkpoint.reader import TensorReader
+from baton.checkpoint.safetensors_files import stored_tensors
+from baton.checkpoint.stored import StoredTensor
+from baton.checkpoint.tensors import Tensor
 from baton.errors import SetupError
-from baton.layout import KVDtype, LayerState
+from baton.layout import FloatDtype, LayerState
 from baton.models.config import ConfigValue, HFConfig
 from baton.models.decoder import LM_HEAD, Decoder
 from baton.models.registry import find_architecture
@@ -32,8 +39,8 @@ _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    commit: str | None  # on the hub, or None for a local folder
+    path: Path  # a folder in transformers' format, or a GGUF file
+    commit: str | None  # on the hub, or None for a local path
     architecture: str
     model_type: str
     vocab_size: int
@@ -44,9 +51,9 @@ class Checkpoint:
     stop_token_ids: frozenset[int]
     generation_defaults: dict[str, float | int]
     model: Decoder = field(repr=False)
-    tensors: dict[str, StoredTensor] = field(repr=False)
-    fp8_block: fp8.Block | None
-    stored_dtype: KVDtype  # the 16-bit dtype that matches the stored weights
+    tensors: dict[str, Tensor] = field(repr=False)
+    method: Method | None  # by which a safetensors checkpoint is quantized
+    stored_dtype: FloatDtype  # the 16-bit dtype that matches the stored weights
     is_dummy: bool  # --load-format dummy: no tensors are read, and the weights are random
 
     @property
@@ -57,9 +64,9 @@ class Checkpoint:
     def vision(self) -> Vision | None:
         return self.model.vision
 
-    def reader(self, limit: float = LARGEST_BFLOAT16) -> MappedReader | DummyReader:
+    def reader(self, limit: float = LARGEST_BFLOAT16) -> TensorReader:
         """A reader that refuses any tensor with a magnitude above `limit`."""
-        return DummyReader() if self.is_dummy else MappedReader(self.tensors, self.fp8_block, limit)
+        return (DummyReader if self.is_dummy else TensorReader)(self.tensors, limit)
 
     def untied(self) -> "Checkpoint":
         """The same model with an untied LM head, which starts as a copy of the embedding."""
@@ -72,37 +79,35 @@ class Checkpoint:
             model=replace(self.model, head=head),
             weight_bytes=self.weight_bytes + loaded_bytes([head]),
             shape=self.shape | {"tie_word_embeddings": False},
-            tensors=self.tensors | _aliases(self.tensors, embedding.name, LM_HEAD),
+            tensors={} if self.is_dummy else self.tensors | {LM_HEAD: self.tensors[embedding.name]},
         )
 
 
+class _Source(NamedTuple):
+    config: HFConfig
+    generation: HFConfig
+    model: Decoder
+    weights: list[Weight]
+    tensors: dict[str, Tensor]
+    method: Method | None = None
+
+
 def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | None = None) -> Checkpoint:
-    """Opens a folder or a hub name, and downloads what is missing. Any fault raises `SetupError`."""
+    """Opens a folder, a GGUF file or a hub name, and downloads what is missing. Any fault raises `SetupError`."""
     is_dummy = load_format == "dummy"
-    folder, commit = find_model(model_path, revision, with_weights=not is_dummy)
-    if not (folder / "config.json").exists():
-        raise SetupError(f"{folder} has no config.json. Give the folder of a model in the transformers format.")
-    config = HFConfig.read(folder / "config.json")
+    path, commit = find_model(model_path, revision, with_weights=not is_dummy)
+    found_format = "safetensors" if path.is_dir() else "gguf"
+    if load_format not in ("auto", "dummy", found_format):
+        raise SetupError(f"{path} is in the {found_format} format. Leave out the load format {load_format}.")
+    source = _open_folder(path, is_dummy) if path.is_dir() else _open_gguf(path, is_dummy)
+    config, generation, model, weights, tensors, method = source
     architecture = find_architecture(config)
-    model, fp8_block = architecture.build(config), fp8.read_block(config)
-    weights = weights_of(model)
-    tensors = {}
-    if not is_dummy:
-        stored = _by_canonical_name(stored_tensors(folder), weights)
-        if model.head == model.embedding and LM_HEAD in stored:
-            # transformers ties to whichever of the two is stored, and does not tie two that differ.
-            stored = _aliases(stored, LM_HEAD, model.embedding.name) | stored
-            if not _is_head_a_copy(stored, model.embedding.name):
-                config = config.with_values(tie_word_embeddings=False)
-                model = architecture.build(config)
-                weights = weights_of(model)
-        tensors = find_tensors(folder, stored, weights, fp8_block)
     stated_dtype = config.values.get("dtype") or config.values.get("torch_dtype")
-    is_float16 = stated_dtype == "float16" if is_dummy else tensors[model.embedding.name].dtype == "F16"
-    generation = _generation_config(config)
+    embedding_dtypes = [part.dtype for part in tensors[model.embedding.name].parts.values()] if tensors else []
+    is_float16 = stated_dtype == "float16" if is_dummy else embedding_dtypes == ["F16"]
     stop_token_ids = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
     return Checkpoint(
-        folder=folder,
+        path=path,
         commit=commit,
         architecture=architecture.name,
         model_type=config.unrecorded.text("model_type", architecture.model_type),
@@ -115,7 +120,7 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
         generation_defaults=_generation_defaults(generation),
         model=model,
         tensors=tensors,
-        fp8_block=fp8_block,
+        method=method,
         stored_dtype="float16" if is_float16 else "bfloat16",
         is_dummy=is_dummy,
     )
@@ -126,23 +131,48 @@ def loaded_bytes(weights: Iterable[Weight]) -> int:
     return _LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights)
 
 
+def _open_gguf(path: Path, is_dummy: bool) -> _Source:
+    header = read_model(path)
+    config = gguf_config.model_config(header)
+    weights = weights_of(model := find_architecture(config).build(config))
+    tensors = {} if is_dummy else gguf_tensors.find_tensors(header, config, weights)
+    return _Source(config, gguf_config.generation_config(header), model, weights, tensors)
+
+
+def _open_folder(folder: Path, is_dummy: bool) -> _Source:
+    if not (folder / "config.json").exists():
+        raise SetupError(
+            f"{folder} has no config.json. Give a model's folder in the transformers format, or a GGUF file."
+        )
+    config = HFConfig.read(folder / "config.json")
+    build = find_architecture(config).build
+    model, method = build(config), read_method(config)
+    weights, tensors = weights_of(model), {}
+    if not is_dummy:
+        stored = _by_canonical_name(stored_tensors(folder), weights)
+        if model.head == model.embedding and (head := _module(stored, LM_HEAD)):
+            # transformers ties to whichever of the two is stored, and does not tie two that differ.
+            if not (embedding := _module(stored, model.embedding.name)):
+                stored |= {_beside(model.embedding.name, leaf): tensor for leaf, tensor in head.items()}
+            elif head.keys() != embedding.keys() or not all(head[leaf].has_values_of(embedding[leaf]) for leaf in head):
+                config = config.with_values(tie_word_embeddings=False)
+                weights = weights_of(model := build(config))
+        tensors = {weight.name: find_tensor(StoredModule(folder, stored, weight), method) for weight in weights}
+    return _Source(config, _generation_config(config), model, weights, tensors, method)
+
+
 def _by_canonical_name(stored: Mapping[str, StoredTensor], weights: Iterable[Weight]) -> dict[str, StoredTensor]:
-    known = {
-        name + suffix for name in (LM_HEAD, *(each.name for each in weights)) for suffix in ("", fp8.SCALES_SUFFIX)
-    }
-    return {canonical_name(name, known): tensor for name, tensor in stored.items()} | dict(stored)
+    names = {LM_HEAD, *(each.name for each in weights)}
+    return {canonical_part_name(name, names): tensor for name, tensor in stored.items()} | dict(stored)
 
 
-def _aliases(tensors: Mapping[str, StoredTensor], name: str, alias: str) -> dict[str, StoredTensor]:
-    """A tensor under another name, with its scales if it has any."""
-    return {alias + suffix: tensors[name + suffix] for suffix in ("", fp8.SCALES_SUFFIX) if name + suffix in tensors}
+def _beside(name: str, leaf: str) -> str:
+    return f"{name.rpartition('.')[0]}.{leaf}"
 
 
-def _is_head_a_copy(stored: Mapping[str, StoredTensor], embedding: str) -> bool:
-    return all(
-        name in stored and (stored[name] == tensor or have_equal_values(stored[name], tensor))
-        for name, tensor in _aliases(stored, LM_HEAD, embedding).items()
-    )
+def _module(stored: Mapping[str, StoredTensor], name: str) -> dict[str, StoredTensor]:
+    """All that is stored for a weight, by the last part of each name."""
+    return {leaf: stored[_beside(name, leaf)] for leaf in ("weight", *LEAVES) if _beside(name, leaf) in stored}
 
 
 def _generation_config(config: HFConfig) -> HFConfig:

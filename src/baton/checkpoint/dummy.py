@@ -9,22 +9,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from baton.checkpoint.tensors import weights_id
+from baton.checkpoint.reader import TensorReader
+from baton.ops.formats import Format
 from baton.ops.protocol import Weight
 
 _VECTOR_SPREAD = 0.1
 
 
-class DummyReader:
-    """Each tensor depends only on its name and shape, so every rank and worker generates the same one.
+class DummyReader(TensorReader):
+    """Makes up each tensor that it is not given, from its name and shape alone, so that all ranks and workers agree.
 
     Each row of a matrix is the previous row shifted by one value, so even a large model is generated instantly.
     """
 
-    def __init__(self) -> None:
-        self.digests: dict[str, str] = {}
-
     def read(self, weight: Weight) -> NDArray[Any]:
+        if weight.name in self._tensors:
+            return super().read(weight)
         name, shape = weight.name, weight.stored_shape
         columns = prod(shape[1:])
         noise = _noise(name, shape[0] + columns - 1)
@@ -35,8 +35,14 @@ class DummyReader:
         self.digests[name] = f"{name} dummy {shape} {xxh3_128_hexdigest(values.tobytes())}"
         return weight.arrange(sliding_window_view(values, columns).reshape(shape))
 
-    def digest(self) -> str:
-        return weights_id(self.digests)
+    def format_of(self, weight: Weight) -> Format | None:
+        return super().format_of(weight) if weight.name in self._tensors else None
+
+    def note(self, weight: Weight) -> None:
+        if weight.name in self._tensors:
+            super().note(weight)
+        else:
+            self.read(weight)
 
 
 def _noise(name: str, count: int) -> NDArray[np.float32]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from ml_dtypes import float8_e8m0fnu
 from numpy.typing import NDArray
 
 from baton.errors import SetupError
@@ -17,6 +18,8 @@ def largest_magnitude(values: NDArray[Any]) -> float:
     The signed maximum finds the largest positive value, and the unsigned one the largest negative value.
     """
     size = values.itemsize
+    if values.dtype == float8_e8m0fnu:  # which has no sign
+        return float(values.view(np.uint8).max().view(values.dtype))
     peaks = int(values.view(f"<i{size}").max()), int(values.view(f"<u{size}").max())
     bits = max(peak & (2 ** (8 * size - 1) - 1) for peak in peaks)
     return float(np.array(bits, f"<u{size}").view(values.dtype))

@@ -1,4 +1,4 @@
-"""Resolves a model or adapter argument to a local folder, downloading from the Hugging Face Hub if needed."""
+"""Resolves a model or adapter argument to a local path, downloading from the Hugging Face Hub if needed."""
 
 import logging
 import os
@@ -10,9 +10,11 @@ from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.checkpoint import fp8
+from baton.checkpoint.gguf.choice import choose_gguf, gguf_models
+from baton.checkpoint.gguf.header import is_gguf, part_names
 from baton.checkpoint.hub_cache import COMMIT, Listing, Repository, UnknownRevisionError, is_offline
-from baton.checkpoint.tensors import no_safetensors, weight_file_names, weights_entry
+from baton.checkpoint.quantized.methods import read_method
+from baton.checkpoint.safetensors_files import no_safetensors, weight_file_names, weights_entry
 from baton.errors import SetupError
 from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
@@ -32,6 +34,7 @@ TOKENIZER_FILES = (
 )
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_TAGGED = re.compile(r"(.+):([\w./-]+)")
 _REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
 _SMALL_FILES = (
     *TOKENIZER_FILES,
@@ -49,24 +52,33 @@ _Missing = Callable[[Path, Collection[str] | None], list[str]]
 
 
 class HubSnapshot(NamedTuple):
-    folder: Path
-    commit: str | None  # None for a local folder
+    path: Path  # a folder, or a GGUF file
+    commit: str | None  # None for a local path
 
 
 def find_model(model_path: str, revision: str | None = None, *, with_weights: bool = True) -> HubSnapshot:
-    missing = partial(_missing_of_model, model_path, with_weights)
-    return _find_local(model_path, revision, "config.json", "a model") or _find_on_hub(model_path, revision, missing)
+    """A folder or a hub name may end in :TAG, which picks one of its GGUF files."""
+    name, tag = model_path, None
+    if (tagged := _TAGGED.fullmatch(model_path)) and not os.path.exists(os.path.expanduser(model_path)):  # noqa: PTH110, PTH111
+        name, tag = tagged.groups()
+    missing = partial(_missing_of_model, name, tag, with_weights)
+    path, commit = _find_local(name, revision, "config.json", "a model") or _find_on_hub(name, revision, missing)
+    if path.is_dir() and _wants_gguf(files := _files_in(path), tag):
+        return HubSnapshot(path / choose_gguf(name, files, tag), commit)
+    if tag:
+        raise SetupError(f"{name} is a file. Leave out :{tag}.")
+    return HubSnapshot(path, commit)
 
 
 def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
-    return find_model(model_path, with_weights=with_weights).folder
+    return find_model(model_path, with_weights=with_weights).path
 
 
 def find_adapter(path: str, revision: str | None = None) -> HubSnapshot:
     """Returns a folder that has both the adapter's config and its weights."""
     missing = partial(_missing_of_adapter, path)
     found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
-    _check_adapter_files(path, lambda file: os.path.isfile(found.folder / file))  # noqa: PTH113 (Path's may raise)
+    _check_adapter_files(path, lambda file: os.path.isfile(found.path / file))  # noqa: PTH113 (Path's may raise)
     return found
 
 
@@ -94,17 +106,20 @@ def _check_adapter_files(path: str, has: Callable[[str], bool]) -> None:
 
 
 def _find_local(given: str, revision: str | None, config_file: str, what: str) -> HubSnapshot | None:
-    """The local folder, or None if `given` is a hub name."""
+    """The local path, or None if `given` is a hub name."""
     try:
         path = Path(given).expanduser()
-        if given and path.is_dir():
-            if revision is not None:
-                raise SetupError(f"{given} is a folder, and has no revision. Leave revision out, or give a hub name.")
-            return HubSnapshot(path, None)
-        if path.is_file():
+        if path.is_file() and not (config_file == "config.json" and is_gguf(path)):
             raise SetupError(f"{path} is a file. Give the folder that holds {config_file} and the weights.")
+        if given and (path.is_dir() or path.is_file()):
+            if revision is not None:
+                kind = "a folder" if path.is_dir() else "a file"
+                raise SetupError(f"{given} is {kind}, and has no revision. Leave revision out, or give a hub name.")
+            return HubSnapshot(path, None)
     except (OSError, RuntimeError) as error:
         raise SetupError(f"Cannot open {given!r} ({error}). Check the path and its permissions.") from error
+    if given.lower().endswith(".gguf"):
+        raise SetupError(f"There is no file {given!r}. Check the path, or name a file on the hub as owner/model:NAME.")
     if not _HUB_NAME.fullmatch(given):
         raise SetupError(f"There is no folder {given!r}. Give {what}'s folder, or a hub name such as owner/model.")
     return None
@@ -145,16 +160,38 @@ def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnaps
     return HubSnapshot(repository.folder(listing.commit), listing.commit)
 
 
-def _missing_of_model(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+def _files_in(folder: Path) -> list[str]:
+    """As deep as repositories keep their GGUF files."""
+    return [str(path.relative_to(folder)) for pattern in ("*.*", "*/*.gguf") for path in folder.glob(pattern)]
+
+
+def _wants_gguf(files: Collection[str], tag: str | None) -> bool:
+    """A repository of GGUF files may have a config.json too."""
+    return bool(tag) or (bool(gguf_models(files)) and not any(name.endswith(".safetensors") for name in files))
+
+
+def _missing_of_model(
+    name: str, tag: str | None, with_weights: bool, folder: Path, listed: Collection[str] | None
+) -> list[str]:
+    if _wants_gguf(files := _files_in(folder) if listed is None else listed, tag):
+        try:
+            parts = part_names(choose_gguf(name, files, tag))
+        except SetupError:
+            if listed is None:  # only the hub can tell
+                return [f"a file for {tag or 'the default type'}"]
+            raise
+        if listed is not None and (unlisted := [part for part in parts if part not in listed]):
+            raise SetupError(f"{name} lacks {unlisted[0]}, a part of the model. Choose another of its files.")
+        return _absent(folder, parts)
     if listed is not None and "config.json" not in listed:
-        raise SetupError(f"{name} has no config.json. Choose a model in the transformers format.")
+        raise SetupError(f"{name} has no config.json. Choose a model in the transformers format, or as GGUF.")
     if absent := _absent(folder, ["config.json"]):
         return absent
     if absent := _missing_beside_config(name, with_weights, folder, listed):
         # Validate the config now, so that an unsupported model fails before the long download.
         config = HFConfig.read(folder / "config.json")
         find_architecture(config).build(config)
-        fp8.read_block(config)
+        read_method(config)
     return absent
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Container, Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+
+from baton.checkpoint.stored import StoredTensor
 
 _BASE_PREFIX = "model."
 _RENAMES = {
@@ -23,15 +23,6 @@ _RENAMED = re.compile(rf"\b(?:{'|'.join(map(re.escape, _RENAMES))})")
 # Older versions of transformers kept these buffers with the weights. They follow from the config.
 OLD_BUFFER = re.compile(r"(\brotary_emb\.inv_freq|\battn\.(masked_)?bias|\bposition_ids)$")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|)")
-
-
-class StoredTensor(NamedTuple):
-    name: str  # in the file
-    path: Path
-    offset_bytes: int
-    size_bytes: int
-    dtype: str
-    shape: tuple[int, ...]
 
 
 def normalize_names(tensors: Iterable[StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:

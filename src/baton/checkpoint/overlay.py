@@ -5,23 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
-
-from baton.checkpoint import fp8
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.checkpoint.dummy import DummyReader
-from baton.checkpoint.names import OLD_BUFFER, StoredTensor, canonical_name, normalize_names
-from baton.checkpoint.tensors import (
-    HEADER_LENGTH_BYTES,
-    PLAIN_DTYPES,
-    MappedReader,
-    have_equal_values,
-    read_header,
-    stored_tensors,
-    weights_id,
-)
+from baton.checkpoint.names import OLD_BUFFER, normalize_names
+from baton.checkpoint.quantized.fp8 import SCALES_SUFFIX, Fp8Method, fp8_tensor
+from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name
+from baton.checkpoint.reader import TensorReader
+from baton.checkpoint.safetensors_files import HEADER_LENGTH_BYTES, read_header, stored_tensors
+from baton.checkpoint.stored import FP8_DTYPE, PLAIN_DTYPES, StoredTensor
+from baton.checkpoint.tensors import DenseTensor, Tensor
 from baton.errors import RequestError, SetupError
 from baton.models.decoder import LM_HEAD
 from baton.ops.trace import weights_of
@@ -36,14 +29,14 @@ class TensorIndex:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._shapes = {weight.name: weight.stored_shape for weight in weights_of(checkpoint.model)}
-        self._shapes |= {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-        if block := checkpoint.fp8_block:
+        if isinstance(checkpoint.method, Fp8Method):
+            block = checkpoint.method.block
             matrices = {name: shape for name, shape in self._shapes.items() if len(shape) == 2}
-            self._shapes |= {name + fp8.SCALES_SUFFIX: block.grid(shape) for name, shape in matrices.items()}
+            self._shapes |= {name + SCALES_SUFFIX: block.grid(shape) for name, shape in matrices.items()}
         self._known = {*self._shapes, LM_HEAD}
         self._unused: set[str] = set()  # such as buffers, which a trainer sends along with the rest
-        with suppress(SetupError):  # dummy weights have no files
-            self._unused = set(map(self._canonical_name, stored_tensors(checkpoint.folder))) - self._shapes.keys()
+        with suppress(SetupError):  # dummy weights and GGUF have no such files
+            self._unused = set(map(self._canonical_name, stored_tensors(checkpoint.path))) - self._shapes.keys()
 
     def weight(self, name: str) -> Weight:
         """The unsharded weight with this name, which may be canonical or as stored."""
@@ -65,20 +58,31 @@ class TensorIndex:
         tensors: dict[str, StoredTensor] = {}
         for normalized, tensor in given:
             if (name := self._canonical_name(normalized)) not in self._shapes:
+                module, _, leaf = name.rpartition(".")
+                if leaf in LEAVES and f"{module}.weight" in self._shapes:
+                    raise RequestError(
+                        f"{tensor.name} is part of a quantized matrix, which cannot be pushed; "
+                        "save the checkpoint, and use /update_weights_from_disk"
+                    )
                 if name in self._unused or OLD_BUFFER.search(name):
                     continue
                 raise RequestError(f"the model has no tensor {tensor.name[:200]!r}")
-            self._check_one(tensor, self._shapes[name], takes_fp8=name + fp8.SCALES_SUFFIX in self._shapes)
-            if (other := tensors.setdefault(name, tensor)) is not tensor and not have_equal_values(other, tensor):
+            if name in self._checkpoint.tensors and (formats := self._checkpoint.tensors[name].integer_formats):
+                raise RequestError(
+                    f"{tensor.name} is served as {formats[0].name}, which cannot take pushed values; "
+                    "quantize the new weights alike, and use /update_weights_from_disk"
+                )
+            self._check_one(tensor, self._shapes[name], takes_fp8=name + SCALES_SUFFIX in self._shapes)
+            if (other := tensors.setdefault(name, tensor)) is not tensor and not other.has_values_of(tensor):
                 raise RequestError(f"{other.name} and {tensor.name} differ, but the model has one tensor for both")
-        scaled = {name for name, tensor in tensors.items() if tensor.dtype == fp8.DTYPE}
-        with_scales = {name.removesuffix(fp8.SCALES_SUFFIX) for name in tensors if name.endswith(fp8.SCALES_SUFFIX)}
+        scaled = {name for name, tensor in tensors.items() if tensor.dtype == FP8_DTYPE}
+        with_scales = {name.removesuffix(SCALES_SUFFIX) for name in tensors if name.endswith(SCALES_SUFFIX)}
         if lone := min(scaled ^ with_scales, default=None):
-            raise RequestError(f"send {lone} in fp8 and {lone}{fp8.SCALES_SUFFIX} together")
+            raise RequestError(f"send {lone} in fp8 and {lone}{SCALES_SUFFIX} together")
         return tensors
 
     def _canonical_name(self, normalized: str) -> str:
-        name = canonical_name(normalized, self._known)
+        name = canonical_part_name(normalized, self._known)
         return self._checkpoint.model.head.name if name == LM_HEAD else name  # which may be the embedding
 
     def _check_header_length(self, path: Path) -> None:
@@ -90,7 +94,7 @@ class TensorIndex:
             raise RequestError(f"the safetensors header is over this model's limit of {limit_bytes} bytes")
 
     def _check_one(self, tensor: StoredTensor, shape: Shape, takes_fp8: bool) -> None:
-        if tensor.dtype not in PLAIN_DTYPES and not (takes_fp8 and tensor.dtype == fp8.DTYPE):
+        if tensor.dtype not in PLAIN_DTYPES and not (takes_fp8 and tensor.dtype == FP8_DTYPE):
             raise RequestError(f"{tensor.name} has the dtype {tensor.dtype}; send bfloat16, float16 or float32")
         if tensor.shape != shape:
             raise RequestError(f"{tensor.name} has the shape {list(tensor.shape)}, and the model's is {list(shape)}")
@@ -104,29 +108,18 @@ class Overlay:
     pushed: Mapping[str, StoredTensor] = field(default_factory=dict)
 
     @property
-    def tensors(self) -> dict[str, StoredTensor]:
-        return {**self.checkpoint.tensors, **self.pushed}
+    def tensors(self) -> dict[str, Tensor]:
+        tensors, method = dict(self.checkpoint.tensors), self.checkpoint.method
+        for name, stored in self.pushed.items():
+            if stored.dtype == FP8_DTYPE:
+                assert isinstance(method, Fp8Method)
+                tensors[name] = fp8_tensor(stored, self.pushed[name + SCALES_SUFFIX], method.block)
+            elif not name.endswith(SCALES_SUFFIX):
+                tensors[name] = DenseTensor(stored)
+        for name, tensor in list(tensors.items()):  # which can be read back by name, as any other
+            if SCALES_SUFFIX in tensor.parts:
+                tensors[name + SCALES_SUFFIX] = DenseTensor(tensor.parts[SCALES_SUFFIX])
+        return tensors
 
-
-class OverlayReader:
-    def __init__(self, overlay: Overlay, limit: float) -> None:
-        self._tensors = overlay.tensors
-        self._mapped = MappedReader(self._tensors, overlay.checkpoint.fp8_block, limit)
-        self._dummy = DummyReader()
-
-    @property
-    def digests(self) -> dict[str, str]:
-        return self._mapped.digests | self._dummy.digests
-
-    def read(self, weight: Weight) -> NDArray[Any]:
-        return (self._mapped if weight.name in self._tensors else self._dummy).read(weight)
-
-    def note(self, weight: Weight) -> None:
-        """Hashes and validates the tensor without returning its values."""
-        if weight.name in self._tensors:
-            self._mapped.note(weight.name)
-        else:
-            self._dummy.read(weight)
-
-    def digest(self) -> str:
-        return weights_id(self.digests)
+    def reader(self, limit: float) -> TensorReader:
+        return (DummyReader if self.checkpoint.is_dummy else TensorReader)(self.tensors, limit)

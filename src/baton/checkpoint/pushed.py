@@ -7,8 +7,8 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from baton.checkpoint import fp8
-from baton.checkpoint.tensors import HEADER_LENGTH_BYTES
+from baton.checkpoint.safetensors_files import HEADER_LENGTH_BYTES
+from baton.checkpoint.stored import FP8_DTYPE
 from baton.errors import RequestError
 
 # NumPy's and PyTorch's dtype name -> the safetensors name, and the bytes per value.
@@ -17,7 +17,7 @@ DTYPES = {
     "float16": ("F16", 2),
     "float32": ("F32", 4),
     "float64": ("F64", 8),
-    "float8_e4m3fn": (fp8.DTYPE, 1),
+    "float8_e4m3fn": (FP8_DTYPE, 1),
     "int64": ("I64", 8),
     "int32": ("I32", 4),
     "uint8": ("U8", 1),

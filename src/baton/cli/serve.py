@@ -82,7 +82,7 @@ def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
     sizes = resolve_parallelism(config, checkpoint)
     host, port = launch.rendezvous_address(config, key)
-    own = str(checkpoint.folder), config.load_format, config.threads, config.base_gpu_id
+    own = str(checkpoint.path), config.load_format, config.threads, config.base_gpu_id
     spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own)
     ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
     run_until_signalled(partial(launch.run_node, spec, ranks, arguments.drain_timeout))

@@ -8,7 +8,6 @@ import socket
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -142,9 +141,9 @@ def _run_on_ray(
     workers, checkpoint = _pin_commits(workers)
 
     def order(role: Role, config: EngineConfig) -> WorkerSpec:
-        if Path(config.model_path).expanduser().is_dir():  # a node has another working directory, and maybe home
-            folder = str(checkpoint.folder.absolute())
-            config = msgspec.structs.replace(config, model_path=folder, served_model_name=config.model_name)
+        if checkpoint.commit is None:  # a node has another working directory, and maybe home
+            path = str(checkpoint.path.absolute())
+            config = msgspec.structs.replace(config, model_path=path, served_model_name=config.model_name)
         rank_count = resolve_parallelism(config, checkpoint).rank_count
         return WorkerSpec(role, config, rank_count)
 

@@ -82,7 +82,7 @@ class LoadedModel:
 
 
 def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, on_masks: Callable[[], None]) -> LoadedModel:
-    tokenizer = Tokenizer(checkpoint.folder)
+    tokenizer = Tokenizer(checkpoint.path)
     template = ChatTemplate(tokenizer)
     stop_token_ids = checkpoint.stop_token_ids | {
         each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size

@@ -3,16 +3,22 @@
 A **page** holds `page_size` tokens of every full-attention layer. Sliding-window and recurrent layers need only a
 sequence's end, and share a **state page** instead. Both are ordered by layer and then by head, so a page moves between
 equally sharded workers in one piece, and otherwise in a piece for each layer.
+
+An int8 head starts with a header. That has float16 scales as [2][page_size], of each token's key (in MLA, its RoPE key)
+and then of its value (its latent). Then it has [page_size][2][4] bytes: the dimensions of a key's four largest numbers,
+and how many times 256 to add to their levels. Each whole block of 32 in a value has had a Hadamard transform.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-KVDtype = Literal["float16", "bfloat16", "float32"]
+FloatDtype = Literal["float16", "bfloat16", "float32"]
+KVDtype = Literal[FloatDtype, "int8"]
 RecurrentDtype = Literal["float32", "bfloat16", "float16"]
 
-VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int8": 1}
+KEY_OUTLIERS = 4
 _CACHE_LINE_BYTES = 64
 
 
@@ -90,9 +96,9 @@ class PageLayout:
     def head_bytes(self, state: LayerState) -> int:
         match state:
             case AttentionState():
-                return 2 * state.head_dim * self.page_size * VALUE_BYTES[self.dtype]
+                return self._kv_bytes(2 * state.head_dim)
             case LatentState():
-                return (state.rank + state.rotary_dim) * self.page_size * VALUE_BYTES[self.dtype]
+                return self._kv_bytes(state.rank + state.rotary_dim)
             case RecurrentState():
                 values = state.values_per_head * state.key_dim * state.value_dim
                 return _round_up(state.convolution_bytes + values * VALUE_BYTES[self.recurrent_dtype], 4)
@@ -116,6 +122,15 @@ class PageLayout:
     @cached_property
     def state_stride_bytes(self) -> int:
         return _stride_bytes(self.state_bytes)
+
+    @property
+    def header_bytes(self) -> int:
+        """Of one head in one page."""
+        return self.page_size * (2 * VALUE_BYTES["float16"] + 2 * KEY_OUTLIERS) if self.dtype == "int8" else 0
+
+    def _kv_bytes(self, token_values: int) -> int:
+        size_bytes = token_values * self.page_size * VALUE_BYTES[self.dtype]
+        return _round_up(self.header_bytes + size_bytes, 4) if self.header_bytes else size_bytes
 
     def _size_bytes(self, states: tuple[LayerState, ...], is_state: bool) -> int:
         return sum(state.heads * self.head_bytes(state) for state in states if uses_state_pages(state) == is_state)

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
@@ -15,6 +16,7 @@ from baton.errors import SetupError
 Memory = NDArray[np.uint8]
 
 HUGE_PAGE_BYTES = 2 << 20
+_COLLAPSE_BYTES, _COLLAPSE_THREADS = 32 * HUGE_PAGE_BYTES, 4
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Linux 6.1
 # Python names the flag only from 3.13 on.
@@ -43,9 +45,10 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
 
 
 def map_shared(descriptor: int, size_bytes: int) -> Memory:
-    """Map a memory file, in huge pages where the system allows."""
+    """Map a memory file, in huge pages where the system allows. Making those is slow, so several threads do it."""
     memory = map_file(descriptor, size_bytes)
-    collapse(memory)
+    with ThreadPoolExecutor(_COLLAPSE_THREADS) as threads:
+        list(threads.map(collapse, np.split(memory, range(_COLLAPSE_BYTES, size_bytes, _COLLAPSE_BYTES))))
     return memory
 
 

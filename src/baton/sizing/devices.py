@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton.config import EngineConfig, flag_name
 from baton.errors import SetupError, install_hint
-from baton.layout import KVDtype
+from baton.layout import FloatDtype
 from baton.sizing import gpus
 from baton.sizing.gpus import GpuSupport
 
@@ -37,7 +37,7 @@ def needs_gpus(config: EngineConfig) -> bool:
     return config.device == "cuda" or (config.device == "auto" and config.attention_backend == "triton")
 
 
-def resolve(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport) -> EngineConfig:
+def resolve(config: EngineConfig, stored_dtype: FloatDtype, gpu_support: GpuSupport) -> EngineConfig:
     """`stored_dtype` is the 16-bit type that suits the checkpoint."""
     _check_conflicts(config)
     obstacle = _gpu_obstacle(config, gpu_support)
@@ -78,7 +78,7 @@ def _gpu_obstacle(config: EngineConfig, gpu_support: GpuSupport) -> str | None:
     return None
 
 
-def _on_gpus(config: EngineConfig, stored_dtype: KVDtype, gpu_support: GpuSupport) -> EngineConfig:
+def _on_gpus(config: EngineConfig, stored_dtype: FloatDtype, gpu_support: GpuSupport) -> EngineConfig:
     cards, first, count = gpu_support.gpus, config.base_gpu_id, -(-config.rank_count // config.nnodes)
     if first + count > len(cards):
         raise SetupError(
@@ -103,7 +103,8 @@ def _check_conflicts(config: EngineConfig) -> None:
         flag = "--device cuda" if config.device == "cuda" else "--attention-backend"
         raise SetupError(f"{flag} is for the torch backend; leave it out, or pass --backend torch")
     if config.quantization and (config.device == "cuda" or config.attention_backend == "triton"):
-        raise SetupError("--quantization int8 has kernels only for CPUs; leave it out, or pass --backend cpu alone")
+        flag = f"--quantization {config.quantization}"
+        raise SetupError(f"{flag} has kernels only for CPUs; leave it out, or pass --backend cpu alone")
     if config.disable_cuda_graph and config.cuda_graph_max_bs:
         raise SetupError("--cuda-graph-max-bs does nothing with --disable-cuda-graph; pass one of them")
 
@@ -124,9 +125,13 @@ def _check_resolved(config: EngineConfig) -> None:
             "leave it out, or pass --backend torch"
         )
     if config.quantization and config.dtype != "float32":
-        raise SetupError(f"--quantization int8 computes in float32; leave out --dtype {config.dtype}")
+        raise SetupError(f"--quantization {config.quantization} computes in float32; leave out --dtype {config.dtype}")
     if config.backend == "cpu" and config.kv_cache_dtype == "bfloat16":
         raise SetupError("the cpu backend has no --kv-cache-dtype bfloat16; pass float16, which is as small")
+    if config.attention_backend == "triton" and config.kv_cache_dtype == "int8":
+        raise SetupError(
+            "Triton's kernels have no --kv-cache-dtype int8; leave it out, or pass --attention-backend torch"
+        )
     if config.device == "cpu" and config.attention_backend == "triton":
         for field in ("dtype", "kv_cache_dtype", "mamba_ssm_dtype"):
             if getattr(config, field) == "bfloat16":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint.checkpoint import loaded_bytes
 from baton.errors import SetupError
-from baton.layout import VALUE_BYTES, KVDtype
+from baton.layout import VALUE_BYTES, FloatDtype
 from baton.models.blocks.moe import MoE
 from baton.models.decoder import Decoder
 from baton.ops.trace import weights_of
@@ -29,7 +29,7 @@ class MemoryNeeds:
     working_bytes: int
 
 
-def needs_of(part: Decoder, dtype: KVDtype, max_rows: int, graph_rows: int) -> MemoryNeeds:
+def needs_of(part: Decoder, dtype: FloatDtype, max_rows: int, graph_rows: int) -> MemoryNeeds:
     """Assumes that every row of a step needs logits, as when prompt logprobs are requested."""
     weights, sizes = weights_of(part), part.shard.sizes
     tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}

@@ -45,6 +45,8 @@ class PoolPlan:
 
 def page_layout(config: EngineConfig, checkpoint: Checkpoint) -> PageLayout:
     recurrent_dtype = config.mamba_ssm_dtype or "float32"
+    if config.kv_dtype == "int8" and max(getattr(state, "head_dim", 0) for state in checkpoint.layer_states) > 256:
+        raise SetupError("--kv-cache-dtype int8 is for heads of up to 256 dimensions; leave it out")
     return PageLayout(checkpoint.layer_states, config.page_size, config.kv_dtype, recurrent_dtype)
 
 

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from baton.backends.cpu.packing import packed_bytes
+from baton.backends.cpu.quantization import quantizing
 from baton.checkpoint.checkpoint import Checkpoint, loaded_bytes
 from baton.config import EngineConfig
 from baton.core.state_pages import StateShape
@@ -23,7 +25,6 @@ _PROCESS_BYTES = 200 * 10**6  # Python, the tokenizer and a step's activations
 # Shares of the spare memory. The prefix cache fills the pool in time, so the default leaves room for other programs.
 # The pool takes up to the larger share if one full context needs it.
 _POOL_SHARE, _MAX_POOL_SHARE = 0.3, 0.8
-_INT8_SHARE = 34 / 64  # of 16-bit weights: 32 bytes and a scale for 64
 _GPU_PROCESS_BYTES = 2 * 10**9  # PyTorch with CUDA's libraries, and pinned buffers
 _MAX_RUNNING_REQUESTS = 256
 _GRAPH_ROWS = 256
@@ -123,15 +124,13 @@ def _graph_rows(config: EngineConfig, max_running_requests: int) -> int:
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
     """The weight memory for these shards of all workers. The cpu backend shares unsharded weights if it can."""
     is_whole = shards[0].sizes.rank_count == 1
-    shard_bytes = checkpoint.weight_bytes if is_whole else loaded_bytes(weights_of(checkpoint.model.part(shards[0])))
+    weights, reader = weights_of(checkpoint.model.part(shards[0])), checkpoint.reader()
     if config.backend == "torch":
-        return workers * len(shards) * shard_bytes * VALUE_BYTES[config.compute_dtype] // 2
-    copies = 1 if is_whole and can_share_huge_pages() else workers * len(shards)
-    if not config.quantization:
-        return copies * shard_bytes
-    vision = checkpoint.vision
-    encoder_bytes = loaded_bytes(weights_of(vision.encoder) + weights_of(vision.connector)) if vision else 0
-    return int(copies * (encoder_bytes + (shard_bytes - encoder_bytes) * _INT8_SHARE))
+        return workers * len(shards) * loaded_bytes(weights) * VALUE_BYTES[config.compute_dtype] // 2
+    rounding = quantizing(reader, config.quantization)
+    encoder = set(weights_of(vision.encoder) + weights_of(vision.connector)) if (vision := checkpoint.vision) else set()
+    shard_bytes = sum(packed_bytes(reader if weight in encoder else rounding, weight) for weight in weights)
+    return shard_bytes * (1 if is_whole and can_share_huge_pages() else workers * len(shards))
 
 
 def _expert_message_bytes(config: EngineConfig, checkpoint: Checkpoint, chunk_tokens: int, shards: list[Shard]) -> int:

@@ -79,11 +79,15 @@ def _renamed(pieces: list[str], added: dict[str, Any]) -> list[str]:
     return [piece if names.get(token, piece) in taken else names[token] for token, piece in enumerate(pieces)]
 
 
+def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
+    return [pair for piece in sorted(scores, key=lambda piece: -scores[piece]) for pair in _halves(piece, scores)]
+
+
 def _bpe_by_score(model: Any, pieces: list[str]) -> BPE:
     scores = {piece: each.score for piece, each in zip(pieces, model.pieces, strict=True) if each.type == _NORMAL}
     return BPE(
         {piece: token for token, piece in enumerate(pieces)},
-        [pair for piece in sorted(scores, key=lambda piece: -scores[piece]) for pair in _halves(piece, scores)],
+        merges_by_score(scores),
         unk_token=model.trainer_spec.unk_piece,
         fuse_unk=True,
         byte_fallback=model.trainer_spec.byte_fallback,

@@ -41,8 +41,8 @@ class ChatTemplate:
                 setattr(node, field, self.control_tokens.trust_literal(getattr(node, field)))
             self._templates = {name: environment.from_tree(tree) for name, tree in trees.items()}
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
-            folder = tokenizer.files.folder
-            raise SetupError(f"the chat template in {folder} is damaged: {error}; download it again") from None
+            path = tokenizer.files.path
+            raise SetupError(f"the chat template in {path} is damaged: {error}; download it again") from None
         self._special_tokens = {
             name: self.control_tokens.trust(text) for name, text in tokenizer.special_tokens.items()
         }

@@ -14,8 +14,8 @@ _LONG_TOKENS = 2**12  # below this, decoding is faster than releasing and retaki
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.files = TokenizerFiles(folder)
+    def __init__(self, path: Path) -> None:
+        self.files = TokenizerFiles(path)
         self.backend, self.special_tokens, self.digest = build_tokenizer(self.files)
         self._bytes_by_token: dict[int, bytes] = {}
 

@@ -171,9 +171,9 @@ def _load(files: TokenizerFiles, name: str, load: Callable[[], Any]) -> Any:
 
 
 def _no_tokenizer(files: TokenizerFiles) -> SetupError:
-    if other := next((name for name in _UNREAD_FILES if (files.folder / name).exists()), None):
+    if other := next((name for name in _UNREAD_FILES if files.has(name)), None):
         return SetupError(
-            f"{files.folder} has its tokenizer only as {other}, which Baton does not read; write a tokenizer.json "
+            f"{files.path} has its tokenizer only as {other}, which Baton does not read; write a tokenizer.json "
             "with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     return files.damaged(files.tokenizer_name, "there is no such file")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
+from baton.text.gguf_tokenizer import tokenizer_files
 
 REMEDY = "download the model again, or copy the file from the model that it was made from"
 
@@ -27,17 +28,19 @@ _TRANSFORMERS_MAJOR = 5  # the version whose reading this follows
 
 
 class TokenizerFiles:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, path: Path) -> None:
+        """`path` is a folder, or a GGUF file that stands for one."""
+        self.path = path
+        self._made = tokenizer_files(path) if path.is_file() else {}
         # Kept, since the folder may move while a worker runs.
-        self.contents = {name: self.read(name) for name in _SMALL_FILES if (folder / name).exists()}
+        self.contents = {name: self.read(name) for name in _SMALL_FILES if self.has(name)}
         self.model_config = self.json("config.json")
         self.settings = self.json("tokenizer_config.json")
         if self.is_old_style:
             self._add_special_tokens_map()
-        names = [self.tokenizer_name] if (folder / self.tokenizer_name).exists() else _OTHER_VOCABULARY_FILES
+        names = [self.tokenizer_name] if self.has(self.tokenizer_name) else _OTHER_VOCABULARY_FILES
         # Kept too, so that another process can build the same tokenizer.
-        self.vocabularies = {name: self.read(name) for name in names if (folder / name).exists()}
+        self.vocabularies = {name: self.read(name) for name in names if self.has(name)}
 
     @property
     def is_old_style(self) -> bool:
@@ -51,9 +54,12 @@ class TokenizerFiles:
         usable = [match[0] for match in matches if match and int(match[1]) <= _TRANSFORMERS_MAJOR]
         return max(usable, default="tokenizer.json")
 
+    def has(self, name: str) -> bool:
+        return name in self._made or (self.path / name).exists()
+
     def read(self, name: str) -> bytes:
         try:
-            return (self.folder / name).read_bytes()
+            return self._made.get(name) or (self.path / name).read_bytes()
         except OSError as error:
             raise self.damaged(name, error) from None
 
@@ -68,7 +74,9 @@ class TokenizerFiles:
         return value
 
     def damaged(self, name: str, cause: object) -> SetupError:
-        return SetupError(f"cannot read {self.folder / name}: {cause}; {REMEDY}")
+        if self._made:
+            return SetupError(f"cannot read the tokenizer in {self.path}: {cause!s:.200}; download the file again")
+        return SetupError(f"cannot read {self.path / name}: {cause}; {REMEDY}")
 
     def chat_templates(self) -> dict[str, str]:
         """`default` and `tool_use`, as far as the model has them. No request can ask for another."""

@@ -14,7 +14,7 @@ from baton.api.params import Name
 from baton.api.reply import Json
 from baton.api.service import Service
 from baton.checkpoint.pushed import describe
-from baton.config import Port
+from baton.config import LoadFormat, Port
 from baton.engine.admin.weights import KV_CACHE, WEIGHTS, UpdateOptions, WeightManager
 from baton.engine.ranks.broadcast import GroupSpec
 from baton.engine.ranks.push_file import new_push_file, temp_dir_full_error
@@ -47,7 +47,7 @@ class UpdateBody(Struct, kw_only=True):
 class DiskBody(UpdateBody, kw_only=True):
     model_path: _Text
     revision: _Text | None = None  # of a model on the hub
-    load_format: Literal["auto", "safetensors", "dummy"] | None = None
+    load_format: LoadFormat | None = None
 
 
 class PushBody(UpdateBody, kw_only=True):

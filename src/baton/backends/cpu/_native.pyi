@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
@@ -9,21 +10,59 @@ from baton.memory.allocation import Memory
 
 KERNEL_VERSION: int
 OVERREAD_BYTES: int
-INT8_BLOCK: int
-INT8_WEIGHT_BLOCK_BYTES: int
-INT8_INPUT_BLOCK_FLOATS: int
 
 _Logprobs = tuple[float, list[tuple[int, float]], list[float], bytes]
 
-class WeightFormat(Enum):
+class Codes(Enum):
     bfloat16 = 0
     float16 = 1
-    int8 = 2
+    rotated_int8 = 2
+    uint4 = 3
+    uint5 = 4
+    uint6 = 5
+    int8 = 6
+    table = 7
+    small_table = 8
+    fp8 = 9
+
+class InputForm(Enum):
+    floats = 0
+    rotated_int8 = 1
+    int8_by_16 = 2
+    int8_by_32 = 3
+
+class FactorRole(Enum):
+    scale = 0
+    zero = 1
+    offset = 2
+
+class FactorType(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    e4m3 = 3
+    e8m0 = 4
+    int8 = 5
+
+class WeightFormat:
+    def __init__(
+        self,
+        codes: Codes,
+        group: int = 0,
+        scale: float = 1.0,
+        zero: float = 0.0,
+        factors: Sequence[tuple[FactorRole, FactorType, int]] = (),
+        levels: Sequence[int] = (),
+    ) -> None: ...
+    def column_bytes(self, depth: int, /) -> int: ...
+    @property
+    def input_form(self) -> InputForm: ...
 
 class StateFormat(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
 
 class Activation(Enum):
     silu = 0
@@ -42,7 +81,18 @@ def pack(
     arena: Memory,
     place: MatrixPlace,
     source: NDArray[np.uint8],
+    factors: Sequence[NDArray[np.uint8]],
     columns: NDArray[np.int32],
+) -> None: ...
+def input_floats(form: InputForm, width: int, /) -> int: ...
+def unpack_fields(packed: NDArray[np.uint8], bits: int, run: int, fields: NDArray[np.uint8]) -> None: ...
+def round_rows(
+    weights: NDArray[np.float32],
+    bits: int,
+    codes: NDArray[np.uint8],
+    block_scales: NDArray[np.uint16],
+    group_scales: NDArray[np.int8],
+    zeros: NDArray[np.int8],
 ) -> None: ...
 
 class LinkShape:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.cpu._native import WeightFormat
 from baton.backends.cpu.offsets import FactorsPlace, MatrixPlace
-from baton.backends.cpu.packing import Matrix
+from baton.backends.cpu.packing import Matrix, native_format
 from baton.memory.allocation import Memory, reserve
 from baton.ops.adapter import AdapterWeights, LoraFactors
+from baton.ops.formats import FLOAT16
 from baton.ops.protocol import Weight
 from baton.ops.weights import LARGEST_FLOAT16
 
@@ -32,7 +32,7 @@ def pack_adapter(adapter: AdapterWeights, products: Sequence[Matrix], lanes: int
             continue
         down = _pack_down(list(by_part.values()), lanes)
         up, panels = _pack_up(matrix, by_part, lanes)
-        down_place = MatrixPlace(size_bytes, len(down), matrix.depth, WeightFormat.float16)
+        down_place = MatrixPlace(size_bytes, len(down), matrix.depth, native_format(FLOAT16))
         places.append(FactorsPlace(product, down_place, size_bytes + down.nbytes, panels))
         pieces += [down.ravel(), up.ravel()]
         size_bytes += down.nbytes + up.nbytes

@@ -1,9 +1,10 @@
 """Packs weights into the GEMM kernels' panel layout, and chooses each one's format. See csrc/matrix.h."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,41 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from baton.backends.cpu import _native
-from baton.backends.cpu._native import WeightFormat
 from baton.backends.cpu.host_memory import HostMemory
 from baton.backends.cpu.offsets import MatrixPlace
 from baton.backends.runner import RunnerOptions
+from baton.errors import SetupError
 from baton.memory.allocation import Memory, can_share_huge_pages
+from baton.ops.formats import BFLOAT16, FLOAT16, ROTATED_INT8, Format
 from baton.ops.protocol import Weight
 from baton.ops.weights import LARGEST_FLOAT16, WeightReader
 
-_SOURCE_DTYPES = {WeightFormat.bfloat16: bfloat16, WeightFormat.float16: np.float16, WeightFormat.int8: np.float32}
+_SOURCE_DTYPES = {BFLOAT16: bfloat16, FLOAT16: np.float16, ROTATED_INT8: np.float32}  # of formats packed from floats
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
+_CACHE_LINE_BYTES = 64
 _MAX_PACKING_THREADS = 4  # each has a tensor mapped
 _LOCK_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 10.0, 50e6  # how long to wait for a worker that packs the same weights
 # Another build may pack differently. The files are hashed at import, because an upgrade may replace them later.
 _PACKER_DIGESTS = [xxh3_128_hexdigest(Path(file).read_bytes()) for file in (__file__, _native.__file__)]
+
+
+@cache
+def native_format(weight_format: Format) -> _native.WeightFormat:
+    factors = [(_native.FactorRole[role], _native.FactorType[kind], span) for role, kind, span in weight_format.factors]
+    group = weight_format.group if factors else 0
+    constants = weight_format.scale, weight_format.zero
+    return _native.WeightFormat(_native.Codes[weight_format.codes], group, *constants, factors, weight_format.levels)
+
+
+def integer_format(reader: WeightReader, weight: Weight) -> Format | None:
+    """The weight's format if that decides the ops around it. All that multiply floats can take each other's place."""
+    found = reader.format_of(weight)
+    return found if found and found.is_integer else None
+
+
+def packed_bytes(reader: WeightReader, weight: Weight) -> int:
+    *rows, depth = weight.shape
+    return math.prod(rows) * native_format(reader.format_of(weight) or FLOAT16).column_bytes(depth)
 
 
 @dataclass(frozen=True)
@@ -35,6 +57,7 @@ class Matrix:
     """Weights that multiply the same input, fused into one packed matrix."""
 
     parts: tuple[Weight, ...]
+    integer_format: Format | None = None  # of every part
     gated: bool = False  # the parts are gate and up, and each panel has a vector of either
     heads: int = 1  # the single part splits evenly into heads, each starting a new panel
 
@@ -47,8 +70,12 @@ class Matrix:
         return self.parts[0].shape[0] if self.gated else sum(part.shape[0] for part in self.parts)
 
     @property
-    def keeps_precision(self) -> bool:
-        return self.parts[0].keeps_precision
+    def input_form(self) -> _native.InputForm:
+        return native_format(self.integer_format or FLOAT16).input_form
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.integer_format is not None and self.integer_format.is_reordered
 
     def panels(self, lanes: int) -> int:
         return self.heads * -(-self.outputs // self.heads // (lanes if self.gated else 2 * lanes))
@@ -72,6 +99,13 @@ class Matrices:
 
 
 @dataclass(frozen=True)
+class InputOrders:
+    """The order in which each of these matrices takes its inputs."""
+
+    weights: tuple[Weight, ...]
+
+
+@dataclass(frozen=True)
 class Bias:
     matrix: Matrix
     parts: tuple[Weight | None, ...]
@@ -89,17 +123,17 @@ class WeightArena:
         self._reader = reader
         self._instruction_set = instruction_set
         self._lanes = _native.instruction_sets()[instruction_set]
-        self._is_int8 = options.quantization == "int8"
         distinct = list(dict.fromkeys(matrices))
-        *offsets_bytes, total_bytes = accumulate(map(self._size_bytes, distinct), initial=0)
         with ThreadPoolExecutor(min(options.threads, _MAX_PACKING_THREADS)) as packers:
-            self.places = dict(zip(distinct, packers.map(self._place, distinct, offsets_bytes), strict=True))
+            self._formats = dict(zip(distinct, packers.map(self._choose_format, distinct), strict=True))
+            *offsets_bytes, total_bytes = accumulate(map(self._size_bytes, distinct), initial=0)
+            self.places = dict(zip(distinct, map(self._place, distinct, offsets_bytes), strict=True))
 
             def fill(memory: Memory) -> None:
                 list(packers.map(partial(self._pack, memory), distinct))
 
-            # Placing has read every matrix, so the digest covers all that the arena is to hold.
-            contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self.places))
+            # Choosing formats has hashed every matrix, so the digest covers all that the arena is to hold.
+            contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self._formats))
             name = f"weights/{xxh3_128_hexdigest(contents.encode())}" if can_share_huge_pages() else None
             self.shared = HostMemory(name, total_bytes, fill, _LOCK_TIMEOUT_S + total_bytes / _SLOWEST_BYTES_PER_S)
 
@@ -112,34 +146,46 @@ class WeightArena:
                 values[bias.matrix.columns(index, self._lanes)] = self._reader.read(part)
         return values
 
-    def _is_rounded(self, matrix: Matrix) -> bool:
-        return self._is_int8 and not matrix.keeps_precision
-
-    def _size_bytes(self, matrix: Matrix) -> int:
-        int8_bytes = -(-matrix.depth // _native.INT8_BLOCK) * _native.INT8_WEIGHT_BLOCK_BYTES
-        column_bytes = int8_bytes if self._is_rounded(matrix) else 2 * matrix.depth
-        return matrix.panels(self._lanes) * 2 * self._lanes * column_bytes
-
-    def _place(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
+    def _choose_format(self, matrix: Matrix) -> Format:
+        for part in matrix.parts:
+            self._reader.note(part)
+            if integer_format(self._reader, part) != matrix.integer_format:
+                raise SetupError(f"{part.name} has another format than the one that the worker started with.")
+        first, *others = map(self._reader.format_of, matrix.parts)
+        if first and all(each == first for each in others):
+            return first
         # Whole tensors decide the format, so that every rank's part gets the one that a single worker would.
         tensors = [self._reader.read(replace(part, steps=())) for part in matrix.parts]
-        if self._is_rounded(matrix):
-            weight_format = WeightFormat.int8
         # float16 keeps three more bits of a float32 weight than bfloat16 does, if it has the range.
-        elif any(tensor.dtype != bfloat16 for tensor in tensors) and all(map(_fits_float16, tensors)):
-            weight_format = WeightFormat.float16
-        else:
-            weight_format = WeightFormat.bfloat16
-        return MatrixPlace(offset_bytes, matrix.panels(self._lanes), matrix.depth, weight_format)
+        is_wider = any(tensor.dtype != bfloat16 for tensor in tensors)
+        return FLOAT16 if is_wider and all(map(_fits_float16, tensors)) else BFLOAT16
+
+    def _size_bytes(self, matrix: Matrix) -> int:
+        column_bytes = native_format(self._formats[matrix]).column_bytes(matrix.depth)
+        size_bytes = matrix.panels(self._lanes) * 2 * self._lanes * column_bytes
+        return size_bytes + -size_bytes % _CACHE_LINE_BYTES
+
+    def _place(self, matrix: Matrix, offset_bytes: int) -> MatrixPlace:
+        return MatrixPlace(offset_bytes, matrix.panels(self._lanes), matrix.depth, native_format(self._formats[matrix]))
 
     def _pack(self, memory: Memory, matrix: Matrix) -> None:
-        place = self.places[matrix]
         for index, part in enumerate(matrix.parts):
-            tensor, columns = self._reader.read(part), matrix.columns(index, self._lanes)
+            columns = matrix.columns(index, self._lanes)
+            for arrays in self._sources(part, self._formats[matrix]):
+                codes, *factors = (
+                    np.require(each, None, ["ALIGNED", "C_CONTIGUOUS"]).view(np.uint8) for each in arrays
+                )
+                _native.pack(self._instruction_set, memory, self.places[matrix], codes, factors, columns[: len(codes)])
+                columns = columns[len(codes) :]
+
+    def _sources(self, weight: Weight, weight_format: Format) -> Iterator[list[NDArray[Any]]]:
+        """The codes and factors of a few rows at a time."""
+        if weight_format in _SOURCE_DTYPES:
+            tensor = self._reader.read(weight)
             for first in range(0, len(tensor), _ROWS_AT_ONCE):
-                rows = slice(first, first + _ROWS_AT_ONCE)
-                source = np.require(tensor[rows], _SOURCE_DTYPES[place.format], ["ALIGNED", "C_CONTIGUOUS"])
-                _native.pack(self._instruction_set, memory, place, source.view(np.uint8), columns[rows])
+                yield [tensor[first : first + _ROWS_AT_ONCE].astype(_SOURCE_DTYPES[weight_format], copy=False)]
+        else:
+            yield from ([rows.codes, *rows.factors] for rows in self._reader.read_quantized(weight))
 
 
 def _fits_float16(tensor: NDArray[Any]) -> bool:

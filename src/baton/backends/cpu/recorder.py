@@ -1,9 +1,9 @@
 """An `Ops` implementation that records a forward pass as native calls, for the C++ side to replay."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, groupby
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
 from baton.backends.cpu.links import LinkSpec
 from baton.backends.cpu.offsets import LayerPlace
-from baton.backends.cpu.packing import Bias, Matrices, Matrix
+from baton.backends.cpu.packing import Bias, InputOrders, Matrices, Matrix
 from baton.backends.groups import GroupName, Groups
+from baton.errors import SetupError
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 from baton.layout.parallel import ExpertShards
+from baton.ops.formats import Format
 from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
 
 
@@ -32,21 +34,27 @@ class NativeCall(NamedTuple):
         return ()
 
 
+class _Results(NamedTuple):
+    """What `linear` gives for projections of unlike formats, which are separate GEMMs. Only `split` takes it."""
+
+    each: list[View]
+
+
 @dataclass
 class Recorder:
     pool: PoolLayout
     calls: list[NativeCall]
-    is_int8: bool
+    integer_format: Callable[[Weight], Format | None] = lambda weight: None
     groups: Groups = Groups()
 
     def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> View:
         tokens, width = table.shape
         buffer = Buffer(width, per_sample_row=False)
-        return self._record_into(buffer, "embed", Matrix((table,)), scale, first_token, tokens)
+        return self._record_into(buffer, "embed", self._matrix(table), scale, first_token, tokens)
 
     def embed_positions(self, table: Weight) -> View:
         positions, width = table.shape
-        return self._record_into(Buffer(width, per_sample_row=False), "embed_positions", Matrix((table,)), positions)
+        return self._record_into(Buffer(width, per_sample_row=False), "embed_positions", self._matrix(table), positions)
 
     def rms_norm(self, x: View, scale: Weight, epsilon: float) -> View:
         return self._record("rms_norm", x, scale, epsilon)
@@ -55,9 +63,16 @@ class Recorder:
         return self._record("layer_norm", x, scale, bias, epsilon)
 
     def linear(self, x: View, *projections: Projection, add: View | None = None) -> View:
-        return self._product(x, projections, gate=None, add=add)
+        runs = [list(run) for _, run in groupby(projections, lambda each: self._fusion_key(each.weight))]
+        if len(runs) == 1:
+            return self._product(x, projections, gate=None, add=add)
+        assert add is None
+        results = [self.split(self._product(x, run, None, None), [each.outputs for each in run]) for run in runs]
+        return cast(View, _Results([view for views in results for view in views]))
 
     def gated_linear(self, x: View, gate: Projection, up: Projection, activation: Activation = "silu") -> View:
+        if self._fusion_key(gate.weight) != self._fusion_key(up.weight):
+            return self.gate(self.linear(x, up), self.linear(x, gate), activation)
         return self._product(x, (gate, up), _native.Activation[activation], add=None)
 
     def head_linear(self, x: View, weight: Weight, heads: int) -> View:
@@ -72,7 +87,10 @@ class Recorder:
     def gate(self, x: View, gates: View, activation: Activation) -> View:
         return self._record("gate", x, gates, _native.Activation[activation])
 
-    def split(self, x: View, widths: Sequence[int]) -> list[View]:
+    def split(self, x: View | _Results, widths: Sequence[int]) -> list[View]:
+        if isinstance(x, _Results):
+            assert [view.width for view in x.each] == list(widths)
+            return x.each
         starts = accumulate(widths, initial=x.first_column)
         return [View(x.buffer, start, width) for start, width in zip(starts, widths, strict=False)]
 
@@ -106,18 +124,27 @@ class Recorder:
     def experts(
         self, x: View, routes: View, experts: Sequence[Expert], add: View, shards: ExpertShards | None = None
     ) -> View:
-        gate_ups = Matrices(tuple(Matrix((expert.gate, expert.up), gated=True) for expert in experts))
-        downs = Matrices(tuple(Matrix((expert.down,)) for expert in experts))
-        gated, down = gate_ups.each[0], downs.each[0]
         own, every = (shards.own.experts, shards.whole.experts) if shards else (range(len(experts)),) * 2
-        x = self._input_for(gated, x)
-        copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
-        x = self._record_into(copies, "group_by_expert", x, routes, len(every), own.start, own.stop)
-        x = self._record("expert_linear", x, gate_ups, gated.gated, width=gated.outputs)
-        if shards and x.width < down.depth:
+
+        def group(x: View) -> View:
+            copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
+            return self._record_into(copies, "group_by_expert", x, routes, len(every), own.start, own.stop)
+
+        def multiply(x: View, matrices: Matrices) -> View:
+            return self._record("expert_linear", x, matrices, matrices.each[0].gated, width=matrices.each[0].outputs)
+
+        if all(self._fusion_key(expert.gate) == self._fusion_key(expert.up) for expert in experts):
+            gate_ups = _alike([self._matrix(expert.gate, expert.up, gated=True) for expert in experts])
+            x = multiply(group(self._input_for(gate_ups, x)), gate_ups)  # rounded once, and not once for each copy
+        else:
+            gates, ups = (_alike([self._matrix(expert[index]) for expert in experts]) for index in range(2))
+            x = group(x)
+            x = self.gate(multiply(self._input_for(ups, x), ups), multiply(self._input_for(gates, x), gates), "silu")
+        downs = _alike([self._matrix(expert.down) for expert in experts])
+        if shards and x.width < (depth := downs.each[0].depth):
             posted = self._post_copies(x, [(each.experts, each.inner) for each in shards.each])
-            x = self._record_into(replace(x.buffer, width=down.depth), "gather_copies", *posted)
-        x = self._record("expert_linear", self._input_for(down, x), downs, down.gated, width=down.outputs)
+            x = self._record_into(replace(x.buffer, width=depth), "gather_copies", *posted)
+        x = multiply(self._input_for(downs, x), downs)
         if not shards:
             return self._record_into(replace(add.buffer, width=x.width), "combine_experts", x, routes, add)
         if own == every and not self.groups.data:  # its columns' sums are whole, and fewer to send than the copies
@@ -202,16 +229,28 @@ class Recorder:
     def _product(
         self, x: View, projections: Sequence[Projection], gate: _native.Activation | None, add: View | None
     ) -> View:
-        matrix = Matrix(tuple(projection.weight for projection in projections), gated=gate is not None)
+        matrix = self._matrix(*(projection.weight for projection in projections), gated=gate is not None)
         bias = Bias(matrix, tuple(projection.bias for projection in projections))
         if x.buffer.members == 1:  # a rank does not know the adapters of others' rows
             self.calls.append(NativeCall("reduce_for_adapters", (x, matrix)))
         return self._record("linear", self._input_for(matrix, x), matrix, bias, gate, add, width=matrix.outputs)
 
-    def _input_for(self, matrix: Matrix, x: View) -> View:
-        if not self.is_int8 or matrix.keeps_precision:
+    def _matrix(self, *parts: Weight, gated: bool = False) -> Matrix:
+        return Matrix(parts, self.integer_format(parts[0]), gated)
+
+    def _fusion_key(self, weight: Weight) -> object:
+        """Weights with equal keys can be parts of one matrix."""
+        found = self.integer_format(weight)
+        return weight if found and found.is_reordered else found
+
+    def _input_for(self, matrices: Matrix | Matrices, x: View) -> View:
+        each = matrices.each if isinstance(matrices, Matrices) else (matrices,)
+        if each[0].is_reordered:
+            orders = InputOrders(tuple(matrix.parts[0] for matrix in each))
+            x = self._record("reorder", x, orders, isinstance(matrices, Matrices))
+        if (form := each[0].input_form) == _native.InputForm.floats:
             return x
-        return self._record("quantize", x, width=-(-x.width // _native.INT8_BLOCK) * _native.INT8_INPUT_BLOCK_FLOATS)
+        return self._record("quantize", x, form, width=_native.input_floats(form, x.width))
 
     def _record(self, op: str, x: View, *arguments: object, width: int | None = None) -> View:
         """An op whose output has the rows of x, and its width unless another is given."""
@@ -221,3 +260,14 @@ class Recorder:
         output = View(buffer, 0, buffer.width)
         self.calls.append(NativeCall(op, (*arguments, output)))
         return output
+
+
+def _alike(experts: list[Matrix]) -> Matrices:
+    """One op prepares the inputs of all of a layer's experts."""
+    for other in experts:
+        if (other.input_form, other.is_reordered) != (experts[0].input_form, experts[0].is_reordered):
+            raise SetupError(
+                f"{experts[0].parts[0].name} and {other.parts[0].name} are quantized in unlike ways. "
+                "Use a checkpoint in which a layer's experts are alike."
+            )
+    return Matrices(tuple(experts))

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, closing
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,10 @@ from baton.backends.cpu import _native
 from baton.backends.cpu.adapters import PackedAdapter, pack_adapter
 from baton.backends.cpu.cores import CoreShare
 from baton.backends.cpu.links import LinkSpec, join_groups
+from baton.backends.cpu.packing import integer_format
 from baton.backends.cpu.profile import CpuProfile
 from baton.backends.cpu.program import ProgramSpec
+from baton.backends.cpu.quantization import quantizing
 from baton.backends.cpu.recorder import NativeCall, Recorder
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
@@ -38,14 +41,14 @@ def choose_instruction_set() -> str:
 class CpuRunner:
     def __init__(self, model: Model, reader: WeightReader, options: RunnerOptions) -> None:
         instruction_set = choose_instruction_set()
-        precision = options.quantization or "w16"
-        self.numerics_id = f"cpu/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
-
         calls: list[NativeCall] = []
-        recorder = Recorder(options.pool, calls, options.quantization == "int8", options.groups)
+        formats = cache(partial(integer_format, quantizing(reader, options.quantization)))
+        recorder = Recorder(options.pool, calls, formats, options.groups)
         if (logits := model.forward(recorder)) is not None:
             recorder.sample(logits)
         uses = [item for call in calls for item in call.arguments if isinstance(item, LinkSpec)]
+        precision = options.quantization or "w16"  # a checkpoint's own formats are part of its weights id
+        self.numerics_id = f"cpu/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
 
         self._adapters: dict[int, PackedAdapter] = {}
         self._profile: CpuProfile | None = None
@@ -112,7 +115,7 @@ class CpuRunner:
     def load_weights(self, reader: WeightReader) -> None:
         """Frees the old weights only after the new ones load. It never overwrites them, as other workers share them."""
         with ExitStack() as stack:
-            machine = self._program_spec.build(reader, stack)
+            machine = self._program_spec.build(quantizing(reader, self._program_spec.options.quantization), stack)
             for number, packed in self._adapters.items():
                 machine.add_adapter(number, *packed)
             self.release_weights()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from baton.backends.cpu.quantization import quantizing
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch.adapters import DeviceLoras
 from baton.backends.torch.collectives import Collectives
@@ -56,7 +57,7 @@ class DeviceState:
     def load_weights(self, reader: WeightReader) -> None:
         is_int8 = self._options.quantization == "int8"
         weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8)
-        weights.load(reader)
+        weights.load(quantizing(reader, self._options.quantization))
         self._weights = weights
         self._ensure_launcher()
 

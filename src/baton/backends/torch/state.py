@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.backends.torch import int8
 from baton.core.step import NO_PAGE, Segment
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 
@@ -27,26 +28,30 @@ class LayerPages:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, is_causal: bool = True) -> Tensor:
         state, page_size = self._state, self._layout.page_size
         assert isinstance(state, AttentionState)
-        key_pages, value_pages = self._heads.view(getattr(torch, self._layout.dtype)).chunk(2, dim=2)
+        key_pages, value_pages = self._kv_pages(2 * state.head_dim).chunk(2, dim=2)
         key_pages = torch.unflatten(key_pages, 2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
         value_pages = torch.unflatten(value_pages, 2, (page_size, -1)).permute(0, 2, 1, 3)
         queries, keys, values = (torch.unflatten(x, 1, (-1, state.head_dim)) for x in (queries, keys, values))
         window = state.window or self._end
-        keys, values = self._extend(key_pages, keys, window), self._extend(value_pages, values, window)
-        return _attend(queries, keys, values, window, scale, is_causal)
+        keys = self._extend(key_pages, keys, window, is_value=False)
+        values = self._extend(value_pages, self._rotated(values), window, is_value=True)
+        return self._rotated(_attend(queries, keys, values, window, scale, is_causal)).flatten(1)
 
     def attend_to_latents(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, scale: float
     ) -> Tensor:
         state = self._state
         assert isinstance(state, LatentState)
-        pages = torch.unflatten(self._heads.view(getattr(torch, self._layout.dtype)), 2, (self._layout.page_size, -1))
-        keys = self._extend(pages.transpose(1, 2), torch.cat([latents, rotary_keys], dim=1)[:, None], self._end)
+        rows = torch.unflatten(self._kv_pages(state.rank + state.rotary_dim), 2, (self._layout.page_size, -1))
+        latent_pages, rotary_pages = torch.split(rows.transpose(1, 2), [state.rank, state.rotary_dim], dim=3)
+        latents = self._extend(latent_pages, self._rotated(latents[:, None]), self._end, is_value=True)
+        rotary_keys = self._extend(rotary_pages, rotary_keys[:, None], self._end, is_value=False)
+        keys = torch.cat([latents, rotary_keys], dim=2)
         halves = [
-            torch.unflatten(queries, 1, (-1, state.rank)),
+            self._rotated(torch.unflatten(queries, 1, (-1, state.rank))),
             torch.unflatten(rotary_queries, 1, (-1, state.rotary_dim)),
         ]
-        return _attend(torch.cat(halves, dim=2), keys, keys[:, :, : state.rank], self._end, scale)
+        return self._rotated(_attend(torch.cat(halves, dim=2), keys, latents, self._end, scale)).flatten(1)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         state = self._state
@@ -81,13 +86,32 @@ class LayerPages:
                 kept[saving_rows[row]] = matrices.to(kept.dtype)
         return torch.stack(outputs)
 
-    def _extend(self, pages: Tensor, rows: Tensor, window: int) -> Tensor:
+    def _kv_pages(self, token_values: int) -> Tensor:
+        """[page][head][value], after any header."""
+        values = self._heads[:, :, self._layout.header_bytes :].view(getattr(torch, self._layout.dtype))
+        return values[:, :, : token_values * self._layout.page_size]
+
+    def _rotated(self, values: Tensor) -> Tensor:
+        return int8.rotate_blocks(values) if self._layout.dtype == "int8" else values
+
+    def _extend(self, pages: Tensor, rows: Tensor, window: int, is_value: bool) -> Tensor:
         """Stores the new rows, and returns all rows from the first one's window onward."""
         positions = torch.arange(max(self._start - window + 1, 0), self._end, device=pages.device)
         table = torch.tensor(list(self._table), device=pages.device)[positions // self._layout.page_size]
         slots = positions % self._layout.page_size
-        pages[table[-len(rows) :], slots[-len(rows) :]] = _round(rows, pages.dtype)
-        return pages[table, slots].float()
+        new = table[-len(rows) :], slots[-len(rows) :]
+        if pages.dtype != torch.int8:
+            pages[new] = _round(rows, pages.dtype)
+            return pages[table, slots].float()
+        page_size, header = self._layout.page_size, self._heads[:, :, : self._layout.header_bytes]
+        # All are [page][slot][head][...].
+        scales = header[:, :, : 4 * page_size].view(torch.float16).chunk(2, dim=2)[is_value].transpose(1, 2)[..., None]
+        if is_value:
+            pages[new], scales[new] = int8.round_values(rows)
+            return pages[table, slots] * scales[table, slots].float()
+        outliers = torch.unflatten(header[:, :, 4 * page_size :], 2, (page_size, -1)).transpose(1, 2)
+        pages[new], scales[new], outliers[new] = int8.round_keys(rows)
+        return int8.key_levels(pages[table, slots], outliers[table, slots]) * scales[table, slots].float()
 
     def _resume(self, kept: Tensor) -> Tensor:
         if self._start == 0:
@@ -126,5 +150,5 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: f
             scale=scale,
             enable_gqa=True,
         )
-        outputs.append(attended[0].transpose(0, 1).flatten(1))
+        outputs.append(attended[0].transpose(0, 1))
     return torch.cat(outputs)

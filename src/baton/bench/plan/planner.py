@@ -113,7 +113,7 @@ def _sample(trace: Sequence[TraceRequest], checkpoint: Checkpoint, tokens: int, 
     """The trace's start. Slowing it down keeps its bursts and shared prefixes, which leaving requests out would not."""
     weights = (each.output_tokens + each.prompt_tokens / _PROMPT_TOKENS_PER_OUTPUT_TOKEN for each in trace[:tokens])
     sample = trace[: max(bisect_right(list(accumulate(weights)), tokens), 1)]
-    tokenizer = Tokenizer(checkpoint.folder) if any(each.text for each in sample) else None
+    tokenizer = Tokenizer(checkpoint.path) if any(each.text for each in sample) else None
 
     def prompt(request: TraceRequest) -> list[int]:
         if tokenizer and request.text:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from baton.checkpoint.checkpoint import Checkpoint
-from baton.checkpoint.tensors import weights_id
+from baton.checkpoint.reader import weights_id
 from baton.config import EngineConfig
 from baton.engine.disagg.kv_transfer import KVTransfer
 from baton.engine.disagg.link import Link
@@ -141,7 +141,7 @@ async def _connect_followers(
     key = settings.cluster_key if config.nnodes > 1 else secrets.token_hex(16)
     with net.bind(host, port, "--dist-init-addr") as listener:
         net.listen(listener)
-        own = str(checkpoint.folder), config.load_format, None, config.base_gpu_id
+        own = str(checkpoint.path), config.load_format, None, config.base_gpu_id
         spec = launch.FollowerSpec(host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own)
         local_ranks = launch.ranks_of_node(parallelism, 0, config.nnodes)[1:]
         for ending in await stack.enter_async_context(launch.followers(spec, local_ranks)):

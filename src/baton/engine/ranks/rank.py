@@ -125,7 +125,7 @@ class Rank:
         self.profiler = RankProfiler(self._shard, assignment.config, self.tracer, self._loaded_runner)
         config = assignment.config
         is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
-        self._largest_weight = largest_weight(is_float16, is_int8=config.quantization == "int8")
+        self._largest_weight = largest_weight(is_float16, is_quantized=config.quantization is not None)
         self.rank_weights = RankWeights(checkpoint, self._run_blocking, self._largest_weight)
         self.broadcast = BroadcastReceiver(assignment.torch_options.device)
 

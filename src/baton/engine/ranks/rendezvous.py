@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from baton import __version__
 from baton.checkpoint.checkpoint import Checkpoint
-from baton.checkpoint.tensors import sampled_id
+from baton.checkpoint.reader import sampled_id
 from baton.config import RoleConfig, TransferConfig
 from baton.engine.disagg.auth import authenticate_as_caller, authenticate_as_listener
 from baton.engine.disagg.handshake import PAIRING_TIMEOUT_S

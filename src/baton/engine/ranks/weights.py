@@ -12,10 +12,10 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from baton.backends import Runner
-from baton.checkpoint import fp8
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from baton.checkpoint.names import StoredTensor
-from baton.checkpoint.overlay import Overlay, OverlayReader, TensorIndex
+from baton.checkpoint.overlay import Overlay, TensorIndex
+from baton.checkpoint.quantized.fp8 import SCALES_SUFFIX
+from baton.checkpoint.stored import StoredTensor
 from baton.engine.ranks.push_file import FileHandle, temp_dir_full_error
 from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import first_difference
@@ -91,7 +91,7 @@ class RankWeights:
             current, tensors = self._current, self._tensor_index.check(path)
             kept = {name: each for name, each in current.overlay.pushed.items() if _weight_name(name) not in tensors}
             overlay = replace(current.overlay, pushed=self._compacted(kept) | tensors)
-            digests = {name: each for name, each in current.digests.items() if _weight_name(name) not in tensors}
+            digests = {name: each for name, each in current.digests.items() if name not in tensors}
             return _WeightFiles(
                 overlay, current.stamps, digests | self._hash(overlay, self._own_names & tensors.keys())
             )
@@ -122,7 +122,7 @@ class RankWeights:
 
     async def load(self) -> None:
         files = self._staged or self._current
-        reader = OverlayReader(files.overlay, self._largest_weight)
+        reader = files.overlay.reader(self._largest_weight)
         await self._run_blocking(lambda runner: runner.load_weights(reader))
         if changed := [name for name, digest in reader.digests.items() if files.digests.get(name) != digest]:
             raise _changed(files, changed[0])
@@ -136,7 +136,9 @@ class RankWeights:
         def read() -> list[Any]:
             weight = self._tensor_index.weight(name)
             self._check_unchanged(self._current, [weight.name])
-            rows = OverlayReader(self._current.overlay, self._largest_weight).read(weight)[:row_count]
+            if not self._current.overlay.checkpoint.is_dummy and weight.name not in self._current.overlay.tensors:
+                raise RequestError(f"the model has no tensor {name[:200]!r}")
+            rows = self._current.overlay.reader(self._largest_weight).read(weight)[:row_count]
             if rows.size > MAX_READ_VALUES:
                 raise RequestError(f"truncate_size asks for over {MAX_READ_VALUES} values", field="truncate_size")
             pieces = np.array_split(rows, rows.size // _VALUES_AT_ONCE + 1)  # each holds the GIL only briefly
@@ -154,10 +156,10 @@ class RankWeights:
 
     @property
     def _own_names(self) -> set[str]:
-        return set(map(_weight_name, self._current.digests))
+        return set(self._current.digests)
 
     def _hash(self, overlay: Overlay, names: Iterable[str]) -> Digests:
-        reader = OverlayReader(overlay, self._largest_weight)
+        reader = overlay.reader(self._largest_weight)
         for name in names:
             reader.note(self._tensor_index.weight(name))
         return reader.digests
@@ -166,7 +168,9 @@ class RankWeights:
         """Hash the tensors of modified files again, since a rewritten file may still hold the same values."""
         stamps, tensors = _stamps(files.overlay.checkpoint), files.overlay.tensors
         touched = {path for path, stamp in stamps.items() if stamp != files.stamps[path]}
-        for name in sorted(name for name in names if name in tensors and tensors[name].path in touched):
+        for name in sorted(tensors.keys() & set(map(_weight_name, names))):
+            if touched.isdisjoint(part.path for part in tensors[name].parts.values()):
+                continue
             try:
                 is_same = self._hash(files.overlay, [name]).items() <= files.digests.items()
             except SetupError:
@@ -202,7 +206,7 @@ async def _in_thread(work: Callable[[], Result]) -> Result:
 
 
 def _weight_name(name: str) -> str:
-    return name.removesuffix(fp8.SCALES_SUFFIX)
+    return name.removesuffix(SCALES_SUFFIX)
 
 
 def _stamps(checkpoint: Checkpoint) -> Stamps:
@@ -213,12 +217,13 @@ def _stamps(checkpoint: Checkpoint) -> Stamps:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    return {path: stamp(path) for path in {tensor.path for tensor in checkpoint.tensors.values()}}
+    paths = {part.path for tensor in checkpoint.tensors.values() for part in tensor.parts.values()}
+    return {path: stamp(path) for path in paths}
 
 
 def _changed(files: _WeightFiles, name: str) -> SetupError:
     return SetupError(
-        f"{name} has changed or gone in {files.overlay.checkpoint.folder} since it was read. "
+        f"{name} has changed or gone in {files.overlay.checkpoint.path} since it was read. "
         "Put the files back, or replace all of the weights with /update_weights_from_disk."
     )
 
@@ -227,11 +232,19 @@ def _check_same_architecture(served: Checkpoint, other: Checkpoint) -> None:
     ours, theirs = ({"architectures": each.architecture, **each.shape} for each in (served, other))
     if served.model.head == served.model.embedding and other.model.head != other.model.embedding:
         raise SetupError(
-            f"In {other.folder}, {LM_HEAD} is not tied to the embedding, and the served model has one tensor for both "
+            f"In {other.path}, {LM_HEAD} is not tied to the embedding, and the served model has one tensor for both "
             "(tie_word_embeddings). Start another worker on that checkpoint."
         )
     if field := first_difference(ours, theirs):
         raise SetupError(
-            f"In {other.folder}, {field} is {theirs.get(field)!r}, and the served model's is {ours.get(field)!r}. "
+            f"In {other.path}, {field} is {theirs.get(field)!r}, and the served model's is {ours.get(field)!r}. "
             "An update changes only the weights' values. Start another worker for another model."
         )
+    for name in sorted(served.tensors.keys() | other.tensors.keys()):
+        kept, new = (each.tensors[name].integer_formats if name in each.tensors else () for each in (served, other))
+        if kept != new:
+            raise SetupError(
+                f"In {other.path}, {name} is {new[0].name if new else 'not quantized'}, and the served model's is "
+                f"{kept[0].name if kept else 'not quantized'}. An update keeps each tensor's format and group size. "
+                "Start another worker on that checkpoint."
+            )

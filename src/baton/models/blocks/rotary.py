@@ -60,6 +60,13 @@ def _linear(unscaled: _Floats, settings: HFConfig) -> Rotary:
     return Rotary(tuple((unscaled / settings.positive("factor")).tolist()))
 
 
+def _divided(unscaled: _Floats, settings: HFConfig) -> Rotary:
+    """A divisor for each frequency, which is how a GGUF file keeps Llama 3's scaling."""
+    if min(divisors := settings.numbers("divisors", [1] * len(unscaled))) <= 0:
+        raise settings.invalid("divisors", "positive numbers")
+    return Rotary(tuple((unscaled / np.array(divisors, np.float32)).tolist()))
+
+
 def _llama3(unscaled: _Floats, settings: HFConfig) -> Rotary:
     """Llama 3 scaling: keeps high frequencies, divides low ones by `factor`, and interpolates between them."""
     factor = settings.positive("factor")
@@ -114,4 +121,5 @@ _SCALINGS: dict[str, Callable[[_Floats, HFConfig], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "divided": _divided,
 }

@@ -1,0 +1,1 @@
+"""GGUF, the file format of llama.cpp: a whole model with its settings and tokenizer."""

@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints: one module for each `quant_method`."""
