@@ -199,6 +199,7 @@ def set_key(key, value):
         (set_key("general.architecture", "rwkv7"), "general.architecture 'rwkv7', which Baton does not support"),
         (lambda _, tensors: tensors.update({"v.norm.weight": tensors["output_norm.weight"]}), "has an image encoder"),
         (lambda metadata, _: metadata["tokenizer.ggml.tokens"].__setitem__(-1, "x" * 10**6), "far shorter pieces"),
+        (set_key("llama.rope.freq_base", 1e-44), "rope_theta is 1e-44 but must be at least"),
         (set_key("general.type", "adapter"), "general.type 'adapter'"),
         (set_key("tokenizer.ggml.model", "t5"), "tokenizer.ggml.model 't5'"),
         (set_key("tokenizer.ggml.model", "gpt2"), "tokenizer.ggml.pre ''"),

@@ -12,6 +12,8 @@ from baton.ops.elementary import log, power
 
 _Floats = NDArray[np.floating]
 
+_LEAST_THETA = 1e-3  # below this, angles grow too large to have a meaningful sine
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -31,7 +33,8 @@ def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False
         raise config.unsupported("head_dim", head_dim, "an even number of rotary values in a head")
     # Rounded to float32 at the same steps as in training.
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
-    theta = settings.positive("rope_theta", 10_000)
+    if (theta := settings.positive("rope_theta", 10_000)) < _LEAST_THETA:
+        raise settings.invalid("rope_theta", f"at least {_LEAST_THETA}")
     unscaled = 1 / np.array([power(theta, exponent) for exponent in exponents.tolist()], np.float32)
     return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
 
