@@ -6,12 +6,15 @@
 namespace baton::BATON_ISA {
 
 // One of the two vectors in a row of a panel.
-template <Codes Format>
+template <Codes Format, bool LacksRegister>
 BATON_INLINE Vec load_columns(const uint16_t* weights, bool is_second) {
     if constexpr (Format == Codes::float16) return load(weights + is_second * kLanes);
     Bits pairs;
     __builtin_memcpy(&pairs, weights, sizeof pairs);
-    return Vec(is_second ? pairs & 0xffff0000 : pairs << 16);
+    if (!is_second) return Vec(pairs << 16);
+    // The mask is then read from memory. Left to itself, the compiler may keep a sum there, which is far slower.
+    static const volatile Bits kHighHalves = Bits{} + 0xffff0000;
+    return Vec(LacksRegister ? pairs & Bits(kHighHalves) : pairs & 0xffff0000);
 }
 
 template <Codes Format, int Height, int Panels, Fetch What>
@@ -27,7 +30,8 @@ __attribute__((noinline)) void linear_pass(const LinearTile& tile, int first_row
             ahead += ahead_step_bytes;
         }
         if (v % 2 == 0) fetch_just_ahead<What, Panels>(weights[v / 2]);
-        const Vec columns = load_columns<Format>(weights[v / 2], v % 2);
+        // AVX2's 16 registers hold that tile's 12 sums, its 3 inputs and these columns.
+        const Vec columns = load_columns < Format, kLanes == 8 && Height == 3 && Panels == 2 > (weights[v / 2], v % 2);
         if (v % 2) weights[v / 2] += kPanelColumns;
         return columns;
     });
