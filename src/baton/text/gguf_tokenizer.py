@@ -9,6 +9,7 @@ from baton.checkpoint.gguf.config import END_TOKENS
 from baton.checkpoint.gguf.header import part_names, read_header
 from baton.models.config import HFConfig
 from baton.text.sentencepiece_model import merges_by_score
+from baton.text.split_patterns import BLANKS, CONTRACTIONS, cased_words, words
 
 Json = dict[str, Any]
 
@@ -21,8 +22,6 @@ _TEMPLATE_KEYS = {
 }
 _MAX_CUT_CHARS = 2**27  # finding merges cuts each piece at every place; real vocabularies stay far below this
 
-_CONTRACTIONS, _LEAD, _BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CJK = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _ASCII_PUNCTUATION = r"[!-/:-@\[-`{-~]"
@@ -31,15 +30,6 @@ _CASED_LETTERS = (
     r"[[\p{Lu}\p{Ll}\p{Lt}]&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
     r"\x{10570}-\x{105bc}\x{16e40}-\x{1df2f}]]"
 )
-
-
-def _words(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
-
-
-def _cased_words(ending: str, digits: str) -> str:
-    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 
 
 class _Splitting(NamedTuple):
@@ -58,12 +48,12 @@ def _named(names: str, *patterns: str, **options: bool) -> dict[str, _Splitting]
 _SPLITTINGS = {
     **_named("gpt-2 phi-2 olmo trillion granite-docling mellum", _GPT2),
     **_named("smollm starcoder refact command-r minerva-7b", r"\p{N}", _GPT2),
-    **_named("llama-bpe llama3 llama-v3 falcon3", _words("{1,3}"), ignores_merges=True, adds_bos=True),
-    **_named("dbrx smaug-bpe", _words("{1,3}")),
-    **_named("qwen2 deepseek-r1-qwen", _words(""), is_nfc=True),
-    **_named("qwen35", _words("", r"\p{L}\p{M}"), is_nfc=True),
-    **_named("tekken pixtral", _cased_words("", ""), ignores_merges=True, adds_bos=True),
-    **_named("gpt-4o llama4", _cased_words(f"{_CONTRACTIONS}?", "{1,3}")),
+    **_named("llama-bpe llama3 llama-v3 falcon3", words("{1,3}"), ignores_merges=True, adds_bos=True),
+    **_named("dbrx smaug-bpe", words("{1,3}")),
+    **_named("qwen2 deepseek-r1-qwen", words(), is_nfc=True),
+    **_named("qwen35", words(letters=r"\p{L}\p{M}"), is_nfc=True),
+    **_named("tekken pixtral", cased_words(), ignores_merges=True, adds_bos=True),
+    **_named("gpt-4o llama4", cased_words("{1,3}", ending=f"{CONTRACTIONS}?")),
     **_named("deepseek-coder", r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"),
     **_named(
         "deepseek-llm",
@@ -73,7 +63,7 @@ _SPLITTINGS = {
     **_named(
         "deepseek-v3",
         *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
-        _ASCII_PUNCTUATION + r"[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
+        _ASCII_PUNCTUATION + r"[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + BLANKS,
     ),
 }
 

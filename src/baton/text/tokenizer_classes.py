@@ -15,6 +15,7 @@ from tokenizers.models import BPE
 
 from baton.errors import SetupError
 from baton.text.sentencepiece_model import from_sentencepiece
+from baton.text.split_patterns import cased_words, words
 from baton.text.tokenizer_files import TokenizerFiles, extra_special_tokens
 
 Settings = dict[str, Any]
@@ -28,11 +29,6 @@ _PLAIN_BPE = {
 }
 
 _SPACE = "▁"
-_CONTRACTIONS, _LEAD, _BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_MISTRAL_WORDS = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
-)
 
 
 class BuiltTokenizer(NamedTuple):
@@ -72,10 +68,10 @@ def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
 
 
 def _qwen(letters: str, tokenizer: Tokenizer, settings: Settings) -> None:
-    words = rf"{_CONTRACTIONS}|{_LEAD}[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
+    pattern = Regex(words(letters=letters))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(pattern, "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
 
 
@@ -212,7 +208,7 @@ def _configure(
     if "add_bos_token" in settings or "add_eos_token" in settings:
         _set_post_processor(tokenizer, settings, special_tokens)
     if settings.get("fix_mistral_regex") and _has_old_mistral_regex(tokenizer, files.model_config):
-        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_MISTRAL_WORDS), "isolated")
+        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(cased_words()), "isolated")
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
