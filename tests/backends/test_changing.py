@@ -41,7 +41,11 @@ def halved(checkpoint):
         values = reader.read(weight)
         return (values / 2).astype(values.dtype)
 
-    return SimpleNamespace(read=read, digest=lambda: f"half of {reader.digest()}")
+    return changed_reader(reader, read, lambda: f"half of {reader.digest()}")
+
+
+def changed_reader(reader, read, digest):
+    return SimpleNamespace(read=read, digest=digest, format_of=reader.format_of, note=reader.note)
 
 
 def resident_bytes():
@@ -73,7 +77,7 @@ def test_ranks_stay_linked_through_failed_loads_and_releases(checkpoint, way):
         before = run_ranks(runners, [PLAN])
         for runner in runners.values():
             with pytest.raises(OSError, match="damaged"):
-                runner.load_weights(SimpleNamespace(read=read_or_fail, digest=lambda: "damaged"))
+                runner.load_weights(changed_reader(checkpoint.reader(), read_or_fail, lambda: "damaged"))
         assert run_ranks(runners, [PLAN]) == before
         for runner in runners.values():
             runner.release_weights()

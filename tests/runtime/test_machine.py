@@ -1,10 +1,10 @@
-from types import SimpleNamespace
+import json
 
 import pytest
 
+from baton.checkpoint.checkpoint import open_checkpoint
 from baton.config import EngineConfig
 from baton.errors import SetupError
-from baton.layout import AttentionState
 from baton.runtime import machine
 from baton.sizing.sizes import compute_sizes
 
@@ -58,23 +58,20 @@ def test_container_limits_and_shared_cores(tmp_path, monkeypatch, files, cores, 
     assert (machine.usable_cores(root), machine.available_memory_bytes(root)) == (cores, memory_bytes)
 
 
-def sizes_with(monkeypatch, memory_bytes):
+def sizes_with(monkeypatch, folder, memory_bytes):
+    """For a model of 16 GB."""
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: memory_bytes)
-    checkpoint = SimpleNamespace(
-        model=SimpleNamespace(has_experts=False, moe_sparsity=0, vision=None),
-        context_length=131072,
-        layer_states=(AttentionState(8, 128),) * 32,
-        weight_bytes=16 * GB,
-    )
-    return compute_sizes(EngineConfig(model_path="large"), checkpoint)
+    sizes = {"vocab_size": 124_500, "intermediate_size": 14_336, "num_key_value_heads": 8}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "max_position_embeddings": 131_072} | sizes))
+    return compute_sizes(EngineConfig(model_path=str(folder)), open_checkpoint(str(folder), "dummy"))
 
 
-def test_a_model_too_large_for_memory(monkeypatch):
+def test_a_model_too_large_for_memory(monkeypatch, tmp_path):
     with pytest.raises(SetupError, match=r"needs 16.2 GB of memory and 8.0 GB is available; choose a smaller"):
-        sizes_with(monkeypatch, 8 * GB)
+        sizes_with(monkeypatch, tmp_path, 8 * GB)
 
 
-def test_a_tight_machine_gets_a_pool_shorter_than_the_context(monkeypatch):
-    sizes = sizes_with(monkeypatch, 17 * GB)
+def test_a_tight_machine_gets_a_pool_shorter_than_the_context(monkeypatch, tmp_path):
+    sizes = sizes_with(monkeypatch, tmp_path, 17 * GB)
     assert 0 < sizes.pool_tokens < sizes.context_length
     assert sizes.pool.size_bytes < 0.8 * GB
