@@ -14,13 +14,14 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from baton.checkpoint.adapter import projection_weights, read_adapter
+from baton.checkpoint.adapter import LoraAdapter, _Delta, projection_weights
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.sequence import draw
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, Tile
 from baton.layout.parallel import Parallelism
 from baton.models.config import HFConfig
 from baton.models.registry import find_architecture
+from baton.ops.adapter import LoraFactors
 from baton.ops.trace import weights_of
 from tests.backends.ranks import open_ranks, run_ranks
 from tests.checkpoints import REAL_MODEL
@@ -183,16 +184,16 @@ def write_model(model_type, folder, changes):
     save_file(tensors, folder / "model.safetensors")
 
 
-def write_adapter(model, folder):
-    rank, tensors = 5, {}
+def adapter_for(model):
+    """Not from files, since reading an adapter's config starts a subprocess, which qemu cannot."""
+    rank, changes = 5, {}
     for weight in projection_weights(model):
         if ".layers." in weight.name:
             (outputs, inputs), module = weight.shape, f"base_model.model.{weight.name.removesuffix('.weight')}"
-            for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-                tensors[f"{module}.lora_{side}.weight"] = (noise(module + side, *shape) / 900).astype(np.float32)
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 7, "target_modules": ".*_proj"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+            down, up = (noise(module + "A", rank, inputs) / 900, noise(module + "B", outputs, rank) / 900)
+            factors = LoraFactors(down.astype(np.float32), up.astype(np.float32) * np.float32(1.4))
+            changes[weight.name] = _Delta(factors, is_transposed=False)
+    return LoraAdapter(changes, b"")
 
 
 def compute(case, folder, sizes=ONE_RANK):
@@ -202,9 +203,8 @@ def compute(case, folder, sizes=ONE_RANK):
     options = {name: getattr(case, name) for name in ("quantization", "kv_dtype", "recurrent_dtype")}
     with open_ranks("shm", checkpoint, sizes, threads=2 if case.is_real else 1, **options) as runners:
         if case.has_adapter:
-            write_adapter(checkpoint.model, folder)
             for runner in runners.values():
-                runner.add_adapter(1, read_adapter(str(folder), checkpoint.model))
+                runner.add_adapter(1, adapter_for(checkpoint.model))
         return _generate(case, runners, sizes.data)
 
 

@@ -113,9 +113,8 @@ def test_on_arm_under_qemu(tmp_path):
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
         run(*python(processor), "-S", "-c", check, env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))})
-    tests = [
-        f"tests/backends/test_{name}.py" for name in ("golden", "arithmetic", "formats", "ops", "state_ops", "sampler")
-    ]
+    tests = [f"tests/backends/test_{name}.py" for name in ("golden", "arithmetic", "ops", "state_ops", "sampler")]
+    tests.append("tests/backends/test_formats.py::test_the_largest_codes_and_inputs_overflow_no_sum")
     # One for each core. On Arm, `portable` has a multiply-add of its own.
     halves = ["neon_dotprod or (portable and golden and not smollm2)", "neon and not neon_dotprod"]
     model = {"GOLDEN_MODEL_PATH": str(find_folder(REAL_MODEL))}
