@@ -68,6 +68,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
+# The engine sees only a model's kinds of state, and its experts. These families have all of them between them.
+STATE_FAMILIES = ("mistral", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next")
+
 
 def write_weights(
     family: str,

@@ -10,8 +10,9 @@ from hypothesis import settings
 
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, up
 
-# PyTorch's idle threads would otherwise spin, on cores that other tests need.
+# The idle threads of PyTorch and NumPy would otherwise spin, on cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

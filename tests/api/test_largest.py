@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -72,12 +73,20 @@ def test_one_key_takes_only_its_share_of_the_memory_for_bodies():
     router = Server("route", "--api-key=alice,bob", command=(sys.executable, "-c", code))
     alice, bob = Endpoint(router.url, "alice"), Endpoint(router.url, "bob")
     body = json.dumps({"other": [0] * 4_000_000}).encode()
+    unfinished = ExitStack()
+
+    def is_refused_beside_an_unfinished_body():
+        """Of two bodies that arrive together, either may be the one to be refused."""
+        connection = unfinished.enter_context(socket.create_connection(("127.0.0.1", router.port)))
+        with suppress(ConnectionError):
+            connection.sendall(b"POST /open_session HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer alice\r\n")
+            connection.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body[:-1]))
+        return alice.call("/open_session", body)[0] == 503
+
     try:
         wait_until(lambda: "routing at" in router.log, 60)
-        with socket.create_connection(("127.0.0.1", router.port)) as unfinished:
-            unfinished.sendall(b"POST /open_session HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer alice\r\n")
-            unfinished.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body[:-1]))
-            wait_until(lambda: alice.call("/open_session", body)[0] == 503, 30)
+        with unfinished:
+            wait_until(is_refused_beside_an_unfinished_body, 30)
             assert [bob.call("/open_session", body)[0], alice.call("/open_session", {})[0]] == [200, 200]
         wait_until(lambda: alice.call("/open_session", body)[0] == 200, 30)
     finally:

@@ -7,16 +7,14 @@ from collections import deque
 
 import pytest
 
-from tests.checkpoints import write_tiny
+from tests.checkpoints import STATE_FAMILIES, write_tiny
 from tests.engine.answers import CASES, SAMPLINGS, ask, ask_all, bits, release_when_loaded, total
 from tests.servers import BATON, PLAIN_FLAGS, Pair, serve, together, up
 
 pytestmark = pytest.mark.slow
 
-KINDS = ["mistral", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next"]
 
-
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=STATE_FAMILIES)
 def model(request, tiny_family):
     return tiny_family(request.param)
 

@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 
-from tests.checkpoints import FAMILIES, write_tiny
+from tests.checkpoints import STATE_FAMILIES, write_tiny
 from tests.engine.answers import CASES, SAMPLINGS, ask, release_when_loaded, total
 from tests.features import FEATURES, comparable, from_stream
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
@@ -41,8 +41,8 @@ def assert_follows(reference, cases, answers):
             assert answer["output_ids"] == ask(reference, (prompt, sampling))["output_ids"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_split_batched_chunked_cached_and_retracted(family, tmp_path):
+@pytest.mark.parametrize("family", STATE_FAMILIES)
+def test_every_kind_of_state_split_batched_chunked_cached_and_retracted(family, tmp_path):
     model = write_tiny(family, tmp_path, vocab_size=VOCAB_SIZE)
     short_cases = [([100 + number] * 2, sampling) for number, sampling in enumerate(SAMPLINGS * 4)]
     long_cases = [([token % VOCAB_SIZE for token in prompt], sampling) for prompt, sampling in CASES]

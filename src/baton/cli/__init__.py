@@ -36,6 +36,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    # Baton does not multiply with NumPy, whose BLAS threads would spin on every core after the import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     arguments, unknown = make_parser().parse_known_args()
     if unknown:  # argparse would point to the help of `baton` itself, which lists no flags
         arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")

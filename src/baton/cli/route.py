@@ -6,7 +6,7 @@ import logging
 from itertools import cycle
 
 from baton.cli.flags import add_router_flags, read_router_settings
-from baton.cli.service import run_until_signalled, start_logging
+from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
 from baton.errors import SetupError
 from baton.runtime import net
 
@@ -37,6 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    defer_garbage_collection()
     from baton.router.app import routing
     from baton.router.fleet.fleet import Fleet
     from baton.router.fleet.worker_handle import WorkerHandle

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from baton.cli.flags import add_config_flags, add_server_flags, read_access, read_config
-from baton.cli.service import run_until_signalled, start_logging
+from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
@@ -29,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    defer_garbage_collection()
     if arguments.grpc_mode and find_spec("smg_grpc_proto") is None:
         raise SetupError(f"--grpc-mode needs the grpc extra; {install_hint('grpc')}")
     if not arguments.supervised:

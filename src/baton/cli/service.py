@@ -15,6 +15,11 @@ from baton.runtime.logs import start_logging as start_logging
 _WANTED_DESCRIPTORS = 2**18
 
 
+def defer_garbage_collection() -> None:
+    """Until `run_until_signalled`. Imports leave little garbage, and looking for it takes a sixth of their time."""
+    gc.disable()
+
+
 def run_until_signalled(service: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
     """A first SIGTERM sets the service's event, so that it drains. Any other signal cancels it, once."""
 
@@ -36,6 +41,7 @@ def run_until_signalled(service: Callable[[asyncio.Event], Coroutine[Any, Any, N
 
     _allow_many_connections()
     gc.freeze()  # otherwise each full collection would walk every imported module, and pause all streams
+    gc.enable()
     uvloop.run(main())
 
 

@@ -21,7 +21,7 @@ from baton.cli.flags import (
     to_environment,
     to_flags,
 )
-from baton.cli.service import run_until_signalled, start_logging
+from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
 from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
@@ -80,6 +80,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    defer_garbage_collection()
     config, settings = read_config(arguments, EngineConfig), read_router_settings(arguments)
     roles, cluster = read_config(arguments, WorkerCounts).roles(), read_config(arguments, RayConfig)
     if not roles or ("prefill" in roles) != ("decode" in roles):
