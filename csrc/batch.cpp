@@ -54,7 +54,11 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
     for (int done = 0; done < count; done += kSpanTokens) {
         spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size(), start + count});
     }
-    for (int i = 0; i < count; i++) positions.push_back(start + i);
+    for (int i = 0; i < count; i++) {
+        positions.push_back(start + i);
+        rotary_positions.insert(rotary_positions.end(), kRotaryAxes, start + i);
+    }
+    token_types.resize(positions.size());
     tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
     pages.insert(pages.end(), used_pages.begin(), used_pages.end());
 }
@@ -66,6 +70,18 @@ void Batch::add_embeddings(std::span<const char> rows, int width) {
     for (size_t first = 0; first < rows.size(); first += row_bytes) {
         std::memcpy(embeddings.emplace_back(width).data(), &rows[first], row_bytes);
     }
+}
+
+void Batch::set_rotary_positions(std::span<const int32_t> by_axis, int first_row) {
+    require(by_axis.size() == (tokens.size() - first_row) * kRotaryAxes && all_within(by_axis, 0, kMaxPosition),
+            "a segment's rotary positions do not fit its tokens");
+    std::ranges::copy(by_axis, rotary_positions.begin() + first_row * kRotaryAxes);
+}
+
+void Batch::set_token_types(std::span<const int32_t> types, int first_row) {
+    require(types.size() == tokens.size() - first_row && all_within(types, 0, 2),
+            "a segment's token types do not fit its tokens");
+    std::ranges::copy(types, token_types.begin() + first_row);
 }
 
 void Batch::use_adapter(const Adapters& adapters, int number, int first_row) {

@@ -52,6 +52,7 @@ struct SampleRow {
 
 constexpr int kMaxPosition = 1 << 30;  // leaves room to add to a position without overflow
 constexpr int32_t kNoPage = -1;
+constexpr int kRotaryAxes = 3;
 
 struct Limits {
     int max_rows, vocab_size, page_size, page_count, state_count;
@@ -78,6 +79,8 @@ struct Batch {
     };
 
     std::vector<int32_t> tokens, positions, pages, state_pages;
+    std::vector<int32_t> rotary_positions;  // [row][axis]
+    std::vector<uint8_t> token_types;
     std::vector<std::vector<float>> embeddings;  // input embeddings by row; empty for rows that have none
     std::vector<Span> segments;
     std::vector<Span> spans;  // the same rows, cut to `kSpanTokens`: the unit of work for attention
@@ -98,7 +101,9 @@ struct Batch {
                      std::span<const int32_t> state_pages);
     // For the leading rows of the segment that is added next.
     void add_embeddings(std::span<const char> rows, int width);
-    // For the rows from `first_row` to the last so far.
+    // These are for the rows from `first_row` to the last so far.
+    void set_rotary_positions(std::span<const int32_t> by_axis, int first_row);
+    void set_token_types(std::span<const int32_t> types, int first_row);
     void use_adapter(const Adapters&, int number, int first_row);
     void add_sample_row(const Limits&, SampleRow);
     void check_tokens(const Limits&, int previous_sample_rows) const;

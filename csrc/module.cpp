@@ -183,7 +183,11 @@ NB_MODULE(_native, module) {
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu", Activation::gelu)
-        .value("sigmoid", Activation::sigmoid);
+        .value("sigmoid", Activation::sigmoid)
+        .value("gelu_erf", Activation::gelu_erf)
+        .value("relu2", Activation::relu2)
+        .value("tanh", Activation::tanh)
+        .value("identity", Activation::identity);
     nb::enum_<Tuning>(module, "Tuning").value("usual", Tuning::usual).value("intel", Tuning::intel);
     module.def("best_tuning", best_tuning);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
@@ -217,11 +221,15 @@ NB_MODULE(_native, module) {
              "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
         .def("embed", appender(make_embed))
         .def("embed_positions", appender(make_embed_positions))
+        .def("embed_token_types", appender(make_embed_token_types))
         .def("rms_norm", appender(make_rms_norm))
         .def("layer_norm", appender(make_layer_norm))
         .def("add", appender(make_add))
         .def("activate", appender(make_activate))
         .def("gate", appender(make_gate))
+        .def("scale", appender(make_scale))
+        .def("scale_by_position", appender(make_scale_by_position))
+        .def("clamped_swiglu", appender(make_clamped_swiglu))
         .def("reorder", appender(make_reorder))
         .def("rotary_angles", appender(make_rotary_angles))
         .def("rotary", appender(make_rotary))
@@ -239,7 +247,7 @@ NB_MODULE(_native, module) {
         .def("gather_copies", appender(make_gather_copies))
         .def("combine_copies", appender(make_combine_copies))
         .def("short_convolution", appender(make_short_convolution))
-        .def("gated_delta", appender(make_gated_delta))
+        .def("scan", appender(make_scan))
         .def("post", appender(make_post))
         .def("all_reduce", appender(make_all_reduce))
         .def("gather_columns", appender(make_gather_columns))

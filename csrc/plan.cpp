@@ -78,6 +78,11 @@ Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters)
         const int first_row = batch.tokens.size();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
                           int_field(segment, "pages"), state_pages);
+        if (const auto positions = int_field(segment, "rotary_positions"); !positions.empty()) {
+            batch.set_rotary_positions(positions, first_row);
+        }
+        if (const auto types = int_field(segment, "token_types"); !types.empty())
+            batch.set_token_types(types, first_row);
         if (const int number = field<int>(segment, "adapter")) batch.use_adapter(adapters, number, first_row);
     }
     if (!limits.is_last_stage) return batch;

@@ -27,6 +27,16 @@ _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "granitemoehybrid": "granitehybrid",
+    "nemotron_h": "nemotron_h_moe",
+    "glm4_moe": "glm4moe",
+    "glm4_moe_lite": "deepseek2",
+    "ministral3": "mistral3",
+    "lfm2_moe": "lfm2moe",
 }
 # Where a block's float16 scales are, and the ratios at which its weights' mean is 0. Other types start with their one.
 _SCALES = {
@@ -48,24 +58,45 @@ _KEYS = {
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
     "expert_count": "n_routed_experts num_local_experts num_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_feed_forward_length": (
+        "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size"
+    ),
     "expert_shared_count": "n_shared_experts",
     "expert_group_count": "n_group",
     "expert_group_used_count": "topk_group",
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
-    "leading_dense_block_count": "first_k_dense_replace",
-    "ssm.conv_kernel": "linear_conv_kernel_dim",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
+    "leading_dense_block_count": "first_k_dense_replace num_dense_layers",
+    "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv conv_kernel",
+    "ssm.state_size": "linear_key_head_dim mamba_d_state ssm_state_size",
+    "ssm.group_count": "linear_num_key_heads mamba_n_groups n_groups",
+    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads mamba_num_heads",
+    "shortconv.l_cache": "conv_L_cache",
+    "moe_latent_size": "moe_latent_size",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+}
+_INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
+# Those that the `gguf` package's table gives only after the converter's own renaming.
+_RENAMES = {
+    "dt_bias": "dt_proj.bias",
+    "correction_bias": "correction.bias",
+    "expert_bias": "expert_bias.bias",
+    "sinks": "sinks.weight",
+    "layer_scalar": "layer_scalar.weight",
 }
 
 
@@ -111,8 +142,10 @@ def write_gguf(folder, path, types=("F16",), *, part_tensors=0, change=lambda me
     places = {name: own.reshape(weights[name].shape) for name, own in zip(weights, places, strict=True)}
     tensors, kinds = {}, cycle(types)
     for name, own in sorted(_converted(architecture, config, places).items()):
-        if own.ndim == 1 or re.search("gate_inp|conv1d|position", name):
-            is_shifted = architecture in ("gemma3", "qwen3next") and "norm" in name and "ssm" not in name
+        if own.ndim == 1 or re.search(r"gate_inp|conv1d|position|\.conv\.|bias", name):
+            is_shifted = (
+                architecture in ("gemma3", "qwen3next", "qwen35", "qwen35moe") and "norm" in name and "ssm" not in name
+            )
             tensors[name] = "F32", _negated_exp(values[own]) if name.endswith("ssm_a") else values[own] + is_shifted
             continue
         tried = (next(kinds) for _ in types)
@@ -143,10 +176,18 @@ def _converted(architecture, config, weights):
 
     for name, tensor in weights.items():
         layer = "blk." + "".join(re.findall(r"\.(\d+)\.", name)[:1])
-        if expert := re.search(r"experts\.(\d+)\.(\w+)\.weight", name):
+        if architecture.startswith("qwen35") and "linear_attn" in name and "norm" not in name:
+            tensor = _tiled(name, tensor, config)
+        if stacked := re.search(
+            r"(\.experts\.|sparse_moe\.|shared_mlp\.)(gate_up|down|input|output)_(?:proj|linear)", name
+        ):
+            converted |= _unstacked(architecture, config, layer, stacked[1] == "shared_mlp.", stacked[2], name, tensor)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            converted[f"{layer}.{'ffn_down_exps' if 'expert' in name else 'ffn_gate_inp'}.scale"] = tensor
+        elif expert := re.search(r"experts\.(\d+)\.(\w+)\.weight", name):
             role = {"w1": "gate", "w2": "down", "w3": "up"}.get(expert[2], expert[2].removesuffix("_proj"))
             stacks[f"{layer}.ffn_{role}_exps.weight"][int(expert[1])] = tensor
-        elif architecture == "llama" and re.search("[qk]_proj", name):
+        elif architecture in _INTERLEAVED and re.search("[qk]_proj", name):
             add(name, tensor.reshape(-1, 2, half, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape))
         elif "kv_b_proj" in name:
             keys, values = np.split(tensor.reshape(heads, -1, tensor.shape[1]), [config["qk_nope_head_dim"]], axis=1)
@@ -160,29 +201,90 @@ def _converted(architecture, config, weights):
             *joined, converted[f"{layer}.attn_gate.weight"] = (part.reshape(-1, tensor.shape[1]) for part in parts)
             converted[f"{layer}.attn_qkv.weight"] = np.concatenate(joined)
         else:
-            name = name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")
-            add(name, tensor.T if ".c_" in name else tensor.squeeze())
+            name = re.sub("|".join(_RENAMES), lambda found: _RENAMES[found[0]], name)
+            add(name, tensor.T if ".c_" in name else np.atleast_1d(tensor.squeeze()))
     return converted | {name: np.stack([each[index] for index in sorted(each)]) for name, each in stacks.items()}
+
+
+def _tiled(name, tensor, config):
+    """Value heads go by their place within their key head, and then by key head."""
+    heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    tensor = tensor.T if "out_proj" in name else tensor
+    lead = len(tensor) - value_heads * (1 if len(tensor) == value_heads else config["linear_value_head_dim"])
+    values = tensor[lead:].reshape(heads, value_heads // heads, -1).swapaxes(0, 1).reshape(tensor[lead:].shape)
+    tensor = np.concatenate([tensor[:lead], values])
+    return tensor.T if "out_proj" in name else tensor
+
+
+def _unstacked(architecture, config, layer, is_shared, role, name, tensor):
+    """For tensors that hold all experts, or gate and up together."""
+    kind = "_exps" if not is_shared else "_shexp" * bool(config["num_local_experts"])
+    own = f"{layer}.ffn_{{}}{kind}.{'bias' if name.endswith('bias') else 'weight'}".format
+    if architecture == "gpt-oss" and tensor.ndim == 3:
+        tensor = tensor.swapaxes(1, 2)
+    if role in ("down", "output"):
+        return {own("down"): tensor}
+    if architecture == "gemma4":
+        return {own("gate_up"): tensor}
+    gate, up = (tensor[:, ::2], tensor[:, 1::2]) if architecture == "gpt-oss" else np.split(tensor, 2, axis=-2)
+    return {own("gate"): gate, own("up"): up}
+
+
+def _gemma4_settings(config, tensors):
+    layers, slides = config["num_hidden_layers"], [kind != "full_attention" for kind in config["layer_types"]]
+    full = config["per_layer_config"][str(layers - 1)]
+    pairs = full["head_dim"] // 2
+    tensors["rope_freqs.weight"] = "F32", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype(np.float32)
+    kv_heads = config["num_key_value_heads"]
+    first_wide = layers - config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    return {
+        "attention.key_length": full["head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "attention.head_count_kv": [kv_heads if each else full.get("num_key_value_heads", kv_heads) for each in slides],
+        "feed_forward_length": [config["intermediate_size"] * (1 + (index >= first_wide)) for index in range(layers)],
+    }
 
 
 def _settings(architecture, config, tensors):
     values = {key: next(filter(None, map(config.get, names.split())), None) for key, names in _KEYS.items()}
     rope = config.get("rope_parameters", {})
-    if architecture == "gemma3":
-        values["attention.sliding_window"] = config["sliding_window"]
+    if architecture == "gemma4":
+        values |= _gemma4_settings(config, tensors)
+    if architecture.startswith("gemma"):
         values["attention.sliding_window_pattern"] = [kind != "full_attention" for kind in config["layer_types"]]
         values["rope.freq_base_swa"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
     if architecture == "gpt2":
         values["feed_forward_length"] = 4 * config["n_embd"]
-    if architecture == "qwen3next":
-        values["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
-        values["rope.dimension_count"] = int(config["head_dim"] * rope["partial_rotary_factor"])
+    if heads := values["ssm.time_step_rank"]:
+        values["ssm.inner_size"] = heads * next(
+            filter(None, map(config.get, ["linear_value_head_dim", "mamba_d_head", "mamba_head_dim"]))
+        )
+    if rope.get("partial_rotary_factor") and architecture != "gemma4":
+        head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        values["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+    if architecture == "nemotron_h_moe":
+        values["block_count"] = len(config["layers_block_type"])
+    if architecture == "granitehybrid":
+        values["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
+    if architecture == "lfm2":
+        values["feed_forward_length"] = len(tensors["blk.0.ffn_up.weight"][1])
+    if architecture == "mistral3":
+        values["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        values["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+    if architecture == "phi3":
+        trained = values["rope.scaling.original_context_length"] = config["original_max_position_embeddings"]
+        values["rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], trained))
+        for name in ("long", "short"):
+            tensors[f"rope_factors_{name}.weight"] = "F32", np.array(rope[f"{name}_factor"], np.float32)
     if architecture == "deepseek2":
         values["rope.dimension_count"], values["attention.value_length_mla"] = (
             config["qk_rope_head_dim"],
             config["v_head_dim"],
         )
         values["attention.key_length_mla"] = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
+        values["leading_dense_block_count"] = (
+            config.get("mlp_layer_types", []).count("dense") or values["leading_dense_block_count"]
+        )
         values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope.get("mscale_all_dim", 0) or None
     values["rope.freq_base"] = rope.get("rope_theta")
     if rope.get("rope_type") in ("linear", "yarn"):

@@ -18,7 +18,18 @@ from tests.checkpoints import write_weights
 from tests.gguf_files import write_gguf
 from tests.sentencepiece_model import VOCABULARY, write_tokenizer
 
-FAMILIES = ("llama", "gemma3", "deepseek_v3", "qwen3_next", "gpt2")
+FAMILIES = (
+    "llama",
+    "gemma3",
+    "deepseek_v3",
+    "qwen3_next",
+    "gpt2",
+    "qwen3_5",
+    "gemma4",
+    "gpt_oss",
+    "granitemoehybrid",
+    "lfm2",
+)
 NUMBERS = (0, 1, 2, 3, 6, 8, 9, 12, 31, 64, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 0x7F800000, 0x7FC00000)
 
 

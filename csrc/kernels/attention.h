@@ -42,7 +42,7 @@ class Attention {
           key_dim_(key_dim(head_)),
           stride_(head_stride(key_dim_)),
           oldest_(greater(0, tile.first_position + 1 - tile.window)),
-          length_(greater(tile.first_position + tile.tokens, tile.seen_by_all)),
+          length_(lesser(tile.first_position + tile.tokens + tile.lookahead, tile.end)),
           scores_(tile.scratch),
           gathered_keys_(scores_ + kPassRows * kScoreStride),
           queries_(gathered_keys_ + stride_ * kKeyBlock),
@@ -81,7 +81,12 @@ class Attention {
 
     // From the block's first key to the last that the row sees.
     int keys_through(int row) const {
-        return greater(tile_.first_position + row / tile_.query_heads + 1, tile_.seen_by_all) - block_start_;
+        return lesser(tile_.first_position + row / tile_.query_heads + 1 + tile_.lookahead, tile_.end) - block_start_;
+    }
+
+    // The block's keys that lie behind the row's window.
+    int keys_behind(int row) const {
+        return tile_.first_position + row / tile_.query_heads + 1 - tile_.window - block_start_;
     }
 
     float* head_of(Rows rows, int row, int width) const {
@@ -98,8 +103,11 @@ class Attention {
             }
             if (head_.format == StateFormat::int8 && head_.is_latent) rotate_blocks(query, head_dim);
             for (int d = 0; d < stride_; d += kLanes) store(outputs_ + row * stride_ + d, Vec{});
-            store(peaks_ + row * kLanes, broadcast(-kLargestFloat));
+            // A sink is a first key that has no value.
+            store(peaks_ + row * kLanes,
+                  broadcast(tile_.sinks ? tile_.sinks[row % tile_.query_heads] : -kLargestFloat));
             totals_[row] = {};
+            if (tile_.sinks) totals_[row].parts[0][0] = 1;
         }
     }
 
@@ -259,9 +267,9 @@ class Attention {
     // Applies the causal and sliding-window masks.
     void mask(int first_row, int height, int keys) {
         const bool has_future = keys_through(first_row) < round_up(keys, kLanes);
-        if (!has_future && keys_through(first_row + height - 1) <= tile_.window) return;
+        if (!has_future && keys_behind(first_row + height - 1) <= 0) return;
         for (int r = 0; r < height; r++) {
-            const int through = keys_through(first_row + r), behind = lesser(keys, through - tile_.window);
+            const int through = keys_through(first_row + r), behind = lesser(keys, keys_behind(first_row + r));
             float* scores = scores_ + r * kScoreStride;
             for (int k = greater(through, 0) / kLanes * kLanes; k < keys; k += kLanes) {
                 store(scores + k, first_lanes_or(load(scores + k), through - k, -kInfinity));

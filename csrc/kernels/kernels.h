@@ -27,7 +27,7 @@ constexpr int kOverreadBytes = 4 * kMaxLanes * sizeof(float);
 // What an int8 KV head has for each token, beside its levels. See kv.h.
 constexpr int kInt8TokenHeaderBytes = 12;
 // The most columns of a recurrent matrix that are worked on at once.
-constexpr int kDeltaStripFloats = 4 * kMaxLanes;
+constexpr int kStateStripFloats = 4 * kMaxLanes;
 
 // A `rotated_int8` block is this many values with one scale: a float16 for weights, and two words for inputs.
 constexpr int kInt8Block = 32;
@@ -35,7 +35,8 @@ constexpr int kInt8WeightBlockBytes = kInt8Block + 2;
 constexpr int kInt8InputBlockFloats = kInt8Block / 2 + 2;  // at most: not every set widens them to 16 bits
 
 enum class StateFormat { float32, float16, bfloat16, int8 };
-enum class Activation { silu, gelu, sigmoid };
+// A GEMM's epilogue can apply only the first three.
+enum class Activation { silu, gelu, sigmoid, gelu_erf, relu2, tanh, identity };
 // The weight access pattern of a GEMM with few rows; see panel.h. It does not affect results.
 enum class Tuning { usual, intel };
 
@@ -92,23 +93,26 @@ struct AttentionTile {
     PagedHead head;
     Rows queries, rotary_queries, output;  // only a latent head has rotary queries
     int first_position, tokens, query_heads;
-    int window;       // how many keys a query sees at most
-    int seen_by_all;  // keys from position 0 that even an earlier query sees; 0 if attention is causal
+    int window;     // how many keys a query sees at most, back from its own
+    int lookahead;  // how many it sees after its own; 0 if attention is causal
+    int end;        // the position after the segment's last token
     float scale;
+    const float* sinks;          // a logit for each query head, or null
     const PagedHead* next_head;  // of the tile that this thread will want next
     int next_oldest, next_length;
     float* scratch;  // `attention_scratch_floats` of them, aligned to a cache line
 };
 
 // Consecutive tokens of one sequence, for one matrix of recurrent state.
-struct DeltaTile {
+struct RecurrentTile {
     Rows queries, keys, values, output;
     const float *decays, *strengths;  // one for each token
+    const float* skip;                // Mamba-2's D, or null for the delta rule
     int tokens, key_dim, value_dim;
     StateFormat format;
     const char* source;  // the matrix before the first token, or null for zeros
     char* target;        // takes the matrix after the last token, and may be `source`
-    float* scratch;      // `key_dim * kDeltaStripFloats` of them
+    float* scratch;      // `key_dim * kStateStripFloats` of them
 };
 
 struct Kernels {
@@ -124,9 +128,10 @@ struct Kernels {
     size_t (*attention_scratch_floats)(int query_rows, const PagedHead&);
     // For MLA, `key` is the RoPE key and `value` the latent.
     void (*store_kv)(const PagedHead&, int position, const float* key, const float* value);
-    // silu of the sum of inputs[tap][i] * weights[tap][i].
-    void (*convolve)(const float* const* inputs, Rows weights, int taps, int width, float* output);
-    void (*apply_delta_rule)(const DeltaTile&);
+    // The activation of the sum of inputs[tap][i] * weights[tap][i], plus any bias.
+    void (*convolve)(const float* const* inputs, Rows weights, const float* bias, Activation, int taps, int width,
+                     float* output);
+    void (*scan)(const RecurrentTile&);
     void (*widen)(Codes, const uint16_t* source, ptrdiff_t stride, int count, float* output);
     void (*quantize)(InputForm, const float* input, int width, float* output);
     void (*pack_int8)(const float* weights, int depth, void* panel, int column);
@@ -138,6 +143,7 @@ struct Kernels {
                        float* output);
     void (*rotate)(const float* input, const float* angles, int pairs, int head_dim, int width, float* output);
     void (*activate)(Activation, const float* input, int width, float* output);
+    void (*clamped_swiglu)(const float* ups, const float* gates, float alpha, float limit, int width, float* output);
 
     // For sampling and routing. Counts are whole vectors, but for `make_finite`, which pads its row to that with -inf.
     bool (*make_finite)(float* values, int count);  // returns whether all were finite already

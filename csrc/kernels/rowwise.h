@@ -53,9 +53,46 @@ inline void rotate(const float* input, const float* angles, int pairs, int head_
     }
 }
 
+// x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7.
+BATON_INLINE Vec gelu_erf(Vec x) {
+    const Vec t = 1.0f / fma(max(x, -x), broadcast(0.231641888f), broadcast(1));
+    constexpr float kErfcSeries[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Vec series = broadcast(1.061405429f);
+    BATON_UNROLL
+    for (const float coefficient : kErfcSeries) series = fma(series, t, broadcast(coefficient));
+    const Vec tail = series * t * exp_nonpositive(x * x * -0.5f) * 0.5f;
+    return x * (x < Vec{} ? tail : 1.0f - tail);
+}
+
+// Each keeps NaN, so that a step can report it.
+BATON_INLINE Vec activate_any(Activation activation, Vec x) {
+    switch (activation) {
+        case Activation::gelu_erf:
+            return gelu_erf(x);
+        case Activation::relu2:
+            return max(Vec{}, x) * x;
+        case Activation::tanh: {
+            const Vec decay = exp_nonpositive(min(x, -x) * 2.0f), size = (1.0f - decay) / (1.0f + decay);
+            return x > Vec{} ? size : x < Vec{} ? -size : x;
+        }
+        case Activation::identity:
+            return x;
+        default:
+            return activate(activation, x);
+    }
+}
+
 inline void activate_row(Activation activation, const float* input, int width, float* output) {
     for (int i = 0; i < width; i += kLanes) {
-        store_first(output + i, activate(activation, load_first(input + i, width - i)), width - i);
+        store_first(output + i, activate_any(activation, load_first(input + i, width - i)), width - i);
+    }
+}
+
+inline void clamped_swiglu(const float* ups, const float* gates, float alpha, float limit, int width, float* output) {
+    for (int i = 0; i < width; i += kLanes) {
+        const Vec gate = min(broadcast(limit), load_first(gates + i, width - i));
+        const Vec up = min(broadcast(limit), max(broadcast(-limit), load_first(ups + i, width - i)));
+        store_first(output + i, times_sigmoid(gate, gate * alpha) * (up + 1.0f), width - i);
     }
 }
 

@@ -73,7 +73,7 @@ class StoreKV : public Op {
 class Attend : public Op {
   public:
     Attend(const OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, PagedLayer layer, int group,
-           int window, bool is_causal, float scale, Tensor output)
+           int window, bool is_causal, float scale, std::vector<float> sinks, Tensor output)
         : kernels_(context.kernels),
           queries_(queries),
           output_(output),
@@ -82,8 +82,9 @@ class Attend : public Op {
           threads_(context.threads),
           group_(group),
           window_(window),
-          is_causal_(is_causal),
-          scale_(scale) {}
+          lookahead_(is_causal ? 0 : window - 1),
+          scale_(scale),
+          sinks_(std::move(sinks)) {}
 
     void prepare(const Batch& batch) override {
         // A tile's queries and outputs should stay in the second-level cache, beside a block of keys.
@@ -120,11 +121,13 @@ class Attend : public Op {
             .tokens = tile.span->tokens,
             .query_heads = tile.query_heads,
             .window = window_,
-            .seen_by_all = is_causal_ ? 0 : tile.span->segment_end,
+            .lookahead = lookahead_,
+            .end = tile.span->segment_end,
             .scale = scale_,
+            .sinks = sinks_.empty() ? nullptr : &sinks_[tile.first_query_head],
             .next_head = &next_head,
             .next_oldest = std::max(0, next_position + 1 - window_),
-            .next_length = is_causal_ ? next_position + next.span->tokens : next.span->segment_end,
+            .next_length = std::min(next_position + next.span->tokens + lookahead_, next.span->segment_end),
             .scratch = scratch_floats(kernels_.attention_scratch_floats(tile.span->tokens * tile.query_heads, head)),
         });
     }
@@ -139,9 +142,9 @@ class Attend : public Op {
     const Tensor queries_, output_;
     const std::optional<Tensor> rotary_queries_;
     const PagedLayer layer_;
-    const int threads_, group_, window_;
-    const bool is_causal_;
+    const int threads_, group_, window_, lookahead_;
     const float scale_;
+    const std::vector<float> sinks_;
     std::vector<Tile> tiles_;
 };
 
@@ -158,21 +161,24 @@ OpPointer make_store_kv(OpContext& context, Tensor keys, Tensor values, LayerPag
 }
 
 OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages pages,
-                      int head_dim, std::optional<int> window, bool is_causal, float scale, Tensor output) {
+                      int head_dim, std::optional<int> window, bool is_causal, float scale, std::vector<float> sinks,
+                      Tensor output) {
     require(same_shape(queries, output) && queries.per_token() && head_dim > 0 &&
                 queries.width % (pages.heads * head_dim) == 0,
             "attend: the shapes do not agree");
     const int query_heads = queries.width / head_dim;
     require(!rotary_queries || (rotary_queries->per_token() && rotary_queries->width % query_heads == 0),
             "attend: the rotary queries do not agree with the others");
-    require(window.has_value() == pages.is_state && window.value_or(1) > 0, "attend: a window goes with state pages");
-    require(is_causal || !window, "attend: only causal attention has a window");
+    require(sinks.empty() || int(sinks.size()) == query_heads, "attend: each query head needs one sink");
+    require((window && is_causal) == pages.is_state && window.value_or(1) > 0,
+            "attend: a causal window goes with state pages");
     context.limits.is_bidirectional |= !is_causal;
     const auto rotary_dim = rotary_queries ? std::optional(rotary_queries->width / query_heads) : std::nullopt;
     const PagedLayer layer(pages, context.limits.page_size, head_dim, rotary_dim);
-    context.limits.widest_window = std::max(context.limits.widest_window, window.value_or(0));
+    if (pages.is_state) context.limits.widest_window = std::max(context.limits.widest_window, *window);
     return std::make_unique<Attend>(context, queries, rotary_queries, layer, query_heads / pages.heads,
-                                    std::min(window.value_or(kMaxPosition), kMaxPosition), is_causal, scale, output);
+                                    std::min(window.value_or(kMaxPosition), kMaxPosition), is_causal, scale,
+                                    std::move(sinks), output);
 }
 
 }  // namespace baton

@@ -44,8 +44,10 @@ class GroupByExpert : public Op {
 // An expert that no row chose has no tiles, and so is not read.
 class ExpertLinear : public GroupedLinear {
   public:
-    ExpertLinear(const OpContext& context, Tensor input, std::vector<Matrix> matrices, bool gated, Tensor output)
-        : GroupedLinear(context.kernels, input, std::move(matrices), gated, output), groups_(context.expert_groups) {}
+    ExpertLinear(const OpContext& context, Tensor input, std::vector<Matrix> matrices, std::vector<float> biases,
+                 std::optional<Activation> gate, Tensor output)
+        : GroupedLinear(context.kernels, input, std::move(matrices), std::move(biases), gate, output),
+          groups_(context.expert_groups) {}
 
     void prepare(const Batch&) override {
         blocks_.clear();
@@ -71,12 +73,12 @@ OpPointer make_group_by_expert(OpContext& context, Tensor input, Tensor routes, 
     return std::make_unique<GroupByExpert>(input, context.expert_groups, output);
 }
 
-OpPointer make_expert_linear(OpContext& context, Tensor input, std::vector<Matrix> matrices, bool gated,
-                             Tensor output) {
+OpPointer make_expert_linear(OpContext& context, Tensor input, std::vector<Matrix> matrices, std::vector<float> biases,
+                             std::optional<Activation> gate, Tensor output) {
     const auto& groups = context.expert_groups;
     require(groups && groups->holds_copies(input) && int(matrices.size()) == groups->end_own - groups->first_own,
             "expert_linear: the shapes do not agree");
-    return std::make_unique<ExpertLinear>(context, input, std::move(matrices), gated, output);
+    return std::make_unique<ExpertLinear>(context, input, std::move(matrices), std::move(biases), gate, output);
 }
 
 OpPointer make_combine_experts(OpContext& context, Tensor input, Tensor routes, Tensor add, Tensor output) {

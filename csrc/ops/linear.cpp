@@ -133,16 +133,24 @@ class HeadLinear : public GroupedLinear {
 
 }  // namespace
 
-bool can_multiply(const Tensor& input, const Matrix& matrix, bool gated, const Tensor& output) {
+bool can_multiply(const Tensor& input, const Matrix& matrix, std::optional<Activation> gate, const Tensor& output) {
     return input.width == input_floats(input_form(matrix.format), matrix.depth) && same_rows(input, output) &&
-           divide_up(output.width, gated ? matrix.lanes : matrix.panel_columns()) == matrix.panels;
+           divide_up(output.width, gate ? matrix.lanes : matrix.panel_columns()) == matrix.panels &&
+           gate <= Activation::sigmoid;
 }
 
-GroupedLinear::GroupedLinear(const Kernels& kernels, Tensor input, std::vector<Matrix> matrices, bool gated,
-                             Tensor output)
-    : input_(input), output_(output), matrices_(std::move(matrices)), kernels_(kernels), gated_(gated) {
-    const auto fits = [&](const Matrix& matrix) { return can_multiply(input, matrix, gated, output); };
-    require(!matrices_.empty() && std::ranges::all_of(matrices_, fits), "a grouped product's shapes do not agree");
+GroupedLinear::GroupedLinear(const Kernels& kernels, Tensor input, std::vector<Matrix> matrices,
+                             std::vector<float> biases, std::optional<Activation> gate, Tensor output)
+    : input_(input),
+      output_(output),
+      matrices_(std::move(matrices)),
+      kernels_(kernels),
+      biases_(std::move(biases)),
+      gate_(gate) {
+    const auto fits = [&](const Matrix& matrix) { return can_multiply(input, matrix, gate, output); };
+    require(!matrices_.empty() && std::ranges::all_of(matrices_, fits) &&
+                (biases_.empty() || biases_.size() == matrices_.size() * panels() * matrices_[0].panel_columns()),
+            "a grouped product's shapes do not agree");
 }
 
 void GroupedLinear::add_blocks(Block group) {
@@ -163,7 +171,7 @@ const char* GroupedLinear::panel_of(int tile) const {
 void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
     const Block& block = blocks_[tile / panels()];
     const Matrix& matrix = matrices_[block.matrix];
-    const int columns = gated_ ? matrix.lanes : matrix.panel_columns(), first_column = tile % panels() * columns;
+    const int columns = gate_ ? matrix.lanes : matrix.panel_columns(), first_column = tile % panels() * columns;
     const Rows output = output_.from(block.first_row, block.output_column + first_column);
     const char* ahead = panel_of(std::min(tile + 1, tile_count(batch) - 1));
     if (tile % panels() == panels() - 1) {
@@ -184,9 +192,10 @@ void GroupedLinear::run_tile(Batch& batch, int tile, Worker) {
         .format = matrix.format,
         .panel = panel_of(tile),
         .panel_bytes = ptrdiff_t(matrix.panel_bytes),
-        .bias = nullptr,
-        .gated = gated_,
-        .activation = Activation::silu,
+        .bias = biases_.empty() ? nullptr
+                                : &biases_[size_t(block.matrix * panels() + tile % panels()) * matrix.panel_columns()],
+        .gated = gate_.has_value(),
+        .activation = gate_.value_or(Activation::silu),
         .ahead = ahead,
     });
     if (kept_columns == columns) return;
@@ -203,7 +212,7 @@ OpPointer make_quantize(OpContext& context, Tensor input, InputForm form, Tensor
 
 OpPointer make_linear(OpContext& context, Tensor input, Matrix matrix, std::vector<float> bias,
                       std::optional<Activation> gate, std::optional<Tensor> add, Tensor output) {
-    require(can_multiply(input, matrix, gate.has_value(), output) &&
+    require(can_multiply(input, matrix, gate, output) &&
                 (bias.empty() || int(bias.size()) == matrix.panels * matrix.panel_columns()) &&
                 (!add || (!gate && same_shape(*add, output))),
             "linear: the shapes do not agree");
@@ -224,7 +233,8 @@ OpPointer make_head_linear(OpContext& context, Tensor input, Matrix matrix, int 
     }
     input.width /= heads;
     output.width /= heads;
-    return std::make_unique<HeadLinear>(context.kernels, input, std::move(matrices), false, output);
+    return std::make_unique<HeadLinear>(context.kernels, input, std::move(matrices), std::vector<float>(), std::nullopt,
+                                        output);
 }
 
 }  // namespace baton

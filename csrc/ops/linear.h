@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "matrix.h"
@@ -7,14 +8,16 @@
 
 namespace baton {
 
-bool can_multiply(const Tensor& input, const Matrix&, bool gated, const Tensor& output);
+bool can_multiply(const Tensor& input, const Matrix&, std::optional<Activation> gate, const Tensor& output);
 
 // A grouped GEMM: many matrices of one shape, each for its own rows or columns. A tile is one panel for one block of
 // rows.
 class GroupedLinear : public Op {
   public:
     // The tensors are as wide as one matrix's part of them.
-    GroupedLinear(const Kernels&, Tensor input, std::vector<Matrix>, bool gated, Tensor output);
+    // `biases` is empty, or has a value for each packed column of each matrix.
+    GroupedLinear(const Kernels&, Tensor input, std::vector<Matrix>, std::vector<float> biases,
+                  std::optional<Activation> gate, Tensor output);
 
     int tile_count(const Batch&) const override { return blocks_.size() * panels(); }
     void run_tile(Batch&, int tile, Worker) override;
@@ -36,7 +39,8 @@ class GroupedLinear : public Op {
     const char* panel_of(int tile) const;
 
     const Kernels& kernels_;
-    const bool gated_;
+    const std::vector<float> biases_;
+    const std::optional<Activation> gate_;
 };
 
 }  // namespace baton

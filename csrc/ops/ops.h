@@ -11,17 +11,23 @@
 namespace baton {
 
 // rowwise.cpp
-OpPointer make_embed(OpContext&, Matrix table, float scale, int first_token, int token_count, Tensor output);
+OpPointer make_embed(OpContext&, Matrix table, float scale, int first_token, int token_count, bool takes_given,
+                     Tensor output);
 OpPointer make_embed_positions(OpContext&, Matrix table, int position_count, Tensor output);
-OpPointer make_rms_norm(OpContext&, Tensor input, std::vector<float> scale, float epsilon, Tensor output);
+OpPointer make_embed_token_types(OpContext&, Matrix table, Tensor output);
+OpPointer make_rms_norm(OpContext&, Tensor input, std::vector<float> scale, float epsilon, int group, Tensor output);
 OpPointer make_layer_norm(OpContext&, Tensor input, std::vector<float> scale, std::vector<float> bias, float epsilon,
                           Tensor output);
-OpPointer make_add(OpContext&, Tensor a, Tensor b, Tensor output);
+OpPointer make_add(OpContext&, Tensor a, Tensor b, float scale, Tensor output);
+OpPointer make_scale(OpContext&, Tensor input, std::vector<float> factor, Tensor output);
+OpPointer make_scale_by_position(OpContext&, Tensor input, double growth, int period, Tensor output);
 OpPointer make_activate(OpContext&, Tensor input, Activation, Tensor output);
 OpPointer make_gate(OpContext&, Tensor input, Tensor gates, Activation, Tensor output);
+OpPointer make_clamped_swiglu(OpContext&, Tensor ups, Tensor gates, float alpha, float limit, Tensor output);
 // `orders` has the input column for each output column: once, or for each of this rank's experts.
 OpPointer make_reorder(OpContext&, Tensor input, std::vector<int> orders, bool is_by_expert, Tensor output);
-OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, Tensor output);
+OpPointer make_rotary_angles(OpContext&, std::vector<float> frequencies, double scale, std::vector<int> axes,
+                             Tensor output);
 OpPointer make_rotary(OpContext&, Tensor input, Tensor angles, int head_dim, Tensor output);
 
 // adapters.cpp. The LoRA shrink step for the next `linear`, which has this matrix.
@@ -37,16 +43,17 @@ OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor o
 OpPointer make_store_kv(OpContext&, Tensor keys, Tensor values, LayerPages, int head_dim,
                         std::optional<int> rotary_dim);
 OpPointer make_attend(OpContext&, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages, int head_dim,
-                      std::optional<int> window, bool is_causal, float scale, Tensor output);
+                      std::optional<int> window, bool is_causal, float scale, std::vector<float> sinks, Tensor output);
 
 // routing.cpp
 OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes, float scale, std::vector<float> bias,
-                     int groups, int top_groups, int scores_per_group, Tensor output);
+                     std::vector<float> expert_scales, int groups, int top_groups, int scores_per_group, Tensor output);
 
 // experts.cpp. The first gives each row a copy for each of its experts, and the others work on the copies.
 OpPointer make_group_by_expert(OpContext&, Tensor input, Tensor routes, int expert_count, int first_own, int end_own,
                                Tensor output);
-OpPointer make_expert_linear(OpContext&, Tensor input, std::vector<Matrix>, bool gated, Tensor output);
+OpPointer make_expert_linear(OpContext&, Tensor input, std::vector<Matrix>, std::vector<float> biases,
+                             std::optional<Activation> gate, Tensor output);
 OpPointer make_combine_experts(OpContext&, Tensor input, Tensor routes, Tensor add, Tensor output);
 
 // expert_exchange.cpp. `post_copies` comes before each of the others. The gather gives a rank all columns of its own
@@ -57,10 +64,12 @@ OpPointer make_gather_copies(OpContext&, LinkPointer, std::vector<ExpertPart>, T
 OpPointer make_combine_copies(OpContext&, LinkPointer, std::vector<ExpertPart>, Tensor routes, int replica, Tensor add,
                               Tensor output);
 
-// recurrent.cpp
-OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> weights, LayerPages, Tensor output);
-OpPointer make_gated_delta(OpContext&, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
-                           std::vector<float> bias, LayerPages, size_t convolution_bytes, Tensor output);
+// recurrent.cpp. A scan with `write` is the gated delta rule, and one with `skip` is Mamba-2's.
+OpPointer make_short_convolution(OpContext&, Tensor input, std::vector<float> weights, std::vector<float> bias,
+                                 Activation, LayerPages, Tensor output);
+OpPointer make_scan(OpContext&, Tensor input, std::optional<Tensor> write, Tensor step, std::vector<float> rate,
+                    std::vector<float> bias, std::vector<float> skip, LayerPages, size_t convolution_bytes,
+                    Tensor output);
 
 // exchange.cpp. `post` comes before each collective, and `count_rows` before the first `gather_rows`.
 OpPointer make_post(OpContext&, LinkPointer, Tensor input, int row_floats);

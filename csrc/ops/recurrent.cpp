@@ -52,74 +52,86 @@ class RecurrentOp : public Op {
     const int page_size_, tiles_per_segment_;
 };
 
+// A head's channels are cut into tiles too, since Mamba-2 may have one head of thousands.
 class ShortConvolution : public RecurrentOp {
   public:
-    static constexpr int kMaxTaps = 16;
+    static constexpr int kMaxTaps = 16, kTileChannels = 512;
 
-    ShortConvolution(OpContext& context, Tensor input, std::vector<float> weights, LayerPages pages, Tensor output)
-        : RecurrentOp(context, pages, pages.heads),
+    ShortConvolution(OpContext& context, Tensor input, std::vector<float> weights, std::vector<float> bias,
+                     Activation activation, LayerPages pages, Tensor output)
+        : RecurrentOp(context, pages, pages.heads * divide_up(input.width / pages.heads, kTileChannels)),
           input_(input),
           output_(output),
           weights_(std::move(weights)),
+          bias_(std::move(bias)),
+          activation_(activation),
           taps_(weights_.size() / input.width),
           channels_(input.width / pages.heads) {
         require(taps_ > 0 && taps_ <= kMaxTaps, "short_convolution: it takes from 1 to 16 taps");
-        require(kept_floats() * sizeof(float) <= pages.head_bytes, "short_convolution: its state does not fit a page");
+        require((taps_ - 1) * channels_ * sizeof(float) <= pages.head_bytes,
+                "short_convolution: its state does not fit a page");
     }
 
     void run_tile(Batch& batch, int tile, Worker) override {
-        const int head = head_of(batch, tile), column = head * channels_;
+        const int parts = divide_up(channels_, kTileChannels), head = head_of(batch, tile) / parts;
+        const int first = head_of(batch, tile) % parts * kTileChannels, column = head * channels_ + first;
+        const int width = std::min(kTileChannels, channels_ - first);
         const Rows weights{&weights_[column], input_.width};
-        float* const earlier = scratch_floats(kept_floats());
+        const float* bias = bias_.empty() ? nullptr : &bias_[column];
+        float* const earlier = scratch_floats(taps_ * width);
         for_each_piece(
             batch, segment_of(batch, tile), head, [&](int first_row, int end_row, const char* source, char* target) {
-                if (source) {
-                    std::copy_n(reinterpret_cast<const float*>(source), kept_floats(), earlier);
-                } else {
-                    std::fill_n(earlier, kept_floats(), 0.0f);
+                for (int tap = 0; tap < taps_ - 1; tap++) {
+                    if (source) {
+                        std::copy_n(reinterpret_cast<const float*>(source) + tap * channels_ + first, width,
+                                    earlier + tap * width);
+                    } else {
+                        std::fill_n(earlier + tap * width, width, 0.0f);
+                    }
                 }
                 const float* inputs[kMaxTaps];
                 for (int row = first_row; row < end_row; row++) {
                     for (int tap = 0; tap < taps_; tap++) {
                         const int from = row - (taps_ - 1) + tap;
-                        inputs[tap] = from >= first_row ? input_.row(from) + column
-                                                        : earlier + (row - first_row + tap) * channels_;
+                        inputs[tap] =
+                            from >= first_row ? input_.row(from) + column : earlier + (row - first_row + tap) * width;
                     }
-                    kernels_.convolve(inputs, weights, taps_, channels_, output_.row(row) + column);
+                    kernels_.convolve(inputs, weights, bias, activation_, taps_, width, output_.row(row) + column);
                 }
                 for (int tap = 1; tap < taps_; tap++) {
-                    std::copy_n(inputs[tap], channels_, reinterpret_cast<float*>(target) + (tap - 1) * channels_);
+                    std::copy_n(inputs[tap], width, reinterpret_cast<float*>(target) + (tap - 1) * channels_ + first);
                 }
             });
     }
 
   private:
-    size_t kept_floats() const { return size_t(taps_ - 1) * channels_; }
-
     const Tensor input_, output_;
-    std::vector<float> weights_;
+    std::vector<float> weights_, bias_;
+    const Activation activation_;
     const int taps_, channels_;
 };
 
-// Its heads are the value heads, of which several share a query, a key and a head of the page.
-class GatedDelta : public RecurrentOp {
+// The delta rule if it has `write`, and Mamba-2's scan if it has `skip`. Its heads are the value heads, of which
+// several share a query, a key and a head of the page.
+class Scan : public RecurrentOp {
   public:
-    GatedDelta(OpContext& context, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
-               std::vector<float> bias, LayerPages pages, size_t convolution_bytes, Tensor output)
-        : RecurrentOp(context, pages, write.width),
+    Scan(OpContext& context, Tensor input, std::optional<Tensor> write, Tensor step, const std::vector<float>& rate,
+         std::vector<float> bias, std::vector<float> skip, LayerPages pages, size_t convolution_bytes, Tensor output)
+        : RecurrentOp(context, pages, step.width),
           input_(input),
-          write_(write),
           step_(step),
           output_(output),
-          rate_(std::move(rate)),
+          write_(write),
           bias_(std::move(bias)),
-          values_per_head_(write.width / pages.heads),
+          skip_(std::move(skip)),
+          values_per_head_(step.width / pages.heads),
           key_dim_((input.width - output.width) / (2 * pages.heads)),
-          value_dim_(output.width / write.width),
+          value_dim_(output.width / step.width),
           convolution_bytes_(convolution_bytes) {
         require(convolution_bytes <= pages.head_bytes &&
                     values_per_head_ * matrix_bytes() <= pages.head_bytes - convolution_bytes,
-                "gated_delta: its state does not fit a page");
+                "scan: its state does not fit a page");
+        for (const float logarithm : rate) rates_.push_back(elementary::exp(logarithm));
     }
 
     void run_tile(Batch& batch, int tile, Worker) override {
@@ -127,22 +139,24 @@ class GatedDelta : public RecurrentOp {
         const int value_head = head_of(batch, tile), head = value_head / values_per_head_;
         const int place = value_head % values_per_head_, column = head * (input_.width / pages_.heads);
         const size_t offset_bytes = convolution_bytes_ + place * matrix_bytes();
-        float* const strip = scratch_floats(key_dim_ * kDeltaStripFloats + 2 * segment.tokens);
-        float *const decays = strip + key_dim_ * kDeltaStripFloats, *const strengths = decays + segment.tokens;
+        float* const strip = scratch_floats(key_dim_ * kStateStripFloats + 2 * segment.tokens);
+        float *const decays = strip + key_dim_ * kStateStripFloats, *const strengths = decays + segment.tokens;
 
         for_each_piece(batch, segment, head, [&](int first_row, int end_row, const char* source, char* target) {
             for (int row = first_row; row < end_row; row++) {
-                decays[row - first_row] = decay(row, value_head);
-                strengths[row - first_row] = write_.row(row)[value_head];
+                const double step = elementary::softplus(step_.row(row)[value_head] + bias_[value_head]);
+                decays[row - first_row] = elementary::exp(-rates_[value_head] * step);
+                strengths[row - first_row] = write_ ? write_->row(row)[value_head] : float(step);
             }
-            kernels_.activate(Activation::sigmoid, strengths, end_row - first_row, strengths);
-            kernels_.apply_delta_rule({
+            if (write_) kernels_.activate(Activation::sigmoid, strengths, end_row - first_row, strengths);
+            kernels_.scan({
                 .queries = input_.from(first_row, column),
                 .keys = input_.from(first_row, column + key_dim_),
                 .values = input_.from(first_row, column + 2 * key_dim_ + place * value_dim_),
                 .output = output_.from(first_row, value_head * value_dim_),
                 .decays = decays,
                 .strengths = strengths,
+                .skip = write_ ? nullptr : &skip_[value_head],
                 .tokens = end_row - first_row,
                 .key_dim = key_dim_,
                 .value_dim = value_dim_,
@@ -157,37 +171,36 @@ class GatedDelta : public RecurrentOp {
   private:
     size_t matrix_bytes() const { return size_t(key_dim_) * value_dim_ * pages_.value_bytes(); }
 
-    float decay(int row, int value_head) const {
-        const double step = elementary::softplus(step_.row(row)[value_head] + bias_[value_head]);
-        return elementary::exp(-elementary::exp(rate_[value_head]) * step);
-    }
-
-    const Tensor input_, write_, step_, output_;
-    const std::vector<float> rate_, bias_;
+    const Tensor input_, step_, output_;
+    const std::optional<Tensor> write_;
+    std::vector<double> rates_;
+    const std::vector<float> bias_, skip_;
     const int values_per_head_, key_dim_, value_dim_;
     const size_t convolution_bytes_;
 };
 
 }  // namespace
 
-OpPointer make_short_convolution(OpContext& context, Tensor input, std::vector<float> weights, LayerPages pages,
-                                 Tensor output) {
+OpPointer make_short_convolution(OpContext& context, Tensor input, std::vector<float> weights, std::vector<float> bias,
+                                 Activation activation, LayerPages pages, Tensor output) {
     require(same_shape(input, output) && input.per_token() && input.width % pages.heads == 0 &&
-                weights.size() % input.width == 0,
+                weights.size() % input.width == 0 && (bias.empty() || int(bias.size()) == input.width),
             "short_convolution: the shapes do not agree");
-    return std::make_unique<ShortConvolution>(context, input, std::move(weights), pages, output);
+    return std::make_unique<ShortConvolution>(context, input, std::move(weights), std::move(bias), activation, pages,
+                                              output);
 }
 
-OpPointer make_gated_delta(OpContext& context, Tensor input, Tensor write, Tensor step, std::vector<float> rate,
-                           std::vector<float> bias, LayerPages pages, size_t convolution_bytes, Tensor output) {
-    const int value_heads = write.width, query_and_key_columns = input.width - output.width;
-    require(input.per_token() && output.per_token() && write.per_token() && same_shape(write, step) &&
-                int(rate.size()) == value_heads && bias.size() == rate.size() && value_heads % pages.heads == 0 &&
-                output.width % value_heads == 0 && query_and_key_columns > 0 &&
-                query_and_key_columns % (2 * pages.heads) == 0,
-            "gated_delta: the shapes do not agree");
-    return std::make_unique<GatedDelta>(context, input, write, step, std::move(rate), std::move(bias), pages,
-                                        convolution_bytes, output);
+OpPointer make_scan(OpContext& context, Tensor input, std::optional<Tensor> write, Tensor step, std::vector<float> rate,
+                    std::vector<float> bias, std::vector<float> skip, LayerPages pages, size_t convolution_bytes,
+                    Tensor output) {
+    const int value_heads = step.width, query_and_key_columns = input.width - output.width;
+    require(input.per_token() && output.per_token() && step.per_token() &&
+                (write ? same_shape(*write, step) : skip.size() == rate.size()) && int(rate.size()) == value_heads &&
+                bias.size() == rate.size() && value_heads % pages.heads == 0 && output.width % value_heads == 0 &&
+                query_and_key_columns > 0 && query_and_key_columns % (2 * pages.heads) == 0,
+            "scan: the shapes do not agree");
+    return std::make_unique<Scan>(context, input, write, step, rate, std::move(bias), std::move(skip), pages,
+                                  convolution_bytes, output);
 }
 
 }  // namespace baton

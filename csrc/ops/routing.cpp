@@ -14,7 +14,7 @@ struct Router {
     int experts, top_k;
     bool is_softmax, normalizes;
     float scale;
-    std::vector<float> bias;
+    std::vector<float> bias, expert_scales;
     int groups, top_groups, scores_per_group;
 
     void route(const float* logits, float* output) const {
@@ -31,6 +31,7 @@ struct Router {
         for (int i = 0; i < top_k; i++) weights[i] = scores[int(chosen[i])];
         const float total = normalizes ? std::accumulate(weights, weights + top_k, 0.0f) + 1e-20f : 1;
         for (int i = 0; i < top_k; i++) weights[i] = weights[i] / total * scale;
+        for (int i = 0; i < top_k && !expert_scales.empty(); i++) weights[i] *= expert_scales[int(chosen[i])];
     }
 
     void score(const float* logits, float* scores) const {
@@ -68,15 +69,18 @@ struct Router {
 }  // namespace
 
 OpPointer make_route(OpContext& context, Tensor logits, bool is_softmax, bool normalizes, float scale,
-                     std::vector<float> bias, int groups, int top_groups, int scores_per_group, Tensor output) {
+                     std::vector<float> bias, std::vector<float> expert_scales, int groups, int top_groups,
+                     int scores_per_group, Tensor output) {
     const int experts = logits.width, top_k = output.width / 2;
-    require(same_rows(logits, output) && output.width == 2 * top_k && (bias.empty() || int(bias.size()) == experts),
+    require(same_rows(logits, output) && output.width == 2 * top_k && (bias.empty() || int(bias.size()) == experts) &&
+                (expert_scales.empty() || int(expert_scales.size()) == experts),
             "route: the shapes do not agree");
     require(top_groups > 0 && top_groups <= groups && experts % groups == 0 && scores_per_group > 0 &&
                 scores_per_group <= experts / groups && top_k <= experts / groups * top_groups,
             "route: the groups do not hold the experts to choose");
-    const Router router{context.kernels, experts,         top_k,  is_softmax, normalizes,
-                        scale,           std::move(bias), groups, top_groups, scores_per_group};
+    const Router router{context.kernels, experts,    top_k,           is_softmax,
+                        normalizes,      scale,      std::move(bias), std::move(expert_scales),
+                        groups,          top_groups, scores_per_group};
     const int first_count = std::exchange(context.limits.routed_experts, context.limits.routed_experts + experts);
     return for_each_row(output, [=](Batch& batch, int row) {
         router.route(logits.row(row), output.row(row));

@@ -34,9 +34,12 @@ class Bench:
         weight = self.weight(outputs, inputs, scale=inputs**-0.5, dtype=dtype)
         return Projection(weight, self.weight(outputs) if bias else None)
 
-    def experts(self, count, width, inner):
-        shapes = [(inner, width), (inner, width), (width, inner)]
-        return [Expert(*(self.projection(*shape).weight for shape in shapes)) for _ in range(count)]
+    def experts(self, count, width, inner, *, is_gated=True, bias=False):
+        def expert():
+            gate = self.projection(inner, width, bias=bias) if is_gated else None
+            return Expert(gate, self.projection(inner, width, bias=bias), self.projection(width, inner, bias=bias))
+
+        return [expert() for _ in range(count)]
 
     def segment(self, start, length, pages=range(128), state_pages=()):
         return Segment(

@@ -10,7 +10,11 @@ from tests.golden.cases import ANSWERS, CASES, compute, golden
 from tests.golden.rewrite import rewrite
 
 TINY = [name for name, case in CASES.items() if not case.is_real]
-WITH_EXPERTS = [name for name in TINY if name.startswith(("deepseek", "qwen3_next")) and "state" not in name]
+WITH_EXPERTS = [
+    name
+    for name in TINY
+    if name.startswith(("deepseek", "qwen3_next", "gemma4", "gpt_oss", "nemotron")) and "state" not in name
+]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.fast] * (name in TINY)) for name in CASES])

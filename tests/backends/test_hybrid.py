@@ -15,6 +15,7 @@ from tests.backends.driving import Sketch, fill_with_nan, options_for, read_logp
 WIDTH, POSITIONS = 37, 200
 WINDOWED, LATENT, RECURRENT = AttentionState(1, 22, window=21), LatentState(22, 6), RecurrentState(2, 2, 5, 19, 4)
 SEQUENCES = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (170, 37, 1)]
+STATE_SPACE = RecurrentState(1, values_per_head=3, key_dim=3, value_dim=173, taps=3)
 
 
 def hybrid(layers):
@@ -27,7 +28,15 @@ def hybrid(layers):
 
         def mix(x, index):
             if layers[index] == WINDOWED:
-                return ops.attention(*project(x, 5 * 22, 22, 22), index, 0.2)
+                attended = ops.attention(*project(x, 5 * 22, 22, 22), index, 0.2, bench.weight(5))
+                return ops.shared_attention(attended, index, 0.2)
+            if layers[index] == STATE_SPACE:  # wide enough for its convolution to have two tiles
+                x, step = project(x, STATE_SPACE.channels, 3)
+                x = ops.short_convolution(
+                    x, bench.weight(3, x.width, keeps_precision=True), index, bench.weight(x.width)
+                )
+                x = ops.selective_scan(x, step, bench.weight(3).plus(-2), bench.weight(3), bench.weight(3), index)
+                return ops.rms_norm(x, None, 0.01)
             if layers[index] == LATENT:
                 queries, *rest = project(x, 5 * 7, 5 * 6, 22, 6)
                 queries = ops.head_linear(queries, bench.weight(5 * 22, 7, keeps_precision=True), 5)
@@ -81,7 +90,7 @@ def score(layers, chunks, *, page_size=16, snapshots=False, **options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("layers", [(WINDOWED, LATENT, RECURRENT), (RECURRENT,)], ids=["all", "recurrent"])
+@pytest.mark.parametrize("layers", [(WINDOWED, LATENT, RECURRENT), (RECURRENT, STATE_SPACE)], ids=["all", "recurrent"])
 def test_bits_do_not_depend_on_batch_chunks_pages_snapshots_or_threads(layers, precision):
     plain = score(layers, [1], threads=1, **precision)
     assert len({found.chosen for found in plain.values()}) > 200

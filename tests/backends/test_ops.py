@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from msgspec.structs import replace
 
 from baton.core.step import Segment
 from baton.layout import AttentionState
-from baton.ops.protocol import Projection, Routing
+from baton.ops.protocol import ClampedSwiGLU, Projection, Routing
 from tests.backends.bench import VOCAB_SIZE
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -192,6 +193,48 @@ def test_experts(bench, width, inner):
     bench.check(forward, width, [[bench.segment(0, rows)] for rows in (1, 2, 13, 300)])
 
 
+@pytest.mark.parametrize(
+    ("activation", "is_gated"), [("gelu", True), (ClampedSwiGLU(1.7, 1.5), True), ("relu2", False)]
+)
+def test_other_experts_with_biases_and_scales(bench, activation, is_gated):
+    table, experts = bench.weight(VOCAB_SIZE, 37 + 5), bench.experts(5, 37, 21, is_gated=is_gated, bias=True)
+    routing = Routing(2, expert_scales=bench.weight(5))
+
+    def forward(ops):
+        x, logits = ops.split(ops.embed(table), [37, 5])
+        return ops.experts(x, ops.route(logits, routing), experts, x, None, activation)
+
+    bench.check(forward, 37)
+
+
+@pytest.mark.parametrize("activation", ["gelu_erf", "relu2", "tanh", "identity"])
+def test_activations_outside_the_epilogue(bench, activation):
+    table = bench.weight(VOCAB_SIZE, 37, scale=3)
+    bench.check(lambda ops: ops.activate(ops.embed(table), activation), 37)
+
+
+def test_scales_and_grouped_norms(bench):
+    table, scale, number = bench.weight(VOCAB_SIZE, 36), bench.weight(36), bench.weight(1)
+
+    def forward(ops):
+        x = ops.embed(table)
+        y = ops.scale_by_position(ops.rms_norm(x, scale, 0.01, 12), 0.3, 4)
+        return ops.add(ops.scale(y, number), ops.scale(ops.rms_norm(x, None, 0.01, 9), 0.7), 0.4)
+
+    bench.check(forward, 36)
+
+
+def test_token_types_and_rotary_axes(bench):
+    table, types = bench.weight(VOCAB_SIZE, 24), bench.weight(2, 24, keeps_precision=True)
+
+    def forward(ops):
+        angles = ops.rotary_angles([1, 0.5, 0.2, 0.1], 1.0, [0, 1, 2, 1])
+        return ops.rotary(ops.add(ops.embed(table), ops.embed_token_types(types)), angles, 12)
+
+    marked = replace(bench.segment(0, 3), token_types=[0, 1, 1], rotary_positions=[5, 6, 7, 5, 9, 2, 0, 3, 1])
+    bench.check(forward, 24, [[bench.segment(4, 2), marked, bench.segment(7, 2)]])
+
+
 def test_int8_experts(bench):
     table, experts = bench.weight(VOCAB_SIZE, VOCAB_SIZE + 5, keeps_precision=True), bench.experts(5, VOCAB_SIZE, 37)
 
@@ -202,12 +245,12 @@ def test_int8_experts(bench):
     bench.check_int8(forward, [[bench.segment(0, rows)] for rows in (1, 7)])
 
 
-@pytest.mark.parametrize("page_size", [16, 5])
-def test_bidirectional_attention(bench, page_size):
+@pytest.mark.parametrize(("page_size", "radius"), [(16, None), (5, None), (16, 9), (5, 0)])
+def test_bidirectional_attention(bench, page_size, radius):
     table = bench.weight(VOCAB_SIZE, 8 * 22)
 
     def forward(ops):
-        return ops.bidirectional_attention(*ops.split(ops.embed(table), [4 * 22, 2 * 22, 2 * 22]), 0, 22**-0.5)
+        return ops.bidirectional_attention(*ops.split(ops.embed(table), [4 * 22, 2 * 22, 2 * 22]), 0, 22**-0.5, radius)
 
     steps = [[bench.segment(0, 150), bench.segment(0, 1, [40]), bench.segment(0, 37, range(50, 60))]]
     bench.check(forward, 4 * 22, steps, AttentionState(2, 22), page_size=page_size)

@@ -113,3 +113,11 @@ def test_a_config_that_does_not_describe_the_scales(folder, settings, message):
     edit_config(folder, quantization_config=settings)
     with pytest.raises(SetupError, match=message):
         open_checkpoint(str(folder))
+
+
+def test_one_scale_for_each_matrix(tiny, tmp_path):
+    quantized, plain = write_pair(tiny("ministral3"), tmp_path, block=(1000, 1000))
+    tensors = load_file(quantized / "model.safetensors")
+    save_file({name: each.squeeze() for name, each in tensors.items()}, quantized / "model.safetensors")
+    edit_config(quantized, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    assert_near(baton_logprobs("cpu", quantized), reference_logprobs(load_reference(plain)))

@@ -15,7 +15,7 @@ from baton.ops.trace import weights_of
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from tests import sentencepiece_model
-from tests.checkpoints import write_tiny, write_weights
+from tests.checkpoints import FAMILIES, LONGROPE, write_tiny, write_weights
 from tests.gguf_files import COMMON_TYPES, QUANTIZED_TYPES, write_gguf
 from tests.gguf_fuzz import fuzz
 from tests.hub import Hub
@@ -53,6 +53,25 @@ VARIANTS = {
         **LATENT,
         "rope_parameters": {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.7, **STRETCHED},
     },
+    "qwen3_5": {**DENSE, "linear_value_head_dim": 64},
+    "qwen3_5_moe": {**EXPERTS, "linear_value_head_dim": 64},
+    "gemma4": {**DENSE, "hidden_size_per_layer_input": 32},
+    "gemma4_moe": {**DENSE, **EXPERTS},
+    "gpt_oss": {"intermediate_size": 64, "swiglu_limit": 7.0},
+    "granite": DENSE,
+    "granitemoe": {"intermediate_size": 64},
+    "granitemoehybrid": {"intermediate_size": 64, "mamba_n_groups": 2},
+    "nemotron_h": {**EXPERTS, "hybrid_override_pattern": "MEM*EM", "moe_latent_size": 32, "mamba_head_dim": 32},
+    "smollm3": {**DENSE, "num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    "glm4_moe": EXPERTS,
+    "glm4_moe_lite": LATENT,
+    "ministral3": {
+        **DENSE,
+        "rope_parameters": FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "phi3": {**DENSE, "num_attention_heads": 16, "original_max_position_embeddings": 64, "rope_parameters": LONGROPE},
+    "lfm2": {"intermediate_size": 240},
+    "lfm2_moe": EXPERTS,
 }
 
 

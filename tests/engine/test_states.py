@@ -87,9 +87,11 @@ def test_the_torch_backend_hands_over_to_the_cpu_backend(model, reference):
                 assert [entry[0] for entry in found] == pytest.approx([entry[0] for entry in wanted], abs=0.02)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_second_turn_reuses_recurrent_state_and_equals_a_cold_run(tiny_family, dtype):
-    model, flag = tiny_family("qwen3_next"), f"--mamba-ssm-dtype={dtype}"
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("granitemoehybrid", "float32"), ("qwen3_next", "bfloat16"), ("qwen3_next", "float16")]
+)
+def test_a_second_turn_reuses_recurrent_state_and_equals_a_cold_run(tiny_family, family, dtype):
+    model, flag = tiny_family(family), f"--mamba-ssm-dtype={dtype}"
     with serve(model, flag, *PLAIN_FLAGS) as plain, serve(model, flag, "--chunked-prefill-size=37") as server:
         prompt, sampling = CASES[4]
         first = ask(server, (prompt, sampling))
@@ -103,6 +105,12 @@ def test_a_second_turn_reuses_recurrent_state_and_equals_a_cold_run(tiny_family,
 def test_a_grammar_where_the_tokenizer_has_more_tokens_than_the_model(tmp_path):
     with serve(write_tiny("gemma3", tmp_path, vocab_size=49151)) as server:
         assert server.generate("Pick", regex="(yes|no)")["text"] in ("yes", "no")
+
+
+def test_a_model_with_per_layer_embeddings_takes_no_embeddings(tiny_family):
+    with serve(tiny_family("gemma4")) as server:
+        status, refusal = server.call("/generate", {"input_embeds": [[0.5] * 64]})
+    assert status == 400 and "needs tokens" in str(refusal)
 
 
 def test_a_windowed_model_outgrows_its_pool(tiny_family):

@@ -45,6 +45,7 @@ _DENSE = {
 }
 _EXPERTS = {**_DENSE, "moe_intermediate_size": 43, "num_experts_per_tok": 3, "norm_topk_prob": True}
 _STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
+# These also run in int8.
 _MODELS = {
     "llama": {
         **_DENSE,
@@ -89,6 +90,48 @@ _MODELS = {
         },
         "image_token_id": 5,
     },
+}
+_MORE_MODELS = {
+    "gemma4_text": {
+        **_EXPERTS,
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 37,
+        "global_head_dim": 40,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 613,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "final_logit_softcapping": 5.0,
+    },
+    "gpt_oss": {**_EXPERTS, "intermediate_size": 43, "num_experts": 8, "sliding_window": 37, "swiglu_limit": 2.0},
+    "nemotron_h": {
+        **_EXPERTS,
+        "hybrid_override_pattern": "M-*EM",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 22,
+        "n_groups": 2,
+        "ssm_state_size": 20,
+        "moe_shared_expert_intermediate_size": 51,
+        "moe_latent_size": 38,
+    },
+    "granitemoehybrid": {
+        **_DENSE,
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 20,
+        "num_experts": 0,
+        "shared_intermediate_size": 139,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+    },
+    "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "ministral3": {**_DENSE, "rope_scaling": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1, **_STRETCHED}},
 }
 # For formats whose rows are whole blocks or words. A file must also state what a config may leave out.
 _RESIZED = {
@@ -152,6 +195,9 @@ CASES = {
     "qwen3_next-gguf": Case("qwen3_next", stored_as="gguf"),
     "llama-awq": Case("llama", stored_as="awq"),
     "deepseek_v3-gptq": Case("deepseek_v3", stored_as="gptq"),
+    **{model: Case(model) for model in _MORE_MODELS},
+    "nemotron_h-int8-state-float16": Case("nemotron_h", "int8", recurrent_dtype="float16"),
+    "gpt_oss-int4-kv8": Case("gpt_oss", "int4", kv_dtype="int8"),
     "smollm2": Case(REAL_MODEL),
     "smollm2-int8": Case(REAL_MODEL, "int8"),
 }
@@ -169,14 +215,18 @@ def write_case(case, folder):
 
 
 def write_model(model_type, folder, changes):
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **_MODELS[model_type], **changes}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": model_type, **(_MODELS | _MORE_MODELS)[model_type], **changes})
+    )
     (folder / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 32}}')
     config = HFConfig.read(folder / "config.json")
 
     def values(name, shape):
         if len(shape) > 1:
             return noise(name, *shape) / (50 * math.sqrt(math.prod(shape[1:])))
-        return noise(name, *shape) / 400 + (-3 if name.endswith("A_log") else name.endswith("weight"))
+        return noise(name, *shape) / 400 + (
+            -3 if name.endswith("A_log") else name.endswith(("weight", "scale", "scalar"))
+        )
 
     dtype = np.float16 if model_type == "gpt2" else bfloat16
     weights = weights_of(find_architecture(config).build(config))

@@ -25,8 +25,8 @@ _CHUNKS = [(0, 100), (100, 148), (148, 149), (149, 150)]
 _PAGES = range(10)
 
 
-def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None):
-    checkpoint = open_checkpoint(str(folder))
+def baton_logprobs(backend, folder, kv_dtype="float32", quantization=None, context_tokens=None):
+    checkpoint = open_checkpoint(str(folder), context_tokens=context_tokens)
     layout = PageLayout(checkpoint.layer_states, 16, kv_dtype)
     options = RunnerOptions(layout, len(_PAGES), 128, 1, quantization, state_count=len(_PAGES))
     plans = [
@@ -80,14 +80,18 @@ def near_tied_tokens(model, margin):
     is_tied = torch.zeros(len(TOKENS), dtype=torch.bool)
 
     def nudge_each_logit(router, inputs, outputs):
+        if not hasattr(router, "weight"):  # Gemma 4's normalizes its input, and gives its probabilities
+            best = outputs[0].log().topk(outputs[-1].shape[1] + 1).values
+            is_tied.logical_or_(best[:, -2] - best[:, -1] < margin)
+            return
         chosen = outputs[-1].sort().values
         for direction in torch.linalg.pinv(router.weight).T:  # each raises one expert's logit by 1, and no other
-            nudged = router.forward(inputs[0] + margin * direction)[-1].sort().values
+            nudged = router.forward(inputs[0] + margin * direction, *inputs[1:])[-1].sort().values
             is_tied.logical_or_((nudged != chosen).any(dim=1))
 
     with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name.endswith(".mlp.gate"):
+        for module in model.modules():
+            if type(module).__name__.endswith("Router"):
                 hooks.enter_context(module.register_forward_hook(nudge_each_logit))
         reference_logprobs(model)
     return is_tied.numpy()

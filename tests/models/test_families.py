@@ -13,7 +13,7 @@ from baton.layout import AttentionState, LatentState, RecurrentState
 from baton.models import registry
 from baton.ops.trace import weights_of
 from tests.backends.driving import options_for
-from tests.checkpoints import FAMILIES, WINDOW_TOKENS, randomize, write_tiny
+from tests.checkpoints import FAMILIES, LONGROPE, WINDOW_TOKENS, config_values, randomize, write_tiny
 from tests.models.reference import (
     BACKENDS,
     VOCAB_SIZE,
@@ -34,6 +34,7 @@ INT8_MEDIAN_LIMIT, INT8_P90_LIMIT, INT8_TAIL_LIMIT = 0.15, 0.45, 1.0
 # Rounding moves a router's logits by about this much, so experts that are closer may swap.
 FLOAT16_KV_TIE, INT8_TIE = 0.01, 0.1
 INHERITED_SHARE = 0.1  # of the error of a token whose experts swapped, by the later tokens that attend to it
+INHERITED_SHARES = {"gemma4_moe": 0.25}  # it normalizes what attention gives, which magnifies a change
 
 LINEAR = {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}
 LLAMA3 = {
@@ -101,6 +102,30 @@ VARIANTS = {
         "recurrent last": {"num_hidden_layers": 3, "mlp_only_layers": [1], "attention_bias": True},
         "other heads": {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2, "rope_parameters": YARN},
     },
+    "gemma4": {
+        "no sharing or cap": {"num_kv_shared_layers": 0, "final_logit_softcapping": None, "attention_bias": True}
+    },
+    "granite": {"biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}},
+    "granitemoehybrid": {
+        "dense with rope": {"num_local_experts": 0, "position_embedding_type": "rope"},
+        "groups and biases": {"mamba_n_groups": 4, "mamba_proj_bias": True, "mamba_conv_bias": False},
+    },
+    "nemotron_h": {
+        "latent experts": {
+            "hybrid_override_pattern": "E*M-EE",
+            "moe_latent_size": 24,
+            "mlp_bias": True,
+            "use_bias": True,
+        }
+    },
+    "smollm3": {"window": {"use_sliding_window": True, "sliding_window": WINDOW_TOKENS}},
+    "glm4_moe": {"one choice in groups": {"n_group": 2, "num_experts_per_tok": 1, "use_qk_norm": False}},
+    "phi3": {
+        "window": {"sliding_window": WINDOW_TOKENS},
+        "longrope": {"original_max_position_embeddings": 64, "rope_parameters": LONGROPE},
+    },
+    "lfm2": {"biases": {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}},
+    "lfm2_moe": {"plain scores": {"use_expert_bias": False, "norm_topk_prob": False}},
 }
 
 
@@ -116,7 +141,7 @@ def test_logprobs_match_transformers(tmp_path, family, variant):
         assert_near(baton_logprobs(backend, tmp_path), expected)
         errors = np.abs(baton_logprobs(backend, tmp_path, kv_dtype="float16") - expected).max(axis=1)
         swap_errors = np.where(is_tied & (errors > FLOAT16_KV_LIMIT), errors, 0)
-        limits = FLOAT16_KV_LIMIT + INHERITED_SHARE * np.maximum.accumulate(swap_errors)
+        limits = FLOAT16_KV_LIMIT + INHERITED_SHARES.get(family, INHERITED_SHARE) * np.maximum.accumulate(swap_errors)
         np.testing.assert_array_less(errors[~is_tied], limits[~is_tied])
 
 
@@ -140,13 +165,33 @@ def test_float32_weights(tmp_path):
     assert_near(baton_logprobs("cpu", tmp_path), reference_logprobs(round_matrices(reference)))
 
 
+def test_the_served_context_length_chooses_longropes_factors(tmp_path):
+    """transformers chooses by the prompt's length, which here fits the original context."""
+    write_tiny("phi3", tmp_path, vocab_size=VOCAB_SIZE, original_max_position_embeddings=256, rope_parameters=LONGROPE)
+    expected = reference_logprobs(load_reference(tmp_path))
+    assert_near(baton_logprobs("cpu", tmp_path, context_tokens=256), expected)
+    assert np.abs(baton_logprobs("cpu", tmp_path, context_tokens=257) - expected).max() > 0.1
+    assert open_checkpoint(str(tmp_path), context_tokens=256).shape != open_checkpoint(str(tmp_path)).shape
+
+
+SMALL_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
 @pytest.mark.parametrize("has_published_names", [True, False])
-def test_the_text_part_of_a_gemma_that_reads_images(tmp_path, has_published_names):
-    text = {**FAMILIES["gemma3"], "vocab_size": VOCAB_SIZE}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = AutoModelForImageTextToText.from_config(
-        AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
-    )
+@pytest.mark.parametrize(
+    ("model_type", "family", "vision"),
+    [
+        ("gemma3", "gemma3", SMALL_VISION),
+        ("gemma4", "gemma4", SMALL_VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 8}),
+        ("gemma4_unified", "gemma4_unified", None),
+        ("mistral3", "mistral", SMALL_VISION),
+        ("mistral3", "ministral3", SMALL_VISION),
+    ],
+)
+def test_the_text_part_of_a_model_that_reads_images(tmp_path, model_type, family, vision, has_published_names):
+    text = config_values(family, vocab_size=VOCAB_SIZE)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config)
     randomize(model.model.language_model, seed=0)
     model.save_pretrained(tmp_path, save_original_format=has_published_names)
     assert_near(baton_logprobs("torch", tmp_path), reference_logprobs(model.eval()))

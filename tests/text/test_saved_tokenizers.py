@@ -84,7 +84,23 @@ CLASSES = ["GPT2Tokenizer", "Qwen2TokenizerFast", "Qwen3_5Tokenizer", "LlamaToke
 WAYS = {
     **{
         f"{model_type} with {name}": way(BYTES, model_type, tokenizer_class=name)
-        for model_type in ("llama", "qwen2", "qwen3", "gpt2", "mistral", "deepseek_v3", "smolvlm")
+        for model_type in (
+            "llama",
+            "qwen2",
+            "qwen3",
+            "gpt2",
+            "mistral",
+            "deepseek_v3",
+            "smolvlm",
+            "phi3",
+            "qwen3_5",
+            "qwen3_5_text",
+            "granitemoehybrid",
+            "mistral3",
+            "glm4_moe",
+            "lfm2",
+            "gemma4",
+        )
         for name in CLASSES
     },
     **{
@@ -178,7 +194,8 @@ def test_json_files_may_have_a_byte_order_mark(tmp_path):
     ("files", "reason"),
     [
         ({}, "tokenizer.json: there is no such file"),
-        ({"tekken.json": ""}, "only as tekken.json.*save_pretrained"),
+        ({"tiktoken.model": ""}, "only as tiktoken.model.*save_pretrained"),
+        ({"tekken.json": "{}"}, "cannot read .*tekken.json"),
         ({"tokenizer.model": ""}, "tokenizer.model: it has no pieces"),
         ({"tokenizer.model": "IQ== 0"}, "cannot read .*tokenizer.model"),
         (way(None, "gpt2", {"vocab.json": {}}), "merges.txt"),

@@ -20,6 +20,7 @@ from baton.checkpoint.stored import PLAIN_DTYPES, StoredTensor
 from baton.checkpoint.tensors import DenseTensor
 from baton.errors import SetupError
 from baton.models.decoder import Decoder
+from baton.models.tensor_names import TensorNames
 from baton.ops.adapter import LoraFactors
 from baton.ops.protocol import Model, Weight
 from baton.ops.trace import calls_of
@@ -60,7 +61,7 @@ def read_adapter(path: str, model: Decoder, revision: str | None = None) -> Lora
     config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
     weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix
-    modules = _find_modules(file, weights.keys())
+    modules = _find_modules(file, weights.keys(), model.names)
     absent = _absent_modules(modules, weights.keys())
     settings = ModuleSettings(config, folder / ADAPTER_CONFIG, [*(module.name for module in modules.values()), *absent])
     _check_targets(settings, modules, absent, file)
@@ -77,13 +78,13 @@ def projection_weights(model: Model) -> Iterator[Weight]:
     return (projection.weight for call in calls_of(model) for projection in call.projections)
 
 
-def _find_modules(file: Path, known: Collection[str]) -> dict[str, _Module]:
+def _find_modules(file: Path, known: Collection[str], names: TensorNames) -> dict[str, _Module]:
     """The adapter's modules, keyed by the model's canonical names."""
     modules: dict[str, _Module] = {}
     for tensor in read_header(file):
         if not (found := _FACTOR_NAME.fullmatch(tensor.name)):
             raise SetupError(f"{file} has the tensor {tensor.name!r:.200}, which is not a lora_A or lora_B. {_MERGE}")
-        [(name, _)] = normalize_names([tensor._replace(name=f"{found['module']}.")])
+        [(name, _)] = normalize_names([tensor._replace(name=f"{found['module']}.")], names)
         # An adapter for embeddings was trained on the model without its head.
         canonical_name = next((each for each in (name[:-1], f"model.{name[:-1]}") if each in known), None)
         if canonical_name is None:

@@ -19,7 +19,7 @@ from baton.checkpoint.stored import StoredTensor
 from baton.checkpoint.tensors import Tensor
 from baton.errors import SetupError
 from baton.layout import FloatDtype, LayerState
-from baton.models.config import ConfigValue, HFConfig
+from baton.models.config import SERVED_CONTEXT, ConfigValue, HFConfig
 from baton.models.decoder import LM_HEAD, Decoder
 from baton.models.registry import find_architecture
 from baton.models.vision.encoder import Vision
@@ -45,6 +45,7 @@ class Checkpoint:
     model_type: str
     vocab_size: int
     context_length: int
+    served_context_tokens: int | None  # as it was opened
     layer_states: tuple[LayerState, ...] = field(repr=False)
     weight_bytes: int  # once loaded, at 16 bits
     shape: dict[str, ConfigValue]  # every config value that affects the arithmetic
@@ -92,14 +93,19 @@ class _Source(NamedTuple):
     method: Method | None = None
 
 
-def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | None = None) -> Checkpoint:
-    """Opens a folder, a GGUF file or a hub name, and downloads what is missing. Any fault raises `SetupError`."""
+def open_checkpoint(
+    model_path: str, load_format: str = "auto", revision: str | None = None, context_tokens: int | None = None
+) -> Checkpoint:
+    """Opens a folder, a GGUF file or a hub name, and downloads what is missing. Any fault raises `SetupError`.
+
+    `context_tokens` is the context length to be served, if that is not the model's own. LongRoPE depends on it.
+    """
     is_dummy = load_format == "dummy"
     path, commit = find_model(model_path, revision, with_weights=not is_dummy)
     found_format = "safetensors" if path.is_dir() else "gguf"
     if load_format not in ("auto", "dummy", found_format):
         raise SetupError(f"{path} is in the {found_format} format. Leave out the load format {load_format}.")
-    source = _open_folder(path, is_dummy) if path.is_dir() else _open_gguf(path, is_dummy)
+    source = (_open_folder if path.is_dir() else _open_gguf)(path, is_dummy, context_tokens)
     config, generation, model, weights, tensors, method = source
     architecture = find_architecture(config)
     stated_dtype = config.values.get("dtype") or config.values.get("torch_dtype")
@@ -113,6 +119,7 @@ def open_checkpoint(model_path: str, load_format: str = "auto", revision: str | 
         model_type=config.unrecorded.text("model_type", architecture.model_type),
         vocab_size=model.vocab_size,
         context_length=model.context_length,
+        served_context_tokens=context_tokens,
         layer_states=model.layer_states,
         weight_bytes=loaded_bytes(weights),
         shape=config.used,
@@ -131,25 +138,25 @@ def loaded_bytes(weights: Iterable[Weight]) -> int:
     return _LOADED_WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in weights)
 
 
-def _open_gguf(path: Path, is_dummy: bool) -> _Source:
+def _open_gguf(path: Path, is_dummy: bool, context_tokens: int | None) -> _Source:
     header = read_model(path)
-    config = gguf_config.model_config(header)
+    config = gguf_config.model_config(header).with_values(**{SERVED_CONTEXT: context_tokens})
     weights = weights_of(model := find_architecture(config).build(config))
     tensors = {} if is_dummy else gguf_tensors.find_tensors(header, config, weights)
     return _Source(config, gguf_config.generation_config(header), model, weights, tensors)
 
 
-def _open_folder(folder: Path, is_dummy: bool) -> _Source:
+def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _Source:
     if not (folder / "config.json").exists():
         raise SetupError(
             f"{folder} has no config.json. Give a model's folder in the transformers format, or a GGUF file."
         )
-    config = HFConfig.read(folder / "config.json")
+    config = HFConfig.read(folder / "config.json").with_values(**{SERVED_CONTEXT: context_tokens})
     build = find_architecture(config).build
     model, method = build(config), read_method(config)
     weights, tensors = weights_of(model), {}
     if not is_dummy:
-        stored = _by_canonical_name(stored_tensors(folder), weights)
+        stored = _by_canonical_name(stored_tensors(folder, model.names), weights)
         if model.head == model.embedding and (head := _module(stored, LM_HEAD)):
             # transformers ties to whichever of the two is stored, and does not tie two that differ.
             if not (embedding := _module(stored, model.embedding.name)):

@@ -44,7 +44,7 @@ _SMALL_FILES = (
     "processor_config.json",
 )
 _VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
-_SENTENCEPIECE_FILE = "tokenizer.model"  # likewise
+_WHOLE_VOCABULARIES = ("tekken.json", "tokenizer.model")  # likewise
 _CLIENT_TIMEOUT_S = 10.0
 
 # Given a snapshot folder and its commit's file list, returns the files to fetch next. Empty once complete.
@@ -197,11 +197,14 @@ def _missing_of_model(
 
 def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
     if listed is None:
-        has_vocabulary = not _absent(folder, _VOCABULARY_FILES) or (folder / _SENTENCEPIECE_FILE).exists()
+        has_vocabulary = not _absent(folder, _VOCABULARY_FILES) or any(
+            (folder / file).exists() for file in _WHOLE_VOCABULARIES
+        )
         small = ["tokenizer_config.json"] if has_vocabulary else ["tokenizer.json", "tokenizer_config.json"]
+        small = [] if (folder / "tekken.json").exists() else small  # which needs no other file
     else:
         patterns = (
-            _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, _SENTENCEPIECE_FILE)
+            _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, *_WHOLE_VOCABULARIES)
         )
         small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
     if _lists_added_tokens(folder):

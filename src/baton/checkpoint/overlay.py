@@ -27,7 +27,7 @@ class TensorIndex:
     """The names and shapes of a model's tensors, against which a weight update is checked."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._names = checkpoint, checkpoint.model.names
         self._shapes = {weight.name: weight.stored_shape for weight in weights_of(checkpoint.model)}
         if isinstance(checkpoint.method, Fp8Method):
             block = checkpoint.method.block
@@ -36,11 +36,13 @@ class TensorIndex:
         self._known = {*self._shapes, LM_HEAD}
         self._unused: set[str] = set()  # such as buffers, which a trainer sends along with the rest
         with suppress(SetupError):  # dummy weights and GGUF have no such files
-            self._unused = set(map(self._canonical_name, stored_tensors(checkpoint.path))) - self._shapes.keys()
+            self._unused = (
+                set(map(self._canonical_name, stored_tensors(checkpoint.path, self._names))) - self._shapes.keys()
+            )
 
     def weight(self, name: str) -> Weight:
         """The unsharded weight with this name, which may be canonical or as stored."""
-        [(normalized, _)] = normalize_names([StoredTensor(name, Path(), 0, 0, "", ())])
+        [(normalized, _)] = normalize_names([StoredTensor(name, Path(), 0, 0, "", ())], self._names)
         if (own := self._canonical_name(normalized)) not in self._shapes:
             raise RequestError(f"the model has no tensor {name[:200]!r}")
         return Weight(own, self._shapes[own])
@@ -49,7 +51,7 @@ class TensorIndex:
         """Validates a pushed safetensors file, and returns those of its tensors that the model uses."""
         self._check_header_length(path)
         try:
-            given = list(normalize_names(read_header(path)))
+            given = list(normalize_names(read_header(path), self._names))
         except SetupError as error:
             cause = " ".join(str(error.__cause__).split())[:200]
             raise RequestError(f"the tensors are not a whole safetensors file ({cause}); pickle is refused") from None

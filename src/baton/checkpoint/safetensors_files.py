@@ -10,6 +10,7 @@ from baton.checkpoint.names import normalize_names
 from baton.checkpoint.stored import StoredTensor
 from baton.errors import SetupError
 from baton.models.config import RESTORE, HFConfig
+from baton.models.tensor_names import TensorNames
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -46,12 +47,12 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Path, names: TensorNames) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     if not (folder / (entry := weights_entry(folder))).exists():
         raise no_safetensors(str(folder), entry)
     for file_name in weight_file_names(folder):
-        stored.update(normalize_names(read_header(folder / file_name)))
+        stored.update(normalize_names(read_header(folder / file_name), names))
     return stored
 
 

@@ -67,7 +67,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
     transfer = read_config(arguments, TransferConfig)
     peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode}
     run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))
 
@@ -80,10 +80,10 @@ def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
 
     start_logging(arguments.log_level, f"node {config.node_rank}")
     key = read_config(arguments, AccessConfig).cluster_key
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     sizes = resolve_parallelism(config, checkpoint)
     host, port = launch.rendezvous_address(config, key)
     own = str(checkpoint.path), config.load_format, config.threads, config.base_gpu_id
-    spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own)
+    spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own, config.context_length)
     ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
     run_until_signalled(partial(launch.run_node, spec, ranks, arguments.drain_timeout))

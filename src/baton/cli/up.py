@@ -171,7 +171,7 @@ def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
     from baton.checkpoint.checkpoint import open_checkpoint
 
     config = workers[0][1]
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     pinned = {"revision": checkpoint.commit, "lora_paths": tuple(map(_pin_adapter, config.lora_paths))}
     return [(role, msgspec.structs.replace(each, **pinned)) for role, each in workers], checkpoint
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from msgspec import Raw, Struct, msgpack
 
 NO_PAGE = -1
+ROTARY_AXES = 3  # time, height and width
 
 _NO_ENTRIES = Raw(msgpack.encode(()))
 _TOP_DECODER = msgpack.Decoder(tuple[tuple[int, float], ...])
@@ -106,6 +107,9 @@ class Segment(Struct, frozen=True):
     state_pages: Sequence[int] = ()
     adapter: int = 0  # the LoRA adapter's number in the runner, or 0 for the base model
     tiles: tuple[Tile, ...] = ()  # the image tiles that overlap its tokens
+    # For M-RoPE, each token's position along each axis. If empty, all are the token's position in the sequence.
+    rotary_positions: Sequence[int] = ()
+    token_types: Sequence[int] = ()  # 1 for each token of a pair's second text. If empty, all are 0
 
 
 class SampleRow(Struct, frozen=True):

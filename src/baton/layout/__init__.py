@@ -50,10 +50,11 @@ class LatentState:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """The state of a Gated DeltaNet layer, after the last token computed in the page.
+    """The state of a Gated DeltaNet, Mamba-2 or convolution layer, after the last token computed in the page.
 
     A head stores the convolution's latest inputs, oldest first, as [taps - 1][channels] in float32, and then its
-    matrices as [values_per_head][key_dim][value_dim].
+    matrices as [values_per_head][key_dim][value_dim]. A head is what Mamba-2 calls a group. A layer that is only a
+    convolution has a `key_dim` of 0, and so no matrices.
     """
 
     heads: int  # of queries and keys

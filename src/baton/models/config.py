@@ -12,6 +12,8 @@ from baton.errors import SetupError
 ConfigValue = int | float | str | bool
 _Value = TypeVar("_Value", bound=ConfigValue)
 
+# A key that Baton adds to config.json: the context length that it was told to serve, if any.
+SERVED_CONTEXT = "served_context_tokens"
 RESTORE = "Restore the file, or delete the model's folder and download it again."
 
 

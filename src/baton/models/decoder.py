@@ -1,40 +1,25 @@
 """The decoder-only transformer that every family builds: embedding, layers, final norm and LM head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from baton.layout import AttentionState, LayerState
-from baton.layout.parallel import Shard
-from baton.models.blocks.attention import Attention
-from baton.models.blocks.gated_delta_net import GatedDeltaNet
-from baton.models.blocks.linear import gather_columns
-from baton.models.blocks.mla import LatentAttention
-from baton.models.blocks.mlp import MLP
-from baton.models.blocks.moe import MoE
+from baton.layout.parallel import IndivisibleError, Shard
+from baton.models.blocks.attention import SharedAttention
+from baton.models.blocks.layer import ForwardContext, Layer, Mixer
+from baton.models.blocks.linear import column_parallel, embed
 from baton.models.blocks.norm import Norm, NormKind, rms_norm
+from baton.models.blocks.per_layer_embedding import PerLayerEmbedding
 from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
+from baton.models.tensor_names import TensorNames
 from baton.models.vision.encoder import Vision
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 from baton.ops.vision import VisionModel
 
 LM_HEAD = "lm_head.weight"
-
-Mixer = Attention | LatentAttention | GatedDeltaNet  # the token mixer, which owns the layer's KV cache or state
-FeedForward = MLP | MoE
-
-
-@dataclass(frozen=True)
-class Layer:
-    mixer_norm: Norm
-    mixer: Mixer
-    feed_forward_norm: Norm
-    feed_forward: FeedForward
-
-    def part(self, shard: Shard) -> "Layer":
-        return replace(self, mixer=self.mixer.part(shard), feed_forward=self.feed_forward.part(shard))
 
 
 @dataclass(frozen=True)
@@ -44,21 +29,25 @@ class Decoder:
     final_norm: Norm
     head: Weight
     stated_context_tokens: int
-    embedding_scale: float = 1.0
+    embedding_scale: float = 1.0  # of the table's rows
+    input_scale: float = 1.0  # of those, and of embeddings that a request supplies
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # soft-capping: cap * tanh(logit / cap)
     positions: Weight | None = None
+    per_layer_embedding: PerLayerEmbedding | None = None
+    names: TensorNames = field(default_factory=TensorNames, compare=False)
     shard: Shard = Shard()
     vision: Vision | None = None
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
-        angles = {rotary: ops.rotary_angles(rotary.frequencies, rotary.scale) for rotary in self._rotaries}
+        angles = {each: ops.rotary_angles(each.frequencies, each.scale, each.axes) for each in self._rotaries}
         x = self._embed(ops) if self.shard.is_first_stage else ops.receive(self.hidden_size)
-        for index, layer in enumerate(self.layers):
-            mixed = layer.mixer.output.gather(ops, layer.mixer(ops, layer.mixer_norm(ops, x), index, angles))
-            if layer is self.layers[-1] and self.shard.is_last_stage:
-                # The last layer's KV is stored, so only the rows that are sampled need the rest of the pass.
-                x, mixed = ops.sampled_rows(x), ops.sampled_rows(mixed)
-            x = layer.mixer.output.project(ops, mixed, residual=x)
-            x = layer.feed_forward(ops, layer.feed_forward_norm(ops, x), residual=x)
+        context = ForwardContext(angles, (), self._mixers[-1] if self.shard.is_last_stage else None)
+        if self.per_layer_embedding:
+            embedded = x if self.shard.is_first_stage else self._embed(ops)
+            context.layer_inputs = self.per_layer_embedding(ops, embedded, self.shard)
+        for layer in self.layers:
+            x = layer.forward(ops, x, context)
         if self.shard.is_last_stage:
             return self._logits(ops, x)
         ops.send(x)
@@ -66,8 +55,18 @@ class Decoder:
 
     def part(self, shard: Shard) -> "Decoder":
         """One rank's shard under tensor, pipeline and expert parallelism. Raises `IndivisibleError`."""
-        layers = tuple(self.layers[index].part(shard) for index in shard.layers(len(self.layers)))
-        return replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
+        layers = tuple(self.layers[index].part(shard) for index in self.stage_layers(shard))
+        part = replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
+        sharing = [mixer for mixer in part._mixers if isinstance(mixer, SharedAttention)]
+        if any(mixer.layers_back >= len(part.layer_states) for mixer in sharing):
+            raise IndivisibleError("pipeline", "layers that share their KV")
+        return part
+
+    def stage_layers(self, shard: Shard) -> range:
+        """Pipeline stages divide the layers that have a state. Each other layer stays with the one before it."""
+        starts = [index for index, layer in enumerate(self.layers) if layer.state]
+        own, starts = shard.layers(len(starts)), [0, *starts[1:], len(self.layers)]
+        return range(starts[own.start], starts[own.stop])
 
     @property
     def vision_model(self) -> VisionModel | None:
@@ -83,13 +82,11 @@ class Decoder:
     @property
     def moe_sparsity(self) -> int:
         """Experts divided by top-k: a step needs about this many tokens to give each expert one. 0 if dense."""
-        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
-        return max((len(block.experts) // block.routing.top_k for block in blocks), default=0)
+        return max((len(moe.experts) // moe.routing.top_k for layer in self.layers if (moe := layer.moe)), default=0)
 
     @property
     def experts_per_token(self) -> int:
-        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoE)]
-        return max((block.routing.top_k for block in blocks), default=0)
+        return max((moe.routing.top_k for layer in self.layers if (moe := layer.moe)), default=0)
 
     @property
     def vocab_size(self) -> int:
@@ -110,49 +107,55 @@ class Decoder:
                 return replace(state, window=None)  # a window that covers the context is full attention
             return state
 
-        return tuple(simplest(layer.mixer.state) for layer in self.layers)
+        return tuple(simplest(state) for layer in self.layers if (state := layer.state))
 
     def _embed(self, ops: Ops[Tensor]) -> Tensor:
-        tokens = self.shard.columns(self.vocab_size)
-        x = ops.embed(self.embedding.take(tokens), self.embedding_scale, tokens.start)
-        if self.shard.sizes.tensor > 1:
-            x = ops.all_reduce(x)
+        x = embed(ops, self.embedding, self.embedding_scale, self.shard)
+        if self.input_scale != 1:
+            x = ops.scale(x, self.input_scale)
         return ops.add(x, ops.embed_positions(self.positions)) if self.positions else x
 
     def _logits(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         x = self.final_norm(ops, x)
         ops.report_hidden_state(x)
-        logits = ops.linear(x, Projection(self.head.take(self.shard.columns(self.vocab_size))))
-        return gather_columns(ops, logits, self.shard, self.vocab_size)
+        if (scale := self.logit_scale / (self.logit_cap or 1)) != 1:
+            x = ops.scale(x, scale)  # which has far fewer columns than the logits
+        logits = column_parallel(ops, x, Projection(self.head), self.shard)
+        return ops.scale(ops.activate(logits, "tanh"), self.logit_cap) if self.logit_cap else logits
+
+    @cached_property
+    def _mixers(self) -> list[Mixer]:
+        return [mixer for layer in self.layers if (mixer := layer.mixer)]
 
     @cached_property
     def _rotaries(self) -> list[Rotary]:
-        return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers if layer.mixer.rotary))
-
-
-def layer(scope: WeightScope, mixer: Mixer, feed_forward: FeedForward, norm: NormKind = rms_norm) -> Layer:
-    """A pre-norm layer whose norms have Llama's weight names."""
-    return Layer(norm(scope / "input_layernorm"), mixer, norm(scope / "post_attention_layernorm"), feed_forward)
+        return list(dict.fromkeys(mixer.rotary for mixer in self._mixers if mixer.rotary))
 
 
 def decoder(
     config: HFConfig,
     make_layer: Callable[[WeightScope, int], Layer],
     norm: NormKind = rms_norm,
-    embedding_scale: float = 1.0,
+    modules: Mapping[str, str] | None = None,
+    final_norm: str = "norm",
 ) -> Decoder:
-    """A model whose layers, embedding and final norm have Llama's weight names."""
+    """`modules` has the family's names for those modules that Llama calls otherwise."""
     config.refuse("final_logit_softcapping", "per_layer_config")
-    scope = WeightScope(config) / "model"
-    embedding = scope.weight("embed_tokens.weight", config.count("vocab_size"), config.count("hidden_size"))
+    scope = WeightScope(config, modules=modules or {}) / "model"
+    embedding = (scope / "embed_tokens").weight("weight", config.count("vocab_size"), config.count("hidden_size"))
     return Decoder(
         embedding,
         tuple(make_layer(scope / "layers" / index, index) for index in range(config.count("num_hidden_layers"))),
-        norm(scope / "norm"),
+        norm(scope / final_norm),
         output_head(config, embedding),
         config.count("max_position_embeddings"),
-        embedding_scale,
     )
+
+
+def text_config(config: HFConfig, is_tied_by_default: bool) -> HFConfig:
+    """The text model's settings within a multimodal model's. The outer ones say whether its head is tied."""
+    is_tied = config.flag("tie_word_embeddings", is_tied_by_default)
+    return config.section("text_config").with_values(tie_word_embeddings=is_tied)
 
 
 def output_head(config: HFConfig, embedding: Weight) -> Weight:

@@ -15,7 +15,18 @@ from baton.ops.weights import Weight as Weight
 
 Tensor = TypeVar("Tensor")
 
-Activation = Literal["silu", "gelu", "sigmoid"]  # gelu is the tanh form
+# gelu is the tanh form, and relu2 is ReLU squared.
+Activation = Literal["silu", "gelu", "sigmoid", "gelu_erf", "relu2", "tanh", "identity"]
+
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with the gate g at most `limit` and u within it."""
+
+    alpha: float
+    limit: float
+
+
+Gating = Activation | ClampedSwiGLU
 
 
 class Routing(NamedTuple):
@@ -31,19 +42,24 @@ class Routing(NamedTuple):
     groups: int = 1
     top_groups: int = 1
     scores_per_group: int = 1
+    expert_scales: Weight | None = None  # multiply each expert's routing weight
 
 
 class Expert(NamedTuple):
-    """One SwiGLU expert: down(silu(gate(x)) * up(x))."""
+    """One expert: down(activation(gate(x)) * up(x)), or down(activation(up(x))) if it has no gate."""
 
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: Projection | None
+    up: Projection
+    down: Projection
+
+    @property
+    def inputs(self) -> tuple[Projection, ...]:
+        return (self.gate, self.up) if self.gate else (self.up,)
 
 
 class Ops(Protocol[Tensor]):
-    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
-        """Each token's row of the table times `scale`, or the input embedding that its segment supplies.
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0, takes_given: bool = True) -> Tensor:
+        """Each token's row of the table times `scale`, or if `takes_given`, an embedding that its segment supplies.
 
         The table may be a vocabulary shard that starts at `first_token`. Tokens outside it get zeros. Supplied
         embeddings appear only in the first shard, so the all-reduce counts them once.
@@ -52,8 +68,14 @@ class Ops(Protocol[Tensor]):
     def embed_positions(self, table: Weight) -> Tensor:
         """The table's row for each token's position."""
 
-    def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        """x / sqrt(mean(x^2) + epsilon) * scale, separately in each group of as many columns as `scale` has."""
+    def embed_token_types(self, table: Weight) -> Tensor:
+        """The table's row for each token's type."""
+
+    def rms_norm(self, x: Tensor, scale: Weight | None, epsilon: float, group: int | None = None) -> Tensor:
+        """x / sqrt(mean(x^2) + epsilon) * scale, separately in each `group` of columns.
+
+        The scale repeats along a row, and its size is the default group.
+        """
 
     def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
         """(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias, in each row."""
@@ -67,33 +89,51 @@ class Ops(Protocol[Tensor]):
     def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
         """Each head of x times its own rows of `weight`, which is [heads * outputs, inputs] and keeps precision."""
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """x + y * scale."""
+
+    def scale(self, x: Tensor, factor: Weight | float) -> Tensor:
+        """x times one number."""
+
+    def scale_by_position(self, x: Tensor, growth: float, period: int) -> Tensor:
+        """x * (1 + growth * log(1 + position // period))."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
         """x * activation(gates), where `gates` is as wide as x or is one column."""
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         """Consecutive groups of columns."""
 
-    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Tensor:
-        """The cosines, then the sines, of each token's position times each frequency, all times `scale`."""
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0, axes: Sequence[int] = ()) -> Tensor:
+        """The cosines, then the sines, of each token's position times each frequency, all times `scale`.
+
+        With `axes` (M-RoPE), each frequency takes that axis of the token's rotary position.
+        """
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         """RoPE, NeoX style: with n angles, rotate values i and i + n of each head by angle i. The rest stay."""
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
         """Paged attention: round keys and values into the layer's pages, then attend causally to those pages.
 
         Consecutive query heads share a KV head (GQA). Scores are multiplied by `scale`. A sliding-window layer reads
-        nothing behind its window.
+        nothing behind its window. A head's attention sink is one more score in its softmax, with a value of zeros.
         """
 
+    def shared_attention(self, queries: Tensor, layer: int, scale: float) -> Tensor:
+        """`attention` to the keys and values that an earlier op of this step has stored for `layer`."""
+
     def bidirectional_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, radius: int | None = None
     ) -> Tensor:
-        """Non-causal `attention` within each segment, which must start at position 0. The layer has no window."""
+        """Non-causal `attention` within each segment, which must start at position 0.
+
+        A query sees the keys that are at most `radius` positions away. The layer's state has no window.
+        """
 
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
@@ -104,7 +144,13 @@ class Ops(Protocol[Tensor]):
         """MoE routing: the selected experts' indices in ascending order, then their weights."""
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, shards: ExpertShards | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Sequence[Expert],
+        add: Tensor,
+        shards: ExpertShards | None = None,
+        activation: Gating = "silu",
     ) -> Tensor:
         """Fused MoE: `add`, plus each selected expert's weighted output, in index order.
 
@@ -112,8 +158,10 @@ class Ops(Protocol[Tensor]):
         the routes are from `gather_rows`, the result has only this replica's rows, as `add` does.
         """
 
-    def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
-        """Causal depthwise convolution, then silu. `weight` is [taps, columns], oldest tap first.
+    def short_convolution(
+        self, x: Tensor, weight: Weight, layer: int, bias: Weight | None = None, activation: Activation = "silu"
+    ) -> Tensor:
+        """Causal depthwise convolution, then the activation. `weight` is [taps, columns], oldest tap first.
 
         The columns are the layer's heads, each with its `channels`. Before position 0 lie zeros. The weight keeps
         precision.
@@ -129,6 +177,14 @@ class Ops(Protocol[Tensor]):
             S += outer(key, (value - key @ S) * sigmoid(write))
             S is rounded to the layout's recurrent dtype
             the output is query @ S
+        """
+
+    def selective_scan(self, x: Tensor, step: Tensor, rate: Weight, bias: Weight, skip: Weight, layer: int) -> Tensor:
+        """Mamba-2's state space model, with the layout of `gated_delta`. C is the query, and B the key.
+
+        dt = softplus(step + bias)
+        S = S * exp(-exp(rate) * dt) + outer(key, value * dt), rounded to the layout's recurrent dtype
+        the output is query @ S + value * skip
         """
 
     def sampled_rows(self, x: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from baton.checkpoint.checkpoint import loaded_bytes
 from baton.errors import SetupError
 from baton.layout import VALUE_BYTES, FloatDtype
-from baton.models.blocks.moe import MoE
 from baton.models.decoder import Decoder
 from baton.ops.trace import weights_of
 from baton.ops.vision import vision_of
@@ -35,10 +34,8 @@ def needs_of(part: Decoder, dtype: FloatDtype, max_rows: int, graph_rows: int) -
     tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}
     text_weights = weights_of(replace(part, vision=None))
     widest = max(max(weight.shape) for weight in text_weights if weight.name not in tables)
-    blocks = [layer.feed_forward for layer in part.layers]
-    choices = max((block.routing.top_k for block in blocks if isinstance(block, MoE)), default=1)
     row_values = (_LIVE_HIDDEN_STATES + 2 * sizes.expert_ranks) * part.hidden_size
-    row_values += max(_LIVE_PROJECTIONS, 2 * choices) * widest
+    row_values += max(_LIVE_PROJECTIONS, 2 * part.experts_per_token) * widest
     row_bytes = _FLOAT_BYTES * row_values * (sizes.data if sizes.shares_experts else 1)
     logits = part.vocab_size if part.shard.is_last_stage else 0
     row_bytes += logits * (VALUE_BYTES[dtype] * (3 if sizes.tensor > 1 else 1) + _FLOAT_BYTES)

@@ -48,8 +48,9 @@ def _named(names: str, *patterns: str, **options: bool) -> dict[str, _Splitting]
 _SPLITTINGS = {
     **_named("gpt-2 phi-2 olmo trillion granite-docling mellum", _GPT2),
     **_named("smollm starcoder refact command-r minerva-7b", r"\p{N}", _GPT2),
-    **_named("llama-bpe llama3 llama-v3 falcon3", words("{1,3}"), ignores_merges=True, adds_bos=True),
+    **_named("llama-bpe llama3 llama-v3 falcon3 lfm2", words("{1,3}"), ignores_merges=True, adds_bos=True),
     **_named("dbrx smaug-bpe", words("{1,3}")),
+    **_named("glm4", words("{1,3}"), ignores_merges=True),
     **_named("qwen2 deepseek-r1-qwen", words(), is_nfc=True),
     **_named("qwen35", words(letters=r"\p{L}\p{M}"), is_nfc=True),
     **_named("tekken pixtral", cased_words(), ignores_merges=True, adds_bos=True),
@@ -73,7 +74,7 @@ def tokenizer_files(path: Path) -> dict[str, bytes]:
     if "tokenizer.ggml.tokens" not in metadata.values and "split.no" in metadata.values:
         metadata = read_header(path.with_name(part_names(path.name)[0])).metadata
     metadata = metadata.with_defaults(**{"tokenizer.ggml.model": "", "tokenizer.ggml.pre": ""})
-    is_byte_level = metadata.choice("tokenizer.ggml.model", "gpt2", "llama") == "gpt2"
+    is_byte_level = metadata.choice("tokenizer.ggml.model", "gpt2", "llama", "gemma4") == "gpt2"
     tokens = _listed(metadata, "tokens", str)
     kinds = _listed(metadata, "token_type", int, len(tokens), default=_NORMAL)
     # Published files have mistyped these.
@@ -87,6 +88,9 @@ def tokenizer_files(path: Path) -> dict[str, bytes]:
         for token, kind in enumerate(kinds)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and tokens[token]
     ]
+    if metadata.values.get("general.architecture") == "phi3" and not is_byte_level:
+        for each in added:  # the format has no flag for the blanks that Phi-3's tokens take with them
+            each["rstrip"] = each["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     first, last = (
         [named[name]] if named[name] and metadata.flag(f"tokenizer.ggml.add_{name}", default) else []
         for name, default in (("bos_token", adds_bos), ("eos_token", False))
@@ -118,6 +122,11 @@ def _named_token(metadata: HFConfig, name: str, tokens: list[str], is_byte_level
     return tokens[token] if token is not None and 0 <= token < len(tokens) else None
 
 
+def _merges(metadata: HFConfig) -> list[tuple[str, str]]:
+    # A merge's first half may itself be a space.
+    return [(merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in _listed(metadata, "merges", str)]
+
+
 def _byte_level(metadata: HFConfig) -> tuple[Json, bool]:
     splitting = _SPLITTINGS[metadata.choice("tokenizer.ggml.pre", *_SPLITTINGS)]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -125,13 +134,11 @@ def _byte_level(metadata: HFConfig) -> tuple[Json, bool]:
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns
     ]
-    # A merge's first half may itself be a space.
-    merges = [(merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in _listed(metadata, "merges", str)]
     steps = {
         "normalizer": {"type": "NFC"} if splitting.is_nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
         "decoder": to_bytes,
-        "model": {"merges": merges, "ignore_merges": splitting.ignores_merges},
+        "model": {"merges": _merges(metadata), "ignore_merges": splitting.ignores_merges},
     }
     return steps, splitting.adds_bos
 
@@ -140,7 +147,8 @@ def _sentencepiece(
     metadata: HFConfig, tokens: list[str], kinds: list[int], named: dict[str, str | None]
 ) -> tuple[Json, bool]:
     scores = zip(tokens, kinds, _listed(metadata, "scores", int | float, len(tokens), default=0), strict=True)
-    adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+    has_merges = metadata.values["tokenizer.ggml.model"] == "gemma4"
+    adds_space = not has_merges and metadata.flag("tokenizer.ggml.add_space_prefix", True)
     normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -149,7 +157,8 @@ def _sentencepiece(
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     if sum(len(spelling) ** 2 for spelling in tokens) > _MAX_CUT_CHARS:
         raise metadata.invalid("tokenizer.ggml.tokens", "far shorter pieces")
-    merges = merges_by_score({spelling: score for spelling, kind, score in scores if kind == _NORMAL})
+    normal = {spelling: score for spelling, kind, score in scores if kind == _NORMAL}
+    merges = _merges(metadata) if has_merges else merges_by_score(normal)
     steps = {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},

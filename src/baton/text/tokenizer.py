@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from baton.text.byte_level import BYTE_OF_CHARACTER
 from baton.text.tokenizer_classes import build_tokenizer
 from baton.text.tokenizer_files import TokenizerFiles
 
@@ -73,8 +74,8 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         spelling: str = self.backend.id_to_token(token) or ""
         if self._is_byte_level:
-            in_alphabet = all(character in _BYTE_OF_CHARACTER for character in spelling)
-            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, spelling)) if in_alphabet else spelling.encode()
+            in_alphabet = all(character in BYTE_OF_CHARACTER for character in spelling)
+            return bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling)) if in_alphabet else spelling.encode()
         if single_byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(single_byte[1])
         # Decode it after another token, since a decoder may drop the first token's leading space.
@@ -90,13 +91,3 @@ class Tokenizer:
     @cached_property
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in repr(self.backend.decoder)
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
-
-
-_BYTE_OF_CHARACTER = _byte_level_alphabet()

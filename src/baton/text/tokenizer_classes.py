@@ -16,13 +16,14 @@ from tokenizers.models import BPE
 from baton.errors import SetupError
 from baton.text.sentencepiece_model import from_sentencepiece
 from baton.text.split_patterns import cased_words, words
+from baton.text.tekken import from_tekken
 from baton.text.tokenizer_files import TokenizerFiles, extra_special_tokens
 
 Settings = dict[str, Any]
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_UNREAD_FILES = ("tekken.json", "tiktoken.model")
+_UNREAD_FILE = "tiktoken.model"
 _PLAIN_BPE = {
     **dict.fromkeys(["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"]),
     **dict.fromkeys(["fuse_unk", "byte_fallback", "ignore_merges"], False),
@@ -104,14 +105,18 @@ _CLASSES = {
     "Qwen3_5Tokenizer": _TokenizerClass(partial(_qwen, r"\p{L}\p{M}"), _QWEN_TOKENS),
 }
 _AS_SAVED = "TokenizersBackend"
+_AS_SAVED_TYPES = (
+    *("mistral", "mixtral", "mistral3", "ministral3", "smolvlm", "phi3", "glm4_moe", "glm4_moe_lite"),
+    *("granite", "granitemoe", "granitemoehybrid", "modernbert"),
+)
 _CLASS_BY_MODEL_TYPE = {
-    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe", "qwen3_next"], "Qwen2Tokenizer"),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"], "Qwen2Tokenizer"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5Tokenizer"),
     **dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer"),
-    **dict.fromkeys(["mistral", "mixtral", "smolvlm"], _AS_SAVED),
     "gpt2": "GPT2Tokenizer",
 }
-# for these, the model type overrides tokenizer_class
-_OVERRULING_MODEL_TYPES = ("qwen2", "mistral", "mixtral", "smolvlm")
+# For these, the model type overrides tokenizer_class.
+_OVERRULING_MODEL_TYPES = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", *_AS_SAVED_TYPES)
 
 
 def build_tokenizer(files: TokenizerFiles) -> BuiltTokenizer:
@@ -128,6 +133,9 @@ def build_tokenizer(files: TokenizerFiles) -> BuiltTokenizer:
         vocabulary, merges = files.vocabularies["vocab.json"], files.vocabularies["merges.txt"]
         source = vocabulary + merges
         saved = _load(files, "vocab.json", lambda: Tokenizer(BPE(json.loads(vocabulary), _parse_merges(merges))))
+    elif "tekken.json" in files.vocabularies:
+        source, kind = files.vocabularies["tekken.json"], None
+        saved, settings = _load(files, "tekken.json", partial(from_tekken, source, settings))
     elif "tokenizer.model" in files.vocabularies:
         source = files.vocabularies["tokenizer.model"]
         convert = partial(from_sentencepiece, source, settings, has_class=kind is not None)
@@ -167,10 +175,10 @@ def _load(files: TokenizerFiles, name: str, load: Callable[[], Any]) -> Any:
 
 
 def _no_tokenizer(files: TokenizerFiles) -> SetupError:
-    if other := next((name for name in _UNREAD_FILES if files.has(name)), None):
+    if files.has(_UNREAD_FILE):
         return SetupError(
-            f"{files.path} has its tokenizer only as {other}, which Baton does not read; write a tokenizer.json "
-            "with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+            f"{files.path} has its tokenizer only as {_UNREAD_FILE}, which Baton does not read; write a "
+            "tokenizer.json with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     return files.damaged(files.tokenizer_name, "there is no such file")
 

@@ -23,7 +23,8 @@ _SMALL_FILES = (
     f"{_TEMPLATE_FOLDER}/default.jinja",
     f"{_TEMPLATE_FOLDER}/tool_use.jinja",
 )
-_OTHER_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")  # read only in place of tokenizer.json
+# These are read only in place of tokenizer.json.
+_OTHER_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tekken.json", "tokenizer.model")
 _TRANSFORMERS_MAJOR = 5  # the version whose reading this follows
 
 

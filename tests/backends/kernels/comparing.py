@@ -42,8 +42,15 @@ class RandomWeights:
         return torch.cat([self._values(part) for part in parts])
 
     def experts(self, experts):
-        gate_up = torch.stack([self.matrix(expert.gate, expert.up) for expert in experts])
-        return ExpertStack(gate_up, torch.stack([self.matrix(expert.down) for expert in experts]))
+        halves = [expert.inputs for expert in experts], [[expert.down] for expert in experts]
+        matrices = (torch.stack([self.matrix(*(part.weight for part in parts)) for parts in half]) for half in halves)
+        biases = (
+            torch.stack([torch.cat([self.vector(part.bias) for part in parts]) for parts in half]).to(self.dtype)
+            if experts[0].up.bias
+            else None
+            for half in halves
+        )
+        return ExpertStack(*matrices, *biases)
 
     def bias(self, *projections):
         return None

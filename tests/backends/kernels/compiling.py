@@ -16,7 +16,7 @@ from baton.backends.torch.kernels.ops import TritonOps
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout, RecurrentState
-from baton.ops.protocol import Expert, Routing, Weight
+from baton.ops.protocol import ClampedSwiGLU, Expert, Projection, Routing, Weight
 
 LAYERS = (
     AttentionState(8, 128),
@@ -35,7 +35,11 @@ def run_step(lengths):
     layout, rows = PoolLayout(PageLayout(LAYERS, 16, "bfloat16"), 1024, 1024), sum(lengths)
     weights = SimpleNamespace(
         vector=lambda weight: empty(*weight.shape, dtype=torch.float32),
-        experts=lambda _: ExpertStack(empty(256, 2 * 2048, 7168), empty(256, 7168, 2048)),
+        experts=lambda each: ExpertStack(
+            empty(256, 2 * 2048, 7168),
+            empty(256, 7168, 2048),
+            *[each[0].up.bias and empty(256, width) for width in (2 * 2048, 7168)],
+        ),
         is_rounded=lambda _: False,
     )
     pool = empty(layout.size_bytes, dtype=torch.uint8)
@@ -57,11 +61,17 @@ def run_step(lengths):
     rotary_queries, rotary_keys = rotated(64, 128, 1)
     ops.latent_attention(x(128 * 512), rotary_queries, x(512), rotary_keys, 1, 0.1)
     routes = ops.route(x(256), Routing(8, "sigmoid", True, 2.5, Weight("bias", (256,)), 8, 4, 2))
-    ops.experts(x(7168), routes, [Expert(*[Weight("expert", ())] * 3)], x(7168))
+    ops.experts(x(7168), routes, [Expert(*[Projection(Weight("expert", (2048, 7168)))] * 3)], x(7168))
     # Gemma 3's window, and Qwen3-Next's recurrent layer.
     ops.attention(*rotated(256, 8, 4), x(1024), 2, 0.1)
     channels = ops.short_convolution(x(8192), Weight("taps", (4, 8192)), 3)
     ops.gated_delta(channels, x(32), x(32), Weight("rate", (32,)), Weight("bias", (32,)), 3)
+    if len(lengths) == 1:  # gpt-oss's sinks and experts, and Mamba-2. Their other launches differ only as above
+        ops.attention(*rotated(128, 32, 8), x(1024), 0, 0.1, Weight("sinks", (32,)))
+        biased = Projection(Weight("expert", (2048, 7168)), Weight("bias", (2048,)))
+        ops.experts(x(7168), routes, [Expert(*[biased] * 3)], x(7168), None, ClampedSwiGLU(1.702, 7.0))
+        channels = ops.short_convolution(x(8192), Weight("taps", (4, 8192)), 3, Weight("bias", (8192,)))
+        ops.selective_scan(channels, x(32), *[Weight("vector", (32,))] * 3, 3)
 
 
 def compile_launches(capability):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from baton.layout import AttentionState, LatentState
+from baton.ops.protocol import Weight
 from tests.backends.kernels.comparing import DEVICE, DTYPES, Pools, assert_close, both_ops, columns, random
 
 # The warnings are NumPy's, about lanes that are masked off.
@@ -90,3 +91,16 @@ def test_rotary_stands_alone_where_no_attention_follows():
     plain, kernels = both_ops("float32")
     x, angles = random(3, 16), random(3, 6)
     assert_close(kernels.rotary(x, angles, 8) * 1, plain.rotary(x, angles, 8))
+
+
+def test_sinks_and_shared_kv():
+    def op(ops, queries, keys, values):
+        return ops.shared_attention(ops.attention(queries, keys, values, 1, 0.3, Weight("sinks", (2,))), 1, 0.3)
+
+    def inputs(rows):
+        return columns(rows, 16, 8, 8, dtype="float32")
+
+    pools = Pools(AttentionState(1, 8), 256, "float32", "float32", [520, 8])
+    pools.fill([512, 0], op, inputs)
+    pools.compare([3, 2], op, inputs)
+    pools.compare([1, 1], op, inputs, padding=1, longest_context=900)

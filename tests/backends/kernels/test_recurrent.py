@@ -12,7 +12,8 @@ def test_short_convolution(taps, page_size, dtype):
     width = state.heads * state.channels
 
     def op(ops, x):
-        return ops.short_convolution(x, Weight("taps", (taps, width)), 1)
+        others = (Weight("bias", (width,)), "identity") if taps == 2 else ()
+        return ops.short_convolution(x, Weight("taps", (taps, width)), 1, *others)
 
     def inputs(rows):
         return columns(rows, width, 3, dtype=dtype)[:1]
@@ -28,11 +29,17 @@ def test_short_convolution(taps, page_size, dtype):
     ("dtype", "state_dtype", "heads", "value_dim"),
     [("float32", "float32", 2, 5), *((dtype, each, 1, 19) for dtype in DTYPES[1:] for each in ("float32", dtype))],
 )
-def test_gated_delta(dtype, state_dtype, heads, value_dim):
+@pytest.mark.parametrize("is_delta", [True, False], ids=["delta rule", "Mamba-2"])
+def test_scan(is_delta, dtype, state_dtype, heads, value_dim):
     state = RecurrentState(heads, values_per_head=2, key_dim=6, value_dim=value_dim, taps=3)
 
-    def op(ops, *tensors):
-        return ops.gated_delta(*tensors, Weight("rate", (2 * heads,)), Weight("bias", (2 * heads,)), 1)
+    def op(ops, x, write, step):
+        rate, bias, skip = (Weight(name, (2 * heads,)) for name in ("rate", "bias", "skip"))
+        return (
+            ops.gated_delta(x, write, step, rate, bias, 1)
+            if is_delta
+            else ops.selective_scan(x, step, rate, bias, skip, 1)
+        )
 
     def inputs(rows):
         return columns(rows, state.heads * state.channels, 2 * heads, 2 * heads, dtype=dtype)

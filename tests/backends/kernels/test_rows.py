@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.ops.protocol import Expert, Projection, Routing, Weight
+from baton.ops.protocol import ClampedSwiGLU, Expert, Projection, Routing, Weight
 from tests.backends.kernels.comparing import DTYPES, assert_close, both_ops, columns, random
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -66,16 +66,48 @@ def test_a_row_of_nan_still_chooses_experts(dtype):
 def test_experts(rows, hidden, inner, first, count, adds, dtype):
     plain, kernels = both_ops(dtype)
     x, residual = columns(rows, hidden, hidden, dtype=dtype)
-    arguments = x, plain.route(random(rows, 5), Routing(2)), experts(count, hidden, inner), residual if adds else None
+    arguments = (
+        x,
+        plain.route(random(rows, 5), Routing(2)),
+        experts(count, hidden, inner),
+        "silu",
+        residual if adds else None,
+    )
     assert_close(*(ops._apply_experts(*arguments, first, torch.clone) for ops in (kernels, plain)))
 
 
 def test_experts_with_many_tiles_each(dtype):
     plain, kernels = both_ops(dtype)
-    arguments = random(130, 8, dtype=dtype), plain.route(random(130, 9), Routing(8)), experts(2, 8, 8), None, 7
+    arguments = random(130, 8, dtype=dtype), plain.route(random(130, 9), Routing(8)), experts(2, 8, 8), "silu", None, 7
     assert_close(*(ops._apply_experts(*arguments, torch.clone) for ops in (kernels, plain)))
 
 
-def experts(count, hidden, inner):
-    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    return [Expert(*(Weight(f"{index}.{name}", shape) for name, shape in shapes.items())) for index in range(count)]
+@pytest.mark.parametrize(
+    ("activation", "is_gated"), [("gelu", True), (ClampedSwiGLU(1.7, 1.5), True), ("relu2", False)]
+)
+def test_other_experts_with_biases(activation, is_gated, dtype):
+    plain, kernels = both_ops(dtype)
+    each = experts(3, 24, 10, is_gated, has_bias=True)
+    arguments = random(5, 24, dtype=dtype), plain.route(random(5, 3), Routing(2)), each, activation, None, 0
+    assert_close(*(ops._apply_experts(*arguments, torch.clone) for ops in (kernels, plain)))
+
+
+@pytest.mark.parametrize("activation", ["gelu_erf", "relu2", "tanh", "identity", ClampedSwiGLU(1.7, 1.5)])
+def test_other_gates(activation, dtype):
+    plain, kernels = both_ops(dtype)
+    x, gates = columns(3, 37, 37, dtype=dtype)
+    assert_close(*(ops.gate(x, gates, activation) for ops in (kernels, plain)))
+
+
+def experts(count, hidden, inner, is_gated=True, has_bias=False):
+    def projection(name, outputs, inputs):
+        return Projection(Weight(name, (outputs, inputs)), Weight(f"{name}.bias", (outputs,)) if has_bias else None)
+
+    return [
+        Expert(
+            projection(f"{index}.gate", inner, hidden) if is_gated else None,
+            projection(f"{index}.up", inner, hidden),
+            projection(f"{index}.down", hidden, inner),
+        )
+        for index in range(count)
+    ]

@@ -50,7 +50,7 @@ class Engine:
         if config.node_rank:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
         settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
-        checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+        checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
         self._thread = LoopThread()
         self._stop = weakref.finalize(self, self._thread.stop)
         # At exit a finalizer runs after the threads that would finish the tiers' writes have stopped.

@@ -88,6 +88,8 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
     session = call.sessions.continuation(body.session_params)
     history = session.history if session else body.session_history
     if field == "input_embeds":
+        if call.model.checkpoint.model.per_layer_embedding:
+            raise RequestError("this model has embeddings for each layer, so it needs tokens", field="input_embeds")
         if body.return_logprob and body.logprob_start_len not in (None, -1):
             raise RequestError("logprob_start_len needs tokens to score, not input_embeds", field="logprob_start_len")
         all_embeddings = [await _read_embeddings(rows, call, time_slice) for rows in (given if is_batch else [given])]

@@ -68,6 +68,10 @@ class Activation(Enum):
     silu = 0
     gelu = 1
     sigmoid = 2
+    gelu_erf = 3
+    relu2 = 4
+    tanh = 5
+    identity = 6
 
 class Tuning(Enum):
     usual = 0

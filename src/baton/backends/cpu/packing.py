@@ -21,7 +21,7 @@ from baton.backends.runner import RunnerOptions
 from baton.errors import SetupError
 from baton.memory.allocation import Memory, can_share_huge_pages
 from baton.ops.formats import BFLOAT16, FLOAT16, ROTATED_INT8, Format
-from baton.ops.protocol import Weight
+from baton.ops.protocol import Projection, Weight
 from baton.ops.weights import LARGEST_FLOAT16, WeightReader
 
 _SOURCE_DTYPES = {BFLOAT16: bfloat16, FLOAT16: np.float16, ROTATED_INT8: np.float32}  # of formats packed from floats
@@ -109,6 +109,17 @@ class InputOrders:
 class Bias:
     matrix: Matrix
     parts: tuple[Weight | None, ...]
+
+    @classmethod
+    def of(cls, matrix: Matrix, projections: Iterable[Projection]) -> "Bias":
+        return cls(matrix, tuple(projection.bias for projection in projections))
+
+
+@dataclass(frozen=True)
+class Biases:
+    """One for each expert."""
+
+    each: tuple[Bias, ...]
 
 
 class WeightArena:

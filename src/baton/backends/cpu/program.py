@@ -10,7 +10,7 @@ from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Activations, View
 from baton.backends.cpu.host_memory import HostMemory
 from baton.backends.cpu.links import LinkSpec
-from baton.backends.cpu.packing import Bias, InputOrders, Matrices, Matrix, WeightArena
+from baton.backends.cpu.packing import Bias, Biases, InputOrders, Matrices, Matrix, WeightArena
 from baton.backends.cpu.recorder import NativeCall
 from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
@@ -60,6 +60,8 @@ class ProgramSpec:
                     return [arena.places[matrix] for matrix in argument.each]
                 case Bias():
                     return arena.bias_values(argument)
+                case Biases():
+                    return np.concatenate([arena.bias_values(bias) for bias in argument.each])
                 case InputOrders():
                     return np.concatenate([reader.input_order(weight) for weight in argument.weights]).tolist()
                 case LinkSpec():

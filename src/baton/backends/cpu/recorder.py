@@ -11,13 +11,16 @@ from baton.backends.cpu import _native
 from baton.backends.cpu.activations import Buffer, View
 from baton.backends.cpu.links import LinkSpec
 from baton.backends.cpu.offsets import LayerPlace
-from baton.backends.cpu.packing import Bias, InputOrders, Matrices, Matrix
+from baton.backends.cpu.packing import Bias, Biases, InputOrders, Matrices, Matrix
 from baton.backends.groups import GroupName, Groups
 from baton.errors import SetupError
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 from baton.layout.parallel import ExpertShards
 from baton.ops.formats import Format
-from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
+from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Projection, Routing, Weight
+
+_FUSED_ACTIVATIONS = ("silu", "gelu", "sigmoid")  # which a GEMM's epilogue can apply to a gate
+_NO_FLOATS = np.zeros(0, np.float32)
 
 
 class NativeCall(NamedTuple):
@@ -47,17 +50,21 @@ class Recorder:
     integer_format: Callable[[Weight], Format | None] = lambda weight: None
     groups: Groups = Groups()
 
-    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> View:
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0, takes_given: bool = True) -> View:
         tokens, width = table.shape
         buffer = Buffer(width, per_sample_row=False)
-        return self._record_into(buffer, "embed", self._matrix(table), scale, first_token, tokens)
+        return self._record_into(buffer, "embed", self._matrix(table), scale, first_token, tokens, takes_given)
 
     def embed_positions(self, table: Weight) -> View:
         positions, width = table.shape
         return self._record_into(Buffer(width, per_sample_row=False), "embed_positions", self._matrix(table), positions)
 
-    def rms_norm(self, x: View, scale: Weight, epsilon: float) -> View:
-        return self._record("rms_norm", x, scale, epsilon)
+    def embed_token_types(self, table: Weight) -> View:
+        return self._record_into(Buffer(table.shape[1], per_sample_row=False), "embed_token_types", self._matrix(table))
+
+    def rms_norm(self, x: View, scale: Weight | None, epsilon: float, group: int | None = None) -> View:
+        group = group or (scale.shape[0] if scale else x.width)
+        return self._record("rms_norm", x, scale or np.ones(group, np.float32), epsilon, group)
 
     def layer_norm(self, x: View, scale: Weight, bias: Weight, epsilon: float) -> View:
         return self._record("layer_norm", x, scale, bias, epsilon)
@@ -71,20 +78,28 @@ class Recorder:
         return cast(View, _Results([view for views in results for view in views]))
 
     def gated_linear(self, x: View, gate: Projection, up: Projection, activation: Activation = "silu") -> View:
-        if self._fusion_key(gate.weight) != self._fusion_key(up.weight):
+        if activation not in _FUSED_ACTIVATIONS or self._fusion_key(gate.weight) != self._fusion_key(up.weight):
             return self.gate(self.linear(x, up), self.linear(x, gate), activation)
         return self._product(x, (gate, up), _native.Activation[activation], add=None)
 
     def head_linear(self, x: View, weight: Weight, heads: int) -> View:
         return self._record("head_linear", x, Matrix((weight,), heads=heads), heads, width=weight.shape[0])
 
-    def add(self, x: View, y: View) -> View:
-        return self._record("add", x, y)
+    def add(self, x: View, y: View, scale: float = 1.0) -> View:
+        return self._record("add", x, y, scale)
+
+    def scale(self, x: View, factor: Weight | float) -> View:
+        return self._record("scale", x, factor if isinstance(factor, Weight) else np.array([factor], np.float32))
+
+    def scale_by_position(self, x: View, growth: float, period: int) -> View:
+        return self._record("scale_by_position", x, growth, period)
 
     def activate(self, x: View, activation: Activation) -> View:
         return self._record("activate", x, _native.Activation[activation])
 
-    def gate(self, x: View, gates: View, activation: Activation) -> View:
+    def gate(self, x: View, gates: View, activation: Gating) -> View:
+        if isinstance(activation, ClampedSwiGLU):
+            return self._record("clamped_swiglu", x, gates, *activation)
         return self._record("gate", x, gates, _native.Activation[activation])
 
     def split(self, x: View | _Results, widths: Sequence[int]) -> list[View]:
@@ -94,18 +109,27 @@ class Recorder:
         starts = accumulate(widths, initial=x.first_column)
         return [View(x.buffer, start, width) for start, width in zip(starts, widths, strict=False)]
 
-    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> View:
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0, axes: Sequence[int] = ()) -> View:
         buffer = Buffer(2 * len(frequencies), per_sample_row=False)
-        return self._record_into(buffer, "rotary_angles", np.array(frequencies, np.float32), scale)
+        return self._record_into(buffer, "rotary_angles", np.array(frequencies, np.float32), scale, list(axes))
 
     def rotary(self, x: View, angles: View, head_dim: int) -> View:
         return self._record("rotary", x, angles, head_dim)
 
-    def attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
-        return self._attend(queries, keys, values, layer, scale, is_causal=True)
+    def attention(
+        self, queries: View, keys: View, values: View, layer: int, scale: float, sinks: Weight | None = None
+    ) -> View:
+        self._store_kv(keys, values, layer)
+        return self._attend(queries, layer, scale, self._attention_state(layer).window, sinks=sinks)
 
-    def bidirectional_attention(self, queries: View, keys: View, values: View, layer: int, scale: float) -> View:
-        return self._attend(queries, keys, values, layer, scale, is_causal=False)
+    def shared_attention(self, queries: View, layer: int, scale: float) -> View:
+        return self._attend(queries, layer, scale, self._attention_state(layer).window)
+
+    def bidirectional_attention(
+        self, queries: View, keys: View, values: View, layer: int, scale: float, radius: int | None = None
+    ) -> View:
+        self._store_kv(keys, values, layer)
+        return self._attend(queries, layer, scale, None if radius is None else radius + 1, is_causal=False)
 
     def latent_attention(
         self, queries: View, rotary_queries: View, latents: View, rotary_keys: View, layer: int, scale: float
@@ -113,16 +137,22 @@ class Recorder:
         state, place = self.pool.pages.layers[layer], self._place(layer)
         assert isinstance(state, LatentState)
         self.calls.append(NativeCall("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
-        return self._record("attend", queries, rotary_queries, place, state.rank, None, True, scale)
+        return self._record("attend", queries, rotary_queries, place, state.rank, None, True, scale, _NO_FLOATS)
 
     def route(self, logits: View, routing: Routing) -> View:
-        bias = routing.bias or np.zeros(0, np.float32)
-        scoring = (routing.scoring == "softmax", routing.normalizes, routing.scale, bias)
+        vectors = (routing.bias or _NO_FLOATS, routing.expert_scales or _NO_FLOATS)
+        scoring = (routing.scoring == "softmax", routing.normalizes, routing.scale, *vectors)
         grouping = (routing.groups, routing.top_groups, routing.scores_per_group)
         return self._record("route", logits, *scoring, *grouping, width=2 * routing.top_k)
 
     def experts(
-        self, x: View, routes: View, experts: Sequence[Expert], add: View, shards: ExpertShards | None = None
+        self,
+        x: View,
+        routes: View,
+        experts: Sequence[Expert],
+        add: View,
+        shards: ExpertShards | None = None,
+        activation: Gating = "silu",
     ) -> View:
         own, every = (shards.own.experts, shards.whole.experts) if shards else (range(len(experts)),) * 2
 
@@ -130,21 +160,35 @@ class Recorder:
             copies = replace(x.buffer, width=x.width, copies=routes.width // 2)
             return self._record_into(copies, "group_by_expert", x, routes, len(every), own.start, own.stop)
 
-        def multiply(x: View, matrices: Matrices) -> View:
-            return self._record("expert_linear", x, matrices, matrices.each[0].gated, width=matrices.each[0].outputs)
+        def multiply(
+            x: View, each: Sequence[Sequence[Projection]], gate: Activation | None = None, is_grouped: bool = False
+        ) -> View:
+            matrices = _alike([self._matrix(*(part.weight for part in parts), gated=bool(gate)) for parts in each])
+            biases = Biases(tuple(map(Bias.of, matrices.each, each)))
+            if is_grouped:
+                x = self._input_for(matrices, x)
+            elif matrices.each[0].is_reordered:  # each expert has an order of its own
+                x = self._input_for(matrices, group(x))
+            else:
+                x = group(self._input_for(matrices, x))  # rounded once, and not once for each copy
+            fused = gate and _native.Activation[gate]
+            return self._record("expert_linear", x, matrices, biases, fused, width=matrices.each[0].outputs)
 
-        if all(self._fusion_key(expert.gate) == self._fusion_key(expert.up) for expert in experts):
-            gate_ups = _alike([self._matrix(expert.gate, expert.up, gated=True) for expert in experts])
-            x = multiply(group(self._input_for(gate_ups, x)), gate_ups)  # rounded once, and not once for each copy
+        inputs = [expert.inputs for expert in experts]
+        if not experts[0].gate:
+            x = self.activate(multiply(x, inputs), cast(Activation, activation))
+        elif any(self._fusion_key(gate.weight) != self._fusion_key(up.weight) for gate, up in inputs):
+            gates, ups = (multiply(x, [parts[index : index + 1] for parts in inputs]) for index in range(2))
+            x = self.gate(ups, gates, activation)
+        elif activation in _FUSED_ACTIVATIONS:
+            x = multiply(x, inputs, activation)
         else:
-            gates, ups = (_alike([self._matrix(expert[index]) for expert in experts]) for index in range(2))
-            x = group(x)
-            x = self.gate(multiply(self._input_for(ups, x), ups), multiply(self._input_for(gates, x), gates), "silu")
-        downs = _alike([self._matrix(expert.down) for expert in experts])
-        if shards and x.width < (depth := downs.each[0].depth):
+            gates, ups = self.split(multiply(x, inputs), [experts[0].up.outputs] * 2)
+            x = self.gate(ups, gates, activation)
+        if shards and x.width < (depth := experts[0].down.weight.shape[1]):
             posted = self._post_copies(x, [(each.experts, each.inner) for each in shards.each])
             x = self._record_into(replace(x.buffer, width=depth), "gather_copies", *posted)
-        x = multiply(self._input_for(downs, x), downs)
+        x = multiply(x, [[expert.down] for expert in experts], is_grouped=True)
         if not shards:
             return self._record_into(replace(add.buffer, width=x.width), "combine_experts", x, routes, add)
         if own == every and not self.groups.data:  # its columns' sums are whole, and fewer to send than the copies
@@ -155,14 +199,18 @@ class Recorder:
         replica = self.groups.data.member if self.groups.data else 0
         return self._record_into(replace(add.buffer, width=add.width), "combine_copies", *posted, routes, replica, add)
 
-    def short_convolution(self, x: View, weight: Weight, layer: int) -> View:
-        return self._record("short_convolution", x, weight, self._place(layer))
+    def short_convolution(
+        self, x: View, weight: Weight, layer: int, bias: Weight | None = None, activation: Activation = "silu"
+    ) -> View:
+        return self._record(
+            "short_convolution", x, weight, bias or _NO_FLOATS, _native.Activation[activation], self._place(layer)
+        )
 
     def gated_delta(self, x: View, write: View, step: View, rate: Weight, bias: Weight, layer: int) -> View:
-        state, place = self.pool.pages.layers[layer], self._place(layer)
-        assert isinstance(state, RecurrentState)
-        width = state.heads * state.values_per_head * state.value_dim
-        return self._record("gated_delta", x, write, step, rate, bias, place, state.convolution_bytes, width=width)
+        return self._scan(x, layer, write, step, rate, bias, _NO_FLOATS)
+
+    def selective_scan(self, x: View, step: View, rate: Weight, bias: Weight, skip: Weight, layer: int) -> View:
+        return self._scan(x, layer, None, step, rate, bias, skip)
 
     def sampled_rows(self, x: View) -> View:
         return self._record_into(Buffer(x.width, per_sample_row=True), "sampled_rows", x)
@@ -195,11 +243,33 @@ class Recorder:
     def sample(self, logits: View) -> None:
         self.calls.append(NativeCall("sample", (logits,)))
 
-    def _attend(self, queries: View, keys: View, values: View, layer: int, scale: float, is_causal: bool) -> View:
-        state, place = self.pool.pages.layers[layer], self._place(layer)
+    def _attention_state(self, layer: int) -> AttentionState:
+        state = self.pool.pages.layers[layer]
         assert isinstance(state, AttentionState)
-        self.calls.append(NativeCall("store_kv", (keys, values, place, state.head_dim, None)))
-        return self._record("attend", queries, None, place, state.head_dim, state.window, is_causal, scale)
+        return state
+
+    def _store_kv(self, keys: View, values: View, layer: int) -> None:
+        self.calls.append(
+            NativeCall("store_kv", (keys, values, self._place(layer), self._attention_state(layer).head_dim, None))
+        )
+
+    def _attend(
+        self,
+        queries: View,
+        layer: int,
+        scale: float,
+        window: int | None,
+        is_causal: bool = True,
+        sinks: Weight | None = None,
+    ) -> View:
+        place, head_dim = self._place(layer), self._attention_state(layer).head_dim
+        return self._record("attend", queries, None, place, head_dim, window, is_causal, scale, sinks or _NO_FLOATS)
+
+    def _scan(self, x: View, layer: int, *arguments: object) -> View:
+        state = self.pool.pages.layers[layer]
+        assert isinstance(state, RecurrentState)
+        width = state.heads * state.values_per_head * state.value_dim
+        return self._record("scan", x, *arguments, self._place(layer), state.convolution_bytes, width=width)
 
     def _post(self, group: GroupName, x: View, row_floats: int) -> LinkSpec:
         link = LinkSpec(group, row_floats * x.buffer.members)
@@ -230,7 +300,7 @@ class Recorder:
         self, x: View, projections: Sequence[Projection], gate: _native.Activation | None, add: View | None
     ) -> View:
         matrix = self._matrix(*(projection.weight for projection in projections), gated=gate is not None)
-        bias = Bias(matrix, tuple(projection.bias for projection in projections))
+        bias = Bias.of(matrix, projections)
         if x.buffer.members == 1:  # a rank does not know the adapters of others' rows
             self.calls.append(NativeCall("reduce_for_adapters", (x, matrix)))
         return self._record("linear", self._input_for(matrix, x), matrix, bias, gate, add, width=matrix.outputs)

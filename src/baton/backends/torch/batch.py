@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.torch.device import Device
-from baton.core.step import StepPlan
+from baton.core.step import ROTARY_AXES, StepPlan
 
 
 class DeviceBatch:
@@ -21,7 +21,7 @@ class DeviceBatch:
         self.segment_count = count = len(segments)
         self.longest_segment = max((len(segment.tokens) for segment in segments), default=0)
         self.longest_context = longest_context or max((each.start + len(each.tokens) for each in segments), default=0)
-        sizes = [rows, rows, rows, count + 1, count, count, len(plan.sample_rows)]
+        sizes = [rows, rows, rows, count + 1, count, count, len(plan.sample_rows), ROTARY_AXES * rows, rows]
         # Parts are 16-byte aligned, because Triton recompiles a kernel for each alignment of its arguments.
         starts = list(accumulate(map(_aligned, sizes), initial=0))
         parts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
@@ -29,6 +29,7 @@ class DeviceBatch:
         self.row_starts = parts[3]  # each segment's first row, and then the number of rows
         self.page_starts, self.state_starts = parts[4:6]  # where each segment's tables begin in `tables`
         self.sampled_rows = parts[6]
+        self.rotary_positions, self.token_types = parts[7].view(rows, ROTARY_AXES), parts[8]
         self.tables = buffer[starts[-1] :]
 
 
@@ -44,14 +45,23 @@ def pack(plan: StepPlan) -> NDArray[np.int32]:
     first_positions = np.array([segment.start for segment in segments], np.int32)
     tables = [np.asarray(table, np.int32) for segment in segments for table in (segment.pages, segment.state_pages)]
     table_starts = np.cumsum([0, *map(len, tables)])[:-1]
+    positions = np.arange(row_starts[-1]) + (first_positions - row_starts[:-1])[row_segments]
+    rotary_positions, token_types = positions.repeat(ROTARY_AXES), np.zeros_like(positions)
+    for segment, first in zip(segments, row_starts.tolist(), strict=False):
+        if segment.rotary_positions:
+            rotary_positions[first * ROTARY_AXES :][: len(segment.rotary_positions)] = segment.rotary_positions
+        if segment.token_types:
+            token_types[first:][: len(segment.token_types)] = segment.token_types
     parts = [
         [token for segment in segments for token in segment.tokens],
-        np.arange(row_starts[-1]) + (first_positions - row_starts[:-1])[row_segments],
+        positions,
         row_segments,
         row_starts,
         table_starts[::2],
         table_starts[1::2],
         [sample_row.row for sample_row in plan.sample_rows],
+        rotary_positions,
+        token_types,
     ]
     head, start = np.zeros(sum(_aligned(len(part)) for part in parts), np.int32), 0
     for part in parts:

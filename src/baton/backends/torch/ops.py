@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from baton.backends.torch.state import LayerPages
 from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
 from baton.layout.parallel import ExpertShards
-from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
+from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Projection, Routing, Weight
 
 Gather = Callable[[Tensor], Tensor]
 
@@ -23,6 +24,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "gelu_erf": functional.gelu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "tanh": torch.tanh,
+    "identity": lambda x: x,
 }
 
 
@@ -47,13 +52,13 @@ class TorchOps:
         self.hidden_states = pool.new_empty(len(batch.sampled_rows), 0)
         self.finite_rows = pool.new_ones(batch.rows, dtype=torch.bool)
 
-    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0) -> Tensor:
+    def embed(self, table: Weight, scale: float = 1.0, first_token: int = 0, takes_given: bool = True) -> Tensor:
         indices = self._batch.tokens - first_token
         own_indices = indices.clamp(0, table.shape[0] - 1)
         rows = torch.where((own_indices == indices)[:, None], self._rows_of(table, own_indices) * scale, 0)
         first_row = 0
         for segment in self._batch.plan.segments:
-            if segment.embeddings:
+            if takes_given and segment.embeddings:
                 given = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32).view(-1, table.shape[1])
                 rows[first_row : first_row + len(given)] = 0 if first_token else given.to(rows)
             first_row += len(segment.tokens)
@@ -62,10 +67,15 @@ class TorchOps:
     def embed_positions(self, table: Weight) -> Tensor:
         return self._rows_of(table, self._batch.positions)
 
-    def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        runs = torch.unflatten(x.float(), 1, (-1, scale.shape[0]))
-        normed = runs * torch.rsqrt(runs.square().mean(dim=2, keepdim=True) + epsilon) * self._weights.vector(scale)
-        return normed.flatten(1).to(x.dtype)
+    def embed_token_types(self, table: Weight) -> Tensor:
+        return self._rows_of(table, self._batch.token_types)
+
+    def rms_norm(self, x: Tensor, scale: Weight | None, epsilon: float, group: int | None = None) -> Tensor:
+        groups = torch.unflatten(x.float(), 1, (-1, group or (scale.shape[0] if scale else x.shape[1])))
+        normed = (groups * torch.rsqrt(groups.square().mean(dim=2, keepdim=True) + epsilon)).flatten(1)
+        if scale:
+            normed = (torch.unflatten(normed, 1, (-1, scale.shape[0])) * self._weights.vector(scale)).flatten(1)
+        return normed.to(x.dtype)
 
     def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
         scales, biases = self._weights.vector(scale), self._weights.vector(bias)
@@ -83,20 +93,33 @@ class TorchOps:
         by_head = torch.unflatten(self._weights.matrix(weight), 0, (heads, -1))
         return torch.einsum("rhi,hoi->rho", torch.unflatten(x, 1, (heads, -1)), by_head).flatten(1)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.add(x, y, alpha=scale)
+
+    def scale(self, x: Tensor, factor: Weight | float) -> Tensor:
+        return (x * (self._weights.vector(factor) if isinstance(factor, Weight) else factor)).to(x.dtype)
+
+    def scale_by_position(self, x: Tensor, growth: float, period: int) -> Tensor:
+        return (x * (1 + growth * torch.log1p((self._batch.positions[:, None] // period).float()))).to(x.dtype)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return _ACTIVATIONS[activation](x)
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
+        if isinstance(activation, ClampedSwiGLU):
+            (alpha, limit), gates = activation, gates.clamp(max=activation.limit)
+            return (x.clamp(-limit, limit) + 1) * gates * torch.sigmoid(alpha * gates)
         return x * self.activate(gates, activation)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
 
-    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Tensor:
-        angles = torch.outer(self._batch.positions.float(), self._weights.frequencies(frequencies))
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0, axes: Sequence[int] = ()) -> Tensor:
+        batch = self._batch
+        positions = (
+            batch.rotary_positions[:, self._weights.constants(axes).long()] if axes else batch.positions[:, None]
+        )
+        angles = positions.float() * self._weights.constants(frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
@@ -105,13 +128,20 @@ class TorchOps:
         a, b, rest = torch.split(torch.unflatten(x, 1, (-1, head_dim)), [half, half, head_dim - 2 * half], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1).to(x.dtype)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
-        return self._by_segment(partial(LayerPages.attend, scale=scale), layer, queries, keys, values)
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
+        attend = partial(LayerPages.attend, scale=scale, sinks=self._vector(sinks))
+        return self._by_segment(attend, layer, queries, keys, values)
+
+    def shared_attention(self, queries: Tensor, layer: int, scale: float) -> Tensor:
+        return self._by_segment(partial(LayerPages.attend, keys=None, values=None, scale=scale), layer, queries)
 
     def bidirectional_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, radius: int | None = None
     ) -> Tensor:
-        return self._by_segment(partial(LayerPages.attend, scale=scale, is_causal=False), layer, queries, keys, values)
+        attend = partial(LayerPages.attend, scale=scale, is_causal=False, radius=radius)
+        return self._by_segment(attend, layer, queries, keys, values)
 
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
@@ -121,28 +151,37 @@ class TorchOps:
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         routes = self._choose_experts(logits, routing)
+        if routing.expert_scales:
+            routes[:, routing.top_k :] *= self._weights.vector(routing.expert_scales)[routes[:, : routing.top_k].long()]
         self.choices.append((routes, logits.shape[1]))
         return routes
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor, shards: ExpertShards | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Sequence[Expert],
+        add: Tensor,
+        shards: ExpertShards | None = None,
+        activation: Gating = "silu",
     ) -> Tensor:
         if not shards:
-            return self._apply_experts(x, routes, experts, add, 0, lambda inner: inner)
+            return self._apply_experts(x, routes, experts, activation, add, 0, lambda inner: inner)
         gather = partial(self._collectives.gather_expert_columns, shards)
-        own = self._apply_experts(x, routes, experts, None, shards.own.experts.start, gather)
+        own = self._apply_experts(x, routes, experts, activation, None, shards.own.experts.start, gather)
         return self.add(add, self._collectives.sum_experts(shards, own, add))
 
-    def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
-        return self._by_segment(partial(LayerPages.convolve, weight=self._weights.vector(weight)), layer, x)
+    def short_convolution(
+        self, x: Tensor, weight: Weight, layer: int, bias: Weight | None = None, activation: Activation = "silu"
+    ) -> Tensor:
+        convolve = partial(LayerPages.convolve, weight=self._weights.vector(weight), bias=self._vector(bias))
+        return self.activate(self._by_segment(convolve, layer, x.float()), activation).to(x.dtype)
 
     def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
-        if not self._batch.rows:
-            state = self._layout.pages.layers[layer]
-            assert isinstance(state, RecurrentState)
-            return x.new_empty(0, step.shape[1] * state.value_dim)
-        decays = torch.exp(-self._weights.vector(rate).exp() * functional.softplus(step + self._weights.vector(bias)))
-        return self._by_segment(LayerPages.apply_delta_rule, layer, x, write.float().sigmoid(), decays)
+        return self._scan(x, write, step, rate, bias, None, layer)
+
+    def selective_scan(self, x: Tensor, step: Tensor, rate: Weight, bias: Weight, skip: Weight, layer: int) -> Tensor:
+        return self._scan(x, None, step, rate, bias, skip, layer)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         self.adapters.switch_to_sample_rows()
@@ -167,6 +206,21 @@ class TorchOps:
     def receive(self, width: int) -> Tensor:
         return self._collectives.receive(self._batch.rows, width, self._weights.dtype)
 
+    def _vector(self, weight: Weight | None) -> Tensor | None:
+        return None if weight is None else self._weights.vector(weight)
+
+    def _scan(
+        self, x: Tensor, write: Tensor | None, step: Tensor, rate: Weight, bias: Weight, skip: Weight | None, layer: int
+    ) -> Tensor:
+        if not self._batch.rows:
+            state = self._layout.pages.layers[layer]
+            assert isinstance(state, RecurrentState)
+            return x.new_empty(0, step.shape[1] * state.value_dim)
+        times = functional.softplus(step + self._weights.vector(bias))
+        decays = torch.exp(-self._weights.vector(rate).exp() * times)
+        strengths = times if write is None else write.float().sigmoid()
+        return self._by_segment(partial(LayerPages.scan, skip=self._vector(skip)), layer, x, strengths, decays)
+
     def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
         scores = logits.float().softmax(dim=1) if routing.scoring == "softmax" else logits.float().sigmoid()
         ranking = scores if routing.bias is None else scores + self._weights.vector(routing.bias)
@@ -180,23 +234,37 @@ class TorchOps:
         return torch.cat([chosen.float(), weights * routing.scale], dim=1)
 
     def _apply_experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int, gather: Gather
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Sequence[Expert],
+        activation: Gating,
+        add: Tensor | None,
+        first: int,
+        gather: Gather,
     ) -> Tensor:
         """The sum over `experts`, whose indices start at `first`. `gather` completes each choice's inner columns."""
         chosen, weights = routes.chunk(2, dim=1)
-        gate_ups, downs = self._weights.experts(experts)
+        stack, (gate, up, down) = self._weights.experts(experts), experts[0]
         choices = [torch.where(chosen == first + index) for index in range(len(experts))]
-        inner = x.new_zeros(*chosen.shape, experts[0].gate.shape[0])
-        for gate_up, (rows, places) in zip(gate_ups, choices, strict=True):
-            if len(rows):
-                gates, values = functional.linear(self._input_for(experts[0].gate, x[rows]), gate_up).chunk(2, dim=1)
-                inner[rows, places] = values * functional.silu(gates)
+        used = [(index, rows, places) for index, (rows, places) in enumerate(choices) if len(rows)]
+
+        def multiply(x: Tensor, like: Projection, matrices: Tensor, biases: Tensor | None, index: int) -> Tensor:
+            bias = None if biases is None else biases[index]
+            return functional.linear(self._input_for(like.weight, x), matrices[index], bias)
+
+        inner = x.new_zeros(*chosen.shape, up.outputs)
+        for index, rows, places in used:
+            y = multiply(x[rows], up, stack.up, stack.up_bias, index)
+            gates, values = y[:, : -up.outputs], y[:, -up.outputs :]
+            inner[rows, places] = (
+                self.gate(values, gates, activation) if gate else self.activate(y, cast(Activation, activation))
+            )
         inner = torch.unflatten(gather(inner.flatten(0, 1)), 0, chosen.shape)
-        total = routes.new_zeros(len(x), experts[0].down.shape[0]) if add is None else add.to(routes, copy=True)
-        for down, (rows, places) in zip(downs, choices, strict=True):
-            if len(rows):
-                output = functional.linear(self._input_for(experts[0].down, inner[rows, places]), down)
-                total[rows] += output * weights[rows, places, None]
+        total = routes.new_zeros(len(x), down.outputs) if add is None else add.to(routes, copy=True)
+        for index, rows, places in used:
+            output = multiply(inner[rows, places], down, stack.down, stack.down_bias, index)
+            total[rows] += output * weights[rows, places, None]
         return total.to(x.dtype)
 
     def _project(self, x: Tensor, *projections: Projection) -> Tensor:

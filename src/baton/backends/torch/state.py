@@ -1,4 +1,6 @@
-"""Reference implementations of paged attention, MLA and Gated DeltaNet, for one segment at a time."""
+"""Reference implementations of paged attention, MLA and recurrent layers, for one segment at a time."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,17 +27,29 @@ class LayerPages:
         self._table = segment.state_pages if is_state else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, is_causal: bool = True) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        scale: float,
+        sinks: Tensor | None = None,
+        is_causal: bool = True,
+        radius: int | None = None,
+    ) -> Tensor:
+        """Without keys and values, those of the segment are in the pages already."""
         state, page_size = self._state, self._layout.page_size
         assert isinstance(state, AttentionState)
         key_pages, value_pages = self._kv_pages(2 * state.head_dim).chunk(2, dim=2)
         key_pages = torch.unflatten(key_pages, 2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
         value_pages = torch.unflatten(value_pages, 2, (page_size, -1)).permute(0, 2, 1, 3)
-        queries, keys, values = (torch.unflatten(x, 1, (-1, state.head_dim)) for x in (queries, keys, values))
+        by_head = partial(torch.unflatten, dim=1, sizes=(-1, state.head_dim))
         window = state.window or self._end
-        keys = self._extend(key_pages, keys, window, is_value=False)
-        values = self._extend(value_pages, self._rotated(values), window, is_value=True)
-        return self._rotated(_attend(queries, keys, values, window, scale, is_causal)).flatten(1)
+        keys = self._extend(key_pages, None if keys is None else by_head(keys), window, is_value=False)
+        values = None if values is None else self._rotated(by_head(values))
+        values = self._extend(value_pages, values, window, is_value=True)
+        window = window if radius is None else radius + 1
+        return self._rotated(_attend(by_head(queries), keys, values, window, scale, sinks, is_causal)).flatten(1)
 
     def attend_to_latents(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, scale: float
@@ -53,7 +67,7 @@ class LayerPages:
         ]
         return self._rotated(_attend(torch.cat(halves, dim=2), keys, latents, self._end, scale)).flatten(1)
 
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         state = self._state
         assert isinstance(state, RecurrentState)
         kept = self._heads[:, :, : state.convolution_bytes].view(torch.float32)
@@ -61,9 +75,10 @@ class LayerPages:
         inputs = torch.cat([self._resume(kept).transpose(0, 1).flatten(1), x])
         for row, page in self._saving_rows().items():
             kept[page] = torch.unflatten(inputs[row + 1 : row + state.taps], 1, (state.heads, -1)).transpose(0, 1)
-        return functional.silu((inputs.unfold(0, state.taps, 1) * weight.T).sum(dim=2))
+        return (inputs.unfold(0, state.taps, 1) * weight.T).sum(dim=2) + (0 if bias is None else bias)
 
-    def apply_delta_rule(self, x: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
+    def scan(self, x: Tensor, strengths: Tensor, decays: Tensor, skip: Tensor | None) -> Tensor:
+        """Mamba-2's scan if there is a `skip`, and otherwise the delta rule."""
         state = self._state
         assert isinstance(state, RecurrentState)
         shape = (state.values_per_head, state.key_dim, state.value_dim)
@@ -72,19 +87,21 @@ class LayerPages:
         # All are [row][head][value head][1][dim], and a size of 1 where they have no such axis.
         heads = x.reshape(len(x), state.heads, 1, 1, -1)
         queries, keys, values = torch.split(heads, [state.key_dim, state.key_dim, shape[0] * shape[2]], dim=4)
-        queries, keys = (y * torch.rsqrt(y.square().sum(dim=4, keepdim=True) + 1e-6) for y in (queries, keys))
+        if skip is None:
+            queries, keys = (y * torch.rsqrt(y.square().sum(dim=4, keepdim=True) + 1e-6) for y in (queries, keys))
+            queries = queries * state.key_dim**-0.5
         values, strengths, decays = (
             y.reshape(len(x), state.heads, shape[0], 1, -1) for y in (values, strengths, decays)
         )
         matrices, saving_rows, outputs = self._resume(kept).float(), self._saving_rows(), []
         for row in range(len(x)):
             matrices = matrices * decays[row]
-            matrices = matrices + keys[row].mT * ((values[row] - keys[row] @ matrices) * strengths[row])
-            matrices = _round(matrices, kept.dtype).float()
-            outputs.append((queries[row] * state.key_dim**-0.5 @ matrices).flatten())
+            change = values[row] - keys[row] @ matrices if skip is None else values[row]
+            matrices = _round(matrices + keys[row].mT * (change * strengths[row]), kept.dtype).float()
+            outputs.append(queries[row] @ matrices)
             if row in saving_rows:
                 kept[saving_rows[row]] = matrices.to(kept.dtype)
-        return torch.stack(outputs)
+        return (torch.stack(outputs) + (0 if skip is None else values * skip.view(state.heads, -1, 1, 1))).flatten(1)
 
     def _kv_pages(self, token_values: int) -> Tensor:
         """[page][head][value], after any header."""
@@ -94,23 +111,26 @@ class LayerPages:
     def _rotated(self, values: Tensor) -> Tensor:
         return int8.rotate_blocks(values) if self._layout.dtype == "int8" else values
 
-    def _extend(self, pages: Tensor, rows: Tensor, window: int, is_value: bool) -> Tensor:
-        """Stores the new rows, and returns all rows from the first one's window onward."""
+    def _extend(self, pages: Tensor, rows: Tensor | None, window: int, is_value: bool) -> Tensor:
+        """Stores any rows of the segment, and returns all rows from its first token's window onward."""
         positions = torch.arange(max(self._start - window + 1, 0), self._end, device=pages.device)
         table = torch.tensor(list(self._table), device=pages.device)[positions // self._layout.page_size]
         slots = positions % self._layout.page_size
-        new = table[-len(rows) :], slots[-len(rows) :]
+        new = table[self._start - self._end :], slots[self._start - self._end :]
         if pages.dtype != torch.int8:
-            pages[new] = _round(rows, pages.dtype)
+            if rows is not None:
+                pages[new] = _round(rows, pages.dtype)
             return pages[table, slots].float()
         page_size, header = self._layout.page_size, self._heads[:, :, : self._layout.header_bytes]
         # All are [page][slot][head][...].
         scales = header[:, :, : 4 * page_size].view(torch.float16).chunk(2, dim=2)[is_value].transpose(1, 2)[..., None]
         if is_value:
-            pages[new], scales[new] = int8.round_values(rows)
+            if rows is not None:
+                pages[new], scales[new] = int8.round_values(rows)
             return pages[table, slots] * scales[table, slots].float()
         outliers = torch.unflatten(header[:, :, 4 * page_size :], 2, (page_size, -1)).transpose(1, 2)
-        pages[new], scales[new], outliers[new] = int8.round_keys(rows)
+        if rows is not None:
+            pages[new], scales[new], outliers[new] = int8.round_keys(rows)
         return int8.key_levels(pages[table, slots], outliers[table, slots]) * scales[table, slots].float()
 
     def _resume(self, kept: Tensor) -> Tensor:
@@ -133,20 +153,36 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-limit, limit).to(dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float, is_causal: bool = True) -> Tensor:
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int,
+    scale: float,
+    sinks: Tensor | None = None,
+    is_causal: bool = True,
+) -> Tensor:
     """All are [token][head][dim], and the queries belong to the last keys."""
     positions = torch.arange(len(keys), device=keys.device)
     slice_rows = max(_MOST_SCORES // (queries.shape[1] * len(keys)), 1)
+    if sinks is not None:  # a last key of zeros, whose score comes from the mask
+        keys, values = (functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
     outputs = []
     for some_queries, own_positions in zip(
         torch.split(queries, slice_rows), torch.split(positions[-len(queries) :], slice_rows), strict=True
     ):
         ages = own_positions[:, None] - positions
+        mask: Tensor | None = (ages >= 0) & (ages < window) if is_causal else None
+        if not is_causal and window < len(positions):
+            mask = ages.abs() < window
+        if sinks is not None and mask is not None:
+            scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([scores, sinks[:, None, None].expand(-1, len(ages), 1)], dim=2)
         attended = functional.scaled_dot_product_attention(
             some_queries.transpose(0, 1)[None],
             keys.transpose(0, 1)[None],
             values.transpose(0, 1)[None],
-            attn_mask=(ages >= 0) & (ages < window) if is_causal else None,
+            attn_mask=mask,
             scale=scale,
             enable_gqa=True,
         )

@@ -1,7 +1,6 @@
 """A model's weights on the device, fused as its ops use them."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,10 @@ from baton.ops.weights import WeightReader
 
 
 class ExpertStack(NamedTuple):
-    gate_up: Tensor  # [expert][gate's outputs, and then up's][input]
+    up: Tensor  # [expert][any gate's outputs, and then up's][input]
     down: Tensor  # [expert][output][input]
+    up_bias: Tensor | None  # [expert][output], as is the next
+    down_bias: Tensor | None
 
 
 class DeviceWeights:
@@ -33,7 +34,7 @@ class DeviceWeights:
         self._matrices: dict[tuple[Weight, ...], Tensor] = {}
         self._biases: dict[tuple[Projection, ...], Tensor] = {}
         self._stacks: dict[Expert, ExpertStack] = {}
-        self._frequencies: dict[tuple[float, ...], Tensor] = {}
+        self._constants: dict[tuple[float, ...], Tensor] = {}
         self._places: list[tuple[Weight, Tensor]] = []
         for call in calls_of(model):
             self._allocate(call)
@@ -65,21 +66,23 @@ class DeviceWeights:
     def experts(self, experts: Sequence[Expert]) -> ExpertStack:
         return self._stacks[experts[0]]
 
-    def frequencies(self, values: Sequence[float]) -> Tensor:
-        return self._frequencies[tuple(values)]
+    def constants(self, values: Sequence[float]) -> Tensor:
+        """RoPE's frequencies or axes, in float32. A CUDA graph could not upload them during a step."""
+        return self._constants[tuple(values)]
 
     def _allocate(self, call: OpCall) -> None:
         op, arguments = call
         if projections := call.projections:
             self._add_matrix(*(projection.weight for projection in projections))
-            if any(projection.bias for projection in projections):
-                self._add_bias(*projections)
-        elif op in ("embed", "embed_positions", "head_linear"):
+            if (bias := self._joined_biases([projections])) is not None:
+                self._biases[projections] = bias[0]
+        elif op in ("embed", "embed_positions", "embed_token_types", "head_linear"):
             self._add_matrix(*weights_in(arguments))
         elif op == "experts":
             self._add_stack(arguments[2])
         elif op == "rotary_angles":
-            self._frequencies[tuple(arguments[0])] = torch.tensor(arguments[0], dtype=torch.float32).to(self._device)
+            for values in filter(lambda each: isinstance(each, Sequence), arguments):
+                self._constants[tuple(values)] = torch.tensor(values, dtype=torch.float32).to(self._device)
         else:
             for weight in set(weights_in(arguments)) - self._vectors.keys():
                 self._vectors[weight] = torch.empty(weight.shape, dtype=torch.float32, device=self._device)
@@ -89,16 +92,24 @@ class DeviceWeights:
         if parts not in self._matrices:  # a tied embedding and head are kept once
             self._matrices[parts] = self._joined([parts])[0]
 
-    def _add_bias(self, *projections: Projection) -> None:
-        *starts, outputs = accumulate((projection.outputs for projection in projections), initial=0)
-        self._biases[projections] = joined = torch.zeros(outputs, dtype=self.dtype, device=self._device)
-        for start, projection in zip(starts, projections, strict=True):
-            if projection.bias:
-                self._places.append((projection.bias, joined[start : start + projection.outputs]))
-
     def _add_stack(self, experts: Sequence[Expert]) -> None:
-        gate_up = self._joined([(expert.gate, expert.up) for expert in experts])
-        self._stacks[experts[0]] = ExpertStack(gate_up, self._joined([(expert.down,) for expert in experts]))
+        halves: list[list[Sequence[Projection]]] = [
+            [each.inputs for each in experts],
+            [[each.down] for each in experts],
+        ]
+        up, down = (self._joined([[part.weight for part in parts] for parts in half]) for half in halves)
+        self._stacks[experts[0]] = ExpertStack(up, down, *map(self._joined_biases, halves))
+
+    def _joined_biases(self, matrices: Sequence[Sequence[Projection]]) -> Tensor | None:
+        """[matrix][the outputs of its parts]."""
+        if not any(part.bias for part in matrices[0]):
+            return None
+        outputs = [part.outputs for part in matrices[0]]
+        joined = torch.zeros(len(matrices), sum(outputs), dtype=self.dtype, device=self._device)
+        for parts, biases in zip(matrices, joined, strict=True):
+            places = zip(parts, torch.split(biases, outputs), strict=True)
+            self._places += [(part.bias, place) for part, place in places if part.bias]
+        return joined
 
     def _joined(self, matrices: Sequence[Sequence[Weight]]) -> Tensor:
         """[matrix][the rows of its parts][input]."""

@@ -50,7 +50,7 @@ def make_plan(
 ) -> Plan:
     """`on_progress` is called with the current phase and the share of it that is done."""
     on_progress("loading the model", 0)
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision)
+    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     gpu_support = gpu_support_for(config)
     config = resolve(config, checkpoint.stored_dtype, gpu_support)
     hosts = Hosts.of(config, options.workers, options.workers_per_host, machine.usable_cores(), len(gpu_support.gpus))

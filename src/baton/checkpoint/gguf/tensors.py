@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.checkpoint.gguf.config import ROPE_DIVISORS
+from baton.checkpoint.gguf.architectures import LONGROPE_DIVISORS, ROPE_DIVISORS
 from baton.checkpoint.gguf.header import Header
+from baton.checkpoint.gguf.names import NUMBERED_ROLES, gguf_name
 from baton.checkpoint.gguf.types import TYPES_BY_NAME
 from baton.checkpoint.stored import FP8_DTYPE, StoredTensor
 from baton.checkpoint.tensors import (
@@ -30,46 +31,14 @@ from baton.ops.formats import BLOCK_DEPTH, FACTOR_DTYPES, Factor, QuantizedRows
 from baton.ops.weights import Shape, Weight
 
 _LAYER = re.compile(r"(?:model\.layers|h)\.(\d+)\.(.*)")
-_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(\w+?)(?:_proj)?\.(weight|bias)")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
-# By transformers' name for a module, within its layer.
-_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    **{f"self_attn.{name}_layernorm": f"attn_{name}_norm" for name in ("q_a", "kv_a")},
-    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
-    **{f"mlp.shared_expert{s}.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down") for s in ("", "s")},
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "linear_attn.in_proj_qkvz": "ssm_in",
-    "linear_attn.in_proj_ba": "ssm_ba",
-    "linear_attn.out_proj": "ssm_out",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.norm": "ssm_norm",
-    "wte": "token_embd",
-    "wpe": "position_embd",
-    "ln_f": "output_norm",
-    "ln_1": "attn_norm",
-    "ln_2": "ffn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-}
-_PARAMETERS = {
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+# llama.cpp rotates adjacent pairs of a head in these, where transformers rotates its two halves.
+_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
+# Qwen3.5's projections that may share a tensor, by that tensor's name.
+_JOINED = {
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
 }
 
 
@@ -99,31 +68,51 @@ class _BlockTensor(QuantizedTensor):
         return QuantizedRows(self.format, codes.reshape(len(rows), -1), numbers)
 
 
+@dataclass(frozen=True)
+class _ReorderedBlockTensor(_BlockTensor):
+    order: Rows
+
+    def input_order(self) -> Rows:
+        return self.order
+
+
+def _with_columns(tensor: Tensor, places: Rows) -> Tensor:
+    """Blocks cannot be cut, so a quantized matrix keeps its columns and has its inputs reordered."""
+    if not isinstance(tensor, _BlockTensor):
+        return ComputedTensor(lambda values: values[:, places], tensor)
+    return _ReorderedBlockTensor(
+        tensor.parts, tensor.shape, replace(tensor.format, is_reordered=True), np.argsort(places)
+    )
+
+
 class _Finder:
     def __init__(self, header: Header, config: HFConfig) -> None:
         self._stored, self._config = header.tensors, config
         self._architecture = header.metadata.values["general.architecture"]
-        self._unused = dict.fromkeys(header.tensors.keys() - {ROPE_DIVISORS})
+        self._unused = dict.fromkeys(header.tensors.keys() - {ROPE_DIVISORS, *LONGROPE_DIVISORS.values()})
 
     def find(self, weight: Weight) -> Tensor:
         layer = _LAYER.fullmatch(weight.name)
         prefix, local = (f"blk.{layer[1]}.", layer[2]) if layer else ("", weight.name)
         if expert := _EXPERT.fullmatch(local):
-            return self._expert(prefix, expert[2], int(expert[1]), weight.stored_shape)
-        name, shape = self._own_name(local), weight.stored_shape
+            role = NUMBERED_ROLES.get(expert[2], expert[2])
+            return self._expert_part(prefix, role, int(expert[1]), expert[3], weight)
+        if local.startswith("shared_mlp."):
+            return self._granite_mlp(prefix, "input" in local, weight.stored_shape)
+        name, shape = gguf_name(self._architecture, local), weight.stored_shape
         if weight.is_transposed:
             return TransposedTensor(self._tensor(prefix + name, shape[::-1]))
         if name == "attn_kv_b.weight" and prefix + name not in self._stored:
             return self._latent_expansion(prefix, shape)
         if name == "ssm_in.weight" and prefix + name not in self._stored:
             return self._recurrent_inputs(prefix, shape)
-        tensor = self._tensor(prefix + name, shape)
+        is_tiled = local.startswith("linear_attn.") and self._architecture.startswith("qwen35")
+        tensor = self._tiled(prefix, name, shape) if is_tiled else self._tensor(prefix + name, shape)
         if name == "ssm_a":
             return ComputedTensor(_log_of_negated, tensor)
         if weight.shift:
             return ComputedTensor(lambda values: values.astype(np.float32) - np.float32(weight.shift), tensor)
-        if self._architecture == "llama" and name.startswith(("attn_q.", "attn_k.")):
-            # llama.cpp rotates adjacent pairs of a head, where transformers rotates its two halves.
+        if self._architecture in _INTERLEAVED_ROPE and name.startswith(("attn_q.", "attn_k.")):
             order = np.arange(shape[0]).reshape(-1, self._config.count("head_dim") // 2, 2).transpose(0, 2, 1)
             return PermutedTensor(order.ravel(), (tensor, shape[0]))
         return tensor
@@ -133,28 +122,73 @@ class _Finder:
         for name in sorted(self._unused):
             block = _BLOCK.match(name)
             is_draft_layer = block and int(block[1]) >= self._config.count("num_hidden_layers")
-            if not is_draft_layer and not name.endswith(".input_scale"):
+            # Gemma 4's layers that share another's KV were published with projections for their own.
+            is_spare = self._architecture == "gemma4" and re.search(r"\.attn_(k|v|k_norm)\.weight$", name)
+            if not is_draft_layer and not is_spare and not name.endswith(".input_scale"):
                 raise SetupError(
                     f"{self._config.source} has the tensor {name!r}, which Baton's {self._architecture} models do not "
                     "have. Use a file of the plain architecture, or the model's safetensors checkpoint."
                 )
 
-    def _own_name(self, local: str) -> str:
-        module, _, leaf = local.rpartition(".")
-        if module == "post_attention_layernorm" and self._architecture in ("gemma3", "qwen3next"):
-            return f"post_attention_norm.{leaf}"
-        return _PARAMETERS.get(local) or f"{_MODULES[module]}.{leaf}"
+    def _expert_part(self, prefix: str, role: str, index: int, leaf: str, weight: Weight) -> Tensor:
+        """gpt-oss's checkpoints have transposed matrices, and gate and up interleaved. A file has neither."""
+        shape = weight.stored_shape[::-1] if weight.is_transposed else weight.stored_shape
+        if role == "gate_up":
+            rows = shape[0] // 2
+            halves = [(self._expert(prefix, each, index, leaf, (rows, *shape[1:])), rows) for each in ("gate", "up")]
+            tensor: Tensor = PermutedTensor(np.arange(2 * rows).reshape(2, rows).T.ravel(), *halves)
+        else:
+            tensor = self._expert(prefix, role, index, leaf, shape)
+        return TransposedTensor(tensor) if weight.is_transposed else tensor
 
-    def _expert(self, prefix: str, role: str, index: int, shape: Shape) -> Tensor:
+    def _expert(self, prefix: str, role: str, index: int, leaf: str, shape: Shape) -> Tensor:
         """A layer's experts are stacked, and each one's gate and up may be too."""
-        (outputs, inputs), count = shape, self._config.count("num_experts")
-        is_fused = role != "down" and f"{prefix}ffn_gate_up_exps.weight" in self._stored
-        name = f"{prefix}ffn_{'gate_up' if is_fused else role}_exps.weight"
-        stack = self._checked(name, (count, outputs * (1 + is_fused), inputs))
-        stack = stack._replace(shape=(math.prod(stack.shape[:-1]), inputs))
+        (outputs, *inputs), count = shape, self._config.count("num_experts")
+        is_fused = role != "down" and f"{prefix}ffn_gate_up_exps.{leaf}" in self._stored
+        name = f"{prefix}ffn_{'gate_up' if is_fused else role}_exps.{leaf}"
+        stack = self._checked(name, (count, outputs * (1 + is_fused), *inputs))
+        stack = stack._replace(shape=(math.prod(stack.shape[:2]), *inputs))
         first = (2 * index + (role == "up") if is_fused else index) * outputs
-        scales = self._scales(name, count)
+        is_routing_scale = self._architecture == "gemma4" and role == "down"  # and so is applied by its router
+        scales = None if is_routing_scale else self._scales(name, count)
         return as_tensor(stack.rows(first, outputs), scales and scales.rows(index, 1))
+
+    def _granite_mlp(self, prefix: str, is_input: bool, shape: Shape) -> Tensor:
+        name = f"{prefix}ffn_{{}}{'_shexp' * (self._config.count('num_experts', least=0) > 0)}.weight"
+        if not is_input:
+            return self._tensor(name.format("down"), shape)
+        rows = shape[0] // 2
+        halves = [(self._tensor(name.format(role), (rows, shape[1])), rows) for role in ("gate", "up")]
+        return PermutedTensor(np.arange(2 * rows), *halves)
+
+    def _tiled(self, prefix: str, name: str, shape: Shape) -> Tensor:
+        """Qwen3.5's value heads go key head by key head. A file has each key head's first, then each one's second."""
+        heads, value_heads = self._config.count("linear_num_key_heads"), self._config.count("linear_num_value_heads")
+        value_dim = self._config.count("linear_value_head_dim")
+
+        def places(length: int, width: int) -> Rows:
+            """Where the file has each of `length` rows, of which the last are the value heads', `width` for each."""
+            lead = length - value_heads * width
+            tiles = np.arange(lead, length).reshape(-1, heads, width)
+            return np.concatenate([np.arange(lead), tiles.transpose(1, 0, 2).ravel()])
+
+        if name == "ssm_norm.weight":
+            return self._tensor(prefix + name, shape)
+        if name == "ssm_out.weight":
+            tensor = self._tensor(prefix + name, shape)
+            return tensor if heads == value_heads else _with_columns(tensor, places(shape[1], value_dim))
+        order, stored_shape = places(shape[0], 1 if shape[0] == value_heads else value_dim), shape
+        for joined, parts in _JOINED.items():
+            if name in parts and (stored := self._stored.get(prefix + joined)):
+                other_rows = value_heads if shape[0] == value_heads else value_heads * value_dim
+                rows = shape[0] + other_rows if name == parts[0] else stored.shape[0]
+                name, stored_shape, order = (
+                    joined,
+                    (rows, shape[1]),
+                    order + (0 if name == parts[0] else max(rows - shape[0], 0)),
+                )
+                break
+        return PermutedTensor(order, (self._tensor(prefix + name, stored_shape), stored_shape[0]))
 
     def _latent_expansion(self, prefix: str, shape: Shape) -> Tensor:
         """MLA's `kv_b_proj` is split into keys, which are transposed, and values."""
@@ -195,7 +229,8 @@ class _Finder:
     def _checked(self, name: str, shape: Shape) -> StoredTensor:
         if (stored := self._stored.get(name)) is None:
             raise SetupError(f"{self._config.source} lacks the tensor {name}. Download the model again.")
-        if [size for size in stored.shape if size > 1] != [size for size in shape if size > 1]:
+        found = [math.prod(stored.shape)] if len(shape) == 1 else stored.shape  # a norm's vector may be in groups
+        if [size for size in found if size > 1] != [size for size in shape if size > 1]:
             raise SetupError(
                 f"In {stored.path}, {name} has the shape {list(stored.shape)}, but the metadata implies {list(shape)}. "
                 "Download the model again."

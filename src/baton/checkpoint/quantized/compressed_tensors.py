@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.checkpoint.quantized.fp4 import fp4_tensor
 from baton.checkpoint.quantized.fp8 import fp8_tensor, read_block
 from baton.checkpoint.quantized.module import (
     GroupedTensor,
@@ -23,7 +24,6 @@ from baton.checkpoint.stored import FP8_DTYPE, PLAIN_DTYPES, StoredTensor
 from baton.checkpoint.tensors import Arrays, Rows, Tensor
 from baton.errors import SetupError
 from baton.models.config import HFConfig
-from baton.ops.formats import BLOCK_DEPTH, FP4_LEVELS, Factor, Format
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
@@ -79,7 +79,7 @@ class CompressedTensorsMethod:
             )
         scheme = fitting[0]
         if scheme.is_float:
-            return _fp4_tensor(module, codes, scales) if scheme.bits == 4 else fp8_tensor(codes, scales, scheme.group)
+            return fp4_tensor(module, codes, scales) if scheme.bits == 4 else fp8_tensor(codes, scales, scheme.group)
         parts, grid = {".codes": codes, ".scales": scales}, scheme.group.grid(shape)
         if module.get("weight_zero_point") or not any(each.is_symmetric for each in fitting):
             is_packed = (zeros := module.find("weight_zero_point", None, ["I32", "I8"])).dtype == "I32"
@@ -134,28 +134,3 @@ class _IntegerTensor(GroupedTensor):
         if stored.dtype == np.int8:
             return as_levels(stored.view(np.uint8) + np.uint8(2 ** (self.bits - 1)), self.bits)
         return as_levels(unpack_bits(stored, self.bits, count), self.bits)
-
-
-def _fp4_tensor(module: StoredModule, codes: StoredTensor, scales: StoredTensor) -> Tensor:
-    outputs, inputs = module.weight.stored_shape
-    parts, group = {".codes": codes, ".scales": scales}, ScaleGroup(1, inputs // scales.shape[1])
-    factors = [group.factor((outputs, inputs), scales)]
-    if group.columns == 16:
-        parts[".divisor"] = module.find("weight_global_scale", None, ["F32"])
-        factors.append(Factor("scale", "float32", BLOCK_DEPTH))
-    name = "NVFP4" if group.columns == 16 else "MXFP4"
-    return _Fp4Tensor(
-        parts, (outputs, inputs), Format(name, "small_table", tuple(factors), 0.5, levels=FP4_LEVELS), group
-    )
-
-
-class _Fp4Tensor(GroupedTensor):
-    def _codes(self, arrays: Arrays, rows: Rows) -> NDArray[np.uint8]:
-        return unpack_bits(arrays[".codes"][rows], 4, self.shape[1])
-
-    def _by_group(self, arrays: Arrays, rows: Rows) -> list[NDArray[Any]]:
-        factors = [arrays[".scales"][rows]]
-        if ".divisor" in arrays:
-            with np.errstate(divide="ignore"):  # a factor that is not finite is refused
-                factors.append(np.full((len(rows), 1), 1 / arrays[".divisor"].flat[0]))
-        return factors

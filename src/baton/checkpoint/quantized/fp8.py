@@ -1,4 +1,4 @@
-"""Block-scaled FP8, as DeepSeek and Qwen publish it."""
+"""FP8 with a scale for each block, as DeepSeek and Qwen publish it, or for each matrix, as Mistral does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from baton.models.config import HFConfig
 from baton.ops.formats import Format
 
 SCALES_SUFFIX = "_scale_inv"  # despite its name, dequantizing multiplies by it
+_WHOLE = ScaleGroup(2**31, 2**31)
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,20 @@ class Fp8Method:
     def read(cls, settings: HFConfig) -> "Fp8Method":
         settings.choice("fmt", "e4m3")
         settings.choice("expert_dtype", "fp8")
-        if not settings.has("weight_block_size"):
-            raise settings.unsupported("quantization_config.weight_block_size", None, "a scale for each block")
-        return cls(read_block(settings, "weight_block_size"))
+        return cls(read_block(settings, "weight_block_size") if settings.has("weight_block_size") else _WHOLE)
 
     def find(self, module: StoredModule) -> Tensor | None:
         if (codes := module.get("weight")) is None or codes.dtype != FP8_DTYPE:
             return None
         shape = module.weight.stored_shape
         module.find("weight", shape, [FP8_DTYPE])
-        return fp8_tensor(
-            codes, module.find("weight" + SCALES_SUFFIX, self.block.grid(shape), PLAIN_DTYPES), self.block
+        scales = module.find(
+            "weight" + SCALES_SUFFIX, None if self.block == _WHOLE else self.block.grid(shape), PLAIN_DTYPES
         )
+        if self.block == _WHOLE:
+            module.find("weight" + SCALES_SUFFIX, (1,) * len(scales.shape), PLAIN_DTYPES)
+            scales = scales._replace(shape=(1, 1))
+        return fp8_tensor(codes, scales, self.block)
 
 
 def read_block(settings: HFConfig, name: str) -> ScaleGroup:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 
 from baton.checkpoint.names import canonical_name
 from baton.checkpoint.quantized.compressed_tensors import CompressedTensorsMethod
+from baton.checkpoint.quantized.fp4 import Mxfp4Method
 from baton.checkpoint.quantized.fp8 import Fp8Method
 from baton.checkpoint.quantized.gptq import PackedMethod
 from baton.checkpoint.quantized.module import Method, StoredModule
@@ -21,6 +22,7 @@ _METHODS: dict[str, Callable[[HFConfig], Method]] = {
     "compressed-tensors": CompressedTensorsMethod.read,
     "fp8": Fp8Method.read,
     "gptq": PackedMethod.read_gptq,
+    "mxfp4": lambda settings: Mxfp4Method(),
 }
 
 

@@ -16,7 +16,6 @@ from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
 from baton.engine.ranks.executor import Executor
 from baton.errors import RequestError
-from baton.models.blocks.moe import MoE
 from baton.runtime.serial_queue import SerialQueue
 from baton.runtime.tasks import all_of
 
@@ -61,11 +60,9 @@ class Profiler:
         self._serial_queue = SerialQueue()
         self._profile: _ProfileRun | None = None
         self._finished_traces: list[str] | None = None  # of a profile that has stopped by itself
-        self._layer_count = len(layers := model.checkpoint.model.layers)
+        self._decoder = model.checkpoint.model
         self._expert_tokens = {
-            number: [0] * len(layer.feed_forward.experts)
-            for number, layer in enumerate(layers)
-            if isinstance(layer.feed_forward, MoE)
+            number: [0] * len(moe.experts) for number, layer in enumerate(self._decoder.layers) if (moe := layer.moe)
         }
         # Tensor-parallel ranks all route the same rows.
         self._counting_ranks = [handle for handle in executor.handles if handle.shard.index == 0]
@@ -192,7 +189,7 @@ class Profiler:
     async def _collect_counts(self) -> None:
         counted = await all_of(handle.profiler.stop_counting_experts() for handle in self._counting_ranks)
         for handle, counts in zip(self._counting_ranks, counted, strict=True):
-            layers = [layer for layer in handle.shard.layers(self._layer_count) if layer in self._expert_tokens]
+            layers = [layer for layer in self._decoder.stage_layers(handle.shard) if layer in self._expert_tokens]
             for layer, new in zip(layers, counts, strict=True):
                 self._expert_tokens[layer] = [sum(pair) for pair in zip(self._expert_tokens[layer], new, strict=True)]
 

@@ -142,7 +142,9 @@ async def _connect_followers(
     with net.bind(host, port, "--dist-init-addr") as listener:
         net.listen(listener)
         own = str(checkpoint.path), config.load_format, None, config.base_gpu_id
-        spec = launch.FollowerSpec(host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own)
+        spec = launch.FollowerSpec(
+            host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own, config.context_length
+        )
         local_ranks = launch.ranks_of_node(parallelism, 0, config.nnodes)[1:]
         for ending in await stack.enter_async_context(launch.followers(spec, local_ranks)):
             ending.add_done_callback(lambda ended: None if ended.cancelled() else leader.fail(ended.result()))

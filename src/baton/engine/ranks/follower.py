@@ -54,7 +54,7 @@ def _refuse_control_link(link: Link) -> None:
 
 async def _follow(spec: FollowerSpec, number: int) -> str:
     signal.signal(signal.SIGTERM, lambda *_: _exit("" if spec.node else f"rank {number} was terminated"))
-    checkpoint = open_checkpoint(spec.model_path, spec.load_format)
+    checkpoint = open_checkpoint(spec.model_path, spec.load_format, context_tokens=spec.context_tokens)
     channel, reply = await rendezvous.join(spec, number, checkpoint)
     # A service manager may signal every process at once, and the leader needs its ranks while it drains.
     for ignored in (signal.SIGTERM, signal.SIGINT):

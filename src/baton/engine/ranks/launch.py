@@ -41,6 +41,7 @@ class FollowerSpec:
     load_format: LoadFormat
     threads: int | None
     base_gpu_id: int
+    context_tokens: int | None
 
 
 def rendezvous_address(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:

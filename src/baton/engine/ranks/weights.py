@@ -63,7 +63,7 @@ class RankWeights:
 
     async def stage_checkpoint(self, model_path: str, load_format: str, commit: str | None) -> Digests:
         def stage() -> _WeightFiles:
-            checkpoint = open_checkpoint(model_path, load_format, commit)
+            checkpoint = open_checkpoint(model_path, load_format, commit, self._launch_checkpoint.served_context_tokens)
             if self._launch_checkpoint.model.head != self._launch_checkpoint.model.embedding:
                 checkpoint = checkpoint.untied()
             _check_same_architecture(self._launch_checkpoint, checkpoint)

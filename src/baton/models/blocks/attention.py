@@ -11,9 +11,9 @@ from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope, head_indices, head_rows, slice_outputs
 from baton.models.config import HFConfig
 from baton.ops.elementary import power
-from baton.ops.protocol import Ops, Projection, Tensor
+from baton.ops.protocol import Ops, Projection, Tensor, Weight
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"  # in `layer_types`
 
 
 @dataclass(frozen=True)
@@ -21,35 +21,67 @@ class Attention:
     state: AttentionState
     query: Projection
     key: Projection
-    value: Projection
+    value: Projection | None  # None if the key projection also gives the values
     output: OutputProjection
     scale: float
     rotary: Rotary | None = None
     head_norms: tuple[Norm, Norm] | None = None  # QK norm: one for queries, one for keys
     gate: Projection | None = None
+    value_norm: Norm | None = None
+    sinks: Weight | None = None
+    query_growth: tuple[float, int] | None = None  # the arguments of `scale_by_position`
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
-        q, k, v, *gates = project(ops, x, self.query, self.key, self.value, *filter(None, [self.gate]))
+        q, k, *others = project(ops, x, self.query, self.key, *filter(None, [self.value, self.gate]))
+        v = others[0] if self.value else k
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
+        if self.value_norm:
+            v = self.value_norm(ops, v)
+        if self.query_growth:
+            q = ops.scale_by_position(q, *self.query_growth)
         if self.rotary:
             q, k = (ops.rotary(heads, angles[self.rotary], self.state.head_dim) for heads in (q, k))
-        attended = ops.attention(q, k, v, layer, self.scale)
-        return ops.gate(attended, gates[0], "sigmoid") if gates else attended
+        attended = ops.attention(q, k, v, layer, self.scale, self.sinks)
+        return ops.gate(attended, others[-1], "sigmoid") if self.gate else attended
 
     def part(self, shard: Shard) -> "Attention":
         """Tensor parallelism splits by head. KV heads are replicated if there are fewer of them than ranks."""
         dim, kv_heads = self.state.head_dim, shard.heads_of(self.state)
-        query_rows, kv_rows = head_indices(shard.heads(self.query.outputs // dim), dim), head_indices(kv_heads, dim)
+        heads = shard.heads(self.query.outputs // dim)
+        query_rows, kv_rows = head_indices(heads, dim), head_indices(kv_heads, dim)
         return replace(
             self,
             state=replace(self.state, heads=len(kv_heads)),
             query=slice_outputs(self.query, query_rows),
             key=slice_outputs(self.key, kv_rows),
-            value=slice_outputs(self.value, kv_rows),
+            value=self.value and slice_outputs(self.value, kv_rows),
+            sinks=self.sinks and self.sinks.take(heads),
             gate=self.gate and slice_outputs(self.gate, query_rows),
             output=self.output.part(shard),
         )
+
+
+@dataclass(frozen=True)
+class SharedAttention:
+    """Attends to the KV cache of an earlier layer, and keeps none of its own."""
+
+    layers_back: int  # from the latest layer that has a state, counting only such layers
+    head_dim: int
+    query: Projection
+    query_norm: Norm
+    output: OutputProjection
+    scale: float
+    rotary: Rotary
+    state: None = None
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
+        q = ops.rotary(self.query_norm(ops, ops.linear(x, self.query)), angles[self.rotary], self.head_dim)
+        return ops.shared_attention(q, layer - self.layers_back, self.scale)
+
+    def part(self, shard: Shard) -> "SharedAttention":
+        rows = head_indices(shard.heads(self.query.outputs // self.head_dim), self.head_dim)
+        return replace(self, query=slice_outputs(self.query, rows), output=self.output.part(shard))
 
 
 def attention(
@@ -61,25 +93,33 @@ def attention(
     head_norm: NormKind | None = None,
     output_norm: Norm | None = None,
     is_gated: bool = False,  # q_proj also holds an output gate for each head
+    is_fused: bool = False,  # one qkv_proj holds all three projections
     scale: float | None = None,
-    rotary: Rotary | None = None,
+    rotary: Rotary | None = None,  # defaults to the config's
+    has_rotary: bool = True,
 ) -> Attention:
     config, scope = layer.config, layer / "self_attn"
     config.refuse("attn_logit_softcapping", "dual_chunk_attention_config", "use_bidirectional_attention")
     hidden, heads, dim = config.count("hidden_size"), config.count("num_attention_heads"), head_dim(config)
     kv_heads = config.divisor("num_key_value_heads", "num_attention_heads", heads)
-    query, gate = scope.projection("q_proj", heads * dim * (2 if is_gated else 1), hidden, has_bias), None
+    outputs, gate = [heads * dim * (2 if is_gated else 1), kv_heads * dim, kv_heads * dim], None
+    if is_fused:
+        query, key, value = scope.fused_projections("qkv_proj", outputs, hidden, has_bias)
+    else:
+        query, key, value = (
+            scope.projection(f"{name}_proj", size, hidden, has_bias) for name, size in zip("qkv", outputs, strict=True)
+        )
     if is_gated:
         query, gate = head_rows(query, heads, range(dim)), head_rows(query, heads, range(dim, 2 * dim))
     output = scope.projection("o_proj", hidden, heads * dim, has_bias if has_output_bias is None else has_output_bias)
     return Attention(
         AttentionState(kv_heads, dim, window),
         query,
-        key=scope.projection("k_proj", kv_heads * dim, hidden, has_bias),
-        value=scope.projection("v_proj", kv_heads * dim, hidden, has_bias),
+        key,
+        value,
         output=OutputProjection(output, output_norm),
         scale=scale or power(dim, -0.5),
-        rotary=rotary or read_rotary(config, dim),
+        rotary=(rotary or read_rotary(config, dim)) if has_rotary else None,
         head_norms=(head_norm(scope / "q_norm", dim), head_norm(scope / "k_norm", dim)) if head_norm else None,
         gate=gate,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.layout import RecurrentState
 from baton.layout.parallel import Shard
+from baton.models.blocks.convolution import Convolution, channels_by_head, convolution
 from baton.models.blocks.linear import OutputProjection, project
 from baton.models.blocks.mlp import read_activation
 from baton.models.blocks.norm import RMSNorm, rms_norm
@@ -20,7 +21,7 @@ class GatedDeltaNet:
     gate: Projection
     write: Projection  # beta, before its sigmoid
     step: Projection  # the time step dt, before its bias and softplus
-    convolution: Weight
+    convolution: Convolution
     rate: Weight  # A_log
     step_bias: Weight
     norm: RMSNorm
@@ -30,7 +31,7 @@ class GatedDeltaNet:
     def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
         channels, gates = project(ops, x, self.channels, self.gate)
         write, step = project(ops, x, self.write, self.step)
-        channels = ops.short_convolution(channels, self.convolution, layer)
+        channels = self.convolution(ops, channels, layer)
         recalled = ops.gated_delta(channels, write, step, self.rate, self.step_bias, layer)
         return ops.gate(self.norm(ops, recalled), gates, "silu")
 
@@ -44,14 +45,15 @@ class GatedDeltaNet:
             gate=slice_outputs(self.gate, head_indices(value_heads, state.value_dim)),
             write=slice_outputs(self.write, value_heads),
             step=slice_outputs(self.step, value_heads),
-            convolution=self.convolution.take(channels, axis=1),
+            convolution=self.convolution.take(channels),
             rate=self.rate.take(value_heads),
             step_bias=self.step_bias.take(value_heads),
             output=self.output.part(shard),
         )
 
 
-def gated_delta(layer: WeightScope) -> GatedDeltaNet:
+def gated_delta(layer: WeightScope, *, is_fused: bool) -> GatedDeltaNet:
+    """A fused checkpoint has two input projections whose rows go head by head, and the others have four."""
     config, scope = layer.config, layer / "linear_attn"
     read_activation(config, "hidden_act", "silu")
     hidden, value_heads = config.count("hidden_size"), config.count("linear_num_value_heads")
@@ -63,26 +65,30 @@ def gated_delta(layer: WeightScope) -> GatedDeltaNet:
         value_dim=config.count("linear_value_head_dim"),
         taps=config.count("linear_conv_kernel_dim", least=2),
     )
-    gates_per_head = state.values_per_head * state.value_dim
-    inputs = scope.projection("in_proj_qkvz", heads * (state.channels + gates_per_head), hidden)
-    controls = scope.projection("in_proj_ba", 2 * value_heads, hidden, keeps_precision=True)
-    convolution = scope.weight("conv1d.weight", heads * state.channels, 1, state.taps, keeps_precision=True)
+    channels = channels_by_head(state, "qkv")
+    if is_fused:
+        gates_per_head = state.values_per_head * state.value_dim
+        inputs = scope.projection("in_proj_qkvz", heads * (state.channels + gates_per_head), hidden)
+        controls = scope.projection("in_proj_ba", 2 * value_heads, hidden, keeps_precision=True)
+        projections = (
+            head_rows(inputs, heads, range(state.channels)),
+            head_rows(inputs, heads, range(state.channels, state.channels + gates_per_head)),
+            head_rows(controls, heads, range(state.values_per_head)),
+            head_rows(controls, heads, range(state.values_per_head, 2 * state.values_per_head)),
+        )
+    else:
+        projections = (
+            slice_outputs(scope.projection("in_proj_qkv", len(channels), hidden), channels),
+            scope.projection("in_proj_z", value_heads * state.value_dim, hidden),
+            scope.projection("in_proj_b", value_heads, hidden, keeps_precision=True),
+            scope.projection("in_proj_a", value_heads, hidden, keeps_precision=True),
+        )
     return GatedDeltaNet(
         state,
-        channels=head_rows(inputs, heads, range(state.channels)),
-        gate=head_rows(inputs, heads, range(state.channels, state.channels + gates_per_head)),
-        write=head_rows(controls, heads, range(state.values_per_head)),
-        step=head_rows(controls, heads, range(state.values_per_head, 2 * state.values_per_head)),
-        convolution=convolution.take(_channels_by_head(state)).reshape(-1, state.taps).transpose(1, 0),
+        *projections,
+        convolution=convolution(scope / "conv1d", state, channels),
         rate=scope.weight("A_log", value_heads),
         step_bias=scope.weight("dt_bias", value_heads),
         norm=rms_norm(scope / "norm", state.value_dim),
         output=OutputProjection(scope.projection("out_proj", hidden, value_heads * state.value_dim)),
     )
-
-
-def _channels_by_head(state: RecurrentState) -> list[int]:
-    """Reorders the convolution's channels by head. The checkpoint has all queries, then all keys, then all values."""
-    keys_start, values_start = state.heads * state.key_dim, 2 * state.heads * state.key_dim
-    parts = [(0, state.key_dim), (keys_start, state.key_dim), (values_start, state.values_per_head * state.value_dim)]
-    return [start + head * width + i for head in range(state.heads) for start, width in parts for i in range(width)]

@@ -9,7 +9,12 @@ from baton.models.blocks.scope import WeightScope, slice_outputs
 from baton.models.config import HFConfig
 from baton.ops.protocol import Activation, Ops, Projection, Tensor
 
-_ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")}
+_ACTIVATION_NAMES = {
+    "silu": ("silu", "swish"),
+    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
+    "gelu_erf": ("gelu",),
+    "relu2": ("relu2",),
+}
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,29 @@ def gated_mlp(
     has_bias: bool = False,
     activation: Activation | None = None,
     output_norm: Norm | None = None,
+    is_fused: bool = False,  # one gate_up_proj holds both
 ) -> MLP:
     config, scope = layer.config, layer / name
     hidden, inner = config.count("hidden_size"), inner or config.count("intermediate_size")
+    if is_fused:
+        gate, up = scope.fused_projections("gate_up_proj", [inner, inner], hidden, has_bias)
+    else:
+        gate, up = (scope.projection(name, inner, hidden, has_bias) for name in ("gate_proj", "up_proj"))
     return MLP(
-        gate=scope.projection("gate_proj", inner, hidden, has_bias),
-        up=scope.projection("up_proj", inner, hidden, has_bias),
+        gate,
+        up,
         output=OutputProjection(scope.projection("down_proj", hidden, inner, has_bias), output_norm),
         activation=activation or read_activation(config, "hidden_act", "silu"),
     )
+
+
+def plain_mlp(scope: WeightScope, inner: int, activation: Activation, has_bias: bool = False) -> MLP:
+    hidden = scope.config.count("hidden_size")
+    up, down = (
+        scope.projection("up_proj", inner, hidden, has_bias),
+        scope.projection("down_proj", hidden, inner, has_bias),
+    )
+    return MLP(None, up, OutputProjection(down), activation)
 
 
 def read_activation(config: HFConfig, name: str, activation: Activation) -> Activation:

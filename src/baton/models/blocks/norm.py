@@ -9,11 +9,12 @@ from baton.ops.protocol import Ops, Tensor, Weight
 
 @dataclass(frozen=True)
 class RMSNorm:
-    scale: Weight
+    scale: Weight | None
     epsilon: float
+    group: int | None = None  # the columns that are normalized together, if not as many as the scale has
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.scale, self.epsilon)
+        return ops.rms_norm(x, self.scale, self.epsilon, self.group)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def rms_norm(scope: WeightScope, width: int | None = None) -> RMSNorm:
 def zero_centred_rms_norm(scope: WeightScope, width: int | None = None) -> RMSNorm:
     """RMSNorm that multiplies by (1 + weight), as in Gemma."""
     norm = rms_norm(scope, width)
-    return RMSNorm(norm.scale.plus(1), norm.epsilon)
+    return RMSNorm(norm.scale and norm.scale.plus(1), norm.epsilon)
 
 
 def layer_norm(scope: WeightScope, width: int | None = None) -> LayerNorm:

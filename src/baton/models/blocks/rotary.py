@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE): frequencies, with linear, Llama 3 and YaRN scaling."""
+"""Rotary position embedding (RoPE): frequencies, with linear, Llama 3, YaRN, LongRoPE and proportional scaling."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.models.config import HFConfig
+from baton.models.config import SERVED_CONTEXT, HFConfig
 from baton.ops.elementary import log, power
 
 _Floats = NDArray[np.floating]
@@ -21,12 +21,14 @@ class Rotary:
     scale: float = 1.0  # multiplies the cosines and sines
     latent_score_scale: float = 1.0  # multiplies MLA's attention scores, since MLA rotates only part of a key
     context_tokens: int = 0  # the context length after scaling, which max_position_embeddings may understate
+    axes: tuple[int, ...] = ()  # M-RoPE: the axis of a token's position that each frequency takes
 
 
 def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False, label: str = "rope") -> Rotary:
-    settings = _settings(config, label)
+    settings = rope_settings(config, label)
     config.refuse("rope_interleaved")
-    rotary_fraction = settings.positive("partial_rotary_factor", 1)
+    is_proportional = settings.values.get("rope_type") == "proportional"  # which applies the fraction by itself
+    rotary_fraction = 1 if is_proportional else settings.positive("partial_rotary_factor", 1)
     if rotary_fraction > 1 or (rotary_fraction < 1 and not may_be_partial):
         raise config.unsupported("partial_rotary_factor", rotary_fraction, "rotation over whole heads")
     if (rotary_dim := int(head_dim * rotary_fraction)) % 2 or not rotary_dim:
@@ -39,7 +41,7 @@ def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False
     return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
 
 
-def _settings(config: HFConfig, label: str) -> HFConfig:
+def rope_settings(config: HFConfig, label: str = "rope") -> HFConfig:
     """Merges the RoPE settings. Newer configs use `rope_parameters`, older ones `rope_scaling` and top-level keys."""
     name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     settings, outer = config.section(name, f"{label}."), config.values
@@ -52,7 +54,8 @@ def _settings(config: HFConfig, label: str) -> HFConfig:
         original_max_position_embeddings=outer.get("max_position_embeddings"),
     )
     overriding = {name: outer[name] for name in ["original_max_position_embeddings"] if config.has(name)}
-    return settings.with_values(max_position_embeddings=outer.get("max_position_embeddings"), **overriding)
+    lengths = {name: outer.get(name) for name in ("max_position_embeddings", SERVED_CONTEXT)}
+    return settings.with_values(**lengths, **overriding)
 
 
 def _default(unscaled: _Floats, settings: HFConfig) -> Rotary:
@@ -63,11 +66,34 @@ def _linear(unscaled: _Floats, settings: HFConfig) -> Rotary:
     return Rotary(tuple((unscaled / settings.positive("factor")).tolist()))
 
 
-def _divided(unscaled: _Floats, settings: HFConfig) -> Rotary:
+def _divided(unscaled: _Floats, settings: HFConfig, name: str = "divisors") -> Rotary:
     """A divisor for each frequency, which is how a GGUF file keeps Llama 3's scaling."""
-    if min(divisors := settings.numbers("divisors", [1] * len(unscaled))) <= 0:
-        raise settings.invalid("divisors", "positive numbers")
+    if min(divisors := settings.numbers(name, [1] * len(unscaled))) <= 0:
+        raise settings.invalid(name, "positive numbers")
     return Rotary(tuple((unscaled / np.array(divisors, np.float32)).tolist()))
+
+
+def _proportional(unscaled: _Floats, settings: HFConfig) -> Rotary:
+    """Only the highest of a whole head's frequencies rotate."""
+    is_rotated = np.arange(len(unscaled)) < int(settings.positive("partial_rotary_factor", 1) * len(unscaled))
+    return Rotary(tuple((unscaled * is_rotated / settings.positive("factor", 1)).tolist()))
+
+
+def _longrope(unscaled: _Floats, settings: HFConfig) -> Rotary:
+    """LongRoPE has divisors for short sequences and for long ones.
+
+    Changing them as a sequence grows would void its KV, so the served context length chooses them once.
+    """
+    trained_tokens, stated_tokens = (
+        settings.count("original_max_position_embeddings", least=2),
+        settings.count("max_position_embeddings"),
+    )
+    is_long = settings.unrecorded.count(SERVED_CONTEXT, stated_tokens) > trained_tokens
+    if not settings.has(name := "long_factor" if is_long else "short_factor"):
+        raise settings.invalid(name, f"a list of {len(unscaled)} numbers")
+    stretch = max(settings.positive("factor", stated_tokens / trained_tokens), 1)
+    scale = settings.positive("attention_factor", math.sqrt(1 + log(stretch) / log(trained_tokens)))
+    return Rotary(_divided(unscaled, settings, name).frequencies, scale)
 
 
 def _llama3(unscaled: _Floats, settings: HFConfig) -> Rotary:
@@ -124,5 +150,7 @@ _SCALINGS: dict[str, Callable[[_Floats, HFConfig], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "divided": _divided,
 }

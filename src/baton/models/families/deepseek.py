@@ -5,12 +5,13 @@ V3's checkpoint has an extra multi-token prediction (MTP) layer, which is not lo
 
 from collections.abc import Callable
 
+from baton.models.blocks.layer import FeedForward, Layer, layer
 from baton.models.blocks.mla import latent_attention
 from baton.models.blocks.mlp import gated_mlp
-from baton.models.blocks.moe import experts
+from baton.models.blocks.moe import biased_sigmoid_routing, experts, within_groups
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 from baton.ops.protocol import Routing
 
 
@@ -25,7 +26,7 @@ def deepseek_v2(config: HFConfig) -> Decoder:
         scale = config.positive("routed_scaling_factor", 1)
         greedy = Routing(config.count("num_experts_per_tok"), normalizes=False, scale=scale)
         is_grouped = config.choice("topk_method", "greedy", "group_limited_greedy") != "greedy"
-        return _within_groups(greedy, scope.config) if is_grouped else greedy
+        return within_groups(greedy, scope.config) if is_grouped else greedy
 
     return _deepseek(config, routing, is_interleaved=True, has_mlp_bias=config.flag("mlp_bias", False))
 
@@ -40,18 +41,15 @@ def deepseek_v3(config: HFConfig) -> Decoder:
     config.choice("scoring_func", "sigmoid")
     config.choice("topk_method", "noaux_tc")
 
-    def routing(scope: WeightScope) -> Routing:
-        biased = Routing(
-            config.count("num_experts_per_tok", 8),
-            scoring="sigmoid",
-            normalizes=config.flag("norm_topk_prob", False),
-            scale=config.positive("routed_scaling_factor", 2.5),
-            bias=scope.weight("mlp.gate.e_score_correction_bias", scope.config.count("num_experts")),
-            scores_per_group=2,
-        )
-        return _within_groups(biased, scope.config)
+    config = config.with_defaults(num_experts_per_tok=8, routed_scaling_factor=2.5)
+    return _deepseek(config, biased_sigmoid_routing, config.flag("rope_interleave", False), has_mlp_bias=False)
 
-    return _deepseek(config, routing, is_interleaved=config.flag("rope_interleave", False), has_mlp_bias=False)
+
+def deepseek_feed_forward(scope: WeightScope, routing: Routing, has_bias: bool = False) -> FeedForward:
+    inner, shared = scope.config.count("moe_intermediate_size"), None
+    if shared_count := scope.config.count("n_shared_experts", 0, least=0):
+        shared = gated_mlp(scope, "mlp.shared_experts", inner=shared_count * inner, has_bias=has_bias)
+    return experts(scope, routing, inner=inner, shared=shared)
 
 
 def _deepseek(
@@ -64,21 +62,9 @@ def _deepseek(
     def feed_forward(scope: WeightScope, index: int) -> FeedForward:
         if index < config.count("first_k_dense_replace", least=0):
             return gated_mlp(scope, has_bias=has_mlp_bias)
-        inner, shared = config.count("moe_intermediate_size"), None
-        if shared_count := config.count("n_shared_experts", 0, least=0):
-            shared = gated_mlp(scope, "mlp.shared_experts", inner=shared_count * inner, has_bias=has_mlp_bias)
-        return experts(scope, routing(scope), inner=inner, shared=shared)
+        return deepseek_feed_forward(scope, routing(scope), has_mlp_bias)
 
     def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, latent_attention(scope, is_interleaved=is_interleaved), feed_forward(scope, index))
 
     return decoder(config, make_layer)
-
-
-def _within_groups(routing: Routing, config: HFConfig) -> Routing:
-    groups, top_groups = config.divisor("n_group", "num_experts"), config.count("topk_group")
-    if config.count("num_experts") < groups * routing.scores_per_group:
-        raise config.invalid("n_group", f"small enough for {routing.scores_per_group} experts in each group")
-    if top_groups > groups:
-        raise config.invalid("topk_group", "at most n_group")
-    return routing._replace(groups=groups, top_groups=top_groups)

@@ -1,12 +1,15 @@
 """Gemma 3's text model: sliding-window layers with periodic full attention, and norms before and after each block."""
 
+from dataclasses import replace
+
 from baton.models.blocks.attention import FULL, SLIDING, attention, head_dim, layer_windows
+from baton.models.blocks.layer import FeedForwardSublayer, Layer, MixerSublayer
 from baton.models.blocks.mlp import gated_mlp, read_activation
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import Rotary, read_rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder
+from baton.models.decoder import Decoder, decoder, text_config
 from baton.ops.elementary import power
 
 # Multimodal checkpoints omit every value that equals its default.
@@ -43,14 +46,18 @@ def gemma3(config: HFConfig) -> Decoder:
         )
         activation = read_activation(config, "hidden_activation", "gelu")
         mlp = gated_mlp(scope, activation=activation, output_norm=norm(scope / "post_feedforward_layernorm"))
-        return Layer(norm(scope / "input_layernorm"), mixer, norm(scope / "pre_feedforward_layernorm"), mlp)
+        return Layer(
+            (
+                MixerSublayer(norm(scope / "input_layernorm"), mixer),
+                FeedForwardSublayer(norm(scope / "pre_feedforward_layernorm"), mlp),
+            )
+        )
 
-    return decoder(config, make_layer, norm, embedding_scale=power(config.count("hidden_size"), 0.5))
+    return replace(decoder(config, make_layer, norm), embedding_scale=power(config.count("hidden_size"), 0.5))
 
 
 def gemma3_without_images(config: HFConfig) -> Decoder:
-    is_tied = config.flag("tie_word_embeddings", True)
-    return gemma3(config.section("text_config").with_values(tie_word_embeddings=is_tied))
+    return gemma3(text_config(config, is_tied_by_default=True))
 
 
 def _rotary(config: HFConfig, kind: str) -> Rotary:

@@ -2,14 +2,15 @@
 
 from baton.layout import AttentionState
 from baton.models.blocks.attention import Attention
+from baton.models.blocks.layer import FeedForwardSublayer, Layer, MixerSublayer
 from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import layer_norm
 from baton.models.blocks.scope import WeightScope, head_rows
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, output_head
+from baton.models.decoder import Decoder, output_head
+from baton.models.tensor_names import TensorNames
 from baton.ops.elementary import power
-from baton.ops.protocol import Projection
 
 
 def gpt2(config: HFConfig) -> Decoder:
@@ -30,16 +31,17 @@ def gpt2(config: HFConfig) -> Decoder:
         scale = power(hidden // heads, -0.5) if config.flag("scale_attn_weights", True) else 1.0
         if config.flag("scale_attn_by_inverse_layer_idx", False):
             scale /= index + 1
-        fused = _projection(scope / "attn.c_attn", 3 * hidden, hidden)
+        fused = scope.transposed_projection("attn.c_attn", 3 * hidden, hidden)
         query, key, value = (head_rows(fused, 1, range(part * hidden, (part + 1) * hidden)) for part in range(3))
-        output = OutputProjection(_projection(scope / "attn.c_proj", hidden, hidden))
+        output = OutputProjection(scope.transposed_projection("attn.c_proj", hidden, hidden))
         mixer = Attention(AttentionState(heads, hidden // heads), query, key, value, output, scale)
-        up, down = _projection(scope / "mlp.c_fc", inner, hidden), _projection(scope / "mlp.c_proj", hidden, inner)
+        up, down = (
+            scope.transposed_projection("mlp.c_fc", inner, hidden),
+            scope.transposed_projection("mlp.c_proj", hidden, inner),
+        )
+        mlp = MLP(None, up, OutputProjection(down), activation)
         return Layer(
-            layer_norm(scope / "ln_1"),
-            mixer,
-            layer_norm(scope / "ln_2"),
-            MLP(None, up, OutputProjection(down), activation),
+            (MixerSublayer(layer_norm(scope / "ln_1"), mixer), FeedForwardSublayer(layer_norm(scope / "ln_2"), mlp))
         )
 
     root = WeightScope(config)
@@ -51,8 +53,5 @@ def gpt2(config: HFConfig) -> Decoder:
         output_head(config, embedding),
         context_tokens,
         positions=root.weight("wpe.weight", context_tokens, hidden, keeps_precision=True),
+        names=TensorNames({"transformer.": ""}),  # it was published without the prefix
     )
-
-
-def _projection(scope: WeightScope, outputs: int, inputs: int) -> Projection:
-    return Projection(scope.weight("weight", inputs, outputs).transpose(1, 0), scope.weight("bias", outputs))

@@ -4,17 +4,22 @@ from dataclasses import replace
 
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder
+from baton.models.decoder import Decoder, text_config
 from baton.models.families.llama import llama
+from baton.models.tensor_names import TensorNames
 from baton.models.vision.encoder import Vision, VisionProjector, siglip
 from baton.models.vision.tiling import read_normalization, read_processor, read_tiling
 
 
 def idefics3(config: HFConfig) -> Decoder:
-    text = config.section("text_config")
+    text = text_config(config, is_tied_by_default=False)
     text.unrecorded.choice("model_type", "llama")
-    decoder = llama(text.with_values(tie_word_embeddings=config.flag("tie_word_embeddings", False)))
-    return replace(decoder, vision=_vision(config, decoder))
+    decoder = llama(text)
+    return replace(
+        decoder,
+        vision=_vision(config, decoder),
+        names=TensorNames({"model.text_model.": "model.", "text_model.": "model."}),
+    )
 
 
 def _vision(config: HFConfig, decoder: Decoder) -> Vision:

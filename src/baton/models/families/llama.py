@@ -1,10 +1,11 @@
 """Llama 1 to 3 (RMSNorm, RoPE, GQA, SwiGLU), and models that share the architecture, such as SmolLM2."""
 
 from baton.models.blocks.attention import attention
+from baton.models.blocks.layer import Layer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 
 
 def llama(config: HFConfig) -> Decoder:

@@ -1,10 +1,11 @@
 """Mistral: Llama with sliding-window attention."""
 
 from baton.models.blocks.attention import attention, layer_windows
+from baton.models.blocks.layer import Layer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 
 
 def mistral(config: HFConfig) -> Decoder:

@@ -1,11 +1,17 @@
 """Mixtral: Mistral with MoE layers."""
 
+from dataclasses import replace
+
 from baton.models.blocks.attention import attention, sliding_window
+from baton.models.blocks.layer import Layer, layer
 from baton.models.blocks.moe import experts
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
+from baton.models.tensor_names import TensorNames
 from baton.ops.protocol import Routing
+
+_NAMES = TensorNames({"block_sparse_moe.": "mlp.", "w1.": "gate_proj.", "w2.": "down_proj.", "w3.": "up_proj."})
 
 
 def mixtral(config: HFConfig) -> Decoder:
@@ -19,4 +25,4 @@ def mixtral(config: HFConfig) -> Decoder:
         mixer = attention(scope, window=sliding_window(config))
         return layer(scope, mixer, experts(scope, routing, inner=config.count("intermediate_size")))
 
-    return decoder(config, make_layer)
+    return replace(decoder(config, make_layer), names=_NAMES)

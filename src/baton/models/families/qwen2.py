@@ -1,10 +1,11 @@
 """Qwen2 and Qwen2.5: Llama with QKV biases."""
 
 from baton.models.blocks.attention import attention, layer_windows
+from baton.models.blocks.layer import Layer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 
 
 def qwen2(config: HFConfig) -> Decoder:

@@ -1,11 +1,12 @@
 """Qwen3: Llama with QK norm."""
 
 from baton.models.blocks.attention import attention
+from baton.models.blocks.layer import Layer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import rms_norm
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen2 import qwen_windows, with_qwen_defaults
 
 

@@ -1,12 +1,13 @@
 """Qwen3-MoE: Qwen3 with MoE in some or all layers."""
 
 from baton.models.blocks.attention import attention, sliding_window
+from baton.models.blocks.layer import FeedForward, Layer, layer
 from baton.models.blocks.mlp import MLP, gated_mlp
 from baton.models.blocks.moe import experts
 from baton.models.blocks.norm import rms_norm
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, FeedForward, Layer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen2 import with_qwen_defaults
 from baton.ops.protocol import Routing
 

@@ -1,16 +1,18 @@
 """Qwen3-Next: a hybrid of Gated DeltaNet layers and periodic gated attention, with MoE."""
 
-from baton.models.blocks.attention import FULL, attention, head_dim
+from collections.abc import Callable
+
+from baton.models.blocks.attention import FULL, RECURRENT, attention, head_dim
 from baton.models.blocks.gated_delta_net import gated_delta
+from baton.models.blocks.layer import FeedForward, Layer, Mixer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
 from baton.models.blocks.rotary import read_rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
-from baton.models.decoder import Decoder, Layer, Mixer, decoder, layer
+from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen3_moe import qwen_feed_forward
 
-_RECURRENT = "linear_attention"
 _DEFAULTS = {
     "vocab_size": 151_936,
     "hidden_size": 2048,
@@ -36,19 +38,29 @@ _DEFAULTS = {
 
 def qwen3_next(config: HFConfig) -> Decoder:
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(**_DEFAULTS)
+    return qwen_hybrid(config, qwen_shared_moe, is_fused=True)
+
+
+def qwen_shared_moe(scope: WeightScope, index: int) -> FeedForward:
+    shared = gated_mlp(scope, "mlp.shared_expert", inner=scope.config.count("shared_expert_intermediate_size"))
+    return qwen_feed_forward(scope, index, shared)
+
+
+def qwen_hybrid(
+    config: HFConfig, feed_forward: Callable[[WeightScope, int], FeedForward], *, is_fused: bool
+) -> Decoder:
     interval = config.unrecorded.count("full_attention_interval", 4)
-    usual = [_RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
-    kinds = config.choices("layer_types", usual, [FULL, _RECURRENT], attention=FULL, mamba=_RECURRENT)
+    usual = [RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
+    kinds = config.choices("layer_types", usual, [FULL, RECURRENT], attention=FULL, mamba=RECURRENT)
     rotary = read_rotary(config, head_dim(config), may_be_partial=True)
     has_bias = config.flag("attention_bias", False)
 
     def mixer(scope: WeightScope, index: int) -> Mixer:
-        if kinds[index] == _RECURRENT:
-            return gated_delta(scope)
+        if kinds[index] == RECURRENT:
+            return gated_delta(scope, is_fused=is_fused)
         return attention(scope, has_bias=has_bias, head_norm=norm, is_gated=True, rotary=rotary)
 
     def make_layer(scope: WeightScope, index: int) -> Layer:
-        shared = gated_mlp(scope, "mlp.shared_expert", inner=config.count("shared_expert_intermediate_size"))
-        return layer(scope, mixer(scope, index), qwen_feed_forward(scope, index, shared), norm)
+        return layer(scope, mixer(scope, index), feed_forward(scope, index), norm)
 
     return decoder(config, make_layer, norm)

@@ -31,6 +31,7 @@ def attend(
     batch: DeviceBatch,
     state: AttentionState | LatentState,
     scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The step's own keys and values must already be in the pages."""
     if isinstance(state, LatentState):
@@ -47,7 +48,7 @@ def attend(
     def launch(tiles: int, block_pairs: int, is_decode: bool, parts: Tensor | None, log_sums: Tensor | None) -> None:
         splits = 1 if log_sums is None else log_sums.shape[2]
         _attend[tiles, state.heads, splits](
-            queries, rotary_queries, output, parts, log_sums, pages.pool,
+            queries, rotary_queries, sinks, output, parts, log_sums, pages.pool,
             batch.tables, pages.table_starts, batch.row_starts, batch.positions, batch.segment_count, splits,
             scale * math.log2(math.e), queries.stride(0), pages.page_stride,
             HEADS=state.heads, GROUP=group, DIM=dim, ROTARY_DIM=rotary_dim, WINDOW=window, PAGE_SIZE=pages.page_size,
@@ -124,8 +125,9 @@ def _blocks_per_split(blocks: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.const
 
 @triton.jit(do_not_specialize=["segment_count", "splits"])
 def _attend(
-    queries: tl.tensor, rotary_queries: tl.tensor, output: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
+    queries: tl.tensor, rotary_queries: tl.tensor, sinks: tl.tensor, output: tl.tensor, parts: tl.tensor,
+    log_sums: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor,
+    positions: tl.tensor,
     segment_count: tl.tensor, splits: tl.tensor, scale_log2: tl.tensor, query_stride: tl.tensor, page_stride: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr, IS_DECODE: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
@@ -168,6 +170,9 @@ def _attend(
     table = tables + tl.load(table_starts + segment)
     peak = tl.full([BLOCK_PAIRS], -1e30, tl.float32)  # finite, since a block may lie wholly behind a row's window
     total = tl.full([BLOCK_PAIRS], 0, tl.float32)
+    if sinks is not None:  # a first key that has no value, and that only the first split counts
+        peak = tl.where(split == 0, tl.load(sinks + query_heads) * 1.4426950408889634, peak)
+        total += tl.where(split == 0, 1.0, 0.0)
     attended = tl.full([BLOCK_PAIRS, BLOCK_DIM], 0, tl.float32)
     for block in range(first_block, end_block):
         keys = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)

@@ -12,16 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.kernels.activation import activate
+from baton.backends.torch.kernels.activation import activate, gated, gating_constants
 from baton.backends.torch.kernels.pages import only_if
 from baton.backends.torch.weights import ExpertStack
+from baton.ops.protocol import Gating
 
 _SORTED_AT_ONCE = tl.constexpr(1024)
 _SUMMED_COLUMNS = tl.constexpr(512)
 
 
 def apply_experts(
-    x: Tensor, routes: Tensor, stack: ExpertStack, add: Tensor | None, first: int,
+    x: Tensor, routes: Tensor, stack: ExpertStack, inner_width: int, activation: Gating, add: Tensor | None, first: int,
     prepare: Callable[[Tensor], Tensor], gather: Callable[[Tensor], Tensor],
 ) -> Tensor:  # fmt: skip
     """`prepare` quantises a GEMM's inputs under int8, and `gather` joins the ranks' columns of each choice."""
@@ -37,20 +38,22 @@ def apply_experts(
     block_choices = 16 if is_sparse else 64 if choice_count <= 128 * count else 128
     tiles = min(choice_count, choice_count // block_choices + count)
 
-    def multiply(inputs: Tensor, matrices: Tensor, outputs: int, is_gated: bool) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Tensor, biases: Tensor | None, outputs: int, is_first: bool) -> Tensor:
+        is_gated = matrices.shape[1] > outputs
         products = x.new_empty((choice_count, outputs))
         block_outputs = (64 if is_sparse else 128) // (2 if is_gated else 1)
         _multiply[triton.cdiv(outputs, block_outputs), tiles](
-            inputs, matrices, products, order, ends, inputs.stride(0),
-            EXPERTS=count, INPUTS=inputs.shape[1], OUTPUTS=outputs, CHOICES_PER_INPUT=top_k if is_gated else 1,
+            inputs, matrices, biases, products, order, ends, inputs.stride(0),
+            **gating_constants(activation if is_first else "identity"),
+            EXPERTS=count, INPUTS=inputs.shape[1], OUTPUTS=outputs, CHOICES_PER_INPUT=top_k if is_first else 1,
             IS_GATED=is_gated, BLOCK_EXPERTS=triton.next_power_of_2(count), BLOCK_CHOICES=block_choices,
             BLOCK_OUTPUTS=block_outputs, BLOCK_INPUTS=(256 if is_sparse else 128) // x.itemsize,
             num_warps=8 if block_choices == 128 else 4, num_stages=3,
         )  # fmt: skip
         return products
 
-    inner = multiply(prepare(x), stack.gate_up, stack.gate_up.shape[1] // 2, is_gated=True)
-    products = multiply(prepare(gather(inner)), stack.down, width, is_gated=False)
+    inner = multiply(prepare(x), stack.up, stack.up_bias, inner_width, is_first=True)
+    products = multiply(prepare(gather(inner)), stack.down, stack.down_bias, width, is_first=False)
     total = x.new_empty((len(x), width))
     _sum_choices[len(x), triton.cdiv(width, _SUMMED_COLUMNS.value)](
         products, routes, add, total, first, routes.stride(0), 0 if add is None else add.stride(0),
@@ -82,10 +85,11 @@ def _sort_choices(
 
 @triton.jit
 def _multiply(
-    inputs: tl.tensor, matrices: tl.tensor, products: tl.tensor, order: tl.tensor, ends: tl.tensor,
+    inputs: tl.tensor, matrices: tl.tensor, biases: tl.tensor, products: tl.tensor, order: tl.tensor, ends: tl.tensor,
     input_stride: tl.tensor, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     CHOICES_PER_INPUT: tl.constexpr, IS_GATED: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_CHOICES: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:  # fmt: skip
     # The grid has room for the worst spread of choices. Tiles are dealt to the experts in turn, and the rest exit.
     tile, experts = tl.program_id(1), tl.arange(0, BLOCK_EXPERTS)
@@ -113,8 +117,12 @@ def _multiply(
         product = tl.dot(x, tl.load(weights, is_weight, 0.0), product, input_precision="ieee")
         if IS_GATED:
             up = tl.dot(x, tl.load(weights + OUTPUTS * INPUTS, is_weight, 0.0), up, input_precision="ieee")
-    if IS_GATED:
-        product = activate(product, "silu") * up
+    if biases is not None:
+        own_biases = biases + expert * ((2 if IS_GATED else 1) * OUTPUTS) + columns
+        product += tl.load(own_biases, columns < OUTPUTS, 0.0).to(tl.float32)
+        if IS_GATED:
+            up += tl.load(own_biases + OUTPUTS, columns < OUTPUTS, 0.0).to(tl.float32)
+    product = gated(up, product, ACTIVATION, ALPHA, LIMIT) if IS_GATED else activate(product, ACTIVATION)
     tl.store(products + choices * OUTPUTS + columns, product, is_choice[:, None] & (columns < OUTPUTS))
 
 

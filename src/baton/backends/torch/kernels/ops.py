@@ -12,39 +12,48 @@ from baton.backends.torch.kernels.deferred import Rotated, Sum, plain
 from baton.backends.torch.kernels.experts import apply_experts
 from baton.backends.torch.kernels.norm import add_and_norm
 from baton.backends.torch.kernels.pages import Pages, layer_pages
-from baton.backends.torch.kernels.recurrent import apply_delta_rule, convolve
+from baton.backends.torch.kernels.recurrent import convolve, scan
 from baton.backends.torch.kernels.rotary import rotate_and_store
 from baton.backends.torch.kernels.routing import route
 from baton.backends.torch.ops import Gather, TorchOps
-from baton.layout import RecurrentState
-from baton.ops.protocol import Activation, Expert, Projection, Routing, Weight
+from baton.layout import AttentionState, RecurrentState
+from baton.ops.protocol import Activation, Expert, Gating, Projection, Routing, Weight
 
 
 class TritonOps(TorchOps):
     """No op reads a device value on the host, so a CUDA graph can capture a whole step."""
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return Sum.of(torch.add, plain(x), plain(y))
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return Sum.of(torch.add, plain(x), plain(y) if scale == 1 else y * scale)
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
         y = super().linear(x, *projections)
         return y if add is None else self.add(y, add)
 
-    def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, scale: Weight | None, epsilon: float, group: int | None = None) -> Tensor:
+        if scale is None or group not in (None, scale.shape[0]):
+            return super().rms_norm(x, scale, epsilon, group)
         if isinstance(x, Sum) and x.inputs:
             total, normed = add_and_norm(x.inputs[0], x.inputs[1], self._weights.vector(scale), epsilon)
             x.settle(total)
             return normed
         return add_and_norm(plain(x), None, self._weights.vector(scale), epsilon)[1]
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
         return gate(plain(x), plain(gates), activation)
 
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         return Rotated.of(partial(super().rotary, head_dim=head_dim), plain(x), angles)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float) -> Tensor:
-        return self._attend(None, queries, keys, values, layer, scale)
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, sinks: Weight | None = None
+    ) -> Tensor:
+        return self._attend(None, queries, keys, values, layer, scale, self._vector(sinks))
+
+    def shared_attention(self, queries: Tensor, layer: int, scale: float) -> Tensor:
+        state, pages = self._layout.pages.layers[layer], self._pages(layer, self._layout.pages.dtype)
+        assert isinstance(state, AttentionState)
+        return attend(plain(queries), None, pages, self._batch, state, scale) if self._batch.rows else queries
 
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
@@ -52,31 +61,53 @@ class TritonOps(TorchOps):
         return self._attend(queries, rotary_queries, rotary_keys, latents, layer, scale)
 
     def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
-        return route(plain(logits), None if routing.bias is None else self._weights.vector(routing.bias), routing)
+        return route(plain(logits), self._vector(routing.bias), routing)
 
     def _apply_experts(
-        self, x: Tensor, routes: Tensor, experts: Sequence[Expert], add: Tensor | None, first: int, gather: Gather
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Sequence[Expert],
+        activation: Gating,
+        add: Tensor | None,
+        first: int,
+        gather: Gather,
     ) -> Tensor:
         if not len(x):  # on every rank of the expert group, so none waits in `gather`
-            return x.new_empty(0, experts[0].down.shape[0])
-        stack, prepare = self._weights.experts(experts), partial(self._input_for, experts[0].gate)
+            return x.new_empty(0, experts[0].down.outputs)
+        stack, prepare = self._weights.experts(experts), partial(self._input_for, experts[0].up.weight)
         add = None if add is None else plain(add)
-        return apply_experts(plain(x), plain(routes), stack, add, first, prepare, gather)
+        return apply_experts(
+            plain(x), plain(routes), stack, experts[0].up.outputs, activation, add, first, prepare, gather
+        )
 
-    def short_convolution(self, x: Tensor, weight: Weight, layer: int) -> Tensor:
-        state = self._layout.pages.layers[layer]
+    def short_convolution(
+        self, x: Tensor, weight: Weight, layer: int, bias: Weight | None = None, activation: Activation = "silu"
+    ) -> Tensor:
+        state, pages = self._layout.pages.layers[layer], self._pages(layer, "float32")
         assert isinstance(state, RecurrentState)
-        return convolve(plain(x), self._weights.vector(weight), self._pages(layer, "float32"), self._batch, state)
+        return convolve(
+            plain(x), self._weights.vector(weight), self._vector(bias), activation, pages, self._batch, state
+        )
 
-    def gated_delta(self, x: Tensor, write: Tensor, step: Tensor, rate: Weight, bias: Weight, layer: int) -> Tensor:
+    def _scan(
+        self, x: Tensor, write: Tensor | None, step: Tensor, rate: Weight, bias: Weight, skip: Weight | None, layer: int
+    ) -> Tensor:
         state = self._layout.pages.layers[layer]
         assert isinstance(state, RecurrentState)
         pages = self._pages(layer, self._layout.pages.recurrent_dtype, state.convolution_bytes)
-        rates, biases = self._weights.vector(rate), self._weights.vector(bias)
-        return apply_delta_rule(plain(x), plain(write), plain(step), rates, biases, pages, self._batch, state)
+        vectors = self._weights.vector(rate), self._weights.vector(bias), self._vector(skip)
+        return scan(plain(x), None if write is None else plain(write), plain(step), *vectors, pages, self._batch, state)
 
     def _attend(
-        self, latent_queries: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float
+        self,
+        latent_queries: Tensor | None,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        layer: int,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """In an MLA layer, `queries` and `keys` are the RoPE parts."""
         if not self._batch.rows:
@@ -86,7 +117,7 @@ class TritonOps(TorchOps):
         queries, keys, angles = _unwrap_rope(queries, keys)
         rotated = rotate_and_store(queries, keys, plain(values), angles, pages, self._batch, state)
         if latent_queries is None:
-            return attend(rotated, None, pages, self._batch, state, scale)
+            return attend(rotated, None, pages, self._batch, state, scale, sinks)
         return attend(plain(latent_queries), rotated, pages, self._batch, state, scale)
 
     def _pages(self, layer: int, dtype: str, skip_bytes: int = 0) -> Pages:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet kernels: the short convolution and the gated delta rule.
+"""Recurrent layers' kernels: the short convolution, and the scan of Gated DeltaNet and Mamba-2.
 
 A program owns a slice of one segment's state from its first token to its last. So it has read what it resumes from
 before it saves over it.
@@ -12,36 +12,48 @@ from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.kernels.activation import activate
 from baton.backends.torch.kernels.pages import Pages, only_if, rounded, segment_span
 from baton.layout import RecurrentState
+from baton.ops.protocol import Activation
 
 
-def convolve(x: Tensor, weight: Tensor, pages: Pages, batch: DeviceBatch, state: RecurrentState) -> Tensor:
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    pages: Pages,
+    batch: DeviceBatch,
+    state: RecurrentState,
+) -> Tensor:
     output = x.new_empty(x.shape)
     block_tokens, block_columns = (1, 256) if batch.longest_segment == 1 else (32, 64)
     _convolve[batch.segment_count, triton.cdiv(x.shape[1], block_columns)](
-        x, weight, output, pages.pool, batch.tables, pages.table_starts, batch.row_starts, batch.positions,
+        x, weight, bias, output, pages.pool, batch.tables, pages.table_starts, batch.row_starts, batch.positions,
         x.stride(0), pages.page_stride, pages.head_stride,
-        WIDTH=x.shape[1], CHANNELS=state.channels, TAPS=state.taps, PAGE_SIZE=pages.page_size,
+        WIDTH=x.shape[1], CHANNELS=state.channels, TAPS=state.taps, PAGE_SIZE=pages.page_size, ACTIVATION=activation,
         BLOCK_TOKENS=block_tokens, BLOCK_COLUMNS=block_columns, BLOCK_KEPT=triton.next_power_of_2(state.taps - 1),
     )  # fmt: skip
     return output
 
 
-def apply_delta_rule(
+def scan(
     x: Tensor,
-    write: Tensor,
+    write: Tensor | None,
     step: Tensor,
     rate: Tensor,
     bias: Tensor,
+    skip: Tensor | None,
     pages: Pages,
     batch: DeviceBatch,
     state: RecurrentState,
 ) -> Tensor:
+    """The delta rule if there is a `write`, and Mamba-2's scan if there is a `skip`."""
     value_heads, block_value = state.heads * state.values_per_head, 16
     output = x.new_empty((len(x), value_heads * state.value_dim))
-    _apply_delta_rule[batch.segment_count, value_heads, triton.cdiv(state.value_dim, block_value)](
-        x, write, step, rate, bias, output, pages.pool,
+    _scan[batch.segment_count, value_heads, triton.cdiv(state.value_dim, block_value)](
+        x, write, step, rate, bias, skip, output, pages.pool,
         batch.tables, pages.table_starts, batch.row_starts, batch.positions,
-        state.key_dim**-0.5, x.stride(0), write.stride(0), step.stride(0), pages.page_stride, pages.head_stride,
+        state.key_dim**-0.5, x.stride(0), 0 if write is None else write.stride(0), step.stride(0),
+        pages.page_stride, pages.head_stride,
         HEADS=state.heads, VALUES_PER_HEAD=state.values_per_head, KEY_DIM=state.key_dim, VALUE_DIM=state.value_dim,
         PAGE_SIZE=pages.page_size, LARGEST=pages.largest,
         BLOCK_KEY=triton.next_power_of_2(state.key_dim), BLOCK_VALUE=block_value,
@@ -69,10 +81,11 @@ def _load_inputs(
 
 @triton.jit
 def _convolve(
-    x: tl.tensor, weight: tl.tensor, output: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, output: tl.tensor, pool: tl.tensor, tables: tl.tensor,
+    table_starts: tl.tensor,
     row_starts: tl.tensor, positions: tl.tensor, x_stride: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_KEPT: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_KEPT: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     segment = tl.program_id(0)
     first_row, start, length = segment_span(row_starts, positions, segment)
@@ -90,7 +103,9 @@ def _convolve(
         for tap in tl.static_range(TAPS):
             inputs = _load_inputs(own, x_stride, kept, resumed >= 0, tokens + (tap + 1 - TAPS), mask, CHANNELS, TAPS)
             total += inputs * tl.load(weight + tap * WIDTH + columns, is_column, 0.0).to(tl.float32)
-        tl.store(output + (first_row + tokens) * WIDTH + columns, activate(total, "silu"), mask)
+        if bias is not None:
+            total += tl.load(bias + columns, is_column, 0.0)
+        tl.store(output + (first_row + tokens) * WIDTH + columns, activate(total, ACTIVATION), mask)
 
     # Last page first, since the first may be the one resumed from, which a later page's inputs can reach back to.
     ranks = tl.arange(0, BLOCK_KEPT)[:, None]
@@ -106,10 +121,10 @@ def _convolve(
 
 
 @triton.jit
-def _apply_delta_rule(
-    x: tl.tensor, write: tl.tensor, step: tl.tensor, rate: tl.tensor, bias: tl.tensor, output: tl.tensor,
-    pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
-    query_scale: tl.tensor, x_stride: tl.tensor, write_stride: tl.tensor, step_stride: tl.tensor,
+def _scan(
+    x: tl.tensor, write: tl.tensor, step: tl.tensor, rate: tl.tensor, bias: tl.tensor, skip: tl.tensor,
+    output: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor,
+    positions: tl.tensor, query_scale: tl.tensor, x_stride: tl.tensor, write_stride: tl.tensor, step_stride: tl.tensor,
     page_stride: tl.tensor, head_stride: tl.tensor, HEADS: tl.constexpr, VALUES_PER_HEAD: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr,
     BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
@@ -134,18 +149,24 @@ def _apply_delta_rule(
         q = tl.load(channels + dims, is_dim, 0.0).to(tl.float32)
         k = tl.load(channels + KEY_DIM + dims, is_dim, 0.0).to(tl.float32)
         v = tl.load(channels + 2 * KEY_DIM + member * VALUE_DIM + value_dims, is_value, 0.0).to(tl.float32)
-        strength = 1 / (1 + tl.exp(-tl.load(write + row * write_stride + value_head).to(tl.float32)))
         time = tl.load(step + row * step_stride + value_head).to(tl.float32) + own_bias
         softplus = tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
-        q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * query_scale
-        k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
-
         matrix *= tl.exp(-own_rate * softplus)
-        matrix += k[:, None] * ((v - tl.sum(k[:, None] * matrix, 0)) * strength)[None, :]
+        if skip is None:
+            strength = 1 / (1 + tl.exp(-tl.load(write + row * write_stride + value_head).to(tl.float32)))
+            q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * query_scale
+            k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
+            change = (v - tl.sum(k[:, None] * matrix, 0)) * strength
+        else:
+            change = v * softplus
+        matrix += k[:, None] * change[None, :]
         kept = rounded(matrix, pool, LARGEST)
         matrix = kept.to(tl.float32)
         outputs = output + (row * (HEADS * VALUES_PER_HEAD) + value_head) * VALUE_DIM + value_dims
-        tl.store(outputs, tl.sum(q[:, None] * matrix, 0), is_value)
+        answer = tl.sum(q[:, None] * matrix, 0)
+        if skip is not None:
+            answer += v * tl.load(skip + value_head)
+        tl.store(outputs, answer, is_value)
 
         if (token == length - 1) | (position % PAGE_SIZE == PAGE_SIZE - 1):
             page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
