@@ -1,4 +1,4 @@
-"""How near the MoE, MLA and linear-attention families come to the machine's limits.
+"""How near the MoE, MLA and recurrent families come to the machine's limits.
 
 python -m benchmarks.families FOLDER
 
@@ -68,6 +68,30 @@ FAMILIES = {
         "num_experts_per_tok": 10,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+    },
+    "qwen3_5_text": {  # Qwen3.5-4B
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+    },
+    "gemma4_text": {  # Gemma 4 E4B, with a full layer after four windowed ones and no shared KV
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 5,
+        "num_key_value_heads": 2,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt_oss": {"hidden_size": 2880, "num_hidden_layers": 2, "num_experts": 8},  # gpt-oss-20b
+    "granitemoehybrid": {  # Granite 4.0 H Micro
+        "num_hidden_layers": 6,
+        "layer_types": ["mamba"] * 3 + ["attention"] + ["mamba"] * 2,
+        "num_key_value_heads": 8,
+        "attention_multiplier": 0.015625,
+        "residual_multiplier": 0.22,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "num_experts": 0,
+        "shared_intermediate_size": 8192,
     },
 }
 
@@ -149,7 +173,8 @@ def main():
     limits = Limits()
     for family in arguments.family or FAMILIES:
         values = {"model_type": family, **COMMON, **FAMILIES[family]}
-        values["num_experts"] = arguments.experts or values["num_experts"]
+        if arguments.experts and values.get("num_experts"):
+            values["num_experts"] = arguments.experts
         write_checkpoint(arguments.folder / family, values)
         print(measure(arguments.folder / family, limits), flush=True)
     if not arguments.family:

@@ -25,16 +25,19 @@ def token_costs(model, context_tokens):
             weights = rows.copies * sum(prod(part.shape) for part in matrix.parts)
             read_bytes += WEIGHT_BYTES * weights
             flops += 0 if rows.per_sample_row else 2 * weights
-    mixed_widths = [call.arguments[-1].width for call in calls if call.op in ("attend", "gated_delta")]
-    for state, width in zip(model.layer_states, mixed_widths, strict=True):
+    mixing = [call for call in calls if call.op in ("attend", "scan")]
+    for state, call in zip(model.layer_states, mixing, strict=True):
+        width = call.arguments[-1].width
         state_bytes = state.heads * layout.head_bytes(state)
         if isinstance(state, AttentionState | LatentState):
             rotary_width = width // state.rank * state.rotary_dim if isinstance(state, LatentState) else 0
-            read_bytes += context_tokens * state_bytes
-            flops += context_tokens * 2 * (2 * width + rotary_width)
+            seen_tokens = min(context_tokens, getattr(state, "window", None) or context_tokens)
+            read_bytes += seen_tokens * state_bytes
+            flops += seen_tokens * 2 * (2 * width + rotary_width)
         else:
             read_bytes += state_bytes
-            flops += 3 * 2 * state.key_dim * width  # recalling, writing and answering
+            passes = 3 if call.arguments[1] else 2  # writing and answering, and for the delta rule recalling
+            flops += passes * 2 * state.key_dim * width
     return read_bytes, flops
 
 

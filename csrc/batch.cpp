@@ -35,7 +35,8 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
                         std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_state_pages) {
     require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
     require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
-    require(start == 0 || !limits.is_bidirectional, "with bidirectional attention a segment must start at 0");
+    require(start == 0 || !limits.needs_whole_prompts,
+            "with bidirectional attention or pooling, a segment must start at 0");
     const int count = new_tokens.size();
     if (count == 0) return;
     require(start + count <= limits.position_count, "a segment goes beyond the model's last position");
@@ -95,7 +96,7 @@ void Batch::add_sample_row(const Limits& limits, SampleRow sample_row) {
     require(int(sample_rows.size()) < limits.max_rows, "the step has too many sample rows");
     require(sample_row.row >= 0 && sample_row.row < int(tokens.size()), "a sample row's row lies outside the step");
     require(sample_row.prompt_length >= 0, "a sample row's prompt length is negative");
-    require(!sample_row.allowed || sample_row.allowed->size() * 8 >= size_t(limits.vocab_size),
+    require(!sample_row.allowed || sample_row.allowed->size() * 8 >= size_t(limits.logit_count),
             "a mask of allowed tokens is shorter than the vocabulary");
     for (const auto& [adapter, rows] : adapter_rows[false]) {
         if (std::ranges::binary_search(rows, sample_row.row))
@@ -105,11 +106,11 @@ void Batch::add_sample_row(const Limits& limits, SampleRow sample_row) {
 }
 
 void Batch::check_tokens(const Limits& limits, int previous_sample_rows) const {
-    const auto check = [&](std::span<const int32_t> ids, int pending = 0) {
-        require(all_within(ids, -pending, limits.vocab_size),
+    const auto check = [&](std::span<const int32_t> ids, int pending = 0, int count = 0) {
+        require(all_within(ids, -pending, count ? count : limits.logit_count),
                 "a token is neither in the vocabulary nor a sample row of the previous step");
     };
-    check(tokens, previous_sample_rows);
+    check(tokens, previous_sample_rows, limits.vocab_size);
     for (const SampleRow& sample_row : sample_rows) {
         check(sample_row.history, previous_sample_rows);
         check(sample_row.banned);

@@ -58,10 +58,11 @@ struct Limits {
     int max_rows, vocab_size, page_size, page_count, state_count;
     // The rest follow from the program's ops.
     int embedding_width = 0;
+    int logit_count = 0;                // the vocabulary's size, but for a pooling model
     int position_count = kMaxPosition;  // rows of the table of positions
     int widest_window = 0;
     bool is_recurrent = false;
-    bool is_bidirectional = false;
+    bool needs_whole_prompts = false;
     int routed_experts = 0;     // over all `route` ops
     bool is_last_stage = true;  // earlier pipeline stages have no sample rows
 

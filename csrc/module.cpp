@@ -188,6 +188,11 @@ NB_MODULE(_native, module) {
         .value("relu2", Activation::relu2)
         .value("tanh", Activation::tanh)
         .value("identity", Activation::identity);
+    nb::enum_<Pooling>(module, "Pooling")
+        .value("last", Pooling::last)
+        .value("cls", Pooling::cls)
+        .value("mean", Pooling::mean)
+        .value("max", Pooling::max);
     nb::enum_<Tuning>(module, "Tuning").value("usual", Tuning::usual).value("intel", Tuning::intel);
     module.def("best_tuning", best_tuning);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });

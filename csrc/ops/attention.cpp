@@ -172,7 +172,7 @@ OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> 
     require(sinks.empty() || int(sinks.size()) == query_heads, "attend: each query head needs one sink");
     require((window && is_causal) == pages.is_state && window.value_or(1) > 0,
             "attend: a causal window goes with state pages");
-    context.limits.is_bidirectional |= !is_causal;
+    context.limits.needs_whole_prompts |= !is_causal;
     const auto rotary_dim = rotary_queries ? std::optional(rotary_queries->width / query_heads) : std::nullopt;
     const PagedLayer layer(pages, context.limits.page_size, head_dim, rotary_dim);
     if (pages.is_state) context.limits.widest_window = std::max(context.limits.widest_window, *window);

@@ -81,7 +81,8 @@ OpPointer make_send(OpContext&, LinkPointer, Tensor input);
 OpPointer make_receive(OpContext&, LinkPointer, Tensor output);
 
 // sample_rows.cpp
-OpPointer make_sampled_rows(OpContext&, Tensor input, Tensor output);
+enum class Pooling { last, cls, mean, max };
+OpPointer make_sampled_rows(OpContext&, Tensor input, Pooling, Tensor output);
 OpPointer make_report_hidden_state(OpContext&, Tensor input);
 OpPointer make_sample(OpContext&, Tensor logits);
 

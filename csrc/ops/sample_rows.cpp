@@ -10,7 +10,7 @@ namespace {
 // Also checks that every token's row is finite. A bad row may not be sampled, and its KV was clamped when stored.
 class SampledRows : public Op {
   public:
-    SampledRows(Tensor input, Tensor output) : input_(input), output_(output) {}
+    SampledRows(Tensor input, Pooling pooling, Tensor output) : input_(input), output_(output), pooling_(pooling) {}
 
     int tile_count(const Batch& batch) const override {
         return divide_up(std::max(input_.rows(batch), output_.rows(batch)), kTileRows);
@@ -24,13 +24,27 @@ class SampledRows : public Op {
             if (finite < input_.width) batch.is_row_finite[row] = false;
         }
         for (int row = first; row < std::min(end, output_.rows(batch)); row++) {
-            std::copy_n(input_.row(batch.sample_rows[row].row), input_.width, output_.row(row));
+            const int last = batch.sample_rows[row].row;
+            pool(pooling_ == Pooling::last ? last : last - batch.positions[last], last, output_.row(row));
         }
     }
 
   private:
     static constexpr int kTileRows = 8;
+
+    void pool(int first, int last, float* pooled) const {
+        const int width = input_.width;
+        std::copy_n(input_.row(first), width, pooled);
+        for (int row = first + 1; row <= last && pooling_ != Pooling::cls; row++) {
+            const float* values = input_.row(row);
+            for (int i = 0; i < width; i++)
+                pooled[i] = pooling_ == Pooling::max ? std::max(pooled[i], values[i]) : pooled[i] + values[i];
+        }
+        for (int i = 0; i < width && pooling_ == Pooling::mean; i++) pooled[i] /= last - first + 1;
+    }
+
     const Tensor input_, output_;
+    const Pooling pooling_;
 };
 
 class Sample : public Op {
@@ -51,10 +65,11 @@ class Sample : public Op {
 
 }  // namespace
 
-OpPointer make_sampled_rows(OpContext&, Tensor input, Tensor output) {
+OpPointer make_sampled_rows(OpContext& context, Tensor input, Pooling pooling, Tensor output) {
     require(input.width == output.width && input.per_token() && output.per_sample_row && output.copies == 1,
             "sampled_rows: the shapes do not agree");
-    return std::make_unique<SampledRows>(input, output);
+    context.limits.needs_whole_prompts |= pooling != Pooling::last;
+    return std::make_unique<SampledRows>(input, pooling, output);
 }
 
 OpPointer make_report_hidden_state(OpContext&, Tensor input) {
@@ -70,7 +85,7 @@ OpPointer make_report_hidden_state(OpContext&, Tensor input) {
 
 OpPointer make_sample(OpContext& context, Tensor logits) {
     require(logits.per_sample_row, "sample: logits must have a row for each sample row");
-    require(logits.width == context.limits.vocab_size, "sample: logits must span the vocabulary");
+    context.limits.logit_count = logits.width;
     return std::make_unique<Sample>(context.kernels, logits, context.threads);
 }
 

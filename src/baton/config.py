@@ -94,6 +94,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("maximum compute threads (default: the usable cores)", _DEVICE),
     ] = None
+    is_embedding: Annotated[
+        bool, _help("serve only embeddings and scores, which a pooling model needs no flag for", _MODEL)
+    ] = False
     context_length: Annotated[
         Positive | None, _help("maximum tokens in a prompt and its answer (default: the model's)", _MODEL)
     ] = None

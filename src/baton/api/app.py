@@ -8,7 +8,7 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from baton.api import embeddings, endpoints, large_body, schemas, tokenization
+from baton.api import embeddings, endpoints, large_body, schemas, scoring, tokenization
 from baton.api.admin import adapters, profiling, weights
 from baton.api.admin.control import ControlRoutes, RoleBody
 from baton.api.admin.info import ServerInfo
@@ -56,6 +56,9 @@ def worker_routes(service: Service) -> list[Route]:
         "/v1/chat/completions": generation_handler(service, ChatBody, chat.prepare),
         "/v1/completions": generation_handler(service, completions.CompletionBody, completions.prepare),
         "/v1/embeddings": generation_handler(service, embeddings.EmbeddingBody, embeddings.prepare_openai),
+        "/v1/rerank": generation_handler(service, scoring.RerankBody, scoring.prepare_rerank),
+        "/v1/score": generation_handler(service, scoring.ScoreBody, scoring.prepare_score),
+        "/v1/classify": generation_handler(service, scoring.ClassifyBody, scoring.prepare_classify),
         "/generate": generation_handler(service, generate.GenerateBody, generate.prepare),
         "/encode": generation_handler(service, embeddings.EncodeBody, embeddings.prepare_native),
         "/tokenize": text_handler(tokenization.TokenizeBody, tokenization.tokenize),

@@ -61,6 +61,7 @@ class Prompt(Struct, frozen=True):
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
     adapter: str | None = None  # its name
     tiles: tuple[Tile, ...] = ()
+    token_types: Sequence[int] = ()
     starts_text: bool = False  # these two are as in `TextOptions`
     chat_layout: ChatLayout | None = None
 
@@ -80,8 +81,26 @@ class CallContext:
     tenant: bytes = b""
     resources: ExitStack = dataclasses.field(default_factory=ExitStack)  # released when the call ends
 
+    def check_generation(self) -> None:
+        if not self.model.generates:
+            raise RequestError(f"this model generates no text; {self.routes_hint}", field="model")
+
+    @property
+    def routes_hint(self) -> str:
+        if (model := self.model.checkpoint.pooling_model) and model.classifier:
+            return "it is a classifier or reranker, for /v1/classify, /v1/rerank and /v1/score"
+        if self.model.generates:
+            return "it is a generative model, which also serves /v1/embeddings, and /v1/score with label_token_ids"
+        return "it is an embedding model, for /v1/embeddings, /v1/rerank and /v1/score"
+
     async def tokenize(
-        self, prompts: Sequence[str | list[int]], field: str, *, add_special_tokens: bool = True, must_fit: bool = True
+        self,
+        prompts: Sequence[str | list[int]],
+        field: str,
+        *,
+        add_special_tokens: bool = True,
+        must_fit: bool = True,
+        may_be_long: bool = False,
     ) -> list[list[int]]:
         """Prompts that are token ids already pass through."""
         tokenizer, context_length = self.model.tokenizer, self.model.sizes.context_length
@@ -91,7 +110,11 @@ class CallContext:
             raise RequestError(f"{field} is over the limit of {limits.MAX_CHOICES} prompts", field=field)
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         longest_chars = max(map(len, texts), default=0)
-        if longest_chars > context_length and longest_chars > context_length * tokenizer.longest_token_chars:
+        if (
+            not may_be_long
+            and longest_chars > context_length
+            and longest_chars > context_length * tokenizer.longest_token_chars
+        ):
             message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
             raise RequestError(message, field=field)
         if self.enforces_limits and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
@@ -151,6 +174,7 @@ class CallContext:
                     constraint=prompt.constraint and prompt.constraint.copy(),
                     embeddings=prompt.embeddings,
                     tiles=prompt.tiles,
+                    token_types=prompt.token_types,
                     adapter=adapter,
                     namespace=prompt.namespace._replace(tenant=self.tenant, adapter_digest=adapter_digest),
                     priority=prompt.priority,

@@ -17,6 +17,9 @@ from baton.http.routes import Route
 from baton.http.sessions import CloseSession, Name, OpenSession
 
 MAX_FLUSH_WAIT_S = 3600
+PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank", "/v1/score", "/v1/classify")
+# The least that every model which generates nothing can compute.
+SCORE_PROBE = {"query": "a", "items": ["a"], "truncate_prompt_tokens": -1}
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ ENDPOINTS = (
         "POST", "/v1/completions", "Complete", "openai.completions:CompletionBody", schemas.Completion, streams=True
     ),
     _inference("POST", "/v1/embeddings", "Embed", "embeddings:EmbeddingBody", schemas.Embeddings),
+    _inference("POST", "/v1/rerank /v2/rerank", "Rank documents", "scoring:RerankBody", schemas.Reranked),
+    _inference("POST", "/v1/score", "Score items", "scoring:ScoreBody", schemas.Scores),
+    _inference("POST", "/v1/classify", "Classify", "scoring:ClassifyBody", schemas.Classified),
     _inference("POST PUT", "/generate", "Generate", "sglang.generate:GenerateBody", _GENERATED, streams=True),
     _inference("POST PUT", "/encode", "Embed", "embeddings:EncodeBody", _ENCODED),
     _inference("POST", "/tokenize /v1/tokenize", "Text to ids", "tokenization:TokenizeBody", schemas.Tokenized),

@@ -17,7 +17,7 @@ from baton.runtime.tasks import TimeSlice
 Body = TypeVar("Body", bound=Struct)
 
 # These have no limit on a list's length, so their slices can be checked apart.
-_SLICED_FIELDS = ("prompt", "input", "input_ids", "input_embeds", "tokens", "session_history")
+_SLICED_FIELDS = ("prompt", "input", "input_ids", "input_embeds", "items", "query", "tokens", "session_history")
 _ROUTER_FIELDS = ("relay_resume",)  # exempt from the limit, since a refusal would lose a resumed answer
 _SLICE_BYTES = 2**17
 _SMALL_BODY_BYTES = 2**19

@@ -66,6 +66,40 @@ class Embeddings(TypedDict):
     metadata: Json
 
 
+class _Scored(TypedDict):
+    id: str
+    model: str
+    usage: Usage
+    metadata: Json
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[str, str]]
+
+
+class Reranked(_Scored):
+    results: list[RankedDocument]
+
+
+class Scores(_Scored):
+    object: str
+    scores: list[list[float]]
+
+
+class Classification(TypedDict):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class Classified(_Scored):
+    object: str
+    data: list[Classification]
+
+
 class MetaInfo(TypedDict):
     id: str
     finish_reason: Json

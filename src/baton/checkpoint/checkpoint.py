@@ -15,12 +15,14 @@ from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name, find
 from baton.checkpoint.quantized.module import Method, StoredModule
 from baton.checkpoint.reader import TensorReader
 from baton.checkpoint.safetensors_files import stored_tensors
+from baton.checkpoint.sentence_transformers import as_published
 from baton.checkpoint.stored import StoredTensor
 from baton.checkpoint.tensors import Tensor
 from baton.errors import SetupError
 from baton.layout import FloatDtype, LayerState
 from baton.models.config import SERVED_CONTEXT, ConfigValue, HFConfig
 from baton.models.decoder import LM_HEAD, Decoder
+from baton.models.pooling import PoolingModel
 from baton.models.registry import find_architecture
 from baton.models.vision.encoder import Vision
 from baton.ops.trace import weights_of
@@ -64,6 +66,10 @@ class Checkpoint:
     @property
     def vision(self) -> Vision | None:
         return self.model.vision
+
+    @property
+    def pooling_model(self) -> PoolingModel | None:
+        return self.model if isinstance(self.model, PoolingModel) else None
 
     def reader(self, limit: float = LARGEST_BFLOAT16) -> TensorReader:
         """A reader that refuses any tensor with a magnitude above `limit`."""
@@ -152,7 +158,11 @@ def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _S
             f"{folder} has no config.json. Give a model's folder in the transformers format, or a GGUF file."
         )
     config = HFConfig.read(folder / "config.json").with_values(**{SERVED_CONTEXT: context_tokens})
-    build = find_architecture(config).build
+    architecture = find_architecture(config)
+
+    def build(config: HFConfig) -> Decoder:
+        return as_published(architecture.build(config), config)
+
     model, method = build(config), read_method(config)
     weights, tensors = weights_of(model), {}
     if not is_dummy:

@@ -10,6 +10,7 @@ from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
+from baton.checkpoint import sentence_transformers
 from baton.checkpoint.gguf.choice import choose_gguf, gguf_models
 from baton.checkpoint.gguf.header import is_gguf, part_names
 from baton.checkpoint.hub_cache import COMMIT, Listing, Repository, UnknownRevisionError, is_offline
@@ -42,6 +43,7 @@ _SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    *sentence_transformers.FILES,
 )
 _VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
 _WHOLE_VOCABULARIES = ("tekken.json", "tokenizer.model")  # likewise

@@ -31,6 +31,12 @@ if TYPE_CHECKING:
     from baton.checkpoint.checkpoint import Checkpoint
     from baton.cluster.launch import LaunchFlags
 
+_EXAMPLES: dict[str, tuple[str, object]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "rerank": ("/v1/rerank", {"query": "Where is Oslo?", "documents": ["In Norway.", "At noon."]}),
+    "classify": ("/v1/classify", {"input": "Hello"}),
+}
 _WorkerCount = Annotated[int, Meta(ge=0, le=256)]
 _Workers = list[tuple[Role, EngineConfig]]
 
@@ -82,7 +88,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     defer_garbage_collection()
     config, settings = read_config(arguments, EngineConfig), read_router_settings(arguments)
-    roles, cluster = read_config(arguments, WorkerCounts).roles(), read_config(arguments, RayConfig)
+    counts, cluster = read_config(arguments, WorkerCounts), read_config(arguments, RayConfig)
+    roles = counts.roles()
     if not roles or ("prefill" in roles) != ("decode" in roles):
         raise SetupError("these workers cannot serve; give both --prefill and --decode workers, or --unified")
     if settings.routing.handoff == "always" and "decode" not in roles:
@@ -100,31 +107,40 @@ def run(arguments: argparse.Namespace) -> None:
     sock = net.bind(arguments.host, arguments.port)
     common_flags = to_flags(read_config(arguments, TransferConfig))
     common_flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
+    # The parent opens the checkpoint, so that it is downloaded once and memory is divided once.
+    config, checkpoint = _pin_commits(config)
+    if "decode" in roles and (config.is_embedding or checkpoint.pooling_model):
+        if (counts, role_sizes) != (WorkerCounts(), RoleSizes()) or settings.routing.handoff == "always":
+            raise SetupError(
+                "this model generates no tokens, so it has no phases to split; give only --unified workers"
+            )
+        roles = ["unified"]
     workers = [(role, msgspec.structs.replace(config, **role_sizes.of(role))) for role in roles]
     if not all(each.has_exchanges for _, each in workers):  # CUDA graph flags go only to the roles that use graphs
         no_graphs = partial(msgspec.structs.replace, disable_cuda_graph=False, cuda_graph_max_bs=None)
         workers = [(role, no_graphs(each) if each.has_exchanges else each) for role, each in workers]
     if cluster.ray_address is None:
-        _run_here(workers, common_flags, settings, sock)
+        _run_here(workers, checkpoint, common_flags, settings, sock)
     else:
-        _run_on_ray(workers, common_flags, settings, sock, cluster.ray_address, cluster.ray_timeout)
+        _run_on_ray(workers, checkpoint, common_flags, settings, sock, cluster.ray_address, cluster.ray_timeout)
 
 
-def _run_here(workers: _Workers, common_flags: list[str], settings: RouterSettings, sock: socket.socket) -> None:
+def _run_here(
+    workers: _Workers, checkpoint: "Checkpoint", common_flags: list[str], settings: RouterSettings, sock: socket.socket
+) -> None:
     from baton.cluster.process import WorkerProcess
     from baton.cluster.sharing import share_host
     from baton.cluster.supervisor import run_deployment
 
-    # The parent opens the checkpoint, so that it is downloaded once and memory is divided once.
-    workers, checkpoint = _pin_commits(workers)
     processes = [WorkerProcess(role, to_environment(settings.access, config)) for role, config in workers]
     launches = _launches(share_host([config for _, config in workers], checkpoint), common_flags)
-    announce = partial(_announce, sock, settings)
+    announce = partial(_announce, sock, settings, workers[0][1], checkpoint)
     run_until_signalled(partial(run_deployment, processes, launches, settings, sock, announce))
 
 
 def _run_on_ray(
     workers: _Workers,
+    checkpoint: "Checkpoint",
     common_flags: list[str],
     settings: RouterSettings,
     sock: socket.socket,
@@ -138,8 +154,6 @@ def _run_on_ray(
     from baton.cluster.supervisor import run_deployment
     from baton.runtime.tasks import cancelled_by
     from baton.sizing.parallelism import resolve_parallelism
-
-    workers, checkpoint = _pin_commits(workers)
 
     def order(role: Role, config: EngineConfig) -> WorkerSpec:
         if checkpoint.commit is None:  # a node has another working directory, and maybe home
@@ -160,20 +174,19 @@ def _run_on_ray(
                 placed = await stack.enter_async_context(
                     placed_workers(orders, to_environment(worker_access, workers[0][1]), timeout_s)
                 )
-            announce = partial(_announce, sock, settings)
+            announce = partial(_announce, sock, settings, workers[0][1], checkpoint)
             await run_deployment(placed, launches, settings, sock, announce, terminated, worker_access.admin_api_key)
 
     run_until_signalled(serve)
 
 
-def _pin_commits(workers: _Workers) -> tuple[_Workers, "Checkpoint"]:
+def _pin_commits(config: EngineConfig) -> tuple[EngineConfig, "Checkpoint"]:
     """The hub is asked once, so that every worker and every restart has the same commit."""
     from baton.checkpoint.checkpoint import open_checkpoint
 
-    config = workers[0][1]
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     pinned = {"revision": checkpoint.commit, "lora_paths": tuple(map(_pin_adapter, config.lora_paths))}
-    return [(role, msgspec.structs.replace(each, **pinned)) for role, each in workers], checkpoint
+    return msgspec.structs.replace(config, **pinned), checkpoint
 
 
 def _pin_adapter(given: str) -> str:
@@ -192,11 +205,14 @@ def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["Lau
     return [LaunchFlags(config, lambda each: [*to_flags(each), *common_flags]) for config in configs]
 
 
-def _announce(sock: socket.socket, settings: RouterSettings) -> None:
-    print(_ready_line(net.local_url(sock), bool(settings.access.api_key)), flush=True)
-
-
-def _ready_line(url: str, needs_key: bool) -> str:
-    example = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
-    command = shlex.join(["curl", f"{url}/v1/chat/completions", "-d", example])
-    return f"Baton is ready at {url} - try: {command}" + ' -H "Authorization: Bearer $BATON_API_KEY"' * needs_key
+def _announce(sock: socket.socket, settings: RouterSettings, config: EngineConfig, checkpoint: "Checkpoint") -> None:
+    path, example = _EXAMPLES["generate"]
+    if (model := checkpoint.pooling_model) or config.is_embedding:
+        labels = model.classifier.labels if model and model.classifier else ()
+        path, example = _EXAMPLES[
+            "embed" if not labels else "rerank" if len(labels) == 1 or labels == ("no", "yes") else "classify"
+        ]
+    url, key = net.local_url(sock), ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(settings.access.api_key)
+    print(
+        f"Baton is ready at {url} - try: {shlex.join(['curl', url + path, '-d', json.dumps(example)])}{key}", flush=True
+    )

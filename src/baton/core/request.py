@@ -64,6 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     embeddings: bytes = b""  # float32 input embeddings, which replace those of the prompt's tokens
     tiles: tuple[Tile, ...] = ()  # of the prompt's images
+    token_types: Sequence[int] = ()  # of the prompt, as in `Segment`
     adapter: int = 0  # the LoRA adapter's number, as in `Segment`
     namespace: Namespace = Namespace()
     priority: int = 0

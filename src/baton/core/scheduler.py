@@ -31,6 +31,8 @@ class SchedulerLimits:
     # that divide the decoding sequences among them.
     is_pipelined: bool = False
     max_adapters: int = 8  # distinct LoRA adapters among the running requests
+    # No chunked prefill, as for an encoder. A step's first prompt may then exceed `chunk_tokens`.
+    has_whole_prompts: bool = False
 
 
 class _ScheduledSequence(NamedTuple):
@@ -149,8 +151,19 @@ class Scheduler:
                 budget_tokens -= len(tokens)
             else:
                 decode_rows -= 1
-            adapter = sequence.request.adapter
-            segments.append(Segment(start, tokens, lease.pages[:], embeddings, lease.state.pages[:], adapter, tiles))
+            request, tables = sequence.request, (lease.pages[:], lease.state.pages[:])
+            segments.append(
+                Segment(
+                    start,
+                    tokens,
+                    tables[0],
+                    embeddings,
+                    tables[1],
+                    request.adapter,
+                    tiles,
+                    token_types=request.token_types[start:end],
+                )
+            )
             sequence.planned = end
         if not segments:
             return None
@@ -251,11 +264,13 @@ class Scheduler:
             return None if index is None else pending_token(index)
         return None
 
-    @staticmethod
-    def _chunk(sequence: Sequence, budget_tokens: int) -> "array[int]":
+    def _chunk(self, sequence: Sequence, budget_tokens: int) -> "array[int]":
         """The known tokens to compute next. A lone token, as in decoding, needs no budget."""
         if sequence.awaits_peer:
             return array("i")
         start = sequence.planned
+        if self._limits.has_whole_prompts:
+            fits = len(sequence.tokens) <= budget_tokens or budget_tokens == self._limits.chunk_tokens
+            return sequence.tokens[start:] if fits else array("i")
         count = 1 if len(sequence.tokens) - start == 1 else budget_tokens
         return sequence.tokens[start : start + count]

@@ -58,6 +58,10 @@ class LoadedModel:
     def __post_init__(self) -> None:
         self.weights_path = None if self.checkpoint.is_dummy else self.config.model_path
 
+    @property
+    def generates(self) -> bool:
+        return not (self.config.is_embedding or self.checkpoint.pooling_model)
+
     def stored_id(self, weights_id: str) -> str:
         """Everything about the model that a stored KV page depends on. It is hashed into the page's key."""
         shape = [f"{name} {value}" for name, value in sorted(self.checkpoint.shape.items())]

@@ -32,7 +32,7 @@ from baton.engine.model import LoadedModel, load_model
 from baton.engine.output_queue import OutputQueue
 from baton.engine.ranks.executor import Executor, start_executor
 from baton.engine.replicas import make_dispatcher, make_loops
-from baton.errors import RequestError
+from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import describe_mismatch
 from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
@@ -45,6 +45,10 @@ from baton.transport.selection import pins_memory
 
 @asynccontextmanager
 async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
+    if settings.role.role != "unified" and (config.is_embedding or checkpoint.pooling_model):
+        raise SetupError(
+            "this model generates no tokens, so it has no phases to split; leave out --disaggregation-mode"
+        )
     config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
     sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
@@ -126,6 +130,8 @@ class Worker:
 
     async def set_role(self, role: Role) -> None:
         """Requests under way are not affected, since each one names the phase that it wants served."""
+        if role != "unified" and not self.model.generates:
+            raise RequestError("role must be unified, since this model generates no tokens", field="role")
         if self._pins_pool and KV_CACHE in self.gate.released:
             raise RequestError("role cannot change while kv_cache is released; resume it first", field="role")
         await self.peer_listener.prepare_for(role)

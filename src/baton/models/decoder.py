@@ -42,14 +42,16 @@ class Decoder:
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
         angles = {each: ops.rotary_angles(each.frequencies, each.scale, each.axes) for each in self._rotaries}
         x = self._embed(ops) if self.shard.is_first_stage else ops.receive(self.hidden_size)
-        context = ForwardContext(angles, (), self._mixers[-1] if self.shard.is_last_stage else None)
+        context = ForwardContext(
+            angles, (), self._mixers[-1] if self.shard.is_last_stage and not self.needs_whole_prompts else None
+        )
         if self.per_layer_embedding:
             embedded = x if self.shard.is_first_stage else self._embed(ops)
             context.layer_inputs = self.per_layer_embedding(ops, embedded, self.shard)
         for layer in self.layers:
             x = layer.forward(ops, x, context)
         if self.shard.is_last_stage:
-            return self._logits(ops, x)
+            return self._output(ops, x)
         ops.send(x)
         return None
 
@@ -67,6 +69,11 @@ class Decoder:
         starts = [index for index, layer in enumerate(self.layers) if layer.state]
         own, starts = shard.layers(len(starts)), [0, *starts[1:], len(self.layers)]
         return range(starts[own.start], starts[own.stop])
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether a prompt must be computed in one step, and so with no chunks and no cached prefix."""
+        return False
 
     @property
     def vision_model(self) -> VisionModel | None:
@@ -115,7 +122,7 @@ class Decoder:
             x = ops.scale(x, self.input_scale)
         return ops.add(x, ops.embed_positions(self.positions)) if self.positions else x
 
-    def _logits(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+    def _output(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         x = self.final_norm(ops, x)
         ops.report_hidden_state(x)
         if (scale := self.logit_scale / (self.logit_cap or 1)) != 1:

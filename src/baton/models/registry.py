@@ -7,6 +7,7 @@ from typing import NamedTuple
 from baton.errors import SetupError
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder
+from baton.models.families.bert import bert, roberta
 from baton.models.families.deepseek import deepseek_v2, deepseek_v3
 from baton.models.families.gemma3 import gemma3, gemma3_without_images
 from baton.models.families.gemma4 import (
@@ -25,6 +26,7 @@ from baton.models.families.llama import llama
 from baton.models.families.mistral import mistral
 from baton.models.families.mistral3 import ministral3, mistral3_without_images
 from baton.models.families.mixtral import mixtral
+from baton.models.families.modernbert import modernbert
 from baton.models.families.nemotron_h import nemotron_h
 from baton.models.families.phi3 import phi3
 from baton.models.families.qwen2 import qwen2
@@ -33,23 +35,27 @@ from baton.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text
 from baton.models.families.qwen3_moe import qwen3_moe
 from baton.models.families.qwen3_next import qwen3_next
 from baton.models.families.smollm3 import smollm3
+from baton.models.pooling import CLASSIFIER_SUFFIX
 
 
 class Architecture(NamedTuple):
     name: str
     model_type: str  # as in config.json
     build: Callable[[HFConfig], Decoder]
+    other_heads: tuple[str, ...] = ()  # the endings of its other class names
 
     def is_called(self, name: str) -> bool:
         """Ignores case, as early checkpoints say LLaMAForCausalLM, and accepts the base model's name."""
-        stem = re.sub("ForCausalLM|ForConditionalGeneration|LMHeadModel", "", self.name)
-        return name.lower() in (self.name.lower(), f"{stem}Model".lower(), f"{stem}TextModel".lower())
+        stem = re.sub("(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)$", "", self.name)
+        others = (stem + ending for ending in ("Model", "TextModel", *self.other_heads))
+        return name.lower() in map(str.lower, (self.name, *others))
 
 
+_ENCODER_HEADS = ("ForMaskedLM", "ForPreTraining", CLASSIFIER_SUFFIX)
 ARCHITECTURES = (
     Architecture("LlamaForCausalLM", "llama", llama),
     Architecture("Qwen2ForCausalLM", "qwen2", qwen2),
-    Architecture("Qwen3ForCausalLM", "qwen3", qwen3),
+    Architecture("Qwen3ForCausalLM", "qwen3", qwen3, (CLASSIFIER_SUFFIX,)),
     Architecture("GPT2LMHeadModel", "gpt2", gpt2),
     Architecture("MistralForCausalLM", "mistral", mistral),
     Architecture("Gemma3ForCausalLM", "gemma3_text", gemma3),
@@ -82,6 +88,10 @@ ARCHITECTURES = (
     Architecture("Lfm2MoeForCausalLM", "lfm2_moe", lfm2_moe),
     Architecture("Idefics3ForConditionalGeneration", "idefics3", idefics3),
     Architecture("SmolVLMForConditionalGeneration", "smolvlm", idefics3),
+    Architecture("BertModel", "bert", bert, _ENCODER_HEADS),
+    Architecture("RobertaModel", "roberta", roberta, _ENCODER_HEADS),
+    Architecture("XLMRobertaModel", "xlm-roberta", roberta, _ENCODER_HEADS),
+    Architecture("ModernBertModel", "modernbert", modernbert, _ENCODER_HEADS),
 )
 
 
@@ -92,7 +102,7 @@ def find_architecture(config: HFConfig) -> Architecture:
     model_type = config.unrecorded.text("model_type", "unknown")
     by_type = next((each for each in ARCHITECTURES if each.model_type == model_type), None)
     by_name = next((each for each in ARCHITECTURES if name and each.is_called(name)), None)
-    # An unknown class name means a classifier or custom code, whose outputs Baton would get wrong.
+    # An unknown class name means another head or custom code, whose outputs Baton would get wrong.
     if (found := by_type or by_name) and (by_name or name is None):
         return found
     raise SetupError(

@@ -14,5 +14,9 @@ def power(base: float, exponent: float) -> float:
     return float(_CONTEXT.power(Decimal(base), Decimal(exponent)))
 
 
+def exp(x: float) -> float:
+    return float(_CONTEXT.exp(Decimal(x)))
+
+
 def log(x: float) -> float:
     return float(_CONTEXT.ln(Decimal(x)))

@@ -27,6 +27,7 @@ class ClampedSwiGLU(NamedTuple):
 
 
 Gating = Activation | ClampedSwiGLU
+Pooling = Literal["last", "cls", "mean", "max"]
 
 
 class Routing(NamedTuple):
@@ -77,7 +78,7 @@ class Ops(Protocol[Tensor]):
         The scale repeats along a row, and its size is the default group.
         """
 
-    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
+    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight | None, epsilon: float) -> Tensor:
         """(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias, in each row."""
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
@@ -187,8 +188,11 @@ class Ops(Protocol[Tensor]):
         the output is query @ S + value * skip
         """
 
-    def sampled_rows(self, x: Tensor) -> Tensor:
-        """Selects the sample rows of x. Any row of x that is not finite is reported in the step's result."""
+    def sampled_rows(self, x: Tensor, pooling: Pooling = "last") -> Tensor:
+        """Selects the sample rows of x. Any row of x that is not finite is reported in the step's result.
+
+        Any other pooling is over a segment's rows. The segment must start at position 0, and end in its sample row.
+        """
 
     def report_hidden_state(self, x: Tensor) -> None:
         """Returns x's rows as hidden states, to the sample rows that ask for them."""
@@ -222,3 +226,9 @@ class Model(Protocol):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
         """Each sample row's logits, on the last pipeline stage. It must always call the same ops, for replay."""
+
+
+def logit_count(model: Model) -> int:
+    """The columns that `forward` returns. A pooling model's are not a vocabulary."""
+    count: int = getattr(model, "output_size", model.vocab_size)
+    return count

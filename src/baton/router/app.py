@@ -99,7 +99,12 @@ def _routes(
         await inference.note_abort(request)
         return await fan_out.forward_to_all(request)
 
-    generating = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/generate", "/encode")
+    generating = (
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/generate",
+        *(each.path for each in endpoints.ENDPOINTS if each.path in endpoints.PROMPT_ONLY_PATHS),
+    )
     from_any_worker = (
         "/tokenize",
         "/detokenize",

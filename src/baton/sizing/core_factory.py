@@ -21,8 +21,10 @@ def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int) -> Core:
         config.schedule_policy,
         is_pipelined=sizes.parallelism.pipeline > 1,
         max_adapters=config.max_loras_per_batch,
+        has_whole_prompts=sizes.has_whole_prompts,
     )
     states = StatePool(sizes.state_shape, sizes.pool.state_count) if sizes.state_shape else None
-    pool = PagePool(sizes.pool.page_count, config.page_size, caching=not config.disable_radix_cache, states=states)
+    is_caching = not (config.disable_radix_cache or sizes.has_whole_prompts)
+    pool = PagePool(sizes.pool.page_count, config.page_size, caching=is_caching, states=states)
     tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None  # the role sets the policy
     return Core(pool, limits, vocab_size, tiers)

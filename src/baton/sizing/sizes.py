@@ -44,6 +44,7 @@ class Sizes:
     max_running_requests: int
     chunk_tokens: int
     graph_rows: int  # the largest batch that runs as a CUDA graph
+    has_whole_prompts: bool = False  # the model allows no chunked prefill, so one prompt may exceed `chunk_tokens`
 
     @property
     def layout(self) -> PageLayout:
@@ -51,7 +52,7 @@ class Sizes:
 
     @property
     def max_rows(self) -> int:
-        return self.chunk_tokens + self.max_running_requests
+        return max(self.chunk_tokens, self.context_length * self.has_whole_prompts) + self.max_running_requests
 
     @property
     def sequence_tokens(self) -> int:
@@ -80,6 +81,9 @@ def compute_sizes(
         )
     if config.chunked_prefill_size == 0:
         raise SetupError("--chunked-prefill-size 0 would compute nothing; pass a positive size, or -1")
+    has_whole_prompts = checkpoint.model.needs_whole_prompts
+    if has_whole_prompts and config.enable_hierarchical_cache:
+        raise SetupError("--enable-hierarchical-cache does nothing for this model, which can reuse no prefix")
     check_tiers(config)
     parallelism = resolve_parallelism(config, checkpoint)
     local_shards = parallelism.shards()[: parallelism.rank_count // config.nnodes]
@@ -95,7 +99,8 @@ def compute_sizes(
     if memory_is_allotted and config.max_total_tokens:
         page_count = config.max_total_tokens // page_size
     elif config.device == "cuda":
-        page_count = _gpu_page_count(config, checkpoint, plan, parallelism, chunk_tokens, workers, gpu_sharers)
+        step_tokens = max(chunk_tokens, context_length * has_whole_prompts)
+        page_count = _gpu_page_count(config, checkpoint, plan, parallelism, step_tokens, workers, gpu_sharers)
     else:
         page_count = _page_count(config, checkpoint, plan, chunk_tokens, workers, local_shards)
     pool, state = plan.pool_of(page_count), plan.state_shape
@@ -111,7 +116,8 @@ def compute_sizes(
         context_length=context_length,
         max_running_requests=max_running_requests,
         chunk_tokens=min(chunk_tokens, page_count * page_size),
-        graph_rows=_graph_rows(config, max_running_requests),
+        graph_rows=0 if has_whole_prompts else _graph_rows(config, max_running_requests),
+        has_whole_prompts=has_whole_prompts,
     )
 
 

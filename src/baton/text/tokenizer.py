@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.text.byte_level import BYTE_OF_CHARACTER
 from baton.text.tokenizer_classes import build_tokenizer
@@ -12,6 +13,23 @@ from baton.text.tokenizer_files import TokenizerFiles
 _SLICE_CHARS = 2**16
 _TOKENS_PER_CUT = 256  # an upper bound on the tokens that splitting a text can add
 _LONG_TOKENS = 2**12  # below this, decoding is faster than releasing and retaking the GIL
+
+
+class SpecialFrame(NamedTuple):
+    """The special tokens that a model expects around one text, or around and between two."""
+
+    pieces: list[list[int]]  # one more than the texts
+    second_from: int | None = None  # of a pair: how many special tokens come before the first token of type 1
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def around(self, *texts: Sequence[int]) -> list[int]:
+        tokens = list(self.pieces[0])
+        for text, piece in zip(texts, self.pieces[1:], strict=True):
+            tokens += [*text, *piece]
+        return tokens
 
 
 class Tokenizer:
@@ -41,6 +59,18 @@ class Tokenizer:
         """Runs without the GIL."""
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
+
+    def frame(self, text_count: int) -> SpecialFrame:
+        probe = self.backend.encode("a", "a" if text_count == 2 else None)
+        pieces: list[list[int]] = [[] for _ in range(text_count + 1)]
+        texts_seen, first_type_count = 0, 0
+        for token, text, kind in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
+            if text is None:
+                pieces[texts_seen].append(token)
+                first_type_count += kind == 0
+            else:
+                texts_seen = text + 1
+        return SpecialFrame(pieces, first_type_count if any(probe.type_ids) else None)
 
     def has_more_tokens(self, texts: Sequence[str], limit: int) -> bool:
         """True if the texts are certainly over the limit. It works in slices, as `encode` may need gigabytes."""

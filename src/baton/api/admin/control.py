@@ -8,10 +8,11 @@ import msgspec
 from aiohttp import web as aiohttp_web
 from msgspec import Meta, Struct
 
-from baton.api.endpoints import MAX_FLUSH_WAIT_S
+from baton.api import scoring
+from baton.api.endpoints import MAX_FLUSH_WAIT_S, SCORE_PROBE
 from baton.api.params import Name
 from baton.api.routing_fields import RoutingFields
-from baton.api.service import Service
+from baton.api.service import Prepare, Service
 from baton.api.sglang import generate
 from baton.config import Role
 from baton.errors import RequestError, SetupError
@@ -47,7 +48,10 @@ class ControlRoutes:
         if self._worker.stats()[0].is_paused:
             raise RequestError("generation is paused", status=503)
         body = generate.GenerateBody(input_ids=[0], sampling_params=generate.SamplingParams(max_new_tokens=1))
-        prepare, computed_before = partial(generate.prepare, body), self._computed_tokens()
+        prepare: Prepare = partial(generate.prepare, body)
+        computed_before = self._computed_tokens()
+        if not self._worker.model.generates:
+            prepare = partial(scoring.prepare_score, web.convert(SCORE_PROBE, scoring.ScoreBody))
         probe = self._service.run_call(request.path, request_id(request), RoutingFields(log_metrics=False), prepare)
         try:
             async with asyncio.timeout(_HEALTH_TIMEOUT_S), probe as (_, tokens):

@@ -116,7 +116,7 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
                 raise RequestError("cross-encoding and media are not supported")
             body = web.convert({"rid": request.request_id}, embeddings.PoolingBody)
             choices = await embeddings.make_choices(body, call, [list(request.tokenized.input_ids)], "input_ids")
-            return embeddings.PooledReply(body, choices)
+            return embeddings.PooledReply(body, call, choices)
 
         async with (
             self._checked(context) as caller,

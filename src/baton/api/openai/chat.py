@@ -28,6 +28,7 @@ class _CallableTools(NamedTuple):
 
 
 async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
+    call.check_generation()
     check_model(body.model, call)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")

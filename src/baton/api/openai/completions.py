@@ -28,6 +28,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
 
 async def prepare(body: CompletionBody, call: CallContext) -> "CompletionReply":
+    call.check_generation()
     check_model(body.model, call)
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of is not supported; ask for n choices with logprobs, and pick", field="best_of")

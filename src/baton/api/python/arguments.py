@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from baton.api import embeddings
+from baton.api import embeddings, scoring
 from baton.api.call import CallContext
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare
@@ -29,6 +29,18 @@ def read_generation(prompt: object, sampling_params: object, stream: bool, field
 
 def read_encoding(prompt: object, fields: Json) -> Prepare:
     return _preparer({"text": prompt, **fields}, embeddings.EncodeBody, embeddings.prepare_native)
+
+
+def read_reranking(fields: Json) -> Prepare:
+    return _preparer(fields, scoring.RerankBody, scoring.prepare_rerank)
+
+
+def read_scoring(fields: Json) -> Prepare:
+    return _preparer(fields, scoring.ScoreBody, scoring.prepare_score)
+
+
+def read_classification(fields: Json) -> Prepare:
+    return _preparer(fields, scoring.ClassifyBody, scoring.prepare_classify)
 
 
 def read_body(fields: Json, kind: type[Body]) -> Body:

@@ -18,7 +18,15 @@ from rich.progress import Progress
 from baton.api.admin import profiling, weights
 from baton.api.admin.adapters import LoadAdapterBody, UnloadAdapterBody
 from baton.api.admin.info import ServerInfo
-from baton.api.python.arguments import Body, read_body, read_encoding, read_generation
+from baton.api.python.arguments import (
+    Body,
+    read_body,
+    read_classification,
+    read_encoding,
+    read_generation,
+    read_reranking,
+    read_scoring,
+)
 from baton.api.python.thread import SHUT_DOWN, LoopThread, Result
 from baton.api.reply import Json
 from baton.api.routing_fields import RoutingFields
@@ -102,6 +110,20 @@ class Engine:
         self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any
     ) -> Any:
         return await self._thread.wait_async(self._whole(read_encoding(prompt, fields), progress))
+
+    def rerank(self, query: str, documents: list[str], *, progress: bool | None = None, **fields: Any) -> Any:
+        """What `/v1/rerank` gives: `{"results": [{"index", "relevance_score", "document"}, ...]}`, best first."""
+        return self._thread.wait(
+            self._whole(read_reranking({"query": query, "documents": documents, **fields}), progress)
+        )
+
+    def score(self, query: Any, items: Any, *, progress: bool | None = None, **fields: Any) -> Any:
+        """What `/v1/score` gives: `{"scores": [a list for each item]}`."""
+        return self._thread.wait(self._whole(read_scoring({"query": query, "items": items, **fields}), progress))
+
+    def classify(self, prompt: Any, *, progress: bool | None = None, **fields: Any) -> Any:
+        """What `/v1/classify` gives: `{"data": [{"index", "label", "probs", "num_classes"}, ...]}`."""
+        return self._thread.wait(self._whole(read_classification({"input": prompt, **fields}), progress))
 
     def open_session(self, capacity_of_str_len: int | None = None, session_id: str | None = None) -> str:
         """The id to give as `session_params={"id": ...}`. The first argument is SGLang's, and is not needed."""

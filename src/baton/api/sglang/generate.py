@@ -81,6 +81,7 @@ class GenerateBody(NativeBody, kw_only=True):
 
 
 async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
+    call.check_generation()
     field, given, is_batch = choose_input(
         {"text": body.text, "input_ids": body.input_ids, "input_embeds": body.input_embeds}
     )

@@ -73,6 +73,12 @@ class Activation(Enum):
     tanh = 5
     identity = 6
 
+class Pooling(Enum):
+    last = 0
+    cls = 1
+    mean = 2
+    max = 3
+
 class Tuning(Enum):
     usual = 0
     intel = 1

@@ -17,7 +17,7 @@ from baton.errors import SetupError
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 from baton.layout.parallel import ExpertShards
 from baton.ops.formats import Format
-from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Projection, Routing, Weight
+from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Pooling, Projection, Routing, Weight
 
 _FUSED_ACTIVATIONS = ("silu", "gelu", "sigmoid")  # which a GEMM's epilogue can apply to a gate
 _NO_FLOATS = np.zeros(0, np.float32)
@@ -66,8 +66,8 @@ class Recorder:
         group = group or (scale.shape[0] if scale else x.width)
         return self._record("rms_norm", x, scale or np.ones(group, np.float32), epsilon, group)
 
-    def layer_norm(self, x: View, scale: Weight, bias: Weight, epsilon: float) -> View:
-        return self._record("layer_norm", x, scale, bias, epsilon)
+    def layer_norm(self, x: View, scale: Weight, bias: Weight | None, epsilon: float) -> View:
+        return self._record("layer_norm", x, scale, bias or np.zeros(x.width, np.float32), epsilon)
 
     def linear(self, x: View, *projections: Projection, add: View | None = None) -> View:
         runs = [list(run) for _, run in groupby(projections, lambda each: self._fusion_key(each.weight))]
@@ -212,8 +212,8 @@ class Recorder:
     def selective_scan(self, x: View, step: View, rate: Weight, bias: Weight, skip: Weight, layer: int) -> View:
         return self._scan(x, layer, None, step, rate, bias, skip)
 
-    def sampled_rows(self, x: View) -> View:
-        return self._record_into(Buffer(x.width, per_sample_row=True), "sampled_rows", x)
+    def sampled_rows(self, x: View, pooling: Pooling = "last") -> View:
+        return self._record_into(Buffer(x.width, per_sample_row=True), "sampled_rows", x, _native.Pooling[pooling])
 
     def report_hidden_state(self, x: View) -> None:
         self.calls.append(NativeCall("report_hidden_state", (x,)))

@@ -18,7 +18,7 @@ from baton.backends.torch.profile import TorchProfile
 from baton.backends.torch.warm_up import peak_memory_step, varied_steps
 from baton.backends.torch.weights import DeviceWeights
 from baton.core.step import StepPlan, StepResult
-from baton.ops.protocol import Model
+from baton.ops.protocol import Model, logit_count
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
@@ -41,7 +41,7 @@ class DeviceState:
         self._has_pool = True
         self._ensure_launcher()
         if device.is_gpu:  # warm up, so that compilation and out-of-memory errors happen at start-up
-            for plan in (peak_memory_step(options, model.vocab_size), *varied_steps(options)):
+            for plan in (peak_memory_step(options, logit_count(model)), *varied_steps(options)):
                 self.launch(plan)
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:

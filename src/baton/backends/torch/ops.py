@@ -16,7 +16,7 @@ from baton.backends.torch.state import LayerPages
 from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
 from baton.layout.parallel import ExpertShards
-from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Projection, Routing, Weight
+from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Pooling, Projection, Routing, Weight
 
 Gather = Callable[[Tensor], Tensor]
 
@@ -77,8 +77,8 @@ class TorchOps:
             normed = (torch.unflatten(normed, 1, (-1, scale.shape[0])) * self._weights.vector(scale)).flatten(1)
         return normed.to(x.dtype)
 
-    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, epsilon: float) -> Tensor:
-        scales, biases = self._weights.vector(scale), self._weights.vector(bias)
+    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight | None, epsilon: float) -> Tensor:
+        scales, biases = self._weights.vector(scale), self._vector(bias)
         return functional.layer_norm(x.float(), scale.shape, scales, biases, epsilon).to(x.dtype)
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
@@ -183,10 +183,15 @@ class TorchOps:
     def selective_scan(self, x: Tensor, step: Tensor, rate: Weight, bias: Weight, skip: Weight, layer: int) -> Tensor:
         return self._scan(x, None, step, rate, bias, skip, layer)
 
-    def sampled_rows(self, x: Tensor) -> Tensor:
+    def sampled_rows(self, x: Tensor, pooling: Pooling = "last") -> Tensor:
         self.adapters.switch_to_sample_rows()
         self.finite_rows &= are_rows_finite(x)
-        return x.index_select(0, self._batch.sampled_rows)
+        rows = self._batch.sampled_rows
+        if pooling in ("last", "cls") or not len(rows):
+            return x.index_select(0, rows - self._batch.positions[rows] if pooling == "cls" else rows)
+        segments = torch.split(x.float(), [len(segment.tokens) for segment in self._batch.plan.segments])
+        pooled = torch.stack([each.mean(dim=0) if pooling == "mean" else each.amax(dim=0) for each in segments])
+        return pooled[self._batch.row_segments[rows]].to(x.dtype)
 
     def report_hidden_state(self, x: Tensor) -> None:
         self.hidden_states = x

@@ -40,7 +40,7 @@ def _rope(file: ModelKeys, head_dim: int) -> Values:
     return {name: value for name, value in rope.items() if value is not None}
 
 
-def _decoder(file: ModelKeys, common: Values, model_type: str) -> Values:
+def _decoder(file: ModelKeys, common: Values, model_type: str, has_rope: bool = True) -> Values:
     """What the families with Llama's layers share."""
     heads, layers = common["num_attention_heads"], common["num_hidden_layers"]
     head_dim = file.size("attention.key_length", max(common["hidden_size"] // heads, 1), most=_MAX_HEAD_DIM)
@@ -51,7 +51,7 @@ def _decoder(file: ModelKeys, common: Values, model_type: str) -> Values:
         "num_key_value_heads": file.shared_size("attention.head_count_kv", layers, heads),
         "rms_norm_eps": file.positive("attention.layer_norm_rms_epsilon", file.get("attention.layer_norm_epsilon")),
         "attention_bias": file.has_tensor("attn_output.bias"),
-        "rope_parameters": _rope(file, head_dim),
+        "rope_parameters": _rope(file, head_dim) if has_rope else None,
     }
 
 
@@ -234,7 +234,7 @@ def _granite(file: ModelKeys, common: Values) -> Values:
 
 def _nemotron_h(file: ModelKeys, common: Values) -> Values:
     kinds = {"ssm_a": RECURRENT, "attn_q.weight": FULL, "ffn_gate_inp.weight": "moe"}
-    values = _decoder(file, common, "nemotron_h") | _mamba2(file)
+    values = _decoder(file, common, "nemotron_h", has_rope=False) | _mamba2(file)
     values["layer_types"] = [
         next((kind for tensor, kind in kinds.items() if file.has_in_layer(index, tensor)), "mlp")
         for index in range(common["num_hidden_layers"])

@@ -84,6 +84,38 @@ class SharedAttention:
         return replace(self, query=slice_outputs(self.query, rows), output=self.output.part(shard))
 
 
+@dataclass(frozen=True)
+class BidirectionalAttention:
+    """An encoder's attention. No later step reads its KV, so all layers use the first one's pages."""
+
+    heads: Attention
+    is_first: bool
+    radius: int | None = None  # of a window to both sides
+
+    @property
+    def state(self) -> AttentionState | None:
+        return self.heads.state if self.is_first else None
+
+    @property
+    def rotary(self) -> Rotary | None:
+        return self.heads.rotary
+
+    @property
+    def output(self) -> OutputProjection:
+        return self.heads.output
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> Tensor:
+        heads = self.heads
+        assert heads.value is not None
+        q, k, v = project(ops, x, heads.query, heads.key, heads.value)
+        if heads.rotary:
+            q, k = (ops.rotary(each, angles[heads.rotary], heads.state.head_dim) for each in (q, k))
+        return ops.bidirectional_attention(q, k, v, layer, heads.scale, self.radius)
+
+    def part(self, shard: Shard) -> "BidirectionalAttention":
+        return replace(self, heads=self.heads.part(shard))
+
+
 def attention(
     layer: WeightScope,
     *,

@@ -82,6 +82,19 @@ class FeedForwardSublayer:
 
 
 @dataclass(frozen=True)
+class NormSublayer:
+    """Normalizes the residual stream itself, as a post-norm layer does after each block."""
+
+    norm: Norm
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, context: ForwardContext[Tensor]) -> Tensor:
+        return self.norm(ops, x)
+
+    def part(self, shard: Shard) -> "NormSublayer":
+        return self
+
+
+@dataclass(frozen=True)
 class Layer:
     sublayers: tuple[Sublayer, ...]
     scale: Weight | None = None  # one number, which multiplies the layer's output

@@ -20,14 +20,20 @@ class RMSNorm:
 @dataclass(frozen=True)
 class LayerNorm:
     scale: Weight
-    bias: Weight
+    bias: Weight | None
     epsilon: float
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.scale, self.bias, self.epsilon)
 
 
-Norm = RMSNorm | LayerNorm
+@dataclass(frozen=True)
+class NoNorm:
+    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        return x
+
+
+Norm = RMSNorm | LayerNorm | NoNorm
 
 
 class NormKind(Protocol):
@@ -45,7 +51,7 @@ def zero_centred_rms_norm(scope: WeightScope, width: int | None = None) -> RMSNo
     return RMSNorm(norm.scale and norm.scale.plus(1), norm.epsilon)
 
 
-def layer_norm(scope: WeightScope, width: int | None = None) -> LayerNorm:
+def layer_norm(scope: WeightScope, width: int | None = None, has_bias: bool = True) -> LayerNorm:
     width = width or scope.config.count("hidden_size")
     epsilon = scope.config.positive("layer_norm_epsilon", 1e-5)
-    return LayerNorm(scope.weight("weight", width), scope.weight("bias", width), epsilon)
+    return LayerNorm(scope.weight("weight", width), scope.weight("bias", width) if has_bias else None, epsilon)

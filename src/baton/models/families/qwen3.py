@@ -8,6 +8,7 @@ from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen2 import qwen_windows, with_qwen_defaults
+from baton.models.pooling import PoolingModel, classifier, is_classifier
 
 
 def qwen3(config: HFConfig) -> Decoder:
@@ -18,4 +19,9 @@ def qwen3(config: HFConfig) -> Decoder:
         mixer = attention(scope, window=windows[index], has_bias=has_bias, head_norm=rms_norm)
         return layer(scope, mixer, gated_mlp(scope))
 
-    return decoder(config, make_layer)
+    model = decoder(config, make_layer)
+    if not is_classifier(config):
+        return model
+    return PoolingModel.of(
+        model, head=model.embedding, classifier=classifier(WeightScope(config), "score", has_bias=False)
+    )

@@ -48,6 +48,7 @@ class WorkerInfo(Struct):
     launch_weights: str = ""
     load_format: str = "auto"
     is_paused: bool = False
+    is_embedding: bool = False
     max_total_tokens: int = 0
     active_calls: int = 0
     transports: list[str] = []

@@ -69,7 +69,7 @@ class _Progress:
 class Failover:
     def __init__(self, attempts: Attempts, fleet: Fleet, gate: RouterGate, config: RouterConfig) -> None:
         self._attempts = attempts
-        self._fleet = fleet
+        self.fleet = fleet
         self._gate = gate
         self._config = config
         self._final_retry = asyncio.Lock()
@@ -120,7 +120,7 @@ class Failover:
             progress.avoided.clear()
             progress.failed_attempts = progress.refused_attempts = 0
         if end.status == _UNAVAILABLE:
-            if all(map(self._fleet.is_ready, filter(None, placement))):  # a worker that is down may come back
+            if all(map(self.fleet.is_ready, filter(None, placement))):  # a worker that is down may come back
                 progress.avoided.add(placement)
             for worker in filter(None, placement):  # it may have begun to drain, and then others take its place
                 worker.probe_soon()
@@ -132,7 +132,7 @@ class Failover:
         request_id, reason = forwarded.headers.get(ID_HEADER), error_message(end.body)
         logger.warning("request %s is to be resumed after %d tokens: %r", request_id, progress.parts, reason)
         if placement.prefill and placement.prefill.is_up and placement.generator.is_up:
-            self._fleet.suspect(placement)
+            self.fleet.suspect(placement)
         return True
 
     def _attempt(
@@ -146,31 +146,31 @@ class Failover:
     async def _place(self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool) -> Placement:
         started_s, chunks = time.monotonic(), None
         while not progress.ticket.is_aborted:
-            adapters = progress.adapters if progress.parts else self._fleet.adapters_among(progress.ticket.adapters)
+            adapters = progress.adapters if progress.parts else self.fleet.adapters_among(progress.ticket.adapters)
             if chunks is None or adapters != progress.adapters:
                 # None means that the flag is unset, and such a worker still salts when the router has several keys.
-                is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self._fleet.workers)
+                is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self.fleet.workers)
                 progress.adapters = adapters
                 chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
             query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
-            if placement := self._fleet.place(query):
+            if placement := self.fleet.place(query):
                 if not query.identity or await self._still_matches(placement, query):
                     return placement
-            elif progress.may_start_over and not _is_streamed(forwarded) and self._fleet.can_serve:
+            elif progress.may_start_over and not _is_streamed(forwarded) and self.fleet.can_serve:
                 progress.start_over()  # its model is gone, and its client has seen nothing yet
                 continue
             waited_s = time.monotonic() - started_s
             has_fresh_health = waited_s > _PROBE_WAIT_S or not progress.avoided
-            if has_fresh_health and not progress.parts and self._fleet.can_serve:
+            if has_fresh_health and not progress.parts and self.fleet.can_serve:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
             if waited_s > _WORKER_WAIT_S or (has_fresh_health and not placement and self._is_all_serving()):
-                self._fleet.generators()  # raises with the reason, if there is a better one
+                self.fleet.generators()  # raises with the reason, if there is a better one
                 raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
-            if progress.avoided and not self._fleet.can_serve:
+            if progress.avoided and not self.fleet.can_serve:
                 progress.avoided.clear()  # whichever worker comes back deserves a new attempt
             elif not placement and (progress.parts or not self._gate.is_closed_to(progress.ticket)):
                 remaining_s = (_WORKER_WAIT_S if has_fresh_health else _PROBE_WAIT_S) - waited_s
-                await wait_for_any(self._fleet.changed, progress.ticket.interrupted, timeout_s=remaining_s)
+                await wait_for_any(self.fleet.changed, progress.ticket.interrupted, timeout_s=remaining_s)
             if not progress.parts:  # a model change may be waiting for this request to leave the gate
                 await self._gate.enter(progress.ticket)
         raise RequestError("the request was aborted", status=ABORTED)
@@ -181,7 +181,7 @@ class Failover:
         return all(each.is_up and each.identity(query.adapters) == query.identity for each in filter(None, placement))
 
     def _is_all_serving(self) -> bool:
-        return all(map(self._fleet.is_serving, self._fleet.workers))
+        return all(map(self.fleet.is_serving, self.fleet.workers))
 
 
 def _is_streamed(forwarded: ForwardedRequest) -> bool:

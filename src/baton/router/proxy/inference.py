@@ -13,6 +13,7 @@ from aiohttp import web as aiohttp_web
 from msgspec import Struct
 
 from baton import limits
+from baton.api.endpoints import PROMPT_ONLY_PATHS, SCORE_PROBE
 from baton.errors import RequestError, error_message
 from baton.http import frames, web
 from baton.http.access import Caller
@@ -30,7 +31,6 @@ from baton.router.proxy.history import History, RequestRecord
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
 _HEALTH_TIMEOUT_S = 20.0
 _MAX_COLONS = 4
-_PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode")
 
 
 class _RoutedFields(Struct):
@@ -132,7 +132,7 @@ class InferenceRoutes:
     async def _relay_answer(
         self, active: _ActiveRequest, forwarded: ForwardedRequest, stream: ClientStream | None
     ) -> frames.End:
-        needs_decode = forwarded.path not in _PROMPT_ONLY_PATHS
+        needs_decode = forwarded.path not in PROMPT_ONLY_PATHS
         answer = self._failover.answer(forwarded, active.ticket, needs_decode=needs_decode)
         self._active.add(active)
         try:
@@ -156,12 +156,17 @@ class InferenceRoutes:
         return aiohttp_web.Response()
 
     async def make_one_token(self, *, must_split: bool = False) -> None:
-        fields: dict[str, object] = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "log_metrics": False}
+        """With a model that generates nothing, this makes one score."""
+        generates = not any(worker.info.is_embedding for worker in self._failover.fleet.workers)
+        fields: dict[str, object] = (
+            {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}} if generates else {**SCORE_PROBE}
+        )
+        probe = ForwardedRequest(
+            "/generate" if generates else "/v1/score", fields | {"log_metrics": False}, self._own_headers
+        )
         *_, end = [
             frame
-            async for frame in self._failover.answer(
-                ForwardedRequest("/generate", fields, self._own_headers), GateTicket(), must_split=must_split
-            )
+            async for frame in self._failover.answer(probe, GateTicket(), must_split=must_split, needs_decode=generates)
         ]
         assert isinstance(end, frames.End)
         if end.status != 200:
