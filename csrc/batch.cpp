@@ -64,12 +64,20 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
     pages.insert(pages.end(), used_pages.begin(), used_pages.end());
 }
 
-void Batch::add_embeddings(std::span<const char> rows, int width) {
-    const size_t row_bytes = width * sizeof(float);
-    require(row_bytes > 0 && rows.size() % row_bytes == 0, "a segment's embeddings are not whole rows");
+void Batch::set_embeddings(std::span<const char> values, std::span<const int32_t> offsets, int width, int first_row) {
+    const size_t least_bytes = width * sizeof(float);
+    const size_t row_bytes = offsets.empty() ? least_bytes : values.size() / offsets.size();
+    require(row_bytes >= std::max(least_bytes, sizeof(float)) && row_bytes % sizeof(float) == 0 &&
+                values.size() % row_bytes == 0,
+            "a segment's embeddings are not whole rows");
+    const size_t count = values.size() / row_bytes, token_count = tokens.size() - first_row;
+    require(offsets.empty() ? count <= token_count : count == offsets.size() && all_within(offsets, 0, token_count),
+            "a segment has embeddings for tokens that it lacks");
     embeddings.resize(tokens.size());
-    for (size_t first = 0; first < rows.size(); first += row_bytes) {
-        std::memcpy(embeddings.emplace_back(width).data(), &rows[first], row_bytes);
+    for (size_t index = 0; index < count; index++) {
+        std::vector<float>& row = embeddings[first_row + (offsets.empty() ? index : offsets[index])];
+        row.resize(row_bytes / sizeof(float));
+        std::memcpy(row.data(), &values[index * row_bytes], row_bytes);
     }
 }
 

@@ -100,9 +100,9 @@ struct Batch {
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,
                      std::span<const int32_t> state_pages);
-    // For the leading rows of the segment that is added next.
-    void add_embeddings(std::span<const char> rows, int width);
     // These are for the rows from `first_row` to the last so far.
+    // Without `offsets`, the embeddings are `width` wide and belong to the leading rows. With them, they may be wider.
+    void set_embeddings(std::span<const char> values, std::span<const int32_t> offsets, int width, int first_row);
     void set_rotary_positions(std::span<const int32_t> by_axis, int first_row);
     void set_token_types(std::span<const int32_t> types, int first_row);
     void use_adapter(const Adapters&, int number, int first_row);

@@ -225,6 +225,8 @@ NB_MODULE(_native, module) {
              "vocab_size"_a, "page_size"_a, "page_count"_a, "state_count"_a, "weights"_a.noconvert(),
              "activations"_a.noconvert(), "pool"_a.noconvert(), "board"_a.noconvert(), "slot"_a, "cores"_a)
         .def("embed", appender(make_embed))
+        .def("given_embeddings", appender(make_given_embeddings))
+        .def("concatenate", appender(make_concatenate))
         .def("embed_positions", appender(make_embed_positions))
         .def("embed_token_types", appender(make_embed_token_types))
         .def("rms_norm", appender(make_rms_norm))

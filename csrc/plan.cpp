@@ -70,14 +70,15 @@ SampleRow read_sample_row(nb::handle source) {
 Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters) {
     Batch batch;
     for (const nb::handle segment : plan.attr("segments")) {
-        if (const auto rows = field<nb::bytes>(segment, "embeddings"); rows.size() > 0) {
-            batch.add_embeddings({rows.c_str(), rows.size()}, limits.embedding_width);
-        }
         const auto state_pages =
             limits.needs_state_pages() ? int_field(segment, "state_pages") : std::vector<int32_t>();
         const int first_row = batch.tokens.size();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
                           int_field(segment, "pages"), state_pages);
+        if (const auto values = field<nb::bytes>(segment, "embeddings"); values.size() > 0) {
+            batch.set_embeddings({values.c_str(), values.size()}, int_field(segment, "embedded_rows"),
+                                 limits.embedding_width, first_row);
+        }
         if (const auto positions = int_field(segment, "rotary_positions"); !positions.empty()) {
             batch.set_rotary_positions(positions, first_row);
         }

@@ -14,6 +14,8 @@ namespace baton {
 OpPointer make_embed(OpContext&, Matrix table, float scale, int first_token, int token_count, bool takes_given,
                      Tensor output);
 OpPointer make_embed_positions(OpContext&, Matrix table, int position_count, Tensor output);
+OpPointer make_given_embeddings(OpContext&, int first_column, Tensor output);
+OpPointer make_concatenate(OpContext&, Tensor a, Tensor b, Tensor output);
 OpPointer make_embed_token_types(OpContext&, Matrix table, Tensor output);
 OpPointer make_rms_norm(OpContext&, Tensor input, std::vector<float> scale, float epsilon, int group, Tensor output);
 OpPointer make_layer_norm(OpContext&, Tensor input, std::vector<float> scale, std::vector<float> bias, float epsilon,

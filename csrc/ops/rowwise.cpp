@@ -28,6 +28,25 @@ OpPointer make_embed(OpContext& context, Matrix table, float scale, int first_to
     });
 }
 
+OpPointer make_given_embeddings(OpContext&, int first_column, Tensor output) {
+    require(first_column >= 0 && output.per_token(), "given_embeddings: the shapes do not agree");
+    return for_each_row(output, [=](const Batch& batch, size_t row) {
+        if (row < batch.embeddings.size() && batch.embeddings[row].size() >= size_t(first_column) + output.width) {
+            std::copy_n(&batch.embeddings[row][first_column], output.width, output.row(row));
+        } else {
+            std::fill_n(output.row(row), output.width, 0.0f);
+        }
+    });
+}
+
+OpPointer make_concatenate(OpContext&, Tensor a, Tensor b, Tensor output) {
+    require(a.width + b.width == output.width && a.per_token() && b.per_token() && output.per_token(),
+            "concatenate: the shapes do not agree");
+    return for_each_row(output, [=](const Batch&, int row) {
+        std::copy_n(b.row(row), b.width, std::copy_n(a.row(row), a.width, output.row(row)));
+    });
+}
+
 OpPointer make_embed_positions(OpContext& context, Matrix table, int position_count, Tensor output) {
     require(output.width == table.depth && output.per_token() && position_count <= table.panels * table.panel_columns(),
             "embed_positions: the shapes do not agree");

@@ -32,6 +32,14 @@ def test_a_long_prompt_is_chunked_and_shares_its_steps_with_decoding(cluster):
     assert mixed == [[1, 8]] * 4
 
 
+def test_an_encoders_prompts_are_never_chunked(cluster):
+    worker = cluster.add_worker(100, PAGE, SchedulerLimits(16, 8, 2, has_whole_prompts=True), False)
+    serve(cluster, worker, *(request(f"r{n}", [n] * length, 1) for n, length in enumerate([3, 20, 6, 4, 4])))
+    steps = [[len(segment.tokens) for segment in plan.segments] for plan in worker.plans]
+    assert sorted(length for step in steps for length in step) == [3, 4, 4, 6, 20]
+    assert all(sum(step) <= 8 for step in steps if step != [20])
+
+
 def test_eviction_takes_the_least_recently_used_prefix(cluster):
     worker = cluster.add_worker(5, PAGE, LIMITS)
     for number, token in enumerate([1, 2, 1, 3]):

@@ -131,6 +131,20 @@ _MORE_MODELS = {
         "logits_scaling": 1.5,
     },
     "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_vl": {
+        "text_config": {**_DENSE, "head_dim": 24, "rope_scaling": {"mrope_section": [6, 3, 3]}},
+        "vision_config": {
+            "depth": 2,
+            "hidden_size": 40,
+            "intermediate_size": 70,
+            "num_heads": 2,
+            "patch_size": 4,
+            "out_hidden_size": _DENSE["hidden_size"],
+            "num_position_embeddings": 9,
+            "deepstack_visual_indexes": [0],
+        },
+        "image_token_id": 5,
+    },
     "ministral3": {**_DENSE, "rope_scaling": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1, **_STRETCHED}},
 }
 # For formats whose rows are whole blocks or words. A file must also state what a config may leave out.
@@ -268,8 +282,8 @@ def _generate(case, runners, replicas):
         for number, name in enumerate(names):
             tokens = prompts[name] + answers[name]["tokens"]
             start, pages = len(tokens) - 1 if answers[name]["tokens"] else 0, range(10 * number, 10 * number + 10)
-            has_image = case.model == "idefics3" and start == 0
-            tiles = (Tile(1, 16, noise(name, 32, 32, 3).tobytes()),) if has_image else ()
+            has_image = case.model in ("idefics3", "qwen3_vl") and start == 0
+            tiles = (Tile(1, 16, noise(name, 32, 32, 3).tobytes(), columns=4),) if has_image else ()
             segments.append(Segment(start, tokens[start:], pages, b"", pages, int(case.has_adapter), tiles))
             row, point = sum(len(each.tokens) for each in segments) - 1, draw(SEED, 0, len(tokens))
             history, prompt_length = array("i", tokens), len(prompts[name])

@@ -14,7 +14,7 @@ from baton.core.step import Segment, StepPlan, Tile
 from baton.errors import SetupError
 from baton.images.process import cut
 from baton.models.config import HFConfig
-from baton.models.vision.encoder import VisionProjector
+from baton.models.vision.siglip import VisionProjector
 from baton.models.vision.tiling import read_normalization, read_tiling
 from baton.ops.trace import weights_of
 from tests.backends.driving import open_runner, read_logprobs, requested_logprobs, run
@@ -87,7 +87,7 @@ def test_chunks_and_threads_change_no_bit_and_a_tile_is_encoded_once(vision_mode
     with open_runner("cpu", checkpoint, threads=1) as runner:
         whole = logprobs(runner, checkpoint, tokens, 512)
     encoded, arrange = [], VisionProjector.arrange
-    monkeypatch.setattr(VisionProjector, "arrange", lambda self, given: encoded.append(given) or arrange(self, given))
+    monkeypatch.setattr(VisionProjector, "arrange", lambda *given: encoded.append(given) or arrange(*given))
     with open_runner("cpu", checkpoint, threads=3) as runner:
         assert np.array_equal(logprobs(runner, checkpoint, tokens, 7), whole)
     assert len(encoded) * TILE_TOKENS == tokens.count(checkpoint.vision.image_token)

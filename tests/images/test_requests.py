@@ -101,6 +101,18 @@ def test_only_the_same_image_hits_the_cache(worker):
     assert scores(first) == scores(again) != scores(other)
 
 
+def test_a_second_image_keeps_the_prefix_before_it(worker):
+    first = ask(worker, URL, cache_salt="second")["meta_info"]["prompt_tokens"]
+    longer = TEXT + " And <image>?"
+    added, other, swapped = (
+        ask(worker, urls, longer, cache_salt="second") for urls in ([URL, OTHER_URL], [URL, URL], [OTHER_URL, URL])
+    )
+    for reply in (added, other):
+        assert first - 16 <= reply["meta_info"]["cached_tokens"] < first + 8
+    assert swapped["meta_info"]["cached_tokens"] == 0
+    assert scores(other) == scores(ask(worker, [URL, URL], longer, cache_salt="unshared")) != scores(added)
+
+
 def test_every_way_to_give_an_image_gives_one_answer(worker, files):
     expected, other = scores(ask(worker, URL)), scores(ask(worker, OTHER_URL))
     for image_data in ([URL], [[URL]], base64.encodebytes(saved(IMAGE, "BMP")).decode(), f"{files.url}/image.png"):

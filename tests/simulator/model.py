@@ -3,6 +3,8 @@
 With state pages, it keeps a second copy of recent KV in them, and a wrong copy changes the answer too.
 """
 
+from itertools import count
+
 from baton.core.sequence import draw
 from baton.core.step import NO_PAGE, Logprobs, StepResult
 
@@ -12,6 +14,10 @@ GARBAGE = -1
 
 def kv_after(earlier_kv, token, state=()):
     return hash((*earlier_kv, token, *state))
+
+
+def pixel_at(tiles, position):
+    return next((tile.pixels[0] for tile in tiles if 0 <= position - tile.start < tile.token_count), 0)
 
 
 def choose(kv, draw_value, history):
@@ -37,7 +43,7 @@ class FakeRunner:
             positions = range(segment.start, segment.start + len(segment.tokens))
             faults = self._state_faults(segment, kv) if self.state_shape else ()
             for token, (page, slot) in zip(segment.tokens, self._slots(segment, positions), strict=True):
-                kv.append(kv_after(kv, self._resolve(token), faults))
+                kv.append(kv_after(kv, self._resolve(token), (*faults, *self._inputs(segment, len(kv)))))
                 self.pages[page][slot] = kv[-1]
                 row_kv.append(kv[-1])
                 if self.state_shape:
@@ -51,6 +57,10 @@ class FakeRunner:
             logprobs.append(score(kv, token) if sample_row.logprobs else None)
         self.last_tokens = tokens
         return StepResult(tokens, logprobs)
+
+    def _inputs(self, segment, position):
+        axes = segment.rotary_positions[3 * (position - segment.start) :][:3] or [position] * 3
+        return pixel_at(segment.tiles, position), *axes
 
     def _state_faults(self, segment, kv):
         positions = range(max(segment.start - self.state_shape.reach_tokens, 0), segment.start)
@@ -76,11 +86,24 @@ class FakeRunner:
         return [(segment.pages[position // self.page_size], position % self.page_size) for position in positions]
 
 
+def reference_inputs(tiles):
+    """Each position's pixel and its M-RoPE position, without end."""
+    next_text = 0
+    for position in count():
+        tile = next((tile for tile in tiles if 0 <= position - tile.start < tile.token_count), None)
+        if tile is None or position == tile.start:
+            first = next_text
+        row, column = divmod(position - tile.start, tile.columns) if tile else (0, 0)
+        next_text = max(next_text, first + row + 1, first + column + 1)
+        yield pixel_at(tiles, position), first, first + row, first + column
+
+
 def reference_answer(request):
     """The new tokens with their log probabilities, and the prompt's scores, worked out with no core."""
     tokens, kv, answer = list(request.prompt), [], []
+    inputs = reference_inputs(request.tiles)
     for token in tokens:
-        kv.append(kv_after(kv, token))
+        kv.append(kv_after(kv, token, next(inputs)))
     first_scored = len(tokens) if request.score_from is None else request.score_from
     scores = [score(kv[position - 1], tokens[position]) for position in range(first_scored, len(tokens))]
     while len(answer) < request.max_new_tokens:
@@ -90,5 +113,5 @@ def reference_answer(request):
         if token in request.stop_token_ids:
             break
         tokens.append(token)
-        kv.append(kv_after(kv, token))
+        kv.append(kv_after(kv, token, next(inputs)))
     return answer, scores

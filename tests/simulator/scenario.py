@@ -7,10 +7,10 @@ from typing import get_args
 from msgspec.structs import replace
 
 from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S
-from baton.core.request import Failure, Output, Request
+from baton.core.request import Failure, ImageDigest, Output, Request
 from baton.core.scheduler import SchedulerLimits
 from baton.core.state_pages import StateShape
-from baton.core.step import LogprobOptions, Sampling
+from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.core.tiers import WritePolicy
 from tests.simulator.cluster import Cluster
 from tests.simulator.model import VOCAB_SIZE, reference_answer
@@ -23,6 +23,8 @@ def random_request(rng, request_id, prefixes):
     prompt = rng.choice(prefixes)[: rng.randint(0, 24)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(0, 5))
     prompt = prompt or [1]
     score_from = rng.choice([None, None, None, rng.randint(1, len(prompt))])
+    starts = range(3, len(prompt) - 4, 7) if rng.random() < 0.25 else ()
+    tiles = tuple(Tile(start, 4, rng.choice([b"a", b"a", b"b"]), columns=2) for start in starts)
     return Request(
         id=request_id,
         prompt=prompt,
@@ -33,6 +35,8 @@ def random_request(rng, request_id, prefixes):
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
         logprobs=LogprobOptions() if score_from or rng.random() < 0.4 else None,
         score_from=score_from,
+        tiles=tiles,
+        images=tuple(ImageDigest(tile.start, tile.pixels) for tile in tiles),
     )
 
 

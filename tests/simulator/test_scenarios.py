@@ -47,4 +47,8 @@ def test_the_store_shows_a_page_reused_while_it_is_being_saved(monkeypatch):
         monkeypatch.setattr(PagePool, method, lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"^a key has two values"):
         for seed in range(5000):
-            run_scenario(seed)
+            try:
+                run_scenario(seed)
+            except AssertionError as error:
+                if not str(error).startswith("a wrong token"):  # the same fault, seen by a client first
+                    raise

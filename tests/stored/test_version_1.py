@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -31,11 +32,36 @@ REQUEST = {
 }
 
 
+IMAGE_MODEL = {
+    "model_type": "idefics3",
+    "text_config": MODELS["llama"],
+    "vision_config": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 8,
+        "patch_size": 2,
+    },
+    "image_token_id": 31,
+}
+IMAGE_TOKENS = {"<fake_token_around_image>": 29, "<global-img>": 30, "<image>": 31}
+IMAGE_REQUEST = REQUEST | {
+    "input_ids": [3, 4, 5, 6, 7, 31, 8, 31, 9, 10],
+    "image_data": [Image.frombytes("RGB", (8, 8), shake_128(name).digest(192)) for name in (b"first", b"second")],
+}
+
+
 def write_model(folder, values):
     """Its weights follow from their names, and so from no library's version."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(values))
-    Tokenizer(WordLevel({f"w{token}": token for token in range(32)}, "w0")).save(str(folder / "tokenizer.json"))
+    special = IMAGE_TOKENS if "vision_config" in values else {}
+    tokenizer = Tokenizer(WordLevel({f"w{token}": token for token in range(32 - len(special))} | special, "w0"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if special:
+        (folder / "preprocessor_config.json").write_text('{"do_resize": false}')
     config = HFConfig.read(folder / "config.json")
     shapes = {weight.name: weight.stored_shape for weight in weights_of(find_architecture(config).build(config))}
     noise = {
@@ -48,20 +74,24 @@ def write_model(folder, values):
     return folder
 
 
-def answer(model, folder=None, **options):
+def answer(model, folder=None, request=REQUEST, **options):
     if folder:
         options |= {"enable_hierarchical_cache": True, "hicache_storage_path": str(folder)}
     with baton.Engine(model, page_size=4, max_total_tokens=64, **options) as engine:
-        found = engine.generate(**REQUEST)["meta_info"]
+        found = engine.generate(**request)["meta_info"]
     return found["cached_tokens"], [entry[0] for entry in found["output_token_ids_logprobs"][0]]
 
 
-@pytest.mark.parametrize("family", MODELS)
-def test_the_sample_is_read(tmp_path, family):
-    model, folder = write_model(tmp_path / "model", MODELS[family]), shutil.copytree(SAMPLE / "kv", tmp_path / "kv")
+@pytest.mark.parametrize(
+    ("values", "sample", "asked", "stored_tokens"),
+    [*((values, "kv", REQUEST, 8) for values in MODELS.values()), (IMAGE_MODEL, "kv_images", IMAGE_REQUEST, 20)],
+    ids=[*MODELS, "images"],
+)
+def test_the_sample_is_read(tmp_path, values, sample, asked, stored_tokens):
+    model, folder = write_model(tmp_path / "model", values), shutil.copytree(SAMPLE / sample, tmp_path / "kv")
     for path in [folder, *folder.rglob("*")]:  # git keeps no such modes
         path.chmod(0o700 if path.is_dir() else 0o600)
     # Later kernels have another numerics id.
-    cached_tokens, logprobs = answer(model, folder, hicache_allow_other_numerics=True)
-    assert cached_tokens == 8
-    assert logprobs == pytest.approx(answer(model)[1], abs=1e-3)
+    cached_tokens, logprobs = answer(model, folder, asked, hicache_allow_other_numerics=True)
+    assert cached_tokens == stored_tokens
+    assert logprobs == pytest.approx(answer(model, None, asked)[1], abs=1e-3)

@@ -16,7 +16,7 @@ from msgspec import Struct
 from baton import limits
 from baton.api.params import GenerationParams
 from baton.api.routing_fields import RoutingFields
-from baton.core.request import Namespace, Request
+from baton.core.request import ImageDigest, Namespace, Request
 from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.engine.answer_budget import AnswerBudget
 from baton.engine.choice import Choice, TextOptions
@@ -61,6 +61,7 @@ class Prompt(Struct, frozen=True):
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
     adapter: str | None = None  # its name
     tiles: tuple[Tile, ...] = ()
+    images: tuple[ImageDigest, ...] = ()
     token_types: Sequence[int] = ()
     starts_text: bool = False  # these two are as in `TextOptions`
     chat_layout: ChatLayout | None = None
@@ -174,6 +175,7 @@ class CallContext:
                     constraint=prompt.constraint and prompt.constraint.copy(),
                     embeddings=prompt.embeddings,
                     tiles=prompt.tiles,
+                    images=prompt.images,
                     token_types=prompt.token_types,
                     adapter=adapter,
                     namespace=prompt.namespace._replace(tenant=self.tenant, adapter_digest=adapter_digest),

@@ -3,28 +3,27 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from hashlib import sha256
 from typing import NamedTuple
 
 from baton import limits
 from baton.api.call import CallContext
 from baton.api.media import read_source
+from baton.core.request import ImageDigest
 from baton.core.step import Tile
 from baton.errors import RequestError
 from baton.images.preprocessor import TiledImage, check_pillow
-from baton.models.vision.encoder import Vision
-from baton.models.vision.tiling import PLACEHOLDER, spell
+from baton.models.vision.base import Vision
 
 
 class MultimodalPrompt(NamedTuple):
     tokens: list[int]
     tiles: tuple[Tile, ...] = ()
-    digest: bytes = b""  # of the images' content
+    images: tuple[ImageDigest, ...] = ()
 
 
 def vision_for(call: CallContext, field: str) -> Vision:
     if (vision := call.model.checkpoint.vision) is None:
-        message = f"{field} has an image, but this model reads only text; serve an Idefics3 or SmolVLM model"
+        message = f"{field} has an image, but this model reads only text; serve SmolVLM, Qwen3-VL or Qwen3.5"
         raise RequestError(message, field=field)
     return vision
 
@@ -38,8 +37,8 @@ async def insert_images(
     vision = vision_for(call, field)
     for tokens, own in zip(prompts, sources, strict=True):
         if (count := tokens.count(vision.image_token)) != len(own):
-            message = f"{field} has {len(own)} images for a prompt with {count} of {PLACEHOLDER}; give one for each"
-            raise RequestError(message, field=field)
+            message = f"{field} has {len(own)} images for a prompt with {count} of {vision.placeholder}"
+            raise RequestError(f"{message}; give one for each", field=field)
     if call.enforces_limits and len({source for own in sources for source in own}) > limits.MAX_IMAGES:
         raise RequestError(f"{field} is over the limit of {limits.MAX_IMAGES} images", field=field)
     loader = _ImageLoader(call, vision, field)
@@ -60,29 +59,30 @@ class _ImageLoader:
         self._loaded: dict[str, tuple[TiledImage, list[int]]] = {}
 
     async def expand_placeholders(self, given: list[int], sources: Sequence[str]) -> MultimodalPrompt:
-        image_token, tile_tokens = self._vision.image_token, self._vision.tile_tokens
+        image_token = self._vision.image_token
         context_length = self._call.model.sizes.context_length
         tokens: list[int] = []
         tiles: list[Tile] = []
-        digest, taken = sha256(), 0
+        images: list[ImageDigest] = []
+        taken = 0
         for source in sources:
             if source not in self._loaded:
                 self._loaded[source] = await self._load(source)
             image, image_tokens = self._loaded[source]
             place = given.index(image_token, taken)
             tokens += given[taken:place]
-            starts = [len(tokens) + index for index, token in enumerate(image_tokens) if token == image_token]
-            tiles += [
-                Tile(start, tile_tokens, pixels)
-                for start, pixels in zip(starts[::tile_tokens], image.tiles, strict=True)
-            ]
+            images.append(ImageDigest(len(tokens) + image_tokens.index(image_token), image.digest))
+            offset = 0
+            for pixels in image.tiles:
+                offset = image_tokens.index(image_token, offset)
+                tiles.append(self._vision.tile(len(tokens) + offset, image.rows, image.columns, pixels))
+                offset += tiles[-1].token_count
             tokens += image_tokens
             taken = place + 1
-            digest.update(image.digest)
             if len(tokens) > context_length:
                 message = f"{self._field} has images of too many tokens for the context length of {context_length}"
                 raise RequestError(message, field=self._field)
-        return MultimodalPrompt(tokens + given[taken:], tuple(tiles), digest.digest())
+        return MultimodalPrompt(tokens + given[taken:], tuple(tiles), tuple(images))
 
     async def _load(self, source: str) -> tuple[TiledImage, list[int]]:
         call, vision, field = self._call, self._vision, self._field
@@ -91,6 +91,6 @@ class _ImageLoader:
         image = await call.model.pictures.cut(read, vision.tiling, field)
         if call.enforces_limits:
             call.resources.enter_context(call.model.pictures.holding(image))
-        text = spell(image.rows, image.columns, vision.tile_tokens)
+        text = vision.spell(image.rows, image.columns)
         [image_tokens] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
         return image, image_tokens

@@ -9,7 +9,6 @@ import selectors
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -26,21 +25,25 @@ from baton.ops.vision import VisionModel, VisionStage
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
-_CACHED_TILES = 32  # cached, so that a tile which chunked prefill splits is encoded once
+_CACHED_FEATURE_BYTES = 2**28  # cached, so that a tile which chunked prefill splits is encoded once
+_CACHED_TILES = 32
 
 
 class _TileEncoder(NamedTuple):
     stage: VisionStage
     runner: Runner
-    plan_template: StepPlan
+    page_count: int
     results: list[StepResult]  # collected, and not yet taken
 
-    def run(self, given: bytes) -> Generator[None, None, bytes]:
+    def run(self, given: bytes, tile: Tile) -> Generator[None, None, bytes]:
         """Yields for as long as its runner is busy."""
-        embeddings = self.stage.arrange(given).astype(np.float32).tobytes()
-        self.runner.submit(
-            replace(self.plan_template, segments=(replace(self.plan_template.segments[0], embeddings=embeddings),))
+        values, positions = self.stage.arrange(given, tile)
+        rows, embeddings = range(len(values)), values.astype(np.float32, copy=False).tobytes()
+        segment = Segment(
+            0, [0] * len(rows), range(self.page_count), embeddings, rotary_positions=positions, embedded_rows=rows
         )
+        greedy, with_state = Sampling(temperature=0), LogprobOptions(hidden_state=True)
+        self.runner.submit(StepPlan((segment,), tuple(SampleRow(row, greedy, logprobs=with_state) for row in rows)))
         while not self.results:
             yield
         return b"".join(row.hidden_state for row in self.results.pop().logprobs if row)
@@ -54,7 +57,7 @@ class VisionRunner:
     ) -> None:
         self._row_bytes = vision.width * VALUE_BYTES["float32"]
         self._waiting: deque[Iterator[None]] = deque()
-        self._features: dict[bytes, bytes] = {}  # an LRU cache keyed by pixels, newest last
+        self._features: dict[tuple[bytes, int], bytes] = {}  # an LRU cache keyed by pixels and columns, newest last
         self._encoders: list[_TileEncoder] = []
         with ExitStack() as closing:
             self._selector = closing.enter_context(selectors.DefaultSelector())
@@ -64,9 +67,7 @@ class VisionRunner:
                 stage_options = _options_for(stage, options)
                 runner = load(stage, stage_options)
                 closing.callback(runner.close)
-                self._encoders.append(
-                    _TileEncoder(stage, runner, _plan_template(stage.rows, stage_options.page_count), [])
-                )
+                self._encoders.append(_TileEncoder(stage, runner, stage_options.page_count, []))
             self._closing = closing.pop_all()
         self._runners = [self._text, *(encoder.runner for encoder in self._encoders)]
 
@@ -166,46 +167,41 @@ class VisionRunner:
             features = []
             for tile in segment.tiles:
                 features.append((yield from self._encode(tile)))
-            segments += _split(segment, features, self._row_bytes)
+            segments.append(_with_features(segment, features, self._row_bytes) if features else segment)
         self._text.submit(StepPlan(tuple(segments), plan.sample_rows))
 
     def _encode(self, tile: Tile) -> Generator[None, None, bytes]:
         if not self._encoders:
             return bytes(tile.token_count * self._row_bytes)
-        if (values := self._features.pop(tile.pixels, None)) is None:
+        key, cached = (tile.pixels, tile.columns), self._features
+        if (values := cached.pop(key, None)) is None:
             values = tile.pixels
             for encoder in self._encoders:
-                values = yield from encoder.run(values)
-        self._features[tile.pixels] = values
-        if len(self._features) > _CACHED_TILES:
-            del self._features[next(iter(self._features))]
+                values = yield from encoder.run(values, tile)
+        while len(cached) >= _CACHED_TILES or sum(map(len, cached.values())) > _CACHED_FEATURE_BYTES:
+            del cached[next(iter(cached))]
+        cached[key] = values
         return values
 
 
-def _split(segment: Segment, features: list[bytes], row_bytes: int) -> Iterator[Segment]:
-    """Starts a new segment at each tile, since only leading tokens can carry embeddings. Row order is unchanged."""
+def _with_features(segment: Segment, features: list[bytes], row_bytes: int) -> Segment:
+    """Replaces a segment's tiles by the embeddings of those of their tokens that it has."""
     start, end = segment.start, segment.start + len(segment.tokens)
-    embeddings = {start: segment.embeddings}
-    for tile, rows in zip(segment.tiles, features, strict=True):
-        first = max(tile.start, start)
-        embeddings[first] = rows[(first - tile.start) * row_bytes : (end - tile.start) * row_bytes]
-    for first, stop in pairwise([*embeddings, end]):
-        tokens = segment.tokens[first - start : stop - start]
-        yield replace(segment, start=first, tokens=tokens, embeddings=embeddings[first], tiles=())
+    rows: list[int] = []
+    embeddings = []
+    for tile, values in zip(segment.tiles, features, strict=True):
+        first, stop = max(tile.start, start), min(tile.start + tile.token_count, end)
+        rows += range(first - start, stop - start)
+        embeddings.append(values[(first - tile.start) * row_bytes : (stop - tile.start) * row_bytes])
+    return replace(segment, embeddings=b"".join(embeddings), embedded_rows=rows, tiles=())
 
 
 def _options_for(stage: VisionStage, text: RunnerOptions) -> RunnerOptions:
     """A private pool for one tile, no other ranks, and weights that are never quantised."""
     return RunnerOptions(
         dataclasses.replace(text.layout, layers=stage.layer_states),
-        page_count=-(-stage.rows // text.layout.page_size),
-        max_rows=stage.rows,
+        page_count=-(-stage.max_rows // text.layout.page_size),
+        max_rows=stage.max_rows,
         threads=text.threads,
-        torch=dataclasses.replace(text.torch, graph_rows=0, context_tokens=stage.rows, max_sequences=1),
+        torch=dataclasses.replace(text.torch, graph_rows=0, context_tokens=stage.max_rows, max_sequences=1),
     )
-
-
-def _plan_template(rows: int, page_count: int) -> StepPlan:
-    greedy, with_state = Sampling(temperature=0), LogprobOptions(hidden_state=True)
-    sample_rows = tuple(SampleRow(row, greedy, logprobs=with_state) for row in range(rows))
-    return StepPlan((Segment(0, [0] * rows, range(page_count)),), sample_rows)

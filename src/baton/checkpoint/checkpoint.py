@@ -20,11 +20,11 @@ from baton.checkpoint.stored import StoredTensor
 from baton.checkpoint.tensors import Tensor
 from baton.errors import SetupError
 from baton.layout import FloatDtype, LayerState
-from baton.models.config import SERVED_CONTEXT, ConfigValue, HFConfig
+from baton.models.config import SERVED_CONTEXT, TRANSPOSED_EXPERTS, ConfigValue, HFConfig
 from baton.models.decoder import LM_HEAD, Decoder
 from baton.models.pooling import PoolingModel
 from baton.models.registry import find_architecture
-from baton.models.vision.encoder import Vision
+from baton.models.vision.base import Vision
 from baton.ops.trace import weights_of
 from baton.ops.weights import LARGEST_BFLOAT16, Weight
 
@@ -167,6 +167,10 @@ def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _S
     weights, tensors = weights_of(model), {}
     if not is_dummy:
         stored = _by_canonical_name(stored_tensors(folder, model.names), weights)
+        experts = (weight for weight in weights if ".experts." in weight.name and weight.name in stored)
+        if any(stored[weight.name].shape != weight.stored_shape for weight in experts):  # only shapes tell the layout
+            weights = weights_of(model := build(config := config.with_values(**{TRANSPOSED_EXPERTS: True})))
+            stored = _by_canonical_name(stored_tensors(folder, model.names), weights)
         if model.head == model.embedding and (head := _module(stored, LM_HEAD)):
             # transformers ties to whichever of the two is stored, and does not tie two that differ.
             if not (embedding := _module(stored, model.embedding.name)):

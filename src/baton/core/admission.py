@@ -15,7 +15,7 @@ _MAX_MATCHED_PAGES = 2**14  # per round of admission, which delays the next toke
 
 
 def cached_prefix(pool: PagePool, sequence: Sequence) -> Prefix:
-    return pool.match(sequence.request.namespace, sequence.tokens, sequence.reusable_tokens, sequence.resume_at)
+    return pool.match(sequence.content, sequence.reusable_tokens, sequence.resume_at)
 
 
 class Admission:
@@ -160,8 +160,7 @@ class _PrefixSharing:
         for other in self._running:
             # Pages from a peer are published all at once, which is worth the wait only if most are shared.
             shared_end = max(end, (cached_tokens + len(other.tokens)) // 2) if other.awaits_peer else end
-            is_computing = other.computed < end and other.request.namespace == sequence.request.namespace
-            if is_computing and other.tokens[:shared_end] == sequence.tokens[:shared_end]:
+            if other.computed < end and other.content.shares(sequence.content, shared_end):
                 return other
         return None
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from baton.core.keys import PrefixContent
 from baton.core.state_pages import StatePages, StatePool
 from baton.core.step import NO_PAGE
 from baton.core.tree import PrefixTree, TreeNode
@@ -92,12 +93,12 @@ class PagePool:
             return range(0)
         return range(max(first_page, self.states.shape.first_needed(token_count)), self.pages_for(token_count))
 
-    def match(self, namespace: Hashable, tokens: "array[int]", token_limit: int, resume_at: int | None) -> Prefix:
+    def match(self, content: PrefixContent, token_limit: int, resume_at: int | None) -> Prefix:
         """The cached pages that lie wholly within the first `token_limit` tokens.
 
         `resume_at` is where computing will start, if the pages between the prefix and there are to come from a peer.
         """
-        path = self._tree.match(self._key(namespace, tokens, index) for index in range(token_limit // self.page_size))
+        path = self._tree.match(self._key(content, index) for index in range(token_limit // self.page_size))
         if self.states is None:
             return Prefix(path, len(path))
         resumable_pages = self.states.shape.resumable((node.state_page != NO_PAGE for node in path), resume_at)
@@ -144,12 +145,12 @@ class PagePool:
             lease.pages.append(self._free.pop())
         return True
 
-    def publish(self, lease: Lease, namespace: Hashable, tokens: "array[int]", computed_tokens: int) -> None:
+    def publish(self, lease: Lease, content: PrefixContent, computed_tokens: int) -> None:
         """Offer the lease's full, computed pages to other requests, and release the state pages that it has passed."""
         full_pages = computed_tokens // self.page_size
         if self.caching:
             for index in range(len(lease.path), full_pages):
-                self._tree.extend(lease.path, self._key(namespace, tokens, index), lease.pages[index])
+                self._tree.extend(lease.path, self._key(content, index), lease.pages[index])
                 if self.states and index >= lease.state.first:
                     self.states.publish(lease.path[index], lease.state.pages[index])
         if self.states:  # the sequence may end at any token, and a next turn resumes at the last page boundary
@@ -218,6 +219,6 @@ class PagePool:
         if node not in self._pins:
             self._free.append(node.page)
 
-    def _key(self, namespace: Hashable, tokens: "array[int]", index: int) -> Hashable:
-        page_tokens = tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()
-        return page_tokens if index else (namespace, page_tokens)
+    def _key(self, content: PrefixContent, index: int) -> Hashable:
+        page = content.page(index, self.page_size)
+        return page if index else (content.namespace, page)

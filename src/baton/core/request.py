@@ -28,7 +28,13 @@ class Namespace(NamedTuple):
     embeddings_digest: bytes = b""
     tenant: bytes = b""  # a digest of the caller's API key
     adapter_digest: bytes = b""
-    images_digest: bytes = b""
+
+
+class ImageDigest(NamedTuple):
+    """All images have the same tokens, so their content must be part of the keys of the pages from here on."""
+
+    start: int  # the position of the image's first embedding
+    digest: bytes
 
 
 class Constraint(Protocol):
@@ -64,6 +70,7 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     embeddings: bytes = b""  # float32 input embeddings, which replace those of the prompt's tokens
     tiles: tuple[Tile, ...] = ()  # of the prompt's images
+    images: tuple[ImageDigest, ...] = ()
     token_types: Sequence[int] = ()  # of the prompt, as in `Segment`
     adapter: int = 0  # the LoRA adapter's number, as in `Segment`
     namespace: Namespace = Namespace()

@@ -161,7 +161,8 @@ class Scheduler:
                     tables[1],
                     request.adapter,
                     tiles,
-                    token_types=request.token_types[start:end],
+                    sequence.rotary_positions(start, end),
+                    request.token_types[start:end],
                 )
             )
             sequence.planned = end
@@ -237,7 +238,7 @@ class Scheduler:
         sequence.computed = token_count
         sequence.planned = max(sequence.planned, token_count)
         published_pages = len(sequence.lease.path)
-        self._pool.publish(sequence.lease, sequence.request.namespace, sequence.tokens, token_count)
+        self._pool.publish(sequence.lease, sequence.content, token_count)
         if self._tiers:
             self._tiers.on_published(sequence.lease, published_pages)
 

@@ -7,9 +7,10 @@ import struct
 from array import array
 from hashlib import blake2b
 
+from baton.core.keys import PrefixContent
 from baton.core.pages import Lease
 from baton.core.request import FinishReason, Output, PromptReport, Request
-from baton.core.step import LogprobOptions, Logprobs, SampleRow, Sampling, Tile
+from baton.core.step import ROTARY_AXES, LogprobOptions, Logprobs, SampleRow, Sampling, Tile
 
 _SCORING = Sampling(temperature=0)
 
@@ -20,12 +21,17 @@ def draw(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def _text_positions(start: int, end: int, skipped: int) -> list[int]:
+    return [position - skipped for position in range(start, end) for _ in range(ROTARY_AXES)]
+
+
 class Sequence:
     def __init__(self, request: Request, *, first_token_only: bool = False, awaits_peer: bool = False) -> None:
         self.request = request
         self.tokens = array("i", request.prompt)
         for token in request.earlier_output[:-1]:
             self._append(token)
+        self.content = PrefixContent(request.namespace, self.tokens, request.images)
         self.given_length = len(self.tokens)  # the tokens to prefill: the prompt, and any earlier output
         self.final_length = len(request.prompt) + request.max_new_tokens
         if first_token_only:
@@ -67,7 +73,8 @@ class Sequence:
 
     def prompt_digest(self) -> bytes:
         """Both sides of a handoff compare it, to catch a reused room or workers that tokenize differently."""
-        return blake2b(self.tokens.tobytes() + repr(self.request.namespace).encode(), digest_size=16).digest()
+        others = repr((self.request.namespace, self.request.images))
+        return blake2b(self.tokens.tobytes() + others.encode(), digest_size=16).digest()
 
     def embeddings(self, start: int, end: int) -> bytes:
         row_bytes = len(self.request.embeddings) // len(self.request.prompt)
@@ -75,6 +82,21 @@ class Sequence:
 
     def tiles(self, start: int, end: int) -> tuple[Tile, ...]:
         return tuple(tile for tile in self.request.tiles if tile.start < end and start < tile.start + tile.token_count)
+
+    def rotary_positions(self, start: int, end: int) -> list[int]:
+        """M-RoPE: an image's tokens count rows and columns from its start, and text resumes after the larger."""
+        if not (grids := [tile for tile in self.request.tiles if tile.columns]):
+            return []
+        positions: list[int] = []
+        text_start = skipped = 0
+        for tile in grids:
+            positions += _text_positions(max(text_start, start), min(tile.start, end), skipped)
+            first, text_start = tile.start - skipped, tile.start + tile.token_count
+            for position in range(max(tile.start, start), min(text_start, end)):
+                row, column = divmod(position - tile.start, tile.columns)
+                positions += (first, first + row, first + column)
+            skipped += tile.token_count - max(tile.columns, tile.token_count // tile.columns)
+        return positions + _text_positions(max(text_start, start), end, skipped)
 
     def scoring_rows(self, start: int, end: int, first_row: int) -> list[SampleRow]:
         """The rows that give prompt logprobs, among those at positions [start, end)."""

@@ -86,11 +86,12 @@ def _pack(entries: Sequence[object]) -> Raw:
 
 
 class Tile(Struct, frozen=True):
-    """A square of an image, from which the vision encoder makes the embeddings of consecutive prompt tokens."""
+    """An image or a square of one, from which the vision encoder makes the embeddings of consecutive prompt tokens."""
 
     start: int  # the position of the first
     token_count: int
     pixels: bytes  # [row][column][red, green, blue]
+    columns: int = 0  # of its tokens, if they take their rotary positions from their grid (M-RoPE)
 
 
 class Segment(Struct, frozen=True):
@@ -99,7 +100,7 @@ class Segment(Struct, frozen=True):
     start: int  # the position of the first token; KV before it is in `pages` already
     tokens: Sequence[int]  # may end in a `pending_token`
     pages: Sequence[int]  # the sequence's pages from position 0, at least as far as its last token
-    embeddings: bytes = b""  # float32 rows that replace the embeddings of its leading tokens
+    embeddings: bytes = b""  # float32 rows that replace the embeddings of its leading tokens, or of `embedded_rows`
     # Parallel to `pages` if the model has state pages, with `NO_PAGE` where none is needed. A sliding-window layer
     # has a page for each token of the segment, and for each token in the first one's window. A recurrent layer
     # resumes from the page of token `start - 1`, and saves its state in every page that the segment's tokens have.
@@ -110,6 +111,8 @@ class Segment(Struct, frozen=True):
     # For M-RoPE, each token's position along each axis. If empty, all are the token's position in the sequence.
     rotary_positions: Sequence[int] = ()
     token_types: Sequence[int] = ()  # 1 for each token of a pair's second text. If empty, all are 0
+    # Indices into `tokens`, one for each row of `embeddings`. Such rows may go on with columns for `given_embeddings`.
+    embedded_rows: Sequence[int] = ()
 
 
 class SampleRow(Struct, frozen=True):

@@ -13,7 +13,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton.core.keys import path_keys, sequence_keys
+from baton.core.keys import all_images_keys, path_keys, sequence_keys
 from baton.core.pages import Headroom, Lease, PagePool, Prefix
 from baton.core.queue import Objection
 from baton.core.sequence import Sequence
@@ -69,6 +69,7 @@ class _Fetch:
     end_page: int = 0
     stage: _FetchStage = _FetchStage.LOOKING_UP
     lease: Lease | None = None
+    first_find: tuple[int, list[bytes]] | None = None  # its end page and keys, if other keys are being tried
 
 
 class Tiers:
@@ -146,6 +147,14 @@ class Tiers:
         if states := self._pool.states:
             from_root = [True] * fetch.first_page + list(islice(has_state_page, found_pages))
             fetch.end_page = states.shape.resumable(from_root, None)
+        content, page_count = fetch.sequence.content, len(fetch.keys)
+        if fetch.first_find:
+            fetch.end_page, fetch.keys = max(fetch.first_find, (fetch.end_page, fetch.keys), key=lambda find: find[0])
+        elif content.images and fetch.end_page < page_count and self._awaited.get(fetch.sequence) is fetch:
+            fetch.stage, fetch.first_find = _FetchStage.LOOKING_UP, (fetch.end_page, fetch.keys)
+            fetch.keys = all_images_keys(content, self._pool.page_size, page_count)
+            self.effects.append(Lookup(self._register(fetch), fetch.keys[fetch.first_page :]))
+            return
         if not fetch.end_page:
             self._stop_awaiting(fetch)
 
@@ -170,7 +179,7 @@ class Tiers:
         if fetch.lease and good_pages:
             sequence, end_page = fetch.sequence, fetch.first_page + good_pages
             end = end_page * self._pool.page_size
-            self._pool.publish(fetch.lease, sequence.request.namespace, sequence.tokens, end)
+            self._pool.publish(fetch.lease, sequence.content, end)
             for node in fetch.lease.path[fetch.first_page : end_page]:
                 node.is_stored = True
             if sequence in self._expected_pages:
@@ -232,10 +241,10 @@ class Tiers:
 
     def _look_up(self, sequence: Sequence) -> int:
         """Look up the pages that the tree lacks. Returns how many it has."""
-        pool, namespace, limit = self._pool, sequence.request.namespace, sequence.reusable_tokens
-        cached_pages = len(pool.match(namespace, sequence.tokens, limit, None).path)
+        pool, limit = self._pool, sequence.reusable_tokens
+        cached_pages = len(pool.match(sequence.content, limit, None).path)
         if cached_pages < (page_count := limit // pool.page_size):
-            keys = sequence_keys(namespace, sequence.tokens, pool.page_size, page_count)
+            keys = sequence_keys(sequence.content, pool.page_size, page_count)
             self._awaited[sequence] = fetch = _Fetch(sequence, keys, cached_pages)
             self.effects.append(Lookup(self._register(fetch), keys[cached_pages:]))
         return cached_pages
@@ -269,11 +278,11 @@ class Tiers:
     def _start_load(self, fetch: _Fetch, headroom: Headroom) -> bool:
         """False if the pool has no room for it yet."""
         pool, sequence = self._pool, fetch.sequence
-        namespace, tokens, end = sequence.request.namespace, sequence.tokens, fetch.end_page * pool.page_size
-        if len(pool.match(namespace, tokens, sequence.reusable_tokens, None).path) >= fetch.end_page:
+        content, tokens, end = sequence.content, sequence.tokens, fetch.end_page * pool.page_size
+        if len(pool.match(content, sequence.reusable_tokens, None).path) >= fetch.end_page:
             self._stop_awaiting(fetch)  # the tree has gained these pages meanwhile
             return True
-        prefix = pool.match(namespace, tokens, end, end)
+        prefix = pool.match(content, end, end)
         first, end_page = len(prefix.path), fetch.end_page
         loads = (other for other in self._awaited.values() if other.lease and first < other.end_page)
         if any(other.keys[first] == fetch.keys[first] for other in loads):

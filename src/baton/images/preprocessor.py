@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from baton import limits
 from baton.errors import RequestError, install_hint
-from baton.models.vision.tiling import Tiling
+from baton.models.vision.tiling import DynamicResolution, Tiling
 from baton.runtime import machine
 from baton.runtime.fork_server import ForkServer, ProcessEnded
 
@@ -18,7 +18,7 @@ _FILES_AT_ONCE, _DECODED_AT_ONCE = 16, 2
 
 
 class TiledImage(NamedTuple):
-    rows: int
+    rows: int  # of tiles, or of tokens where a whole image is one tile
     columns: int
     tiles: list[bytes]  # row by row, then a thumbnail if there is more than one tile
     digest: bytes
@@ -39,7 +39,9 @@ class ImagePreprocessor:
         self._tile_bytes = 0
         self._most_tile_bytes = max(machine.available_memory_bytes() // 8, 2**29)
 
-    async def cut(self, read: Callable[[], Awaitable[bytes]], tiling: Tiling, field: str) -> TiledImage:
+    async def cut(
+        self, read: Callable[[], Awaitable[bytes]], tiling: Tiling | DynamicResolution, field: str
+    ) -> TiledImage:
         async with self._files:
             content = await read()
             async with self._decoded, self._server.fork() as child:

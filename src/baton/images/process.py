@@ -7,12 +7,27 @@ from msgspec import msgpack
 from baton import limits
 from baton.images.decoding import DecodedImage, UnreadableImageError
 from baton.images.preprocessor import TiledImage
-from baton.models.vision.tiling import Tiling
+from baton.models.vision.tiling import DynamicResolution, Tiling
 from baton.runtime.fork_server import ParentConnection, limit_cpu_time, serve_forks
 
 
-def cut(content: bytes, tiling: Tiling) -> TiledImage:
-    shown, side = DecodedImage(content), tiling.tile_pixels
+def cut(content: bytes, tiling: Tiling | DynamicResolution) -> TiledImage:
+    shown = DecodedImage(content)
+    return _tiles(shown, tiling) if isinstance(tiling, Tiling) else _one_tile(shown, tiling)
+
+
+def _one_tile(shown: DecodedImage, resolution: DynamicResolution) -> TiledImage:
+    try:
+        [size] = resolution.sizes(shown.size)
+    except ValueError as error:
+        raise UnreadableImageError(str(error)) from None
+    pixels = shown.resized(size, resolution.resample).tobytes()
+    columns, rows = (side // resolution.token_pixels for side in size)
+    return TiledImage(rows, columns, [pixels], sha256(msgpack.encode(size) + pixels).digest())
+
+
+def _tiles(shown: DecodedImage, tiling: Tiling) -> TiledImage:
+    side = tiling.tile_pixels
     first_size, *later_sizes = tiling.sizes(shown.size)
     image = shown.resized(first_size, tiling.resample)
     for size in later_sizes:
@@ -25,7 +40,7 @@ def cut(content: bytes, tiling: Tiling) -> TiledImage:
 
 
 def _answer(parent: ParentConnection) -> None:
-    tiling, content = msgpack.decode(parent.receive(), type=Tiling), parent.receive()
+    tiling, content = msgpack.decode(parent.receive(), type=Tiling | DynamicResolution), parent.receive()
     limit_cpu_time(limits.MAX_IMAGE_SECONDS)
     try:
         tiled = cut(content, tiling)

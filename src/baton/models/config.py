@@ -14,6 +14,7 @@ _Value = TypeVar("_Value", bound=ConfigValue)
 
 # A key that Baton adds to config.json: the context length that it was told to serve, if any.
 SERVED_CONTEXT = "served_context_tokens"
+TRANSPOSED_EXPERTS = "transposed_experts"  # Baton sets it if the stored experts do not have the usual shape
 RESTORE = "Restore the file, or delete the model's folder and download it again."
 
 

@@ -15,7 +15,7 @@ from baton.models.blocks.rotary import Rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.tensor_names import TensorNames
-from baton.models.vision.encoder import Vision
+from baton.models.vision.base import Vision
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
 from baton.ops.vision import VisionModel
 
@@ -48,8 +48,10 @@ class Decoder:
         if self.per_layer_embedding:
             embedded = x if self.shard.is_first_stage else self._embed(ops)
             context.layer_inputs = self.per_layer_embedding(ops, embedded, self.shard)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             x = layer.forward(ops, x, context)
+            if index < self._deepstack_layers and self.shard.is_first_stage:
+                x = ops.add(x, self._image_features(ops, 1 + index))
         if self.shard.is_last_stage:
             return self._output(ops, x)
         ops.send(x)
@@ -62,6 +64,8 @@ class Decoder:
         sharing = [mixer for mixer in part._mixers if isinstance(mixer, SharedAttention)]
         if any(mixer.layers_back >= len(part.layer_states) for mixer in sharing):
             raise IndivisibleError("pipeline", "layers that share their KV")
+        if shard.is_first_stage and len(layers) < self._deepstack_layers:
+            raise IndivisibleError("pipeline", "layers that take image features")
         return part
 
     def stage_layers(self, shard: Shard) -> range:
@@ -80,7 +84,8 @@ class Decoder:
         """The vision encoder belongs to the first pipeline stage, and runs only on its first tensor-parallel rank."""
         if self.vision is None or not self.shard.is_first_stage:
             return None
-        return VisionModel(() if self.shard.index else (self.vision.encoder, self.vision.connector), self.hidden_size)
+        stages = self.vision.stages
+        return VisionModel(() if self.shard.index else stages, stages[-1].vocab_size)
 
     @property
     def has_experts(self) -> bool:
@@ -121,6 +126,15 @@ class Decoder:
         if self.input_scale != 1:
             x = ops.scale(x, self.input_scale)
         return ops.add(x, ops.embed_positions(self.positions)) if self.positions else x
+
+    def _image_features(self, ops: Ops[Tensor], level: int) -> Tensor:
+        """The vision encoder's output for a token is its embedding, then a further level for each DeepStack layer."""
+        features = ops.given_embeddings(level * self.hidden_size, self.hidden_size)
+        return ops.all_reduce(features) if self.shard.sizes.tensor > 1 else features  # other ranks have zeros
+
+    @property
+    def _deepstack_layers(self) -> int:
+        return self.vision.deepstack_layers if self.vision else 0
 
     def _output(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         x = self.final_norm(ops, x)

@@ -34,6 +34,7 @@ from baton.models.families.qwen3 import qwen3
 from baton.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from baton.models.families.qwen3_moe import qwen3_moe
 from baton.models.families.qwen3_next import qwen3_next
+from baton.models.families.qwen3_vl import qwen3_vl, qwen3_vl_moe
 from baton.models.families.smollm3 import smollm3
 from baton.models.pooling import CLASSIFIER_SUFFIX
 
@@ -86,6 +87,8 @@ ARCHITECTURES = (
     Architecture("Phi3ForCausalLM", "phi3", phi3),
     Architecture("Lfm2ForCausalLM", "lfm2", lfm2),
     Architecture("Lfm2MoeForCausalLM", "lfm2_moe", lfm2_moe),
+    Architecture("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3_vl),
+    Architecture("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", qwen3_vl_moe),
     Architecture("Idefics3ForConditionalGeneration", "idefics3", idefics3),
     Architecture("SmolVLMForConditionalGeneration", "smolvlm", idefics3),
     Architecture("BertModel", "bert", bert, _ENCODER_HEADS),

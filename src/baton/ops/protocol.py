@@ -66,6 +66,12 @@ class Ops(Protocol[Tensor]):
         embeddings appear only in the first shard, so the all-reduce counts them once.
         """
 
+    def given_embeddings(self, first_column: int, width: int) -> Tensor:
+        """These columns of the embeddings that the segments supply. Zeros for a token whose embedding lacks them."""
+
+    def concatenate(self, x: Tensor, y: Tensor) -> Tensor:
+        """The columns of x, then those of y."""
+
     def embed_positions(self, table: Weight) -> Tensor:
         """The table's row for each token's position."""
 

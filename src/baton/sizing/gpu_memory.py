@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint.checkpoint import loaded_bytes
 from baton.errors import SetupError
-from baton.layout import VALUE_BYTES, FloatDtype
+from baton.layout import VALUE_BYTES, AttentionState, FloatDtype
 from baton.models.decoder import Decoder
-from baton.ops.trace import weights_of
+from baton.ops.trace import calls_of, weights_of
 from baton.ops.vision import vision_of
 
 _FLOAT_BYTES = VALUE_BYTES["float32"]
 _LIVE_HIDDEN_STATES, _LIVE_PROJECTIONS = 8, 4  # of a row, at a layer's fullest
+_MOST_SCORES = 2**26  # the torch backend attends in slices of this many
 _SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # a sort keeps values and 64-bit indices, twice over
 _RUNTIME_BYTES = 10**9  # loaded kernels, the libraries' workspaces and the allocator's gaps
 _EXCHANGE_BYTES = 10**9  # NCCL's buffers
@@ -48,11 +49,14 @@ def needs_of(part: Decoder, dtype: FloatDtype, max_rows: int, graph_rows: int) -
 
 def encoder_working_bytes(part: Decoder) -> int:
     """The vision encoder's memory for one image tile: activations, keys, values and attention scores."""
-    if part.vision is None or not ((vision := vision_of(part)) and vision.stages):
+    if not ((vision := vision_of(part)) and vision.stages):
         return 0
-    encoder = part.vision.encoder
-    row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.patch_embedding.outputs + 2 * encoder.state.heads * encoder.rows
-    return _FLOAT_BYTES * encoder.rows * (row_values + _LIVE_PROJECTIONS * encoder.layers[0].mlp.up.outputs)
+    encoder = vision.stages[0]
+    [state] = encoder.layer_states
+    assert isinstance(state, AttentionState)
+    widest = max(projection.outputs for call in calls_of(encoder) for projection in call.projections)
+    row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.vocab_size + _LIVE_PROJECTIONS * widest
+    return _FLOAT_BYTES * (encoder.max_rows * row_values + 2 * min(state.heads * encoder.max_rows**2, _MOST_SCORES))
 
 
 def pool_room_bytes(needs: MemoryNeeds, free_bytes: int, total_bytes: int, fraction: float, sharers: int) -> int:

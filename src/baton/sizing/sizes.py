@@ -134,7 +134,8 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, sh
     if config.backend == "torch":
         return workers * len(shards) * loaded_bytes(weights) * VALUE_BYTES[config.compute_dtype] // 2
     rounding = quantizing(reader, config.quantization)
-    encoder = set(weights_of(vision.encoder) + weights_of(vision.connector)) if (vision := checkpoint.vision) else set()
+    stages = checkpoint.vision.stages if checkpoint.vision else ()
+    encoder = {weight for stage in stages for weight in weights_of(stage)}
     shard_bytes = sum(packed_bytes(reader if weight in encoder else rounding, weight) for weight in weights)
     return shard_bytes * (1 if is_whole and can_share_huge_pages() else workers * len(shards))
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from msgspec import structs
-
 from baton.api.call import CallContext
 from baton.api.constraints import GrammarSpec, check_size, compile_grammar
 from baton.api.openai.chat_body import ChatBody
@@ -51,8 +49,8 @@ async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
         chat_layout=ChatLayout(is_reasoning, model.tool_format if grammar and callable_tools.tools else None),
         markers=(THINK, END_THINK, *tool_markers),
         tiles=multimodal.tiles,
+        images=multimodal.images,
     )
-    prompt = structs.replace(prompt, namespace=prompt.namespace._replace(images_digest=multimodal.digest))
     names = {tool.function.name for tool in callable_tools.tools}
 
     def make_parser() -> MessageParser:

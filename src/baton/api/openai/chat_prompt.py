@@ -16,7 +16,6 @@ from baton.api.openai.messages import Tool
 from baton.api.reply import Json
 from baton.engine.model import LoadedModel
 from baton.errors import RequestError
-from baton.models.vision.tiling import PLACEHOLDER
 from baton.text.control_tokens import RenderedPrompt
 from baton.text.parsers import THINK
 from baton.text.sandbox import OverBudget, RenderBudget
@@ -68,7 +67,8 @@ async def _tokenize(prompt: RenderedPrompt, call: CallContext) -> list[int]:
 def _render(
     body: ChatBody, model: LoadedModel, tools: list[Tool], now: datetime, budget: RenderBudget
 ) -> RenderedPrompt:
-    template, reads_images = model.template, model.checkpoint.vision is not None
+    template, vision = model.template, model.checkpoint.vision
+    reads_images = vision is not None
 
     def trust(value: Any) -> Any:
         """Keeps the control tokens in the model's own earlier output, except for image placeholders."""
@@ -79,7 +79,7 @@ def _render(
         if not isinstance(value, str):
             return value
         pieces: list[str] = []
-        for piece in template.control_tokens.trusted_pieces(value, PLACEHOLDER if reads_images else ""):
+        for piece in template.control_tokens.trusted_pieces(value, vision.placeholder if vision else ""):
             if pieces:
                 budget.read(None)  # each control token counts as a value
             pieces.append(piece)

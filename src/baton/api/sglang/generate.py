@@ -134,15 +134,11 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
             constraint=matchers[id(params)],
             is_json=bool((grammar := grammars[id(params)]) and grammar.is_json),
             embeddings=embeddings,
-            namespace=Namespace(
-                salt or "",
-                extra_key or "",
-                embeddings and blake2b(embeddings).digest(),
-                images_digest=multimodal.digest,
-            ),
+            namespace=Namespace(salt or "", extra_key or "", embeddings and blake2b(embeddings).digest()),
             priority=body.priority or 0,
             adapter=adapter,
             tiles=multimodal.tiles,
+            images=multimodal.images,
         )
         for tokens, params, view, embeddings, salt, extra_key, adapter, multimodal in zip(
             all_tokens, all_params, views, all_embeddings, salts, extra_keys, adapters, multimodal_prompts, strict=True

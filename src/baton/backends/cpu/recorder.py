@@ -55,6 +55,12 @@ class Recorder:
         buffer = Buffer(width, per_sample_row=False)
         return self._record_into(buffer, "embed", self._matrix(table), scale, first_token, tokens, takes_given)
 
+    def given_embeddings(self, first_column: int, width: int) -> View:
+        return self._record_into(Buffer(width, per_sample_row=False), "given_embeddings", first_column)
+
+    def concatenate(self, x: View, y: View) -> View:
+        return self._record("concatenate", x, y, width=x.width + y.width)
+
     def embed_positions(self, table: Weight) -> View:
         positions, width = table.shape
         return self._record_into(Buffer(width, per_sample_row=False), "embed_positions", self._matrix(table), positions)

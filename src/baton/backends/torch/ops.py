@@ -1,6 +1,6 @@
 """Reference implementations of the ops in plain PyTorch. They favour clarity, as kernels are tested against them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import cast
 
@@ -56,13 +56,29 @@ class TorchOps:
         indices = self._batch.tokens - first_token
         own_indices = indices.clamp(0, table.shape[0] - 1)
         rows = torch.where((own_indices == indices)[:, None], self._rows_of(table, own_indices) * scale, 0)
+        for places, given in self._given(table.shape[1]) if takes_given else ():
+            rows[places] = 0 if first_token else given[:, : table.shape[1]].to(rows)
+        return rows
+
+    def given_embeddings(self, first_column: int, width: int) -> Tensor:
+        rows = self._pool.new_zeros(self._batch.rows, width, dtype=self._weights.dtype)
+        for places, given in self._given(None):
+            if given.shape[1] >= first_column + width:
+                rows[places] = given[:, first_column : first_column + width].to(rows)
+        return rows
+
+    def _given(self, leading_width: int | None) -> Iterator[tuple[list[int], Tensor]]:
+        """The step's rows that have embeddings, and those embeddings. Leading ones only if their width is known."""
         first_row = 0
         for segment in self._batch.plan.segments:
-            if takes_given and segment.embeddings:
-                given = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32).view(-1, table.shape[1])
-                rows[first_row : first_row + len(given)] = 0 if first_token else given.to(rows)
+            if segment.embedded_rows or (segment.embeddings and leading_width):
+                values = torch.frombuffer(bytearray(segment.embeddings), dtype=torch.float32)
+                offsets = segment.embedded_rows or range(len(values) // (leading_width or 1))
+                yield [first_row + offset for offset in offsets], values.view(len(offsets), -1)
             first_row += len(segment.tokens)
-        return rows
+
+    def concatenate(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], dim=1)
 
     def embed_positions(self, table: Weight) -> Tensor:
         return self._rows_of(table, self._batch.positions)

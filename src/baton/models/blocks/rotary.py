@@ -1,8 +1,8 @@
 """Rotary position embedding (RoPE): frequencies, with linear, Llama 3, YaRN, LongRoPE and proportional scaling."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,15 @@ def read_rotary(config: HFConfig, head_dim: int, *, may_be_partial: bool = False
         raise settings.invalid("rope_theta", f"at least {_LEAST_THETA}")
     unscaled = 1 / np.array([power(theta, exponent) for exponent in exponents.tolist()], np.float32)
     return _SCALINGS[settings.choice("rope_type", *_SCALINGS)](unscaled, settings)
+
+
+def interleave_axes(rotary: Rotary, config: HFConfig, default_sections: Sequence[int]) -> Rotary:
+    """Interleaved M-RoPE: frequencies take time, height and width in turn, until an axis has had its section."""
+    settings = rope_settings(config)
+    if len(sections := settings.integers("mrope_section", default_sections)) != len(default_sections):
+        raise settings.invalid("mrope_section", f"a list of {len(default_sections)} counts")
+    turns = (divmod(index, len(sections)) for index in range(len(rotary.frequencies)))
+    return replace(rotary, axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns))
 
 
 def rope_settings(config: HFConfig, label: str = "rope") -> HFConfig:

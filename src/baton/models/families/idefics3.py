@@ -7,7 +7,7 @@ from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, text_config
 from baton.models.families.llama import llama
 from baton.models.tensor_names import TensorNames
-from baton.models.vision.encoder import Vision, VisionProjector, siglip
+from baton.models.vision.siglip import SiglipVision, VisionProjector, siglip
 from baton.models.vision.tiling import read_normalization, read_processor, read_tiling
 
 
@@ -22,7 +22,7 @@ def idefics3(config: HFConfig) -> Decoder:
     )
 
 
-def _vision(config: HFConfig, decoder: Decoder) -> Vision:
+def _vision(config: HFConfig, decoder: Decoder) -> SiglipVision:
     processor = read_processor(config.source.parent)
     # Tiling shows in the tiles' own hash, so only the normalization goes into `used` for workers to compare.
     normalization = read_normalization(replace(processor, used=config.used, label="image."))
@@ -32,9 +32,8 @@ def _vision(config: HFConfig, decoder: Decoder) -> Vision:
         raise config.invalid("scale_factor", f"a divisor of the {encoder.side_patches} patches along a tile's side")
     inputs = encoder.patch_embedding.outputs * merged**2
     projection = WeightScope(config).projection("model.connector.modality_projection.proj", decoder.hidden_size, inputs)
-    return Vision(
-        encoder,
-        VisionProjector(encoder.side_patches // merged, merged, projection),
+    return SiglipVision(
+        (encoder, VisionProjector(encoder.side_patches // merged, merged, projection)),
         read_tiling(processor, encoder.tile_pixels),
         config.count("image_token_id", 128_257, least=0),
     )

@@ -1,5 +1,7 @@
 """Qwen3-MoE: Qwen3 with MoE in some or all layers."""
 
+from collections.abc import Callable
+
 from baton.models.blocks.attention import attention, sliding_window
 from baton.models.blocks.layer import FeedForward, Layer, layer
 from baton.models.blocks.mlp import MLP, gated_mlp
@@ -9,7 +11,7 @@ from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen2 import with_qwen_defaults
-from baton.ops.protocol import Routing
+from baton.ops.protocol import Expert, Routing
 
 
 def qwen3_moe(config: HFConfig) -> Decoder:
@@ -25,11 +27,16 @@ def qwen3_moe(config: HFConfig) -> Decoder:
     return decoder(config, make_layer)
 
 
-def qwen_feed_forward(scope: WeightScope, index: int, shared: MLP | None = None) -> FeedForward:
+def qwen_feed_forward(
+    scope: WeightScope,
+    index: int,
+    shared: MLP | None = None,
+    make_expert: Callable[[WeightScope], Expert] | None = None,
+) -> FeedForward:
     config = scope.config
     is_sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0
     if not is_sparse or index in config.integers("mlp_only_layers") or not config.count("num_experts", least=0):
         return gated_mlp(scope)
     routing = Routing(config.count("num_experts_per_tok"), normalizes=config.flag("norm_topk_prob", False))
     inner = config.count("moe_intermediate_size")
-    return experts(scope, routing, inner=inner, shared=shared, gates_shared=shared is not None)
+    return experts(scope, routing, inner=inner, shared=shared, gates_shared=shared is not None, make_expert=make_expert)

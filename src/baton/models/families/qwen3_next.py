@@ -7,7 +7,7 @@ from baton.models.blocks.gated_delta_net import gated_delta
 from baton.models.blocks.layer import FeedForward, Layer, Mixer, layer
 from baton.models.blocks.mlp import gated_mlp
 from baton.models.blocks.norm import zero_centred_rms_norm as norm
-from baton.models.blocks.rotary import read_rotary
+from baton.models.blocks.rotary import interleave_axes, read_rotary
 from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, decoder
@@ -47,12 +47,18 @@ def qwen_shared_moe(scope: WeightScope, index: int) -> FeedForward:
 
 
 def qwen_hybrid(
-    config: HFConfig, feed_forward: Callable[[WeightScope, int], FeedForward], *, is_fused: bool
+    config: HFConfig,
+    feed_forward: Callable[[WeightScope, int], FeedForward],
+    *,
+    is_fused: bool,
+    has_mrope: bool = False,
 ) -> Decoder:
     interval = config.unrecorded.count("full_attention_interval", 4)
     usual = [RECURRENT if (index + 1) % interval else FULL for index in range(config.count("num_hidden_layers"))]
     kinds = config.choices("layer_types", usual, [FULL, RECURRENT], attention=FULL, mamba=RECURRENT)
     rotary = read_rotary(config, head_dim(config), may_be_partial=True)
+    if has_mrope:
+        rotary = interleave_axes(rotary, config, default_sections=(11, 11, 10))
     has_bias = config.flag("attention_bias", False)
 
     def mixer(scope: WeightScope, index: int) -> Mixer:

@@ -1,19 +1,20 @@
-"""Idefics3's image processor, as arithmetic only: resize targets, the tile grid and the placeholder text."""
+"""Image processors, as arithmetic only: the sizes that an image is scaled to, and how its colours are normalized."""
 
-from dataclasses import dataclass
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from baton.models.config import HFConfig
 
 COLOURS = 3
-PLACEHOLDER = "<image>"
-_BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _LONGEST_PIXELS = 4096  # a hard cap, whatever the settings say
-_LANCZOS, _OTHER_FILTERS = 1, (0, 2, 3, 4, 5)  # as Pillow numbers them
+_MAX_PATCHES = 8192  # of a whole image, whatever the settings say, since attention's time grows with their square
+_MAX_ASPECT_RATIO = 200
+_LANCZOS, _BICUBIC, _FILTERS = 1, 3, range(6)  # as Pillow numbers them
 
 Size = tuple[int, int]  # width and height
 
@@ -30,8 +31,9 @@ class Normalization(NamedTuple):
         return scaled
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(Struct, frozen=True, tag=True):
+    """Idefics3 cuts an image into square tiles."""
+
     tile_pixels: int  # along a side
     longest_pixels: int | None  # an image is first scaled, up or down, to this longest side
     splits: bool
@@ -52,14 +54,33 @@ class Tiling:
         return pixels + -pixels % self.tile_pixels
 
 
-def spell(rows: int, columns: int, tile_tokens: int) -> str:
-    """The placeholder text for a grid of tiles. A thumbnail tile comes last, or alone if the grid is 1x1."""
-    tile = PLACEHOLDER * tile_tokens
-    lines = [
-        "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) for row in range(rows)
-    ]
-    grid = "\n".join(lines) + "\n\n" if rows * columns > 1 else ""
-    return f"{grid}{_BORDER}{_WHOLE}{tile}{_BORDER}"
+class DynamicResolution(Struct, frozen=True, tag=True):
+    """Qwen scales an image to a whole number of tokens, as near to its own size as the bounds allow."""
+
+    token_pixels: int  # along a side
+    min_pixels: int
+    max_pixels: int
+    resample: int
+
+    @property
+    def max_tokens(self) -> int:
+        """A narrow image keeps a width of one token, and one that is scaled up is rounded up on both sides."""
+        least, most = (pixels // self.token_pixels**2 + 1 for pixels in (self.min_pixels, self.max_pixels))
+        return max(most, least + math.isqrt(4 * least * _MAX_ASPECT_RATIO) + 2)
+
+    def sizes(self, size: Size) -> list[Size]:
+        """Raises `ValueError` for a shape that the model cannot take."""
+        if max(size) > _MAX_ASPECT_RATIO * min(size):
+            raise ValueError(f"an image with one side over {_MAX_ASPECT_RATIO} times the other")
+        unit, pixels = self.token_pixels, size[0] * size[1]
+        columns, rows = (round(side / unit) for side in size)
+        if columns * rows * unit**2 > self.max_pixels:
+            shrink = math.sqrt(pixels / self.max_pixels)
+            columns, rows = (max(math.floor(side / shrink / unit), 1) for side in size)
+        elif columns * rows * unit**2 < self.min_pixels:
+            stretch = math.sqrt(self.min_pixels / pixels)
+            columns, rows = (math.ceil(side * stretch / unit) for side in size)
+        return [(columns * unit, rows * unit)]
 
 
 def read_processor(folder: Path) -> HFConfig:
@@ -85,8 +106,21 @@ def read_tiling(processor: HFConfig, tile_pixels: int) -> Tiling:
     size = processor.section("size")
     size.refuse("height", "width", "shortest_edge")
     longest_pixels = size.count("longest_edge", 4 * tile_pixels) if processor.flag("do_resize", True) else None
-    resample = processor.choice("resample", _LANCZOS, *_OTHER_FILTERS)
+    resample = processor.choice("resample", _LANCZOS, *_FILTERS)
     return Tiling(tile_pixels, longest_pixels, processor.flag("do_image_splitting", True), resample)
+
+
+def read_dynamic_resolution(processor: HFConfig, patch_pixels: int, merged_patches: int) -> DynamicResolution:
+    processor.choice("patch_size", patch_pixels)
+    processor.choice("merge_size", merged_patches)
+    processor.choice("do_resize", True)
+    size = processor.section("size")
+    most = processor.count("max_pixels", size.count("longest_edge", 28 * 28 * 1280))
+    most = min(most, _MAX_PATCHES * patch_pixels**2)
+    least = min(processor.count("min_pixels", size.count("shortest_edge", 56 * 56)), most)
+    return DynamicResolution(
+        patch_pixels * merged_patches, least, most, processor.choice("resample", _BICUBIC, *_FILTERS)
+    )
 
 
 def _scaled(size: Size, longest: int, multiple: int = 1) -> Size:

@@ -1,20 +1,21 @@
-"""From an image tile to prompt embeddings: a SigLIP vision transformer, then a pixel-shuffle projector."""
+"""The vision part of Idefics3: a SigLIP vision transformer over square tiles, then a pixel-shuffle projector."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from baton.core.step import Tile
 from baton.layout import AttentionState, LayerState
-from baton.models.blocks.linear import OutputProjection, project
+from baton.models.blocks.linear import OutputProjection
 from baton.models.blocks.mlp import MLP, read_activation
 from baton.models.blocks.norm import LayerNorm, layer_norm
 from baton.models.blocks.scope import WeightScope
 from baton.models.vision.tiling import COLOURS, Normalization, Tiling
-from baton.ops.elementary import power
+from baton.models.vision.transformer import VisionLayer, output_hidden_states, project_inputs
 from baton.ops.protocol import Ops, Projection, Tensor, Weight
+from baton.ops.vision import StageInput
 
+_PLACEHOLDER, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 _DEFAULTS = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
@@ -27,15 +28,6 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class EncoderLayer:
-    attention_norm: LayerNorm
-    query_key_value: tuple[Projection, ...]
-    output: OutputProjection
-    mlp_norm: LayerNorm
-    mlp: MLP
-
-
-@dataclass(frozen=True)
 class SiglipEncoder:
     """The SigLIP vision transformer. Each row is one patch."""
 
@@ -44,8 +36,7 @@ class SiglipEncoder:
     normalization: Normalization
     patch_embedding: Projection
     positions: Weight
-    state: AttentionState
-    layers: tuple[EncoderLayer, ...]
+    layers: tuple[VisionLayer, ...]
     final_norm: LayerNorm
 
     @property
@@ -53,7 +44,7 @@ class SiglipEncoder:
         return self.tile_pixels // self.patch_pixels
 
     @property
-    def rows(self) -> int:
+    def max_rows(self) -> int:
         return self.side_patches**2
 
     @property
@@ -62,22 +53,20 @@ class SiglipEncoder:
 
     @property
     def layer_states(self) -> tuple[LayerState, ...]:
-        """No later step reads a layer's KV, so all layers reuse one layer's pages."""
-        return (self.state,)
+        return (self.layers[0].state,)
 
-    def arrange(self, given: bytes) -> NDArray[np.floating[Any]]:
+    def arrange(self, given: bytes, tile: Tile) -> StageInput:
         count, size = self.side_patches, self.patch_pixels
         pixels = np.frombuffer(given, np.uint8).reshape(self.tile_pixels, self.tile_pixels, COLOURS)
         values = self.normalization(pixels[: count * size, : count * size])
-        return values.reshape(count, size, count, size, COLOURS).transpose(0, 2, 4, 1, 3).reshape(self.rows, -1)
+        patches = values.reshape(count, size, count, size, COLOURS).transpose(0, 2, 4, 1, 3)
+        return StageInput(patches.reshape(self.max_rows, -1))
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.add(_project_inputs(ops, self.patch_embedding), ops.embed_positions(self.positions))
+        x = ops.add(project_inputs(ops, self.patch_embedding), ops.embed_positions(self.positions))
         for layer in self.layers:
-            q, k, v = project(ops, layer.attention_norm(ops, x), *layer.query_key_value)
-            x = layer.output(ops, ops.bidirectional_attention(q, k, v, 0, power(self.state.head_dim, -0.5)), residual=x)
-            x = layer.mlp(ops, layer.mlp_norm(ops, x), residual=x)
-        return _output_hidden_states(ops, self.final_norm(ops, x))
+            x = layer.forward(ops, x)
+        return output_hidden_states(ops, self.final_norm(ops, x))
 
 
 @dataclass(frozen=True)
@@ -90,32 +79,42 @@ class VisionProjector:
     layer_states: tuple[LayerState, ...] = ()
 
     @property
-    def rows(self) -> int:
+    def max_rows(self) -> int:
         return self.side_tokens**2
 
     @property
     def vocab_size(self) -> int:
         return self.projection.outputs
 
-    def arrange(self, given: bytes) -> NDArray[np.floating[Any]]:
+    def arrange(self, given: bytes, tile: Tile) -> StageInput:
         count, size = self.side_tokens, self.merged_patches
         squares = np.frombuffer(given, np.float32).reshape(count, size, count, size, -1)
-        return squares.transpose(0, 2, 1, 3, 4).reshape(self.rows, -1)
+        return StageInput(squares.transpose(0, 2, 1, 3, 4).reshape(self.max_rows, -1))
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        return _output_hidden_states(ops, _project_inputs(ops, self.projection))
+        return output_hidden_states(ops, project_inputs(ops, self.projection))
 
 
 @dataclass(frozen=True)
-class Vision:
-    encoder: SiglipEncoder
-    connector: VisionProjector
+class SiglipVision:
+    stages: tuple[SiglipEncoder, VisionProjector]
     tiling: Tiling
-    image_token: int  # the placeholder token: one per image in the template, then one per embedding
+    image_token: int
+    placeholder: str = _PLACEHOLDER
+    deepstack_layers: int = 0
 
-    @property
-    def tile_tokens(self) -> int:
-        return self.connector.rows
+    def spell(self, rows: int, columns: int) -> str:
+        """A thumbnail tile comes last, or alone if the grid is 1x1."""
+        tile = self.placeholder * self.stages[-1].max_rows
+        lines = [
+            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        ]
+        grid = "\n".join(lines) + "\n\n" if rows * columns > 1 else ""
+        return f"{grid}{_BORDER}{_WHOLE}{tile}{_BORDER}"
+
+    def tile(self, start: int, rows: int, columns: int, pixels: bytes) -> Tile:
+        return Tile(start, self.stages[-1].max_rows, pixels)
 
 
 def siglip(scope: WeightScope, normalization: Normalization) -> SiglipEncoder:
@@ -130,13 +129,14 @@ def siglip(scope: WeightScope, normalization: Normalization) -> SiglipEncoder:
     patch_pixels = config.count("patch_size")
     tile_pixels = config.count("image_size", least=patch_pixels)
 
-    def make_layer(layer: WeightScope) -> EncoderLayer:
+    def make_layer(layer: WeightScope) -> VisionLayer:
         *inputs, output = (
             layer.projection(f"self_attn.{name}_proj", hidden, hidden, True) for name in ("q", "k", "v", "out")
         )
         up, down = layer.projection("mlp.fc1", inner, hidden, True), layer.projection("mlp.fc2", hidden, inner, True)
         norms = layer_norm(layer / "layer_norm1"), layer_norm(layer / "layer_norm2")
-        return EncoderLayer(
+        return VisionLayer(
+            AttentionState(heads, hidden // heads),
             norms[0],
             tuple(inputs),
             OutputProjection(output),
@@ -153,19 +153,6 @@ def siglip(scope: WeightScope, normalization: Normalization) -> SiglipEncoder:
         normalization,
         Projection(kernel, patches.weight("bias", hidden)),
         scope.weight("embeddings.position_embedding.weight", (tile_pixels // patch_pixels) ** 2, hidden),
-        AttentionState(heads, hidden // heads),
         tuple(make_layer(scope / "encoder.layers" / index) for index in range(config.count("num_hidden_layers"))),
         layer_norm(scope / "post_layernorm"),
     )
-
-
-def _project_inputs(ops: Ops[Tensor], projection: Projection) -> Tensor:
-    """Projects the segment's input embeddings. They cover every row, so `embed` uses its table only for the width."""
-    return ops.linear(ops.embed(projection.weight), projection)
-
-
-def _output_hidden_states(ops: Ops[Tensor], x: Tensor) -> Tensor:
-    """Outputs x as hidden states. The runner also samples from the returned tensor, and those tokens are ignored."""
-    x = ops.sampled_rows(x)
-    ops.report_hidden_state(x)
-    return x
