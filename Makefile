@@ -1,4 +1,4 @@
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+MODEL ?= ibm-granite/granite-4.0-350m
 PORT ?= 8000
 PYTHON ?= python3
 TEST_JOBS ?= 2

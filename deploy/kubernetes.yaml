@@ -6,7 +6,7 @@ kind: ConfigMap
 metadata:
   name: baton
 data:
-  MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
+  MODEL: ibm-granite/granite-4.0-350m
 ---
 apiVersion: v1
 kind: Service

@@ -15,7 +15,7 @@ from baton.cli.trace_flags import add_trace_flags, read_slo, read_trace
 from baton.config import EngineConfig, RouterConfig, make_config
 from baton.errors import SetupError
 
-EXAMPLE = "baton plan --model-path HuggingFaceTB/SmolLM2-360M-Instruct --workers 4 --trace trace.csv"
+EXAMPLE = "baton plan --model-path ibm-granite/granite-4.0-350m --workers 4 --trace trace.csv"
 if TYPE_CHECKING:
     from baton.bench.plan.hosts import Hosts
     from baton.bench.plan.search import WorkerMix

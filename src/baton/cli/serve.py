@@ -13,7 +13,7 @@ from baton.errors import SetupError, install_hint
 from baton.runtime import net
 from baton.runtime.parent_watch import exit_with_parent
 
-EXAMPLE = "baton serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct --disaggregation-mode prefill"
+EXAMPLE = "baton serve --model-path ibm-granite/granite-4.0-350m --disaggregation-mode prefill"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -26,7 +26,7 @@ from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, Tran
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
 
-EXAMPLE = "baton up --model-path HuggingFaceTB/SmolLM2-360M-Instruct"
+EXAMPLE = "baton up --model-path ibm-granite/granite-4.0-350m"
 if TYPE_CHECKING:
     from baton.checkpoint.checkpoint import Checkpoint
     from baton.cluster.launch import LaunchFlags
