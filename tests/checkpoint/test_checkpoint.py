@@ -80,12 +80,13 @@ def test_wrong_paths(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["BertModel"]}, "architecture 'BertModel'.*LlamaForCausalLM"),
+        ({"architectures": ["T5Model"]}, "architecture 'T5Model'.*LlamaForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "architecture 'mamba'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"quantization_config": {"bits": 4}}, "quant_method 'unnamed'"),
         ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt 'e5m2'"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "two positive integers"),
+        ({"is_causal": False}, "is_causal False"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_type 'dynamic'.*'yarn'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),

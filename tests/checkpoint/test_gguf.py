@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import baton
 from baton.backends.cpu.packing import packed_bytes
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
@@ -160,6 +161,14 @@ def test_a_sentencepiece_tokenizer(small, write):
 def test_an_end_token_is_special_whatever_its_type(write):
     tokenizer = Tokenizer(write(change=lambda metadata, _: metadata["tokenizer.ggml.tokens"].__setitem__(-1, "<eos>")))
     assert tokenizer.encode(["<eos>"], add_special_tokens=False) == [[tokenizer.vocab_size - 1]]
+
+
+def test_a_file_with_a_pooling_type_is_an_embedding_model(write):
+    path = write("embedding.gguf", change=lambda metadata, _: metadata.update({"llama.pooling_type": 3}))
+    with baton.Engine(path) as embedder, baton.Engine(write()) as generator:
+        assert embedder.encode("a b")["embedding"] == pytest.approx(generator.encode("a b")["embedding"], abs=1e-6)
+        with pytest.raises(baton.RequestError, match="generates no text"):
+            embedder.generate("a b")
 
 
 def test_sampling_defaults_and_the_end_of_turn(write):

@@ -103,8 +103,8 @@ def test_a_sentencepiece_model_is_fetched_only_in_place_of_tokenizer_json(hub, h
 
 
 def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
-    hub.commits[COMMIT]["config.json"] = b'{"architectures": ["BertModel"]}'
-    assert "architecture 'BertModel'" in hub.open("owner/tiny")
+    hub.commits[COMMIT]["config.json"] = b'{"architectures": ["T5Model"]}'
+    assert "architecture 'T5Model'" in hub.open("owner/tiny")
     assert not any("safetensors" in path for path in hub.paths)
 
 

@@ -116,7 +116,7 @@ def test_compressed_tensors(plain, tmp_path, name):
     ("method", "settings"),
     [
         ("awq", {"group_size": 128, "version": "gemm", "zero_point": True}),
-        ("gptq", {"group_size": 128, "dynamic": {"-:.*lm_head": {}}}),
+        ("gptq", {"group_size": 128, "dynamic": {"-:.*lm_head": {}, "model.embed_tokens": {}}}),
         ("gptq", {"desc_act": True}),
         ("gptq", {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}),
         ("gptq", {"bits": 3, "group_size": 96}),

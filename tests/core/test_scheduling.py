@@ -7,6 +7,7 @@ from baton.core.pages import Headroom, OwnershipError, Prefix
 from baton.core.queue import MAX_OVERTAKEN
 from baton.core.request import MilestoneReached, Namespace, Output
 from baton.core.scheduler import SchedulerLimits
+from baton.core.step import Tile
 from tests.core.helpers import PAGE, request, serve
 from tests.simulator.scenario import check_ending
 
@@ -30,6 +31,14 @@ def test_a_long_prompt_is_chunked_and_shares_its_steps_with_decoding(cluster):
     serve(cluster, worker, request("stream", [1], 20), request("long", [2] * 32, 1))
     mixed = [[len(segment.tokens) for segment in plan.segments] for plan in worker.plans if len(plan.segments) > 1]
     assert mixed == [[1, 8]] * 4
+
+
+def test_a_step_is_charged_for_the_whole_of_a_tile(cluster):
+    worker, images = cluster.add_worker(100, PAGE, LIMITS), {"tiles": (Tile(0, 14, b"a", columns=7),)}
+    serve(cluster, worker, request("first", [1] * 14, 1, **images))
+    worker.plans.clear()
+    serve(cluster, worker, *(request(f"r{n}", [1] * 14 + [n], 1, **images) for n in range(2)))
+    assert [[len(segment.tokens) for segment in plan.segments] for plan in worker.plans] == [[3], [3]]
 
 
 def test_an_encoders_prompts_are_never_chunked(cluster):

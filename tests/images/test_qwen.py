@@ -20,9 +20,10 @@ from baton.images.process import cut
 from baton.layout.parallel import IndivisibleError, Parallelism, Shard
 from baton.models.config import HFConfig
 from baton.models.vision.tiling import read_dynamic_resolution
+from tests.checkpoint.test_fp8 import quantize
 from tests.checkpoints import FAMILIES, REAL_MODEL, randomize
 from tests.images.reference import draw, saved
-from tests.models.reference import BACKENDS, assert_near, baton_logprobs
+from tests.models.reference import BACKENDS, assert_near, baton_logprobs, edit_config
 from tests.servers import together, up
 
 PAD = "<|image_pad|>"
@@ -136,6 +137,25 @@ def test_experts_may_be_transposed_as_in_the_published_checkpoints(models, tmp_p
     tensors = load_file(path := folder / "model.safetensors")
     save_file({name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}, path)
     assert_near(baton_logprobs("cpu", folder), baton_logprobs("cpu", models["qwen3_vl_moe"]), 0)
+
+
+def test_transposed_experts_in_fp8(models, tmp_path):
+    folder = shutil.copytree(models["qwen3_vl_moe"], tmp_path / "fp8")
+    tensors, plain = (load_file(folder / "model.safetensors") for _ in range(2))
+    for name in [name for name in plain if ".experts." in name]:
+        by_expert = zip(*(quantize(matrix.T, (32, 32)) for matrix in plain[name]), strict=True)
+        tensors[name], tensors[f"{name}_scale_inv"], plain[name] = map(torch.stack, by_expert)
+    save_file(plain, shutil.copytree(folder, tmp_path / "plain") / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    for backend in BACKENDS:
+        assert np.median(abs(baton_logprobs(backend, folder) - baton_logprobs(backend, tmp_path / "plain"))) < 0.002
+
+
+def test_without_the_processors_file_the_published_settings_apply(models, tmp_path):
+    shutil.copy(models["qwen3_5"] / "config.json", tmp_path)
+    vision = open_checkpoint(str(tmp_path), "dummy").vision
+    assert (vision.tiling.min_pixels, vision.stages[0].normalization.means) == (65_536, (0.5,) * 3)
 
 
 def test_images_are_scaled_as_transformers_scales_them(tmp_path):

@@ -69,6 +69,15 @@ def test_greedy_tokens_and_logprobs_match_transformers(checkpoint, reference, na
     assert errors.mean() < MEAN_ERROR_LIMIT
 
 
+def test_the_default_model_matches_transformers():
+    granite = open_checkpoint("ibm-granite/granite-4.0-350m")
+    reference = AutoModelForCausalLM.from_pretrained(granite.path, dtype=torch.float32)
+    with open_runner("cpu", granite) as runner:
+        errors, leads = compare_with_transformers(granite, reference, runner, "story")
+    assert leads.max() < NEAR_TIE
+    assert errors.mean() < MEAN_ERROR_LIMIT
+
+
 def test_int8_logprobs_stay_near(checkpoint, reference):
     with open_runner("cpu", checkpoint, quantization="int8") as runner:
         errors = [compare_with_transformers(checkpoint, reference, runner, name)[0] for name in PROMPTS]

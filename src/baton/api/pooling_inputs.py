@@ -1,5 +1,6 @@
 """Tokenizes the texts and pairs that are embedded or scored, and truncates them if the request asks."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +20,7 @@ _RERANKER_FRAME = (
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
 )
 _RERANKER_TASK = "Given a web search query, retrieve relevant passages that answer the query"
+_LONG_CHARS = 2**16
 
 
 class PoolingInput(NamedTuple):
@@ -73,11 +75,20 @@ async def read_pairs(
 
 async def _tokenize(call: CallContext, given: Sequence[Text], field: str) -> list[list[int]]:
     """WordPiece drops blanks and unknown words, so no count of characters proves a text too long."""
+    given = [await _shortened(call, each) if isinstance(each, str) else each for each in given]
     return await call.tokenize(given, field, add_special_tokens=False, must_fit=False, may_be_long=True)
+
+
+async def _shortened(call: CallContext, text: str) -> str:
+    """What lies beyond the context is refused or cut anyway, and tokenizing it could take gigabytes."""
+    if len(text) <= _LONG_CHARS:
+        return text
+    return await asyncio.to_thread(call.model.tokenizer.leading_text, text, call.model.sizes.context_length)
 
 
 async def _plain_tokens(call: CallContext, texts: list[str], field: str) -> list[list[int]]:
     """With no control tokens, by which a document could end its turn and answer for the model."""
+    texts = [await _shortened(call, text) for text in texts]
     controls, encoded = call.model.template.control_tokens, await _tokenize(call, texts, field)
     for index, prompt in enumerate(RenderedPrompt(text, []) for text in texts):
         if not controls.are_all_trusted(prompt, encoded[index]):
@@ -91,7 +102,7 @@ def _framed(
     context_length, length = call.model.sizes.context_length, frame.length + sum(map(len, texts))
     if truncate is None and length > context_length:
         raise RequestError(
-            f"{field} has {length} tokens, too many for the context length of {context_length} tokens; "
+            f"{field} has at least {length} tokens, too many for the context length of {context_length} tokens; "
             "set truncate_prompt_tokens to -1 to cut it",
             field=field,
         )

@@ -128,6 +128,8 @@ async def prepare_classify(body: ClassifyBody, call: CallContext) -> Reply:
     body.lora_path = choose_adapter(body.model, body.lora_path, call)
     if (classifier := _classifier(call)) is None:
         raise RequestError(f"this model has no labels; {call.routes_hint}", field="model")
+    if classifier.needs_pairs:
+        raise RequestError("this model judges a query and a document; use /v1/rerank or /v1/score", field="model")
     inputs = await read_texts(call, split_prompts(body.input, "input"), "input", body.truncate_prompt_tokens)
     choices = await prompt_only_choices(body, call, inputs, "input")
 

@@ -178,7 +178,8 @@ class VisionRunner:
             values = tile.pixels
             for encoder in self._encoders:
                 values = yield from encoder.run(values, tile)
-        while len(cached) >= _CACHED_TILES or sum(map(len, cached.values())) > _CACHED_FEATURE_BYTES:
+        room_bytes = _CACHED_FEATURE_BYTES - len(values)
+        while cached and (len(cached) >= _CACHED_TILES or sum(map(len, cached.values())) > room_bytes):
             del cached[next(iter(cached))]
         cached[key] = values
         return values

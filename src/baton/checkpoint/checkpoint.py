@@ -147,7 +147,11 @@ def loaded_bytes(weights: Iterable[Weight]) -> int:
 def _open_gguf(path: Path, is_dummy: bool, context_tokens: int | None) -> _Source:
     header = read_model(path)
     config = gguf_config.model_config(header).with_values(**{SERVED_CONTEXT: context_tokens})
-    weights = weights_of(model := find_architecture(config).build(config))
+    model = find_architecture(config).build(config)
+    if pooling := gguf_config.pooling(header):
+        config.used["pooler pooling"] = pooling
+        model = PoolingModel.of(model, pooling=pooling, head=model.embedding)
+    weights = weights_of(model)
     tensors = {} if is_dummy else gguf_tensors.find_tensors(header, config, weights)
     return _Source(config, gguf_config.generation_config(header), model, weights, tensors)
 

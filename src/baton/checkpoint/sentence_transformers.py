@@ -111,4 +111,4 @@ def _reranker(model: Decoder, config: HFConfig, settings_path: Path | None) -> P
     if max(tokens) >= model.vocab_size:
         raise settings.invalid("true_token_id", "a token of the model")
     rows = replace(model.head, keeps_precision=True).take(tokens)
-    return PoolingModel.of(model, classifier=Classifier(Projection(rows), ("no", "yes"), "softmax"))
+    return PoolingModel.of(model, classifier=Classifier(Projection(rows), ("no", "yes"), "softmax", needs_pairs=True))

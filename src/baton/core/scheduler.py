@@ -148,7 +148,8 @@ class Scheduler:
                 step.blocks_planning |= sequence.request.constraint is not None and not self._limits.is_pipelined
                 sample_rows.append(sequence.next_sample_row(rows - 1, pending))
             if is_prompt:
-                budget_tokens -= len(tokens)
+                # A tile is encoded whole, however few of its tokens the step has.
+                budget_tokens -= min(max(len(tokens), sum(tile.token_count for tile in tiles)), budget_tokens)
             else:
                 decode_rows -= 1
             request, tables = sequence.request, (lease.pages[:], lease.state.pages[:])

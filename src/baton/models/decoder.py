@@ -162,6 +162,7 @@ def decoder(
 ) -> Decoder:
     """`modules` has the family's names for those modules that Llama calls otherwise."""
     config.refuse("final_logit_softcapping", "per_layer_config")
+    config.unrecorded.choice("is_causal", True)
     scope = WeightScope(config, modules=modules or {}) / "model"
     embedding = (scope / "embed_tokens").weight("weight", config.count("vocab_size"), config.count("hidden_size"))
     return Decoder(

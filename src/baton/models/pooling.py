@@ -23,6 +23,7 @@ class Classifier:
     labels: tuple[str, ...]
     score_function: ScoreFunction  # from its logits to its scores
     hidden: tuple[Projection, Activation, Norm] | None = None  # a layer before the output
+    needs_pairs: bool = False  # its labels answer a prompt about two texts, and mean nothing for one
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         if self.hidden:

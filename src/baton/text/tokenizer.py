@@ -84,6 +84,15 @@ class Tokenizer:
                     return True
         return False
 
+    def leading_text(self, text: str, limit: int) -> str:
+        """All of the text, or a start of it that certainly has over `limit` tokens. It works in slices too."""
+        count = 0
+        for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+            [encoding] = self.backend.encode_batch_fast([text[end - _SLICE_CHARS : end]], add_special_tokens=False)
+            if (count := count + len(encoding) - _TOKENS_PER_CUT) > limit + _TOKENS_PER_CUT:
+                return text[:end]
+        return text
+
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Releases the GIL for long inputs."""
         if len(tokens) > _LONG_TOKENS:

@@ -5,7 +5,9 @@ from baton.checkpoint.gguf.header import Header
 from baton.checkpoint.gguf.keys import ModelKeys
 from baton.errors import SetupError
 from baton.models.config import HFConfig
+from baton.ops.protocol import Pooling
 
+_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "cls", 3: "last"}
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
     name: name for name in ("top_k", "top_p", "min_p")
 }
@@ -41,6 +43,12 @@ def model_config(header: Header) -> HFConfig:
         "eos_token_id": _stop_tokens(metadata),
     }
     return HFConfig(values | ARCHITECTURES[architecture](file, values), metadata.source)
+
+
+def pooling(header: Header) -> Pooling | None:
+    """The converter sets this for an embedding model, from its sentence-transformers files."""
+    file = ModelKeys(header, header.metadata.values["general.architecture"])
+    return _POOLINGS[file.choice("pooling_type", *_POOLINGS)]
 
 
 def generation_config(header: Header) -> HFConfig:

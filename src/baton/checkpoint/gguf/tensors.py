@@ -124,7 +124,8 @@ class _Finder:
             is_draft_layer = block and int(block[1]) >= self._config.count("num_hidden_layers")
             # Gemma 4's layers that share another's KV were published with projections for their own.
             is_spare = self._architecture == "gemma4" and re.search(r"\.attn_(k|v|k_norm)\.weight$", name)
-            if not is_draft_layer and not is_spare and not name.endswith(".input_scale"):
+            is_head = name == "output.weight"  # which an embedding model does not use
+            if not (is_draft_layer or is_spare or is_head) and not name.endswith(".input_scale"):
                 raise SetupError(
                     f"{self._config.source} has the tensor {name!r}, which Baton's {self._architecture} models do not "
                     "have. Use a file of the plain architecture, or the model's safetensors checkpoint."

@@ -33,7 +33,7 @@ class PackedMethod:
     @classmethod
     def read_gptq(cls, settings: HFConfig) -> "PackedMethod":
         settings.refuse("is_marlin_format")
-        if not all(pattern.startswith("-:") for pattern in settings.section("dynamic").values):
+        if any(own and not pattern.startswith("-:") for pattern, own in settings.section("dynamic").values.items()):
             raise settings.unsupported("dynamic", settings.values["dynamic"], "one setting for all quantized modules")
         settings.choice("pack_dtype", "int32")
         version = settings.with_aliases(format="checkpoint_format").choice("format", "gptq", "gptq_v2")

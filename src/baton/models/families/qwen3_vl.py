@@ -17,7 +17,11 @@ from baton.models.vision.qwen3 import qwen_vision
 from baton.ops.protocol import Expert, Projection
 
 _IMAGE_TOKEN = 151_655
-_NAMES = TensorNames(stacks={stack: (f"{stack}.weight",) for stack in ("gate_up_proj", "down_proj")})
+_NAMES = TensorNames(
+    stacks={
+        stack + end: (f"{stack}.weight{end}",) for stack in ("gate_up_proj", "down_proj") for end in ("", "_scale_inv")
+    }
+)
 
 
 def qwen3_vl(config: HFConfig) -> Decoder:

@@ -43,6 +43,8 @@ _DEFAULTS = {
     "num_position_embeddings": 2304,
 }
 _CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+# Fine-tunes are often saved without the processor's file. Its class's defaults are Qwen2-VL's, and not these.
+_PUBLISHED_PROCESSOR = {"min_pixels": 2**16, "max_pixels": 2**24}
 _HEIGHT_AXIS, _WIDTH_AXIS = 1, 2
 
 
@@ -149,7 +151,8 @@ def qwen_vision(outer: HFConfig, text_hidden: int, image_token: int, has_deepsta
     config.choice("in_channels", COLOURS)
     if config.count("out_hidden_size") != text_hidden:
         raise config.invalid("out_hidden_size", f"the text model's hidden size, {text_hidden}")
-    processor = read_processor(outer.source.parent).with_defaults(**_CLIP_COLOURS)
+    processor = read_processor(outer.source.parent)
+    processor = processor.with_defaults(**_CLIP_COLOURS if processor.values else _PUBLISHED_PROCESSOR)
     patch_pixels, merged = config.count("patch_size"), config.count("spatial_merge_size")
     tiling = read_dynamic_resolution(processor, patch_pixels, merged)
     max_tokens = tiling.max_tokens
