@@ -1,7 +1,6 @@
 """A block-scaled FP8 checkpoint runs as the float32 one that holds its values times their scales."""
 
 import shutil
-from itertools import product
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from baton.backends.cpu.packing import packed_bytes
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.errors import SetupError
 from baton.ops.trace import weights_of
+from tests.checkpoint.fp8 import quantize
 from tests.models.reference import (
     assert_near,
     baton_logprobs,
@@ -23,19 +23,6 @@ from tests.models.reference import (
 
 BLOCK = (16, 24)  # leaves short blocks at the last rows and columns
 SCALES = "model.layers.0.self_attn.o_proj.weight_scale_inv"
-LARGEST_FP8 = 448
-
-
-def quantize(matrix, block):
-    """The codes, their scales, and the values that they stand for."""
-    scales = torch.empty([-(-size // step) for size, step in zip(matrix.shape, block, strict=True)])
-    codes, values = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn), torch.empty(matrix.shape)
-    for place in product(*map(range, scales.shape)):
-        area = tuple(slice(index * step, (index + 1) * step) for index, step in zip(place, block, strict=True))
-        scales[place] = matrix[area].float().abs().max() / LARGEST_FP8
-        codes[area] = (matrix[area].float() / scales[place]).to(codes.dtype)
-        values[area] = codes[area].float() * scales[place]
-    return codes, scales, values
 
 
 def write_pair(original, folder, block=BLOCK):

@@ -55,6 +55,7 @@ def is_gone(process):
         ("deepseek_v3", "--tp-size=2 --ep-size=2 --dp-size=2 --enable-dp-attention"),
         ("qwen3_moe", "--ep-size=2 --decode-pp-size=2"),
         ("gemma3", "--prefill-pp-size=2"),
+        ("nemotron_h", "--prefill-tp-size=2"),
         ("qwen3_next", "--pp-size=3 --decode-pp-size=2"),
         ("deepseek_v3", "--dp-size=2"),
     ],

@@ -14,6 +14,7 @@ from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 pytestmark = pytest.mark.slow
 
 TOLERANCE = 1e-3  # of a log probability
+TIE = 1e-5
 TOP_K = 8
 VOCAB_SIZE = 1000  # which makes the plain sampler quick
 WIDE_KV = "--kv-cache-dtype=float32"  # two near numbers may round apart in 16 bits
@@ -38,7 +39,15 @@ def assert_follows(reference, cases, answers):
         scores = reference.ok("/generate", body | {"sampling_params": {"max_new_tokens": 0}})["meta_info"]
         assert_near(answer["meta_info"]["output_token_logprobs"], scores["input_token_logprobs"][len(prompt) :])
         if sampling["temperature"] == 0:
-            assert answer["output_ids"] == ask(reference, (prompt, sampling))["output_ids"]
+            assert_same_up_to_a_tie(answer, ask(reference, (prompt, sampling)))
+
+
+def assert_same_up_to_a_tie(answer, expected):
+    """The backends add in different orders, so two logits that differ only in their last bits may swap."""
+    for own, other in zip(*(each["meta_info"]["output_token_logprobs"] for each in (answer, expected)), strict=True):
+        if own[1] != other[1]:
+            assert own[0] == pytest.approx(other[0], abs=TIE)
+            return
 
 
 @pytest.mark.parametrize("family", STATE_FAMILIES)

@@ -20,7 +20,7 @@ from baton.images.process import cut
 from baton.layout.parallel import IndivisibleError, Parallelism, Shard
 from baton.models.config import HFConfig
 from baton.models.vision.tiling import read_dynamic_resolution
-from tests.checkpoint.test_fp8 import quantize
+from tests.checkpoint.fp8 import quantize
 from tests.checkpoints import FAMILIES, REAL_MODEL, randomize
 from tests.images.reference import draw, saved
 from tests.models.reference import BACKENDS, assert_near, baton_logprobs, edit_config

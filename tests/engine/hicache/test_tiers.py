@@ -86,6 +86,7 @@ def test_a_hit_from_a_folder(tiny_model, tmp_path, expected, policy):
         ("deepseek_v3", "--tp-size=2"),
         ("qwen3_next", "--tp-size=2 --hicache-write-policy=write_through_selective"),
         ("qwen3_next", "--hicache-write-policy=write_back"),
+        ("nemotron_h", "--tp-size=2"),
     ],
 )
 def test_every_kind_of_state_and_several_ranks(tiny_family, tmp_path, family, flags):
