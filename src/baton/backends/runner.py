@@ -14,6 +14,9 @@ from baton.ops.adapter import AdapterWeights
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
+# The torch backend attends in slices of this many scores, since with a mask PyTorch may materialize them all.
+MAX_SLICE_SCORES = 2**26
+
 Quantization = Literal["int8", "int4"]
 
 

@@ -171,8 +171,9 @@ def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _S
     weights, tensors = weights_of(model), {}
     if not is_dummy:
         stored = _by_canonical_name(stored_tensors(folder, model.names), weights)
+        # Qwen3-VL stores its experts either way round, and only their shapes tell which.
         experts = (weight for weight in weights if ".experts." in weight.name and weight.name in stored)
-        if any(stored[weight.name].shape != weight.stored_shape for weight in experts):  # only shapes tell the layout
+        if any(stored[weight.name].shape != weight.stored_shape for weight in experts):
             weights = weights_of(model := build(config := config.with_values(**{TRANSPOSED_EXPERTS: True})))
             stored = _by_canonical_name(stored_tensors(folder, model.names), weights)
         if model.head == model.embedding and (head := _module(stored, LM_HEAD)):

@@ -5,6 +5,7 @@ The estimates err on the high side. The runner checks them at start, by running 
 
 from dataclasses import dataclass, replace
 
+from baton.backends.runner import MAX_SLICE_SCORES
 from baton.checkpoint.checkpoint import loaded_bytes
 from baton.errors import SetupError
 from baton.layout import VALUE_BYTES, AttentionState, FloatDtype
@@ -14,7 +15,6 @@ from baton.ops.vision import vision_of
 
 _FLOAT_BYTES = VALUE_BYTES["float32"]
 _LIVE_HIDDEN_STATES, _LIVE_PROJECTIONS = 8, 4  # of a row, at a layer's fullest
-_MOST_SCORES = 2**26  # the torch backend attends in slices of this many
 _SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # a sort keeps values and 64-bit indices, twice over
 _RUNTIME_BYTES = 10**9  # loaded kernels, the libraries' workspaces and the allocator's gaps
 _EXCHANGE_BYTES = 10**9  # NCCL's buffers
@@ -56,7 +56,7 @@ def encoder_working_bytes(part: Decoder) -> int:
     assert isinstance(state, AttentionState)
     widest = max(projection.outputs for call in calls_of(encoder) for projection in call.projections)
     row_values = (_LIVE_HIDDEN_STATES + 2) * encoder.vocab_size + _LIVE_PROJECTIONS * widest
-    return _FLOAT_BYTES * (encoder.max_rows * row_values + 2 * min(state.heads * encoder.max_rows**2, _MOST_SCORES))
+    return _FLOAT_BYTES * (encoder.max_rows * row_values + 2 * min(state.heads * encoder.max_rows**2, MAX_SLICE_SCORES))
 
 
 def pool_room_bytes(needs: MemoryNeeds, free_bytes: int, total_bytes: int, fraction: float, sharers: int) -> int:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.backends.runner import MAX_SLICE_SCORES
 from baton.backends.torch import int8
 from baton.core.step import NO_PAGE, Segment
 from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
-
-_MOST_SCORES = 2**26  # attention scores per slice: with a mask, PyTorch may materialize them all
 
 
 class LayerPages:
@@ -164,7 +163,7 @@ def _attend(
 ) -> Tensor:
     """All are [token][head][dim], and the queries belong to the last keys."""
     positions = torch.arange(len(keys), device=keys.device)
-    slice_rows = max(_MOST_SCORES // (queries.shape[1] * len(keys)), 1)
+    slice_rows = max(MAX_SLICE_SCORES // (queries.shape[1] * len(keys)), 1)
     if sinks is not None:  # a last key of zeros, whose score comes from the mask
         keys, values = (functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
     outputs = []
