@@ -3,13 +3,15 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import NoReturn
 
 from baton import __version__
-from baton.cli import bench, chat, plan, route, serve, status, up
+from baton.cli import up
 from baton.errors import SetupError
 
-_COMMANDS = {"up": up, "serve": serve, "route": route, "chat": chat, "status": status, "bench": bench, "plan": plan}
+_COMMANDS = ("up", "serve", "route", "chat", "status", "bench", "plan")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,11 +24,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(names: Iterable[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="An LLM serving engine with prefill-decode disaggregation.")
     parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = import_module(f"baton.cli.{name}")
         # An abbreviation that works today would break when a later flag starts the same way.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.example, command.usage = module.EXAMPLE, "%(prog)s [options]"
@@ -38,7 +41,8 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> None:
     # Baton does not multiply with NumPy, whose BLAS threads would spin on every core after the import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    arguments, unknown = make_parser().parse_known_args()
+    named = [name for name in sys.argv[1:2] if name in _COMMANDS]  # the others would only slow its start
+    arguments, unknown = make_parser(named or _COMMANDS).parse_known_args()
     if unknown:  # argparse would point to the help of `baton` itself, which lists no flags
         arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
     try:
