@@ -9,6 +9,7 @@ from baton.errors import SetupError
 from baton.ops.protocol import Model
 from baton.ops.vision import vision_of
 from baton.ops.weights import WeightReader
+from baton.runtime.garbage import collection_paused
 
 __all__ = ["Runner", "RunnerOptions", "load_runner"]
 
@@ -27,6 +28,7 @@ def _load(backend: Literal["cpu", "torch"], model: Model, reader: WeightReader, 
         return CpuRunner(model, reader, options)
     if find_spec("torch") is None:
         raise SetupError('The torch backend needs PyTorch. In a clone of Baton, run: pip install ".[torch]"')
-    from baton.backends.torch.runner import TorchRunner
+    with collection_paused():
+        from baton.backends.torch.runner import TorchRunner
 
     return TorchRunner(model, reader, options)

@@ -1,7 +1,6 @@
 """Finding the columns of a trace in a CSV or JSONL file."""
 
 import csv
-import gc
 import io
 import json
 import re
@@ -16,6 +15,7 @@ import msgspec
 from baton.bench import trace_cells
 from baton.bench.trace_cells import Column, LineError
 from baton.errors import SetupError
+from baton.runtime.garbage import collection_paused
 
 _MAX_FILE_BYTES = 1 << 31
 _MAX_TITLE_LINES = 50
@@ -45,17 +45,13 @@ class TraceFile(NamedTuple):
 
 
 def read_trace_file(path: Path) -> TraceFile:
-    was_collecting = gc.isenabled()
-    gc.disable()  # each full collection would walk all the rows so far, and they hold no cycles
     try:
-        return _convert(_columns(_read_lines(path)))
+        with collection_paused():
+            return _convert(_columns(_read_lines(path)))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}; give --trace a CSV or JSONL file") from None
     except LineError as error:
         raise SetupError(f"{path}, {error}") from None
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _read_lines(path: Path) -> Iterator[str]:
