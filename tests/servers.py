@@ -14,6 +14,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 
@@ -152,6 +153,9 @@ class Server(Endpoint):
 
     def __init__(self, verb, *arguments, port=None, command=BATON, patient=True, **popen_options):
         timeouts = _PATIENT_FLAGS.get(verb, []) if patient else []
+        if verb == "route" or any(isinstance(model, Path) for model in arguments[1:2]):
+            # It needs no hub, and aiohttp would spend a tenth of the imports' time on the system's certificates.
+            popen_options.setdefault("env", os.environ | {"SSL_CERT_FILE": ""})
         self.port = port or free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
