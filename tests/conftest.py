@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import shutil
 from functools import cache
@@ -8,6 +10,7 @@ from unittest.mock import patch
 import pytest
 from hypothesis import settings
 
+from baton.runtime.garbage import collection_paused
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, up
 
 # The idle threads of PyTorch and NumPy would otherwise spin, on cores that other tests need.
@@ -21,6 +24,16 @@ if find_spec("triton") and not Path("/dev/nvidiactl").exists():
     # Triton decides on its first import whether to interpret, and transformers may be the one to import it.
     with patch.dict(os.environ, TRITON_INTERPRET="1"):
         import triton.language  # noqa: F401
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import a million lasting objects, which each full garbage collection would otherwise walk."""
+    with collection_paused():
+        collected = yield
+        gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
+    return collected
 
 
 @pytest.hookimpl(trylast=True)
