@@ -91,6 +91,7 @@ $(BIN)/pip:
 	dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \
 	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES); }
 	$(INSTALL) mooncake-transfer-engine-non-cuda==0.3.13.post1 ray==2.61.0
+	$(INSTALL) langchain langchain-anthropic langchain-openai openai-agents "pydantic-ai-slim[anthropic,openai]"
 	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	@touch $@
 

@@ -8,6 +8,7 @@ from typing import Any
 from baton.checkpoint.hub import find_folder
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AGENT_MODEL = "ibm-granite/granite-4.0-350m"  # the smallest that calls tools well
 WINDOW_TOKENS = 24
 LONGROPE = {
     "rope_type": "longrope",

@@ -1,5 +1,7 @@
 """A request for each feature, and how to compare their answers."""
 
+import json
+
 CHAT, COMPLETE, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 ASK = {"messages": [{"role": "user", "content": "What is the weather in Paris?"}], "max_tokens": 24, "seed": 3}
 CITY = {
@@ -64,10 +66,21 @@ def from_stream(path, events):
     for piece in (piece for event in events for piece in event["choices"]):
         choice = choices.setdefault(piece["index"], {"index": piece["index"]})
         assert "finish_reason" not in choice
+        for call in piece.get("delta", {}).get("tool_calls", ()):
+            _add(choice.setdefault("calls", {}).setdefault(call["index"], {}), _without(call, "index"))
+        piece = piece | ({"delta": _without(piece["delta"], "tool_calls")} if "delta" in piece else {})
         _add(choice, {key if key != "delta" else "message": item for key, item in piece.items() if key != "index"})
-    for message in (choice["message"] for choice in choices.values() if "tool_calls" in choice.get("message", ())):
-        assert [call.pop("index") for call in message["tool_calls"]] == list(range(len(message["tool_calls"])))
-        message["content"] = message["content"] or None
+    for choice in choices.values():
+        calls = choice.pop("calls", {})
+        assert list(calls) == list(range(len(calls)))
+        if (
+            calls
+            and choice["finish_reason"] == "length"
+            and not _is_json(calls[len(calls) - 1]["function"]["arguments"])
+        ):
+            calls.popitem()  # only a stream has the call that was cut off
+        if calls:
+            choice["message"] |= {"tool_calls": list(calls.values()), "content": choice["message"]["content"] or None}
     return {**events[-1], "choices": [choices[index] for index in sorted(choices)]}
 
 
@@ -77,3 +90,15 @@ def _add(whole, piece):
             _add(whole.setdefault(key, {}), item)
         elif item is not None:
             whole[key] = whole[key] + item if key in whole else item
+
+
+def _without(fields, name):
+    return {key: item for key, item in fields.items() if key != name}
+
+
+def _is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

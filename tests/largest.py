@@ -160,6 +160,17 @@ SHAPES = {
     ),
     "messages": Shape(CHAT, limits.MAX_MESSAGES, lambda n, rng: chat(*[HI | {"content": "a b c d"}] * n), TOO_LONG),
     "tool calls": Shape(CHAT, limits.MAX_TOOL_CALLS, lambda n, rng: chat(HI, calls(n)), TOO_LONG),
+    "responses: items": Shape(
+        "/v1/responses", limits.MAX_MESSAGES, lambda n, rng: {"input": [HI | {"content": "a b c d"}] * n}, TOO_LONG
+    ),
+    "anthropic: blocks": Shape(
+        "/v1/messages",
+        MOST_NODES // 7,
+        lambda n, rng: chat(
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}] * n}, max_tokens=1
+        ),
+        "messages is over the limit of 16384",
+    ),
     "tools": Shape(
         CHAT,
         limits.MAX_TOOLS,

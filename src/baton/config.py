@@ -21,6 +21,15 @@ LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 Policy = Literal["cache_aware", "power_of_two", "po2", "round_robin", "random"]
 PrefetchPolicy = Literal["timeout", "best_effort", "wait_complete"]
 Role = Literal["unified", "prefill", "decode"]
+ToolCallParserName = Literal[
+    "deepseekv3", "deepseekv31", "deepseekv32", "deepseekv4", "deepseekv41", "functionary", "gemma4", "glm", "glm45",
+    "glm47", "gpt-oss", "granite3", "hermes", "kimi_k2", "lfm2", "llama3", "mistral", "nemotron_h", "pythonic", "qwen",
+    "qwen25", "qwen3_coder",
+]  # fmt: skip
+ReasoningParserName = Literal[
+    "deepseek-r1", "deepseek-v3", "deepseek-v4", "gemma4", "glm45", "gpt-oss", "kimi", "kimi_k2", "mistral",
+    "nemotron_3", "qwen3", "qwen3-thinking",
+]  # fmt: skip
 
 LAST_SAVES_S = 30.0  # how long a stopping worker may take to finish writing to its storage tier
 
@@ -168,8 +177,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         _help("order of admission: first come first served, longest prefix match, or request priority", _BATCH),
     ] = "priority"
     tool_call_parser: Annotated[
-        Literal["hermes", "qwen", "qwen25", "llama3", "mistral"] | None,
+        ToolCallParserName | None,
         _help("the format of the model's tool calls (default: from its chat template)", _LORA),
+    ] = None
+    reasoning_parser: Annotated[
+        ReasoningParserName | None,
+        _help("the format of the model's reasoning (default: from its chat template)", _LORA),
     ] = None
     lora_paths: Annotated[
         tuple[str, ...], _help("LoRA adapters to load: folders or hub names, or NAME=PATH", _LORA)
@@ -304,6 +317,8 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
 class SessionConfig(Struct, frozen=True, kw_only=True):
     max_sessions: Annotated[Positive, _help("maximum open sessions of each API key")] = 1024
     session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
+    max_stored_responses: Annotated[Positive, _help("maximum stored responses of each API key")] = 1024
+    stored_response_timeout: Annotated[Seconds, _help("seconds after which a stored response is deleted")] = 86400.0
 
 
 class TransferConfig(Struct, frozen=True, kw_only=True):

@@ -56,6 +56,7 @@ MAX_GRAMMAR_WAIT_SECONDS = 15  # behind other grammars, for its turn to compile
 MAX_MASK_SECONDS = 1
 MAX_GRAMMAR_MEMORY_BYTES = 2**30  # in each process
 
-# Sessions.
+# Sessions and stored responses.
 MAX_SESSION_TURNS = 256
 MAX_SESSION_TOKENS = 2**18  # over the turns that a session keeps
+MAX_STORED_RESPONSE_BYTES = 2**28  # for each API key; a response counts with its whole conversation

@@ -85,7 +85,7 @@ def test_honoured(split, fields, pattern):
         ({"guided_choice": []}, "guided_choice is empty"),
         ({"guided_choice": ["a" * 1000] * 300}, "guided_choice is over the limit"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex and guided_choice cannot be combined"),
-        ({"guided_json": {"uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"items": {"contains": {}}}}, "contains at #/items"),
         ({"guided_json": '{"const": ' + "[" * 200 + "]" * 200 + "}"}, "guided_json's JSON is nested deeper"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar is not a grammar"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag is not supported"),

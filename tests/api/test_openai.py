@@ -84,7 +84,7 @@ def test_calls_that_the_model_chooses_are_streamed_by_index(client):
     # A finished turn in the format, and then the start of another, is enough for a small model to go on alike.
     shown = [*WEATHER, {"role": "assistant", "content": f"{call}\n{call}"}] * 3 + WEATHER
     chunks = list(chat(client, shown, tools=strict, stream=True, max_tokens=120))
-    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or () if call.id]
     assert [(call.index, call.function.name) for call in calls] == [(0, "get_time"), (1, "get_time")]
     assert len({call.id for call in calls}) == 2
 

@@ -93,7 +93,8 @@ def test_an_answer_that_continues_a_text_keeps_its_space(router):
 
 def test_stops_do_not_cut_json(router):
     response_format = {"type": "json_schema", "json_schema": {"name": "pair", "schema": PAIR_SCHEMA}}
-    message, finish = chat(router, response_format=response_format, **STOPS)
+    no_thinking = {VOCABULARY["{"]: 100}  # which the template would allow first
+    message, finish = chat(router, response_format=response_format, logit_bias=no_thinking, **STOPS)
     assert (json.loads(message["content"]), finish) == (PAIR, "stop")
     completion = router.ok(COMPLETE, {"prompt": "a", "max_tokens": 99, "json_schema": PAIR_SCHEMA, **STOPS})
     assert json.loads(completion["choices"][0]["text"]) == PAIR

@@ -95,6 +95,36 @@ def test_generate_and_chat_match_transformers(worker, reference):
     assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(expected[-1].max(), abs=0.02)
 
 
+def test_images_in_the_other_dialects_and_in_tool_results(worker):
+    def text_of(path, **body):
+        reply = worker.ok(path, body | {"seed": 1, "max_tokens": 8, "max_output_tokens": 8})
+        return (
+            reply["choices"][0]["message"]["content"]
+            if path == CHAT
+            else (reply.get("output") or [reply])[0]["content"][0]["text"]
+        )
+
+    def in_each_dialect(url):
+        called, source = {"name": "look", "arguments": "{}"}, {"type": "base64", "data": url.partition(",")[2]}
+        messages = [{"role": "assistant", "tool_calls": [{"id": "a", "function": called}]}]
+        messages.append({"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url", "image_url": url}]})
+        items = [{"type": "function_call", "call_id": "a", **called}]
+        items.append(
+            {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": url}]}
+        )
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": source}]}
+        turns = [{"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}]
+        turns.append({"role": "user", "content": [result]})
+        return {
+            text_of(CHAT, messages=messages),
+            text_of("/v1/responses", input=items),
+            text_of("/v1/messages", messages=turns),
+        }
+
+    texts, others = in_each_dialect(URL), in_each_dialect(OTHER_URL)
+    assert len(texts) == len(others) == 1 and texts != others
+
+
 def test_only_the_same_image_hits_the_cache(worker):
     first, again, other = (ask(worker, url, cache_salt="own") for url in (URL, URL, OTHER_URL))
     assert [bool(reply["meta_info"]["cached_tokens"]) for reply in (first, again, other)] == [False, True, False]

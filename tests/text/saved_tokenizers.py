@@ -9,11 +9,12 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from baton.api.call import CallContext
+from baton.api.chat.prompt import chat_prompt
+from baton.api.openai.chat import conversation_of
 from baton.api.openai.chat_body import ChatBody
-from baton.api.openai.chat_prompt import chat_prompt
 from baton.text import tokenizer as baton_tokenizer
+from baton.text.chat.chat_format import ChatFormat
 from baton.text.template import ChatTemplate
-from baton.text.tool_formats import HERMES
 
 _CORPUS = ["Hello there, it's 2024! The user asks the system:\n\n  what is the weather in Oslo? café 12 345 HelloThere"]
 
@@ -70,20 +71,22 @@ def write_folder(folder, files):
 class Prompter:
     """What a worker has of a model, as far as a chat's prompt needs it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **parsers):
         self.tokenizer = baton_tokenizer.Tokenizer(folder)
+        template = ChatTemplate(self.tokenizer)
+        self.chat_format = ChatFormat(template, self.tokenizer, self.tokenizer.eos_token_ids, **parsers)
         self._model = SimpleNamespace(
             tokenizer=self.tokenizer,
-            template=ChatTemplate(self.tokenizer),
-            tool_format=HERMES,
+            template=template,
+            chat_format=self.chat_format,
             checkpoint=SimpleNamespace(vision=None),
             sizes=SimpleNamespace(context_length=2**20),
         )
 
     async def prompt(self, messages, **fields):
         body = msgspec.convert({"model": "any", "messages": messages, **fields}, ChatBody)
-        shown, _ = await chat_prompt(body, CallContext(self._model, None, "id"), body.tools or [])
-        return shown.tokens
+        call = CallContext(self._model, None, "id")
+        return (await chat_prompt(conversation_of(body, call), call)).multimodal.tokens
 
     def ids(self, messages, **fields):
         return asyncio.run(self.prompt(messages, **fields))

@@ -76,7 +76,11 @@ def sides(request, tmp_path_factory):
     files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": named, "chat_template.jinja": TEMPLATE}
     folder = write_folder(tmp_path_factory.mktemp("saved"), files)
     other = write_folder(tmp_path_factory.mktemp("other"), {name: respelled(text) for name, text in files.items()})
-    return Prompter(folder), AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(other)
+    return (
+        Prompter(folder, tool_call_parser="hermes"),
+        AutoTokenizer.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(other),
+    )
 
 
 CHATS = {

@@ -26,7 +26,9 @@ CALLS = (
 
 
 def prompter(source, folder):
-    return Prompter(write_folder(folder, {"tokenizer.json": byte_level(), "chat_template.jinja": source}))
+    return Prompter(
+        write_folder(folder, {"tokenizer.json": byte_level(), "chat_template.jinja": source}), tool_call_parser="hermes"
+    )
 
 
 def calling(*arguments):

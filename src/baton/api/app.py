@@ -12,22 +12,26 @@ from baton.api import embeddings, endpoints, large_body, schemas, scoring, token
 from baton.api.admin import adapters, profiling, weights
 from baton.api.admin.control import ControlRoutes, RoleBody
 from baton.api.admin.info import ServerInfo
+from baton.api.anthropic import messages
+from baton.api.anthropic.messages_body import MessagesBody, PromptBody
+from baton.api.body import check_model
 from baton.api.call import CallContext
 from baton.api.handler import generation_handler
-from baton.api.openai import chat, completions
+from baton.api.openai import chat, completions, responses
 from baton.api.openai.chat_body import ChatBody
-from baton.api.openai.common import check_model
+from baton.api.openai.responses_body import ResponsesBody
 from baton.api.reply import Json
 from baton.api.service import Service
 from baton.api.sglang import generate
 from baton.http import openapi, web
 from baton.http.routes import Route, caller_of, request_id
 from baton.http.session_routes import session_handlers
+from baton.http.stored_responses import ResponseStore
 
 Body = TypeVar("Body", bound=Struct)
 
 
-def worker_routes(service: Service) -> list[Route]:
+def worker_routes(service: Service, stored: ResponseStore) -> list[Route]:
     info, control = ServerInfo(service), ControlRoutes(service)
 
     def call_of(request: aiohttp_web.Request) -> CallContext:
@@ -45,15 +49,19 @@ def worker_routes(service: Service) -> list[Route]:
     async def one_model(request: aiohttp_web.Request) -> aiohttp_web.Response:
         name = request.match_info["model"]
         check_model(name, call_of(request))
-        return web.json_response(
-            next(card for card in info.models()["data"] if name in (card["id"], f"{card['parent']}:{card['id']}"))
-        )
+        cards = info.models()["data"]
+        named = (card for card in cards if name in (card["id"], f"{card['parent']}:{card['id']}"))
+        return web.json_response(next(named, cards[0]))  # `default` names the served model
 
     async def metrics(request: aiohttp_web.Request) -> aiohttp_web.Response:
         return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
 
     handlers: dict[str, Handler] = {
         "/v1/chat/completions": generation_handler(service, ChatBody, chat.prepare),
+        "/v1/responses": generation_handler(service, ResponsesBody, responses.prepare, stored),
+        "/v1/responses/{response_id}": stored.handle,
+        "/v1/messages": generation_handler(service, MessagesBody, messages.prepare),
+        "/v1/messages/count_tokens": text_handler(PromptBody, messages.count_tokens),
         "/v1/completions": generation_handler(service, completions.CompletionBody, completions.prepare),
         "/v1/embeddings": generation_handler(service, embeddings.EmbeddingBody, embeddings.prepare_openai),
         "/v1/rerank": generation_handler(service, scoring.RerankBody, scoring.prepare_rerank),

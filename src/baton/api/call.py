@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from baton import limits
-from baton.api.params import GenerationParams
+from baton.api.params import GenerationParams, too_many_token_ids
 from baton.api.routing_fields import RoutingFields
 from baton.core.request import ImageDigest, Namespace, Request
 from baton.core.step import LogprobOptions, Sampling, Tile
@@ -24,11 +24,14 @@ from baton.engine.model import LoadedModel
 from baton.errors import RequestError
 from baton.http.sessions import Sessions
 from baton.runtime.tasks import TimeSlice
+from baton.text.chat.parser import AnswerLayout
+from baton.text.control_tokens import RenderedPrompt
 from baton.text.grammar import Matcher
-from baton.text.stop_scope import ChatLayout
 
 _GREEDY_BELOW = 1e-6
 _INLINE_TOKENIZER_CHARS = 2048  # shorter texts take less time than a hop to another thread
+_INLINE_CHECK_TOKENS = 2**14
+_TOKENS_PER_CHAR = 4  # one for each byte
 _BATCH_CHARS = 2**18
 # Tokenizing takes about 100 bytes for each character, so longer texts are tokenized one at a time.
 _HUGE_TEXT_CHARS = 2**20
@@ -58,17 +61,25 @@ class Prompt(Struct, frozen=True):
     embeddings: bytes = b""
     namespace: Namespace = Namespace()
     priority: int = 0
-    markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser to find
+    marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
+    stop_token_ids: frozenset[int] = frozenset()  # besides the model's and the request's
     adapter: str | None = None  # its name
     tiles: tuple[Tile, ...] = ()
     images: tuple[ImageDigest, ...] = ()
     token_types: Sequence[int] = ()
     starts_text: bool = False  # these two are as in `TextOptions`
-    chat_layout: ChatLayout | None = None
+    answer_layout: AnswerLayout | None = None
 
 
 class OutOfVocabulary(RequestError):
     """A token id that the model does not have."""
+
+
+class PromptTooLong(RequestError):
+    """LiteLLM, LangChain and Claude Code look for these words, and then shorten the conversation."""
+
+    def __init__(self, detail: str, field: str) -> None:
+        super().__init__(f"the prompt is too long: {detail}", field=field)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,22 +128,41 @@ class CallContext:
             and longest_chars > context_length * tokenizer.longest_token_chars
         ):
             message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
-            raise RequestError(message, field=field)
+            raise PromptTooLong(message, field)
         if self.enforces_limits and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
             raise RequestError(f"{field} is over the limit of {limits.MAX_TEXT_CHARS} characters in all", field=field)
         is_long = must_fit and longest_chars > _BATCH_CHARS  # tokenizing all of it may take gigabytes
         if is_long and await asyncio.to_thread(tokenizer.has_more_tokens, [max(texts, key=len)], context_length):
             message = f"{field} has too many tokens for the context length of {context_length} tokens"
-            raise RequestError(message, field=field)
+            raise PromptTooLong(message, field)
         encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
         encoded: list[list[int]] = []
         for batch in _batches(texts):
             encoded += await run_tokenizer(partial(encode, batch), sum(map(len, batch)))
             if must_fit and (longest := max(map(len, encoded[-len(batch) :]))) > context_length:
                 message = f"{field} has {longest} tokens, too many for the context length of {context_length} tokens"
-                raise RequestError(message, field=field)
+                raise PromptTooLong(message, field)
         remaining = iter(encoded)
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    async def tokenize_rendered(self, prompt: RenderedPrompt, field: str, *, must_fit: bool = True) -> list[int]:
+        """Only the prompt's trusted text makes control tokens. It gets no special tokens besides its own."""
+        [tokens] = await self.tokenize(
+            [prompt.text], field, add_special_tokens=False, must_fit=must_fit, may_be_long=not must_fit
+        )
+        control_tokens = self.model.template.control_tokens
+        check = partial(control_tokens.are_all_trusted, prompt, tokens)
+        if check() if len(tokens) <= _INLINE_CHECK_TOKENS else await asyncio.to_thread(check):
+            return tokens
+        return await run_tokenizer(partial(control_tokens.encode, prompt), len(prompt.text))
+
+    async def check_token_count(self, texts: Sequence[str], field: str) -> None:
+        """For texts that need not fit the context. Tokenizing too many at once would take gigabytes."""
+        may_be_too_many = limits.MAX_TOKEN_IDS // _TOKENS_PER_CHAR < sum(map(len, texts)) <= limits.MAX_TEXT_CHARS
+        if may_be_too_many and await asyncio.to_thread(
+            self.model.tokenizer.has_more_tokens, texts, limits.MAX_TOKEN_IDS
+        ):
+            raise too_many_token_ids(field)
 
     def check_choice_count(self, params_by_prompt: Sequence[GenerationParams]) -> None:
         if self.enforces_limits and sum(params.n or 1 for params in params_by_prompt) > limits.MAX_CHOICES:
@@ -155,7 +185,7 @@ class CallContext:
             seed = default_seed + place if params.seed is None else params.seed
             stop_token_ids = frozenset(() if prompt.is_json else params.stop_token_ids or ())
             if not params.ignore_eos:
-                stop_token_ids |= self.model.stop_token_ids
+                stop_token_ids |= self.model.stop_token_ids | prompt.stop_token_ids
             tokens = array("i", prompt.tokens)  # the core copies an array many times faster than a list
             text_options, (adapter, adapter_digest) = self._text_options(prompt), self._hold_adapter(prompt.adapter)
             for sample in range(params.n or 1):
@@ -239,13 +269,18 @@ class CallContext:
         pool_room = sizes.sequence_tokens - length + 1  # the last token needs no KV
         if context_room < (0 if asked == 0 else 1) or pool_room < 1:
             bound = context if context_room < 1 else pool
-            raise RequestError(f"{prompt.field} has {length} tokens, too many for {bound}", field=prompt.field)
+            raise PromptTooLong(f"{prompt.field} has {length} tokens, too many for {bound}", prompt.field)
         # An answer that may stop by itself may fit the pool, so it is tried, and cut where the pool ends.
         must_fit_pool = prompt.params.ignore_eos and not self.prefill_only
         if asked is not None and (asked > context_room or (asked > pool_room and must_fit_pool)):
             bound = context if asked > context_room else pool
             message = f"{limit_field} of {asked} and the prompt's {length} tokens are over {bound}"
-            raise RequestError(message, field=limit_field)
+            would_fit_a_shorter_prompt = context_room < asked < sizes.context_length
+            raise (
+                PromptTooLong(message, limit_field)
+                if would_fit_a_shorter_prompt
+                else RequestError(message, field=limit_field)
+            )
         wanted = asked if asked is not None else context_room if default is None else max(default, least)
         most = min(wanted, context_room, wanted if self.prefill_only else pool_room)
         if least > most:
@@ -267,9 +302,9 @@ class CallContext:
         return TextOptions(
             () if prompt.is_json else tuple(filter(None, stops)),
             bool(params.no_stop_trim),
-            skipped - set(map(tokenizer.token_id, prompt.markers)) if prompt.markers else skipped,
+            skipped - prompt.marker_tokens if prompt.marker_tokens else skipped,
             prompt.starts_text,
-            prompt.chat_layout,
+            prompt.answer_layout,
         )
 
     def _sampling(self, params: GenerationParams) -> Sampling:
@@ -277,11 +312,11 @@ class CallContext:
             value: float | None = getattr(params, name)
             return self.model.checkpoint.generation_defaults.get(name, fallback) if value is None else value
 
-        temperature = chosen("temperature", 1.0)
+        temperature, top_p = chosen("temperature", 1.0), chosen("top_p", 1.0)
         return Sampling(
-            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            temperature=0.0 if temperature < _GREEDY_BELOW or not top_p else temperature,
             top_k=int(chosen("top_k", -1)) or -1,
-            top_p=chosen("top_p", 1.0),
+            top_p=top_p or 1.0,
             min_p=chosen("min_p", 0.0),
             repetition_penalty=chosen("repetition_penalty", 1.0),
             frequency_penalty=params.frequency_penalty or 0.0,

@@ -13,7 +13,7 @@ from baton.http.json_scan import JsonScan
 from baton.text import grammar
 from baton.text.grammar import GrammarCompiler, Lark, Matcher
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 
 class GrammarSpec(NamedTuple):
@@ -30,10 +30,14 @@ class _ConstraintField(NamedTuple):
     value: Any  # None if the request does not use it
 
 
-def requested_grammar(params: ConstraintFields) -> GrammarSpec | None:
-    given = [_checked(each) for each in _constraint_fields(params) if each.value is not None]
-    if any(each.kind == "json" and each.value is not _ANY_OBJECT for each in given):  # a schema says which JSON
-        given = [each for each in given if each.value is not _ANY_OBJECT]
+def requested_grammar(
+    params: ConstraintFields, own_field: str = "", own_schema: Schema | None = None
+) -> GrammarSpec | None:
+    """An API may have a field of its own for a JSON schema."""
+    fields = (_ConstraintField(own_field, "json", own_schema), *_constraint_fields(params))
+    given = [_checked(each) for each in fields if each.value is not None]
+    if any(each.kind == "json" and each.value is not ANY_OBJECT for each in given):  # a schema says which JSON
+        given = [each for each in given if each.value is not ANY_OBJECT]
     if not given:
         return None
     field, kind, value = given[0]
@@ -42,7 +46,7 @@ def requested_grammar(params: ConstraintFields) -> GrammarSpec | None:
     if kind == "json":
         whitespace_pattern = _whitespace_pattern(params)
         return GrammarSpec(
-            field, lambda lark: lark.rule(grammar.json_expression(value, whitespace_pattern)), is_json=True
+            field, lambda lark: lark.rule(grammar.json_expression(value, None, whitespace_pattern)), is_json=True
         )
     if kind == "ebnf":
         return GrammarSpec(field, lambda lark: lark.ebnf_rule(value))
@@ -50,8 +54,12 @@ def requested_grammar(params: ConstraintFields) -> GrammarSpec | None:
     return GrammarSpec(field, lambda lark: lark.rule(convert(value)))
 
 
+def is_within_size(source: object) -> bool:
+    return len(source if isinstance(source, str) else msgspec.json.encode(source)) <= limits.MAX_GRAMMAR_CHARS
+
+
 def check_size(source: object, field: str) -> None:
-    if len(source if isinstance(source, str) else msgspec.json.encode(source)) > limits.MAX_GRAMMAR_CHARS:
+    if not is_within_size(source):
         raise RequestError(f"{field} is over the limit of {limits.MAX_GRAMMAR_CHARS} characters", field=field)
 
 
@@ -71,14 +79,14 @@ def _constraint_fields(params: ConstraintFields) -> Iterator[_ConstraintField]:
     else:
         yield _ConstraintField("grammar", "ebnf", params.grammar or None)
     if params.format not in ("", "text"):
-        yield _ConstraintField("format", "json", _ANY_OBJECT if params.format == "json" else params.format)
+        yield _ConstraintField("format", "json", ANY_OBJECT if params.format == "json" else params.format)
     yield _ConstraintField("guided_json", "json", params.guided_json)
     yield _ConstraintField("guided_regex", "regex", params.guided_regex)
     yield _ConstraintField("guided_choice", "choice", params.guided_choice)
     yield _ConstraintField("guided_grammar", "ebnf", params.guided_grammar)
     for name, outputs in _structured_outputs(params):
         yield _ConstraintField(f"{name}.json", "json", outputs.json)
-        yield _ConstraintField(f"{name}.json_object", "json", _ANY_OBJECT if outputs.json_object else None)
+        yield _ConstraintField(f"{name}.json_object", "json", ANY_OBJECT if outputs.json_object else None)
         yield _ConstraintField(f"{name}.regex", "regex", outputs.regex)
         yield _ConstraintField(f"{name}.choice", "choice", outputs.choice)
         yield _ConstraintField(f"{name}.grammar", "ebnf", outputs.grammar)
@@ -96,7 +104,7 @@ def _response_format_fields(given: ResponseFormat) -> Iterator[_ConstraintField]
         "response_format.value": given.value,
     }
     if given.type != "text":
-        yield _ConstraintField("response_format", "json", _ANY_OBJECT)
+        yield _ConstraintField("response_format", "json", ANY_OBJECT)
         yield from (_ConstraintField(name, "json", schema) for name, schema in schemas.items())
     elif any(schemas.values()):
         raise RequestError("response_format has a schema, so its type cannot be text", field="response_format.type")

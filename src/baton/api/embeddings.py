@@ -9,9 +9,9 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from baton import limits
+from baton.api.body import choose_adapter
 from baton.api.call import CallContext, OutOfVocabulary, Prompt, TokenLimit
 from baton.api.lazy_json import LazyList
-from baton.api.openai.common import choose_adapter
 from baton.api.params import GenerationParams, Name, Priority, RequestBody, TokenId, Unsupported, split_prompts
 from baton.api.pooling_inputs import PoolingInput, read_texts
 from baton.api.reply import Json, Reply

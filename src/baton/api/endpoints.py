@@ -76,6 +76,25 @@ ENDPOINTS = (
     _inference(
         "POST", "/v1/completions", "Complete", "openai.completions:CompletionBody", schemas.Completion, streams=True
     ),
+    _inference(
+        "POST", "/v1/responses", "Respond", "openai.responses_body:ResponsesBody", schemas.Response, streams=True
+    ),
+    ApiEndpoint("GET DELETE", "/v1/responses/{response_id}", "Get or delete a stored response", reply=Json),
+    _inference(
+        "POST",
+        "/v1/messages",
+        "Chat, as Anthropic does",
+        "anthropic.messages_body:MessagesBody",
+        schemas.AnthropicMessage,
+        streams=True,
+    ),
+    _inference(
+        "POST",
+        "/v1/messages/count_tokens",
+        "Count a chat's tokens",
+        "anthropic.messages_body:PromptBody",
+        schemas.InputTokens,
+    ),
     _inference("POST", "/v1/embeddings", "Embed", "embeddings:EmbeddingBody", schemas.Embeddings),
     _inference("POST", "/v1/rerank /v2/rerank", "Rank documents", "scoring:RerankBody", schemas.Reranked),
     _inference("POST", "/v1/score", "Score items", "scoring:ScoreBody", schemas.Scores),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from baton import limits
-from baton.api.call import CallContext
+from baton.api.call import CallContext, PromptTooLong
 from baton.api.media import read_source
 from baton.core.request import ImageDigest
 from baton.core.step import Tile
@@ -81,7 +81,7 @@ class _ImageLoader:
             taken = place + 1
             if len(tokens) > context_length:
                 message = f"{self._field} has images of too many tokens for the context length of {context_length}"
-                raise RequestError(message, field=self._field)
+                raise PromptTooLong(message, self._field)
         return MultimodalPrompt(tokens + given[taken:], tuple(tiles), tuple(images))
 
     async def _load(self, source: str) -> tuple[TiledImage, list[int]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from baton.http import web
+from baton.http.dialects import Dialect
 
 _BATCH_VALUES = 2048
 _REPEATED_PIECE_BYTES = 2**18
@@ -63,10 +63,10 @@ def encode(value: Any) -> Iterator[bytes]:
     return _fill(*_outline(value))
 
 
-def encode_events(events: Iterable[Any]) -> Iterator[bytes]:
+def encode_events(events: Iterable[Any], dialect: Dialect) -> Iterator[bytes]:
     for event in events:
         outline, lists = _outline(event)
-        yield from _fill(web.event(msgspec.Raw(outline)), lists)
+        yield from _fill(dialect.frame(event, outline), lists)
 
 
 def to_builtins(value: Any) -> Any:

@@ -134,7 +134,7 @@ class GenerationParams(ConstrainedBody, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
@@ -161,18 +161,21 @@ class GenerationParams(ConstrainedBody, kw_only=True):
             self.seed = self.sampling_seed
 
 
+def too_many_token_ids(field: str) -> RequestError:
+    return RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)
+
+
 def split_prompts(value: str | Sequence[int | str | list[int]], field: str) -> list[str | list[int]]:
     """One text, one list of token ids, or a list of those."""
     if isinstance(value, str):
         return [value]
-    too_many = RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)
     if len(value) > limits.MAX_TOKEN_IDS:
-        raise too_many
+        raise too_many_token_ids(field)
     kinds = set(map(type, value))  # a loop in Python would hold up the event loop
     if kinds <= {int}:
         return [cast(list[int], value)]
     if int in kinds:
         raise RequestError(f"{field} mixes token ids with prompts", field=field)
     if sum(len(item) for item in value if type(item) is list) > limits.MAX_TOKEN_IDS:
-        raise too_many
+        raise too_many_token_ids(field)
     return cast(list[str | list[int]], value)

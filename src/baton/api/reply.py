@@ -18,6 +18,7 @@ class Reply(ABC):
         self.choices = choices
         self.stream = stream
         self.turn: Turn | None = None  # what a session stores once the answer is complete
+        self.stored: bytes | None = None  # likewise for `previous_response_id`
 
     def finished(self, choice: Choice) -> None:
         """Called once for each choice, before its last events.

@@ -48,6 +48,7 @@ class RoutingFields(Struct, kw_only=True):
     relay_utc_offset_s: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # of the router's clock
     relay_resume: dict[int, Resumed] | None = None  # by choice
     relay_split_offer: SplitOffer | None = None  # sent in place of the bootstrap fields under --handoff auto
+    stream: Any = None  # for pings; each API checks it
     rid: Any = None  # for the log; each API checks it
     log_metrics: bool | None = None  # false keeps a request out of the metrics and the log
 

@@ -41,6 +41,31 @@ class ChatCompletion(ReplyHead):
     choices: list[ChatChoice]
 
 
+class Response(TypedDict):
+    id: str
+    object: str
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    output: list[Json]
+    usage: Json
+
+
+class InputTokens(TypedDict):
+    input_tokens: int
+
+
+class AnthropicMessage(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[Json]
+    stop_reason: Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
 class CompletionChoice(TypedDict):
     index: int
     text: str

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from baton import limits
+from baton.api.body import choose_adapter
 from baton.api.call import CallContext
 from baton.api.embeddings import PromptOnlyBody, prompt_only_choices, unit_length, usage
 from baton.api.lazy_json import LazyList
-from baton.api.openai.common import choose_adapter
 from baton.api.params import TokenId, Unsupported, split_prompts
 from baton.api.pooling_inputs import Text, read_pairs, read_texts
 from baton.api.reply import Json, Reply

@@ -18,6 +18,7 @@ from baton.http import server
 from baton.http.access import AccessControl
 from baton.http.routes import make_app
 from baton.http.sessions import SessionStore
+from baton.http.stored_responses import ResponseStore
 from baton.runtime import net
 from baton.runtime.logs import exit_now
 from baton.runtime.tasks import cancelled_by
@@ -52,7 +53,7 @@ async def serve(
 
             front_end, url = servicer.serving(service, guard, sock), url.replace("http", "grpc", 1)
         else:
-            front_end = server.serving(make_app(worker_routes(service), guard), sock)
+            front_end = server.serving(make_app(worker_routes(service, ResponseStore(sessions)), guard), sock)
         gc.freeze()  # or each full collection would walk the model's description, and pause all streams
         async with front_end:
             sizes = worker.model.sizes

@@ -7,16 +7,20 @@ from msgspec import Meta, Struct
 
 from baton import limits
 from baton.api.call import CallContext
-from baton.api.params import TokenId, split_prompts
+from baton.api.chat.prompt import chat_prompt
+from baton.api.openai.chat import conversation_of
+from baton.api.openai.chat_body import ChatFields
+from baton.api.params import TokenId, split_prompts, too_many_token_ids
 from baton.api.reply import Json
 from baton.errors import RequestError
 
-_TOKENS_PER_CHAR = 4  # one for each byte
 
+class TokenizeBody(ChatFields, kw_only=True):
+    """A prompt, or the messages of a chat."""
 
-class TokenizeBody(Struct):
-    prompt: str | Annotated[list[str], Meta(max_length=limits.MAX_CHOICES)]
+    prompt: str | Annotated[list[str], Meta(max_length=limits.MAX_CHOICES)] | None = None
     add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 class DetokenizeBody(Struct):
@@ -25,22 +29,35 @@ class DetokenizeBody(Struct):
 
 
 async def tokenize(body: TokenizeBody, call: CallContext) -> Json:
+    if body.prompt is None:
+        return await _tokenize_chat(body, call)
+    if body.messages:
+        raise RequestError("prompt and messages cannot be combined; give one", field="prompt")
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    too_many = RequestError(f"prompt is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field="prompt")
-    may_be_too_many = limits.MAX_TOKEN_IDS // _TOKENS_PER_CHAR < sum(map(len, texts)) <= limits.MAX_TEXT_CHARS
-    if may_be_too_many and await asyncio.to_thread(call.model.tokenizer.has_more_tokens, texts, limits.MAX_TOKEN_IDS):
-        raise too_many
+    await call.check_token_count(texts, "prompt")
     tokens = await call.tokenize(
         texts, "prompt", add_special_tokens=body.add_special_tokens is not False, must_fit=False
     )
     if sum(counts := list(map(len, tokens))) > limits.MAX_TOKEN_IDS:
-        raise too_many
+        raise too_many_token_ids("prompt")
     found = (
         {"tokens": tokens[0], "count": counts[0]}
         if isinstance(body.prompt, str)
         else {"tokens": tokens, "count": counts}
     )
     return {**found, "max_model_len": call.model.sizes.context_length}
+
+
+async def _tokenize_chat(body: TokenizeBody, call: CallContext) -> Json:
+    if not body.messages:
+        raise RequestError("prompt or messages is required", field="prompt")
+    if body.add_special_tokens:
+        raise RequestError("add_special_tokens is for a prompt; a chat has its template's", field="add_special_tokens")
+    conversation = conversation_of(body, call)
+    if body.add_generation_prompt is not None:
+        conversation.variables["add_generation_prompt"] = body.add_generation_prompt
+    tokens = (await chat_prompt(conversation, call, must_fit=False)).multimodal.tokens
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": call.model.sizes.context_length}
 
 
 async def detokenize(body: DetokenizeBody, call: CallContext) -> Json:

@@ -12,8 +12,8 @@ from baton.core.step import Logprobs
 from baton.engine.answer_budget import AnswerBudget
 from baton.engine.timings import RequestTimings
 from baton.http.frames import Resumed
-from baton.text.parsers import END_THINK
-from baton.text.stop_scope import ChatLayout, StopScope
+from baton.text.chat.events import BlockEnd, CallStart, Event, Text
+from baton.text.chat.parser import AnswerLayout, AnswerParser
 from baton.text.stream import Detokenizer, StopStrings
 from baton.text.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ class TextOptions(Struct, frozen=True):
     keep_stop: bool = False  # leave the stop string or token in the text
     skipped_tokens: frozenset[int] = frozenset()
     starts_text: bool = False  # the answer is decoded as a text of its own, and not as the rest of the prompt
-    chat_layout: ChatLayout | None = None  # without one, a stop string counts anywhere
+    answer_layout: AnswerLayout | None = None  # of a chat, whose text is parsed into events
 
 
 class Choice:
@@ -50,9 +50,10 @@ class Choice:
         self._text_pieces: list[str] = []
         self._detokenizer = Detokenizer(tokenizer, options.skipped_tokens, starts_text=options.starts_text)
         self._stops = StopStrings(options.stop, keep_stop=options.keep_stop)
-        self._stop_scope: StopScope | None = None
-        if options.stop and options.chat_layout:
-            self._stop_scope = StopScope(options.chat_layout, stops_at_end_of_reasoning=END_THINK in options.stop)
+        self.events: list[Event] = []  # of a chat's latest output
+        self._parser = options.answer_layout and AnswerParser(options.answer_layout)
+        closer = options.answer_layout and options.answer_layout.reasoning.closer
+        self._stop_after_reasoning = closer if closer in options.stop else None
 
     @property
     def text(self) -> str:
@@ -98,11 +99,9 @@ class Choice:
                 text = self._detokenizer.push(output.token)
         if self.finish:
             text += self._detokenizer.flush()
-        text = self._up_to_stop(text)
+        text = self._parse(self._parser, text) if self._parser else self._up_to_stop(text, is_last=bool(self.finish))
         if self._stops.matched is not None:
             self.finish, self.matched = "stop", self._stops.matched
-        elif self.finish:
-            text += self._stops.flush()
         self._text_pieces.append(text)
         self.text_chars += len(text)
         return text
@@ -117,14 +116,28 @@ class Choice:
         """Free the logprobs. A reader that still needs them holds its own reference."""
         self.logprobs, self.prompt = [], replace(self.prompt, logprobs=())
 
-    def _up_to_stop(self, text: str) -> str:
+    def _up_to_stop(self, text: str, *, is_last: bool) -> str:
         if len(self.tokens) < self.request.min_new_tokens:
-            self._stops.exempt_chars += len(text)
-        if self._stop_scope is None:
-            return self._stops.push(text)
-        passed = ""
-        for piece, may_stop in self._stop_scope.push(text, is_last=bool(self.finish)):
-            passed += self._stops.push(piece, may_stop=may_stop)
+            self._stops.exempt_chars = max(self._stops.exempt_chars, len(text))
+        passed = self._stops.push(text)
+        return passed + self._stops.flush() if is_last and self._stops.matched is None else passed
+
+    def _parse(self, parser: AnswerParser, text: str) -> str:
+        """Stop strings cut a chat's text, and neither its reasoning nor its calls. Returns the text that passes."""
+        self.events = []
+        parsed = parser.push(text, is_last=bool(self.finish), is_cut=self.finish not in (None, "stop"))
+        for event in [*parsed, None] if self.finish else parsed:
+            is_text = isinstance(event, Text)
+            if passed := self._up_to_stop(event.text if isinstance(event, Text) else "", is_last=not is_text):
+                self.events.append(Text(passed))
+            if event and not is_text:
+                self.events.append(event)
+            if isinstance(event, CallStart):
+                self._stop_after_reasoning = None
+            elif isinstance(event, BlockEnd):
+                self._stops.matched = self._stop_after_reasoning
             if self._stops.matched is not None:
                 break
-        return passed
+        if len(self.tokens) < self.request.min_new_tokens:  # the parser may pass this on with a later token
+            self._stops.exempt_chars = parser.unread_chars
+        return "".join(event.text for event in self.events if isinstance(event, Text))

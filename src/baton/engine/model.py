@@ -12,10 +12,10 @@ from baton.http.fingerprint import Fingerprint
 from baton.images.preprocessor import ImagePreprocessor
 from baton.runtime.notifier import Notifier
 from baton.sizing.sizes import Sizes
+from baton.text.chat.chat_format import ChatFormat
 from baton.text.grammar import GrammarCompiler
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
-from baton.text.tool_formats import ToolFormat, find_tool_format
 
 
 @dataclass
@@ -48,7 +48,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     template: ChatTemplate
     grammars: GrammarCompiler
-    tool_format: ToolFormat
+    chat_format: ChatFormat
     stop_token_ids: frozenset[int]
     weight_version: str = "default"
     weights_path: str | None = field(init=False)  # of a checkpoint with exactly the served weights, if any
@@ -92,5 +92,6 @@ def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, on_ma
         each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size
     }
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_token_ids, on_masks)
-    tool_format = find_tool_format(config.tool_call_parser, template.source)
-    return LoadedModel(config, checkpoint, sizes, tokenizer, template, grammars, tool_format, stop_token_ids)
+    parsers = config.tool_call_parser, config.reasoning_parser
+    chat_format = ChatFormat(template, tokenizer, stop_token_ids, *parsers, reads_images=checkpoint.vision is not None)
+    return LoadedModel(config, checkpoint, sizes, tokenizer, template, grammars, chat_format, stop_token_ids)

@@ -49,6 +49,16 @@ class AccessControl:
         self._user_keys = [key for key in config.api_keys if key not in self._admin_keys]
         self._admin_owner = key_digest(f"Bearer {config.admin_api_key}").hex() if self._admin_keys else None
 
+    @property
+    def allowed_origins(self) -> tuple[str, ...]:
+        return self._config.allowed_origins
+
+    def authorization(self, headers: Mapping[str, str]) -> str:
+        """The request's key, as a bearer token. Anthropic's clients send it in `x-api-key`, or send both headers."""
+        bearer, api_key = headers.get("Authorization", ""), headers.get("x-api-key")
+        is_known = _matches(bearer, self._config.api_keys + self._admin_keys)
+        return f"Bearer {api_key}" if api_key and not (bearer and (is_known or not self._has_keys)) else bearer
+
     def check_key(self, access: Access, authorization: str, on_behalf_of: str = "", key_status: str = "") -> Caller:
         caller = self._identify(authorization, on_behalf_of)
         if key_status and not self._config.api_keys:
@@ -64,7 +74,7 @@ class AccessControl:
         if access == "public":
             return
         host, origin, site = headers.get("Host", "").lower(), headers.get("Origin"), headers.get("Sec-Fetch-Site")
-        has_key = _matches(headers.get("Authorization", ""), self._config.api_keys + self._admin_keys)
+        has_key = _matches(self.authorization(headers), self._config.api_keys + self._admin_keys)
         # Under DNS rebinding the page and this server have one origin, and only the name gives it away.
         if self._is_loopback and not self._config.api_keys and not has_key and not self._is_own_host(host):
             message = f"the Host {host[:200]!r} is not a name of this machine; to admit it, pass it in --allowed-hosts"
@@ -138,4 +148,6 @@ def _matches(authorization: str, keys: list[str]) -> bool:
 
 def _require(authorization: str, keys: list[str], flag: str) -> None:
     if not _matches(authorization, keys):
-        raise RequestError(f"send the server's {flag} as the header `Authorization: Bearer KEY`", status=401)
+        raise RequestError(
+            f"send the server's {flag} as the header `Authorization: Bearer KEY` or `x-api-key: KEY`", status=401
+        )

@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.http.sessions import Turn
-from baton.http.web import END_OF_STREAM
 
 CONTENT_TYPE = "application/x-baton-frames"
 _LENGTH_BYTES = 4
@@ -70,9 +69,7 @@ class End(Struct, array_like=True, tag=1):
     body: bytes  # an error, the whole answer, or the last events of a stream
     turn: Turn | None = None  # for the router's session
     report: WorkerReport | None = None  # for the router's dashboard
-
-    def as_events(self) -> bytes:
-        return self.body if self.status == 200 else b"data: %b\n\n%b" % (self.body, END_OF_STREAM)
+    stored: bytes | None = None  # the response that the router is to store
 
 
 Frame = Part | Fragment | NeedsPrefill | End

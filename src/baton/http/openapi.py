@@ -9,6 +9,7 @@ import msgspec
 
 from baton import __version__
 from baton.http import web
+from baton.http.dialects import ANTHROPIC, dialect_of
 from baton.http.routes import Route
 
 Json = dict[str, Any]
@@ -25,19 +26,32 @@ class Error(TypedDict):
     error: ErrorDetail
 
 
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: str
+    error: AnthropicErrorDetail
+
+
 def _public_path(pattern: str) -> str:
     return re.sub(r":[^}]*}", "}", pattern)
 
 
 def describe(routes: Sequence[Route]) -> Json:
-    kinds = [Error, *(kind for route in routes for kind in (route.body, route.reply))]
+    kinds = [Error, AnthropicError, *(kind for route in routes for kind in (route.body, route.reply))]
     kinds = [pkgutil.resolve_name(kind) if isinstance(kind, str) else kind for kind in kinds]
-    (error, *schemas), components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    (openai_error, anthropic_error, *schemas), components = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
     paths: Json = {}
     for route, body, reply in zip(routes, schemas[::2], schemas[1::2], strict=True):
         content = (
             {route.text_type if route.reply is str else "application/json": {"schema": reply}} if route.reply else {}
         )
+        error = anthropic_error if dialect_of(route.paths) is ANTHROPIC else openai_error
         if route.streams:
             content["text/event-stream"] = {}
         operation: Json = {

@@ -11,13 +11,14 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
 from baton import limits
-from baton.http import web
+from baton.http import cors, web
 from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, AccessControl, Caller
 
 logger = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-ID"
 _ID = aiohttp_web.RequestKey("id", str)
+_AUTHORIZATION = aiohttp_web.RequestKey("authorization", str)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Route:
 def make_app(routes: Sequence[Route], guard: AccessControl) -> aiohttp_web.Application:
     app = web.new_app()
     app.on_response_prepare.append(_add_request_id)
+    cors.allow_origins(app, guard.allowed_origins)
     for route in routes:
         for path in route.paths.split():
             resource = app.router.add_resource(path)
@@ -73,14 +75,19 @@ def caller_of(request: aiohttp_web.Request) -> Caller:
     return request[web.CALLER]
 
 
+def authorization_of(request: aiohttp_web.Request) -> str:
+    return request[_AUTHORIZATION]
+
+
 def _guarded(route: Route, guard: AccessControl) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         headers = request.headers
         # A route that takes POST as well as GET does more than read.
         guard.check_site(route.access, headers, is_unsafe_get=request.method == "GET" and "POST" in route.methods)
+        request[_AUTHORIZATION] = guard.authorization(headers)
         request[web.CALLER] = guard.check_key(
             route.access,
-            headers.get("Authorization", ""),
+            request[_AUTHORIZATION],
             headers.get(CALLER_HEADER, ""),
             headers.get(KEY_STATUS_HEADER, ""),
         )

@@ -75,7 +75,7 @@ class _HttpListener(Listener):
         if is_admitted:
             return await handler(request)
         _log.warning("refused a request on port %d: %s", self._port, _FULL)
-        response = error_response(RequestError(_FULL, status=503))
+        response = error_response(RequestError(_FULL, status=503), request.path)
         response.force_close()
         return response
 

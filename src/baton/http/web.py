@@ -1,4 +1,4 @@
-"""JSON over aiohttp for all of Baton's servers: reading bodies, and replies and errors in OpenAI's shape."""
+"""JSON over aiohttp for all of Baton's servers: reading bodies, and writing replies and errors."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler
 from baton.errors import RequestError
 from baton.http.access import Caller
 from baton.http.body_budget import PARSE_PAUSE_S, BodyBudget
+from baton.http.dialects import OPENAI, dialect_of
 from baton.http.json_scan import JsonScan
 from baton.limits import MAX_BODY_BYTES, MAX_BODY_FIELDS, MAX_SILENCE_SECONDS
 
@@ -20,8 +21,6 @@ logger = logging.getLogger(__name__)
 
 BYTES = "application/octet-stream"
 EVENT_STREAM = "text/event-stream"
-END_OF_STREAM = b"data: [DONE]\n\n"
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _CHUNK_BYTES = 2**16
 _LARGE_BODY_BYTES = 2**22
@@ -105,9 +104,17 @@ def convert(fields: dict[str, Any], kind: type[Body], *, strict: bool = True) ->
         raise _invalid_field(error) from None
 
 
-def _invalid_field(error: msgspec.ValidationError) -> RequestError:
+def convert_field(value: Any, kind: Any, field: str) -> Any:
+    """For a field whose type depends on another field."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(error, field) from None
+
+
+def _invalid_field(error: msgspec.ValidationError, parent: str = "") -> RequestError:
     problem, _, place = str(error).partition(" - at `")
-    path = place.rpartition("$")[2].strip(".`").removesuffix("[...]")
+    path = (parent + place.rpartition("$")[2]).strip(".`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
         path = f"{path}.{missing[1]}".lstrip(".")
         return RequestError(f"{path} is required", field=path)
@@ -125,16 +132,12 @@ def json_response(value: Any, status: int = 200) -> web.Response:
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.status}}
+    return OPENAI.error_body(error)
 
 
-def error_response(error: RequestError) -> web.Response:
-    return json_response(error_body(error), error.status)
-
-
-def event(value: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(value)
+def error_response(error: RequestError, path: str = "") -> web.Response:
+    """In the dialect of the route at this path."""
+    return json_response(dialect_of(path).error_body(error), error.status)
 
 
 @web.middleware
@@ -144,7 +147,8 @@ async def _errors_to_json(request: web.Request, handler: Handler) -> web.StreamR
     except RequestError as error:
         failure = error
     except web.HTTPException as error:
-        response = error_response(RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status))
+        failure = RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+        response = error_response(failure, request.path)
         response.headers.extend({"Allow": error.headers["Allow"]} if "Allow" in error.headers else {})
         return response
     except ConnectionResetError:  # the client left in the middle of a write
@@ -154,4 +158,4 @@ async def _errors_to_json(request: web.Request, handler: Handler) -> web.StreamR
         failure = RequestError("an internal error; the server's log has the details", status=500)
     finally:
         _charge(request, 0)
-    return error_response(failure)
+    return error_response(failure, request.path)

@@ -18,6 +18,7 @@ from baton.http.access import AccessControl
 from baton.http.routes import Route, make_app
 from baton.http.session_routes import session_handlers
 from baton.http.sessions import SessionStore
+from baton.http.stored_responses import ResponseStore
 from baton.router.admin.coordinator import UpdateCoordinator
 from baton.router.admin.pause import PauseRoutes
 from baton.router.admin.profiling import ProfilingRoutes
@@ -54,9 +55,9 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         failover = Failover(
             Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing
         )
-        history = History()
+        history, responses = History(), ResponseStore(settings.sessions)
         inference, membership = (
-            InferenceRoutes(failover, sessions, history, own_headers),
+            InferenceRoutes(failover, sessions, responses, history, own_headers),
             Membership(http, fleet, own_headers),
         )
         coordinator, fan_out = (
@@ -66,7 +67,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         pause = PauseRoutes(http, fleet, gate, admin_headers)
         admin = _admin_handlers(UpdateRoutes(http, fleet, gate, coordinator), ProfilingRoutes(http, fleet))
         own_routes = _membership_routes(membership, fan_out) + dashboard_routes(fleet, history)
-        routes = _routes(inference, fan_out, pause, sessions, admin, own_routes)
+        routes = _routes(inference, fan_out, pause, sessions, responses, admin, own_routes)
         interval_s = settings.routing.log_interval
         load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
         try:
@@ -88,6 +89,7 @@ def _routes(
     fan_out: FanOutRoutes,
     pause: PauseRoutes,
     sessions: SessionStore,
+    responses: ResponseStore,
     admin: dict[str, Handler],
     own_routes: list[Route],
 ) -> list[Route]:
@@ -101,11 +103,14 @@ def _routes(
 
     generating = (
         "/v1/chat/completions",
+        "/v1/responses",
+        "/v1/messages",
         "/v1/completions",
         "/generate",
         *(each.path for each in endpoints.ENDPOINTS if each.path in endpoints.PROMPT_ONLY_PATHS),
     )
     from_any_worker = (
+        "/v1/messages/count_tokens",
         "/tokenize",
         "/detokenize",
         "/v1/models",
@@ -117,6 +122,7 @@ def _routes(
         **dict.fromkeys(generating, inference.generate),
         **dict.fromkeys(from_any_worker, fan_out.forward_to_any),
         **session_handlers(sessions),
+        "/v1/responses/{response_id}": responses.handle,
         "/abort_request": abort,
         "/server_info": fan_out.server_info,
         "/v1/loads": fan_out.loads,

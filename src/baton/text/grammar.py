@@ -3,7 +3,8 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable
-from itertools import count
+from functools import lru_cache
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import llguidance
@@ -15,6 +16,7 @@ from baton.runtime.fork_server import ForkServer
 from baton.text import grammar_process, tokenizer_process
 from baton.text.grammar_process import GrammarBudget, GrammarSetup, GrammarSource, NextMask, VocabularyInfo
 from baton.text.grammar_queue import GrammarQueue, GrammarSequence, Outcome
+from baton.text.json_schema import Schema, Unenforceable, enforceable
 from baton.text.tokenizer import Tokenizer
 
 ANY_TEXT = r"/(.|\n)*/"
@@ -23,15 +25,17 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _FAST_BUDGET_S = 0.1
 _SOURCE_IDS = count()
+_MAX_SOURCE_CHARS = 16 * limits.MAX_GRAMMAR_CHARS
 
 
-def json_expression(schema: dict[str, Any], whitespace_pattern: str | None = None) -> str:
+def json_expression(schema: Schema, root: Schema | None = None, whitespace_pattern: str | None = None) -> str:
+    """`root` is the schema that this one is a part of, if any."""
     style: dict[str, Any] = _JSON_STYLE
     if whitespace_pattern is not None:
         style = {"whitespace_flexible": False, "whitespace_pattern": whitespace_pattern or None}
     if isinstance(own_style := schema.get("x-guidance"), dict):
         style = style | own_style
-    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
+    return f"%json {json.dumps({**enforceable(schema, root), 'x-guidance': style})}"
 
 
 def regex_expression(pattern: str) -> str:
@@ -46,16 +50,38 @@ def choice_expression(choices: Iterable[str]) -> str:
 class Lark:
     """A grammar being put together from expressions."""
 
-    def __init__(self, tokenizer: Tokenizer, special_token_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, special_token_ids: frozenset[int], stop_token_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._special_token_ids = special_token_ids
-        self._rules: list[str] = []
+        self._stop_token_ids = stop_token_ids
+        self._numbers = count()
+        self._names: dict[tuple[str, str], str] = {}  # equal expressions share a name
+        self._pieces: dict[str, list[str | int]] = {}
+        self._lines: list[str] = []
+        self._chars = 0
         self._ebnf_rules: list[tuple[str, str]] = []
 
     def rule(self, expression: str, attribute: str = "") -> str:
-        name = f"part{len(self._rules)}"
-        self._rules.append(f"{name}{attribute}: {expression}")
-        return name
+        if (expression, attribute) not in self._names:
+            name = self._names[expression, attribute] = self.new_rule_name()
+            self.define(name + attribute, expression)
+        return self._names[expression, attribute]
+
+    def terminal(self, expression: str) -> str:
+        """One lexeme, made of strings and regexes."""
+        if (expression, "terminal") not in self._names:
+            name = self._names[expression, "terminal"] = self.new_rule_name().upper()
+            self.define(name, expression)
+        return self._names[expression, "terminal"]
+
+    def new_rule_name(self) -> str:
+        return f"part{next(self._numbers)}"
+
+    def define(self, name: str, expression: str) -> None:
+        self._lines.append(f"{name}: {expression}")
+        self._chars += len(expression)
+        if self._chars > _MAX_SOURCE_CHARS:  # shared parts of a schema may be written out many times
+            raise Unenforceable("it is too large to be enforced")
 
     def ebnf_rule(self, text: str) -> str:
         """GBNF, as llama.cpp and SGLang take it, or Lark."""
@@ -63,22 +89,30 @@ class Lark:
         self._ebnf_rules.append((name, text))
         return name
 
-    def marker(self, text: str) -> str:
-        return self._special_token(text) or (json.dumps(text) if text else "")
+    def split_at_special_tokens(self, text: str) -> list[str | int]:
+        if text not in self._pieces:
+            pieces: list[str | int] = []
+            rest = text
+            for token in self._tokenizer.backend.encode(text, add_special_tokens=False).ids:
+                spelling = self._tokenizer.backend.id_to_token(token) or ""
+                if token in self._special_token_ids and spelling in rest:
+                    before, _, rest = rest.partition(spelling)
+                    pieces += [before, token]
+            self._pieces[text] = [piece for piece in (*pieces, rest) if piece != ""]
+        return self._pieces[text]
 
-    def text_up_to(self, marker: str) -> str:
-        """Any text, and then the marker."""
-        if token := self._special_token(marker):
-            return f"{ANY_TEXT} {token}"
-        return self.rule(f"{ANY_TEXT} {json.dumps(marker)}", "[lazy]")
+    def special_tokens_except(self, excluded: Iterable[int]) -> str:
+        """An expression for the other special tokens, apart from those that end an answer. Empty if there are none."""
+        return _token_ranges(self._special_token_ids, self._stop_token_ids.union(excluded))
 
     def source(self, start: str) -> GrammarSource:
-        return GrammarSource(next(_SOURCE_IDS), "\n".join([f"start: {start}", *self._rules]), tuple(self._ebnf_rules))
+        return GrammarSource(next(_SOURCE_IDS), "\n".join([f"start: {start}", *self._lines]), tuple(self._ebnf_rules))
 
-    def _special_token(self, marker: str) -> str | None:
-        """The expression for a marker that the model writes as a special token, which no text would match."""
-        token = self._tokenizer.token_id(marker)
-        return f"<[{token}]>" if token in self._special_token_ids else None
+
+@lru_cache(16)
+def _token_ranges(tokens: frozenset[int], excluded: frozenset[int]) -> str:
+    runs = [list(run) for _, run in groupby(enumerate(sorted(tokens - excluded)), lambda pair: pair[1] - pair[0])]
+    return f"<[{','.join(f'{run[0][1]}-{run[-1][1]}' for run in runs)}]>" if runs else ""
 
 
 class _Grammar(NamedTuple):
@@ -175,6 +209,7 @@ class GrammarCompiler:
             return GrammarQueue(self._server, budget, on_masks, batch_size=batch_size)
 
         self._tokenizer = tokenizer
+        self._stop_token_ids = stop_token_ids
         self._server = ForkServer(grammar_process.__name__, setup)
         self._vocabulary_info: VocabularyInfo | None = None
         self._compile_queues = [
@@ -186,13 +221,24 @@ class GrammarCompiler:
             queue(GrammarBudget(2 * limits.MAX_GRAMMAR_SECONDS, limits.MAX_MASK_SECONDS)),
         ]
 
-    async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
+    async def vocabulary_info(self) -> VocabularyInfo:
         if self._vocabulary_info is None:
             self._vocabulary_info = msgpack.decode(await self._server.setup_reply(), type=VocabularyInfo)
-        if self._vocabulary_info.error:
-            raise RequestError(f"this model's tokenizer does not work with grammars: {self._vocabulary_info.error}")
-        lark = Lark(self._tokenizer, self._vocabulary_info.special_token_ids)
-        source, mask_queues = lark.source(expression(lark)), self._mask_queues[:]
+        return self._vocabulary_info
+
+    async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
+        if (vocabulary := await self.vocabulary_info()).error:
+            raise RequestError(f"this model's tokenizer does not work with grammars: {vocabulary.error}")
+        lark, mask_queues = (
+            Lark(self._tokenizer, vocabulary.special_token_ids, self._stop_token_ids),
+            self._mask_queues[:],
+        )
+        try:
+            source = lark.source(await asyncio.to_thread(expression, lark))  # a large schema takes a while to rewrite
+        except Unenforceable as reason:
+            raise RequestError(f"{field} has a schema that cannot be followed: {reason}", field=field) from None
+        except RecursionError:
+            raise RequestError(f"{field} has a schema that is nested too deeply", field=field) from None
         if (outcome := await _compile_on(self._compile_queues[0], source)) is None:
             outcome, mask_queues = await _compile_on(self._compile_queues[1], source), mask_queues[1:]
         if error := _error_in(outcome, field, f"{limits.MAX_GRAMMAR_SECONDS} s to compile"):

@@ -4,6 +4,7 @@ llguidance cannot be interrupted, and its own limits leave gaps: a grammar of 50
 one mask, at any point of an answer. It also holds the GIL for a second while it indexes a large vocabulary.
 """
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -140,6 +141,9 @@ def _serve_masks(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
 
 
 def _shortened(reason: str) -> str:
+    """Without llguidance's state. An error in a schema also loses its quote of the grammar, which no caller wrote."""
+    if schema_error := re.search("failed to compile JSON schema: (.*)", reason):
+        reason = schema_error[1]
     return " ".join(reason.partition("<state>")[0].split())[:_MAX_REASON_CHARS]
 
 

@@ -59,10 +59,10 @@ class StopStrings:
         self.exempt_chars = 0  # this many upcoming characters pass through unsearched
         self.matched: str | None = None
 
-    def push(self, text: str, *, may_stop: bool = True) -> str:
+    def push(self, text: str) -> str:
         if not self._stops or not text:
             return text
-        exempt = text[: self.exempt_chars] if may_stop else text
+        exempt = text[: self.exempt_chars]
         self.exempt_chars = max(self.exempt_chars - len(text), 0)
         return self.flush() + exempt + self._search(text[len(exempt) :]) if exempt else self._search(text)
 

@@ -33,6 +33,7 @@ class ChatTemplate:
             sources = tokenizer.files.chat_templates()
             trees = {name: environment.parse(source) for name, source in sources.items()}
             self.source = "".join(sources.values())
+            self.has_tool_template = "tool_use" in sources
             self.digest = xxhash.xxh3_64_hexdigest(json.dumps(sources).encode())
             self.variables = {node.name for tree in trees.values() for node in tree.find_all(nodes.Name)}
             literals = [literal for tree in trees.values() for literal in _literals(tree)]
@@ -66,7 +67,7 @@ class ChatTemplate:
         if continue_last:  # the blank shows whether the template trims the message
             messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_END_TAG} "}]
         if reads_images:
-            messages = [{**message, "content": _parts(message["content"])} for message in messages]
+            messages = [{**message, "content": _parts(message["content"] or "")} for message in messages]
         try:
             text = template.render(variables, messages=messages)
             if continue_last:

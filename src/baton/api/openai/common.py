@@ -1,26 +1,12 @@
 """What OpenAI's chat and completion routes have in common."""
 
-import time
-from typing import Any
-
 from msgspec import Struct
 
-from baton.api.call import CallContext, Prompt, TokenLimit
-from baton.api.constraints import GrammarSpec, requested_grammar
-from baton.api.params import (
-    ConstraintFields,
-    GenerationParams,
-    Name,
-    Priority,
-    TokenCount,
-    Unsupported,
-    refuse_constraints,
-)
+from baton.api.body import GenerationBody
+from baton.api.call import CallContext, TokenLimit
+from baton.api.params import TokenCount
 from baton.api.reply import Json, Reply
-from baton.api.routing_fields import Replica
-from baton.core.request import Namespace
 from baton.engine.choice import Choice
-from baton.errors import RequestError
 
 
 class StreamOptions(Struct):
@@ -28,57 +14,14 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIBody(GenerationParams, kw_only=True):
-    model: str | None = None
+class OpenAIBody(GenerationBody, kw_only=True):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    min_tokens: TokenCount | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    rid: Name | None = None
-    priority: Priority | None = None
-    cache_salt: Name | None = None
-    extra_key: Name | None = None
-    lora_path: Name | None = None
-    return_hidden_states: Unsupported = None
-    session_params: Unsupported = None
-    custom_logit_processor: Unsupported = None
-    data_parallel_rank: Replica | None = None  # declared for the schema; `RoutingFields` reads it
-    sampling_params: ConstraintFields | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse_constraints(self.sampling_params, "sampling_params.", "at the top of the body")
-
-    def grammar_spec(self) -> GrammarSpec | None:
-        return requested_grammar(self)
-
-    def as_prompt(
-        self, call: CallContext, tokens: list[int], field: str, default_limit: int | None, **options: Any
-    ) -> Prompt:
-        limit_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        limit = TokenLimit(limit_field, getattr(self, limit_field), default_limit, "min_tokens", self.min_tokens or 0)
-        options |= {"namespace": Namespace(self.cache_salt or "", self.extra_key or ""), "priority": self.priority or 0}
-        adapter = choose_adapter(self.model, self.lora_path, call)
-        return Prompt(tokens, field, self, limit, self.rid or call.id, adapter=adapter, **options)
-
-
-def check_model(name: str | None, call: CallContext) -> str | None:
-    """Returns the adapter that is named, alone or as MODEL:ADAPTER, if one is."""
-    served_name = call.model.config.model_name
-    if name is None or name == served_name:
-        return None
-    for adapter in (name, name.removeprefix(f"{served_name}:")):
-        if adapter in call.model.adapters:
-            return adapter
-    message = f"the model {name[:200]!r} is not served here; ask for {served_name!r}"
-    raise RequestError(message, field="model", status=404)
-
-
-def choose_adapter(model: str | None, lora_path: str | None, call: CallContext) -> str | None:
-    if (named := check_model(model, call)) and lora_path and named != lora_path:
-        raise RequestError("lora_path names another adapter than model does", field="lora_path")
-    return named or lora_path
+    def token_limit(self, default: int | None) -> TokenLimit:
+        field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return TokenLimit(field, getattr(self, field), default)
 
 
 class OpenAIReply(Reply):
@@ -90,7 +33,7 @@ class OpenAIReply(Reply):
         self._head = {
             "id": body.rid or call.id,
             "object": kind,
-            "created": call.routing_fields.relay_created or int(time.time()),
+            "created": int(call.routing_fields.entry_time().timestamp()),
             "model": body.model or call.model.config.model_name,
         }
 

@@ -4,17 +4,19 @@ from bisect import bisect_right
 from itertools import chain
 
 from baton import limits
+from baton.api.body import check_model
 from baton.api.call import CallContext
-from baton.api.constraints import compile_grammar
+from baton.api.constraints import compile_grammar, requested_grammar
 from baton.api.lazy_json import LazyList
-from baton.api.openai.common import OpenAIBody, OpenAIReply, check_model
+from baton.api.openai.common import OpenAIBody, OpenAIReply
 from baton.api.openai.echo import EchoedPrompt, echo_of_ids, echo_of_text
-from baton.api.params import TokenId, TopCount, Unsupported, split_prompts
+from baton.api.params import TokenId, TopCount, split_prompts
 from baton.api.reply import Json
 from baton.core.step import LogprobOptions, Logprobs
 from baton.engine.choice import Choice
 from baton.errors import RequestError
 from baton.runtime.tasks import TimeSlice
+from baton.text.fim import find_fim_format
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -24,7 +26,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
     echo: bool | None = None
     logprobs: TopCount | None = None
     best_of: int | None = None
-    suffix: Unsupported = None
+    suffix: str | None = None
 
 
 async def prepare(body: CompletionBody, call: CallContext) -> "CompletionReply":
@@ -35,16 +37,43 @@ async def prepare(body: CompletionBody, call: CallContext) -> "CompletionReply":
     given = split_prompts(body.prompt, "prompt")
     call.check_choice_count([body] * len(given))
     logprobs = None if body.logprobs is None else LogprobOptions(body.logprobs)
-    options = {"logprobs": logprobs, "score_from": 1 if body.echo and logprobs else None}
-    grammar = body.grammar_spec()
+    options: Json = {"logprobs": logprobs, "score_from": 1 if body.echo and logprobs else None}
+    grammar = requested_grammar(body)
     constraint, is_json = await compile_grammar(grammar, call.model.grammars), bool(grammar and grammar.is_json)
+    if body.suffix:
+        token_lists, options["stop_token_ids"] = await _fill_in_the_middle(body, body.suffix, given, call)
+    else:
+        token_lists = await call.tokenize(given, "prompt")
     prompts = [
         body.as_prompt(call, tokens, "prompt", _DEFAULT_MAX_TOKENS, constraint=constraint, is_json=is_json, **options)
-        for tokens in await call.tokenize(given, "prompt")
+        for tokens in token_lists
     ]
     choices = await call.choices(prompts)
     echoes = await _echoes(body, call, given) if body.echo and not call.prefill_only else [EchoedPrompt()] * len(given)
     return CompletionReply(body, call, choices, echoes)
+
+
+async def _fill_in_the_middle(
+    body: CompletionBody, suffix: str, given: list[str | list[int]], call: CallContext
+) -> tuple[list[list[int]], frozenset[int]]:
+    """The prompts, and the tokens that end the middle."""
+    tokenizer, prefixes = call.model.tokenizer, [each for each in given if isinstance(each, str)]
+    if (fim := find_fim_format(tokenizer)) is None:
+        raise RequestError(
+            "suffix is not supported by this model, which has no fill-in-the-middle tokens", field="suffix"
+        )
+    if body.echo or len(prefixes) < len(given):
+        raise RequestError("suffix needs a prompt of text, and cannot be combined with echo", field="suffix")
+    if sum(map(len, prefixes)) + len(suffix) * len(prefixes) > limits.MAX_TEXT_CHARS:
+        raise RequestError(
+            f"prompt and suffix are over the limit of {limits.MAX_TEXT_CHARS} characters", field="prompt"
+        )
+    start, time_slice, prompts = tokenizer.frame(1).pieces[0], TimeSlice(), []
+    for prefix in prefixes:
+        rendered = fim.prompt(prefix, suffix, call.model.template.control_tokens)
+        prompts.append(start + await call.tokenize_rendered(rendered, "prompt"))
+        await time_slice.yield_if_spent()
+    return prompts, frozenset(token for token in map(tokenizer.token_id, fim.endings) if token is not None)
 
 
 async def _echoes(body: CompletionBody, call: CallContext, given: list[str | list[int]]) -> list[EchoedPrompt]:

@@ -10,6 +10,8 @@ import msgspec
 
 from baton.api import embeddings, scoring
 from baton.api.call import CallContext
+from baton.api.openai import chat
+from baton.api.openai.chat_body import ChatBody
 from baton.api.reply import Json, Reply
 from baton.api.service import Prepare
 from baton.api.sglang import generate
@@ -25,6 +27,10 @@ def read_generation(prompt: object, sampling_params: object, stream: bool, field
     fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
     fields["image_data"] = as_data_url(fields.get("image_data"))
     return _preparer(fields, generate.GenerateBody, generate.prepare)
+
+
+def read_chat(messages: object, stream: bool, fields: Json) -> Prepare:
+    return _preparer({"messages": messages, "stream": stream, **fields}, ChatBody, chat.prepare)
 
 
 def read_encoding(prompt: object, fields: Json) -> Prepare:

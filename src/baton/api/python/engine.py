@@ -21,6 +21,7 @@ from baton.api.admin.info import ServerInfo
 from baton.api.python.arguments import (
     Body,
     read_body,
+    read_chat,
     read_classification,
     read_encoding,
     read_generation,
@@ -46,7 +47,7 @@ _LONG_BATCH = 8
 
 
 class Engine:
-    """Takes the flags of `baton serve` as keywords, and the fields of `/generate` and `/encode` in its methods.
+    """Takes the flags of `baton serve` as keywords, and the fields of its routes in its methods.
 
     It starts processes only for further ranks, and may be used from any thread or event loop.
     """
@@ -101,6 +102,18 @@ class Engine:
         if stream:
             return self._thread.iterate_async(self._events(prepare))
         return await self._thread.wait_async(self._whole(prepare, progress))
+
+    def chat(self, messages: list[Json], *, stream: bool = False, **fields: Any) -> Any:
+        """What `/v1/chat/completions` gives: a completion, or with `stream` an iterator of chunks."""
+        prepare = read_chat(messages, stream, fields)
+        return self._thread.iterate(self._events(prepare)) if stream else self._thread.wait(self._whole(prepare, False))
+
+    async def async_chat(self, messages: list[Json], *, stream: bool = False, **fields: Any) -> Any:
+        """As `chat`. With `stream`, the result is an asynchronous iterator."""
+        prepare = read_chat(messages, stream, fields)
+        if stream:
+            return self._thread.iterate_async(self._events(prepare))
+        return await self._thread.wait_async(self._whole(prepare, False))
 
     def encode(self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """What `/encode` gives: `{"embedding", "meta_info"}`, or a list of them for a batch."""
@@ -241,6 +254,8 @@ class Engine:
             async for choice, text in tokens:
                 for event in reply.events(choice, text):
                     yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
+            for event in reply.closing_events():
+                yield event
 
     # These two run on the caller's thread.
 

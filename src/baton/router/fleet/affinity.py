@@ -15,8 +15,20 @@ _CHUNK_BYTES = 64
 _BYTES_PER_TOKEN = 5  # about right for English text, and for a list of ids
 _MAX_PROMPT_BYTES = 2**16
 _MAX_CHUNKS = 2**17
-_PROMPT_FIELDS = ("tools", "messages", "session_history", "prompt", "text", "input_ids", "input")
+_PROMPT_FIELDS = (
+    "tools",
+    "system",
+    "instructions",
+    "messages",
+    "relay_history",
+    "session_history",
+    "prompt",
+    "text",
+    "input_ids",
+    "input",
+)
 _NO_KEYS = xxh3_64().digest()
+_BILLING_LINE = re.compile(rb'x-anthropic-billing-header[^"\\]*')  # it changes with each request, and is not rendered
 _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
@@ -28,6 +40,8 @@ def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -
 
     def text(name: str) -> memoryview:
         value = fields.get(name, msgspec.Raw())
+        if name == "system" and isinstance(value, msgspec.Raw):
+            return memoryview(_BILLING_LINE.sub(b"", memoryview(value)[:_MAX_PROMPT_BYTES], count=1))
         return memoryview(value if isinstance(value, msgspec.Raw) else msgspec.json.encode(value))
 
     keys, prompt = xxh3_64(b"".join(map(str.encode, namespace))), b""

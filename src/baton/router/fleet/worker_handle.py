@@ -45,6 +45,7 @@ class WorkerInfo(Struct):
     served_model_name: str = ""
     fingerprint: Fingerprint = {}
     tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     launch_weights: str = ""
     load_format: str = "auto"
     is_paused: bool = False
@@ -74,6 +75,7 @@ class ModelState(NamedTuple):
     def of(cls, info: WorkerInfo) -> "ModelState":
         model = info.fingerprint | {"served_model_name": info.served_model_name}
         model["tool_call_parser"] = info.tool_call_parser or "auto"
+        model["reasoning_parser"] = info.reasoning_parser or "auto"
         launch_weights = None if info.load_format == "dummy" else info.launch_weights
         adapters = {name: adapter.digest for name, adapter in info.loaded_adapters.items()}
         return cls(model, launch_weights, info.weight_version, adapters, frozenset(info.released_memory))

@@ -17,10 +17,13 @@ from baton.api.endpoints import PROMPT_ONLY_PATHS, SCORE_PROBE
 from baton.errors import RequestError, error_message
 from baton.http import frames, web
 from baton.http.access import Caller
-from baton.http.client_stream import SLICE_BYTES, ClientNotReading, ClientStream
+from baton.http.client_stream import SLICE_BYTES, ClientNotReading
+from baton.http.dialects import RESPONSES_PATH, error_from
 from baton.http.drain import Drain
+from baton.http.event_stream import EventStream
 from baton.http.routes import caller_of, client_ids, log_request, request_id
 from baton.http.sessions import SessionParams, SessionStore
+from baton.http.stored_responses import ResponseStore
 from baton.router.fleet.gate import GateTicket
 from baton.router.fleet.headers import passed_headers
 from baton.router.proxy.attempt import ForwardedRequest, error_frame
@@ -64,11 +67,17 @@ class _ActiveRequest:
 
 class InferenceRoutes:
     def __init__(
-        self, failover: Failover, sessions: SessionStore, history: History, own_headers: dict[str, str]
+        self,
+        failover: Failover,
+        sessions: SessionStore,
+        responses: ResponseStore,
+        history: History,
+        own_headers: dict[str, str],
     ) -> None:
         self.drain = Drain("router")
         self._failover = failover
         self._sessions = sessions
+        self._responses = responses
         self._history = history
         self._own_headers = own_headers
         self._active: set[_ActiveRequest] = set()
@@ -80,23 +89,30 @@ class InferenceRoutes:
         session = sessions.continuation(routed.session_params) if request.path == "/generate" else None
         if session:
             fields |= {"session_params": None, "session_history": session.history}
+        store = self._responses.resolve(caller.owner, fields) if request.path == RESPONSES_PATH else None
         record = RequestRecord(request.path, started_s)
         forwarded = ForwardedRequest(request.path, fields, passed_headers(request), record, caller.owner)
-        stream, outcome = ClientStream(request, web.EVENT_STREAM), "the client left"
+        stream, outcome = EventStream(request), "the client left"
         ticket = GateTicket(routed.adapter_names(), stream.abort)
         active = _ActiveRequest(caller, client_ids(routed.rid, request_id(request)), ticket, asyncio.timeout(None))
         self.drain.check()
         self.drain.active += 1
         try:
-            end = await self._relay_answer(active, forwarded, stream if routed.stream else None)
+            with stream.pinging(bool(routed.stream) and request.path not in PROMPT_ONLY_PATHS):
+                end = await self._relay_answer(active, forwarded, stream if routed.stream else None)
             outcome = str(end.status) if end.status == 200 else f"{end.status} {error_message(end.body)!r}"
             record.status = end.status
             if session and end.turn:
                 session.record(end.turn)
-            if not stream.has_begun and end.status == 200 and len(end.body) > SLICE_BYTES:
+            if store and end.stored:  # before the last event, on which the client may send its next request
+                store(end.stored)
+            if end.status != 200:
+                error = error_from(end.status, end.body)
+                return await stream.fail(error) if stream.has_begun else web.error_response(error, request.path)
+            if not stream.has_begun and len(end.body) > SLICE_BYTES:
                 stream.response.content_type, stream.response.content_length = "application/json", len(end.body)
                 return await stream.end(end.body)
-            return await stream.end(end.as_events()) if stream.has_begun else web.body_response(end.body, end.status)
+            return await stream.end(end.body) if stream.has_begun else web.body_response(end.body)
         except ClientNotReading as error:
             outcome = str(error)
             raise
@@ -130,7 +146,7 @@ class InferenceRoutes:
             active.shutdown.reschedule(asyncio.get_running_loop().time())
 
     async def _relay_answer(
-        self, active: _ActiveRequest, forwarded: ForwardedRequest, stream: ClientStream | None
+        self, active: _ActiveRequest, forwarded: ForwardedRequest, stream: EventStream | None
     ) -> frames.End:
         needs_decode = forwarded.path not in PROMPT_ONLY_PATHS
         answer = self._failover.answer(forwarded, active.ticket, needs_decode=needs_decode)

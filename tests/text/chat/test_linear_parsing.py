@@ -6,31 +6,25 @@ from pathlib import Path
 
 import pytest
 
-from baton.api.openai.chat_reply import MessageParser
-from baton.text import parsers
-from baton.text.parsers import ReasoningParser, ToolCallParser
-from baton.text.stop_scope import ChatLayout, StopScope
+from baton.text import stream
+from baton.text.chat.parser import AnswerParser
 from baton.text.stream import StopStrings
-from baton.text.tool_formats import HERMES, LLAMA3, MISTRAL
 
-pytestmark = pytest.mark.fast
-
-SOURCE = str(Path(parsers.__file__).parents[1])
-CALL = '@{"name": "f", "arguments": '
-# The start, the part that is repeated, and the end. "@" stands for the opener.
+SOURCE = str(Path(stream.__file__).parents[1])
+# The start, the part that is repeated, and the end. "@" stands for the marker that begins a call, "#" for a whole
+# call, "S" and "s" for a call before and after the middle of a string, and "L" and "l" likewise for a list.
 SHAPES = {
-    "long string": (CALL + '{"a": "', 'x}\\" ', '"}}'),
-    "long list": (CALL + '{"a": [', "{}, ", "1]}}"),
-    "unclosed call": (CALL, '{"a": ', ""),
+    "long string": ("S", "x}</ ", "s"),
+    "long list": ("L", "{}, ", "l"),
+    "unclosed call": ("L", "[", ""),
     "leading space": ("", " \n  ", "a"),
     "trailing space": ("a", " \n  ", "b"),
     "space after an opener": ("@", " \n  ", "b"),
     "openers": ("", "@", ""),
     "openers in prose": ("", "@ a", ""),
-    "openers in a string": ('@{"', "@a", ""),
-    "broken calls": ("", '@{"a": ["', ""),
-    "unknown calls": ("", '@{"name": "x"}', ""),
-    "calls": ("", CALL + "{}}", ""),
+    "openers in a string": ("S", "@a", ""),
+    "broken calls": ("", "L?", ""),
+    "calls": ("", "#", ""),
     "reasoning": ("<think>", "a </", "</think>b"),
     "space in reasoning": ("<think>a", " \n  ", "</think>b"),
 }
@@ -61,18 +55,22 @@ def count_work(run):
     return work
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL], ids=["hermes", "llama3", "mistral"])
+@pytest.mark.parametrize("family", ["hermes", "llama3", "qwen_xml", "gemma4"])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("is_streamed", [True, False])
-def test_work_is_linear(form, shape, is_streamed):
+def test_work_is_linear(writer_of, family, shape, is_streamed):
+    layout = writer_of(family).layout()
+    write = layout.tool_format.write
+    parts = {"@": layout.tool_format.triggers[0], "#": write([("get", {})])}
+    parts["S"], _, parts["s"] = write([("get", {"text": "7"})]).partition("7")
+    parts["L"], _, parts["l"] = write([("get", {"items": [7]})]).partition("7")
+
     def parse(repeats):
-        start, repeated, end = (part.replace("@", form.opener) for part in SHAPES[shape])
-        pieces = [start, *[repeated] * repeats, end]
-        parser = MessageParser(ReasoningParser(is_open=False), ToolCallParser(form, {"f"}), holds_reasoning=True)
-        scope = StopScope(ChatLayout(False, form), stops_at_end_of_reasoning=False)
-        for piece, is_last in [*((each, False) for each in (pieces if is_streamed else ["".join(pieces)])), ("", True)]:
-            parser.push(piece, is_last=is_last)
-            list(scope.push(piece, is_last=is_last))
+        start, repeated, end = (re.sub("^[@#SsLl]", lambda found: parts[found[0]], part) for part in SHAPES[shape])
+        pieces, parser = [start, *[repeated] * repeats, end], AnswerParser(layout)
+        for piece in pieces if is_streamed else ["".join(pieces)]:
+            parser.push(piece)
+        parser.push("", is_last=True)
 
     assert count_work(lambda: parse(160)) < 4.4 * count_work(lambda: parse(40))
 
