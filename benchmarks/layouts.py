@@ -43,7 +43,14 @@ class Figure(NamedTuple):
 
 
 def model_flags(arguments, chunk):
-    return "--model-path", arguments.model_path, "--backend=cpu", "--chunked-prefill-size", chunk
+    return (
+        "--model-path",
+        arguments.model_path,
+        "--backend=cpu",
+        "--speculative-algorithm=NONE",
+        "--chunked-prefill-size",
+        chunk,
+    )
 
 
 def start(arguments, layout, chunk):

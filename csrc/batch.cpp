@@ -12,7 +12,7 @@ bool all_within(std::span<const int32_t> values, int first, int end) {
     return std::all_of(values.begin(), values.end(), [=](int value) { return value >= first && value < end; });
 }
 
-void check_state_pages(const Limits& limits, int start, int end, std::span<const int32_t> table) {
+void check_state_pages(const Limits& limits, int start, int end, int draft_tokens, std::span<const int32_t> table) {
     require(all_within(table, kNoPage, limits.state_count), "a state page lies outside the pool");
     const auto require_pages = [&](int first_position, int last_position) {
         for (int index = first_position / limits.page_size; index <= last_position / limits.page_size; index++) {
@@ -21,7 +21,7 @@ void check_state_pages(const Limits& limits, int start, int end, std::span<const
     };
     if (limits.widest_window > 0) require_pages(std::max(0, start + 1 - limits.widest_window), end - 1);
     if (limits.is_recurrent && start > 0) require_pages(start - 1, start - 1);
-    require_pages(end - 1, end - 1);
+    if (const int last = end - draft_tokens - 1; last >= start) require_pages(last, last);
 }
 
 std::vector<int>& rows_of(std::vector<AdapterRows>& groups, const std::shared_ptr<const Adapter>& adapter) {
@@ -32,7 +32,8 @@ std::vector<int>& rows_of(std::vector<AdapterRows>& groups, const std::shared_pt
 }  // namespace
 
 void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t> new_tokens,
-                        std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_state_pages) {
+                        std::span<const int32_t> sequence_pages, std::span<const int32_t> sequence_state_pages,
+                        std::span<const int32_t> draft_pages) {
     require(tokens.size() + new_tokens.size() <= size_t(limits.max_rows), "the step has too many rows");
     require(start >= 0 && start < kMaxPosition, "a segment's start is out of range");
     require(start == 0 || !limits.needs_whole_prompts,
@@ -44,14 +45,17 @@ void Batch::add_segment(const Limits& limits, int start, std::span<const int32_t
     require(sequence_pages.size() >= page_count, "a segment has too few pages");
     const auto used_pages = sequence_pages.first(page_count);
     require(all_within(used_pages, 0, limits.page_count), "a page lies outside the pool");
+    const int drafts = draft_pages.size();
+    require(drafts <= count && all_within(draft_pages, 0, limits.state_count), "a segment's drafts do not fit it");
     if (limits.needs_state_pages()) {
         require(sequence_state_pages.size() >= page_count, "a segment has too few state pages");
         const auto table = sequence_state_pages.first(page_count);
-        check_state_pages(limits, start, start + count, table);
+        check_state_pages(limits, start, start + count, drafts, table);
         state_pages.insert(state_pages.end(), table.begin(), table.end());
     }
 
-    segments.push_back({int(tokens.size()), count, pages.size(), start + count});
+    segments.push_back({int(tokens.size()), count, pages.size(), start + count, drafts, draft_state_pages.size()});
+    draft_state_pages.insert(draft_state_pages.end(), draft_pages.begin(), draft_pages.end());
     for (int done = 0; done < count; done += kSpanTokens) {
         spans.push_back({int(tokens.size()) + done, std::min(kSpanTokens, count - done), pages.size(), start + count});
     }

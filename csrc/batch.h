@@ -77,9 +77,12 @@ struct Batch {
         int first_row, tokens;
         size_t first_page;  // where the segment's pages start in `pages`, and in `state_pages`
         int segment_end;    // the position after the segment's last token
+        // A segment's last tokens may be drafts, whose pages start here in `draft_state_pages`.
+        int draft_tokens = 0;
+        size_t first_draft_page = 0;
     };
 
-    std::vector<int32_t> tokens, positions, pages, state_pages;
+    std::vector<int32_t> tokens, positions, pages, state_pages, draft_state_pages;
     std::vector<int32_t> rotary_positions;  // [row][axis]
     std::vector<uint8_t> token_types;
     std::vector<std::vector<float>> embeddings;  // input embeddings by row; empty for rows that have none
@@ -99,7 +102,7 @@ struct Batch {
 
     // These throw for anything that would send a kernel outside its memory.
     void add_segment(const Limits&, int start, std::span<const int32_t> tokens, std::span<const int32_t> pages,
-                     std::span<const int32_t> state_pages);
+                     std::span<const int32_t> state_pages, std::span<const int32_t> draft_state_pages);
     // These are for the rows from `first_row` to the last so far.
     // Without `offsets`, the embeddings are `width` wide and belong to the leading rows. With them, they may be wider.
     void set_embeddings(std::span<const char> values, std::span<const int32_t> offsets, int width, int first_row);

@@ -72,9 +72,10 @@ Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters)
     for (const nb::handle segment : plan.attr("segments")) {
         const auto state_pages =
             limits.needs_state_pages() ? int_field(segment, "state_pages") : std::vector<int32_t>();
+        const auto draft_pages = limits.is_recurrent ? int_field(segment, "draft_state_pages") : std::vector<int32_t>();
         const int first_row = batch.tokens.size();
         batch.add_segment(limits, field<int>(segment, "start"), int_field(segment, "tokens"),
-                          int_field(segment, "pages"), state_pages);
+                          int_field(segment, "pages"), state_pages, draft_pages);
         if (const auto values = field<nb::bytes>(segment, "embeddings"); values.size() > 0) {
             batch.set_embeddings({values.c_str(), values.size()}, int_field(segment, "embedded_rows"),
                                  limits.embedding_width, first_row);

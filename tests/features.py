@@ -46,6 +46,9 @@ FEATURES = {
 
 # These tell of one run, and not of the answer.
 _OF_THE_RUN = {"id", "created", "object", "e2e_latency", "cached_tokens", "transferred_tokens", "num_retractions"}
+_OF_THE_RUN |= {
+    f"spec_{each}" for each in ("verify_ct", "draft_token_num", "accept_token_num", "accept_rate", "accept_length")
+}
 
 
 def comparable(value):

@@ -25,7 +25,7 @@ BATON = (sys.executable, "-m", "baton")
 # The reference: one worker on one thread that takes one whole request at a time and reuses nothing.
 PLAIN_FLAGS = (
     *("--threads=1", "--max-running-requests=1", "--chunked-prefill-size=-1", "--max-total-tokens=8192"),
-    *("--disable-radix-cache", "--disable-overlap-schedule"),
+    *("--disable-radix-cache", "--disable-overlap-schedule", "--speculative-algorithm=NONE"),
 )
 # Tests run side by side, so a healthy process may wait for a core for longer than the product's timeouts allow.
 _PATIENT_WORKER, _PATIENT_ROUTER = "--heartbeat-timeout=60", "--health-check-timeout-secs=60"

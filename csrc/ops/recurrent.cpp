@@ -32,15 +32,20 @@ class RecurrentOp : public Op {
     template <class Body>
     void for_each_piece(const Batch& batch, const Batch::Span& segment, int head, Body body) const {
         const int32_t* table = pages_.table(batch, segment);
-        const int start = batch.positions[segment.first_row], end = start + segment.tokens;
+        const int start = batch.positions[segment.first_row], end = start + segment.tokens - segment.draft_tokens;
         const char* source = start > 0 ? pages_.head(table[(start - 1) / page_size_], head) : nullptr;
         int first_row = segment.first_row;
-        for (int index = start / page_size_; index * page_size_ < end; index++) {
+        for (int index = start / page_size_; start < end && index * page_size_ < end; index++) {
             if (table[index] == kNoPage) continue;
             const int end_row = segment.first_row + std::min((index + 1) * page_size_, end) - start;
             char* target = pages_.head(table[index], head);
             body(first_row, end_row, source, target);
             first_row = end_row;
+            source = target;
+        }
+        for (int draft = 0; draft < segment.draft_tokens; draft++, first_row++) {
+            char* target = pages_.head(batch.draft_state_pages[segment.first_draft_page + draft], head);
+            body(first_row, first_row + 1, source, target);
             source = target;
         }
     }

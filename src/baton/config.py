@@ -46,6 +46,7 @@ _MODEL = "model"
 _DEVICE = "device and precision"
 _KV = "KV cache"
 _BATCH = "batching and scheduling"
+_SPECULATION = "speculative decoding"
 _PARALLEL = "parallelism"
 _HICACHE = "hierarchical cache"
 _LORA = "LoRA, tools, images and profiles"
@@ -176,6 +177,28 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         SchedulePolicy,
         _help("order of admission: first come first served, longest prefix match, or request priority", _BATCH),
     ] = "priority"
+    speculative_algorithm: Annotated[
+        Literal["auto", "NONE", "NGRAM", "STANDALONE"],
+        _help(
+            "where drafts come from; auto is n-grams on the cpu backend, and a draft model if one is named",
+            _SPECULATION,
+        ),
+    ] = "auto"
+    speculative_draft_model_path: Annotated[
+        str | None, _help("a small model with the same vocabulary, or the model itself to be quantized", _SPECULATION)
+    ] = None
+    speculative_draft_model_quantization: Annotated[
+        Literal["int8", "int4", "unquant"] | None,
+        _help("quantize the draft model at load (default: as --quantization)", _SPECULATION),
+    ] = None
+    speculative_num_steps: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        _help("most drafts that the draft model makes in a row (default: 8)", _SPECULATION),
+    ] = None
+    speculative_num_draft_tokens: Annotated[
+        Annotated[int, Meta(ge=2, le=64)] | None,
+        _help("most tokens of one request in a decode step, drafts included (default: 16)", _SPECULATION),
+    ] = None
     tool_call_parser: Annotated[
         ToolCallParserName | None,
         _help("the format of the model's tool calls (default: from its chat template)", _LORA),

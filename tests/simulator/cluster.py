@@ -3,16 +3,30 @@
 from collections import defaultdict
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from baton.bench.plan.clock import Clock
 from baton.core.handoff.protocol import CloseReceiveRegion, OpenReceiveRegion, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
-from baton.core.state_pages import StatePool
+from baton.core.speculation.draft_model import DraftLimits, DraftModel
+from baton.core.speculation.speculator import SpeculationLimits, Speculator
+from baton.core.state_pages import StatePool, StateShape
+from baton.core.step import DraftStep
 from baton.core.tiers import Load, Lookup, Save, Tiers
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeRunner
 from tests.simulator.store import FakeStore
+
+
+class Drafting(NamedTuple):
+    """A worker's speculation. With pages it has a draft model, which is the model itself apart from its errors."""
+
+    limits: SpeculationLimits
+    page_count: int = 0
+    state_shape: StateShape | None = None
+    error_rate: float = 0
+    context_tokens: int = 10**6
 
 
 class Link:
@@ -29,20 +43,39 @@ class Link:
 
 class Worker:
     def __init__(
-        self, cluster, page_count, page_size, limits, caching=True, state_shape=None, state_count=0, write_policy=None
+        self,
+        cluster,
+        page_count,
+        page_size,
+        limits,
+        caching=True,
+        state_shape=None,
+        state_count=0,
+        write_policy=None,
+        drafting=None,
     ):
         self.cluster = cluster
         self.clock = cluster.clock
-        self.settings = (page_count, page_size, limits, caching, state_shape, state_count, write_policy)
+        self.settings = (page_count, page_size, limits, caching, state_shape, state_count, write_policy, drafting)
         self.is_dead = False
         states = state_shape and StatePool(state_shape, state_count)
         pool = PagePool(page_count, page_size, caching=caching, states=states)
-        self.core = Core(pool, limits, VOCAB_SIZE, Tiers(pool, write_policy) if write_policy and caching else None)
+        tiers = Tiers(pool, write_policy) if write_policy and caching else None
+        self.core = Core(pool, limits, VOCAB_SIZE, tiers, drafting and self._make_speculator(drafting, page_size))
         self.runner = FakeRunner(page_count, page_size, state_shape, state_count)
         self.plans = []
         self.regions = {}
         self.ends = defaultdict(list)  # request id -> its outputs and failure
-        self._busy_until = 0.0
+        self._busy_until = self._draft_busy_until = 0.0
+
+    def _make_speculator(self, drafting, page_size):
+        if not drafting.page_count:
+            return Speculator(drafting.limits)
+        pools = drafting.page_count, page_size, drafting.state_shape, drafting.page_count
+        self.draft_runner = FakeRunner(*pools, lambda: self.cluster.rng.random() < drafting.error_rate)
+        states = drafting.state_shape and StatePool(drafting.state_shape, drafting.page_count)
+        pool = PagePool(drafting.page_count, page_size, states=states)
+        return Speculator(drafting.limits, DraftModel(pool, DraftLimits(VOCAB_SIZE, drafting.context_tokens, 16)))
 
     def handle(self, event, *arguments):
         if self.is_dead:
@@ -66,7 +99,10 @@ class Worker:
             self.timed(self.core.peer_lost, link.name, "the link broke")
 
     def _run_step(self, plan):
-        self.handle(self.core.finish_step, self.runner.run(plan))
+        self.handle(self.core.finish_step, self.runner.run(plan), self.cluster.seconds_for(plan))
+
+    def _run_draft_step(self, plan):
+        self.handle(self.core.finish_draft_step, self.draft_runner.run(plan), self.cluster.seconds_for(plan) / 30)
 
     def _carry_out(self, effect):
         match effect:
@@ -74,6 +110,9 @@ class Worker:
                 self.ends[effect.request_id].append(effect)
                 if client := self.cluster.clients.get(effect.request_id):
                     self.clock.after(0, partial(client, self, effect))
+            case DraftStep():
+                self._draft_busy_until = max(self._draft_busy_until, self.clock.now_s) + self.cluster.delay()
+                self.clock.at(self._draft_busy_until, partial(self._run_draft_step, effect.plan))
             case Lookup() | Load() | Save():
                 self.cluster.store.carry_out(self, effect)
             case Send():
@@ -115,6 +154,7 @@ class Worker:
 class Cluster:
     def __init__(self, rng):
         self.rng = rng
+        self.row_s = 0.0001
         self.clock = Clock()
         self.workers = []
         self.links = {}
@@ -125,6 +165,10 @@ class Cluster:
     def delay(self):
         """Mostly short, now and then long enough to reorder many events."""
         return self.rng.expovariate(100) * (20 if self.rng.random() < 0.05 else 1)
+
+    def seconds_for(self, plan):
+        """What the core is told that a step took."""
+        return 0.01 + self.row_s * plan.rows
 
     def add_worker(self, *arguments, **options):
         self.workers.append(Worker(self, *arguments, **options))

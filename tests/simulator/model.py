@@ -29,15 +29,17 @@ def score(kv, token):
 
 
 class FakeRunner:
-    def __init__(self, page_count, page_size, state_shape=None, state_count=0):
+    def __init__(self, page_count, page_size, state_shape=None, state_count=0, is_wrong=lambda: False):
+        self.is_wrong = is_wrong  # for a draft model
         self.page_size = page_size
         self.state_shape = state_shape
         self.state_pages = [[GARBAGE] * page_size for _ in range(state_count)]
         self.pages = [[GARBAGE] * page_size for _ in range(page_count)]
         self.last_tokens = []
+        self.steps = 0
 
     def run(self, plan):
-        row_kv = []
+        row_kv, self.steps = [], self.steps + 1
         for segment in plan.segments:
             kv = [self.pages[page][slot] for page, slot in self._slots(segment, range(segment.start))]
             positions = range(segment.start, segment.start + len(segment.tokens))
@@ -53,6 +55,7 @@ class FakeRunner:
             kv, token = row_kv[sample_row.row], sample_row.given_token
             if token is None:
                 token = choose(kv, sample_row.draw, map(self._resolve, sample_row.history))
+                token = (token + self.is_wrong()) % VOCAB_SIZE
             tokens.append(token)
             logprobs.append(score(kv, token) if sample_row.logprobs else None)
         self.last_tokens = tokens
@@ -70,10 +73,13 @@ class FakeRunner:
 
     def _write_state(self, segment, position, value):
         page, slot = self._state_place(segment, position)
+        first_draft = segment.start + len(segment.tokens) - len(segment.draft_state_pages)
+        if position >= first_draft:
+            page = segment.draft_state_pages[position - first_draft]
         if page != NO_PAGE:
             self.state_pages[page][slot] = value
         else:
-            assert self.state_shape.is_recurrent and position < segment.start + len(segment.tokens) - 1
+            assert self.state_shape.is_recurrent and position < first_draft - 1
 
     def _state_place(self, segment, position):
         index, slot = divmod(position, self.page_size)

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S
 from baton.core.request import Failure, ImageDigest, Output, Request
 from baton.core.scheduler import SchedulerLimits
+from baton.core.speculation.speculator import SpeculationLimits
 from baton.core.state_pages import StateShape
 from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.core.tiers import WritePolicy
-from tests.simulator.cluster import Cluster
+from tests.simulator.cluster import Cluster, Drafting
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
 MAX_TOKENS = 40
@@ -25,7 +26,7 @@ def random_request(rng, request_id, prefixes):
     score_from = rng.choice([None, None, None, rng.randint(1, len(prompt))])
     starts = range(3, len(prompt) - 4, 7) if rng.random() < 0.25 else ()
     tiles = tuple(Tile(start, 4, rng.choice([b"a", b"a", b"b"]), columns=2) for start in starts)
-    return Request(
+    request = Request(
         id=request_id,
         prompt=prompt,
         max_new_tokens=rng.randint(0, MAX_TOKENS - len(prompt)),
@@ -38,6 +39,20 @@ def random_request(rng, request_id, prefixes):
         tiles=tiles,
         images=tuple(ImageDigest(tile.start, tile.pixels) for tile in tiles),
     )
+    error_rate = rng.choice([0, 0.2, 1])
+    predicted = [
+        rng.randrange(VOCAB_SIZE) if rng.random() < error_rate else token for token, _ in reference_answer(request)[0]
+    ]
+    return replace(request, prediction=rng.choice([(), predicted]))
+
+
+def random_drafting(rng, page_size):
+    limits = SpeculationLimits(
+        VOCAB_SIZE, rng.choice([8, 80]), rng.choice([1, 4, 15]), rng.choice([1, 3]), free_rows=30
+    )
+    state_shape = rng.choice([None, StateShape(page_size, 4, False), StateShape(page_size, 1, True)])
+    page_count = rng.choice([0, 1, 4]) * -(-MAX_TOKENS // page_size)
+    return Drafting(limits, page_count, state_shape, rng.choice([0, 0.3, 1]), rng.choice([25, MAX_TOKENS]))
 
 
 def add_random_worker(cluster, page_size, state_shape, has_tiers):
@@ -53,7 +68,10 @@ def add_random_worker(cluster, page_size, state_shape, has_tiers):
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
     policy = rng.choice(get_args(WritePolicy)) if has_tiers else None
     state_count = state_shape and int(state_shape.most_pages(MAX_TOKENS, limits.chunk_tokens) * rng.choice([1, 1.5, 4]))
-    return cluster.add_worker(page_count, page_size, limits, rng.random() < 0.8, state_shape, state_count or 0, policy)
+    is_caching, drafting = rng.random() < 0.8, random_drafting(rng, page_size) if rng.random() < 0.85 else None
+    return cluster.add_worker(
+        page_count, page_size, limits, is_caching, state_shape, state_count or 0, policy, drafting
+    )
 
 
 def check_ending(request, effects, may_fail):
@@ -147,7 +165,7 @@ class Client:
 def run_scenario(seed):
     rng = random.Random(seed)
     cluster = Cluster(rng)
-    clock = cluster.clock
+    clock, cluster.row_s = cluster.clock, rng.choice([0, 0.0001, 0.003])
     page_size = rng.choice([1, 3, 4, 8, 8])
     window, recurrent = StateShape(page_size, rng.choice([0, 1, 4, 11]), False), StateShape(page_size, 1, True)
     state_shape = rng.choice([None, window, recurrent])

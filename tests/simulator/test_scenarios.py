@@ -9,7 +9,7 @@ pytestmark = pytest.mark.fast
 
 @pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (300, 600))])
 def test_no_wrong_token_leak_or_hang(first_seed):
-    retractions = loaded_pages = 0
+    retractions = loaded_pages = drafted = accepted = 0
     for seed in range(first_seed, first_seed + 300):
         try:
             cluster = run_scenario(seed)
@@ -17,8 +17,10 @@ def test_no_wrong_token_leak_or_hang(first_seed):
             error.add_note(f"replay with run_scenario({seed})")
             raise
         retractions += sum(worker.core.stats().retractions for worker in cluster.workers)
+        drafted += sum(worker.core.stats().drafted_tokens for worker in cluster.workers)
+        accepted += sum(worker.core.stats().accepted_tokens for worker in cluster.workers)
         loaded_pages += cluster.store.loaded_pages
-    assert retractions > 0 and loaded_pages > 0
+    assert retractions > 0 and loaded_pages > 0 and drafted > accepted > 1000
 
 
 def test_the_ownership_check_catches_a_hold_that_is_not_counted(monkeypatch):

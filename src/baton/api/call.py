@@ -67,6 +67,7 @@ class Prompt(Struct, frozen=True):
     tiles: tuple[Tile, ...] = ()
     images: tuple[ImageDigest, ...] = ()
     token_types: Sequence[int] = ()
+    prediction: Sequence[int] = ()
     starts_text: bool = False  # these two are as in `TextOptions`
     answer_layout: AnswerLayout | None = None
 
@@ -210,6 +211,7 @@ class CallContext:
                     adapter=adapter,
                     namespace=prompt.namespace._replace(tenant=self.tenant, adapter_digest=adapter_digest),
                     priority=prompt.priority,
+                    prediction=prompt.prediction,
                     earlier_output=self._earlier_output(delivered.tokens if delivered else [], prompt, max_new_tokens),
                 )
                 choices.append(Choice(len(choices), request, text_options, self.model.tokenizer))

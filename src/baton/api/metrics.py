@@ -17,6 +17,7 @@ from baton.runtime.logs import dropped_lines_metric
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 4, 7)]
 _THROUGHPUT_WINDOW_S = 5
 _HIT_RATE_PROMPTS = 256
+_DRAFT_COUNTERS = {"drafted_tokens": "Draft tokens that were checked.", "accepted_tokens": "Those that were accepted."}
 _TIER_METRICS = {
     "hit_pages": ("hicache_hit_pages_total", "Pages that were loaded from a tier."),
     "read_bytes": ("hicache_read_bytes_total", "Bytes of those pages."),
@@ -88,10 +89,10 @@ class Metrics(Collector):
             "tp_rank": "0",
             "pp_rank": "0",
         }
-        for load in self.loads():
+        for load, state in zip(self.loads(), worker.stats(), strict=True):
             if len(worker.loops) > 1:
                 labels["dp_rank"] = str(load["dp_rank"])
-            for name, (text, value) in self._gauges(load).items():
+            for name, (text, value) in (self._gauges(load) | _speculation_gauges(state)).items():
                 family = families.setdefault(name, GaugeMetricFamily(f"sglang:{name}", text, labels=list(labels)))
                 family.add_metric(list(labels.values()), value)
         yield from families.values()
@@ -100,6 +101,10 @@ class Metrics(Collector):
         non_finite = CounterMetricFamily("sglang:num_non_finite_requests_total", text, labels=["model_name"])
         non_finite.add_metric([labels["model_name"]], sum(stats.non_finite_requests for stats in worker.stats()))
         yield non_finite
+        for field, text in _DRAFT_COUNTERS.items():
+            total = CounterMetricFamily(f"baton:spec_{field}_total", text, labels=["model_name"])
+            total.add_metric([labels["model_name"]], sum(getattr(state, field) for state in worker.stats()))
+            yield total
         for field, (name, text) in _TIER_METRICS.items() if worker.model.config.enable_hierarchical_cache else ():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             by_tier = kind(f"sglang:{name}", text, labels=["model_name", "tier"])
@@ -170,3 +175,11 @@ class Metrics(Collector):
             "num_decode_prealloc_queue_reqs": ("Handoffs without pages yet.", queues["decode_prealloc_queue_reqs"]),
             "num_decode_transfer_queue_reqs": ("Handoffs being received.", queues["decode_transfer_queue_reqs"]),
         }
+
+
+def _speculation_gauges(stats: CoreStats) -> dict[str, tuple[str, float]]:
+    length = 1 + stats.accepted_tokens / stats.verifications if stats.verifications else 0
+    return {
+        "spec_accept_length": ("Mean tokens that a sequence got from a step that checked its drafts.", length),
+        "spec_accept_rate": ("Share of draft tokens accepted.", stats.accepted_tokens / max(stats.drafted_tokens, 1)),
+    }

@@ -135,6 +135,11 @@ class MetaInfo(TypedDict):
     num_retractions: int
     weight_version: str
     e2e_latency: float
+    spec_verify_ct: NotRequired[int]
+    spec_draft_token_num: NotRequired[int]
+    spec_accept_token_num: NotRequired[int]
+    spec_accept_rate: NotRequired[float]
+    spec_accept_length: NotRequired[float]
     input_token_logprobs: NotRequired[list[tuple[float | None, int, str | None]]]
     output_token_logprobs: NotRequired[list[tuple[float, int, str | None]]]
     hidden_states: NotRequired[list[list[Any]]]

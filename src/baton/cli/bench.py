@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,13 +11,17 @@ from baton.bench.timed_request import TimedClient
 from baton.bench.workloads import WORKLOADS
 from baton.cli.flags import add_client_key_flag
 from baton.cli.trace_flags import add_trace_flags
-from baton.errors import SetupError
+from baton.errors import RequestError, SetupError
 from baton.http.client import Client
 
 EXAMPLE = "baton bench --url http://127.0.0.1:8000 --workloads single,batch"
 _USUAL_WORKLOADS = "single,prefill,batch,chat,interference"
 _WORKLOAD_FLAGS = ("workloads", "rounds")
 _TRACE_FLAGS = ("num_prompts", "scale_lengths", "request_rate", "slo", "report")
+_FLATTERED = (
+    "uses speculative decoding, which random prompts flatter, since their answers repeat themselves. "
+    "To time the kernels, start it with --speculative-algorithm NONE."
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +46,23 @@ def run(arguments: argparse.Namespace) -> None:
             flag = "--" + name.replace("_", "-")
             raise SetupError(f"{flag} does nothing {'with' if arguments.trace else 'without'} --trace; leave it out")
     clients = [Client(url, arguments.api_key) for url in dict.fromkeys(arguments.url or ["http://127.0.0.1:8000"])]
+    for client in filter(_speculates, clients):
+        print(f"{client.url} {_FLATTERED}", file=sys.stderr)
     if arguments.trace:
         from baton.cli import bench_trace
 
         bench_trace.run(arguments, clients)
     else:
         _run_workloads(arguments, clients)
+
+
+def _speculates(client: Client) -> bool:
+    """Other servers may have no such route, and one that is down is reported by the first request."""
+    try:
+        info = client.get("/server_info")
+        return bool(info.get("speculates", info.get("speculative_algorithm")))
+    except (SetupError, RequestError, ValueError, AttributeError):
+        return False
 
 
 def _run_workloads(arguments: argparse.Namespace, clients: list[Client]) -> None:

@@ -18,7 +18,7 @@ class HeldOutputs:
     @property
     def awaits_masks(self) -> bool:
         """Whether a step planned now would leave out a sequence of the last step, because its token mask is late."""
-        return any(each in self._outputs and each.awaits_grammar() for each in self._from_last_step)
+        return any(each.lease is not None and each.awaits_grammar() for each in self._from_last_step)
 
     def on_step_finished(self) -> None:
         """Call this before holding the step's outputs."""
@@ -27,6 +27,10 @@ class HeldOutputs:
     def hold(self, sequence: Sequence, output: Output) -> None:
         self._from_last_step.append(sequence)
         self.put_back(sequence, output)
+
+    def on_drafted(self, sequence: Sequence) -> None:
+        """Its grammar may be at work on masks for its drafts."""
+        self._from_last_step.append(sequence)
 
     def put_back(self, sequence: Sequence, output: Output) -> None:
         """Hold an output that `pop` returned, and start the grammar's work on it."""

@@ -132,6 +132,26 @@ class PagePool:
         """Give the lease all that a step over the tokens at [start, end) writes, or report that the pool cannot."""
         return self.grow(lease, end) and (self.states is None or self.states.cover(lease.state, start, end))
 
+    def draft_room(self, wanted: int) -> int:
+        """How many of that many drafts there are pages for, if each needs one for its recurrent state."""
+        return min(wanted, self.states.available_pages) if self.states and self.states.shape.is_recurrent else wanted
+
+    def prepare_drafts(self, lease: Lease, start: int, count: int) -> bool:
+        """As `prepare`, for draft tokens from position `start`. `rewind` must follow, unless it fails."""
+        if not count:
+            return True
+        if self.grow(lease, start + count) and (not self.states or self.states.cover_drafts(lease.state, start, count)):
+            return True
+        self.rewind(lease, start, 0)
+        return False
+
+    def rewind(self, lease: Lease, start: int, accepted: int) -> None:
+        """Gives back what the rejected drafts took. Their KV is overwritten before its page is full and published."""
+        while len(lease.pages) > self.pages_for(start + accepted):
+            self._free.append(lease.pages.pop())
+        if self.states:
+            self.states.rewind(lease.state, start, accepted)
+
     def grow(self, lease: Lease, token_count: int) -> bool:
         """Make the lease cover `token_count` tokens, or report that the pool cannot."""
         missing_pages = self.pages_for(token_count) - len(lease.pages)

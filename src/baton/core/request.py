@@ -37,6 +37,14 @@ class ImageDigest(NamedTuple):
     digest: bytes
 
 
+class MaskedDraft(NamedTuple):
+    """A draft token that a grammar allows, and that does not complete it."""
+
+    token: int
+    allowed: bytes  # the mask after it
+    is_forced: bool  # the grammar allows no other token there
+
+
 class Constraint(Protocol):
     """One sequence's grammar matcher, for structured output. It runs in another process, so results come late."""
 
@@ -49,6 +57,12 @@ class Constraint(Protocol):
 
     def allowed(self) -> bytes:
         """The token mask: a bit for each token that may come next."""
+
+    def propose(self, drafts: list[int], most: int) -> None:
+        """Has the next `poll` look ahead by up to `most` tokens, along these drafts and whatever the grammar forces."""
+
+    def lookahead(self) -> Sequence[MaskedDraft]:
+        """What that found after the tokens so far."""
 
     def release(self) -> None:
         """Cancel the matcher's work and free its memory, until the next `poll`."""
@@ -75,6 +89,7 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: int = 0  # the LoRA adapter's number, as in `Segment`
     namespace: Namespace = Namespace()
     priority: int = 0
+    prediction: Sequence[int] = ()  # what the caller expects the answer to resemble; a source of drafts
     # On failover, what the lost worker generated. All but the last token are prefilled, and the last is replayed.
     earlier_output: Sequence[int] = ()
 
@@ -87,6 +102,15 @@ class PromptReport(Struct, frozen=True):
     logprobs: Sequence[Logprobs] = ()  # from `Request.score_from` on, and then of the earlier output
 
 
+class DraftCounts(Struct, frozen=True):
+    steps: int = 0  # that checked drafts
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def after_step(self, drafted_tokens: int, accepted_tokens: int) -> "DraftCounts":
+        return DraftCounts(self.steps + 1, self.drafted_tokens + drafted_tokens, self.accepted_tokens + accepted_tokens)
+
+
 class Output(Struct, frozen=True, gc=False):
     request_id: str
     token: int | None  # None only when no new tokens were asked for; the next position still has `logprobs`
@@ -94,6 +118,7 @@ class Output(Struct, frozen=True, gc=False):
     finish: FinishReason | None
     prompt: PromptReport  # the same in every output of a request
     retractions: int
+    drafts: DraftCounts = DraftCounts()  # so far
 
 
 class MilestoneReached(Struct, frozen=True, gc=False):

@@ -1,7 +1,8 @@
 """Continuous batching with chunked prefill: which tokens of which sequences each step computes.
 
-Every step mixes decode tokens with a chunk of prompt tokens. With overlap scheduling, a step is planned while the one
-before it still runs. When pages run out, the youngest sequence is retracted (preempted, and later recomputed).
+Every step mixes decode tokens, and any drafts after them, with a chunk of prompt tokens. With overlap scheduling, a
+step is planned while the one before it still runs. When pages run out, the youngest sequence is retracted (preempted,
+and later recomputed).
 """
 
 from array import array
@@ -15,8 +16,9 @@ from baton.core.admission import Admission, cached_prefix
 from baton.core.held_outputs import HeldOutputs
 from baton.core.pages import Lease, PagePool
 from baton.core.queue import SchedulePolicy, WaitingQueue
-from baton.core.request import Output
+from baton.core.request import DraftCounts, Output
 from baton.core.sequence import Sequence
+from baton.core.speculation.speculator import Speculator, StepLoad
 from baton.core.step import Logprobs, SampleRow, Segment, StepPlan, StepResult, Tile, pending_token
 from baton.core.tiers import Tiers
 
@@ -35,26 +37,49 @@ class SchedulerLimits:
     has_whole_prompts: bool = False
 
 
+class _Work(NamedTuple):
+    """What a step is to compute of one sequence, before any drafts."""
+
+    sequence: Sequence
+    lease: Lease
+    tokens: "array[int]"
+    is_pending: bool  # its one token is a placeholder
+
+
 class _ScheduledSequence(NamedTuple):
     """One sequence's share of a step."""
 
     sequence: Sequence
     lease: Lease
-    end: int
-    rows: range  # of the step
+    end: int  # before its drafts
+    rows: range  # of the step, without the drafts' rows, which follow
     scores: range  # the indices of its sample rows that give prompt logprobs
+    drafts: list[int]
 
 
 @dataclass
 class _Step:
     parts: list[_ScheduledSequence] = field(default_factory=list)
-    samples: dict[Sequence, int] = field(default_factory=dict)  # the index of the sample row of each new token
-    blocks_planning: bool = False  # a grammar needs this step's token to compute the next mask
+    samples: dict[Sequence, int] = field(default_factory=dict)  # the index of each one's first row for a new token
+    # A grammar needs this step's token to compute the next mask, or it has drafts, so the next position is unknown.
+    blocks_planning: bool = False
+    rows: int = 0
+
+    def accepted_drafts(self, part: _ScheduledSequence, result: StepResult) -> int:
+        """Those that equal what the model drew, up to the first that does not or that ends the sequence."""
+        stops = part.sequence.request.stop_token_ids
+        for index, draft in enumerate(part.drafts):
+            if result.tokens[self.samples[part.sequence] + index] != draft or draft in stops:
+                return index
+        return len(part.drafts)
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: SchedulerLimits, tiers: Tiers | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, limits: SchedulerLimits, tiers: Tiers | None = None, speculator: Speculator | None = None
+    ) -> None:
         self._tiers = tiers
+        self._speculator = speculator
         self._pool = pool
         self._limits = limits
         self._steps: deque[_Step] = deque()
@@ -72,10 +97,11 @@ class Scheduler:
         self.is_paused = False
         self.computed_tokens = 0
         self.retractions = 0
+        self.draft_counts = DraftCounts()
 
     @property
     def steps_in_flight(self) -> int:
-        return len(self._steps)
+        return len(self._steps) + (self._speculator.steps_in_flight if self._speculator else 0)
 
     @property
     def awaits_masks(self) -> bool:
@@ -94,6 +120,8 @@ class Scheduler:
         if constraint := sequence.request.constraint:
             constraint.release()
             self._held.pop(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence)
         if sequence.lease is not None:
             if self._tiers:
                 self._tiers.on_leaving(sequence.lease)
@@ -117,11 +145,20 @@ class Scheduler:
             return None
         if self._steps and self._steps[-1].blocks_planning:  # or a constrained sequence would miss every other step
             return None
+        if self._speculator and self._speculator.steps_in_flight:
+            return None
+        work = self._choose_work()
+        if not work or (drafts := self._choose_drafts(work)) is None:
+            return None
         step = _Step()
-        segments: list[Segment] = []
         sample_rows: list[SampleRow] = []
-        rows, budget_tokens = 0, self._limits.chunk_tokens
-        decode_rows = len(self.running)
+        segments = [self._schedule(each, drafts.get(each.sequence, []), step, sample_rows) for each in work]
+        self._steps.append(step)
+        return StepPlan(tuple(segments), tuple(sample_rows))
+
+    def _choose_work(self) -> list[_Work]:
+        """A token of each decoding sequence and a chunk of prompt tokens, as far as the pool has pages for them."""
+        work, budget_tokens, decode_rows = [], self._limits.chunk_tokens, len(self.running)
         if self._limits.is_pipelined:
             decode_rows = -(-sum(not each.awaits_peer for each in self.running) // self._limits.steps_in_flight)
         for sequence in self.running:
@@ -135,43 +172,65 @@ class Scheduler:
             is_prompt = len(sequence.tokens) - start > 1
             if not tokens or not (is_prompt or decode_rows) or not self._pool.prepare(lease, start, end):
                 continue
-            first_score, embeddings = len(sample_rows), b""
-            tiles: tuple[Tile, ...] = ()
-            if start < sequence.given_length:
-                embeddings, tiles = sequence.embeddings(start, end), sequence.tiles(start, end)
-                sample_rows += sequence.scoring_rows(start, end, rows)
-            scores = range(first_score, len(sample_rows))
-            step.parts.append(_ScheduledSequence(sequence, lease.hold(), end, range(rows, rows + len(tokens)), scores))
-            rows += len(tokens)
-            if end >= len(sequence.tokens):
-                step.samples[sequence] = len(sample_rows)
-                step.blocks_planning |= sequence.request.constraint is not None and not self._limits.is_pipelined
-                sample_rows.append(sequence.next_sample_row(rows - 1, pending))
+            work.append(_Work(sequence, lease, tokens, pending is not None))
             if is_prompt:
                 # A tile is encoded whole, however few of its tokens the step has.
-                budget_tokens -= min(max(len(tokens), sum(tile.token_count for tile in tiles)), budget_tokens)
+                tile_tokens = sum(tile.token_count for tile in sequence.tiles(start, end))
+                budget_tokens -= min(max(len(tokens), tile_tokens), budget_tokens)
             else:
                 decode_rows -= 1
-            request, tables = sequence.request, (lease.pages[:], lease.state.pages[:])
-            segments.append(
-                Segment(
-                    start,
-                    tokens,
-                    tables[0],
-                    embeddings,
-                    tables[1],
-                    request.adapter,
-                    tiles,
-                    sequence.rotary_positions(start, end),
-                    request.token_types[start:end],
-                )
-            )
-            sequence.planned = end
-        if not segments:
+        return work
+
+    def _choose_drafts(self, work: list[_Work]) -> dict[Sequence, list[int]] | None:
+        """None if the step is to wait: for the tokens that drafts would follow, or for the draft model."""
+        if (speculator := self._speculator) is None:
+            return {}
+        decoding = [each.sequence for each in work if each.sequence.is_decoding]
+        load = StepLoad(decoding, sum(len(each.tokens) for each in work))
+        if self._steps and not self._limits.is_pipelined:
+            return None if speculator.would_draft(load, self.running) else {}
+        if speculator.start_round(load, self.running):
             return None
-        self._steps.append(step)
-        self.computed_tokens += rows
-        return StepPlan(tuple(segments), tuple(sample_rows))
+        chosen = {}
+        for sequence, wanted in speculator.choose(load).items():
+            drafts = wanted[: self._pool.draft_room(len(wanted))]
+            if sequence.lease and self._pool.prepare_drafts(sequence.lease, len(sequence.tokens), len(drafts)):
+                chosen[sequence] = drafts
+        return chosen
+
+    def _schedule(self, work: _Work, drafts: list[int], step: _Step, sample_rows: list[SampleRow]) -> Segment:
+        """Adds one sequence to the step, and its rows to `sample_rows`."""
+        sequence, lease, tokens, is_pending = work
+        request, start, first_score = sequence.request, sequence.planned, len(sample_rows)
+        end, rows = start + len(tokens), range(step.rows, step.rows + len(tokens))
+        embeddings = b""
+        tiles: tuple[Tile, ...] = ()
+        if start < sequence.given_length:
+            embeddings, tiles = sequence.embeddings(start, end), sequence.tiles(start, end)
+            sample_rows += sequence.scoring_rows(start, end, rows.start)
+        scores = range(first_score, len(sample_rows))
+        step.parts.append(_ScheduledSequence(sequence, lease.hold(), end, rows, scores, drafts))
+        if end >= len(sequence.tokens):
+            step.samples[sequence] = len(sample_rows)
+            step.blocks_planning |= bool(request.constraint or drafts) and not self._limits.is_pipelined
+            for count in range(len(drafts) + 1):
+                unknown = tokens if is_pending else array("i", drafts[:count])
+                sample_rows.append(sequence.next_sample_row(rows[-1] + count, unknown))
+        step.rows += len(tokens) + len(drafts)
+        self.computed_tokens += len(tokens)
+        sequence.planned = end + len(drafts)
+        return Segment(
+            start,
+            tokens + array("i", drafts) if drafts else tokens,
+            lease.pages[:],
+            embeddings,
+            lease.state.pages[:],
+            request.adapter,
+            tiles,
+            sequence.rotary_positions(start, sequence.planned),
+            request.token_types[start:end],
+            draft_state_pages=tuple(lease.state.draft_pages),
+        )
 
     def retract(self) -> bool:
         """Preempt the youngest running sequence to free its pages. Returns whether it did.
@@ -179,7 +238,7 @@ class Scheduler:
         The sequence keeps its tokens and later recomputes their KV, so its output does not change.
         """
         stalled = [sequence for sequence in self.running if not sequence.awaits_peer]
-        if self._steps or not stalled:
+        if self.steps_in_flight or not stalled:
             return False
         youngest = stalled[-1]
         if not self.is_paused and any(sequence.awaits_grammar() for sequence in stalled):
@@ -195,31 +254,57 @@ class Scheduler:
         self.retractions += 1
         return True
 
-    def sequences_at(self, rows: list[int]) -> list[Sequence]:
-        """The running sequences that own any of these rows of the oldest step."""
-        parts = (part for part in self._steps[0].parts if part.sequence.lease is part.lease)
-        return [part.sequence for part in parts if not set(part.rows).isdisjoint(rows)]
+    def non_finite_sequences(self, result: StepResult) -> list[Sequence]:
+        """The running sequences that have such a row in the oldest step. A rejected draft's row does not count."""
+        step, rows = self._steps[0], set(result.non_finite_rows)
+        return [
+            part.sequence
+            for part in step.parts
+            if part.sequence.lease is part.lease
+            and not rows.isdisjoint(range(part.rows.start, part.rows.stop + step.accepted_drafts(part, result)))
+        ]
 
-    def finish_step(self, result: StepResult, on_progress: Callable[[Sequence, Output | None], None]) -> None:
+    def finish_step(
+        self, result: StepResult, seconds: float | None, on_progress: Callable[[Sequence, Output | None], None]
+    ) -> None:
         """Apply the oldest step's result. `on_progress` sees each sequence while it still has its pages."""
         step = self._steps.popleft()
         self._held.on_step_finished()
-        for sequence, lease, end, _, scores in step.parts:
+        if self._speculator:
+            self._speculator.finish_step(step.rows, seconds)
+        for part in step.parts:
+            sequence, lease, end, _, scores, drafts = part
             if sequence.lease is lease:  # or else it ended while the step ran
-                self.mark_computed(sequence, end)
+                accepted, output = step.accepted_drafts(part, result), None
                 if scores:
                     sequence.prompt_logprobs += filter(None, result.logprobs[scores.start : scores.stop])
-                output = None
-                if (index := step.samples.get(sequence)) is not None:
-                    output = self.accept(sequence, result.tokens[index], result.logprobs[index])
+                index = step.samples.get(sequence)
+                if index is not None and drafts:
+                    self._rewind(part, accepted)
+                    for row in range(index, index + accepted):  # no grammar ends on these, so none is held
+                        on_progress(sequence, sequence.accept(result.tokens[row], result.logprobs[row]))
+                self.mark_computed(sequence, end + accepted)
+                if index is not None:
+                    output = self.accept(
+                        sequence, result.tokens[index + accepted], result.logprobs[index + accepted], accepted
+                    )
                 on_progress(sequence, output)
                 if output is not None and output.finish:
                     self.remove(sequence)
             self._pool.release(lease)
 
-    def accept(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output | None:
+    def finish_draft_step(self, result: StepResult, seconds: float | None) -> None:
+        assert self._speculator is not None
+        for sequence in self._speculator.finish_draft_step(result, seconds):
+            self._held.on_drafted(sequence)
+
+    def accept(
+        self, sequence: Sequence, token: int | None, logprobs: Logprobs | None, accepted_drafts: int = 0
+    ) -> Output | None:
         """Give a sequence its next token. Under a grammar, the output comes later, from `release_outputs`."""
         output = sequence.accept(token, logprobs)
+        if self._speculator and not output.finish:
+            self._speculator.on_tokens(sequence, accepted_drafts + 1)
         if sequence.request.constraint is None or sequence.first_token_only:
             return output
         self._held.hold(sequence, output)
@@ -256,6 +341,13 @@ class Scheduler:
     def holds(self) -> Iterator[Lease]:
         yield from (sequence.lease for sequence in self.running if sequence.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
+
+    def _rewind(self, part: _ScheduledSequence, accepted: int) -> None:
+        self._pool.rewind(part.lease, part.end, accepted)
+        part.sequence.planned = part.end + accepted
+        part.sequence.draft_counts = part.sequence.draft_counts.after_step(len(part.drafts), accepted)
+        self.draft_counts = self.draft_counts.after_step(len(part.drafts), accepted)
+        self.computed_tokens += accepted
 
     def _pending_token(self, sequence: Sequence) -> int | None:
         """A placeholder for the sequence's next token, if the latest step is still sampling it and it needs KV."""

@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 from baton.core.keys import PrefixContent
 from baton.core.pages import Lease
-from baton.core.request import FinishReason, Output, PromptReport, Request
+from baton.core.request import DraftCounts, FinishReason, Output, PromptReport, Request
 from baton.core.step import ROTARY_AXES, LogprobOptions, Logprobs, SampleRow, Sampling, Tile
 
 _SCORING = Sampling(temperature=0)
@@ -42,6 +42,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is in the pool
         self.planned = 0  # the same, once the steps in flight have ended
         self.retractions = 0
+        self.draft_counts = DraftCounts()
         # A running sequence with a shared prefix, its lease, and the tokens that it must compute before this one
         # starts.
         self.waits_for: tuple[Sequence, Lease, int] | None = None
@@ -67,6 +68,11 @@ class Sequence:
     def will_grow(self) -> bool:
         """Whether a token that is not yet known will need KV. The very last token never does."""
         return len(self.tokens) + 1 < self.final_length
+
+    @property
+    def is_decoding(self) -> bool:
+        """It has made a token here, and lacks the KV of no other."""
+        return self.given_length < len(self.tokens) <= self.planned + 1
 
     def awaits_grammar(self) -> bool:
         return self.request.constraint is not None and not self.request.constraint.poll()
@@ -112,13 +118,13 @@ class Sequence:
             for position in range(max(start + 1, unscored.start), min(end + 1, unscored.stop))
         ]
 
-    def next_sample_row(self, row: int, pending: int | None) -> SampleRow:
-        """The row that samples the token after the known ones and `pending`."""
-        request = self.request
-        position = len(self.tokens) + (pending is not None)
-        history = array("i")
-        if request.sampling.has_penalties:
-            history = self.tokens + array("i", () if pending is None else (pending,))
+    def next_sample_row(self, row: int, unknown: "array[int]") -> SampleRow:
+        """The row that samples the token after the known ones and `unknown`, which is a pending token or drafts."""
+        request, position = self.request, len(self.tokens) + len(unknown)
+        history = self.tokens + unknown if request.sampling.has_penalties else array("i")
+        allowed = None
+        if constraint := request.constraint:
+            allowed = constraint.lookahead()[len(unknown) - 1].allowed if unknown else constraint.allowed()
         return SampleRow(
             row,
             request.sampling,
@@ -126,7 +132,7 @@ class Sequence:
             history=history,
             prompt_length=len(request.prompt),
             banned=tuple(request.stop_token_ids) if position < len(request.prompt) + request.min_new_tokens else (),
-            allowed=request.constraint.allowed() if request.constraint else None,
+            allowed=allowed,
             given_token=request.earlier_output[-1]
             if request.earlier_output and position == self.given_length
             else None,
@@ -145,7 +151,7 @@ class Sequence:
             finish = "stop"
         elif len(self.tokens) == self.final_length:
             finish = "length"
-        return Output(self.request.id, token, logprobs, finish, self.report, self.retractions)
+        return Output(self.request.id, token, logprobs, finish, self.report, self.retractions, self.draft_counts)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)

@@ -50,12 +50,13 @@ class StateShape(NamedTuple):
 class StatePages:
     """One sequence's state pages."""
 
-    __slots__ = ("first", "held", "pages", "resume_points")
+    __slots__ = ("draft_pages", "first", "held", "pages", "resume_points")
 
     def __init__(self) -> None:
         self.pages = array("i")  # parallel to the sequence's KV pages
         self.first = 0  # those before this index have been released
         self.held = 0
+        self.draft_pages: list[int] = []  # for the recurrent state after each draft token; not counted in `held`
         self.resume_points: Sequence[int] = ()  # prefix lengths, in pages, that another request is likely to hit
 
 
@@ -103,6 +104,28 @@ class StatePool:
                 owned.held += 1
         return True
 
+    def cover_drafts(self, owned: StatePages, start: int, count: int) -> bool:
+        """As `cover`, for draft tokens. A recurrent state cannot be rewound, so each draft gets a page for its own."""
+        if not self.shape.is_recurrent:
+            return self.cover(owned, start, start + count)
+        if count > self.available_pages:
+            return False
+        owned.pages.extend([NO_PAGE] * ((start + count - 1) // self.shape.page_size + 1 - len(owned.pages)))
+        owned.draft_pages = [self._take() for _ in range(count)]
+        return True
+
+    def rewind(self, owned: StatePages, start: int, accepted: int) -> None:
+        """Keeps the state of the first `accepted` drafts from position `start`, and frees that of the rest."""
+        for position, page in enumerate(owned.draft_pages[:accepted], start):
+            index = position // self.shape.page_size
+            owned.held += 1 - self._free_private(owned.pages[index])
+            owned.pages[index] = page
+        for page in owned.draft_pages[accepted:]:
+            self._free_private(page)
+        owned.draft_pages = []
+        while len(owned.pages) > max((start + accepted - 1) // self.shape.page_size + 1, owned.first):
+            owned.held -= self._free_private(owned.pages.pop())
+
     def publish(self, node: TreeNode, page: int) -> None:
         if page != NO_PAGE and node.state_page == NO_PAGE:
             node.state_page, self._nodes[page] = page, node
@@ -121,6 +144,8 @@ class StatePool:
                 self.drop(self._nodes[page])
 
     def release(self, owned: StatePages) -> None:
+        while owned.draft_pages:
+            self._free_private(owned.draft_pages.pop())
         while owned.held:
             self._release_first(owned)
 
@@ -141,7 +166,7 @@ class StatePool:
 
     def is_consistent(self, owners: Iterable[StatePages], nodes: Iterable[TreeNode]) -> bool:
         """Whether each page is free, cached or held by exactly these owners."""
-        held = Counter(page for owned in owners for page in owned.pages if page != NO_PAGE)
+        held = Counter(page for owned in owners for page in (*owned.pages, *owned.draft_pages) if page != NO_PAGE)
         attached = {node.state_page: node for node in nodes if node.state_page != NO_PAGE}
         return (
             list(self._holders) == [held[page] for page in range(self.page_count)]
@@ -156,6 +181,12 @@ class StatePool:
         page = self._free.pop()
         self._holders[page] = 1
         return page
+
+    def _free_private(self, page: int) -> bool:
+        if page != NO_PAGE:
+            self._holders[page] = 0
+            self._free.append(page)
+        return page != NO_PAGE
 
     def _release_first(self, owned: StatePages) -> int:
         page, owned.pages[owned.first] = owned.pages[owned.first], NO_PAGE

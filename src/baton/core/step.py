@@ -113,6 +113,9 @@ class Segment(Struct, frozen=True):
     token_types: Sequence[int] = ()  # 1 for each token of a pair's second text. If empty, all are 0
     # Indices into `tokens`, one for each row of `embeddings`. Such rows may go on with columns for `given_embeddings`.
     embedded_rows: Sequence[int] = ()
+    # A recurrent state cannot be rewound. So if the last tokens are drafts, each has a page here for the state after
+    # it, and `state_pages` is written as if the segment ended before them.
+    draft_state_pages: Sequence[int] = ()
 
 
 class SampleRow(Struct, frozen=True):
@@ -134,6 +137,16 @@ class StepPlan(Struct, frozen=True):
 
     segments: tuple[Segment, ...]
     sample_rows: tuple[SampleRow, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+
+class DraftStep(Struct, frozen=True):
+    """An effect: a step for the draft model's runner."""
+
+    plan: StepPlan
 
 
 class StepResult(Struct, frozen=True):

@@ -19,7 +19,8 @@ from baton.core.pages import OwnershipError, PagePool
 from baton.core.request import NON_FINITE, Failure, MilestoneReached, Output, Request
 from baton.core.scheduler import Scheduler, SchedulerLimits
 from baton.core.sequence import Sequence
-from baton.core.step import StepPlan, StepResult
+from baton.core.speculation.speculator import Speculator
+from baton.core.step import DraftStep, StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
 
 # While paused, no step is planned. Running requests either keep their pages or are retracted.
@@ -49,7 +50,10 @@ class CoreStats:
     total_pages: int
     used_tail_pages: int
     total_tail_pages: int
-    computed_tokens: int  # summed over all steps so far
+    computed_tokens: int  # summed over all steps so far, without rejected drafts
+    verifications: int  # times that a step checked a sequence's drafts
+    drafted_tokens: int
+    accepted_tokens: int
     retractions: int
     non_finite_requests: int
 
@@ -68,11 +72,19 @@ class Core:
     Every submitted request ends in exactly one finishing `Output` or one `Failure`.
     """
 
-    def __init__(self, pool: PagePool, limits: SchedulerLimits, vocab_size: int, tiers: Tiers | None = None) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        limits: SchedulerLimits,
+        vocab_size: int,
+        tiers: Tiers | None = None,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.tiers = tiers
+        self._speculator = speculator
         self._pool = pool
         self._effects: list[Effect] = []
-        self._scheduler = Scheduler(pool, limits, tiers)
+        self._scheduler = Scheduler(pool, limits, tiers, speculator)
         self._sender = HandoffSender(self._scheduler, pool, self._effects)
         self._receiver = HandoffReceiver(self._scheduler, pool, self._effects, vocab_size)
         self._pause: Pause | None = None
@@ -128,6 +140,8 @@ class Core:
         if stats.used_pages or stats.tier_copies or (stats.waiting_requests and not stats.is_paused):
             return False
         self._pool.flush()
+        if self._speculator:
+            self._speculator.flush()
         return True
 
     # Peers
@@ -174,20 +188,27 @@ class Core:
             if plan is not None or not self._make_room():
                 return plan
 
-    def finish_step(self, result: StepResult) -> None:
+    def finish_step(self, result: StepResult, seconds: float | None = None) -> None:
+        """`seconds` is how long the step took, if that is known."""
         if result.non_finite_rows:  # these end first, so that the step's KV is neither cached nor handed off
-            for sequence in self._scheduler.sequences_at(result.non_finite_rows):
+            for sequence in self._scheduler.non_finite_sequences(result):
                 self._non_finite_requests += 1
                 # A running handoff is already paired, so the abort sets no deadline and `now` is unused.
                 self.abort(sequence.request.id, _NON_FINITE_MESSAGE, NON_FINITE, now=0.0)
-        self._scheduler.finish_step(result, self._on_progress)
+        self._scheduler.finish_step(result, seconds, self._on_progress)
 
-    def take_effects(self) -> list[Effect | TierEffect]:
-        effects: list[Effect | TierEffect] = [*self._effects]
+    def finish_draft_step(self, result: StepResult, seconds: float | None = None) -> None:
+        self._scheduler.finish_draft_step(result, seconds)
+
+    def take_effects(self) -> list[Effect | TierEffect | DraftStep]:
+        effects: list[Effect | TierEffect | DraftStep] = [*self._effects]
         self._effects.clear()
         if self.tiers:
             effects += self.tiers.effects
             self.tiers.effects.clear()
+        if self._speculator:
+            effects += self._speculator.effects
+            self._speculator.effects.clear()
         return effects
 
     # Statistics and invariants
@@ -230,6 +251,9 @@ class Core:
             used_tail_pages=pool.used_state_pages,
             total_tail_pages=pool.states.page_count if pool.states else 0,
             computed_tokens=scheduler.computed_tokens,
+            verifications=scheduler.draft_counts.steps,
+            drafted_tokens=scheduler.draft_counts.drafted_tokens,
+            accepted_tokens=scheduler.draft_counts.accepted_tokens,
             retractions=scheduler.retractions,
             non_finite_requests=self._non_finite_requests,
         )
@@ -246,6 +270,8 @@ class Core:
             self._pool.check(chain(holds, self.tiers.holds()), list(self.tiers.saving()))
         else:
             self._pool.check(holds)
+        if self._speculator and (draft_model := self._speculator.model):
+            draft_model.pool.check(draft_model.holds())
 
     def _make_room(self) -> bool:
         """Free pages when no step can be planned, by retracting or aborting a request. Returns whether it did."""

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.core.request import FinishReason, Output, PromptReport, Request
+from baton.core.request import DraftCounts, FinishReason, Output, PromptReport, Request
 from baton.core.step import Logprobs
 from baton.engine.answer_budget import AnswerBudget
 from baton.engine.timings import RequestTimings
@@ -41,6 +41,7 @@ class Choice:
         self.first_new_token = 0  # the index of the latest output's token, if it had one
         self.prompt = PromptReport()
         self.retractions = 0
+        self.drafts = DraftCounts()  # on this worker
         self.timings = RequestTimings()
         self.is_aborted = False
         self.finish: FinishReason | None = None
@@ -82,6 +83,7 @@ class Choice:
     def push(self, output: Output) -> str:
         """Take the next output, and return the text that it adds."""
         self.prompt, self.retractions, self.finish = output.prompt, output.retractions, output.finish
+        self.drafts = output.drafts
         if not self.outputs:
             self.timings.mark("first_output")
         self.outputs += 1
@@ -107,7 +109,7 @@ class Choice:
         return text
 
     def abort(self) -> str:
-        return self.push(Output(self.request.id, None, None, "abort", self.prompt, self.retractions))
+        return self.push(Output(self.request.id, None, None, "abort", self.prompt, self.retractions, self.drafts))
 
     def scored_tokens(self, first: int = 0, end: int | None = None) -> Iterator[tuple[int, Logprobs]]:
         return zip(self.tokens[first:end], self.logprobs[first:end], strict=False)

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from baton.core.request import Failure, MilestoneReached, Output
-from baton.core.step import StepPlan, StepResult
+from baton.core.step import DraftStep, StepPlan, StepResult
 from baton.core.tiers import TierEffect
 from baton.core.worker import Core
 from baton.engine.disagg.peers import Peers
+from baton.engine.draft_runner import DraftRunner
 from baton.engine.hicache.controller import CacheController
 from baton.engine.timings import RequestTimings
 from baton.errors import RequestError
@@ -28,6 +29,25 @@ _TICK_S = 0.5
 _MASK_WAIT_S = 0.01
 
 
+class _StepTimer:
+    """Times the steps of one runner, which runs them one after another."""
+
+    def __init__(self) -> None:
+        self._steps_in_flight = 0
+        self._started_s = 0.0
+
+    def on_submitted(self) -> None:
+        if not self._steps_in_flight:
+            self._started_s = time.monotonic()
+        self._steps_in_flight += 1
+
+    def on_finished(self, step_count: int) -> float | None:
+        """The step's seconds. None if several ended unseen."""
+        started_s, self._started_s = self._started_s, time.monotonic()
+        self._steps_in_flight -= step_count
+        return self._started_s - started_s if step_count == 1 else None
+
+
 class EngineLoop:
     """A worker has one for each data-parallel replica. It notifies `progress` whenever the core may have changed."""
 
@@ -38,6 +58,7 @@ class EngineLoop:
         cache_controller: CacheController | None,
         *,
         submit: Callable[[StepPlan], None],
+        draft_runner: DraftRunner | None,
         watchdog_s: float,
         on_failure: Callable[[str], None],
         progress: Notifier,
@@ -49,6 +70,10 @@ class EngineLoop:
         self._progress = progress
         self._tracer = tracer
         self._submit = submit
+        self._draft_runner = draft_runner
+        self._timer, self._draft_timer = _StepTimer(), _StepTimer()
+        if draft_runner:
+            draft_runner.listen(lambda results: self.advance(draft_results=results), on_failure)
         self._watchdog_s = watchdog_s
         self._on_failure = on_failure
         self._listeners: dict[str, OutputListener] = {}
@@ -102,32 +127,37 @@ class EngineLoop:
                 self.cache_controller.carry_out(tiers.effects.pop(0))
             await self.cache_controller.tasks.finish(timeout_s)
 
-    def advance(self, results: Sequence[StepResult] = ()) -> None:
+    def advance(self, results: Sequence[StepResult] = (), draft_results: Sequence[StepResult] = ()) -> None:
         self._advance_is_due = False
         if self._stop_reason:
             return
         try:
             with self._tracer.span("scheduling", "advance", finished_steps=len(results)):
-                self._run_core(results)
+                self._run_core(results, draft_results)
         except Exception as error:  # the core's state may be corrupt, and a wrong answer is worse than none
             logger.exception("the engine failed")
             self._on_failure(f"the engine failed: {error}")
         self._progress.notify()
 
-    def _run_core(self, results: Sequence[StepResult]) -> None:
+    def _run_core(self, results: Sequence[StepResult], draft_results: Sequence[StepResult]) -> None:
         core, cache_controller = self.core, self.cache_controller
         if results:
-            self._ticks_in_step = 0
+            self._ticks_in_step, seconds = 0, self._timer.on_finished(len(results))
             if cache_controller:
                 cache_controller.prefill_rate.on_finished(len(results))
-        for result in results:
-            core.finish_step(result)
+            for result in results:
+                core.finish_step(result, seconds)
+        if draft_results:
+            self._ticks_in_step, seconds = 0, self._draft_timer.on_finished(len(draft_results))
+            for result in draft_results:
+                core.finish_draft_step(result, seconds)
         if self._mask_wait and not core.awaits_masks:
             self._mask_wait.cancel()
             self._mask_wait = None
-        elif results and not self._mask_wait and core.awaits_masks:
+        elif (results or draft_results) and not self._mask_wait and core.awaits_masks:
             self._mask_wait = self._loop.call_later(_MASK_WAIT_S, self._end_mask_wait)
         while not self._mask_wait and (plan := core.plan_step()):
+            self._timer.on_submitted()
             self._submit(plan)
             if cache_controller:
                 cache_controller.prefill_rate.on_submitted(plan)
@@ -140,6 +170,10 @@ class EngineLoop:
             elif isinstance(effect, MilestoneReached):
                 if timings := self._timings.get(effect.request_id):
                     timings.mark(effect.milestone)
+            elif isinstance(effect, DraftStep):
+                assert self._draft_runner is not None
+                self._draft_timer.on_submitted()
+                self._draft_runner.submit(effect.plan)
             elif isinstance(effect, TierEffect):
                 assert cache_controller is not None
                 cache_controller.carry_out(effect)

@@ -6,6 +6,7 @@ from baton.engine.disagg.connector import PeerConnector
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.disagg.peers import Peers
 from baton.engine.disagg.transfer_metrics import TransferMetrics
+from baton.engine.draft_runner import DraftRunner
 from baton.engine.hicache.controller import CacheController
 from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
@@ -13,7 +14,7 @@ from baton.engine.ranks.dispatch import Dispatcher, LockstepDispatcher
 from baton.engine.ranks.executor import Executor
 from baton.engine.ranks.leader import OnResults
 from baton.runtime.notifier import Notifier
-from baton.sizing.core_factory import make_core, steps_in_flight
+from baton.sizing.core_factory import make_core, make_speculator, steps_in_flight
 
 
 def make_dispatcher(model: LoadedModel, executor: Executor, on_results: OnResults) -> Dispatcher:
@@ -28,6 +29,7 @@ def make_loops(
     model: LoadedModel,
     executor: Executor,
     dispatcher: Dispatcher,
+    draft_runners: list[DraftRunner],
     settings: PeerSettings,
     transfer_metrics: TransferMetrics,
     progress: Notifier,
@@ -39,7 +41,8 @@ def make_loops(
         def on_event() -> None:
             loop.advance_soon()
 
-        core, handles = make_core(config, sizes, model.checkpoint.vocab_size), executor.replica(replica)
+        speculator = make_speculator(config, sizes, model.checkpoint)
+        core, handles = make_core(config, sizes, model.checkpoint.vocab_size, speculator), executor.replica(replica)
         cache_controller = None
         if core.tiers:
             cache_controller = CacheController(
@@ -66,6 +69,7 @@ def make_loops(
             peers,
             cache_controller,
             submit=partial(dispatcher.submit, replica),
+            draft_runner=draft_runners[replica] if draft_runners else None,
             watchdog_s=config.watchdog_timeout,
             on_failure=on_failure,
             progress=progress,

@@ -26,6 +26,7 @@ from baton.engine.disagg.link import Hello, Link
 from baton.engine.disagg.listener import PeerListener
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.disagg.transfer_metrics import TransferMetrics
+from baton.engine.draft_runner import DraftRunner, check_vocabulary, open_draft_runner
 from baton.engine.hicache.controller import add_up_tiers
 from baton.engine.loop import EngineLoop, OutputListener
 from baton.engine.model import LoadedModel, load_model
@@ -53,6 +54,11 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
     sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
+        draft_runners = []
+        if sizes.draft:
+            check_vocabulary(config, checkpoint, sizes.draft.checkpoint)
+            for _ in range(sizes.parallelism.data):
+                draft_runners.append(await stack.enter_async_context(open_draft_runner(sizes.draft, sizes)))
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while the ranks load their weights
             # No step runs, no grammar compiles and no peer connects before `worker` exists.
             model = thread.submit(load_model, config, checkpoint, sizes, lambda: worker.advance_soon())
@@ -65,7 +71,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
                 on_control_link=lambda link: worker.adopt_link(link),
             )
             executor = await stack.enter_async_context(starting)
-        worker: Worker = Worker(model.result(), executor, settings)
+        worker: Worker = Worker(model.result(), executor, draft_runners, settings)
         stack.push_async_callback(worker.close)
         if config.enable_hierarchical_cache:
             model_id = worker.model.stored_id(executor.weights_id)
@@ -78,7 +84,9 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
 
 
 class Worker:
-    def __init__(self, model: LoadedModel, executor: Executor, settings: PeerSettings) -> None:
+    def __init__(
+        self, model: LoadedModel, executor: Executor, draft_runners: list[DraftRunner], settings: PeerSettings
+    ) -> None:
         self.model = model
         self.launch_weights = executor.weights_id
         self.instance_id = uuid.uuid4().hex
@@ -99,7 +107,7 @@ class Worker:
             model, executor, lambda replica, results: self.loops[replica].advance(results)
         )
         self.loops: list[EngineLoop] = make_loops(
-            model, executor, self._dispatcher, settings, self.transfer_metrics, self._progress
+            model, executor, self._dispatcher, draft_runners, settings, self.transfer_metrics, self._progress
         )
         self.gate = WorkerGate(model, self.loops, self._progress, self.steps_paused)
         self.weights = WeightManager(model, executor, self.loops, self.gate, self._on_weights)

@@ -1,19 +1,26 @@
 """Builds a core from flags and sizes, for real workers and for the capacity planner alike."""
 
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.pages import PagePool
 from baton.core.scheduler import SchedulerLimits
+from baton.core.speculation.draft_model import DraftLimits, DraftModel
+from baton.core.speculation.speculator import SpeculationLimits, Speculator
 from baton.core.state_pages import StatePool
 from baton.core.tiers import Tiers
 from baton.core.worker import Core
+from baton.sizing.draft import speculates
 from baton.sizing.sizes import Sizes
+
+_DRAFT_TOKENS, _DRAFT_STEPS = 16, 8
+_FREE_ROWS = {"cpu": 5, "cuda": 64}  # first guesses, which measured steps correct
 
 
 def steps_in_flight(config: EngineConfig, sizes: Sizes) -> int:
     return 1 if config.disable_overlap_schedule else max(sizes.parallelism.pipeline, 2)
 
 
-def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int) -> Core:
+def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int, speculator: Speculator | None = None) -> Core:
     limits = SchedulerLimits(
         sizes.max_running_requests,
         sizes.chunk_tokens,
@@ -27,4 +34,24 @@ def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int) -> Core:
     is_caching = not (config.disable_radix_cache or sizes.has_whole_prompts)
     pool = PagePool(sizes.pool.page_count, config.page_size, caching=is_caching, states=states)
     tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None  # the role sets the policy
-    return Core(pool, limits, vocab_size, tiers)
+    return Core(pool, limits, vocab_size, tiers, speculator)
+
+
+def make_speculator(config: EngineConfig, sizes: Sizes, checkpoint: Checkpoint) -> Speculator | None:
+    if not speculates(config, checkpoint):
+        return None
+    limits = SpeculationLimits(
+        checkpoint.vocab_size,
+        sizes.max_rows,
+        max_drafts=(config.speculative_num_draft_tokens or _DRAFT_TOKENS) - 1,  # SGLang counts the known token too
+        max_model_drafts=config.speculative_num_steps or _DRAFT_STEPS,
+        free_rows=_FREE_ROWS["cuda" if config.device == "cuda" else "cpu"],
+        remembers_answers=not config.disable_radix_cache,
+    )
+    if (draft := sizes.draft) is None:
+        return Speculator(limits)
+    layout = draft.pool_of(sizes.pool_tokens // config.page_size)
+    states = StatePool(draft.state_shape, layout.state_count) if draft.state_shape else None
+    pool = PagePool(layout.page_count, config.page_size, caching=not config.disable_radix_cache, states=states)
+    draft_limits = DraftLimits(draft.checkpoint.vocab_size, draft.context_tokens, sizes.max_rows)
+    return Speculator(limits, DraftModel(pool, draft_limits))

@@ -16,6 +16,7 @@ from baton.memory.allocation import can_share_huge_pages
 from baton.ops.trace import weights_of
 from baton.runtime import machine
 from baton.sizing import gpus
+from baton.sizing.draft import DraftPlan, plan_draft
 from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
 from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
@@ -45,6 +46,7 @@ class Sizes:
     chunk_tokens: int
     graph_rows: int  # the largest batch that runs as a CUDA graph
     has_whole_prompts: bool = False  # the model allows no chunked prefill, so one prompt may exceed `chunk_tokens`
+    draft: DraftPlan | None = None
 
     @property
     def layout(self) -> PageLayout:
@@ -96,13 +98,14 @@ def compute_sizes(
     )
     chunk_tokens = context_length if chunk_tokens == -1 else chunk_tokens
     plan = PoolPlan(config, page_layout(config, checkpoint), context_length, chunk_tokens)
+    draft = plan_draft(config, checkpoint, context_length, chunk_tokens)
     if memory_is_allotted and config.max_total_tokens:
         page_count = config.max_total_tokens // page_size
     elif config.device == "cuda":
         step_tokens = max(chunk_tokens, context_length * has_whole_prompts)
-        page_count = _gpu_page_count(config, checkpoint, plan, parallelism, step_tokens, workers, gpu_sharers)
+        page_count = _gpu_page_count(config, checkpoint, plan, draft, parallelism, step_tokens, workers, gpu_sharers)
     else:
-        page_count = _page_count(config, checkpoint, plan, chunk_tokens, workers, local_shards)
+        page_count = _page_count(config, checkpoint, plan, draft, chunk_tokens, workers, local_shards)
     pool, state = plan.pool_of(page_count), plan.state_shape
     if state and not state.is_recurrent and (room_tokens := state.longest_step(pool.state_count)) >= page_size:
         chunk_tokens = min(chunk_tokens, room_tokens)  # so that the attention window can slide within the pool
@@ -118,6 +121,7 @@ def compute_sizes(
         chunk_tokens=min(chunk_tokens, page_count * page_size),
         graph_rows=0 if has_whole_prompts else _graph_rows(config, max_running_requests),
         has_whole_prompts=has_whole_prompts,
+        draft=draft,
     )
 
 
@@ -151,7 +155,13 @@ def _expert_message_bytes(config: EngineConfig, checkpoint: Checkpoint, chunk_to
 
 
 def _page_count(
-    config: EngineConfig, checkpoint: Checkpoint, plan: PoolPlan, chunk_tokens: int, workers: int, shards: list[Shard]
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    plan: PoolPlan,
+    draft: DraftPlan | None,
+    chunk_tokens: int,
+    workers: int,
+    shards: list[Shard],
 ) -> int:
     """The KV pool's size in this host's memory. Other nodes are assumed to have as much."""
     available_bytes, page_size = machine.available_memory_bytes(), config.page_size
@@ -159,17 +169,28 @@ def _page_count(
     needed_bytes += workers * host_tier_bytes(config, 0, 1 / config.nnodes)
     needed_bytes += workers * encoder_working_bytes(checkpoint.model)
     needed_bytes += workers * _expert_message_bytes(config, checkpoint, chunk_tokens, shards)
+    replicas, draft_bytes = shards[0].sizes.data, 0  # each replica has a draft model
+    if draft:
+        draft_bytes = _weight_bytes(draft.config, draft.checkpoint, workers * replicas, Parallelism().shards())
+    needed_bytes += draft_bytes
     spare_bytes = (available_bytes - needed_bytes) // workers
     layouts = [shard.layout(plan.layout) for shard in shards]
 
     def bytes_for(pages: int) -> int:
         pool = plan.pool_of(pages)
         pool_bytes = sum(replace(pool, pages=layout).size_bytes for layout in layouts)
-        return pool_bytes + (0 if config.hicache_size else host_tier_bytes(config, pool_bytes, 1))
+        draft_pool_bytes = replicas * draft.pool_of(pages).size_bytes if draft else 0
+        return pool_bytes + draft_pool_bytes + (0 if config.hicache_size else host_tier_bytes(config, pool_bytes, 1))
 
     def pages_within(size_bytes: float) -> int:
         return _max_pages(size_bytes, bytes_for)
 
+    if not pages_within(spare_bytes) and draft and needed_bytes - draft_bytes < available_bytes:
+        raise SetupError(
+            f"the draft model {config.speculative_draft_model_path} needs {draft_bytes / 1e9:.1f} GB of memory, and "
+            f"{(available_bytes - needed_bytes + draft_bytes) / 1e9:.1f} GB is left for it; choose a smaller one, or "
+            "pass --speculative-draft-model-quantization"
+        )
     if not pages_within(spare_bytes):
         raise SetupError(
             f"the model needs {needed_bytes / 1e9:.1f} GB of memory and {available_bytes / 1e9:.1f} GB is "
@@ -187,6 +208,7 @@ def _gpu_page_count(
     config: EngineConfig,
     checkpoint: Checkpoint,
     plan: PoolPlan,
+    draft: DraftPlan | None,
     parallelism: Parallelism,
     chunk_tokens: int,
     workers: int,
@@ -201,8 +223,11 @@ def _gpu_page_count(
     free_bytes, total_bytes = map(min, zip(*memory, strict=True))
     stages = [Shard(parallelism, stage=stage) for stage in range(parallelism.pipeline)]
 
+    draft_bytes = _weight_bytes(draft.config, draft.checkpoint, 1, Parallelism().shards()) if draft else 0
+
     def bytes_for(pages: int) -> int:
-        return max(replace(plan.pool_of(pages), pages=stage.layout(plan.layout)).size_bytes for stage in stages)
+        pool_bytes = max(replace(plan.pool_of(pages), pages=stage.layout(plan.layout)).size_bytes for stage in stages)
+        return pool_bytes + (parallelism.data * (draft_bytes + draft.pool_of(pages).size_bytes) if draft else 0)
 
     def room_bytes(stage: Shard) -> int:
         rows = chunk_tokens + requests, _graph_rows(config, requests)
@@ -213,7 +238,10 @@ def _gpu_page_count(
         return host_tier_bytes(config, local_count * bytes_for(pages), 1 / config.nnodes)
 
     if not (most_pages := _max_pages(min(map(room_bytes, stages)), bytes_for)):
-        raise SetupError("the GPU has no room for a KV pool; free its memory, or raise --mem-fraction-static")
+        raise SetupError(
+            "the GPU has no room for a KV pool; free its memory, or raise --mem-fraction-static"
+            + f", or leave out the draft model {config.speculative_draft_model_path}" * bool(draft)
+        )
     if host_bytes_for(1):
         host_bytes = machine.available_memory_bytes() // workers - local_count * _GPU_PROCESS_BYTES
         if not (most_pages := min(most_pages, _max_pages(_MAX_POOL_SHARE * host_bytes, host_bytes_for))):

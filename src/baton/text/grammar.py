@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import count, groupby
@@ -11,6 +12,7 @@ import llguidance
 from msgspec import msgpack
 
 from baton import limits
+from baton.core.request import MaskedDraft
 from baton.errors import RequestError
 from baton.runtime.fork_server import ForkServer
 from baton.text import grammar_process, tokenizer_process
@@ -24,6 +26,7 @@ ANY_TEXT = r"/(.|\n)*/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _FAST_BUDGET_S = 0.1
+_MAX_BUILD_S = 2.0
 _SOURCE_IDS = count()
 _MAX_SOURCE_CHARS = 16 * limits.MAX_GRAMMAR_CHARS
 
@@ -59,6 +62,7 @@ class Lark:
         self._pieces: dict[str, list[str | int]] = {}
         self._lines: list[str] = []
         self._chars = 0
+        self._deadline_s: float | None = None
         self._ebnf_rules: list[tuple[str, str]] = []
 
     def rule(self, expression: str, attribute: str = "") -> str:
@@ -73,6 +77,12 @@ class Lark:
             name = self._names[expression, "terminal"] = self.new_rule_name().upper()
             self.define(name, expression)
         return self._names[expression, "terminal"]
+
+    def check_time(self) -> None:
+        """Call it while following references, since a short schema can stand for an exponential number of choices."""
+        self._deadline_s = self._deadline_s or time.thread_time() + _MAX_BUILD_S
+        if time.thread_time() > self._deadline_s:
+            raise Unenforceable("it is too intricate to be enforced")
 
     def new_rule_name(self) -> str:
         return f"part{next(self._numbers)}"
@@ -134,6 +144,8 @@ class Matcher:
         self._has_retried = False
         self._held: tuple[GrammarQueue, GrammarSequence] | None = None
         self._error: RequestError | None = None
+        self._proposal: tuple[list[int], int] = [], 0
+        self._lookahead: list[MaskedDraft] = []
         self.is_complete = False
 
     def copy(self) -> "Matcher":
@@ -143,6 +155,14 @@ class Matcher:
     def advance(self, token: int) -> None:
         self._tokens.append(token)
         self._is_current = self._error is not None
+        self._proposal, self._lookahead = ([], 0), []
+
+    def propose(self, drafts: list[int], most: int) -> None:
+        if not (self._is_pending or self.is_complete):
+            self._proposal, self._is_current = (drafts, most), False
+
+    def lookahead(self) -> list[MaskedDraft]:
+        return self._lookahead
 
     def poll(self) -> bool:
         """Requests the next mask if needed, and returns whether it is ready."""
@@ -153,6 +173,8 @@ class Matcher:
                     GrammarSequence(self._grammar.source, self._tokens, self._on_outcome),
                 )
             queue, sequence = self._held
+            # Only on the first of two queues, so that a draft's costly mask can never fail a request.
+            sequence.drafts, sequence.most_lookahead = self._proposal if self._grammar.queues[1:] else ([], 0)
             queue.submit(sequence)
             self._is_pending = True
         return self._is_current
@@ -186,6 +208,9 @@ class Matcher:
         if isinstance(outcome, NextMask):
             self._mask = outcome.mask or self._mask
             self.is_complete |= outcome.is_complete
+            self._lookahead, mask = [], self._mask
+            for token, changed, is_forced in outcome.lookahead:
+                self._lookahead.append(MaskedDraft(token, mask := changed or mask, is_forced))
 
 
 class GrammarCompiler:

@@ -6,7 +6,7 @@ one mask, at any point of an answer. It also holds the GIL for a second while it
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -21,6 +21,7 @@ _KEPT_GRAMMARS = 32
 _MAX_REASON_CHARS = 500
 # A grammar counts as slow once its masks' accumulated time above the usual exceeds this.
 _USUAL_MASK_S, _MOST_EXCESS_S = 0.005, 0.05
+_LOOKAHEAD_S = 0.003  # a step waits for this
 
 
 class GrammarSetup(Struct):
@@ -46,10 +47,12 @@ class GrammarBudget(Struct, frozen=True):
     keeps_slow_grammars: bool = True
 
 
-class Advance(Struct, array_like=True, gc=False):
+class Advance(Struct, array_like=True):
     sequence: int
     tokens: list[int]
     source: GrammarSource | None  # if the process does not know the sequence
+    drafts: list[int] = []
+    most_lookahead: int = 0
 
 
 class AdvanceBatch(Struct, array_like=True):
@@ -57,12 +60,13 @@ class AdvanceBatch(Struct, array_like=True):
     advances: list[Advance]
 
 
-class NextMask(Struct, array_like=True, gc=False):
+class NextMask(Struct, array_like=True):
     """The reply to an `Advance`. None is sent instead if the grammar is too slow for this process."""
 
     mask: bytes = b""  # empty if it has not changed
     is_complete: bool = False
     error: str = ""
+    lookahead: list[tuple[int, bytes, bool]] = []  # as `MaskedDraft`, with a mask empty if it equals the one before
 
 
 def load_vocabulary(setup: GrammarSetup) -> LLTokenizer:
@@ -93,11 +97,14 @@ class _MatcherState:
         self._grammar = grammar
         self._matcher = grammar.start.deep_copy()
         self._mask = b""
+        self._tokens: list[int] = []
+        self._can_roll_back = True
 
     def advance(self, tokens: list[int], budget: GrammarBudget) -> NextMask | None:
         grammar, matcher = self._grammar, self._matcher
         if not tokens:
-            return self._reply(grammar.first_mask, is_complete=False)
+            return self._reply(self._mask or grammar.first_mask, matcher.is_stopped() and bool(self._tokens))
+        self._tokens += tokens
         if grammar.excess_s > _MOST_EXCESS_S and not budget.keeps_slow_grammars:
             return None
         for token in tokens[:-1]:
@@ -109,6 +116,31 @@ class _MatcherState:
         mask = matcher.compute_bitmask()
         grammar.excess_s = max(grammar.excess_s + time.thread_time() - started_s - _USUAL_MASK_S, 0)
         return self._reply(mask, is_complete)
+
+    def look_ahead(self, drafts: list[int], most: int, stop_tokens: Collection[int]) -> list[tuple[int, bytes, bool]]:
+        """Follows the tokens that the grammar forces, and the drafts while it allows them. Leaves no trace."""
+        matcher, mask, consumed = self._matcher, self._mask, 0
+        found: list[tuple[int, bytes, bool]] = []
+        deadline_s = time.thread_time() + _LOOKAHEAD_S
+        while self._can_roll_back and consumed < most and time.thread_time() < deadline_s:
+            allowed = int.from_bytes(mask, "little")
+            is_forced = allowed.bit_count() == 1
+            token = allowed.bit_length() - 1 if is_forced else drafts[consumed] if consumed < len(drafts) else None
+            if token is None or token in stop_tokens or not allowed >> token & 1:
+                break
+            if drafts[consumed : consumed + 1] != [token]:
+                drafts = []
+            consumed += 1
+            if not matcher.consume_token(token) or matcher.is_stopped():
+                break
+            earlier, mask = mask, matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            found.append((token, b"" if mask == earlier else mask, is_forced))
+        if consumed and (matcher.is_error() or not matcher.rollback(consumed)):  # some Lark grammars cannot
+            self._can_roll_back, self._matcher = False, self._grammar.start.deep_copy()
+            self._matcher.consume_tokens(self._tokens)
+        return found
 
     def _reply(self, mask: bytes, is_complete: bool) -> NextMask:
         earlier, self._mask = self._mask, mask
@@ -123,6 +155,7 @@ def _serve_masks(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
 
     budget, decoder = msgpack.decode(parent.receive(), type=GrammarBudget), msgpack.Decoder(AdvanceBatch)
     sequences: dict[int, _MatcherState] = {}
+    stop_tokens = frozenset(vocabulary.eos_tokens)
     while True:
         batch = decoder.decode(parent.receive())
         for number in batch.dropped_sequences:
@@ -133,6 +166,9 @@ def _serve_masks(vocabulary: LLTokenizer, parent: ParentConnection) -> None:
                     limit_cpu_time(budget.start_s)
                     sequences[each.sequence] = _MatcherState(compiled(each.source))
                 next_mask = sequences[each.sequence].advance(each.tokens, budget)
+                if next_mask and not (next_mask.is_complete or next_mask.error):
+                    state = sequences[each.sequence]
+                    next_mask.lookahead = state.look_ahead(each.drafts, each.most_lookahead, stop_tokens)
             except ValueError as error:
                 next_mask = NextMask(error=_shortened(str(error)))
             # one reply each, so the worker can tell which grammar killed the process

@@ -27,6 +27,8 @@ class GrammarSequence:
     tokens: list[int]
     on_outcome: Callable[[Outcome], None]
     id: int = field(default_factory=count().__next__)
+    drafts: list[int] = field(default_factory=list)  # these two are as in `Constraint.propose`
+    most_lookahead: int = 0
 
 
 class GrammarQueue:
@@ -118,7 +120,9 @@ class GrammarQueue:
         for sequence in chosen:
             known = self._known.get(sequence)
             source = sequence.source if known is None else None
-            batch.advances.append(Advance(sequence.id, sequence.tokens[known:], source))
+            batch.advances.append(
+                Advance(sequence.id, sequence.tokens[known:], source, sequence.drafts, sequence.most_lookahead)
+            )
             self._known[sequence] = len(sequence.tokens)
             del self._waiting[sequence]
         self._sent += chosen

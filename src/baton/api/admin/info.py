@@ -10,6 +10,7 @@ import msgspec
 from baton import __version__
 from baton.api.reply import Json
 from baton.api.service import Service
+from baton.sizing.draft import speculates
 from baton.storage.selection import shown_path
 
 
@@ -50,6 +51,7 @@ class ServerInfo:
             "served_model_name": model.config.model_name,
             "hicache_storage_path": model.config.hicache_storage_path and shown_path(model.config.hicache_storage_path),
             "is_embedding": not model.generates,
+            "speculates": speculates(model.config, model.checkpoint),
             "threads": sizes.threads,
             "context_length": sizes.context_length,
             "max_total_tokens": sizes.pool_tokens,

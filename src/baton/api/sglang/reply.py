@@ -97,6 +97,7 @@ class GenerateReply(Reply):
         if choice.finish:
             self._repeated.pop(choice.index, None)
             meta_info["e2e_latency"] = self._latencies_s[choice.index]
+            meta_info |= _speculation(choice)
             if view.with_hidden_states and not self.prefill_only:
                 meta_info["hidden_states"] = _hidden_states(choice, self._model.checkpoint.hidden_size)
         return answer
@@ -170,3 +171,15 @@ def _finish_reason(choice: Choice) -> Json | None:
         case "abort":
             return {"type": "abort", "message": "the request was aborted", "status_code": ABORTED, "err_type": None}
     return None
+
+
+def _speculation(choice: Choice) -> Json:
+    if not (drafts := choice.drafts).steps:
+        return {}
+    return {
+        "spec_verify_ct": drafts.steps,
+        "spec_draft_token_num": drafts.drafted_tokens,
+        "spec_accept_token_num": drafts.accepted_tokens,
+        "spec_accept_rate": drafts.accepted_tokens / drafts.drafted_tokens,
+        "spec_accept_length": 1 + drafts.accepted_tokens / drafts.steps,
+    }

@@ -18,6 +18,7 @@ class DeviceBatch:
         segments = plan.segments
         self.plan = plan
         self.rows = rows = sum(len(segment.tokens) for segment in segments)
+        self.has_draft_states = any(segment.draft_state_pages for segment in segments)
         self.segment_count = count = len(segments)
         self.longest_segment = max((len(segment.tokens) for segment in segments), default=0)
         self.longest_context = longest_context or max((each.start + len(each.tokens) for each in segments), default=0)

@@ -42,7 +42,9 @@ class CudaGraphs(Generic[Output]):
 
     def replay(self, plan: StepPlan) -> Output | None:
         """Returns None if no graph fits the step. The output includes padding rows after the plan's sample rows."""
-        if not plan.segments or any(len(each.tokens) > 1 or each.embeddings or each.adapter for each in plan.segments):
+        if not plan.segments or any(
+            len(each.tokens) > 1 or each.embeddings or each.adapter or each.draft_state_pages for each in plan.segments
+        ):
             return None
         rows = max(len(plan.segments), len(plan.sample_rows))
         if (size := next((size for size in self._sizes if size >= rows), None)) is None:

@@ -25,6 +25,7 @@ class LayerPages:
         self._heads = own_bytes.view(count, state.heads, -1)  # [page][head][byte]
         self._table = segment.state_pages if is_state else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
+        self._draft_pages = segment.draft_state_pages
 
     def attend(
         self,
@@ -139,12 +140,12 @@ class LayerPages:
 
     def _saving_rows(self) -> dict[int, int]:
         """Maps each row after which the recurrent state is saved to its state page."""
-        page_size = self._layout.page_size
+        page_size, end = self._layout.page_size, self._end - len(self._draft_pages)
         return {
-            min((index + 1) * page_size, self._end) - 1 - self._start: self._table[index]
-            for index in range(self._start // page_size, (self._end - 1) // page_size + 1)
-            if self._table[index] != NO_PAGE
-        }
+            min((index + 1) * page_size, end) - 1 - self._start: self._table[index]
+            for index in range(self._start // page_size, (end - 1) // page_size + 1)
+            if self._table[index] != NO_PAGE and self._start < end
+        } | dict(enumerate(self._draft_pages, end - self._start))
 
 
 def _round(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -26,7 +26,7 @@ class PrefillRate:
     def on_submitted(self, plan: StepPlan) -> None:
         if not self._rows_in_flight:
             self._started_s = time.monotonic()
-        self._rows_in_flight.append(sum(len(segment.tokens) for segment in plan.segments))
+        self._rows_in_flight.append(plan.rows)
 
     def on_finished(self, step_count: int) -> None:
         rows, now_s = sum(self._rows_in_flight.popleft() for _ in range(step_count)), time.monotonic()

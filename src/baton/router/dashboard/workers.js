@@ -20,6 +20,9 @@ function facts({ state, tiers, prompt_tokens: promptTokens, cached_tokens: cache
     fact("Waiting", count(state.waiting_requests)),
     fact("Handoffs", count(state.sending_handoffs + state.receiving_handoffs)),
     fact("Cache hits", promptTokens ? `${Math.round((100 * cachedTokens) / promptTokens)}%` : "–"),
+    ...(state.drafted_tokens
+      ? [fact("Drafts accepted", `${Math.round((100 * state.accepted_tokens) / state.drafted_tokens)}%`)]
+      : []),
     ...Object.entries(tiers).map(([name, tier]) => fact(`Hits from ${name}`, `${count(tier.hit_pages ?? 0)} pages`)),
   );
 }

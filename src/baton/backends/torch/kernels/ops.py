@@ -84,6 +84,8 @@ class TritonOps(TorchOps):
     def short_convolution(
         self, x: Tensor, weight: Weight, layer: int, bias: Weight | None = None, activation: Activation = "silu"
     ) -> Tensor:
+        if self._batch.has_draft_states:  # the kernels save a state only at a page's end
+            return super().short_convolution(plain(x), weight, layer, bias, activation)
         state, pages = self._layout.pages.layers[layer], self._pages(layer, "float32")
         assert isinstance(state, RecurrentState)
         return convolve(
@@ -93,6 +95,10 @@ class TritonOps(TorchOps):
     def _scan(
         self, x: Tensor, write: Tensor | None, step: Tensor, rate: Weight, bias: Weight, skip: Weight | None, layer: int
     ) -> Tensor:
+        if self._batch.has_draft_states:
+            return super()._scan(
+                plain(x), None if write is None else plain(write), plain(step), rate, bias, skip, layer
+            )
         state = self._layout.pages.layers[layer]
         assert isinstance(state, RecurrentState)
         pages = self._pages(layer, self._layout.pages.recurrent_dtype, state.convolution_bytes)

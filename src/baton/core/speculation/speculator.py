@@ -1,0 +1,246 @@
+"""Decides how many drafts each step checks: the number that gives the most tokens a second, down to none."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from baton.core.sequence import Sequence
+from baton.core.speculation.costs import StepCosts
+from baton.core.speculation.draft_model import DraftModel
+from baton.core.speculation.drafts import NO_DRAFTS, Acceptance, Drafts
+from baton.core.speculation.ngram import EarlierAnswers, NgramDrafter
+from baton.core.step import DraftStep, StepResult
+
+_LEAST_GAIN = 1.03  # costs are noisy, and a step with drafts cannot overlap the next
+_LEAST_CHANCE = 0.05
+_MODEL_FIRST_GUESS, _WORKER_MEMORY, _SEQUENCE_MEMORY = 0.7, 512, 48
+_UNMEASURED_DRAFT_SHARE = 0.05  # of a step of the served model
+_NEAR_TOKENS = 32  # a draft model that lacks no more catches up within a round's first step
+_EXPECTED_ANSWER_TOKENS = 256
+_DOUBLING_CONTEXT_TOKENS = 4096  # with about this many before it, attention doubles a small model's cost for a token
+
+
+@dataclass(frozen=True)
+class SpeculationLimits:
+    vocab_size: int
+    max_rows: int
+    max_drafts: int = 15  # for one sequence in one step
+    max_model_drafts: int = 8
+    free_rows: float = 4  # as in `StepCosts`
+    remembers_answers: bool = True
+
+
+class StepLoad(NamedTuple):
+    """The next step, before it has drafts."""
+
+    decoding: list[Sequence]
+    rows: int
+
+
+class _Round(NamedTuple):
+    sequences: list[Sequence]
+    draft_count: int
+
+
+class _SequenceDrafters(NamedTuple):
+    ngram: NgramDrafter
+    model_acceptance: Acceptance
+
+
+class Speculator:
+    def __init__(self, limits: SpeculationLimits, model: DraftModel | None = None) -> None:
+        self.model = model
+        self.effects: list[DraftStep] = []
+        self._limits = limits
+        self._costs, self._model_costs = StepCosts(limits.free_rows), StepCosts(limits.free_rows)
+        self._earlier = EarlierAnswers()
+        self._model_acceptance = Acceptance(_MODEL_FIRST_GUESS, _WORKER_MEMORY)
+        self._drafters: dict[Sequence, _SequenceDrafters] = {}
+        self._has_run_round = False  # since the latest step was planned
+        self._least_chance = _LEAST_CHANCE  # that a draft needed in the latest step
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.model.steps_in_flight if self.model else 0
+
+    # Planning
+
+    def would_draft(self, load: StepLoad, running: list[Sequence]) -> bool:
+        """Whether to wait for the step in flight, since drafts can follow only tokens that are known."""
+        counts, rate = self._best_counts(proposals := self._proposals(load), load)
+        return bool(counts or self._best_round(proposals, load, rate).sequences or self._lagging(running))
+
+    def start_round(self, load: StepLoad, running: list[Sequence]) -> bool:
+        """Has the draft model run before the next step, if that pays. Returns whether it does."""
+        if self.model is None or self._has_run_round:
+            return False
+        proposals = self._proposals(load)
+        drafting, draft_count = self._best_round(proposals, load, self._best_counts(proposals, load)[1])
+        plans = self.model.plan_round(drafting, draft_count, self._lagging(running))
+        self.effects += map(DraftStep, plans)
+        self._has_run_round = bool(plans)
+        return bool(plans)
+
+    def choose(self, load: StepLoad) -> dict[Sequence, list[int]]:
+        """The drafts that the step is to check."""
+        proposals = self._proposals(load)
+        counts, _ = self._best_counts(proposals, load)
+        self._has_run_round = False
+        return {sequence: proposals[sequence].tokens[:count] for sequence, count in counts.items()}
+
+    # Events
+
+    def on_tokens(self, sequence: Sequence, count: int) -> None:
+        """The sequence has taken this many tokens."""
+        acceptance = self._drafters_of(sequence).model_acceptance
+        if self.model and (drafts := self.model.drafts_of(sequence)):
+            for draft, token in zip(drafts, sequence.tokens[-count:], strict=False):
+                acceptance.record(draft == token)
+                if draft != token:
+                    break
+            self.model.rewind(sequence)
+        elif self.model:
+            acceptance.age()
+        self._propose_to_grammar(sequence)
+
+    def finish_step(self, rows: int, seconds: float | None) -> None:
+        if seconds:
+            self._costs.record(rows, seconds)
+        self._costs.count_step()
+        self._model_costs.count_step()
+        self._model_acceptance.age()
+
+    def finish_draft_step(self, result: StepResult, seconds: float | None) -> list[Sequence]:
+        """Returns the sequences whose drafts are complete."""
+        assert self.model is not None
+        rows, drafted = self.model.finish_step(result)
+        if seconds:
+            self._model_costs.record(rows, seconds)
+        for sequence in drafted:
+            self._propose_to_grammar(sequence)
+        return drafted
+
+    def forget(self, sequence: Sequence) -> None:
+        if self._drafters.pop(sequence, None) and self._limits.remembers_answers:
+            self._earlier.add(sequence)
+        if self.model:
+            self.model.forget(sequence)
+
+    def flush(self) -> None:
+        self._earlier.clear()
+        if self.model:
+            self.model.pool.flush()
+
+    # Drafts
+
+    def _drafters_of(self, sequence: Sequence) -> _SequenceDrafters:
+        if sequence not in self._drafters:
+            acceptance = Acceptance(self._model_acceptance, _SEQUENCE_MEMORY)
+            self._drafters[sequence] = _SequenceDrafters(NgramDrafter(sequence, self._earlier), acceptance)
+        return self._drafters[sequence]
+
+    def _room(self, sequence: Sequence) -> int:
+        return max(min(self._limits.max_drafts, sequence.final_length - len(sequence.tokens) - 1), 0)
+
+    def _own_drafts(self, sequence: Sequence) -> Drafts:
+        drafters = self._drafters_of(sequence)
+        if self.model and (tokens := self.model.drafts_of(sequence)):
+            tokens = list(takewhile(lambda token: token < self._limits.vocab_size, tokens))
+            return Drafts(tokens, _chances(drafters.model_acceptance.rate, len(tokens))).first(self._room(sequence))
+        if self._least_chance >= 1:
+            return NO_DRAFTS
+        return drafters.ngram.propose(self._room(sequence), self._least_chance)
+
+    def _propose_to_grammar(self, sequence: Sequence) -> None:
+        if (constraint := sequence.request.constraint) and self._least_chance < 1:
+            constraint.propose(self._own_drafts(sequence).tokens, self._room(sequence))
+
+    def _proposals(self, load: StepLoad) -> dict[Sequence, Drafts]:
+        """Under a grammar, only drafts that have masks can be checked. Those that it forces are certain."""
+        plain_s = self._costs.seconds(load.rows)
+        row_share = min((self._costs.seconds(load.rows + more) / plain_s - 1) / more for more in (1, 3, 7))
+        self._least_chance = max(row_share * load.rows, _LEAST_CHANCE)
+        proposals = {}
+        for sequence in load.decoding:
+            drafts = self._own_drafts(sequence)
+            if constraint := sequence.request.constraint:
+                own, drafts, chance = drafts, Drafts([], []), 1.0
+                for index, (token, _, is_forced) in enumerate(constraint.lookahead()):
+                    if not is_forced:
+                        earlier = own.chances[index - 1] if 0 < index < len(own.chances) else 1
+                        chance *= own.chances[index] / earlier if index < len(own.chances) and earlier else 0
+                    drafts.tokens.append(token)
+                    drafts.chances.append(chance)
+            proposals[sequence] = drafts
+        return proposals
+
+    def _best_counts(
+        self, proposals: dict[Sequence, Drafts], load: StepLoad, other_s: float = 0
+    ) -> tuple[dict[Sequence, int], float]:
+        """How many of each sequence's drafts give the most tokens a second, and that rate."""
+        ranked = [(chance, sequence) for sequence, drafts in proposals.items() for chance in drafts.chances]
+        ranked.sort(key=lambda each: -each[0])
+        tokens, step_s = float(load.rows), self._costs.seconds(load.rows)
+        best_rate, best_count = _LEAST_GAIN * tokens / (step_s + other_s), 0
+        for count, (chance, _) in enumerate(ranked[: max(self._limits.max_rows - load.rows, 0)], 1):
+            tokens, step_s = tokens + chance, max(step_s, self._costs.seconds(load.rows + count))
+            if (rate := tokens / (step_s + other_s)) > best_rate:
+                best_rate, best_count = rate, count
+        counts: dict[Sequence, int] = {}
+        for _, sequence in ranked[:best_count]:
+            counts[sequence] = counts.get(sequence, 0) + 1
+        return counts, best_rate
+
+    # The draft model
+
+    def _model_s(self, rows: int) -> float:
+        if self._model_costs.is_measured and self._costs.is_measured:
+            return self._model_costs.seconds(rows)
+        return _UNMEASURED_DRAFT_SHARE * self._costs.seconds(rows)
+
+    def _best_round(self, proposals: dict[Sequence, Drafts], load: StepLoad, rate_without: float) -> _Round:
+        """The model drafts for the sequences whose n-grams it is expected to beat."""
+        best, best_rate = _Round([], 0), rate_without
+        if self.model is None or self._least_chance >= 1:
+            return best
+        missing = {each: self.model.missing_tokens(each) for each in load.decoding if self._room(each)}
+        near = {each: count for each, count in missing.items() if count and count <= _NEAR_TOKENS}
+        for depth in range(1, min(self._limits.max_model_drafts, self._limits.max_drafts) + 1):
+            expected = {
+                each: Drafts([], _chances(self._drafters_of(each).model_acceptance.rate, min(depth, self._room(each))))
+                for each in near
+            }
+            expected = {each: own for each, own in expected.items() if sum(own.chances) > sum(proposals[each].chances)}
+            if expected:
+                round_s = self._model_s(len(expected)) * depth
+                if (rate := self._best_counts(proposals | expected, load, round_s)[1]) > best_rate:
+                    best, best_rate = _Round(list(expected), depth), rate
+        return best
+
+    def _lagging(self, running: list[Sequence]) -> list[Sequence]:
+        """The sequences for which the draft model should compute many tokens, since their answers will repay that."""
+        if self.model is None:
+            return []
+        missing = {each: self.model.missing_tokens(each) for each in running if not each.first_token_only}
+        far = {each: count for each, count in missing.items() if count and count > _NEAR_TOKENS}
+        if not far:
+            return []
+        batch, rate = len(missing), self._model_acceptance.rate
+        token_s = min(
+            (self._costs.seconds(batch * (depth + 1)) + depth * self._model_s(batch)) / (1 + sum(_chances(rate, depth)))
+            for depth in range(1, self._limits.max_model_drafts + 1)
+        )
+        saving_s = (self._costs.seconds(batch) - token_s * _LEAST_GAIN) / batch
+
+        def repays(sequence: Sequence, count: int) -> bool:
+            assert self.model is not None
+            known, rows = len(sequence.tokens), min(count, self.model.limits.max_rows)
+            cost_s = self._model_s(rows) * count / rows * (1 + (known - count / 2) / _DOUBLING_CONTEXT_TOKENS)
+            expected_tokens = max(_EXPECTED_ANSWER_TOKENS, known - len(sequence.request.prompt))
+            return cost_s < saving_s * min(sequence.final_length - known, expected_tokens)
+
+        return [sequence for sequence, count in far.items() if repays(sequence, count)]
+
+
+def _chances(rate: float, count: int) -> list[float]:
+    return [rate**depth for depth in range(1, count + 1)]
