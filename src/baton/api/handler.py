@@ -44,7 +44,7 @@ def generation_handler(
         stream = ClientStream(request, frames.CONTENT_TYPE) if is_framed else events
         if responses and not is_framed:  # a router keeps its own
             fields = web.parse(raw_body, dict[str, msgspec.Raw])
-            store = responses.resolve(caller_of(request).owner, fields)
+            store = responses.resolve(request, fields)
             raw_body = bytearray(msgspec.json.encode(fields))
 
         async def parse_and_prepare(call: CallContext) -> Reply:

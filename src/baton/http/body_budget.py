@@ -30,6 +30,10 @@ class BodyBudget:
         request[_CHARGED_BYTES] = request.get(_CHARGED_BYTES, 0) + more_bytes
         self._used_bytes[owner] += more_bytes
 
+    def charge_more(self, request: web.Request, owner: str, more_bytes: int) -> None:
+        if more_bytes > _FREE_BODY_BYTES:
+            self.charge(request, owner, request.get(_CHARGED_BYTES, 0) + more_bytes)
+
     async def wait_to_parse(self) -> None:
         """Space out large bodies that arrive together, so that streams advance between their parses."""
         async with self._parse_lock:

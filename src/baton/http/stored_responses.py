@@ -19,6 +19,7 @@ from baton.http import web
 from baton.http.routes import caller_of
 
 HISTORY_FIELD = "relay_history"  # gives a worker the items of the earlier responses
+_COPIES = 4  # of stored items that a request holds while it is joined, encoded and parsed
 
 
 class _Entry(NamedTuple):
@@ -50,12 +51,13 @@ class ResponseStore:
         self._config = config
         self._entries = defaultdict[str, dict[str, _Entry]](dict)  # by owner and id, oldest first
 
-    def resolve(self, owner: str, fields: dict[str, Any]) -> Callable[[bytes], None]:
+    def resolve(self, request: aiohttp_web.Request, fields: dict[str, Any]) -> Callable[[bytes], None]:
         """Puts the stored items that a request names into its raw fields. Returns what stores its response."""
-        history: tuple[bytes, ...] = ()
-        if isinstance(previous := _decoded(fields.get("previous_response_id"), str), str):
-            history = self._entry(owner, previous, "previous_response_id", 400).history
-        given = self._input_items(owner, fields, limits.MAX_BODY_BYTES - sum(map(len, history)))
+        owner, previous = caller_of(request).owner, _decoded(fields.get("previous_response_id"), str)
+        history = self._entry(owner, previous, "previous_response_id", 400).history if previous else ()
+        history_bytes = sum(map(len, history))
+        given = self._input_items(owner, fields, limits.MAX_BODY_BYTES - history_bytes)
+        web.charge_more(request, _COPIES * (history_bytes + len(given)))
         fields[HISTORY_FIELD] = Raw(b"[%b]" % b",".join(history))
         return lambda body: self._store(owner, body, (*history, given))
 

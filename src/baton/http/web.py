@@ -61,6 +61,11 @@ def _charge(request: web.Request, total_bytes: int) -> None:
     request.app[_BUDGET].charge(request, request.get(CALLER, Caller()).owner, total_bytes)
 
 
+def charge_more(request: web.Request, size_bytes: int) -> None:
+    """For memory that a request takes beyond its own body's. Raises a 503 if there is no room."""
+    request.app[_BUDGET].charge_more(request, request.get(CALLER, Caller()).owner, size_bytes)
+
+
 async def yield_after_parse(size_bytes: int) -> None:
     """Pause between two passes over a large body. A token needs several event loop iterations to reach its client."""
     if size_bytes > _LARGE_BODY_BYTES:

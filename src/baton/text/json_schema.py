@@ -46,6 +46,9 @@ _LOOKAROUND = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[bB1-9])")
 _LEADING_NEGATIVE_LOOKAHEADS = re.compile(r"\^(\(\?![^()]*\))+")
 _MAX_REFERENCE_DEPTH = 16
 _MAX_TYPE_STEPS = 256
+_MAX_REWRITTEN_SIZE = 2**18  # nodes, and characters of keys that are written out
+_LONGEST = 2**31 - 1
+_REWRITTEN_REFERENCE = object()  # a key that no caller's schema can have
 
 
 class Unenforceable(Exception):
@@ -86,7 +89,12 @@ def properties_of(schema: Schema) -> Schema:
 
 
 def property_of(schema: Schema, name: str) -> Any:
-    return properties_of(schema).get(name, resolve(schema, schema).get("additionalProperties"))
+    """The schema of a property, in whichever of the object's alternatives has it."""
+    root = resolve(schema, schema)
+    options = root.get("anyOf") or root.get("oneOf")
+    objects = [root, *(resolve(each, schema) for each in (options if isinstance(options, list) else ()))]
+    found = [own[name] for each in objects if isinstance(own := each.get("properties"), dict) and name in own]
+    return {"anyOf": found} if found else root.get("additionalProperties")
 
 
 def types_of(schema: Any, root: Any) -> frozenset[str] | None:
@@ -103,6 +111,10 @@ def types_of(schema: Any, root: Any) -> frozenset[str] | None:
             types.update(map(type_of_value, values))
         elif isinstance(options := node.get("anyOf") or node.get("oneOf"), list):
             pending += options
+        elif isinstance(parts := node.get("allOf"), list) and (
+            typed := [each for each in parts if "type" in resolve(each, root)]
+        ):
+            pending.append(typed[0])
         else:
             break
     return None
@@ -128,21 +140,40 @@ class _Rewriter:
     def __init__(self, root: Any, is_strict: bool) -> None:
         self._root = root
         self._is_strict = is_strict
-        self._references: dict[str, str] = {}  # each with its new name
-        self._pending: list[str] = []
+        self._names: dict[int, str] = {}  # of the parts that are referred to, by their identity
+        self._pending: list[tuple[Any, str]] = []  # those parts and their places
+        self._size = 0
 
     def definitions(self) -> Iterator[tuple[str, Any]]:
         """Only those that are used, so that an unused one fails no request."""
-        while self._pending:
-            reference = self._pending.pop()
-            yield self._references[reference], self.rewrite(_target(reference, self._root), reference)
+        for part, place in self._pending:  # which grows meanwhile
+            yield self._names[id(part)], self.rewrite(part, place)
+
+    def _refer_to(self, part: Any, place: str) -> str:
+        if id(part) not in self._names:
+            self._names[id(part)] = f"part{len(self._names)}"
+            self._pending.append((part, place))
+        return f"#/$defs/{self._names[id(part)]}"
+
+    def _shared(self, part: Any, place: str) -> dict[object, str]:
+        """For a part that is used many times. Copies of copies would grow exponentially."""
+        return {_REWRITTEN_REFERENCE: self._refer_to(part, place)}
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > _MAX_REWRITTEN_SIZE:
+            raise Unenforceable("it is too large to be enforced")
 
     def rewrite(self, node: Any, place: str) -> Any:
         if isinstance(node, list):
             return [self.rewrite(each, f"{place}/{index}") for index, each in enumerate(node)]
         if not isinstance(node, dict):
             return node
+        if _REWRITTEN_REFERENCE in node:
+            return {"$ref": node[_REWRITTEN_REFERENCE]}
         node = dict(node)
+        self._count(1)
+        _drop_redundant(node)
         steps: tuple[Callable[[Schema, str], None], ...] = (
             self._refuse_unenforceable,
             self._list_property_names,
@@ -155,7 +186,7 @@ class _Rewriter:
             except Unenforceable:
                 if self._is_strict:
                     raise
-        _merge_exhausted_patterns(node)
+        self._merge_exhausted_patterns(node, place)
         if "oneOf" in node and "anyOf" not in node and ("discriminator" in node or not self._is_strict):
             node["anyOf"] = node.pop("oneOf")  # a discriminator keeps the options apart
         kept: Schema = {}
@@ -170,8 +201,6 @@ class _Rewriter:
                 kept[keyword] = _within_float_range(value, is_lower="min" in keyword.lower())
             elif keyword in _CONSTRAINTS or keyword == "$ref":
                 kept[keyword] = value
-        if kept.get("minProperties") == 0:
-            del kept["minProperties"]
         return kept
 
     def _enforceable_options(self, options: list[Any], place: str) -> list[Any]:
@@ -203,12 +232,13 @@ class _Rewriter:
         names = self.rewrite({key: names[key] for key in names.keys() - {"propertyNames"}}, f"{place}/propertyNames")
         if not (names := {keyword: value for keyword, value in names.items() if keyword != "type"}):
             return
-        values = node.get("additionalProperties", True)
+        values = self._shared(node.get("additionalProperties", True), f"{place}/additionalProperties")
+        self._count(len(str(names)))
         if node.get("properties") or node.get("patternProperties"):
             raise Unenforceable.at("propertyNames", place)
-        if isinstance(listed := [names["const"]] if "const" in names else names.get("enum"), list):
+        if listed := _listed_values(names):
             node["properties"] = dict.fromkeys(map(str, listed), values)
-        elif names.keys() == {"pattern"} or names == {"format": "uuid"}:
+        elif names.keys() - {"format"} == {"pattern"} or names == {"format": "uuid"}:
             node["patternProperties"] = {str(names.get("pattern", _UUID % "[1-8]")): values}
         elif names.keys() <= {"minLength", "maxLength"}:
             node["patternProperties"] = {f"^.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$": values}
@@ -217,8 +247,10 @@ class _Rewriter:
         node["additionalProperties"] = False
 
     def _rewrite_string(self, node: Schema, place: str) -> None:
+        if "pattern" in node and node.get("format") != "email":  # zod's pattern for a time contradicts the format
+            node.pop("format", None)
         if pattern := _PATTERN_BY_FORMAT.get(str(node.get("format"))):
-            node.setdefault("pattern", pattern)
+            node["pattern"] = pattern
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
         if isinstance(pattern := node.get("pattern"), str) and _LOOKAROUND.search(pattern):
@@ -236,25 +268,55 @@ class _Rewriter:
             return
         if not isinstance(reference, str) or _target(reference, self._root) is None:
             raise Unenforceable.at("$ref", place, "is no JSON pointer to a part of this schema")
-        if reference not in self._references:
-            self._references[reference] = f"part{len(self._references)}"
-            self._pending.append(reference)
-        node["$ref"] = f"#/$defs/{self._references[reference]}"
+        node["$ref"] = self._refer_to(_target(reference, self._root), reference)
+
+    def _merge_exhausted_patterns(self, node: Schema, place: str) -> None:
+        """With a pattern that matches only listed properties, llguidance would allow a comma and then no key."""
+        patterns, properties = node.get("patternProperties"), node.get("properties")
+        if not isinstance(patterns, dict) or not isinstance(properties, dict):
+            return
+        patterns, properties = node["patternProperties"], node["properties"] = dict(patterns), dict(properties)
+        for pattern in list(patterns):
+            names = finite_matches(pattern, len(properties))
+            if names is not None and all(name in properties for name in names):
+                extra = self._shared(patterns.pop(pattern), f"{place}/patternProperties/{pattern}")
+                properties |= {name: {"allOf": [properties[name], extra]} for name in names}
+
+
+def _drop_redundant(node: Schema) -> None:
+    """Drops keywords that llguidance refuses, where they restrict nothing or another can say the same."""
+    is_combined = not node.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "if"))
+    if "unevaluatedProperties" in node and ("additionalProperties" in node or not is_combined):
+        node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
+    is_closed = node.get("additionalProperties") is False and not node.get("patternProperties")
+    properties, needs = node.get("properties"), node.get("dependentRequired")
+    most_properties = len(properties) if is_closed and isinstance(properties, dict) else _LONGEST
+    redundant = {
+        "dependentRequired": isinstance(needs, dict) and not any(needs.values()),
+        "contains": node.get("minContains") == 0 and "maxContains" not in node,
+        "minProperties": node.get("minProperties") == 0,
+        "maxProperties": _is_at_least(node.get("maxProperties"), most_properties),
+        "maxLength": _is_at_least(node.get("maxLength"), _LONGEST),
+    }
+    for keyword in filter(redundant.get, redundant):
+        node.pop(keyword, None)
+
+
+def _is_at_least(value: Any, bound: int) -> bool:
+    return isinstance(value, int | float) and value >= bound
+
+
+def _listed_values(schema: Any) -> list[Any] | None:
+    """All that the schema allows, if it lists them."""
+    if not isinstance(schema, dict):
+        return None
+    if isinstance(options := schema.get("anyOf"), list):
+        lists = list(map(_listed_values, options))
+        return [value for each in lists for value in each or ()] if all(lists) else None
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
 
 
 def _within_float_range(bound: float, *, is_lower: bool) -> float:
     """Narrows a huge bound, such as an int64's."""
     return max(bound, -_LARGEST_BOUND) if is_lower else min(bound, _LARGEST_BOUND)
-
-
-def _merge_exhausted_patterns(node: Schema) -> None:
-    """With a pattern that matches only listed properties, llguidance would allow a comma and then no key."""
-    patterns, properties = node.get("patternProperties"), node.get("properties")
-    if not isinstance(patterns, dict) or not isinstance(properties, dict):
-        return
-    patterns, properties = node["patternProperties"], node["properties"] = dict(patterns), dict(properties)
-    for pattern in list(patterns):
-        names = finite_matches(pattern, len(properties))
-        if names is not None and all(name in properties for name in names):
-            extra = patterns.pop(pattern)
-            properties |= {name: {"allOf": [properties[name], extra]} for name in names}

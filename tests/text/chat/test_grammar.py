@@ -101,3 +101,30 @@ def test_only_a_strict_tool_fails_on_a_keyword(writer_of, name):
     assert writer.allows(writer.matcher(layout, enforced={"get": False}), writer.write(OSLO))
     with pytest.raises(Unenforceable, match=r"pattern at #/properties/text .* in the tool 'get'"):
         writer.matcher(layout, enforced={"get": True})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"text": {"type": {"type": "string"}}}},
+        {"properties": {"text": {"$ref": "#/$defs/0"}}}
+        | {"$defs": {str(at): {"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 4} for at in range(15)} | {"15": {}}},
+    ],
+    ids=["a type that is no name", "a billion choices"],
+)
+def test_a_hopeless_schema_leaves_its_tool_well_formed(writer_of, schema):
+    writer = writer_of("qwen_xml")
+    assert writer.allows(writer.matcher(writer.layout({"get": schema}), enforced={"get": False}), writer.write(OSLO))
+
+
+def test_a_call_cannot_hide_in_the_reasoning(writer_of):
+    writer = writer_of("qwen_xml")
+    matcher = writer.matcher(writer.layout(is_reasoning=True))
+    assert writer.allows(matcher, f"Hm.</think>{writer.write(OSLO)}") and not writer.allows(
+        matcher, f"Hm.{writer.write(OSLO)}"
+    )
+
+
+def test_harmony_may_answer_after_a_preamble(writer_of):
+    answer = "<|channel|>commentary<|message|>Well.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    assert writer_of("harmony").allows(writer_of("harmony").matcher(), answer)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.text.chat.answers import QUESTION, TOOLS
 from tests.text.chat.histories import agent_turns, check_nothing_is_lost, histories
 from tests.text.chat.templates import ALL_FAMILIES, ALTERNATES, END, chat_template, prompter_for
-from tests.text.saved_tokenizers import assistant, tool_call
+from tests.text.saved_tokenizers import assistant, tool, tool_call
 
 pytestmark = pytest.mark.fast
 
@@ -67,3 +67,21 @@ def test_a_template_that_fails_on_a_schema_gets_the_tools_as_text(tmp_path):
 def test_batons_own_description_has_no_placeholder(prompter_of):
     example = prompter_of("no system").text(QUESTION, tools=TOOLS).partition("<tool_call>")[2]
     assert example.startswith('\n{"name": "get", "arguments": {}}\n</tool_call>')
+
+
+def test_text_that_would_follow_the_results_comes_before_the_calls(tmp_path):
+    late_text = "{% for m in messages if m.tool_calls %}{{ m.content }}{% endfor %}"
+    template = (
+        ALL_FAMILIES["hermes"].template.replace("{{ m.content }}{% if m.tool_calls", "{% if m.tool_calls") + late_text
+    )
+    messages = [*QUESTION, assistant("Let me see.", tool_calls=[tool_call("{}")]), {"role": "tool", "content": "Wet"}]
+    prompt = prompter_for(template, tmp_path).text(messages)
+    assert prompt.count("Let me see.") == 1 and prompt.index("Let me see.") < prompt.index("<tool_call>")
+
+
+def test_a_default_that_a_template_cannot_join_leaves_the_calls_native(tmp_path):
+    joins = "{% for t in tools or () %}{% for p in t.function.parameters.properties.values() if p.default %}"
+    template = joins + "{{ 'default: ' + p.default }}{% endfor %}{% endfor %}" + ALL_FAMILIES["harmony"].template
+    messages = [*QUESTION, assistant("", tool_calls=[tool_call("{}")]), {"role": "tool", "content": "Wet"}]
+    prompt = prompter_for(template, tmp_path).text(messages, tools=[tool(days={"enum": [1, 2], "default": 1})])
+    assert prompt.startswith("default: 1") and "<|turn|>tool\nWet" in prompt

@@ -143,6 +143,7 @@ def test_answers_as_models_write_them(layout, answer, expected):
         ({"enum": [1, 2]}, "2", 2),
         ({"type": "integer"}, "many", "many"),
         ({"type": "array"}, "['a', True]", ["a", True]),
+        ({"allOf": [{"minLength": 1}, {"type": "string"}]}, "12", "12"),
         ({}, "[1]", [1]),
     ],
 )
@@ -182,3 +183,11 @@ def test_a_template_that_shows_no_calls(tmp_path, instructions, expected):
 def test_a_damaged_response_template_stops_no_model(tmp_path, caplog, declared):
     prompter = prompter_for("{{ messages[0].content }}", tmp_path, settings={"response_template": declared})
     assert prompter.chat_format.tool_format == HERMES and "response_template cannot be used" in caplog.text
+
+
+def test_a_declared_format_must_read_the_templates_call(tmp_path):
+    family = ALL_FAMILIES["declared_tags"]
+    with_filler = prompter_for(family.template.replace("</use>", "</all></use>"), tmp_path, settings=family.settings)
+    assert with_filler.chat_format.tool_format.tails[0].startswith("</all></use>")
+    other = prompter_for(family.template.replace("<with key=", "<by key="), tmp_path, settings=family.settings)
+    assert not other.chat_format.reads_calls

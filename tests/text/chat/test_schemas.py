@@ -53,7 +53,7 @@ def answers_to(writer_of):
     "kind",
     [
         *(set[int], frozenset[Sky], Path, bytes, pydantic.SecretStr, pydantic.Base64Bytes, pydantic.UUID4),
-        *(dict[Sky, int], dict[UUID, bool], dict[Literal["a", "b"], None], tuple[bool, Sky], date),
+        *(dict[Sky, int], dict[date, bool], dict[UUID, bool], dict[Literal["a", "b"], None], tuple[bool, Sky], date),
         Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)],
         Annotated[float, pydantic.Field(ge=-1.7e308, le=1.7e308)],
         Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
@@ -73,6 +73,15 @@ def test_pydantics_types(answers_to, kind):
         {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
         {"type": "object", "propertyNames": {"pattern": "^x[0-9]$"}, "additionalProperties": {"type": "null"}},
         {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]},  # a Decimal
+        {"type": "string", "format": "time", "pattern": "^([01][0-9]|2[0-3]):[0-5][0-9]$"},
+        {
+            "type": "object",
+            "propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]},
+            "additionalProperties": {"const": 1},
+        },
+        {"type": "object", "properties": {"a": {"const": 1}}, "unevaluatedProperties": False, "maxProperties": 1}
+        | {"dependentRequired": {"a": []}},
+        {"type": "array", "items": {"type": "string", "maxLength": 2**53 - 1}, "contains": {}, "minContains": 0},
         {"anyOf": [{"not": {}}, {"type": "boolean"}]},
         {"type": "array", "items": {"type": "null"}, "uniqueItems": False, "unevaluatedItems": True, "if": {}},
         {
@@ -119,3 +128,10 @@ def test_the_rest_is_refused_with_its_keyword_and_place(schema, words):
     with pytest.raises(Unenforceable) as raised:
         enforceable(schema)
     assert words in str(raised.value)
+
+
+def test_nested_records_do_not_multiply():
+    schema = {"type": "null"}
+    for _ in range(20):
+        schema = {"type": "object", "propertyNames": {"enum": list("abcdefghij")}, "additionalProperties": schema}
+    assert len(json.dumps(enforceable(schema))) < 10 * len(json.dumps(schema))

@@ -24,7 +24,11 @@ _HOSTED_BLOCK_ENDINGS = ("_tool_use", "_tool_result", "redacted_thinking")
 async def prepare(body: MessagesBody, call: CallContext) -> MessagesReply:
     wanted = (body.output_config and body.output_config.format) or body.output_format
     content = requested_grammar(body, "output_config.format", wanted.schema if wanted else None)
-    [choice] = await chat_choices(_conversation(body), body, call, content)
+    conversation = _conversation(body)
+    if wanted and conversation.continues_last:
+        message = "output_config.format describes a whole answer, so messages cannot end with the assistant's"
+        raise RequestError(message, field="output_config.format")
+    [choice] = await chat_choices(conversation, body, call, content)
     return MessagesReply(body, call, choice)
 
 
@@ -60,12 +64,12 @@ def _messages(given: InputMessage, field: str) -> list[Message]:
     for index, block in enumerate(given.content):
         place = f"{field}[{index}]"
         if block.type == "tool_result" and given.role == "user":
-            parts = ["Error:"] * bool(block.is_error) + _parts(_nested(block.content, place), f"{place}.content")
+            parts = ["Error: "] * bool(block.is_error) + _parts(_nested(block.content, place), f"{place}.content")
             results.append(Message("tool", parts, call_id=_required(block.tool_use_id, f"{place}.tool_use_id")))
         elif block.type == "tool_use" and given.role == "assistant":
             message.calls.append(ToolCall(block.id, _required(block.name, f"{place}.name"), block.input or {}))
         elif block.type == "thinking" and given.role == "assistant":
-            message.reasoning = "\n".join(filter(None, (message.reasoning, block.thinking)))
+            message.reasoning += filter(None, [block.thinking])
         elif not block.type.endswith(_HOSTED_BLOCK_ENDINGS):
             message.parts += _block_parts(block, place)
     return [*results, message] if message.parts or not results else results
@@ -78,7 +82,7 @@ def _parts(content: str | list[ContentBlock] | None, field: str) -> list[Part]:
 
 
 def _block_parts(block: ContentBlock, place: str) -> list[Part]:
-    title: list[Part] = [block.title] if block.title else []
+    title: list[Part] = [f"{block.title}\n"] if block.title else []
     match block.type, block.source:
         case "text", _:
             return [_required(block.text, f"{place}.text")]
@@ -93,7 +97,7 @@ def _block_parts(block: ContentBlock, place: str) -> list[Part]:
         case "document", Source(type="content", content=content):
             return title + _parts(content, f"{place}.source.content")
         case "search_result", str(source):
-            return [*title, source, *_parts(_nested(block.content, place), f"{place}.content")]
+            return [*title, f"{source}\n", *_parts(_nested(block.content, place), f"{place}.content")]
         case "image" | "document", _:
             message = f"{place}.source is not supported; give an image as base64 or a URL, and a document as text"
             raise RequestError(message, field=f"{place}.source")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from baton.api.body import GenerationBody, check_model
-from baton.api.call import CallContext
+from baton.api.call import CallContext, run_tokenizer
 from baton.api.chat.conversation import Conversation
 from baton.api.chat.prompt import chat_prompt
 from baton.api.constraints import GrammarSpec, check_size, is_within_size
@@ -15,6 +15,8 @@ from baton.text.chat.grammar import AnswerRules, answer_expression
 from baton.text.chat.parser import AnswerLayout
 from baton.text.grammar import Matcher
 
+_PREDICTION_CHARS = 2**17
+
 
 async def chat_choices(
     conversation: Conversation,
@@ -24,6 +26,7 @@ async def chat_choices(
     *,
     logprobs: LogprobOptions | None = None,
     keeps_markup: bool = False,
+    prediction: str = "",
 ) -> list[Choice]:
     """`content` is the grammar of the answer's text, if the request has one."""
     call.check_generation()
@@ -55,10 +58,19 @@ async def chat_choices(
         starts_text=not conversation.continues_last and (content is None or content.is_json),
         answer_layout=layout,
         marker_tokens=chat_format.reasoning_tokens.union(chat_format.tool_tokens if tools else ()),
+        prediction=await _prediction_tokens(prediction, call),
         tiles=multimodal.tiles,
         images=multimodal.images,
     )
     return await call.choices([prompt])
+
+
+async def _prediction_tokens(text: str, call: CallContext) -> list[int]:
+    if not text or call.prefill_only:
+        return []
+    encode = partial(call.model.tokenizer.encode, [text[:_PREDICTION_CHARS]], add_special_tokens=False)
+    [tokens] = await run_tokenizer(encode, min(len(text), _PREDICTION_CHARS))
+    return [token for token in tokens if token < call.model.checkpoint.vocab_size]
 
 
 async def _constraint(
@@ -72,7 +84,8 @@ async def _constraint(
     """Every call follows its format. Its arguments follow their schema if the request demands something of them."""
     tools, choice, compiler = conversation.callable_tools, conversation.tool_choice, call.model.grammars
     is_required, strict = choice.mode == "required", {tool.name: True for tool in tools if tool.is_strict}
-    is_demanded = bool(content or (tools and (is_required or strict or not choice.allows_parallel)))
+    demands_calls = bool(tools) and (is_required or bool(content) or not choice.allows_parallel)
+    is_demanded = bool(content or strict or demands_calls)
     # A grammar decides where an answer ends, so nobody gets one unasked who sets the end in another way.
     if not is_demanded and (
         not tools or body.min_tokens or body.ignore_eos or (await compiler.vocabulary_info()).error
@@ -83,7 +96,7 @@ async def _constraint(
     rules = AnswerRules(may_reason, expression, is_required, choice.allows_parallel, strict)
     field = content.field if content and expression else "tools"
     # A model whose template knows no tools was not trained on them, and needs the schemas' help.
-    needs_schemas = is_demanded or not call.model.chat_format.traits.shows_tools
+    needs_schemas = demands_calls or not call.model.chat_format.traits.shows_tools
     if needs_schemas and len(strict) < len(tools) and is_within_size(layout.schemas):
         lenient = rules._replace(enforced=dict.fromkeys(layout.schemas, False) | strict)
         try:

@@ -29,7 +29,7 @@ class ToolCall(Struct):
 class Message(Struct):
     role: Role
     parts: list[Part] = []
-    reasoning: str = ""
+    reasoning: list[str] = []
     calls: list[ToolCall] = []
     call_id: str | None = None  # of the call that a tool's result answers
     name: str | None = None

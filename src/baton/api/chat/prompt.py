@@ -49,7 +49,7 @@ async def chat_prompt(conversation: Conversation, call: CallContext, *, must_fit
     try:
         prompt, sources = await _within_budget(partial(_render, conversation, model, call.routing_fields.entry_time()))
     except RequestError as error:
-        raise RequestError(error.message, field=field if error.field == "messages" else error.field) from None
+        raise RequestError(error.message, field=field if error.field in ("messages", None) else error.field) from None
     if not must_fit:
         await call.check_token_count([prompt.text], field)
     multimodal = MultimodalPrompt(await call.tokenize_rendered(prompt, field, must_fit=must_fit))
@@ -108,9 +108,9 @@ class _MessageWriter:
 
     def write(self, message: Message) -> Json:
         texts = [part if isinstance(part, str) else IMAGE_TAG for part in message.parts]
-        for text in (*(texts or [""]), *filter(None, (message.name, message.reasoning, message.call_id))):
+        for text in (*(texts or [""]), *filter(None, (message.name, *message.reasoning, message.call_id))):
             self._budget.read(text)
-        content, reasoning = ("" if self._vision else "\n").join(texts), message.reasoning
+        content, reasoning = ("" if self._vision else "\n").join(texts), "\n".join(message.reasoning)
         if message.role == "assistant":
             content, reasoning = self._trust(content), self._trust(reasoning)
         optional = {

@@ -39,6 +39,7 @@ async def prepare(body: ChatBody, call: CallContext) -> ChatReply:
         requested_grammar(body),
         logprobs=LogprobOptions(body.top_logprobs or 0) if body.logprobs else None,
         keeps_markup=body.separate_reasoning is False,
+        prediction=_predicted_text(body.prediction),
     )
     return ChatReply(body, call, choices)
 
@@ -61,13 +62,22 @@ def conversation_of(body: ChatBody | ChatFields, call: CallContext) -> Conversat
     )
 
 
+def _predicted_text(prediction: object) -> str:
+    match prediction:
+        case {"content": str(text)}:
+            return text
+        case {"content": list(parts)}:
+            return "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+    return ""
+
+
 def _message(message: ChatMessage) -> Message:
     content = message.content or message.refusal or ""
     calls = [MessageToolCall(message.function_call)] if message.function_call else message.tool_calls or ()
     return Message(
         ROLES[message.role],
         [content] if isinstance(content, str) else list(map(_part, content)),
-        message.reasoning_content or message.reasoning or "",
+        [reasoning] if (reasoning := message.reasoning_content or message.reasoning) else [],
         [
             ToolCall(call.id, call.function.name, call.function.arguments or {})
             for call in calls

@@ -97,6 +97,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     reasoning_effort: Name | None = None
     separate_reasoning: bool | None = None
     stream_reasoning: bool | None = None
+    prediction: Any = None  # only a hint, so no form of it is refused
     modalities: list[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
     functions: Unsupported = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from baton import limits
 from baton.api.call import CallContext
 from baton.api.chat.choices import chat_choices
 from baton.api.chat.conversation import Conversation, ImagePart, Message, Part, Tool, ToolCall, ToolChoice
@@ -33,11 +34,14 @@ async def prepare(body: ResponsesBody, call: CallContext) -> ResponsesReply:
     items = [("previous_response_id", item) for item in body.relay_history or ()]
     items += [(f"input[{index}]", item) for index, item in enumerate(given)]
     offered = list(_offered_tools(body.tools or (), "tools"))
+    known = {each.name for each in offered}
     for place, item in items:
         if item.type == "additional_tools":
             added = web.convert_field(item.tools or [], list[ResponsesTool], f"{place}.tools")
-            known = {each.name for each in offered}
-            offered += [each for each in _offered_tools(added, f"{place}.tools") if each.name not in known]
+            offered += (new := [each for each in _offered_tools(added, f"{place}.tools") if each.name not in known])
+            known.update(each.name for each in new)
+    if len(offered) > limits.MAX_TOOLS:
+        raise RequestError(f"tools is over the limit of {limits.MAX_TOOLS} tools", field="tools")
     effort = body.reasoning.effort if body.reasoning else None
     conversation = Conversation(
         "input",
@@ -75,8 +79,8 @@ def _messages(items: Sequence[tuple[str, Item]]) -> list[Message]:
                     messages.append(Message(ROLES[item.role], parts))
             case "reasoning":
                 texts = _parts(item.content or item.summary or "", f"{place}.content")
-                if reasoning := "\n".join(text for text in texts if isinstance(text, str)):
-                    answer().reasoning = "\n".join(filter(None, (answer().reasoning, reasoning)))
+                if reasoning := [text for text in texts if text and isinstance(text, str)]:
+                    answer().reasoning += reasoning
             case "function_call" | "custom_tool_call":
                 answer().calls.append(_call(item, place))
             case "function_call_output" | "custom_tool_call_output":

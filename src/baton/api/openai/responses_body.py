@@ -56,7 +56,7 @@ class ToolReference(Struct, omit_defaults=True):
     name: Name | None = None
     namespace: Name | None = None
     mode: Literal["auto", "required"] | None = None  # these two are for `allowed_tools`
-    tools: "list[ToolReference] | None" = None
+    tools: "Annotated[list[ToolReference], Meta(max_length=limits.MAX_TOOLS)] | None" = None
 
 
 class TextFormat(Struct, omit_defaults=True):

@@ -89,7 +89,7 @@ class InferenceRoutes:
         session = sessions.continuation(routed.session_params) if request.path == "/generate" else None
         if session:
             fields |= {"session_params": None, "session_history": session.history}
-        store = self._responses.resolve(caller.owner, fields) if request.path == RESPONSES_PATH else None
+        store = self._responses.resolve(request, fields) if request.path == RESPONSES_PATH else None
         record = RequestRecord(request.path, started_s)
         forwarded = ForwardedRequest(request.path, fields, passed_headers(request), record, caller.owner)
         stream, outcome = EventStream(request), "the client left"

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from baton.text.chat.arguments import CONSTANTS, NUMBER, brackets_of, is_always_container
@@ -49,6 +50,7 @@ class ArgumentGrammar:
 
     def fitting(self, schema: Schema, is_strict: bool) -> str:
         """Arguments that fit the schema, in the order of its properties."""
+        self._lark.check_time()
         self._root, self._rule_by_schema = enforceable(schema, is_strict=is_strict), {}
         match self._syntax:
             case JsonArguments():
@@ -99,7 +101,7 @@ class ArgumentGrammar:
             return self._lark.rule(
                 " | ".join(self._members(each, item, comma, order) for each in self._options(schema))
             )
-        required = [key for key in _listed(schema, "required") if isinstance(key, str)]
+        required = dict.fromkeys(key for key in _listed(schema, "required") if isinstance(key, str))
         others = schema.get("additionalProperties", True)
         properties = dict(schema["properties"]) if isinstance(schema.get("properties"), dict) else {}
         properties |= {key: others for key in required if key not in properties}
@@ -117,6 +119,7 @@ class ArgumentGrammar:
     def _options(self, schema: Any, depth: int = 0) -> Iterator[Schema]:
         """The schema as alternatives, each of which has at most one type."""
         schema = resolve(schema, self._root)
+        self._lark.check_time()
         if depth > 16:
             raise Unenforceable("anyOf is nested too deeply to be enforced in this model's format")
         rest = {keyword: value for keyword, value in schema.items() if keyword not in ("anyOf", "oneOf")}
@@ -128,7 +131,10 @@ class ArgumentGrammar:
             for kind in dict.fromkeys(map(type_of_value, values)):
                 yield {"type": kind, "enum": [value for value in values if type_of_value(value) == kind]}
         else:
-            yield from (schema | {"type": kind} for kind in _listed(schema, "type") or [schema.get("type")])
+            for named in _listed(schema, "type") or [schema.get("type")]:
+                if not isinstance(named, str | None):
+                    raise Unenforceable("type must be a name or a list of names")
+                yield schema | {"type": named}
 
     def _json(self, schema: Any) -> str:
         outline = {keyword: value for keyword, value in resolve(schema, self._root).items() if value is not None}
@@ -152,6 +158,7 @@ class ArgumentGrammar:
         items, name = [], _key(key, _TAG_KEY)
         for option in self._options(schema):
             if option["type"] in ("string", None):
+                _refuse(option, ["allOf"])
                 items.append(self._tagged_string(name, option))
             if option["type"] != "string":
                 items.append(self._tagged_other(name, self._python_value(option)))
@@ -161,7 +168,10 @@ class ArgumentGrammar:
         assert isinstance(self._syntax, TaggedArguments)
         before, after = self._around_value(self._syntax.string_item, key)
         closer = self._syntax.string_item.partition("{value}")[2].strip()
-        return self._markup.sequence([*before, self._markup.raw_text(_string_pattern(schema), closer), *after])
+        pattern = _string_pattern(schema)
+        if pattern == _string_pattern({}):  # then the text can take in the white space before the tag, or leave it out
+            after = self._markup.exact(closer)
+        return self._markup.sequence([*before, self._markup.raw_text(pattern, closer), *after])
 
     def _tagged_other(self, key: str, value: str) -> str:
         assert isinstance(self._syntax, TaggedArguments)
@@ -221,6 +231,10 @@ def _string_pattern(schema: Schema) -> str:
 
 def _searching(pattern: str) -> str:
     """A schema's pattern may match anywhere unless it is anchored."""
+    outline = re.sub(r"\\.|\[[^]]*\]", "", pattern[:4096])
+    depths = accumulate((each == "(") - (each == ")") for each in outline)
+    if ("^" in outline or "$" in outline) and ("|", 0) in zip(outline, depths, strict=True):
+        raise Unenforceable("pattern has anchors in its alternatives; write it as ^(a|b)$ for this model's format")
     is_anchored_at_end = re.search(r"(?<!\\)\$$", pattern)
     core = regex_expression(pattern.removeprefix("^")[: -1 if is_anchored_at_end else None])
     return f"({'' if pattern.startswith('^') else ANY_TEXT} {core} {'' if is_anchored_at_end else ANY_TEXT})"

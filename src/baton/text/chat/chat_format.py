@@ -1,12 +1,16 @@
 """All that Baton knows of how one model chats, worked out once from its template, tokenizer and flags."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
 from baton.errors import RequestError
+from baton.runtime.logs import RateLimitedLog
 from baton.text.chat import built_in, response_template
 from baton.text.chat.formats import HOLE, ReasoningFormat, ToolFormat
 from baton.text.chat.history import IMAGES, HistoryMender, Json, TemplateTraits
@@ -17,6 +21,7 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+_log = RateLimitedLog(logger)
 
 Format = TypeVar("Format")
 
@@ -61,9 +66,9 @@ class ChatFormat:
         *,
         continue_last: bool,
     ) -> tuple[RenderedPrompt, list[str]]:
-        """The prompt, and its images' sources in order. A chat that the template fails on is given as plain text."""
+        """The prompt, and its images' sources in order. A chat that the template fails on is simplified in steps."""
 
-        def attempt(traits: TemplateTraits) -> tuple[RenderedPrompt, list[str]]:
+        def attempt(traits: TemplateTraits, tools: list[Json]) -> tuple[RenderedPrompt, list[str]]:
             is_inline = self.reasoning == built_in.MISTRAL_THINK and not traits.shows_reasoning
             trust = self._template.control_tokens.trust
             mender = HistoryMender(traits, self.tool_format, self.reasoning if is_inline else None, trust)
@@ -77,14 +82,18 @@ class ChatFormat:
 
         traits = self.traits if tools else self._traits_without_tools
         try:
-            return attempt(traits)
+            return attempt(traits, tools)
         except OverBudget:
             raise
         except RequestError as error:
-            try:
-                return attempt(traits.plain)
-            except RequestError:
-                raise error from None  # it is about what the caller sent
+            refusal = error
+        simpler = [(traits, _with_text_defaults(tools)), (replace(traits, shows_tools=False), tools)] if tools else []
+        for each in (*simpler, (traits.plain, tools)):
+            with suppress(RequestError):
+                rendered = attempt(*each)
+                _log.warning("a chat was simplified for its template: %r", refusal.message)
+                return rendered
+        raise refusal
 
     def _find_reasoning_format(self, name: str | None) -> ReasoningFormat | None:
         if name:
@@ -109,7 +118,11 @@ class ChatFormat:
         if name:
             return formats[-1] if self._tokenizer.token_id("[ARGS]") is not None else formats[0]
         if declared := self._declared(response_template.tool_format_of):
-            return declared
+            if (call := self.probe.written_call) is None:
+                return declared
+            for each in (declared, response_template.with_written_tail(declared, call)):
+                if self.probe.is_written_in(each, self.reasoning):
+                    return each
         if self.probe.written_call is not None:
             return built_in.HERMES if _HERMES_IN_ANY_ORDER.search(self.probe.written_call) else None
         # The template shows no calls, but its instructions or the vocabulary may have the model's markers.
@@ -132,3 +145,15 @@ class ChatFormat:
         texts = [HOLE.sub(" ", each) for each in markup]
         tokens = (token for each in self._tokenizer.encode(texts, add_special_tokens=False) for token in each)
         return self._tokenizer.special_token_ids.intersection(tokens)
+
+
+def _with_text_defaults(value: Any) -> Any:
+    """gpt-oss's template joins a schema's `default` to a string."""
+    if isinstance(value, list):
+        return [_with_text_defaults(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: json.dumps(item) if key == "default" and not isinstance(item, str | dict) else _with_text_defaults(item)
+        for key, item in value.items()
+    }

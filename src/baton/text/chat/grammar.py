@@ -45,10 +45,12 @@ class _AnswerGrammar:
         if not (self._layout.is_reasoning or self._rules.may_reason):
             return answer
         opener = [] if self._layout.is_reasoning else self._markup.atoms(f" {markers.opener}")
-        closed = f"{self._markup.text_until(markers.closer, after=opener)} {self._markup.sequence([GAP])} {answer}"
+        triggers = tool_format.triggers if tool_format else []  # a call within the reasoning would not be read
+        reasoning = self._markup.text_until(markers.closer, after=opener, other_endings=triggers)
+        closed = f"{reasoning} {self._markup.sequence([GAP])} {answer}"
         options = [closed] if self._layout.is_reasoning else [closed, answer]
         if self._is_text_free:  # the model may stop without closing its reasoning, as it may with no grammar
-            options.append(f"{self._markup.sequence(opener)} {self._markup.free_text([markers.closer])}")
+            options.append(f"{self._markup.sequence(opener)} {self._markup.free_text([markers.closer, *triggers])}")
         return " | ".join(options)
 
     def _text(self, markers: ReasoningFormat, calls: str | None) -> str:
@@ -56,9 +58,9 @@ class _AnswerGrammar:
         if self._rules.content:
             text = self._rules.content(self._lark)
         elif markers.text_closer:
-            text = markup.free_text([markers.text_closer])
-            if calls:
-                text = f"({text} | {markup.text_until(markers.text_closer)} {calls})"
+            ended, last = markup.text_until(markers.text_closer), markup.free_text([markers.text_closer])
+            ending = f"({last} | {ended} {calls})" if calls else last
+            text = f"({ended} {self._any_of(markers.text_openers)})* {ending}"
         else:
             text = markup.free_text(tool_format.triggers if tool_format else [])
         return f"{self._any_of(markers.text_openers)} {text}"

@@ -30,6 +30,7 @@ class TemplateTraits:
     arguments: Literal["object", "text"] | None = "object"  # the form that it takes them in; None: it shows no calls
     empty_content: str | None = ""  # of a message that has only calls
     takes_text_with_calls: bool = True
+    misplaces_text_with_calls: bool = False  # Gemma 4's writes it after the results, and then ends the turn
     takes_text_and_reasoning_with_calls: bool = True
     takes_malformed_arguments: bool = True
     takes_parallel_calls: bool = True
@@ -106,8 +107,10 @@ class HistoryMender:
                 yield from results.values()
             return
         calls = [call | {"function": self._function(call["function"])} for call in calls]
-        if message["content"] and "thinking" in message and not traits.takes_text_and_reasoning_with_calls:
-            message |= {"content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
+        has_clash = "thinking" in message and not traits.takes_text_and_reasoning_with_calls
+        if message["content"] and (has_clash or traits.misplaces_text_with_calls):
+            reasoning = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
+            message |= {"content": "", "thinking": reasoning, "reasoning_content": reasoning}
         message["content"] = message["content"] or traits.empty_content
         if traits.takes_parallel_calls:
             yield from (message | {"tool_calls": calls}, *results.values())

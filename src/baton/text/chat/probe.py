@@ -50,6 +50,7 @@ class TemplateProbe:
         shows_tools = "markt0" in (self.render([_USER]) or "")
         form, empty_content = self._call_form or (None, "")
         call, with_text = self._call(), self._call() | {"content": "text"}
+        marked = self.render([_USER, call | {"content": "markx0"}, _RESULT]) or ""
         reasoning = {"reasoning_content": "markw0", "thinking": "markw0"}
         second = self._call({"city": "markv1"})["tool_calls"][0] | {"id": "probemore"}
         before_result = call if form else _ANSWER
@@ -62,6 +63,7 @@ class TemplateProbe:
             arguments=form,
             empty_content=empty_content,
             takes_text_with_calls=self._shows(_USER, with_text),
+            misplaces_text_with_calls=0 <= marked.find(_RESULT["content"]) < marked.find("markx0"),
             takes_text_and_reasoning_with_calls=self.render([_USER, with_text | reasoning]) is not None,
             takes_malformed_arguments=self._shows(_USER, self._call("markv0")),
             takes_parallel_calls=self._shows(_USER, call | {"tool_calls": [*call["tool_calls"], second]}),

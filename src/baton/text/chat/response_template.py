@@ -4,6 +4,7 @@ Its markers are regexes, and a grammar needs markup. So each regex is expanded i
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from baton.text.chat.formats import (
@@ -61,6 +62,15 @@ def tool_format_of(template: dict[str, Any]) -> ToolFormat | None:
     if all(map(str.strip, closes)):
         return ToolFormat(starts, continuations, tuple(closes), arguments=syntax)
     return ToolFormat(starts, continuations, closer=max(closes, key=len), arguments=syntax)  # only the last call has it
+
+
+def with_written_tail(declared: ToolFormat, written_call: str) -> ToolFormat:
+    """transformers skips text between tags, so a checkpoint need not declare what follows the last one."""
+    if not isinstance(declared.arguments, TaggedArguments):
+        return declared
+    after_items = written_call.rpartition(declared.arguments.other_item.partition("{value}")[2].strip())[2]
+    filler = after_items.partition(declared.tails[0].strip() or "\0")[0]
+    return replace(declared, tails=tuple(filler + tail for tail in declared.tails))
 
 
 def _syntax(field: Field) -> ArgumentSyntax:
