@@ -37,7 +37,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = [str(write_adapter(model, Path(folder) / str(seed), rank=RANK, seed=seed)) for seed in range(ADAPTERS)]
         mixed = [paths[number % ADAPTERS] for number in range(REQUESTS)]
-        with baton.Engine(model, backend=arguments.backend, lora_paths=paths, max_total_tokens=8192) as engine:
+        with baton.Engine(
+            model, backend=arguments.backend, lora_paths=paths, max_total_tokens=8192, speculative_algorithm="NONE"
+        ) as engine:
             tokens_per_s(engine, mixed, rng)  # so that the pool's pages have been touched
             shares = []
             for _ in range(arguments.rounds):  # in turns, so that both meet the same machine

@@ -129,7 +129,7 @@ def measure(folder, limits):
     token_bytes, _ = token_costs(checkpoint.model, DECODE_PROMPT_TOKENS + DECODE_TOKENS // 2)
     _, token_flops = token_costs(checkpoint.model, PREFILL_TOKENS // 2)
     rounds = []
-    with baton.Engine(folder, max_total_tokens=4 * PREFILL_TOKENS) as engine:
+    with baton.Engine(folder, max_total_tokens=4 * PREFILL_TOKENS, speculative_algorithm="NONE") as engine:
         generate_s(engine, PREFILL_TOKENS, 2)
         for _ in range(ROUNDS):
             bytes_per_s = limits.read_bytes_per_s()

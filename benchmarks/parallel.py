@@ -22,8 +22,8 @@ def resident_mib(server: Server) -> list[int]:
 
 def compare(name: str, rounds: str = "3") -> None:
     flag, workload = COMPARISONS[name]
-    pool = f"--max-total-tokens={POOL_TOKENS}"
-    with serve(MODEL, pool, "--threads=2") as whole, serve(MODEL, pool, flag, "--threads=1") as ranks:
+    flags = f"--max-total-tokens={POOL_TOKENS}", "--speculative-algorithm=NONE"
+    with serve(MODEL, *flags, "--threads=2") as whole, serve(MODEL, *flags, flag, "--threads=1") as ranks:
         print(f"resident MiB once loaded: one worker {resident_mib(whole)}, {flag} {resident_mib(ranks)}")
         clients = [TimedClient(Client(server.url)) for server in (whole, ranks)]
         one, two = measure(clients, [workload], int(rounds), lambda workload: None)

@@ -29,7 +29,12 @@ def shared_prefix_throughput(client: TimedClient) -> float:
 
 def policies() -> None:
     with ExitStack() as stack:
-        urls = [stack.enter_context(serve(REAL_MODEL, "--max-total-tokens", POOL_TOKENS)).url for _ in range(2)]
+        urls = [
+            stack.enter_context(
+                serve(REAL_MODEL, "--max-total-tokens", POOL_TOKENS, "--speculative-algorithm=NONE")
+            ).url
+            for _ in range(2)
+        ]
         names = ("cache_aware", "round_robin")
         routers = [stack.enter_context(Server("route", "--worker-urls", *urls, "--policy", name)) for name in names]
         rounds = [

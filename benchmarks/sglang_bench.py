@@ -100,7 +100,7 @@ def main():
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         arguments.packages = arguments.packages or scratch / "packages"
         install(arguments.packages)
-        url = arguments.url or stack.enter_context(serve(arguments.model_path)).url
+        url = arguments.url or stack.enter_context(serve(arguments.model_path, "--speculative-algorithm=NONE")).url
         print(f"{'backend':17}{'figure':20}{'SGLang':>10}{'baton bench':>13}{'ratio':>8}")
         for is_chat, backends in ((False, ("sglang", "sglang-oai")), (True, ("sglang-oai-chat",))):
             ours = run_baton(url, same_trace(arguments, tokenizer, is_chat), scratch / "trace.csv")

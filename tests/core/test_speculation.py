@@ -81,6 +81,15 @@ def test_earlier_answers_serve_their_own_namespace_until_a_flush(cluster):
     assert again < 30 < 90 < min(first, other, steps("flushed", "a"))
 
 
+def test_drafts_do_not_evict_a_small_pools_cached_states(cluster):
+    drafting, shape = Drafting(SpeculationLimits(VOCAB_SIZE, 64, free_rows=30)), StateShape(PAGE, 1, True)
+    worker = cluster.add_worker(
+        200, PAGE, SchedulerLimits(8, 64, 2), state_shape=shape, state_count=10, drafting=drafting
+    )
+    hits = [serve(cluster, worker, request(f"r{number}", range(10), 60))[0].cached_tokens for number in range(3)]
+    assert hits == [0, 8, 8] and worker.core.stats().accepted_tokens > 40
+
+
 def test_no_drafts_once_every_row_costs_its_share(cluster):
     cluster.row_s = 1
     worker = add_worker(cluster, page_count=2000, error_rate=0.2)

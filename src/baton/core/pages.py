@@ -134,7 +134,7 @@ class PagePool:
 
     def draft_room(self, wanted: int) -> int:
         """How many of that many drafts there are pages for, if each needs one for its recurrent state."""
-        return min(wanted, self.states.available_pages) if self.states and self.states.shape.is_recurrent else wanted
+        return min(wanted, self.states.spare_pages) if self.states and self.states.shape.is_recurrent else wanted
 
     def prepare_drafts(self, lease: Lease, start: int, count: int) -> bool:
         """As `prepare`, for draft tokens from position `start`. `rewind` must follow, unless it fails."""

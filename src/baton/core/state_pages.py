@@ -77,6 +77,11 @@ class StatePool:
     def available_pages(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def spare_pages(self) -> int:
+        """What drafts may take. A cached state is worth a whole prefill, so half of the pool may stay cached."""
+        return len(self._free) + max(len(self._idle) - self.page_count // 2, 0)
+
     def in_use(self, nodes: Sequence[TreeNode]) -> int:
         return sum(self._holders[node.state_page] > 0 for node in nodes)
 
