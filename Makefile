@@ -1,17 +1,21 @@
 MODEL ?= ibm-granite/granite-4.0-350m
 PORT ?= 8000
 PYTHON ?= python3
-TEST_JOBS ?= 2
+# For two cores. Many tests wait for a timeout, and the long system tests run only in spare time.
+TEST_JOBS ?= 3
+FAST_JOBS ?= 2
+SYSTEM_JOBS ?= 4
 # Packages that the machine with the GPU has, and that `make gpu-wheels` leaves out.
 GPU_HAS ?= numpy
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SYSTEM_PACKAGES := chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
+SYSTEM_PACKAGES := ccache chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
 NATIVE_SOURCES := $(shell find csrc -type f)
 # A module's tests share servers, so they stay in one process. tests/conftest.py sets the modules' order.
-PYTEST_PARALLEL := $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
+# pytest keeps the modules whose assertions it has rewritten only where Python may save bytecode.
+PYTEST_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 WHEELS := .wheels
 GPU_BIN := .venv-gpu/bin
@@ -26,13 +30,13 @@ run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
 
 test: .venv/test bytecode
-	$(PYTEST_PARALLEL) -m "not system"
+	$(PYTEST_PARALLEL) --numprocesses $(TEST_JOBS) -m "not system"
 
 test-fast: .venv/test bytecode
-	$(PYTEST_PARALLEL) -m "fast and not slow and not system"
+	$(PYTEST_PARALLEL) --numprocesses $(FAST_JOBS) -m "fast and not slow and not system"
 
 test-system: .venv/test .venv/system bytecode
-	$(BIN)/pytest -m system
+	$(PYTEST_PARALLEL) --numprocesses $(SYSTEM_JOBS) -m system
 
 # Tests start hundreds of servers. Where Python is told to save no bytecode, each would compile the source again.
 bytecode: .venv/test

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import grpc
 import pytest
@@ -17,19 +16,24 @@ from baton.api.python.arguments import as_data_url
 from tests.images.reference import draw, write_idefics3
 from tests.servers import REAL_MODEL, serve, up, wait_until
 from tests.stores import redis_server
+from tests.system.building import IN_SPARE_TIME, ROOT, copy_checkout, with_ccache
 
-ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 LIGHT_EXTRAS = ("grpc", "images", "redis", "sentencepiece")
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(2400)]
 
 
 def install(folder, *requirements):
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+    subprocess.run([*IN_SPARE_TIME, sys.executable, "-m", "venv", folder], check=True)
+    pip(folder, "install", *requirements)
     return folder
+
+
+def pip(environment, *arguments):
+    command = [*IN_SPARE_TIME, environment / "bin/pip", "--quiet", *arguments]
+    subprocess.run(command, env=with_ccache(environment.parent), check=True)
 
 
 def lowest(line):
@@ -44,8 +48,8 @@ def wheel(tmp_path_factory):
     """Built with the lowest versions of the build tools. The install from git has the newest."""
     folder = tmp_path_factory.mktemp("wheel")
     (pins := folder / "pins.txt").write_text("\n".join(map(lowest, PYPROJECT["build-system"]["requires"])))
-    pip = [install(folder / "builder", "pip>=25.3") / "bin/pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--build-constraint", pins, "--wheel-dir", folder, ROOT], check=True)
+    builder, source = install(folder / "builder", "pip>=25.3"), copy_checkout(folder / "source")
+    pip(builder, "wheel", "--no-deps", "--build-constraint", pins, "--wheel-dir", folder, source)
     return next(folder.glob("*.whl"))
 
 

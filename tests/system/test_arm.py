@@ -1,19 +1,17 @@
-"""The backend's own tests, on builds that the installed one is not: for Arm, and with sanitizers."""
+"""The backend's own tests, on a build for Arm."""
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from zlib import crc32
 
-import nanobind
 import pytest
 
 from baton.checkpoint.hub import find_folder
 from tests.servers import REAL_MODEL, together
+from tests.system.building import IN_SPARE_TIME, build, run, run_backend_tests
 
-ROOT = Path(__file__).parents[2]
 ARM_CACHE = Path.home() / ".cache/baton/arm64"
 ARM_DEBS = ["python3-minimal", "libpython3-stdlib", "libpython3-dev", "libstdc++6", "libgomp1"]
 ARM_TORCH = "torch==2.9.1"  # later wheels for Arm bring CUDA with them
@@ -28,47 +26,8 @@ ARM_WHEELS = [
     "pytest-timeout",
     "sympy",
 ]
-TINY_ONLY = ["-k", "not smollm2 and not real_weights"]  # real weights reach no other code, and would take minutes
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(3000)]
-
-
-def run(*command, **options):
-    subprocess.run(list(map(str, command)), check=True, **options)
-
-
-def build(folder, *definitions):
-    """A copy of the package in `folder`, with its kernels built by these CMake definitions."""
-    shutil.copytree(ROOT / "src/baton", folder / "baton", ignore=shutil.ignore_patterns("*.so"))
-    common = [f"nanobind_DIR={nanobind.cmake_dir()}", f"Python_EXECUTABLE={sys.executable}"]
-    flags = [f"-D{definition}" for definition in (*common, "CMAKE_COMPILE_WARNING_AS_ERROR=ON", *definitions)]
-    run("cmake", "-S", ROOT, "-B", folder / "build", *flags)
-    run("cmake", "--build", folder / "build", "--parallel", os.cpu_count())
-    [module] = (folder / "build").glob("_native*.so")
-    shutil.copy(module, folder / "baton/backends/cpu/_native.so")
-
-
-def run_backend_tests(python, paths, arguments, **environment):
-    """Without `site`, so that the installed Baton cannot stand in for the copy."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **environment}
-    pytest_flags = ["-q", "-p", "no:cacheprovider", "--confcutdir", "tests/backends", "--timeout", "2000"]
-    run(*python, "-S", "-m", "pytest", *pytest_flags, *arguments, cwd=ROOT, env=environment)
-
-
-def test_with_address_and_undefined_behaviour_sanitizers(tmp_path):
-    build(tmp_path, "BATON_OPTIMIZATION=-O1", "CMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
-    libraries = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    run_backend_tests(
-        [sys.executable],
-        [tmp_path, *(path for path in sys.path if path.endswith("site-packages"))],
-        # The ignored tests run no native code.
-        ["tests/backends", "--ignore=tests/backends/test_graphs.py", "--ignore=tests/backends/kernels", *TINY_ONLY],
-        LD_PRELOAD=" ".join(libraries),
-        ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
-    )
+pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(3000)]
 
 
 def arm_python():
@@ -108,7 +67,7 @@ def test_on_arm_under_qemu(tmp_path):
     paths = [tmp_path, ARM_CACHE / "site"]
 
     def python(processor):
-        return ["qemu-aarch64", "-cpu", processor, "-L", root, root / "usr/bin/python3"]
+        return [*IN_SPARE_TIME, "qemu-aarch64", "-cpu", processor, "-L", root, root / "usr/bin/python3"]
 
     for processor, best in (("neoverse-n1", "neon_dotprod"), ("cortex-a72", "neon")):
         check = f"from baton.backends.cpu import _native as n; assert next(iter(n.instruction_sets())) == {best!r}"
