@@ -57,11 +57,14 @@ def test_each_drafter_changes_no_bit(tiny_family, rubbish, family):
         found = answers(engine, CASES[:3])  # those with no penalties, which see no earlier drafts
         drafted, accepted = drafted_and_accepted(found)
         assert bits(found) == bits(expected[:3]) and drafted == accepted > 80
-    in_a_tight_pool = {"speculative_draft_model_path": str(rubbish), "max_total_tokens": 300}
-    for options, least_accepted in ((own_copy(model), 20), (in_a_tight_pool, 0)):
+    unrelated = {"speculative_draft_model_path": str(rubbish)}
+    # At 4 bits a random recurrent model hardly agrees with itself, so 8 bits give the mix of right and wrong drafts.
+    for options, least_accepted in ((own_copy(model, "int8"), 50), (own_copy(model), 1), (unrelated, 0)):
         with baton.Engine(model, **SMALL | options) as engine:
             drafted, accepted = drafted_and_accepted(found := answers(engine))
             assert bits(found) == bits(expected) and drafted > accepted >= least_accepted
+    with baton.Engine(model, **SMALL | {"max_total_tokens": 300}, **own_copy(model, "int8")) as engine:
+        assert bits(answers(engine)) == bits(expected)  # drafts now compete with requests for pages
 
 
 def test_stops_limits_grammars_and_adapters(tiny_model, tmp_path):
@@ -120,9 +123,9 @@ def test_ranks(tiny_family, family, options):
     model = tiny_family(family)
     with baton.Engine(model, **NONE) as engine:
         expected = bits(answers(engine))
-    with baton.Engine(model, **SMALL, **options, **own_copy(model)) as engine:
+    with baton.Engine(model, **SMALL, **options, **own_copy(model, "int8")) as engine:
         drafted, accepted = drafted_and_accepted(found := answers(engine))
-        assert bits(found) == expected and drafted > accepted > 20
+        assert bits(found) == expected and drafted > accepted > 50
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
@@ -131,7 +134,7 @@ def test_the_torch_backend_speculates_if_asked(tiny_family, family):
     with baton.Engine(model, **options) as engine:
         expected = answers(engine, CASES[:2])
         assert drafted_and_accepted(answers(engine, CASES[:2])) == [0, 0]
-    with baton.Engine(model, **options, **own_copy(model)) as engine:
+    with baton.Engine(model, **options, **own_copy(model, "int8")) as engine:
         drafted, accepted = drafted_and_accepted(found := answers(engine, CASES[:2]))
     assert [each["output_ids"] for each in found] == [
         each["output_ids"] for each in expected

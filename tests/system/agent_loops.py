@@ -32,6 +32,13 @@ def server():
         yield router
 
 
+@pytest.fixture(scope="module")
+def runner(server):
+    """The frameworks keep connections between runs, which belong to one event loop."""
+    with asyncio.Runner() as shared:
+        yield shared
+
+
 @pytest.fixture
 def tool(server, request):
     """The test must have called it for Oslo, and used its `route`."""
@@ -49,7 +56,7 @@ def tool(server, request):
 
 @pytest.mark.parametrize("route", [RESPONSES])
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_the_openai_agents_sdk(tool, route, is_streamed):
+def test_the_openai_agents_sdk(runner, tool, route, is_streamed):
     settings = agents.ModelSettings(temperature=0)
     agent = agents.Agent(name="Weather", model="default", model_settings=settings, tools=[agents.function_tool(tool)])
 
@@ -60,14 +67,14 @@ def test_the_openai_agents_sdk(tool, route, is_streamed):
         assert [event async for event in result.stream_events()]
         return result
 
-    assert "17" in asyncio.run(run()).final_output
+    assert "17" in runner.run(run()).final_output
 
 
 @pytest.mark.parametrize(("provider", "route"), [("openai", RESPONSES), ("anthropic", MESSAGES)])
-def test_pydantic_ai(tool, provider, route):
+def test_pydantic_ai(runner, tool, provider, route):
     settings = {"extra_body": {"min_p": 1}}  # greedy; it drops temperature for Anthropic
     agent = pydantic_ai.Agent(f"{provider}:{AGENT_MODEL}", tools=[tool], model_settings=settings)
-    assert "17" in asyncio.run(agent.run(QUESTION)).output
+    assert "17" in runner.run(agent.run(QUESTION)).output
 
 
 @pytest.mark.parametrize(("kind", "route"), [(ChatOpenAI, CHAT), (ChatAnthropic, MESSAGES)])

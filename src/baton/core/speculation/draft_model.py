@@ -24,7 +24,7 @@ class DraftLimits(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Progress:
+class _DraftState:
     computed: int  # of the sequence's own tokens; before it has a lease, those that were cached
     lease: Lease | None = None
     is_refused: bool = False
@@ -35,7 +35,7 @@ class _Share(NamedTuple):
     """One sequence's part in a round."""
 
     sequence: Sequence
-    progress: _Progress
+    progress: _DraftState
     lease: Lease
 
 
@@ -43,7 +43,7 @@ class DraftModel:
     def __init__(self, pool: PagePool, limits: DraftLimits) -> None:
         self.pool = pool
         self.limits = limits
-        self._progress: dict[Sequence, _Progress] = {}
+        self._progress: dict[Sequence, _DraftState] = {}
         self._rows_in_flight: deque[int] = deque()
         self._drafting: list[_Share] = []
         self._catching_up: list[_Share] = []
@@ -56,7 +56,7 @@ class DraftModel:
         """How many it must compute before it can draft for this sequence. None if it never can."""
         if (progress := self._progress.get(sequence)) is None:
             cached_pages = len(self.pool.match(sequence.content, len(sequence.tokens) - 1, None).path)
-            progress = self._progress[sequence] = _Progress(cached_pages * self.pool.page_size)
+            progress = self._progress[sequence] = _DraftState(cached_pages * self.pool.page_size)
         if progress.is_refused or len(sequence.tokens) >= self.limits.context_tokens:
             return None
         return len(sequence.tokens) - progress.computed
@@ -143,7 +143,7 @@ class DraftModel:
         self._release(progress)
         return False
 
-    def _release(self, progress: _Progress) -> None:
+    def _release(self, progress: _DraftState) -> None:
         if progress.lease:
             self.pool.release(progress.lease)
         progress.lease = None
