@@ -18,6 +18,7 @@ from tests.servers import REAL_MODEL, Endpoint, Server, together, up, wait_until
 pytestmark = pytest.mark.slow
 
 LONG_STEP_S = 4  # longer than the timeout of a health check, and the wait for the next check
+SLOW_START_S = 6  # longer than a new request waits for a worker
 LONG = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 1, "repetition_penalty": 1.2}
 CASES = {
     **{name: FEATURES[name] for name in ("chat samples", "chat schema", "chat tools", "prompt list", "batch")},
@@ -46,6 +47,10 @@ def all_back(server):
     )
 
 
+def workers_of(server):
+    return psutil.Process(server.process.pid).children()
+
+
 def at_work(server, role):
     """The worker of this role with the most sequences, once any has one."""
 
@@ -72,13 +77,20 @@ def test_every_kind_of_stream_survives_the_loss_of_every_decode_worker(cluster, 
         wait_until(lambda: sum(worker["load"] for worker in cluster.workers("decode")) >= len(CASES))
         cluster.ok("/continue_generation", b"")
         wait_until(lambda: all(len(events) >= 3 for events in seen), 60)
+        earlier = set(workers_of(cluster))
         for worker in cluster.workers("decode"):
             os.kill(worker["pid"], signal.SIGKILL)
+        wait_until(lambda: len(set(workers_of(cluster)) - earlier) == 2)
+        for process in (restarted := set(workers_of(cluster)) - earlier):
+            process.suspend()
+        time.sleep(SLOW_START_S)
+        for process in restarted:
+            process.resume()
         for reader in readers:
             reader.result()
     assert cluster.log.count("is to be resumed") >= 5
     for (path, _), events, answer in zip(CASES.values(), seen, expected, strict=True):
-        assert len({(event.get("id"), event.get("created")) for event in events}) == 1
+        assert len({(event.get("id"), event.get("created")) for event in events}) == 1, events[-1]
         assert comparable(from_stream(path, events)) == answer
 
 

@@ -122,6 +122,7 @@ async def _restart_on_exit(
         if is_running:
             started_s = time.monotonic()
             reason = await worker.ended()
+            handle.is_restarting = True
             handle.mark_down("it is being restarted")
             has_failed_to_start = handle.info.instance_id == earlier_instance
             earlier_instance = handle.info.instance_id

@@ -106,6 +106,7 @@ class WorkerHandle:
         self.reconcile_failure: ReconcileFailure | None = None
         self.problem: str | None = "it has not answered yet"
         self.has_been_probed = False
+        self.is_restarting = False  # its supervisor has seen it exit, and it is not yet up again
         self.is_quiet = False  # it is expected to exit, so that is not logged as a warning
         # `Fleet.add` replaces these three with the fleet's own.
         self.resource_errors = ResourceErrors()
@@ -272,7 +273,7 @@ class WorkerHandle:
         if not self.is_up:
             earlier_problem = self.problem
             self.problem = await self._misconfiguration(http)
-            self.has_been_probed = True
+            self.has_been_probed, self.is_restarting = True, False
             if self.problem and (info.instance_id, self.problem) != (earlier.instance_id, earlier_problem):
                 logger.warning("the %s worker at %s is out of rotation: %s", self.role, self.url, self.problem)
             elif self.is_up and earlier.instance_id:

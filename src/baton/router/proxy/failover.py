@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 _UNAVAILABLE = 503  # the worker did not accept the request
 _LOST = (500, 502)  # the worker accepted it, and then failed
 _MAX_REFUSED_ATTEMPTS = 32
-_WORKER_WAIT_S = 5.0  # time for a worker to be restarted
+_WORKER_WAIT_S = 5.0
+_RESTART_WAIT_S = 120.0  # for a request whose worker was lost, if `baton up` is starting that worker again
 _PROBE_WAIT_S = 0.4  # time for health checks to show why workers have refused
 
 
@@ -144,7 +145,7 @@ class Failover:
         return self._attempts.run(forwarded, placement, self._config.handoff_threshold if is_split_optional else None)
 
     async def _place(self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool) -> Placement:
-        started_s, chunks = time.monotonic(), None
+        started_s, chunks, wait_limit_s = time.monotonic(), None, _WORKER_WAIT_S
         while not progress.ticket.is_aborted:
             adapters = progress.adapters if progress.parts else self.fleet.adapters_among(progress.ticket.adapters)
             if chunks is None or adapters != progress.adapters:
@@ -163,13 +164,15 @@ class Failover:
             has_fresh_health = waited_s > _PROBE_WAIT_S or not progress.avoided
             if has_fresh_health and not progress.parts and self.fleet.can_serve:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
-            if waited_s > _WORKER_WAIT_S or (has_fresh_health and not placement and self._is_all_serving()):
+            if (progress.parts or progress.failed_attempts) and any(each.is_restarting for each in self.fleet.workers):
+                wait_limit_s = _RESTART_WAIT_S
+            if waited_s > wait_limit_s or (has_fresh_health and not placement and self._is_all_serving()):
                 self.fleet.generators()  # raises with the reason, if there is a better one
                 raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
             if progress.avoided and not self.fleet.can_serve:
                 progress.avoided.clear()  # whichever worker comes back deserves a new attempt
             elif not placement and (progress.parts or not self._gate.is_closed_to(progress.ticket)):
-                remaining_s = (_WORKER_WAIT_S if has_fresh_health else _PROBE_WAIT_S) - waited_s
+                remaining_s = (wait_limit_s if has_fresh_health else _PROBE_WAIT_S) - waited_s
                 await wait_for_any(self.fleet.changed, progress.ticket.interrupted, timeout_s=remaining_s)
             if not progress.parts:  # a model change may be waiting for this request to leave the gate
                 await self._gate.enter(progress.ticket)
