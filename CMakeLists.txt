@@ -29,6 +29,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/ops/exchange.cpp
     csrc/ops/expert_exchange.cpp
     csrc/ops/experts.cpp
+    csrc/ops/hidden_states.cpp
     csrc/ops/linear.cpp
     csrc/ops/op.cpp
     csrc/ops/sample_rows.cpp

@@ -24,6 +24,13 @@ void check_state_pages(const Limits& limits, int start, int end, int draft_token
     if (const int last = end - draft_tokens - 1; last >= start) require_pages(last, last);
 }
 
+void check_mask(const Limits& limits, const std::string& mask) {
+    require(mask.empty() || mask.size() * 8 >= size_t(limits.logit_count),
+            "a mask of allowed tokens is shorter than the vocabulary");
+}
+
+bool has_pending_mask(const SampleRow& sample_row) { return sample_row.allowed && sample_row.allowed->empty(); }
+
 std::vector<int>& rows_of(std::vector<AdapterRows>& groups, const std::shared_ptr<const Adapter>& adapter) {
     const auto found = std::ranges::find(groups, adapter, &AdapterRows::adapter);
     return found == groups.end() ? groups.emplace_back(AdapterRows{adapter, {}}).rows : found->rows;
@@ -108,8 +115,7 @@ void Batch::add_sample_row(const Limits& limits, SampleRow sample_row) {
     require(int(sample_rows.size()) < limits.max_rows, "the step has too many sample rows");
     require(sample_row.row >= 0 && sample_row.row < int(tokens.size()), "a sample row's row lies outside the step");
     require(sample_row.prompt_length >= 0, "a sample row's prompt length is negative");
-    require(!sample_row.allowed || sample_row.allowed->size() * 8 >= size_t(limits.logit_count),
-            "a mask of allowed tokens is shorter than the vocabulary");
+    if (sample_row.allowed) check_mask(limits, *sample_row.allowed);
     for (const auto& [adapter, rows] : adapter_rows[false]) {
         if (std::ranges::binary_search(rows, sample_row.row))
             rows_of(adapter_rows[true], adapter).push_back(sample_rows.size());
@@ -140,6 +146,20 @@ void Batch::fill_pending_tokens(std::span<const int32_t> previous_tokens) {
     };
     fill(tokens);
     for (SampleRow& sample_row : sample_rows) fill(sample_row.history);
+}
+
+bool Batch::has_pending_masks() const { return std::ranges::any_of(sample_rows, has_pending_mask); }
+
+void Batch::fill_pending_masks(const Limits& limits, std::vector<std::string> masks) {
+    require(std::ranges::count_if(sample_rows, has_pending_mask) == std::ssize(masks),
+            "a step's masks do not match its sample rows");
+    auto mask = masks.begin();
+    for (SampleRow& sample_row : sample_rows) {
+        if (!has_pending_mask(sample_row)) continue;
+        check_mask(limits, *mask);
+        sample_row.allowed = mask->empty() ? std::nullopt : std::optional(std::move(*mask));
+        ++mask;
+    }
 }
 
 }  // namespace baton

@@ -40,7 +40,7 @@ struct SampleRow {
     std::vector<int32_t> history;
     int prompt_length;
     std::vector<int32_t> banned;
-    std::optional<std::string> allowed;
+    std::optional<std::string> allowed;  // empty while it is pending
     std::optional<int32_t> given_token;
     std::optional<LogprobOptions> logprob_options;
 
@@ -82,6 +82,7 @@ struct Batch {
         size_t first_draft_page = 0;
     };
 
+    bool is_for_draft_head = false;
     std::vector<int32_t> tokens, positions, pages, state_pages, draft_state_pages;
     std::vector<int32_t> rotary_positions;  // [row][axis]
     std::vector<uint8_t> token_types;
@@ -113,6 +114,9 @@ struct Batch {
     void check_tokens(const Limits&, int previous_sample_rows) const;
 
     void fill_pending_tokens(std::span<const int32_t> previous_tokens);
+    bool has_pending_masks() const;
+    // An empty mask allows all tokens.
+    void fill_pending_masks(const Limits&, std::vector<std::string> masks);
 };
 
 }  // namespace baton

@@ -68,6 +68,12 @@ void submit(Machine& self, nb::handle plan, bool is_timed, bool counts_experts) 
     self.program.submit(std::move(batch));
 }
 
+void submit_masks(Machine& self, const std::vector<nb::bytes>& masks) {
+    MaskQueue::Masks copies;
+    for (const nb::bytes& mask : masks) copies.emplace_back(mask.c_str(), mask.size());
+    self.program.submit_masks(std::move(copies));
+}
+
 nb::list collect(Machine& self) {
     nb::list results;
     for (const Batch& batch : self.program.collect()) results.append(write_results(batch));
@@ -246,6 +252,8 @@ NB_MODULE(_native, module) {
         .def("head_linear", appender(make_head_linear))
         .def("store_kv", appender(make_store_kv))
         .def("attend", appender(make_attend))
+        .def("store_hidden_states", appender(make_store_hidden_states))
+        .def("previous_hidden_states", appender(make_previous_hidden_states))
         .def("route", appender(make_route))
         .def("group_by_expert", appender(make_group_by_expert))
         .def("expert_linear", appender(make_expert_linear))
@@ -265,9 +273,11 @@ NB_MODULE(_native, module) {
         .def("sampled_rows", appender(make_sampled_rows))
         .def("report_hidden_state", appender(make_report_hidden_state))
         .def("sample", appender(make_sample))
+        .def("begin_draft_head", [](Machine& self) { self.program.begin_draft_head(); })
         .def("add_adapter", &Machine::add_adapter)
         .def("remove_adapter", [](Machine& self, int number) { self.adapters.erase(number); })
         .def("submit", submit)
+        .def("submit_masks", submit_masks)
         .def("fileno", [](Machine& self) { return self.program.fileno(); })
         .def("collect", collect)
         .def("close", &Machine::close);

@@ -67,8 +67,13 @@ SampleRow read_sample_row(nb::handle source) {
 
 }  // namespace
 
-Batch read_plan(nb::handle plan, const Limits& limits, const Adapters& adapters) {
+Batch read_plan(nb::handle plan, Limits limits, const Adapters& adapters) {
     Batch batch;
+    batch.is_for_draft_head = field<bool>(plan, "is_for_draft_head");
+    if (batch.is_for_draft_head) {  // which has no state pages
+        limits.widest_window = 0;
+        limits.is_recurrent = false;
+    }
     for (const nb::handle segment : plan.attr("segments")) {
         const auto state_pages =
             limits.needs_state_pages() ? int_field(segment, "state_pages") : std::vector<int32_t>();

@@ -7,7 +7,7 @@
 
 namespace baton {
 
-Batch read_plan(nanobind::handle plan, const Limits& limits, const Adapters& adapters);
+Batch read_plan(nanobind::handle plan, Limits limits, const Adapters& adapters);
 
 // As `Machine.collect` in _native.pyi describes.
 nanobind::tuple write_results(const Batch& batch);

@@ -12,7 +12,9 @@ class Program::Step : public Job {
     using Clock = std::chrono::steady_clock;
 
     Step(Program& program, Batch batch)
-        : batch(std::move(batch)), program_(program), ops_(program.phases_[!this->batch.adapter_rows[false].empty()]) {
+        : batch(std::move(batch)),
+          program_(program),
+          ops_(program.phases_[this->batch.is_for_draft_head][!this->batch.adapter_rows[false].empty()]) {
         this->batch.is_row_finite.assign(this->batch.tokens.size(), true);
         if (this->batch.is_timed) this->batch.op_starts_ns.reserve(ops_.size() + 1);
     }
@@ -45,7 +47,10 @@ class Program::Step : public Job {
   private:
     bool prepare(Op& op) {
         try {
-            if (!failure) op.prepare(batch);
+            if (failure) return false;
+            if (op.needs_masks() && batch.has_pending_masks())
+                batch.fill_pending_masks(program_.limits(), program_.masks_.pop(program_.context_.share));
+            op.prepare(batch);
         } catch (...) {
             failure = std::current_exception();
             program_.close_links();  // this rank can never resynchronize with its groups
@@ -77,12 +82,15 @@ void Program::append(OpPointer op) {
         }
     }
     op->index = ops_.size();
-    if (!op->is_for_adapters()) phases_[false].push_back(op.get());
-    phases_[true].push_back(op.get());
+    if (!op->is_for_adapters()) phases_[has_draft_head_][false].push_back(op.get());
+    phases_[has_draft_head_][true].push_back(op.get());
     ops_.push_back(std::move(op));
 }
 
 void Program::submit(Batch batch) {
+    require(!batch.is_for_draft_head || has_draft_head_, "the model has no draft head");
+    require(!batch.is_for_draft_head || std::ranges::count(batch.positions, 0) == 0,
+            "a draft head has no input at position 0");
     batch.check_tokens(limits(), submitted_sample_rows_);
     if (!batch.segments.empty()) submitted_sample_rows_ = batch.sample_rows.size();
     pool().submit(std::make_unique<Step>(*this, std::move(batch)));
@@ -102,6 +110,7 @@ std::vector<Batch> Program::collect() {
 
 void Program::close() {
     if (uncollected_steps_ > 0) close_links();  // one may be waiting on them
+    masks_.close();
     pool_.reset();
     context_.reduced_rows.reset();
     ops_.clear();

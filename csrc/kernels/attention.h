@@ -41,7 +41,7 @@ class Attention {
           rows_(tile.tokens * tile.query_heads),
           key_dim_(key_dim(head_)),
           stride_(head_stride(key_dim_)),
-          oldest_(greater(0, tile.first_position + 1 - tile.window)),
+          oldest_(greater(tile.first_key, tile.first_position + 1 - tile.window)),
           length_(lesser(tile.first_position + tile.tokens + tile.lookahead, tile.end)),
           scores_(tile.scratch),
           gathered_keys_(scores_ + kPassRows * kScoreStride),
@@ -86,7 +86,7 @@ class Attention {
 
     // The block's keys that lie behind the row's window.
     int keys_behind(int row) const {
-        return tile_.first_position + row / tile_.query_heads + 1 - tile_.window - block_start_;
+        return greater(tile_.first_position + row / tile_.query_heads + 1 - tile_.window, oldest_) - block_start_;
     }
 
     float* head_of(Rows rows, int row, int width) const {
@@ -221,6 +221,7 @@ class Attention {
     void gather_latents() {
         const Stored* keys[kKeyBlock];
         int found = 0;
+        while (found < skipped_) keys[found++] = runs_[0].values;  // whose scores are masked
         for (const Run* run = runs_; found < count_; run++) {
             for (int t = 0; t < run->tokens; t++) keys[found++] = run->values + t * key_dim_;
         }

@@ -94,6 +94,7 @@ struct AttentionTile {
     Rows queries, rotary_queries, output;  // only a latent head has rotary queries
     int first_position, tokens, query_heads;
     int window;     // how many keys a query sees at most, back from its own
+    int first_key;  // the position before which it sees none
     int lookahead;  // how many it sees after its own; 0 if attention is causal
     int end;        // the position after the segment's last token
     float scale;

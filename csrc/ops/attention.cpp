@@ -73,7 +73,7 @@ class StoreKV : public Op {
 class Attend : public Op {
   public:
     Attend(const OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, PagedLayer layer, int group,
-           int window, bool is_causal, float scale, std::vector<float> sinks, Tensor output)
+           int window, int first_key, bool is_causal, float scale, std::vector<float> sinks, Tensor output)
         : kernels_(context.kernels),
           queries_(queries),
           output_(output),
@@ -82,6 +82,7 @@ class Attend : public Op {
           threads_(context.threads),
           group_(group),
           window_(window),
+          first_key_(first_key),
           lookahead_(is_causal ? 0 : window - 1),
           scale_(scale),
           sinks_(std::move(sinks)) {}
@@ -121,6 +122,7 @@ class Attend : public Op {
             .tokens = tile.span->tokens,
             .query_heads = tile.query_heads,
             .window = window_,
+            .first_key = first_key_,
             .lookahead = lookahead_,
             .end = tile.span->segment_end,
             .scale = scale_,
@@ -142,7 +144,7 @@ class Attend : public Op {
     const Tensor queries_, output_;
     const std::optional<Tensor> rotary_queries_;
     const PagedLayer layer_;
-    const int threads_, group_, window_, lookahead_;
+    const int threads_, group_, window_, first_key_, lookahead_;
     const float scale_;
     const std::vector<float> sinks_;
     std::vector<Tile> tiles_;
@@ -161,8 +163,8 @@ OpPointer make_store_kv(OpContext& context, Tensor keys, Tensor values, LayerPag
 }
 
 OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages pages,
-                      int head_dim, std::optional<int> window, bool is_causal, float scale, std::vector<float> sinks,
-                      Tensor output) {
+                      int head_dim, std::optional<int> window, int first_key, bool is_causal, float scale,
+                      std::vector<float> sinks, Tensor output) {
     require(same_shape(queries, output) && queries.per_token() && head_dim > 0 &&
                 queries.width % (pages.heads * head_dim) == 0,
             "attend: the shapes do not agree");
@@ -177,7 +179,7 @@ OpPointer make_attend(OpContext& context, Tensor queries, std::optional<Tensor> 
     const PagedLayer layer(pages, context.limits.page_size, head_dim, rotary_dim);
     if (pages.is_state) context.limits.widest_window = std::max(context.limits.widest_window, *window);
     return std::make_unique<Attend>(context, queries, rotary_queries, layer, query_heads / pages.heads,
-                                    std::min(window.value_or(kMaxPosition), kMaxPosition), is_causal, scale,
+                                    std::min(window.value_or(kMaxPosition), kMaxPosition), first_key, is_causal, scale,
                                     std::move(sinks), output);
 }
 

@@ -65,6 +65,7 @@ class Op {
     virtual bool streams_weights() const { return false; }
     // Such an op is left out of a step that has no adapter.
     virtual bool is_for_adapters() const { return false; }
+    virtual bool needs_masks() const { return false; }
 
     int index = 0;  // in its program
     const Op* next_to_stream = nullptr;

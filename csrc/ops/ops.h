@@ -45,7 +45,12 @@ OpPointer make_head_linear(OpContext&, Tensor input, Matrix, int heads, Tensor o
 OpPointer make_store_kv(OpContext&, Tensor keys, Tensor values, LayerPages, int head_dim,
                         std::optional<int> rotary_dim);
 OpPointer make_attend(OpContext&, Tensor queries, std::optional<Tensor> rotary_queries, LayerPages, int head_dim,
-                      std::optional<int> window, bool is_causal, float scale, std::vector<float> sinks, Tensor output);
+                      std::optional<int> window, int first_key, bool is_causal, float scale, std::vector<float> sinks,
+                      Tensor output);
+
+// hidden_states.cpp
+OpPointer make_store_hidden_states(OpContext&, Tensor input, LayerPages);
+OpPointer make_previous_hidden_states(OpContext&, LayerPages, Tensor output);
 
 // routing.cpp
 OpPointer make_route(OpContext&, Tensor logits, bool is_softmax, bool normalizes, float scale, std::vector<float> bias,

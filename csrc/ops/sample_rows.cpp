@@ -52,6 +52,8 @@ class Sample : public Op {
     Sample(const Kernels& kernels, Tensor logits, int threads)
         : logits_(logits), samplers_(threads, Sampler(kernels, logits.width)) {}
 
+    bool needs_masks() const override { return true; }
+
     int tile_count(const Batch& batch) const override { return batch.sample_rows.size(); }
 
     void run_tile(Batch& batch, int tile, Worker worker) override {

@@ -178,9 +178,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         _help("order of admission: first come first served, longest prefix match, or request priority", _BATCH),
     ] = "priority"
     speculative_algorithm: Annotated[
-        Literal["auto", "NONE", "NGRAM", "STANDALONE"],
+        Literal["auto", "NONE", "NGRAM", "STANDALONE", "NEXTN"],
         _help(
-            "where drafts come from; auto is n-grams on the cpu backend, and a draft model if one is named",
+            "where drafts come from; auto is a named draft model, or on the cpu backend n-grams and any draft head",
             _SPECULATION,
         ),
     ] = "auto"
@@ -193,7 +193,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     speculative_num_steps: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
-        _help("most drafts that the draft model makes in a row (default: 8)", _SPECULATION),
+        _help("most drafts that a draft model or head makes in a row (default: 8)", _SPECULATION),
     ] = None
     speculative_num_draft_tokens: Annotated[
         Annotated[int, Meta(ge=2, le=64)] | None,

@@ -1,21 +1,24 @@
 """Real cores on a fake clock and network. Page ownership is checked after every event."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 from itertools import count
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from baton.bench.plan.clock import Clock
 from baton.core.handoff.protocol import CloseReceiveRegion, OpenReceiveRegion, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
+from baton.core.speculation.draft_head import HeadDrafter
 from baton.core.speculation.draft_model import DraftLimits, DraftModel
 from baton.core.speculation.speculator import SpeculationLimits, Speculator
 from baton.core.state_pages import StatePool, StateShape
-from baton.core.step import DraftStep
+from baton.core.step import PENDING_MASK, DraftStep, StepMasks
 from baton.core.tiers import Load, Lookup, Save, Tiers
 from baton.core.worker import Core
-from tests.simulator.model import VOCAB_SIZE, FakeRunner
+from tests.simulator.model import VOCAB_SIZE, FakeMatcher, FakeRunner
 from tests.simulator.store import FakeStore
 
 
@@ -27,6 +30,7 @@ class Drafting(NamedTuple):
     state_shape: StateShape | None = None
     error_rate: float = 0
     context_tokens: int = 10**6
+    has_head: bool = False  # in place of the draft model
 
 
 class Link:
@@ -61,18 +65,32 @@ class Worker:
         states = state_shape and StatePool(state_shape, state_count)
         pool = PagePool(page_count, page_size, caching=caching, states=states)
         tiers = Tiers(pool, write_policy) if write_policy and caching else None
-        self.core = Core(pool, limits, VOCAB_SIZE, tiers, drafting and self._make_speculator(drafting, page_size))
-        self.runner = FakeRunner(page_count, page_size, state_shape, state_count)
+        self.core = Core(pool, limits, VOCAB_SIZE, tiers, drafting and self._make_speculator(drafting, pool))
+        self.runner = FakeRunner(
+            page_count,
+            page_size,
+            state_shape,
+            state_count,
+            lambda plan: plan.is_for_draft_head and self._errs(drafting),
+        )
         self.plans = []
         self.regions = {}
         self.ends = defaultdict(list)  # request id -> its outputs and failure
-        self._busy_until = self._draft_busy_until = 0.0
+        self._draft_busy_until = 0.0
+        self._steps, self._masks = deque(), deque()
+        self._is_stalled = False  # the oldest step has run as far as sampling
 
-    def _make_speculator(self, drafting, page_size):
+    def _errs(self, drafting):
+        return self.cluster.rng.random() < drafting.error_rate
+
+    def _make_speculator(self, drafting, pool):
+        page_size = pool.page_size
+        if drafting.has_head:
+            return Speculator(drafting.limits, HeadDrafter(pool, VOCAB_SIZE, drafting.limits.max_rows))
         if not drafting.page_count:
             return Speculator(drafting.limits)
         pools = drafting.page_count, page_size, drafting.state_shape, drafting.page_count
-        self.draft_runner = FakeRunner(*pools, lambda: self.cluster.rng.random() < drafting.error_rate)
+        self.draft_runner = FakeRunner(*pools, lambda plan: self._errs(drafting))
         states = drafting.state_shape and StatePool(drafting.state_shape, drafting.page_count)
         pool = PagePool(drafting.page_count, page_size, states=states)
         return Speculator(drafting.limits, DraftModel(pool, DraftLimits(VOCAB_SIZE, drafting.context_tokens, 16)))
@@ -83,8 +101,7 @@ class Worker:
         event(*arguments)
         while plan := self.core.plan_step():
             self.plans.append(plan)
-            self._busy_until = max(self._busy_until, self.clock.now_s) + self.cluster.delay()
-            self.clock.at(self._busy_until, partial(self._run_step, plan))
+            self._submit(plan)
         for effect in self.core.take_effects():
             self._carry_out(effect)
         self.core.check_ownership()
@@ -98,8 +115,28 @@ class Worker:
             link.noticed_by.add(self)
             self.timed(self.core.peer_lost, link.name, "the link broke")
 
-    def _run_step(self, plan):
-        self.handle(self.core.finish_step, self.runner.run(plan), self.cluster.seconds_for(plan))
+    def with_matcher(self, request):
+        return replace(request, constraint=FakeMatcher(self)) if request.constraint else request
+
+    def _submit(self, plan):
+        self._steps.append(plan)
+        if len(self._steps) == 1:
+            self.clock.after(self.cluster.delay(), self._end_step)
+
+    def _end_step(self):
+        plan = self._steps[0]
+        has_pending_masks = any(row.allowed == PENDING_MASK for row in plan.sample_rows)
+        self._is_stalled = has_pending_masks and not self._masks
+        if self._is_stalled:
+            self.clock.after(self.cluster.delay(), partial(self.handle, self.core.give_up_masks))
+            return
+        result = self.runner.run(self._steps.popleft(), self._masks.popleft() if has_pending_masks else ())
+        if self._steps:
+            self.clock.after(self.cluster.delay(), self._end_step)
+        if plan.is_for_draft_head:
+            self.handle(self.core.finish_draft_step, result, self.cluster.seconds_for(plan) / 30)
+        else:
+            self.handle(self.core.finish_step, result, self.cluster.seconds_for(plan))
 
     def _run_draft_step(self, plan):
         self.handle(self.core.finish_draft_step, self.draft_runner.run(plan), self.cluster.seconds_for(plan) / 30)
@@ -110,6 +147,13 @@ class Worker:
                 self.ends[effect.request_id].append(effect)
                 if client := self.cluster.clients.get(effect.request_id):
                     self.clock.after(0, partial(client, self, effect))
+            case StepMasks():
+                self._masks.append(effect.masks)
+                if self._is_stalled:
+                    self._is_stalled = False
+                    self.clock.after(0, self._end_step)
+            case DraftStep() if effect.plan.is_for_draft_head:
+                self._submit(effect.plan)
             case DraftStep():
                 self._draft_busy_until = max(self._draft_busy_until, self.clock.now_s) + self.cluster.delay()
                 self.clock.at(self._draft_busy_until, partial(self._run_draft_step, effect.plan))
@@ -198,7 +242,7 @@ class Cluster:
         return successor
 
     def submit(self, request, worker):
-        worker.handle(worker.core.submit, request)
+        worker.handle(worker.core.submit, worker.with_matcher(request))
 
     def submit_split(self, request, prefill, decode, refuser=None):
         """Give both workers the request, as a router does: at about the same time, in either order."""
@@ -208,14 +252,14 @@ class Cluster:
             if refuser is prefill:
                 prefill.timed(prefill.core.refuse_prefill, room, "refused", 400)
             else:
-                prefill.timed(prefill.core.submit_prefill, request, room)
+                prefill.timed(prefill.core.submit_prefill, prefill.with_matcher(request), room)
 
         def reach_decode():
             peer = self.link(decode, prefill).name
             if refuser is decode:
                 decode.handle(decode.core.refuse_decode, peer, room, "refused", 400)
             else:
-                decode.timed(decode.core.submit_decode, request, peer, room)
+                decode.timed(decode.core.submit_decode, decode.with_matcher(request), peer, room)
 
         self.clock.after(self.delay(), reach_prefill)
         self.clock.after(self.delay(), reach_decode)

@@ -5,8 +5,9 @@ With state pages, it keeps a second copy of recent KV in them, and a wrong copy 
 
 from itertools import count
 
+from baton.core.request import MaskedDraft
 from baton.core.sequence import draw
-from baton.core.step import NO_PAGE, Logprobs, StepResult
+from baton.core.step import NO_PAGE, PENDING_MASK, Logprobs, StepResult
 
 VOCAB_SIZE = 11
 GARBAGE = -1
@@ -20,8 +21,65 @@ def pixel_at(tiles, position):
     return next((tile.pixels[0] for tile in tiles if 0 <= position - tile.start < tile.token_count), 0)
 
 
-def choose(kv, draw_value, history):
-    return hash((kv, draw_value, *history)) % VOCAB_SIZE
+def choose(kv, draw_value, history, allowed=None):
+    tokens = [token for token in range(VOCAB_SIZE) if not allowed or allowed[token // 8] >> token % 8 & 1]
+    return tokens[hash((kv, draw_value, *history)) % len(tokens)]
+
+
+def mask_after(output):
+    """The fake grammar, which now and then forces a token. None once the output is complete."""
+    number = hash(tuple(output))
+    if output and number % 23 == 0:
+        return None
+    return (1 << number % VOCAB_SIZE | (number >> 8) % 2**VOCAB_SIZE * (number % 3 > 0)).to_bytes(2, "little")
+
+
+class FakeMatcher:
+    """Its masks come after a delay, as those of a grammar's process do."""
+
+    def __init__(self, worker):
+        self.is_complete = self.is_fast = False
+        self._worker, self._output, self._proposal, self._lookahead = worker, [], ([], 0), []
+        self._is_current, self._asked = True, None
+
+    def advance(self, token):
+        assert self._asked is None
+        self._output.append(token)
+        self._is_current, self._proposal, self._lookahead = False, ([], 0), []
+
+    def propose(self, drafts, most):
+        if not (self._asked or self.is_complete):
+            self._proposal, self._is_current = (drafts, most), False
+
+    def poll(self):
+        if not (self._is_current or self._asked):
+            self._asked = asked = object()
+            self._worker.clock.after(self._worker.cluster.delay(), lambda: self._worker.handle(self._answer, asked))
+        return self._is_current
+
+    def allowed(self):
+        assert self._is_current
+        return mask_after(self._output) or b"\xff\xff"
+
+    def lookahead(self):
+        return self._lookahead
+
+    def release(self):
+        self._asked, self.is_fast = None, False
+
+    def _answer(self, asked):
+        if asked is not self._asked:
+            return
+        self._is_current, self._asked, self.is_fast = True, None, self._worker.cluster.rng.random() < 0.9
+        (drafts, most), output, self._lookahead = self._proposal, self._output[:], []
+        self.is_complete = (mask := mask_after(output)) is None
+        while mask and len(self._lookahead) < most:
+            allowed, index = int.from_bytes(mask, "little"), len(self._lookahead)
+            is_forced = allowed.bit_count() == 1
+            token = allowed.bit_length() - 1 if is_forced else drafts[index] if index < len(drafts) else VOCAB_SIZE
+            output.append(token)
+            if mask := allowed >> token & 1 and mask_after(output):
+                self._lookahead.append(MaskedDraft(token, mask, is_forced))
 
 
 def score(kv, token):
@@ -29,8 +87,8 @@ def score(kv, token):
 
 
 class FakeRunner:
-    def __init__(self, page_count, page_size, state_shape=None, state_count=0, is_wrong=lambda: False):
-        self.is_wrong = is_wrong  # for a draft model
+    def __init__(self, page_count, page_size, state_shape=None, state_count=0, is_wrong=lambda plan: False):
+        self.is_wrong = is_wrong  # for a draft model or head
         self.page_size = page_size
         self.state_shape = state_shape
         self.state_pages = [[GARBAGE] * page_size for _ in range(state_count)]
@@ -38,24 +96,27 @@ class FakeRunner:
         self.last_tokens = []
         self.steps = 0
 
-    def run(self, plan):
-        row_kv, self.steps = [], self.steps + 1
+    def run(self, plan, masks=()):
+        """A draft head's step is the model's own, but for the state pages."""
+        row_kv, self.steps, masks = [], self.steps + 1, iter(masks)
+        has_states = self.state_shape and not plan.is_for_draft_head
         for segment in plan.segments:
             kv = [self.pages[page][slot] for page, slot in self._slots(segment, range(segment.start))]
             positions = range(segment.start, segment.start + len(segment.tokens))
-            faults = self._state_faults(segment, kv) if self.state_shape else ()
+            faults = self._state_faults(segment, kv) if has_states else ()
             for token, (page, slot) in zip(segment.tokens, self._slots(segment, positions), strict=True):
                 kv.append(kv_after(kv, self._resolve(token), (*faults, *self._inputs(segment, len(kv)))))
                 self.pages[page][slot] = kv[-1]
                 row_kv.append(kv[-1])
-                if self.state_shape:
+                if has_states:
                     self._write_state(segment, len(kv) - 1, kv[-1])
         tokens, logprobs = [], []
         for sample_row in plan.sample_rows:
             kv, token = row_kv[sample_row.row], sample_row.given_token
+            allowed = next(masks) if sample_row.allowed == PENDING_MASK else sample_row.allowed
             if token is None:
-                token = choose(kv, sample_row.draw, map(self._resolve, sample_row.history))
-                token = (token + self.is_wrong()) % VOCAB_SIZE
+                token = choose(kv, sample_row.draw, map(self._resolve, sample_row.history), allowed)
+                token = (token + self.is_wrong(plan)) % VOCAB_SIZE
             tokens.append(token)
             logprobs.append(score(kv, token) if sample_row.logprobs else None)
         self.last_tokens = tokens
@@ -114,7 +175,9 @@ def reference_answer(request):
     scores = [score(kv[position - 1], tokens[position]) for position in range(first_scored, len(tokens))]
     while len(answer) < request.max_new_tokens:
         draw_value = draw(request.seed, request.choice, len(tokens)) if request.sampling.temperature else 0.0
-        token = choose(kv[-1], draw_value, tokens if request.sampling.has_penalties else ())
+        if (allowed := request.constraint and mask_after(tokens[len(request.prompt) :])) is None and request.constraint:
+            break
+        token = choose(kv[-1], draw_value, tokens if request.sampling.has_penalties else (), allowed)
         answer.append((token, score(kv[-1], token) if request.logprobs else None))
         if token in request.stop_token_ids:
             break

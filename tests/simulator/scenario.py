@@ -36,6 +36,7 @@ def random_request(rng, request_id, prefixes):
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
         logprobs=LogprobOptions() if score_from or rng.random() < 0.4 else None,
         score_from=score_from,
+        constraint=rng.random() < 0.25 or None,  # each worker puts a matcher here
         tiles=tiles,
         images=tuple(ImageDigest(tile.start, tile.pixels) for tile in tiles),
     )
@@ -52,7 +53,8 @@ def random_drafting(rng, page_size):
     )
     state_shape = rng.choice([None, StateShape(page_size, 4, False), StateShape(page_size, 1, True)])
     page_count = rng.choice([0, 1, 4]) * -(-MAX_TOKENS // page_size)
-    return Drafting(limits, page_count, state_shape, rng.choice([0, 0.3, 1]), rng.choice([25, MAX_TOKENS]))
+    error_rate, context_tokens = rng.choice([0, 0.3, 1]), rng.choice([25, MAX_TOKENS])
+    return Drafting(limits, page_count, state_shape, error_rate, context_tokens, has_head=rng.random() < 0.3)
 
 
 def add_random_worker(cluster, page_size, state_shape, has_tiers):

@@ -1,5 +1,6 @@
 """`Runner`, the model runner interface that each backend gives the engine, and its options."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -64,6 +65,9 @@ class Runner(Protocol):
 
     def submit(self, plan: StepPlan) -> None:
         """Queue a step and return at once. The plan may be read later, so its arrays must not change."""
+
+    def submit_masks(self, masks: Sequence[bytes]) -> None:
+        """`StepMasks` for the next step that has pending ones. That step may be submitted later."""
 
     def fileno(self) -> int:
         """A descriptor that is readable while finished steps wait to be collected."""

@@ -7,7 +7,7 @@ costs nothing, and no features are kept for a retracted or migrated request.
 import dataclasses
 import selectors
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -92,6 +92,9 @@ class VisionRunner:
             self._advance()
         else:
             self._text.submit(plan)
+
+    def submit_masks(self, masks: Sequence[bytes]) -> None:
+        self._text.submit_masks(masks)
 
     def fileno(self) -> int:
         return self._selector.fileno()  # epoll's or kqueue's, which is readable while any that it watches is

@@ -1,8 +1,9 @@
 """Opens a checkpoint: its config, architecture and tensor headers, without loading the weights."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ _GENERATION_DEFAULTS: dict[str, type[int] | type[float]] = {
     "max_new_tokens": int,
 }
 
+FindTensors = Callable[[list[Weight]], dict[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -58,6 +61,8 @@ class Checkpoint:
     method: Method | None  # by which a safetensors checkpoint is quantized
     stored_dtype: FloatDtype  # the 16-bit dtype that matches the stored weights
     is_dummy: bool  # --load-format dummy: no tensors are read, and the weights are random
+    find_tensors: FindTensors = field(repr=False, compare=False)  # of further weights
+    draft_tensor_names: frozenset[str] = frozenset()  # no answer depends on these, so they are in no identity
 
     @property
     def hidden_size(self) -> int:
@@ -74,6 +79,24 @@ class Checkpoint:
     def reader(self, limit: float = LARGEST_BFLOAT16) -> TensorReader:
         """A reader that refuses any tensor with a magnitude above `limit`."""
         return (DummyReader if self.is_dummy else TensorReader)(self.tensors, limit)
+
+    def with_draft_head(self, tensors: Mapping[str, Tensor] | None = None) -> "Checkpoint":
+        """The same model with its draft head, from its own files unless `tensors` are given. Raises `SetupError`."""
+        if self.model.make_draft_head is None or self.pooling_model:
+            raise SetupError(f"Baton knows no draft head for {self.architecture}.")
+        model = replace(self.model, draft_head=self.model.make_draft_head())
+        own_names = {weight.name for weight in weights_of(self.model)}
+        weights = [weight for weight in weights_of(model) if weight.name not in own_names]
+        if tensors is None:
+            tensors = {} if self.is_dummy else self.find_tensors(weights)
+        return replace(
+            self,
+            model=model,
+            layer_states=model.layer_states,
+            weight_bytes=self.weight_bytes + loaded_bytes(weights),
+            tensors=self.tensors | dict(tensors),
+            draft_tensor_names=frozenset(weight.name for weight in weights),
+        )
 
     def untied(self) -> "Checkpoint":
         """The same model with an untied LM head, which starts as a copy of the embedding."""
@@ -96,6 +119,7 @@ class _Source(NamedTuple):
     model: Decoder
     weights: list[Weight]
     tensors: dict[str, Tensor]
+    find_tensors: FindTensors
     method: Method | None = None
 
 
@@ -112,7 +136,7 @@ def open_checkpoint(
     if load_format not in ("auto", "dummy", found_format):
         raise SetupError(f"{path} is in the {found_format} format. Leave out the load format {load_format}.")
     source = (_open_folder if path.is_dir() else _open_gguf)(path, is_dummy, context_tokens)
-    config, generation, model, weights, tensors, method = source
+    config, generation, model, weights, tensors, find_tensors, method = source
     architecture = find_architecture(config)
     stated_dtype = config.values.get("dtype") or config.values.get("torch_dtype")
     embedding_dtypes = [part.dtype for part in tensors[model.embedding.name].parts.values()] if tensors else []
@@ -128,7 +152,7 @@ def open_checkpoint(
         served_context_tokens=context_tokens,
         layer_states=model.layer_states,
         weight_bytes=loaded_bytes(weights),
-        shape=config.used,
+        shape=dict(config.used),
         stop_token_ids=frozenset(token for token in stop_token_ids if 0 <= token < model.vocab_size),
         generation_defaults=_generation_defaults(generation),
         model=model,
@@ -136,6 +160,7 @@ def open_checkpoint(
         method=method,
         stored_dtype="float16" if is_float16 else "bfloat16",
         is_dummy=is_dummy,
+        find_tensors=find_tensors,
     )
 
 
@@ -153,7 +178,8 @@ def _open_gguf(path: Path, is_dummy: bool, context_tokens: int | None) -> _Sourc
         model = PoolingModel.of(model, pooling=pooling, head=model.embedding)
     weights = weights_of(model)
     tensors = {} if is_dummy else gguf_tensors.find_tensors(header, config, weights)
-    return _Source(config, gguf_config.generation_config(header), model, weights, tensors)
+    find_more = partial(gguf_tensors.find_draft_tensors, header, config)
+    return _Source(config, gguf_config.generation_config(header), model, weights, tensors, find_more)
 
 
 def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _Source:
@@ -184,7 +210,12 @@ def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _S
                 config = config.with_values(tie_word_embeddings=False)
                 weights = weights_of(model := build(config))
         tensors = {weight.name: find_tensor(StoredModule(folder, stored, weight), method) for weight in weights}
-    return _Source(config, _generation_config(config), model, weights, tensors, method)
+
+    def find_more(weights: list[Weight]) -> dict[str, Tensor]:
+        named = _by_canonical_name(stored, weights)
+        return {weight.name: find_tensor(StoredModule(folder, named, weight), method) for weight in weights}
+
+    return _Source(config, _generation_config(config), model, weights, tensors, find_more, method)
 
 
 def _by_canonical_name(stored: Mapping[str, StoredTensor], weights: Iterable[Weight]) -> dict[str, StoredTensor]:

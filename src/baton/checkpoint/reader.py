@@ -68,7 +68,7 @@ class TensorReader:
 
     def _checked_values(self, tensor: Tensor) -> NDArray[Any]:
         values = tensor.values()
-        if not isinstance(tensor, DenseTensor):
+        if tensor.parts and not isinstance(tensor, DenseTensor):
             check_magnitude(next(iter(tensor.parts.values())).name, largest_magnitude(values), self._limit)
         return values
 

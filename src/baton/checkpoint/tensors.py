@@ -37,7 +37,7 @@ class Tensor(ABC):
 
     def bound(self, magnitudes: Mapping[str, float]) -> float:
         """How large a value may be, as far as the largest magnitude of each part tells."""
-        return max(magnitudes.values())
+        return max(magnitudes.values(), default=0)
 
     @property
     def integer_formats(self) -> tuple[Format, ...]:

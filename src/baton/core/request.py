@@ -49,6 +49,7 @@ class Constraint(Protocol):
     """One sequence's grammar matcher, for structured output. It runs in another process, so results come late."""
 
     is_complete: bool  # nothing can follow
+    is_fast: bool  # its latest mask came so soon that a step may start without the next
 
     def advance(self, token: int) -> None: ...
 

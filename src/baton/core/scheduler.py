@@ -19,7 +19,7 @@ from baton.core.queue import SchedulePolicy, WaitingQueue
 from baton.core.request import DraftCounts, Output
 from baton.core.sequence import Sequence
 from baton.core.speculation.speculator import Speculator, StepLoad
-from baton.core.step import Logprobs, SampleRow, Segment, StepPlan, StepResult, Tile, pending_token
+from baton.core.step import Logprobs, SampleRow, Segment, StepMasks, StepPlan, StepResult, Tile, pending_token
 from baton.core.tiers import Tiers
 
 
@@ -61,9 +61,14 @@ class _ScheduledSequence(NamedTuple):
 class _Step:
     parts: list[_ScheduledSequence] = field(default_factory=list)
     samples: dict[Sequence, int] = field(default_factory=dict)  # the index of each one's first row for a new token
-    # A grammar needs this step's token to compute the next mask, or it has drafts, so the next position is unknown.
-    blocks_planning: bool = False
+    pending_masks: list[_ScheduledSequence] = field(default_factory=list)  # until the runner has been sent them
+    has_drafts: bool = False
     rows: int = 0
+
+    @property
+    def blocks_planning(self) -> bool:
+        """After drafts the next position is unknown, and a sequence whose mask comes too late does not go on."""
+        return self.has_drafts or bool(self.pending_masks)
 
     def accepted_drafts(self, part: _ScheduledSequence, result: StepResult) -> int:
         """Those that equal what the model drew, up to the first that does not or that ends the sequence."""
@@ -107,6 +112,10 @@ class Scheduler:
     def awaits_masks(self) -> bool:
         return self._held.awaits_masks
 
+    @property
+    def step_awaits_masks(self) -> bool:
+        return bool(self._steps and self._steps[0].pending_masks)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
         if self._tiers:
@@ -143,7 +152,7 @@ class Scheduler:
         """The next step, if there is room in flight and anything can be computed."""
         if self.is_paused or len(self._steps) >= self._limits.steps_in_flight:
             return None
-        if self._steps and self._steps[-1].blocks_planning:  # or a constrained sequence would miss every other step
+        if self._steps and self._steps[-1].blocks_planning and not self._limits.is_pipelined:
             return None
         if self._speculator and self._speculator.steps_in_flight:
             return None
@@ -212,7 +221,9 @@ class Scheduler:
         step.parts.append(_ScheduledSequence(sequence, lease.hold(), end, rows, scores, drafts))
         if end >= len(sequence.tokens):
             step.samples[sequence] = len(sample_rows)
-            step.blocks_planning |= bool(request.constraint or drafts) and not self._limits.is_pipelined
+            step.has_drafts |= bool(drafts)
+            if is_pending and request.constraint:
+                step.pending_masks.append(step.parts[-1])
             for count in range(len(drafts) + 1):
                 unknown = tokens if is_pending else array("i", drafts[:count])
                 sample_rows.append(sequence.next_sample_row(rows[-1] + count, unknown))
@@ -243,16 +254,24 @@ class Scheduler:
         youngest = stalled[-1]
         if not self.is_paused and any(sequence.awaits_grammar() for sequence in stalled):
             return False  # that sequence can run as soon as its mask comes
-        held = self._held.pop(youngest)
-        self.remove(youngest)
-        if held:
-            self._held.put_back(youngest, held)
-        self.waiting.put_back(youngest)
-        if self._tiers:
-            self._tiers.on_retracted(youngest)
-        youngest.retractions += 1
-        self.retractions += 1
+        self._retract(youngest)
         return True
+
+    def take_masks(self) -> StepMasks | None:
+        """The pending masks of the step that is running, once all have come. Call `release_outputs` first."""
+        if not self.step_awaits_masks or self._late_for_masks():
+            return None
+        step, masks = self._steps[0], []
+        for part in step.pending_masks:
+            constraint = part.sequence.request.constraint
+            masks.append(constraint.allowed() if constraint and part.sequence.lease is part.lease else b"")
+        step.pending_masks = []
+        return StepMasks(masks)
+
+    def give_up_masks(self) -> None:
+        """Retracts those whose masks hold up the running step. It has advanced their recurrent state already."""
+        for sequence in self._late_for_masks() if self._steps else ():
+            self._retract(sequence)
 
     def non_finite_sequences(self, result: StepResult) -> list[Sequence]:
         """The running sequences that have such a row in the oldest step. A rejected draft's row does not count."""
@@ -342,6 +361,21 @@ class Scheduler:
         yield from (sequence.lease for sequence in self.running if sequence.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
 
+    def _late_for_masks(self) -> list[Sequence]:
+        parts = self._steps[0].pending_masks
+        return [part.sequence for part in parts if part.sequence.lease is part.lease and part.sequence.awaits_grammar()]
+
+    def _retract(self, sequence: Sequence) -> None:
+        held = self._held.pop(sequence)
+        self.remove(sequence)
+        if held:
+            self._held.put_back(sequence, held)
+        self.waiting.put_back(sequence)
+        if self._tiers:
+            self._tiers.on_retracted(sequence)
+        sequence.retractions += 1
+        self.retractions += 1
+
     def _rewind(self, part: _ScheduledSequence, accepted: int) -> None:
         self._pool.rewind(part.lease, part.end, accepted)
         part.sequence.planned = part.end + accepted
@@ -351,7 +385,7 @@ class Scheduler:
 
     def _pending_token(self, sequence: Sequence) -> int | None:
         """A placeholder for the sequence's next token, if the latest step is still sampling it and it needs KV."""
-        if self._limits.is_pipelined:
+        if self._limits.is_pipelined or ((constraint := sequence.request.constraint) and not constraint.is_fast):
             return None
         if self._steps and sequence.planned == len(sequence.tokens) and sequence.will_grow:
             index = self._steps[-1].samples.get(sequence)

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from baton.core.keys import PrefixContent
 from baton.core.pages import Lease
 from baton.core.request import DraftCounts, FinishReason, Output, PromptReport, Request
-from baton.core.step import ROTARY_AXES, LogprobOptions, Logprobs, SampleRow, Sampling, Tile
+from baton.core.step import PENDING_MASK, ROTARY_AXES, LogprobOptions, Logprobs, SampleRow, Sampling, Tile
 
 _SCORING = Sampling(temperature=0)
 
@@ -123,8 +123,10 @@ class Sequence:
         request, position = self.request, len(self.tokens) + len(unknown)
         history = self.tokens + unknown if request.sampling.has_penalties else array("i")
         allowed = None
-        if constraint := request.constraint:
-            allowed = constraint.lookahead()[len(unknown) - 1].allowed if unknown else constraint.allowed()
+        if (constraint := request.constraint) and not unknown:
+            allowed = constraint.allowed()
+        elif constraint:
+            allowed = PENDING_MASK if unknown[0] < 0 else constraint.lookahead()[len(unknown) - 1].allowed
         return SampleRow(
             row,
             request.sampling,

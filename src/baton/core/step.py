@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from msgspec import Raw, Struct, msgpack
 
 NO_PAGE = -1
+# The grammar mask after a `pending_token`. The forward pass runs without it, and `StepMasks` brings it for sampling.
+PENDING_MASK = b""
 ROTARY_AXES = 3  # time, height and width
 
 _NO_ENTRIES = Raw(msgpack.encode(()))
@@ -127,7 +129,7 @@ class SampleRow(Struct, frozen=True):
     history: Sequence[int] = ()  # prompt and output so far, if penalties need it; may end in a pending token
     prompt_length: int = 0  # where the output starts in `history`
     banned: Sequence[int] = ()
-    allowed: bytes | None = None  # a bit for each token, lowest bit first; None allows all
+    allowed: bytes | None = None  # a bit for each token, lowest bit first; None allows all; or `PENDING_MASK`
     given_token: int | None = None  # score this token instead of choosing one
     logprobs: LogprobOptions | None = None
 
@@ -137,6 +139,7 @@ class StepPlan(Struct, frozen=True):
 
     segments: tuple[Segment, ...]
     sample_rows: tuple[SampleRow, ...]
+    is_for_draft_head: bool = False  # which runs in place of the model, on the last pipeline stage alone
 
     @property
     def rows(self) -> int:
@@ -144,9 +147,15 @@ class StepPlan(Struct, frozen=True):
 
 
 class DraftStep(Struct, frozen=True):
-    """An effect: a step for the draft model's runner."""
+    """An effect: a step of the draft model or of the draft head."""
 
     plan: StepPlan
+
+
+class StepMasks(Struct, frozen=True):
+    """An effect: a step's pending masks, in the order of its sample rows. Empty for a row that is no longer wanted."""
+
+    masks: list[bytes]
 
 
 class StepResult(Struct, frozen=True):

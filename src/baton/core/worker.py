@@ -20,9 +20,10 @@ from baton.core.request import NON_FINITE, Failure, MilestoneReached, Output, Re
 from baton.core.scheduler import Scheduler, SchedulerLimits
 from baton.core.sequence import Sequence
 from baton.core.speculation.speculator import Speculator
-from baton.core.step import DraftStep, StepPlan, StepResult
+from baton.core.step import DraftStep, StepMasks, StepPlan, StepResult
 from baton.core.tiers import TierEffect, Tiers
 
+CoreEffect = Effect | TierEffect | DraftStep | StepMasks
 # While paused, no step is planned. Running requests either keep their pages or are retracted.
 Pause = Literal["in_place", "retract"]
 
@@ -84,6 +85,7 @@ class Core:
         self._speculator = speculator
         self._pool = pool
         self._effects: list[Effect] = []
+        self._masks: list[StepMasks] = []
         self._scheduler = Scheduler(pool, limits, tiers, speculator)
         self._sender = HandoffSender(self._scheduler, pool, self._effects)
         self._receiver = HandoffReceiver(self._scheduler, pool, self._effects, vocab_size)
@@ -175,8 +177,18 @@ class Core:
 
     # Steps and effects
 
-    def plan_step(self) -> StepPlan | None:
+    def poll_grammars(self) -> None:
+        """Passes on the outputs and masks that were waiting for grammars."""
         self._effects += self._scheduler.release_outputs()
+        if masks := self._scheduler.take_masks():
+            self._masks.append(masks)
+
+    def give_up_masks(self) -> None:
+        """Call this when `step_awaits_masks` has held for too long."""
+        self._scheduler.give_up_masks()
+
+    def plan_step(self) -> StepPlan | None:
+        self.poll_grammars()
         while True:
             for sequence in self._scheduler.admit():
                 self._effects.append(MilestoneReached(sequence.request.id, "admitted"))
@@ -200,8 +212,9 @@ class Core:
     def finish_draft_step(self, result: StepResult, seconds: float | None = None) -> None:
         self._scheduler.finish_draft_step(result, seconds)
 
-    def take_effects(self) -> list[Effect | TierEffect | DraftStep]:
-        effects: list[Effect | TierEffect | DraftStep] = [*self._effects]
+    def take_effects(self) -> list[CoreEffect]:
+        effects: list[CoreEffect] = [*self._masks, *self._effects]
+        self._masks.clear()
         self._effects.clear()
         if self.tiers:
             effects += self.tiers.effects
@@ -220,6 +233,10 @@ class Core:
     @property
     def awaits_masks(self) -> bool:
         return self._scheduler.awaits_masks
+
+    @property
+    def step_awaits_masks(self) -> bool:
+        return self._scheduler.step_awaits_masks
 
     @property
     def is_idle(self) -> bool:
@@ -266,12 +283,15 @@ class Core:
 
     def check_ownership(self) -> None:
         holds = chain(self._scheduler.holds(), self._sender.holds(), self._receiver.holds())
+        if self._speculator and (drafter := self._speculator.model):
+            if drafter.pool is self._pool:
+                holds = chain(holds, drafter.holds())
+            else:
+                drafter.pool.check(drafter.holds())
         if self.tiers:
             self._pool.check(chain(holds, self.tiers.holds()), list(self.tiers.saving()))
         else:
             self._pool.check(holds)
-        if self._speculator and (draft_model := self._speculator.model):
-            draft_model.pool.check(draft_model.holds())
 
     def _make_room(self) -> bool:
         """Free pages when no step can be planned, by retracting or aborting a request. Returns whether it did."""
@@ -284,9 +304,10 @@ class Core:
         # Two workers that swap roles can deadlock: each holds pages for KV from the other, whose prefill waits for
         # pages. Failing one incoming handoff breaks the cycle.
         blocks_peer = self._sender.reserved and any(each.request.id in self._sender for each in self._scheduler.waiting)
-        if self._pause or not blocks_peer or not self._scheduler.running:
+        running = self._scheduler.running  # one that awaits no peer is waiting for its grammar, and will go on
+        if self._pause or not blocks_peer or not running or not all(each.awaits_peer for each in running):
             return False
-        self._receiver.abort(self._scheduler.running[-1].request.id, "the decode worker is changing its role", 503)
+        self._receiver.abort(running[-1].request.id, "the decode worker is changing its role", 503)
         return True
 
     def _on_progress(self, sequence: Sequence, output: Output | None) -> None:

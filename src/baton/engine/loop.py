@@ -6,12 +6,13 @@ It runs on the asyncio thread, between HTTP handlers. Forward passes run on the 
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 
 from baton.core.request import Failure, MilestoneReached, Output
-from baton.core.step import DraftStep, StepPlan, StepResult
+from baton.core.step import DraftStep, StepMasks, StepPlan, StepResult
 from baton.core.tiers import TierEffect
-from baton.core.worker import Core
+from baton.core.worker import Core, CoreEffect
 from baton.engine.disagg.peers import Peers
 from baton.engine.draft_runner import DraftRunner
 from baton.engine.hicache.controller import CacheController
@@ -27,6 +28,8 @@ OutputListener = Callable[[Output | Failure], None]
 _TICK_S = 0.5
 # Planning waits this long for grammar masks. A request whose mask is later skips the step, and delays no other.
 _MASK_WAIT_S = 0.01
+# A step that has started without a fast grammar's mask waits this long for it. Then that request is retracted.
+_PENDING_MASK_WAIT_S = 0.1
 
 
 class _StepTimer:
@@ -58,6 +61,7 @@ class EngineLoop:
         cache_controller: CacheController | None,
         *,
         submit: Callable[[StepPlan], None],
+        submit_masks: Callable[[list[bytes]], None],
         draft_runner: DraftRunner | None,
         watchdog_s: float,
         on_failure: Callable[[str], None],
@@ -69,7 +73,8 @@ class EngineLoop:
         self.cache_controller = cache_controller  # None without the hierarchical cache
         self._progress = progress
         self._tracer = tracer
-        self._submit = submit
+        self._submit, self._submit_masks = submit, submit_masks
+        self._are_for_draft_head = deque[bool]()  # of the submitted steps whose results have yet to come
         self._draft_runner = draft_runner
         self._timer, self._draft_timer = _StepTimer(), _StepTimer()
         if draft_runner:
@@ -81,6 +86,7 @@ class EngineLoop:
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
         self._mask_wait: asyncio.TimerHandle | None = None
+        self._pending_mask_wait: asyncio.TimerHandle | None = None
         self._ticks_in_step = 0
         self._stop_reason: str | None = None
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)
@@ -141,49 +147,76 @@ class EngineLoop:
 
     def _run_core(self, results: Sequence[StepResult], draft_results: Sequence[StepResult]) -> None:
         core, cache_controller = self.core, self.cache_controller
-        if results:
-            self._ticks_in_step, seconds = 0, self._timer.on_finished(len(results))
+        own_results, draft_results = list[StepResult](), list(draft_results)
+        for result in results:
+            (draft_results if self._are_for_draft_head.popleft() else own_results).append(result)
+        if own_results:
+            self._ticks_in_step, seconds = 0, self._timer.on_finished(len(own_results))
             if cache_controller:
-                cache_controller.prefill_rate.on_finished(len(results))
-            for result in results:
+                cache_controller.prefill_rate.on_finished(len(own_results))
+            for result in own_results:
                 core.finish_step(result, seconds)
         if draft_results:
             self._ticks_in_step, seconds = 0, self._draft_timer.on_finished(len(draft_results))
             for result in draft_results:
                 core.finish_draft_step(result, seconds)
-        if self._mask_wait and not core.awaits_masks:
-            self._mask_wait.cancel()
-            self._mask_wait = None
-        elif (results or draft_results) and not self._mask_wait and core.awaits_masks:
-            self._mask_wait = self._loop.call_later(_MASK_WAIT_S, self._end_mask_wait)
+        self._wait_for_masks(has_new_tokens=bool(results or draft_results))
         while not self._mask_wait and (plan := core.plan_step()):
             self._timer.on_submitted()
-            self._submit(plan)
+            self._submit_step(plan)
             if cache_controller:
                 cache_controller.prefill_rate.on_submitted(plan)
         for effect in core.take_effects():
-            if isinstance(effect, Output) and not effect.finish:
-                self._listeners[effect.request_id](effect)
-            elif isinstance(effect, Output | Failure):
-                del self._timings[effect.request_id]
-                self._listeners.pop(effect.request_id)(effect)
-            elif isinstance(effect, MilestoneReached):
-                if timings := self._timings.get(effect.request_id):
-                    timings.mark(effect.milestone)
-            elif isinstance(effect, DraftStep):
-                assert self._draft_runner is not None
-                self._draft_timer.on_submitted()
-                self._draft_runner.submit(effect.plan)
-            elif isinstance(effect, TierEffect):
-                assert cache_controller is not None
-                cache_controller.carry_out(effect)
-            else:
-                self.peers.carry_out(effect)
+            self._carry_out(effect)
         core.check_leaks()
+
+    def _submit_step(self, plan: StepPlan) -> None:
+        self._are_for_draft_head.append(plan.is_for_draft_head)
+        self._submit(plan)
+
+    def _carry_out(self, effect: CoreEffect) -> None:
+        if isinstance(effect, Output) and not effect.finish:
+            self._listeners[effect.request_id](effect)
+        elif isinstance(effect, Output | Failure):
+            del self._timings[effect.request_id]
+            self._listeners.pop(effect.request_id)(effect)
+        elif isinstance(effect, MilestoneReached):
+            if timings := self._timings.get(effect.request_id):
+                timings.mark(effect.milestone)
+        elif isinstance(effect, StepMasks):
+            self._submit_masks(effect.masks)
+        elif isinstance(effect, DraftStep):
+            self._draft_timer.on_submitted()
+            (self._draft_runner.submit if self._draft_runner else self._submit_step)(effect.plan)
+        elif isinstance(effect, TierEffect):
+            assert self.cache_controller is not None
+            self.cache_controller.carry_out(effect)
+        else:
+            self.peers.carry_out(effect)
+
+    def _wait_for_masks(self, has_new_tokens: bool) -> None:
+        core = self.core
+        core.poll_grammars()
+        if self._mask_wait and not core.awaits_masks:
+            self._mask_wait.cancel()
+            self._mask_wait = None
+        elif has_new_tokens and not self._mask_wait and core.awaits_masks:
+            self._mask_wait = self._loop.call_later(_MASK_WAIT_S, self._end_mask_wait)
+        if self._pending_mask_wait and not core.step_awaits_masks:
+            self._pending_mask_wait.cancel()
+            self._pending_mask_wait = None
+        elif not self._pending_mask_wait and core.step_awaits_masks:
+            self._pending_mask_wait = self._loop.call_later(_PENDING_MASK_WAIT_S, self._end_pending_mask_wait)
 
     def _end_mask_wait(self) -> None:
         self._mask_wait = None
         self.advance()
+
+    def _end_pending_mask_wait(self) -> None:
+        self._pending_mask_wait = None
+        if not self._stop_reason:
+            self.core.give_up_masks()
+            self.advance()
 
     def _tick(self) -> None:
         self._next_tick = self._loop.call_later(_TICK_S, self._tick)

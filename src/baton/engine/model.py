@@ -82,6 +82,7 @@ class LoadedModel:
             "kv_cache_dtype": self.sizes.layout.dtype,
             "mamba_ssm_dtype": self.sizes.layout.recurrent_dtype,
             "page_size": self.sizes.layout.page_size,
+            "draft head (--speculative-algorithm NEXTN)": self.checkpoint.model.draft_head is not None,
         }
 
 

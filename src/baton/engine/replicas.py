@@ -14,12 +14,12 @@ from baton.engine.ranks.dispatch import Dispatcher, LockstepDispatcher
 from baton.engine.ranks.executor import Executor
 from baton.engine.ranks.leader import OnResults
 from baton.runtime.notifier import Notifier
-from baton.sizing.core_factory import make_core, make_speculator, steps_in_flight
+from baton.sizing.core_factory import make_core, steps_in_flight
 
 
 def make_dispatcher(model: LoadedModel, executor: Executor, on_results: OnResults) -> Dispatcher:
     parallelism = model.sizes.parallelism
-    ranks = [[handle.rank for handle in executor.replica(number)] for number in range(parallelism.data)]
+    ranks = [executor.replica(number) for number in range(parallelism.data)]
     if parallelism.shares_experts:
         return LockstepDispatcher(ranks, on_results, steps_in_flight(model.config, model.sizes))
     return Dispatcher(ranks, on_results)
@@ -41,8 +41,8 @@ def make_loops(
         def on_event() -> None:
             loop.advance_soon()
 
-        speculator = make_speculator(config, sizes, model.checkpoint)
-        core, handles = make_core(config, sizes, model.checkpoint.vocab_size, speculator), executor.replica(replica)
+        core = make_core(config, sizes, model.checkpoint.vocab_size, model.checkpoint)
+        handles = executor.replica(replica)
         cache_controller = None
         if core.tiers:
             cache_controller = CacheController(
@@ -69,6 +69,7 @@ def make_loops(
             peers,
             cache_controller,
             submit=partial(dispatcher.submit, replica),
+            submit_masks=partial(dispatcher.submit_masks, replica),
             draft_runner=draft_runners[replica] if draft_runners else None,
             watchdog_s=config.watchdog_timeout,
             on_failure=on_failure,

@@ -38,6 +38,7 @@ from baton.http.fingerprint import describe_mismatch
 from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
 from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.draft import as_served
 from baton.sizing.sizes import compute_sizes
 from baton.sizing.tier_settings import write_policy
 from baton.transport.channel import ChannelError
@@ -51,6 +52,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
             "this model generates no tokens, so it has no phases to split; leave out --disaggregation-mode"
         )
     config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
+    checkpoint = as_served(config, checkpoint)
     sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:

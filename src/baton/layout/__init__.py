@@ -73,7 +73,15 @@ class RecurrentState:
         return (self.taps - 1) * self.channels * VALUE_BYTES["float32"]
 
 
-LayerState = AttentionState | LatentState | RecurrentState
+@dataclass(frozen=True)
+class HiddenState:
+    """Each token's last hidden state, as [page_size][width]. It and the layers after it belong to a draft head."""
+
+    width: int
+    heads: Literal[1] = 1
+
+
+LayerState = AttentionState | LatentState | RecurrentState | HiddenState
 
 
 def reach_tokens(state: LayerState) -> int | None:
@@ -94,8 +102,24 @@ class PageLayout:
     dtype: KVDtype
     recurrent_dtype: RecurrentDtype = "float32"
 
+    @cached_property
+    def model_layers(self) -> int:
+        """How many of the layers are not a draft head's."""
+        return next((at for at, state in enumerate(self.layers) if isinstance(state, HiddenState)), len(self.layers))
+
+    def first_key(self, layer: int) -> int:
+        """The first position that a layer attends to. A draft head has no input at position 0."""
+        return int(layer >= self.model_layers)
+
+    def dtype_of(self, state: LayerState) -> KVDtype:
+        if isinstance(state, RecurrentState):
+            return self.recurrent_dtype
+        return "float16" if isinstance(state, HiddenState) and self.dtype == "int8" else self.dtype
+
     def head_bytes(self, state: LayerState) -> int:
         match state:
+            case HiddenState():
+                return self.page_size * state.width * VALUE_BYTES[self.dtype_of(state)]
             case AttentionState():
                 return self._kv_bytes(2 * state.head_dim)
             case LatentState():
@@ -111,6 +135,11 @@ class PageLayout:
     @cached_property
     def page_bytes(self) -> int:
         return self._size_bytes(self.layers, is_state=False)
+
+    @cached_property
+    def draft_head_bytes(self) -> int:
+        """The end of each page."""
+        return self._size_bytes(self.layers[self.model_layers :], is_state=False)
 
     @cached_property
     def state_bytes(self) -> int:

@@ -1,10 +1,10 @@
 """How tensor, pipeline, data and expert parallelism shard a model, and how KV is resharded between two workers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.layout import LatentState, LayerState, PageLayout, uses_state_pages
+from baton.layout import HiddenState, LatentState, LayerState, PageLayout, uses_state_pages
 
 
 class IndivisibleError(Exception):
@@ -114,18 +114,21 @@ class Shard:
         )
         return ExpertShards(each, self.expert_rank)
 
-    def states(self, whole: Sequence[LayerState]) -> tuple[LayerState, ...]:
-        """This rank's shard of the whole model's layer states. Its layers are numbered from 0."""
-        return tuple(
-            state if isinstance(state, LatentState) else replace(state, heads=len(self.heads_of(state)))
-            for state in (whole[layer] for layer in self.layers(len(whole)))
-        )
+    def layers_of(self, whole: PageLayout) -> range:
+        """This stage's layers of a page. The last stage also has a draft head's."""
+        own = self.layers(whole.model_layers)
+        return range(own.start, len(whole.layers)) if self.is_last_stage else own
 
     def heads_of(self, state: LayerState) -> range:
         return self.heads(state.heads, may_repeat=True)
 
     def layout(self, whole: PageLayout) -> PageLayout:
-        return replace(whole, layers=self.states(whole.layers))
+        """This rank's shard of the whole model's pages. Its layers are numbered from 0."""
+        states = tuple(
+            state if isinstance(state, LatentState | HiddenState) else replace(state, heads=len(self.heads_of(state)))
+            for state in (whole.layers[layer] for layer in self.layers_of(whole))
+        )
+        return replace(whole, layers=states)
 
     @property
     def expert_rank(self) -> int:
@@ -158,8 +161,8 @@ def spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool) -> li
 
 
 def _head_spans(whole: PageLayout, source: Shard, target: Shard, is_state: bool) -> Iterator[Span]:
-    source_layout, source_layers = source.layout(whole), source.layers(len(whole.layers))
-    target_layout, target_layers = target.layout(whole), target.layers(len(whole.layers))
+    source_layout, source_layers = source.layout(whole), source.layers_of(whole)
+    target_layout, target_layers = target.layout(whole), target.layers_of(whole)
     for layer in source_layers:
         state = whole.layers[layer]
         if layer not in target_layers or uses_state_pages(state) != is_state:

@@ -7,6 +7,7 @@ from functools import cached_property
 from baton.layout import AttentionState, LayerState
 from baton.layout.parallel import IndivisibleError, Shard
 from baton.models.blocks.attention import SharedAttention
+from baton.models.blocks.draft_head import DraftHead, draft_head
 from baton.models.blocks.layer import ForwardContext, Layer, Mixer
 from baton.models.blocks.linear import column_parallel, embed
 from baton.models.blocks.norm import Norm, NormKind, rms_norm
@@ -38,29 +39,43 @@ class Decoder:
     names: TensorNames = field(default_factory=TensorNames, compare=False)
     shard: Shard = Shard()
     vision: Vision | None = None
+    # A family can have a draft head, a checkpoint may have its weights, and a worker uses it only if it speculates.
+    make_draft_head: Callable[[], DraftHead] | None = field(default=None, compare=False)
+    draft_head: DraftHead | None = None
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
-        angles = {each: ops.rotary_angles(each.frequencies, each.scale, each.axes) for each in self._rotaries}
+        angles = self._angles(ops)
         x = self._embed(ops) if self.shard.is_first_stage else ops.receive(self.hidden_size)
-        context = ForwardContext(
-            angles, (), self._mixers[-1] if self.shard.is_last_stage and not self.needs_whole_prompts else None
-        )
+        needs_every_row = not self.shard.is_last_stage or self.needs_whole_prompts or self.draft_head
+        context = ForwardContext(angles, (), None if needs_every_row else self._mixers[-1])
+        needs_embedding = not self.shard.is_first_stage and (self.per_layer_embedding or self.draft_head)
+        embedded = self._embed(ops) if needs_embedding else x
         if self.per_layer_embedding:
-            embedded = x if self.shard.is_first_stage else self._embed(ops)
             context.layer_inputs = self.per_layer_embedding(ops, embedded, self.shard)
         for index, layer in enumerate(self.layers):
             x = layer.forward(ops, x, context)
             if index < self._deepstack_layers and self.shard.is_first_stage:
                 x = ops.add(x, self._image_features(ops, 1 + index))
-        if self.shard.is_last_stage:
-            return self._output(ops, x)
-        ops.send(x)
-        return None
+        if not self.shard.is_last_stage:
+            ops.send(x)
+            return None
+        x = self.final_norm(ops, x)
+        if self.draft_head:
+            self.draft_head.store(ops, embedded, x, len(self._own_states), angles)
+            x = ops.sampled_rows(x)
+        return self._output(ops, x)
+
+    def draft(self, ops: Ops[Tensor]) -> Tensor:
+        """A step of the draft head, which shares the embedding and the LM head."""
+        assert self.draft_head is not None
+        x = self.draft_head.draft(ops, self._embed(ops), len(self._own_states), self._angles(ops))
+        return self._output(ops, ops.sampled_rows(x))
 
     def part(self, shard: Shard) -> "Decoder":
         """One rank's shard under tensor, pipeline and expert parallelism. Raises `IndivisibleError`."""
         layers = tuple(self.layers[index].part(shard) for index in self.stage_layers(shard))
-        part = replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard)
+        head = self.draft_head.part(shard) if self.draft_head and shard.is_last_stage else None
+        part = replace(self, layers=layers, stated_context_tokens=self.context_length, shard=shard, draft_head=head)
         sharing = [mixer for mixer in part._mixers if isinstance(mixer, SharedAttention)]
         if any(mixer.layers_back >= len(part.layer_states) for mixer in sharing):
             raise IndivisibleError("pipeline", "layers that share their KV")
@@ -114,12 +129,19 @@ class Decoder:
 
     @cached_property
     def layer_states(self) -> tuple[LayerState, ...]:
+        return self._own_states + (self.draft_head.states if self.draft_head else ())
+
+    @cached_property
+    def _own_states(self) -> tuple[LayerState, ...]:
         def simplest(state: LayerState) -> LayerState:
             if isinstance(state, AttentionState) and (state.window or 0) >= self.context_length:
                 return replace(state, window=None)  # a window that covers the context is full attention
             return state
 
         return tuple(simplest(state) for layer in self.layers if (state := layer.state))
+
+    def _angles(self, ops: Ops[Tensor]) -> dict[Rotary, Tensor]:
+        return {each: ops.rotary_angles(each.frequencies, each.scale, each.axes) for each in self._rotaries}
 
     def _embed(self, ops: Ops[Tensor]) -> Tensor:
         x = embed(ops, self.embedding, self.embedding_scale, self.shard)
@@ -137,7 +159,6 @@ class Decoder:
         return self.vision.deepstack_layers if self.vision else 0
 
     def _output(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        x = self.final_norm(ops, x)
         ops.report_hidden_state(x)
         if (scale := self.logit_scale / (self.logit_cap or 1)) != 1:
             x = ops.scale(x, scale)  # which has far fewer columns than the logits
@@ -150,7 +171,8 @@ class Decoder:
 
     @cached_property
     def _rotaries(self) -> list[Rotary]:
-        return list(dict.fromkeys(mixer.rotary for mixer in self._mixers if mixer.rotary))
+        mixers = [*self._mixers, self.draft_head.attention] if self.draft_head else self._mixers
+        return list(dict.fromkeys(mixer.rotary for mixer in mixers if mixer.rotary))
 
 
 def decoder(
@@ -159,18 +181,25 @@ def decoder(
     norm: NormKind = rms_norm,
     modules: Mapping[str, str] | None = None,
     final_norm: str = "norm",
+    has_draft_layer: bool = False,
 ) -> Decoder:
-    """`modules` has the family's names for those modules that Llama calls otherwise."""
+    """`modules` has the family's names for those modules that Llama calls otherwise.
+
+    With `has_draft_layer`, `make_layer` can also make the layer after the last, for a draft head.
+    """
     config.refuse("final_logit_softcapping", "per_layer_config")
     config.unrecorded.choice("is_causal", True)
     scope = WeightScope(config, modules=modules or {}) / "model"
     embedding = (scope / "embed_tokens").weight("weight", config.count("vocab_size"), config.count("hidden_size"))
+    count = config.count("num_hidden_layers")
+    last = scope / "layers" / count
     return Decoder(
         embedding,
-        tuple(make_layer(scope / "layers" / index, index) for index in range(config.count("num_hidden_layers"))),
+        tuple(make_layer(scope / "layers" / index, index) for index in range(count)),
         norm(scope / final_norm),
         output_head(config, embedding),
         config.count("max_position_embeddings"),
+        make_draft_head=(lambda: draft_head(last, make_layer(last, count), norm)) if has_draft_layer else None,
     )
 
 

@@ -68,7 +68,6 @@ class PoolingModel(Decoder):
         return self.embedding_norm(ops, ops.add(x, ops.embed_token_types(self.token_types)) if self.token_types else x)
 
     def _output(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        x = self.final_norm(ops, x)
         if self.needs_whole_prompts:
             x = ops.sampled_rows(x, self.pooling)
         if self.classifier:

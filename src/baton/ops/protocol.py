@@ -5,7 +5,7 @@ A tensor is opaque to a model. It stands for a float32 matrix with one row per t
 takes a `layer` reads and writes that layer's KV cache or recurrent state, so it needs a row for every token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from baton.layout import LayerState
@@ -147,6 +147,15 @@ class Ops(Protocol[Tensor]):
     ) -> Tensor:
         """MLA: `attention` where all heads share one key (a latent and its RoPE key) and one value (the latent)."""
 
+    def store_kv(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        """The first half of `attention`. For an MLA layer, these are the RoPE keys and the latents."""
+
+    def store_hidden_states(self, x: Tensor, layer: int) -> None:
+        """Rounds each token's row into the layer's pages."""
+
+    def previous_hidden_states(self, layer: int) -> Tensor:
+        """For each token, the row that is stored for the position before it. Zeros at position 0."""
+
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         """MoE routing: the selected experts' indices in ascending order, then their weights."""
 
@@ -232,6 +241,11 @@ class Model(Protocol):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor | None:
         """Each sample row's logits, on the last pipeline stage. It must always call the same ops, for replay."""
+
+
+def draft_pass_of(model: Model) -> Callable[[Ops[Tensor]], Tensor] | None:
+    """If this rank has a draft head, what its steps run in place of `forward`."""
+    return getattr(model, "draft", None) if getattr(model, "draft_head", None) else None
 
 
 def logit_count(model: Model) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
-from baton.ops.protocol import Model, Ops, Projection, Weight
+from baton.ops.protocol import Model, Ops, Projection, Weight, draft_pass_of
 from baton.ops.vision import vision_of
 
 
@@ -31,6 +31,8 @@ class _TracingOps:
 def calls_of(model: Model) -> list[OpCall]:
     tracer = _TracingOps()
     model.forward(cast(Ops[None], tracer))
+    if draft_pass := draft_pass_of(model):
+        draft_pass(cast(Ops[None], tracer))
     return tracer.calls
 
 

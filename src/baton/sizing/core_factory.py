@@ -4,6 +4,7 @@ from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.pages import PagePool
 from baton.core.scheduler import SchedulerLimits
+from baton.core.speculation.draft_head import HeadDrafter
 from baton.core.speculation.draft_model import DraftLimits, DraftModel
 from baton.core.speculation.speculator import SpeculationLimits, Speculator
 from baton.core.state_pages import StatePool
@@ -20,7 +21,8 @@ def steps_in_flight(config: EngineConfig, sizes: Sizes) -> int:
     return 1 if config.disable_overlap_schedule else max(sizes.parallelism.pipeline, 2)
 
 
-def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int, speculator: Speculator | None = None) -> Core:
+def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int, drafted: Checkpoint | None = None) -> Core:
+    """It speculates only if it is given the checkpoint that is to be drafted for."""
     limits = SchedulerLimits(
         sizes.max_running_requests,
         sizes.chunk_tokens,
@@ -34,10 +36,10 @@ def make_core(config: EngineConfig, sizes: Sizes, vocab_size: int, speculator: S
     is_caching = not (config.disable_radix_cache or sizes.has_whole_prompts)
     pool = PagePool(sizes.pool.page_count, config.page_size, caching=is_caching, states=states)
     tiers = Tiers(pool, None) if config.enable_hierarchical_cache else None  # the role sets the policy
-    return Core(pool, limits, vocab_size, tiers, speculator)
+    return Core(pool, limits, vocab_size, tiers, _make_speculator(config, sizes, drafted, pool) if drafted else None)
 
 
-def make_speculator(config: EngineConfig, sizes: Sizes, checkpoint: Checkpoint) -> Speculator | None:
+def _make_speculator(config: EngineConfig, sizes: Sizes, checkpoint: Checkpoint, pool: PagePool) -> Speculator | None:
     if not speculates(config, checkpoint):
         return None
     limits = SpeculationLimits(
@@ -48,6 +50,8 @@ def make_speculator(config: EngineConfig, sizes: Sizes, checkpoint: Checkpoint) 
         free_rows=_FREE_ROWS["cuda" if config.device == "cuda" else "cpu"],
         remembers_answers=not config.disable_radix_cache,
     )
+    if checkpoint.model.draft_head:
+        return Speculator(limits, HeadDrafter(pool, checkpoint.vocab_size, sizes.max_rows))
     if (draft := sizes.draft) is None:
         return Speculator(limits)
     layout = draft.pool_of(sizes.pool_tokens // config.page_size)

@@ -1,14 +1,16 @@
 """Speculative decoding's flags, and the draft model's share of the memory."""
 
+import logging
+
 from msgspec.structs import replace
 
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from baton.config import EngineConfig, flag_name
+from baton.config import EngineConfig
 from baton.errors import SetupError
 from baton.layout import PoolLayout, RecurrentState, reach_tokens
 from baton.sizing.pool_plan import PoolPlan, page_layout
 
-_DRAFT_MODEL_FIELDS = ("speculative_draft_model_quantization", "speculative_num_steps")
+logger = logging.getLogger(__name__)
 
 
 class DraftPlan:
@@ -35,6 +37,25 @@ class DraftPlan:
         return self._plan.pool_of(pages)
 
 
+def as_served(config: EngineConfig, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with its draft head, if a worker with this resolved config uses one."""
+    algorithm = config.speculative_algorithm
+    # Dummy weights have no files that would tell whether there is a head.
+    is_default = algorithm == "auto" and not (config.speculative_draft_model_path or checkpoint.is_dummy)
+    if checkpoint.model.draft_head or not ((is_default or algorithm == "NEXTN") and speculates(config, checkpoint)):
+        return checkpoint
+    try:
+        return checkpoint.with_draft_head()
+    except SetupError as error:
+        if is_default:
+            logger.debug("there is no draft head: %s", error)
+            return checkpoint
+        raise SetupError(
+            f"--speculative-algorithm NEXTN needs a draft head, which {config.model_path} lacks; "
+            f"leave out the flag. {error}"
+        ) from None
+
+
 def plan_draft(
     config: EngineConfig, checkpoint: Checkpoint, context_tokens: int, chunk_tokens: int
 ) -> DraftPlan | None:
@@ -42,10 +63,12 @@ def plan_draft(
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
     if (algorithm == "STANDALONE") != bool(path) and algorithm != "auto":
         raise SetupError("--speculative-algorithm STANDALONE and --speculative-draft-model-path go together")
-    for field in _DRAFT_MODEL_FIELDS:
-        if getattr(config, field) is not None and not path:
-            raise SetupError(f"{flag_name(field)} does nothing without --speculative-draft-model-path")
-    if not speculates(config, checkpoint) and (path or algorithm == "NGRAM" or config.speculative_num_draft_tokens):
+    if config.speculative_draft_model_quantization and not path:
+        raise SetupError("--speculative-draft-model-quantization does nothing without --speculative-draft-model-path")
+    if config.speculative_num_steps and not (path or checkpoint.model.draft_head):
+        raise SetupError("--speculative-num-steps does nothing without a draft head or --speculative-draft-model-path")
+    is_named = algorithm in ("NGRAM", "NEXTN")
+    if not speculates(config, checkpoint) and (path or is_named or config.speculative_num_draft_tokens):
         raise SetupError("speculation is off for this model, backend or --speculative-algorithm; leave out its flags")
     return DraftPlan(config, path, context_tokens, chunk_tokens) if path else None
 

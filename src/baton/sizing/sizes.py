@@ -16,7 +16,7 @@ from baton.memory.allocation import can_share_huge_pages
 from baton.ops.trace import weights_of
 from baton.runtime import machine
 from baton.sizing import gpus
-from baton.sizing.draft import DraftPlan, plan_draft
+from baton.sizing.draft import DraftPlan, as_served, plan_draft
 from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
 from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
@@ -75,6 +75,7 @@ def compute_sizes(
     memory_is_allotted: bool = False,
 ) -> Sizes:
     """The sizes for each of `workers` that start together. Sized one by one, each would claim the same memory."""
+    checkpoint = as_served(config, checkpoint)
     context_length = config.context_length or checkpoint.context_length
     if context_length > checkpoint.context_length:
         raise SetupError(

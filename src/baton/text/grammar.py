@@ -26,6 +26,7 @@ ANY_TEXT = r"/(.|\n)*/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _FAST_BUDGET_S = 0.1
+_FAST_MASK_S = 0.02  # from asking for a mask to having it
 _MAX_BUILD_S = 2.0
 _SOURCE_IDS = count()
 _MAX_SOURCE_CHARS = 16 * limits.MAX_GRAMMAR_CHARS
@@ -146,7 +147,8 @@ class Matcher:
         self._error: RequestError | None = None
         self._proposal: tuple[list[int], int] = [], 0
         self._lookahead: list[MaskedDraft] = []
-        self.is_complete = False
+        self._asked_s = 0.0
+        self.is_complete = self.is_fast = False
 
     def copy(self) -> "Matcher":
         """A new matcher at the start of the same grammar."""
@@ -176,7 +178,7 @@ class Matcher:
             # Only on the first of two queues, so that a draft's costly mask can never fail a request.
             sequence.drafts, sequence.most_lookahead = self._proposal if self._grammar.queues[1:] else ([], 0)
             queue.submit(sequence)
-            self._is_pending = True
+            self._is_pending, self._asked_s = True, time.monotonic()
         return self._is_current
 
     def allowed(self) -> bytes:
@@ -186,7 +188,7 @@ class Matcher:
         if self._held:
             queue, sequence = self._held
             queue.drop(sequence)
-        self._held, self._is_pending = None, False
+        self._held, self._is_pending, self.is_fast = None, False, False
 
     def check(self) -> None:
         """Raises if the grammar failed midway, so that a truncated answer is not reported as complete."""
@@ -203,6 +205,7 @@ class Matcher:
             self.poll()
             return
         self._is_current, self._is_pending = True, False
+        self.is_fast = queue is not queues[-1] and time.monotonic() - self._asked_s < _FAST_MASK_S
         self._error = _error_in(outcome, field, f"{limits.MAX_MASK_SECONDS} s for one token")
         self.is_complete = self._error is not None
         if isinstance(outcome, NextMask):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from baton.backends.runner import RunnerOptions
 from baton.ops.protocol import Weight
 from baton.ops.weights import WeightReader
 from baton.runtime.machine import usable_cores
+
+BEGIN_DRAFT_HEAD = NativeCall("begin_draft_head", ())
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ class ProgramSpec:
 
     @property
     def experts_by_route(self) -> list[int]:
-        logits = [call.arguments[0] for call in self.calls if call.op == "route"]
+        """Without a draft head's."""
+        calls = takewhile(lambda call: call is not BEGIN_DRAFT_HEAD, self.calls)
+        logits = [call.arguments[0] for call in calls if call.op == "route"]
         return [view.width for view in logits if isinstance(view, View)]
 
     def build(self, reader: WeightReader, stack: ExitStack) -> _native.Machine:

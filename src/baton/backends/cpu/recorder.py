@@ -14,7 +14,7 @@ from baton.backends.cpu.offsets import LayerPlace
 from baton.backends.cpu.packing import Bias, Biases, InputOrders, Matrices, Matrix
 from baton.backends.groups import GroupName, Groups
 from baton.errors import SetupError
-from baton.layout import AttentionState, LatentState, PoolLayout, RecurrentState, uses_state_pages
+from baton.layout import AttentionState, HiddenState, LatentState, PoolLayout, RecurrentState, uses_state_pages
 from baton.layout.parallel import ExpertShards
 from baton.ops.formats import Format
 from baton.ops.protocol import Activation, ClampedSwiGLU, Expert, Gating, Pooling, Projection, Routing, Weight
@@ -125,7 +125,7 @@ class Recorder:
     def attention(
         self, queries: View, keys: View, values: View, layer: int, scale: float, sinks: Weight | None = None
     ) -> View:
-        self._store_kv(keys, values, layer)
+        self.store_kv(keys, values, layer)
         return self._attend(queries, layer, scale, self._attention_state(layer).window, sinks=sinks)
 
     def shared_attention(self, queries: View, layer: int, scale: float) -> View:
@@ -134,7 +134,7 @@ class Recorder:
     def bidirectional_attention(
         self, queries: View, keys: View, values: View, layer: int, scale: float, radius: int | None = None
     ) -> View:
-        self._store_kv(keys, values, layer)
+        self.store_kv(keys, values, layer)
         return self._attend(queries, layer, scale, None if radius is None else radius + 1, is_causal=False)
 
     def latent_attention(
@@ -142,8 +142,24 @@ class Recorder:
     ) -> View:
         state, place = self.pool.pages.layers[layer], self._place(layer)
         assert isinstance(state, LatentState)
-        self.calls.append(NativeCall("store_kv", (rotary_keys, latents, place, state.rank, state.rotary_dim)))
-        return self._record("attend", queries, rotary_queries, place, state.rank, None, True, scale, _NO_FLOATS)
+        self.store_kv(rotary_keys, latents, layer)
+        seen = None, self.pool.pages.first_key(layer), True
+        return self._record("attend", queries, rotary_queries, place, state.rank, *seen, scale, _NO_FLOATS)
+
+    def store_kv(self, keys: View, values: View, layer: int) -> None:
+        state = self.pool.pages.layers[layer]
+        assert isinstance(state, AttentionState | LatentState)
+        dims = (state.rank, state.rotary_dim) if isinstance(state, LatentState) else (state.head_dim, None)
+        self.calls.append(NativeCall("store_kv", (keys, values, self._place(layer), *dims)))
+
+    def store_hidden_states(self, x: View, layer: int) -> None:
+        self.calls.append(NativeCall("store_hidden_states", (x, self._place(layer))))
+
+    def previous_hidden_states(self, layer: int) -> View:
+        state = self.pool.pages.layers[layer]
+        assert isinstance(state, HiddenState)
+        buffer = Buffer(state.width, per_sample_row=False)
+        return self._record_into(buffer, "previous_hidden_states", self._place(layer))
 
     def route(self, logits: View, routing: Routing) -> View:
         vectors = (routing.bias or _NO_FLOATS, routing.expert_scales or _NO_FLOATS)
@@ -254,11 +270,6 @@ class Recorder:
         assert isinstance(state, AttentionState)
         return state
 
-    def _store_kv(self, keys: View, values: View, layer: int) -> None:
-        self.calls.append(
-            NativeCall("store_kv", (keys, values, self._place(layer), self._attention_state(layer).head_dim, None))
-        )
-
     def _attend(
         self,
         queries: View,
@@ -269,7 +280,8 @@ class Recorder:
         sinks: Weight | None = None,
     ) -> View:
         place, head_dim = self._place(layer), self._attention_state(layer).head_dim
-        return self._record("attend", queries, None, place, head_dim, window, is_causal, scale, sinks or _NO_FLOATS)
+        seen = window, self.pool.pages.first_key(layer), is_causal
+        return self._record("attend", queries, None, place, head_dim, *seen, scale, sinks or _NO_FLOATS)
 
     def _scan(self, x: View, layer: int, *arguments: object) -> View:
         state = self.pool.pages.layers[layer]
@@ -298,7 +310,7 @@ class Recorder:
             page_stride_bytes=pages.state_stride_bytes if is_state else pages.page_stride_bytes,
             heads=state.heads,
             head_bytes=pages.head_bytes(state),
-            format=_native.StateFormat[pages.recurrent_dtype if isinstance(state, RecurrentState) else pages.dtype],
+            format=_native.StateFormat[pages.dtype_of(state)],
             is_state=is_state,
         )
 

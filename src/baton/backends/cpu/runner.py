@@ -1,6 +1,7 @@
 """The CPU backend's `Runner`: compiles a model into a native program and submits steps to it."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, partial
 
@@ -8,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.cpu import _native
+from baton.backends.cpu.activations import View
 from baton.backends.cpu.adapters import PackedAdapter, pack_adapter
 from baton.backends.cpu.cores import CoreShare
 from baton.backends.cpu.links import LinkSpec, join_groups
 from baton.backends.cpu.packing import integer_format
 from baton.backends.cpu.profile import CpuProfile
-from baton.backends.cpu.program import ProgramSpec
+from baton.backends.cpu.program import BEGIN_DRAFT_HEAD, ProgramSpec
 from baton.backends.cpu.quantization import quantizing
 from baton.backends.cpu.recorder import NativeCall, Recorder
 from baton.backends.pool import PoolMemory
@@ -21,7 +23,7 @@ from baton.backends.runner import RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
 from baton.ops.adapter import AdapterWeights
-from baton.ops.protocol import Model
+from baton.ops.protocol import Model, draft_pass_of
 from baton.ops.weights import WeightReader
 from baton.runtime.tracing import Event
 
@@ -43,9 +45,16 @@ class CpuRunner:
         instruction_set = choose_instruction_set()
         calls: list[NativeCall] = []
         formats = cache(partial(integer_format, quantizing(reader, options.quantization)))
-        recorder = Recorder(options.pool, calls, formats, options.groups)
-        if (logits := model.forward(recorder)) is not None:
-            recorder.sample(logits)
+
+        def record(forward: Callable[[Recorder], View | None]) -> None:
+            if (logits := forward(recorder := Recorder(options.pool, [], formats, options.groups))) is not None:
+                recorder.sample(logits)
+            calls.extend(recorder.calls)
+
+        record(model.forward)
+        if draft_pass := draft_pass_of(model):
+            calls.append(BEGIN_DRAFT_HEAD)
+            record(draft_pass)
         uses = [item for call in calls for item in call.arguments if isinstance(item, LinkSpec)]
         precision = options.quantization or "w16"  # a checkpoint's own formats are part of its weights id
         self.numerics_id = f"cpu/k{_native.KERNEL_VERSION}/{precision}/kv-{options.layout.dtype}"
@@ -80,6 +89,10 @@ class CpuRunner:
         self._machine.submit(plan, is_timed, self._expert_counts is not None)
         self._core_share.sweep()
 
+    def submit_masks(self, masks: Sequence[bytes]) -> None:
+        assert self._machine is not None
+        self._machine.submit_masks(masks)
+
     def fileno(self) -> int:
         return self._machine.fileno() if self._machine else self._idle_pipe[0]
 
@@ -92,7 +105,7 @@ class CpuRunner:
             if op_starts_ns and self._profile:
                 self._profile.add_step(rows, op_starts_ns)
             if expert_counts and self._expert_counts is not None:
-                self._expert_counts += expert_counts
+                self._expert_counts += expert_counts[: len(self._expert_counts)]
         return results
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """The torch backend's weights, KV pool, LoRA adapters and CUDA graphs. Only the launch thread may use them."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -44,12 +44,12 @@ class DeviceState:
             for plan in (peak_memory_step(options, logit_count(model)), *varied_steps(options)):
                 self.launch(plan)
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def launch(self, plan: StepPlan, next_masks: Callable[[], Sequence[bytes]] = tuple) -> Callable[[], StepResult]:
         assert self._launcher is not None
         if self._profile:
             self._profile.count_step()
         try:
-            return self._launcher.launch(plan, self._expert_counts)
+            return self._launcher.launch(plan, next_masks, self._expert_counts)
         except Exception:
             self.collectives.close()  # this rank can never resynchronize with its groups
             raise

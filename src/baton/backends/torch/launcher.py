@@ -1,7 +1,7 @@
 """Launches a step's forward pass and sampling on the device, without waiting for them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,9 @@ from baton.backends.torch.graphs import CudaGraphs
 from baton.backends.torch.ops import TorchOps, are_rows_finite
 from baton.backends.torch.sampler import Sampler
 from baton.backends.torch.weights import DeviceWeights
-from baton.core.step import StepPlan, StepResult
+from baton.core.step import PENDING_MASK, SampleRow, StepPlan, StepResult
 from baton.errors import SetupError
-from baton.ops.protocol import Model
+from baton.ops.protocol import Model, draft_pass_of
 
 
 class _Outputs(NamedTuple):
@@ -49,16 +49,18 @@ class StepLauncher:
         self._sampler = Sampler(device, options.max_rows)
         self._graphs = CudaGraphs(self._forward, device, options)
 
-    def launch(self, plan: StepPlan, expert_counts: list[Tensor] | None = None) -> Callable[[], StepResult]:
+    def launch(
+        self, plan: StepPlan, next_masks: Callable[[], Sequence[bytes]], expert_counts: list[Tensor] | None
+    ) -> Callable[[], StepResult]:
         """Returns a function that reads the result, once the device has done what is queued."""
         # a graph's padding rows would be counted
-        replayed = self._graphs.replay(plan) if expert_counts is None else None
+        replayed = self._graphs.replay(plan) if expert_counts is None and not plan.is_for_draft_head else None
         logits, hidden_states, finite_rows, choices = replayed or self._forward(upload(plan, self._device))
-        if expert_counts is not None:
+        if expert_counts is not None and not plan.is_for_draft_head:
             _count(choices, expert_counts)
         if logits is None or not plan.segments:
             return lambda: StepResult([], [])
-        sampled = self._sampler.sample(logits, hidden_states, plan.sample_rows)
+        sampled = self._sampler.sample(logits, hidden_states, _with_masks(plan.sample_rows, next_masks))
         row_count = sum(len(segment.tokens) for segment in plan.segments)  # a graph has further rows, as padding
         is_finite = self._device.download(
             torch.cat([finite_rows[:row_count], are_rows_finite(logits[: len(plan.sample_rows)])])
@@ -75,7 +77,17 @@ class StepLauncher:
         batch.tokens.copy_(self._sampler.fill_pending(batch.tokens))
         ops = self._ops_type(batch, *self._ops_arguments)
         ops.adapters = self._adapters.for_step(batch.plan)
-        return _Outputs(self._model.forward(ops), ops.hidden_states, ops.finite_rows, ops.choices)
+        forward = draft_pass_of(self._model) if batch.plan.is_for_draft_head else self._model.forward
+        assert forward is not None
+        return _Outputs(forward(ops), ops.hidden_states, ops.finite_rows, ops.choices)
+
+
+def _with_masks(rows: Sequence[SampleRow], next_masks: Callable[[], Sequence[bytes]]) -> Sequence[SampleRow]:
+    """Waits for any pending masks, while the device runs the forward pass."""
+    if all(row.allowed != PENDING_MASK for row in rows):
+        return rows
+    masks = iter(next_masks())
+    return [replace(row, allowed=next(masks) or None) if row.allowed == PENDING_MASK else row for row in rows]
 
 
 def _count(choices: list[tuple[Tensor, int]], totals: list[Tensor]) -> None:

@@ -165,6 +165,21 @@ class TorchOps:
         attend = partial(LayerPages.attend_to_latents, scale=scale)
         return self._by_segment(attend, layer, queries, rotary_queries, latents, rotary_keys)
 
+    def store_kv(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        self._by_segment(LayerPages.store, layer, keys, values)
+
+    def store_hidden_states(self, x: Tensor, layer: int) -> None:
+        rows, pages, slots = self._hidden_states_at(layer, self._batch.positions)
+        # A CUDA graph's padding has no page, and writes what its first row does.
+        source = torch.where(pages < 0, 0, torch.arange(len(x), device=x.device))
+        limit = torch.finfo(rows.dtype).max
+        rows[pages[source], slots[source]] = x[source].float().clamp(-limit, limit).to(rows.dtype)
+
+    def previous_hidden_states(self, layer: int) -> Tensor:
+        positions = self._batch.positions
+        rows, pages, slots = self._hidden_states_at(layer, (positions - 1).clamp(min=0))
+        return torch.where(positions[:, None] > 0, rows[pages, slots], 0).to(self._weights.dtype)
+
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         routes = self._choose_experts(logits, routing)
         if routing.expert_scales:
@@ -226,6 +241,16 @@ class TorchOps:
 
     def receive(self, width: int) -> Tensor:
         return self._collectives.receive(self._batch.rows, width, self._weights.dtype)
+
+    def _hidden_states_at(self, layer: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The layer as [page][slot][value], and each row's page and slot for its position."""
+        layout, batch = self._layout.pages, self._batch
+        state = layout.layers[layer]
+        pages = self._pool[: self._layout.start_bytes(0, is_state=True)].view(self._layout.page_count, -1)
+        own = pages[:, layout.offset_bytes(layer) :][:, : layout.head_bytes(state)]
+        rows = torch.unflatten(own.view(getattr(torch, layout.dtype_of(state))), 1, (layout.page_size, -1))
+        entries = batch.page_starts[batch.row_segments] + positions // layout.page_size
+        return rows, batch.tables[entries], positions % layout.page_size
 
     def _vector(self, weight: Weight | None) -> Tensor | None:
         return None if weight is None else self._weights.vector(weight)

@@ -4,9 +4,10 @@ import gc
 import os
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ class TorchRunner:
         self._device = Device(options.torch.device)
         self._stream = Stream(self._device.torch)
         self._steps: deque[Future[StepResult]] = deque()
+        self._masks: SimpleQueue[Sequence[bytes]] = SimpleQueue()
         self._launcher = ThreadPoolExecutor(1, "baton-torch", self._start_thread, (options.threads,))
         self._waiter = ThreadPoolExecutor(1, "baton-results", self._device.make_current)
         self._device_state = self._call(lambda: DeviceState(model, reader, self._device, options))
@@ -51,9 +53,12 @@ class TorchRunner:
 
     def submit(self, plan: StepPlan) -> None:
         self._device_state.pool.prepare_for(plan)
-        launched = self._queue(lambda: self._device_state.launch(plan))
+        launched = self._queue(lambda: self._device_state.launch(plan, self._masks.get))
         self._steps.append(step := self._waiter.submit(lambda: _outcome(launched)()))
         step.add_done_callback(self._signal)
+
+    def submit_masks(self, masks: Sequence[bytes]) -> None:
+        self._masks.put(masks)
 
     def fileno(self) -> int:
         return self._pipe[0]
@@ -71,7 +76,9 @@ class TorchRunner:
             return
         self._is_open = False
         self._device_state.collectives.close()  # the thread may be waiting for a rank that is gone
-        self._launcher.shutdown(cancel_futures=True)
+        self._launcher.shutdown(wait=False, cancel_futures=True)
+        self._masks.put(())  # or for masks, and then its step fails
+        self._launcher.shutdown()
         self._waiter.shutdown(cancel_futures=True)
         self._stream.mark().wait()
         for end in self._pipe:

@@ -26,6 +26,7 @@ class LayerPages:
         self._table = segment.state_pages if is_state else segment.pages
         self._start, self._end = segment.start, segment.start + len(segment.tokens)
         self._draft_pages = segment.draft_state_pages
+        self._first_key = pages.first_key(layer)
 
     def attend(
         self,
@@ -38,28 +39,24 @@ class LayerPages:
         radius: int | None = None,
     ) -> Tensor:
         """Without keys and values, those of the segment are in the pages already."""
-        state, page_size = self._state, self._layout.page_size
+        state = self._state
         assert isinstance(state, AttentionState)
-        key_pages, value_pages = self._kv_pages(2 * state.head_dim).chunk(2, dim=2)
-        key_pages = torch.unflatten(key_pages, 2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
-        value_pages = torch.unflatten(value_pages, 2, (page_size, -1)).permute(0, 2, 1, 3)
-        by_head = partial(torch.unflatten, dim=1, sizes=(-1, state.head_dim))
         window = state.window or self._end
-        keys = self._extend(key_pages, None if keys is None else by_head(keys), window, is_value=False)
-        values = None if values is None else self._rotated(by_head(values))
-        values = self._extend(value_pages, values, window, is_value=True)
-        window = window if radius is None else radius + 1
-        return self._rotated(_attend(by_head(queries), keys, values, window, scale, sinks, is_causal)).flatten(1)
+        keys, values = self._extend_both(keys, values, window)
+        window, queries = window if radius is None else radius + 1, torch.unflatten(queries, 1, (-1, state.head_dim))
+        return self._rotated(_attend(queries, keys, values, window, scale, sinks, is_causal)).flatten(1)
+
+    def store(self, keys: Tensor, values: Tensor) -> Tensor:
+        """Returns the keys as it got them."""
+        self._extend_both(keys, values, window=1)
+        return keys
 
     def attend_to_latents(
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, scale: float
     ) -> Tensor:
         state = self._state
         assert isinstance(state, LatentState)
-        rows = torch.unflatten(self._kv_pages(state.rank + state.rotary_dim), 2, (self._layout.page_size, -1))
-        latent_pages, rotary_pages = torch.split(rows.transpose(1, 2), [state.rank, state.rotary_dim], dim=3)
-        latents = self._extend(latent_pages, self._rotated(latents[:, None]), self._end, is_value=True)
-        rotary_keys = self._extend(rotary_pages, rotary_keys[:, None], self._end, is_value=False)
+        rotary_keys, latents = self._extend_both(rotary_keys, latents, self._end)
         keys = torch.cat([latents, rotary_keys], dim=2)
         halves = [
             self._rotated(torch.unflatten(queries, 1, (-1, state.rank))),
@@ -102,6 +99,23 @@ class LayerPages:
             if row in saving_rows:
                 kept[saving_rows[row]] = matrices.to(kept.dtype)
         return (torch.stack(outputs) + (0 if skip is None else values * skip.view(state.heads, -1, 1, 1))).flatten(1)
+
+    def _extend_both(self, keys: Tensor | None, values: Tensor | None, window: int) -> tuple[Tensor, Tensor]:
+        """`_extend` for keys and values, or for RoPE keys and latents."""
+        state, page_size = self._state, self._layout.page_size
+        if isinstance(state, LatentState):
+            rows = torch.unflatten(self._kv_pages(state.rank + state.rotary_dim), 2, (page_size, -1))
+            value_pages, key_pages = torch.split(rows.transpose(1, 2), [state.rank, state.rotary_dim], dim=3)
+        else:
+            assert isinstance(state, AttentionState)
+            key_pages, value_pages = self._kv_pages(2 * state.head_dim).chunk(2, dim=2)
+            key_pages = torch.unflatten(key_pages, 2, (-1, page_size)).permute(0, 3, 1, 2)  # [page][slot][head][dim]
+            value_pages = torch.unflatten(value_pages, 2, (page_size, -1)).permute(0, 2, 1, 3)
+        by_head = partial(torch.unflatten, dim=1, sizes=(state.heads, -1))
+        keys = self._extend(key_pages, None if keys is None else by_head(keys), window, is_value=False)
+        values = None if values is None else self._rotated(by_head(values))
+        values = self._extend(value_pages, values, window, is_value=True)
+        return keys[self._first_key :], values[self._first_key :]
 
     def _kv_pages(self, token_values: int) -> Tensor:
         """[page][head][value], after any header."""

@@ -22,6 +22,7 @@ from baton.config import EngineConfig, RouterConfig
 from baton.errors import SetupError
 from baton.runtime import machine
 from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.draft import as_served
 from baton.sizing.sizes import Sizes, compute_sizes
 from baton.text.tokenizer import Tokenizer
 
@@ -53,6 +54,7 @@ def make_plan(
     checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
     gpu_support = gpu_support_for(config)
     config = resolve(config, checkpoint.stored_dtype, gpu_support)
+    checkpoint = as_served(config, checkpoint)
     hosts = Hosts.of(config, options.workers, options.workers_per_host, machine.usable_cores(), len(gpu_support.gpus))
     config = replace(config, threads=hosts.threads)
 

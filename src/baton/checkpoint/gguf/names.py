@@ -28,6 +28,8 @@ _MODULES = {
     "linear_attn.out_proj": "ssm_out",
     "linear_attn.conv1d": "ssm_conv1d",
     "linear_attn.norm": "ssm_norm",
+    # Draft heads
+    **{name: f"nextn.{name.replace('.', '_')}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")},
     # Qwen3.5
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",

@@ -51,6 +51,11 @@ def find_tensors(header: Header, config: HFConfig, weights: Iterable[Weight]) ->
     return tensors
 
 
+def find_draft_tensors(header: Header, config: HFConfig, weights: Iterable[Weight]) -> dict[str, Tensor]:
+    finder = _Finder(header, config.unrecorded)
+    return {weight.name: finder.find(weight) for weight in weights}
+
+
 class _BlockTensor(QuantizedTensor):
     def _unpack(self, arrays: Arrays, rows: Rows) -> QuantizedRows:
         kind = TYPES_BY_NAME[self.format.name]

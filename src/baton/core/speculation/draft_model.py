@@ -1,7 +1,7 @@
 """Drafting with a small model, which has a KV pool and a prefix cache of its own.
 
 Nothing of it is handed off or stored. It computes whatever tokens of a sequence it lacks, so it needs no help after a
-handoff, a cache hit or a retraction. A round is one step for each draft token, all planned at once.
+handoff, a cache hit or a retraction.
 """
 
 from array import array
@@ -13,7 +13,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from baton.core.pages import Headroom, Lease, PagePool
-from baton.core.sequence import Sequence, draw
+from baton.core.sequence import Sequence
+from baton.core.speculation.drafts import draft_sample_row
 from baton.core.step import SampleRow, Segment, StepPlan, StepResult, pending_token
 
 
@@ -42,7 +43,8 @@ class _Share(NamedTuple):
 class DraftModel:
     def __init__(self, pool: PagePool, limits: DraftLimits) -> None:
         self.pool = pool
-        self.limits = limits
+        self.max_rows = limits.max_rows
+        self._limits = limits
         self._progress: dict[Sequence, _DraftState] = {}
         self._rows_in_flight: deque[int] = deque()
         self._drafting: list[_Share] = []
@@ -53,11 +55,10 @@ class DraftModel:
         return len(self._rows_in_flight)
 
     def missing_tokens(self, sequence: Sequence) -> int | None:
-        """How many it must compute before it can draft for this sequence. None if it never can."""
         if (progress := self._progress.get(sequence)) is None:
             cached_pages = len(self.pool.match(sequence.content, len(sequence.tokens) - 1, None).path)
             progress = self._progress[sequence] = _DraftState(cached_pages * self.pool.page_size)
-        if progress.is_refused or len(sequence.tokens) >= self.limits.context_tokens:
+        if progress.is_refused or len(sequence.tokens) >= self._limits.context_tokens:
             return None
         return len(sequence.tokens) - progress.computed
 
@@ -65,19 +66,18 @@ class DraftModel:
         return self._progress[sequence].drafts if sequence in self._progress else []
 
     def plan_round(self, drafting: list[Sequence], draft_count: int, lagging: list[Sequence]) -> list[StepPlan]:
-        """Steps that draft for some sequences. The first also computes a chunk of those that are far behind."""
         segments: list[Segment] = []
         sample_rows: list[SampleRow] = []
         rows = 0
-        draft_count = min([draft_count, *(self.limits.context_tokens - len(each.tokens) for each in drafting)])
+        draft_count = min([draft_count, *(self._limits.context_tokens - len(each.tokens) for each in drafting)])
         if drafting:  # each also needs a page for its own tokens, and none for its last draft
             draft_count = max(self.pool.draft_room(draft_count * len(drafting)) // len(drafting), 1)
         for place, sequence in enumerate([*drafting, *lagging]):
             if not (share := self._share(sequence)):
                 continue
             start, known = share.progress.computed, len(sequence.tokens)
-            is_drafting = place < len(drafting) and known - start <= self.limits.max_rows - rows
-            end = known if is_drafting else min(known - 1, start + self.limits.max_rows - rows)
+            is_drafting = place < len(drafting) and known - start <= self.max_rows - rows
+            end = known if is_drafting else min(known - 1, start + self.max_rows - rows)
             if end <= start or not self._prepare(share, end, draft_count - 1 if is_drafting else 0):
                 continue
             segments.append(_segment(share.lease, start, sequence.tokens[start:end]))
@@ -85,14 +85,13 @@ class DraftModel:
             share.lease.hold()
             (self._drafting if is_drafting else self._catching_up).append(share)
             if is_drafting:
-                sample_rows.append(self._sample_row(sequence, rows - 1, known))
+                sample_rows.append(draft_sample_row(sequence, rows - 1, known, self._limits.vocab_size))
         plans = [StepPlan(tuple(segments), tuple(sample_rows))] if segments else []
         plans += [self._later_step(depth) for depth in range(1, draft_count if self._drafting else 0)]
         self._rows_in_flight += (plan.rows for plan in plans)
         return plans
 
     def finish_step(self, result: StepResult) -> tuple[int, list[Sequence]]:
-        """Returns the step's rows, and after a round's last step the sequences that have drafts."""
         rows, drafted = self._rows_in_flight.popleft(), []
         for share, token in zip(self._drafting, result.tokens, strict=True):
             share.progress.drafts.append(token)
@@ -106,7 +105,6 @@ class DraftModel:
         return rows, drafted
 
     def rewind(self, sequence: Sequence) -> None:
-        """Keeps the KV of the drafts that the sequence has taken. Call it when the sequence has grown."""
         if (progress := self._progress.get(sequence)) and progress.lease and progress.drafts:
             kept, taken = 0, sequence.tokens[progress.computed : -1]
             while kept < min(len(progress.drafts) - 1, len(taken)) and progress.drafts[kept] == taken[kept]:
@@ -134,7 +132,7 @@ class DraftModel:
         """A sequence that does not fit is given up, or sequences would take each other's pages in turn."""
         sequence, progress, lease = share
         if (
-            max(sequence.tokens[progress.computed : end]) < self.limits.vocab_size
+            max(sequence.tokens[progress.computed : end]) < self._limits.vocab_size
             and self.pool.prepare(lease, progress.computed, end)
             and self.pool.prepare_drafts(lease, end, draft_count)
         ):
@@ -158,17 +156,8 @@ class DraftModel:
                 state_pages[(position - 1) // self.pool.page_size] = snapshots[depth - 2]
                 segment = replace(segment, state_pages=state_pages)
             segments.append(segment)
-            sample_rows.append(self._sample_row(sequence, row, position + 1))
+            sample_rows.append(draft_sample_row(sequence, row, position + 1, self._limits.vocab_size))
         return StepPlan(tuple(segments), tuple(sample_rows))
-
-    def _sample_row(self, sequence: Sequence, row: int, position: int) -> SampleRow:
-        """It draws with the number that the model will, so a sampled draft agrees nearly as often as a greedy one."""
-        request, vocab_size = sequence.request, self.limits.vocab_size
-        sampling = request.sampling
-        if sampling.logit_bias:
-            sampling = replace(sampling, logit_bias=tuple(each for each in sampling.logit_bias if each[0] < vocab_size))
-        history = sequence.tokens[:] if sampling.has_penalties else ()
-        return SampleRow(row, sampling, draw(request.seed, request.choice, position), history, len(request.prompt))
 
 
 def _segment(lease: Lease, start: int, tokens: "array[int]", draft_pages: list[int] | None = None) -> Segment:

@@ -1,6 +1,13 @@
-"""Draft tokens, and the running estimate of how often they are accepted."""
+"""Draft tokens, the models that make them, and the running estimate of how often they are accepted."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from baton.core.pages import Lease, PagePool
+from baton.core.sequence import Sequence, draw
+from baton.core.step import SampleRow, StepPlan, StepResult
 
 _PRIOR_TRIALS = 3
 
@@ -14,6 +21,43 @@ class Drafts(NamedTuple):
 
 
 NO_DRAFTS = Drafts([], [])
+
+
+class ModelDrafter(Protocol):
+    """A draft model or a draft head. A round is one step for each draft token, all planned at once."""
+
+    pool: PagePool  # which has its KV
+    max_rows: int
+
+    @property
+    def steps_in_flight(self) -> int: ...
+
+    def missing_tokens(self, sequence: Sequence) -> int | None:
+        """How many it must compute before it can draft for this sequence. None if it never can."""
+
+    def drafts_of(self, sequence: Sequence) -> list[int]: ...
+
+    def plan_round(self, drafting: list[Sequence], draft_count: int, lagging: list[Sequence]) -> list[StepPlan]:
+        """Steps that draft for some sequences. The first also computes a chunk of those that are far behind."""
+
+    def finish_step(self, result: StepResult) -> tuple[int, list[Sequence]]:
+        """Returns the step's rows, and after a round's last step the sequences that have drafts."""
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Drops the drafts, and keeps the KV of those that the sequence has taken. Call it when that has grown."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+    def holds(self) -> Iterator[Lease]: ...
+
+
+def draft_sample_row(sequence: Sequence, row: int, position: int, vocab_size: int) -> SampleRow:
+    """It draws with the number that the model will, so a sampled draft agrees nearly as often as a greedy one."""
+    request, sampling = sequence.request, sequence.request.sampling
+    if sampling.logit_bias:
+        sampling = replace(sampling, logit_bias=tuple(each for each in sampling.logit_bias if each[0] < vocab_size))
+    history = sequence.tokens[:] if sampling.has_penalties else ()
+    return SampleRow(row, sampling, draw(request.seed, request.choice, position), history, len(request.prompt))
 
 
 class Acceptance:

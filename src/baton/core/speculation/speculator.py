@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from baton.core.sequence import Sequence
 from baton.core.speculation.costs import StepCosts
-from baton.core.speculation.draft_model import DraftModel
-from baton.core.speculation.drafts import NO_DRAFTS, Acceptance, Drafts
+from baton.core.speculation.drafts import NO_DRAFTS, Acceptance, Drafts, ModelDrafter
 from baton.core.speculation.ngram import EarlierAnswers, NgramDrafter
 from baton.core.step import DraftStep, StepResult
 
@@ -48,7 +47,7 @@ class _SequenceDrafters(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, limits: SpeculationLimits, model: DraftModel | None = None) -> None:
+    def __init__(self, limits: SpeculationLimits, model: ModelDrafter | None = None) -> None:
         self.model = model
         self.effects: list[DraftStep] = []
         self._limits = limits
@@ -234,7 +233,7 @@ class Speculator:
 
         def repays(sequence: Sequence, count: int) -> bool:
             assert self.model is not None
-            known, rows = len(sequence.tokens), min(count, self.model.limits.max_rows)
+            known, rows = len(sequence.tokens), min(count, self.model.max_rows)
             cost_s = self._model_s(rows) * count / rows * (1 + (known - count / 2) / _DOUBLING_CONTEXT_TOKENS)
             expected_tokens = max(_EXPECTED_ANSWER_TOKENS, known - len(sequence.request.prompt))
             return cost_s < saving_s * min(sequence.final_length - known, expected_tokens)

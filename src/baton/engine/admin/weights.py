@@ -163,7 +163,7 @@ class WeightManager:
     ) -> int:
         async with self._lock:
             try:
-                weights_id = common_weights_id(await all_of(map(stage, self._rank_weights)))
+                weights_id = common_weights_id(await all_of(map(stage, self._rank_weights)), self._model.checkpoint)
                 if is_loaded := WEIGHTS not in self._gate.released:
                     await all_of(rank_weights.check_files() for rank_weights in self._rank_weights)
                 if options.checks_only:

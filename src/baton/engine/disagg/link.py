@@ -16,7 +16,7 @@ from baton.transport.protocol import Transport
 
 # Covers the messages between workers and the RPCs between ranks. Class and method names travel in both, so renaming
 # one needs a new version.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 
 class Hello(Struct, frozen=True, tag=True):

@@ -23,7 +23,7 @@ from baton.memory.pool_bytes import PoolBytes
 from baton.runtime.tracing import Tracer
 from baton.sizing.tier_settings import GB, host_tier_bytes
 from baton.storage.host import HostStore
-from baton.storage.protocol import StoreError
+from baton.storage.protocol import Key, StoreError
 from baton.storage.record import record_key
 from baton.storage.selection import open_store
 
@@ -38,6 +38,19 @@ class LookupResult(NamedTuple):
     has_state: list[bool]
 
 
+class _PagePart(NamedTuple):
+    """What one record holds of a page. A draft head has its own, so that workers without one share the others."""
+
+    scope: str
+    is_state: bool
+    offset_bytes: int
+    size_bytes: int
+    is_optional: bool = False  # it only bears on drafts, and is loaded as zeros if no tier has it
+
+    def key(self, page_key: bytes) -> Key:
+        return record_key(self.scope, self.is_state, page_key)
+
+
 class RankCache:
     """`page_keys` are the core's chained page hashes. A stored record's key adds the model and the shard."""
 
@@ -48,12 +61,14 @@ class RankCache:
         self._config = config
         self._pool = pool
         self._host = host
-        self._shard_description = _describe_shard(whole, shard)
+        self._shard_description = _describe_shard(whole, shard, shard.layers(whole.model_layers))
+        self._draft_description = _describe_shard(whole, shard, range(whole.model_layers, len(whole.layers)))
         self._rank_count = shard.sizes.rank_count
         self._memory: PoolBytes = memoryview(b"")
         self._access: PageAccess = InPlace(memoryview(b""))
         self._tiers: list[Tier] = []
-        self._scope = self._own_numerics_id = self._written_numerics_id = ""
+        self._parts: list[_PagePart] = []
+        self._own_numerics_id = self._written_numerics_id = ""
         self._readers = ThreadPoolExecutor(READERS, "baton-load")
         self._writer = ThreadPoolExecutor(1, "baton-save", _use_batch_scheduling)
 
@@ -83,7 +98,14 @@ class RankCache:
 
     def change_model(self, model_id: str) -> None:
         """Call this only while the pool is empty and no copy is under way."""
-        self._scope = f"{model_id}\n{self._shard_description}"
+        scope, pages = f"{model_id}\n{self._shard_description}", self._pool.pages
+        model_bytes = pages.page_bytes - pages.draft_head_bytes
+        parts = (
+            _PagePart(scope, False, 0, model_bytes),
+            _PagePart(f"{scope}\n{self._draft_description}", False, model_bytes, pages.draft_head_bytes, True),
+            _PagePart(scope, True, 0, pages.state_bytes),
+        )
+        self._parts = [part for part in parts if part.size_bytes]
         self._written_numerics_id = self._own_numerics_id
 
     def note_other_numerics(self) -> None:
@@ -96,9 +118,10 @@ class RankCache:
         tiers = [tier for tier in self._tiers if tier.seconds_to_read(page_bytes) <= page_compute_s]
 
         def look_for(is_state: bool) -> list[bool]:
-            if not self._pool.page_bytes(is_state):
+            part = next((each for each in self._parts if each.is_state == is_state and not each.is_optional), None)
+            if part is None:
                 return [True] * len(page_keys)
-            keys = [record_key(self._scope, is_state, page_key) for page_key in page_keys]
+            keys = [part.key(page_key) for page_key in page_keys]
             return [
                 any(answers) for answers in zip([False] * len(keys), *(ask(tier, keys) for tier in tiers), strict=True)
             ]
@@ -115,12 +138,18 @@ class RankCache:
     async def load(self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
         """Returns how many pages were loaded before the first miss."""
 
+        optional_keys = {part.key(page_key) for part in self._parts if part.is_optional for page_key in page_keys}
+
         def read(records: list[PageBuffer]) -> int:
             missing = list(enumerate(records))
             for tier in self._tiers:
                 are_good = tier.read([page for _, page in missing], self._accepts)
                 missing = [entry for entry, is_good in zip(missing, are_good, strict=True) if not is_good]
-            return missing[0][0] if missing else len(records)
+            for index, (key, memory) in missing:
+                if key not in optional_keys:
+                    return index
+                memory[:] = bytes(len(memory))
+            return len(records)
 
         def fill() -> int:
             slots = self._slots(page_keys, pages, state_pages)
@@ -145,10 +174,7 @@ class RankCache:
         """Mark the pages as recently used. The first goes last, since the others cannot be found without it."""
 
         def mark() -> None:
-            kinds = [is_state for is_state in (True, False) if self._pool.page_bytes(is_state)]
-            keys = [
-                record_key(self._scope, is_state, page_key) for page_key in reversed(page_keys) for is_state in kinds
-            ]
+            keys = [part.key(page_key) for page_key in reversed(page_keys) for part in reversed(self._parts)]
             for tier in self._tiers:
                 tier.touch(keys)
 
@@ -191,14 +217,12 @@ class RankCache:
         self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]
     ) -> list[tuple[int, Slot]]:
         """The slots to copy, each with the index of its page key."""
+        start_bytes = self._pool.start_bytes
         return [
-            (
-                index,
-                Slot(record_key(self._scope, is_state, page_key), self._pool.start_bytes(number, is_state), size_bytes),
-            )
+            (index, Slot(part.key(page_key), start_bytes(number, part.is_state) + part.offset_bytes, part.size_bytes))
             for index, (page_key, *numbers) in enumerate(zip(page_keys, pages, state_pages, strict=True))
-            for is_state, number in zip((False, True), numbers, strict=True)
-            if number != NO_PAGE and (size_bytes := self._pool.page_bytes(is_state))
+            for part in self._parts
+            if (number := numbers[part.is_state]) != NO_PAGE
         ]
 
 
@@ -209,10 +233,10 @@ def _use_batch_scheduling() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _describe_shard(whole: PageLayout, shard: Shard) -> str:
+def _describe_shard(whole: PageLayout, shard: Shard, layers: range) -> str:
     """Which bytes a rank's pages hold. It is part of each stored key, so it must never change."""
     lines = [f"page_size {whole.page_size}", f"kv {whole.dtype}", f"recurrent {whole.recurrent_dtype}"]
-    for layer in shard.layers(len(whole.layers)):
+    for layer in layers:
         heads = shard.heads_of(state := whole.layers[layer])
         lines.append(f"layer {layer} heads {heads.start}-{heads.stop} of {' '.join(map(str, astuple(state)))}")
     return "\n".join(lines)

@@ -5,22 +5,26 @@ from collections import deque
 from collections.abc import Sequence
 
 from baton.core.step import StepPlan, StepResult
+from baton.engine.ranks.executor import RankHandle
 from baton.engine.ranks.leader import OnResults
-from baton.engine.ranks.rank import Rank
-
-_NO_WORK = StepPlan((), ())
 
 
 class Dispatcher:
     """For independent replicas."""
 
-    def __init__(self, replicas: Sequence[Sequence[Rank]], on_results: OnResults) -> None:
+    def __init__(self, replicas: Sequence[Sequence[RankHandle]], on_results: OnResults) -> None:
         self._replicas = replicas
         self._on_results = on_results
 
     def submit(self, replica: int, plan: StepPlan) -> None:
-        for rank in reversed(self._replicas[replica]):  # the local rank last, since it needs no RPC
-            rank.submit(plan)
+        for handle in reversed(self._replicas[replica]):  # the local rank last, since it needs no RPC
+            if handle.shard.is_last_stage or not plan.is_for_draft_head:
+                handle.rank.submit(plan)
+
+    def submit_masks(self, replica: int, masks: list[bytes]) -> None:
+        """Only steps with pending tokens have pending masks, so there is one pipeline stage."""
+        for handle in reversed(self._replicas[replica]):
+            handle.rank.submit_masks(masks)
 
     def finish(self, replica: int, results: list[StepResult]) -> None:
         self._on_results(replica, results)
@@ -29,7 +33,7 @@ class Dispatcher:
 class LockstepDispatcher(Dispatcher):
     """For DP attention, where replicas share the MoE experts. An idle replica joins each step with an empty batch."""
 
-    def __init__(self, replicas: Sequence[Sequence[Rank]], on_results: OnResults, steps_in_flight: int) -> None:
+    def __init__(self, replicas: Sequence[Sequence[RankHandle]], on_results: OnResults, steps_in_flight: int) -> None:
         super().__init__(replicas, on_results)
         self._max_in_flight = steps_in_flight
         self._planned: list[deque[StepPlan]] = [deque() for _ in replicas]
@@ -45,12 +49,18 @@ class LockstepDispatcher(Dispatcher):
         while all(self._results):
             for each, plan in enumerate(self._running.popleft()):
                 result = self._results[each].popleft()
-                if plan is not _NO_WORK:
+                if plan.segments:
                     super().finish(each, [result])
         self._start()
 
     def _start(self) -> None:
         while any(self._planned) and len(self._running) < self._max_in_flight:
-            self._running.append([plans.popleft() if plans else _NO_WORK for plans in self._planned])
+            is_draft = any(plans[0].is_for_draft_head for plans in self._planned if plans)  # all run the same experts
+            self._running.append(
+                [
+                    plans.popleft() if plans and plans[0].is_for_draft_head == is_draft else StepPlan((), (), is_draft)
+                    for plans in self._planned
+                ]
+            )
             for replica, plan in enumerate(self._running[-1]):
                 super().submit(replica, plan)

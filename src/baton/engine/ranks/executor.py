@@ -124,7 +124,7 @@ async def start_executor(
         loaded = await _unless_failed(leader, asyncio.gather(*(handle.rank.load() for handle in handles)))
         for connection in connections:
             stack.callback(connection.proxy(Follower).shut_down)
-        first_weights_id = common_weights_id([each.digests for each in loaded])
+        first_weights_id = common_weights_id([each.digests for each in loaded], checkpoint)
         yield Executor(handles, leader, _numerics_id(loaded), first_weights_id, connections, own.tracer)
 
 
@@ -175,10 +175,10 @@ def _numerics_id(loaded: list[LoadedShard]) -> str:
     return "+".join(dict.fromkeys(each.numerics_id for each in loaded))
 
 
-def common_weights_id(digests_by_rank: list[Digests]) -> str:
+def common_weights_id(digests_by_rank: list[Digests], checkpoint: Checkpoint) -> str:
     digests: dict[str, str] = {}
     for number, each in enumerate(digests_by_rank):
         for name, digest in each.items():
             if digests.setdefault(name, digest) != digest:
                 raise SetupError(f"rank {number} differs from the rest in {name}; give every node the same weights")
-    return weights_id(digests)
+    return weights_id({name: each for name, each in digests.items() if name not in checkpoint.draft_tensor_names})

@@ -24,6 +24,7 @@ from baton.errors import SetupError
 from baton.runtime import machine
 from baton.runtime.logs import exit_now, start_logging
 from baton.runtime.parent_watch import exit_with_parent
+from baton.sizing.draft import as_served
 from baton.transport.channel import Channel
 
 logger = logging.getLogger("baton.follower")
@@ -73,6 +74,7 @@ async def _follow(spec: FollowerSpec, number: int) -> str:
         config = msgspec.structs.replace(assignment.config, base_gpu_id=spec.base_gpu_id)
         assignment = replace(assignment, config=config, threads=spec.threads or machine.usable_cores())
     connection = RpcConnection(channel)
+    checkpoint = as_served(assignment.config, checkpoint)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Leader), channel.own_ip, _refuse_control_link)
     for target in (
         rank,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from baton.backends import Runner
 from baton.checkpoint.adapter import LoraAdapter, projection_weights, read_adapter
@@ -13,7 +14,7 @@ from baton.layout.parallel import Shard
 class RankLoras:
     def __init__(self, shard: Shard, checkpoint: Checkpoint, runner: Callable[[], Runner]) -> None:
         self._shard = shard
-        self._model = checkpoint.model
+        self._model = replace(checkpoint.model, draft_head=None)
         self._runner = runner
         self._staged: dict[int, LoraAdapter] = {}
         self._installed: set[int] = set()

@@ -156,6 +156,9 @@ class Rank:
         self._loaded_runner().submit(plan)
         self._steps_in_flight += 1
 
+    def submit_masks(self, masks: list[bytes]) -> None:
+        self._loaded_runner().submit_masks(masks)
+
     async def until_idle(self) -> None:
         """Wait for this rank's steps. Only one rank reports a step's end, and the others may lag behind it."""
         await self._steps_ended.wait_until(lambda: not self._steps_in_flight or self._runner is None)

@@ -48,13 +48,14 @@ class JoinReply(Struct, frozen=True, tag=True):
 def describe(sizes: Parallelism, checkpoint: Checkpoint) -> Fingerprint:
     """What each node derives on its own, and what must therefore be compared between nodes."""
     shape = {f"model {name}": value for name, value in checkpoint.shape.items()}
+    tensors = {name: each for name, each in checkpoint.tensors.items() if name not in checkpoint.draft_tensor_names}
     return {
         "handoff protocol": PROTOCOL_VERSION,
         "Baton's version": __version__,
         "the parallel sizes": repr(sizes),
         "model": checkpoint.architecture,
         **shape,
-        "a sample of the weights": sampled_id(checkpoint.tensors),
+        "a sample of the weights": sampled_id(tensors),
     }
 
 

@@ -4,8 +4,9 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -16,6 +17,7 @@ from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from baton.checkpoint.overlay import Overlay, TensorIndex
 from baton.checkpoint.quantized.fp8 import SCALES_SUFFIX
 from baton.checkpoint.stored import StoredTensor
+from baton.checkpoint.tensors import ComputedTensor
 from baton.engine.ranks.push_file import FileHandle, temp_dir_full_error
 from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import first_difference
@@ -66,6 +68,8 @@ class RankWeights:
             checkpoint = open_checkpoint(model_path, load_format, commit, self._launch_checkpoint.served_context_tokens)
             if self._launch_checkpoint.model.head != self._launch_checkpoint.model.embedding:
                 checkpoint = checkpoint.untied()
+            if self._launch_checkpoint.model.draft_head:
+                checkpoint = self._with_draft_head(checkpoint)
             _check_same_architecture(self._launch_checkpoint, checkpoint)
             overlay, stamps = Overlay(checkpoint), _stamps(checkpoint)
             return _WeightFiles(overlay, stamps, self._hash(overlay, self._own_names))
@@ -157,6 +161,20 @@ class RankWeights:
     @property
     def _own_names(self) -> set[str]:
         return set(self._current.digests)
+
+    def _with_draft_head(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Trainers seldom save the head. Then the served one stays, or zeros if its files have been overwritten."""
+        with suppress(SetupError):
+            return checkpoint.with_draft_head()
+        served, tensors = self._current.overlay.checkpoint, {}
+        stamps = _stamps(served)
+        for name in served.draft_tensor_names:
+            tensor = served.tensors.get(name)
+            if tensor and all(stamps[part.path] == self._current.stamps[part.path] for part in tensor.parts.values()):
+                tensors[name] = tensor
+            else:
+                tensors[name] = ComputedTensor(partial(np.zeros, self._tensor_index.weight(name).shape, np.float32))
+        return checkpoint.with_draft_head(tensors)
 
     def _hash(self, overlay: Overlay, names: Iterable[str]) -> Digests:
         reader = overlay.reader(self._largest_weight)

@@ -45,6 +45,13 @@ class Attention:
         attended = ops.attention(q, k, v, layer, self.scale, self.sinks)
         return ops.gate(attended, others[-1], "sigmoid") if self.gate else attended
 
+    def store(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> None:
+        """Only writes the KV."""
+        assert self.value and self.rotary and not self.value_norm
+        k, v = project(ops, x, self.key, self.value)
+        k = self.head_norms[1](ops, k) if self.head_norms else k
+        ops.store_kv(ops.rotary(k, angles[self.rotary], self.state.head_dim), v, layer)
+
     def part(self, shard: Shard) -> "Attention":
         """Tensor parallelism splits by head. KV heads are replicated if there are fewer of them than ranks."""
         dim, kv_heads = self.state.head_dim, shard.heads_of(self.state)

@@ -49,6 +49,12 @@ class LatentAttention:
         attended = ops.latent_attention(q, rotary_q, self.latent_norm(ops, latents), rotary_k, layer, self.scale)
         return ops.head_linear(attended, self.latent_to_value, self.heads)
 
+    def store(self, ops: Ops[Tensor], x: Tensor, layer: int, angles: Mapping[Rotary, Tensor]) -> None:
+        """Only writes the KV."""
+        latents, rotary_k = project(ops, x, self.latent, self.rotary_key)
+        rotary_k = ops.rotary(rotary_k, angles[self.rotary], self.state.rotary_dim)
+        ops.store_kv(rotary_k, self.latent_norm(ops, latents), layer)
+
     def part(self, shard: Shard) -> "LatentAttention":
         """Tensor parallelism splits the heads. Every rank computes and caches the whole latent."""
         heads = shard.heads(self.heads)

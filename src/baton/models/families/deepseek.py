@@ -1,7 +1,4 @@
-"""DeepSeek-V2 and V3: MLA and MoE. They differ in expert routing.
-
-V3's checkpoint has an extra multi-token prediction (MTP) layer, which is not loaded.
-"""
+"""DeepSeek-V2 and V3: MLA and MoE. They differ in expert routing, and only V3's checkpoints have a draft head."""
 
 from collections.abc import Callable
 
@@ -67,4 +64,4 @@ def _deepseek(
     def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, latent_attention(scope, is_interleaved=is_interleaved), feed_forward(scope, index))
 
-    return decoder(config, make_layer)
+    return decoder(config, make_layer, has_draft_layer=True)

@@ -1,7 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's MoE, over GQA with partial RoPE or, in the Flash model, over MLA.
-
-The checkpoints' multi-token prediction (MTP) layer is not loaded.
-"""
+"""GLM-4.5 to 4.7: DeepSeek-V3's MoE, over GQA with partial RoPE or, in the Flash model, over MLA."""
 
 from baton.models.blocks.attention import attention, head_dim
 from baton.models.blocks.layer import FeedForward, Layer, layer
@@ -27,7 +24,7 @@ def glm4_moe(config: HFConfig) -> Decoder:
         mixer = attention(scope, has_bias=has_bias, has_output_bias=False, head_norm=head_norm, rotary=rotary)
         return layer(scope, mixer, _feed_forward(scope, index < config.count("first_k_dense_replace", 1, least=0)))
 
-    return decoder(config, make_layer)
+    return decoder(config, make_layer, has_draft_layer=True)
 
 
 def glm4_moe_lite(config: HFConfig) -> Decoder:
@@ -40,9 +37,9 @@ def glm4_moe_lite(config: HFConfig) -> Decoder:
 
     def make_layer(scope: WeightScope, index: int) -> Layer:
         mixer = latent_attention(scope, is_interleaved=config.flag("rope_interleave", True))
-        return layer(scope, mixer, _feed_forward(scope, kinds[index] == "dense"))
+        return layer(scope, mixer, _feed_forward(scope, index < len(kinds) and kinds[index] == "dense"))
 
-    return decoder(config, make_layer)
+    return decoder(config, make_layer, has_draft_layer=True)
 
 
 def _with_moe_defaults(config: HFConfig, *, experts: int, top_k: int, inner: int, scale: float) -> HFConfig:

@@ -1,4 +1,4 @@
-"""Qwen3.5 and its successors: Qwen3-Next with four input projections, dense or with MoE. The MTP head is not loaded."""
+"""Qwen3.5 and its successors: Qwen3-Next with four input projections, dense or with MoE."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,6 +1,7 @@
 """Qwen3-Next: a hybrid of Gated DeltaNet layers and periodic gated attention, with MoE."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from baton.models.blocks.attention import FULL, RECURRENT, attention, head_dim
 from baton.models.blocks.gated_delta_net import gated_delta
@@ -12,6 +13,7 @@ from baton.models.blocks.scope import WeightScope
 from baton.models.config import HFConfig
 from baton.models.decoder import Decoder, decoder
 from baton.models.families.qwen3_moe import qwen_feed_forward
+from baton.models.tensor_names import TensorNames
 
 _DEFAULTS = {
     "vocab_size": 151_936,
@@ -33,6 +35,13 @@ _DEFAULTS = {
     "num_experts": 512,
     "num_experts_per_tok": 10,
     "norm_topk_prob": True,
+}
+_DRAFT_HEAD_NAMES = {
+    "layers.0.": "",
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
 }
 
 
@@ -62,11 +71,12 @@ def qwen_hybrid(
     has_bias = config.flag("attention_bias", False)
 
     def mixer(scope: WeightScope, index: int) -> Mixer:
-        if kinds[index] == RECURRENT:
+        if index < len(kinds) and kinds[index] == RECURRENT:
             return gated_delta(scope, is_fused=is_fused)
         return attention(scope, has_bias=has_bias, head_norm=norm, is_gated=True, rotary=rotary)
 
     def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, mixer(scope, index), feed_forward(scope, index), norm)
 
-    return decoder(config, make_layer, norm)
+    renames = {f"mtp.{own}": f"model.layers.{len(kinds)}.{usual}" for own, usual in _DRAFT_HEAD_NAMES.items()}
+    return replace(decoder(config, make_layer, norm, has_draft_layer=True), names=TensorNames(renames))

@@ -53,7 +53,7 @@ def attend(
             scale * math.log2(math.e), queries.stride(0), pages.page_stride,
             HEADS=state.heads, GROUP=group, DIM=dim, ROTARY_DIM=rotary_dim, WINDOW=window, PAGE_SIZE=pages.page_size,
             IS_DECODE=is_decode, BLOCK_PAIRS=block_pairs, BLOCK_KEYS=block_keys, BLOCK_DIM=block_dim,
-            BLOCK_ROTARY=_block(rotary_dim),
+            BLOCK_ROTARY=_block(rotary_dim), FIRST_KEY=pages.first_key,
             num_warps=8 if block_pairs == 128 or block_dim >= 512 else 4,
             num_stages=3 if row_bytes <= 512 else 2,
         )  # fmt: skip
@@ -131,7 +131,7 @@ def _attend(
     segment_count: tl.tensor, splits: tl.tensor, scale_log2: tl.tensor, query_stride: tl.tensor, page_stride: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr, IS_DECODE: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_ROTARY: tl.constexpr, FIRST_KEY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, split = tl.program_id(1), tl.program_id(2)
     if IS_DECODE:
@@ -197,6 +197,8 @@ def _attend(
             scores = tl.dot(q, k, input_precision="ieee")
         ages = tl.minimum(start + tokens, newest)[:, None] - keys[None, :]
         is_seen = (ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0
+        if FIRST_KEY:
+            is_seen &= keys[None, :] >= FIRST_KEY
         scores = tl.where(is_seen, scores * scale_log2, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -16,7 +16,7 @@ from baton.backends.torch.kernels.recurrent import convolve, scan
 from baton.backends.torch.kernels.rotary import rotate_and_store
 from baton.backends.torch.kernels.routing import route
 from baton.backends.torch.ops import Gather, TorchOps
-from baton.layout import AttentionState, RecurrentState
+from baton.layout import AttentionState, LatentState, RecurrentState
 from baton.ops.protocol import Activation, Expert, Gating, Projection, Routing, Weight
 
 
@@ -59,6 +59,12 @@ class TritonOps(TorchOps):
         self, queries: Tensor, rotary_queries: Tensor, latents: Tensor, rotary_keys: Tensor, layer: int, scale: float
     ) -> Tensor:
         return self._attend(queries, rotary_queries, rotary_keys, latents, layer, scale)
+
+    def store_kv(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        state, pages = self._layout.pages.layers[layer], self._pages(layer, self._layout.pages.dtype)
+        assert isinstance(state, AttentionState | LatentState)
+        if self._batch.rows:
+            rotate_and_store(keys := plain(keys), keys, plain(values), None, pages, self._batch, state)
 
     def _choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
         return route(plain(logits), self._vector(routing.bias), routing)
@@ -119,7 +125,7 @@ class TritonOps(TorchOps):
         if not self._batch.rows:
             return queries if latent_queries is None else latent_queries
         state, pages = self._layout.pages.layers[layer], self._pages(layer, self._layout.pages.dtype)
-        assert not isinstance(state, RecurrentState)
+        assert isinstance(state, AttentionState | LatentState)
         queries, keys, angles = _unwrap_rope(queries, keys)
         rotated = rotate_and_store(queries, keys, plain(values), angles, pages, self._batch, state)
         if latent_queries is None:

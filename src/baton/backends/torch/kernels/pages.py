@@ -19,6 +19,7 @@ class Pages(NamedTuple):
     head_stride: int
     page_size: int
     table_starts: Tensor  # where each segment's table of this kind of page begins in the batch's `tables`
+    first_key: int = 0
 
     @property
     def largest(self) -> float:
@@ -39,6 +40,7 @@ def layer_pages(
         pages.head_bytes(state) // values.itemsize,
         pages.page_size,
         batch.state_starts if is_state else batch.page_starts,
+        pages.first_key(layer),
     )
 
 
