@@ -18,6 +18,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file, save_file
 
+_WITH_DRAFT_HEAD = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, 8)  # the package has these names only for GLM
 QUANTIZED_TYPES = [kind.name for kind in gguf.quants._type_traits if kind != Type.BF16]
 COMMON_TYPES = ["Q4_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 
@@ -172,7 +173,8 @@ def _converted(architecture, config, weights):
     half = heads and (config.get("head_dim") or config["hidden_size"] // heads) // 2
 
     def add(name, tensor):
-        converted[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
+        known = (each.get_name(name, try_suffixes=(".weight", ".bias")) for each in (names, _WITH_DRAFT_HEAD))
+        converted[next(filter(None, known))] = tensor
 
     for name, tensor in weights.items():
         layer = "blk." + "".join(re.findall(r"\.(\d+)\.", name)[:1])

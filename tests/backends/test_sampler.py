@@ -2,6 +2,7 @@
 
 import math
 import random
+import select
 from contextlib import closing
 
 import numpy as np
@@ -10,7 +11,7 @@ from ml_dtypes import bfloat16
 
 from baton.backends.cpu.runner import CpuRunner
 from baton.backends.torch.runner import TorchRunner
-from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
+from baton.core.step import PENDING_MASK, LogprobOptions, SampleRow, Sampling, Segment, StepPlan
 from baton.ops.protocol import Weight
 from tests.backends.driving import GREEDY, Sketch, options_for, run
 
@@ -131,3 +132,20 @@ def test_any_input_gives_an_allowed_token_and_finite_logprobs(runner_type):
     assert set(result.tokens[1::2]) <= set(range(5))
     for found in result.logprobs:
         assert np.isfinite([found.chosen, *found.requested, *(value for _, value in found.top)]).all()
+
+
+@either_runner
+def test_a_step_waits_for_its_pending_masks_and_can_be_closed_meanwhile(runner_type):
+    table = np.array([FIFTHS] * 5, bfloat16)
+    sketch = Sketch(lambda ops: ops.sampled_rows(ops.embed(Weight("table", table.shape))), 5, {"table": table})
+    masks = PENDING_MASK, bytes([0b00101]), PENDING_MASK, None
+    plan = StepPlan((Segment(0, [0], [0]),), tuple(SampleRow(0, GREEDY, allowed=mask) for mask in masks))
+    with closing(runner_type(sketch, sketch, options_for(sketch.layer_states))) as runner:
+        runner.submit_masks([bytes([0b11000]), b""])  # before its step
+        assert run(runner, plan)[0].tokens == [4, 2, 1, 1]
+        runner.submit(plan)
+        assert not select.select([runner], [], [], 0.2)[0]
+        runner.submit_masks([b"", bytes([0b01001])])
+        assert select.select([runner], [], [], 60)[0] and runner.collect()[0].tokens == [1, 2, 0, 1]
+        runner.submit(plan)
+        assert not select.select([runner], [], [], 0.1)[0]

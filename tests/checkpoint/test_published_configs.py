@@ -1,7 +1,7 @@
 """Each family's published config.json describes a model of the published size.
 
 The configs are from public copies, and keep the keys that affect the model. Gemma's and Mistral's lack those of the
-image and audio encoders, which are not read. Nor are multi-token prediction (MTP) layers.
+image and audio encoders, which are not read. Draft heads (MTP layers) are not counted.
 """
 
 import json

@@ -48,6 +48,14 @@ def test_a_perfect_draft_model_is_always_accepted(cluster, shape, is_split):
 
 
 @STATES
+def test_a_perfect_draft_head_is_always_accepted_through_the_split(cluster, shape):
+    prefill, decode = (add_worker(cluster, shape, has_head=True) for _ in range(2))
+    serve(cluster, decode, each := request("r", [at % 11 for at in range(70)], 90), prefill=prefill)
+    assert counts(decode, each).accepted_tokens == counts(decode, each).drafted_tokens > 60
+    assert all(not plan.is_for_draft_head for plan in prefill.plans)
+
+
+@STATES
 def test_a_draft_model_that_errs_recovers_from_its_rejected_drafts(cluster, shape):
     worker, each = add_worker(cluster, shape, page_count=200, state_shape=shape, error_rate=0.2), request("r", [1], 300)
     serve(cluster, worker, each)

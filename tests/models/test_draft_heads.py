@@ -4,11 +4,13 @@ from itertools import product
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
 from tests.backends.driving import fill_with_nan, open_runner, read_logprobs, requested_logprobs, run
 from tests.draft_heads import FAMILIES, draft_logprobs, write_with_head
+from tests.gguf_files import write_gguf
 
 TOKENS, DRAFTS, PAGES = [(7 * at * at + 3) % 300 for at in range(31)], [5, 200, 17], [5, 2, 7]
 ASKED = range(300)
@@ -53,3 +55,24 @@ def test_so_do_those_of_the_triton_kernels(family, tmp_path):
     options = {"uses_triton": True, "graph_rows": 2, "max_sequences": 2, "context_tokens": 64, "pool_tokens": 256}
     with open_runner("torch", open_checkpoint(str(folder)).with_draft_head(), kv_dtype="float32", **options) as runner:
         assert np.abs(drafted_logprobs(runner, family.startswith("qwen")) - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "glm4_moe"])
+def test_a_gguf_file_s_head_is_read(family, tmp_path):
+    """llama.cpp's converter gives Qwen's head DeepSeek's names, as the layer after the last."""
+    folder = write_with_head(family, tmp_path, vocab_size=300)
+    expected, file = draft_logprobs(family, folder, TOKENS, DRAFTS), folder / "model.safetensors"
+    layers = 4 if family == "qwen3_5" else 2
+    names = {"layers.0.": "", "fc.": "eh_proj.", "pre_fc_norm_embedding.": "enorm.", "pre_fc_norm_hidden.": "hnorm."}
+    tensors = {name: each.float() for name, each in load_file(file).items()}
+    for own, usual in (names | {"norm.": "shared_head.norm."}).items():
+        tensors = {name.replace(f"mtp.{own}", f"model.layers.{layers}.{usual}"): each for name, each in tensors.items()}
+    save_file(tensors, file)
+
+    def count_the_head(metadata, _):
+        architecture = metadata["general.architecture"]
+        metadata |= {f"{architecture}.block_count": layers + 1, f"{architecture}.nextn_predict_layers": 1}
+
+    path = write_gguf(folder, tmp_path / "model.gguf", ["BF16"], change=count_the_head)
+    with open_runner("cpu", open_checkpoint(str(path)).with_draft_head(), kv_dtype="float32") as runner:
+        assert np.abs(drafted_logprobs(runner, family == "qwen3_5") - expected).max() < 1e-3

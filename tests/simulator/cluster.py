@@ -210,6 +210,9 @@ class Cluster:
         """Mostly short, now and then long enough to reorder many events."""
         return self.rng.expovariate(100) * (20 if self.rng.random() < 0.05 else 1)
 
+    def mask_delay(self):
+        return self.delay()
+
     def seconds_for(self, plan):
         """What the core is told that a step took."""
         return 0.01 + self.row_s * plan.rows

@@ -3,6 +3,7 @@
 With state pages, it keeps a second copy of recent KV in them, and a wrong copy changes the answer too.
 """
 
+from functools import partial
 from itertools import count
 
 from baton.core.request import MaskedDraft
@@ -53,8 +54,8 @@ class FakeMatcher:
 
     def poll(self):
         if not (self._is_current or self._asked):
-            self._asked = asked = object()
-            self._worker.clock.after(self._worker.cluster.delay(), lambda: self._worker.handle(self._answer, asked))
+            self._asked, self._delay_s = object(), self._worker.cluster.mask_delay()
+            self._worker.clock.after(self._delay_s, partial(self._worker.handle, self._answer, self._asked))
         return self._is_current
 
     def allowed(self):
@@ -70,7 +71,7 @@ class FakeMatcher:
     def _answer(self, asked):
         if asked is not self._asked:
             return
-        self._is_current, self._asked, self.is_fast = True, None, self._worker.cluster.rng.random() < 0.9
+        self._is_current, self._asked, self.is_fast = True, None, self._delay_s < 0.02
         (drafts, most), output, self._lookahead = self._proposal, self._output[:], []
         self.is_complete = (mask := mask_after(output)) is None
         while mask and len(self._lookahead) < most:

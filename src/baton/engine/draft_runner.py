@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
-from baton.backends import Runner, RunnerOptions, load_runner
-from baton.backends.runner import TorchOptions
+from baton.backends import Runner
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.step import StepPlan, StepResult
+from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
-from baton.ops.weights import largest_weight
+from baton.layout.parallel import Shard
 from baton.sizing.draft import DraftPlan
 from baton.sizing.sizes import Sizes
 from baton.text.tokenizer import Tokenizer
@@ -36,24 +37,10 @@ class DraftRunner:
 
 @asynccontextmanager
 async def open_draft_runner(plan: DraftPlan, sizes: Sizes) -> AsyncIterator[DraftRunner]:
-    config, pool = plan.config, plan.pool_of(sizes.pool_tokens // sizes.layout.page_size)
-    torch = TorchOptions(
-        device=f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu",
-        dtype=config.compute_dtype,
-        uses_triton=config.attention_backend == "triton",
-        graph_rows=sizes.graph_rows,
-        context_tokens=plan.context_tokens,
-        max_sequences=sizes.max_running_requests,
-    )
-    options = RunnerOptions(
-        *(pool.pages, pool.page_count, sizes.max_rows, sizes.threads, config.quantization),
-        state_count=pool.state_count,
-        torch=torch,
-    )
-    is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
-    reader = plan.checkpoint.reader(largest_weight(is_float16, is_quantized=config.quantization is not None))
-    assert config.backend != "auto"
-    runner = await asyncio.to_thread(load_runner, config.backend, plan.checkpoint.model, reader, options)
+    pool = plan.pool_of(sizes.pool_tokens // sizes.layout.page_size)
+    assignment = Assignment.of(Shard(), plan.config, replace(sizes, pool=pool, context_length=plan.context_tokens))
+    reader = plan.checkpoint.reader(assignment.largest_weight)
+    runner = await asyncio.to_thread(assignment.load, plan.checkpoint, reader)
     try:
         yield DraftRunner(runner)
     finally:

@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from baton.backends import Runner, RunnerOptions, load_runner
+from baton.backends import Runner
 from baton.bench.plan.costs import StepWork
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
@@ -121,13 +121,7 @@ def _wait(runners: Sequence[Runner], timeout_s: float) -> None:
 
 def _load(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes) -> Runner:
     pool, shard = sizes.pool, sizes.parallelism.shards()[0]
-    options = RunnerOptions(
-        *(pool.pages, pool.page_count, sizes.max_rows, sizes.threads, config.quantization),
-        state_count=pool.state_count,
-        torch=Assignment.of(shard, config, sizes).torch_options,
-    )
-    assert config.backend != "auto"
-    runner = load_runner(config.backend, checkpoint.model.part(shard), checkpoint.reader(), options)
+    runner = Assignment.of(shard, config, sizes).load(checkpoint, checkpoint.reader())
     if isinstance(runner.pool, memoryview):  # memory that was never written is one page of zeros, always in the cache
         np.frombuffer(runner.pool, np.uint8)[: pool.page_count * pool.pages.page_bytes] = _PLAIN_BYTE
     return runner

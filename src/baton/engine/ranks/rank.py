@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
@@ -26,7 +26,7 @@ from baton.engine.ranks.weights import RankWeights
 from baton.errors import SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
-from baton.ops.weights import largest_weight
+from baton.ops.weights import WeightReader, largest_weight
 from baton.runtime.notifier import Notifier
 from baton.runtime.tracing import Tracer
 from baton.sizing.pool_plan import page_layout
@@ -80,6 +80,19 @@ class Assignment:
         )
 
     @property
+    def largest_weight(self) -> float:
+        is_float16 = self.config.backend == "torch" and self.config.compute_dtype == "float16"
+        return largest_weight(is_float16, is_quantized=self.config.quantization is not None)
+
+    def load(self, checkpoint: Checkpoint, reader: WeightReader, **options: Any) -> Runner:
+        """Reads this shard's weights, which blocks. `options` are further `RunnerOptions`."""
+        config, layout = self.config, self.shard.layout(page_layout(self.config, checkpoint))
+        assert config.backend != "auto"  # the leader has resolved it
+        sizes = layout, self.page_count, self.max_rows, self.threads, config.quantization
+        all_options = RunnerOptions(*sizes, state_count=self.state_count, torch=self.torch_options, **options)
+        return load_runner(config.backend, checkpoint.model.part(self.shard), reader, all_options)
+
+    @property
     def torch_options(self) -> TorchOptions:
         config, sizes = self.config, self.shard.sizes
         place_on_node = sizes.shards().index(self.shard) % (sizes.rank_count // config.nnodes)
@@ -123,29 +136,18 @@ class Rank:
         )
         self.loras = RankLoras(self._shard, checkpoint, self._loaded_runner)
         self.profiler = RankProfiler(self._shard, assignment.config, self.tracer, self._loaded_runner)
-        config = assignment.config
-        is_float16 = config.backend == "torch" and config.compute_dtype == "float16"
-        self._largest_weight = largest_weight(is_float16, is_quantized=config.quantization is not None)
-        self.rank_weights = RankWeights(checkpoint, self._run_blocking, self._largest_weight)
+        self.rank_weights = RankWeights(checkpoint, self._run_blocking, assignment.largest_weight)
         self.broadcast = BroadcastReceiver(assignment.torch_options.device)
 
     async def load(self) -> LoadedShard:
-        assignment, pool, config = self._assignment, self._pool, self._assignment.config
         with ExitStack() as descriptors:
             groups = Groups(
                 *[place and await self._join_group(*place, descriptors) for place in _group_places(self._shard)]
             )
-            options = RunnerOptions(
-                *(pool.pages, pool.page_count, assignment.max_rows, assignment.threads, config.quantization),
-                shares_pool=self._settings.shares_pool,
-                state_count=pool.state_count,
-                groups=groups,
-                torch=assignment.torch_options,
+            reader = self._checkpoint.reader(self._assignment.largest_weight)
+            self._runner = runner = await asyncio.to_thread(
+                self._assignment.load, self._checkpoint, reader, shares_pool=self._settings.shares_pool, groups=groups
             )
-            reader = self._checkpoint.reader(self._largest_weight)
-            model = self._checkpoint.model.part(self._shard)
-            assert config.backend != "auto"  # the leader has resolved it
-            self._runner = runner = await asyncio.to_thread(load_runner, config.backend, model, reader, options)
         self.kv_transfer.attach(runner.pool, runner.pool_descriptor)
         self.rank_cache.attach(runner.pool)
         self._loop.add_reader(runner.fileno(), self._collect, runner)
