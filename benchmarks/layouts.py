@@ -18,9 +18,10 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from baton.bench.goodput import Slo, summarise
+from baton.bench.goodput import summarise
 from baton.bench.replay import Replay
 from baton.cli.trace_flags import read_trace
+from baton.core.slo import Slo
 from baton.http.client import Client
 from tests.servers import BATON, REAL_MODEL, Server
 

@@ -1,4 +1,4 @@
-// How many cores a worker may use right now: the host's cores, divided among its busy workers.
+// How many cores a worker may use right now: the host's cores, divided among its busy workers by their weights.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,9 @@ namespace baton {
 
 class CoreShare {
   public:
-    // `busy` is in memory that the host's workers share, and has a bit for each.
+    static constexpr size_t kBytes = sizeof(uint64_t) + 64;
+
+    // `busy` is in memory that the host's workers share, and has a bit for each. A byte for each one's weight follows.
     CoreShare(void* busy, int slot, int cores)
         : busy_(static_cast<std::atomic<uint64_t>*>(busy)), bit_(uint64_t(1) << slot), cores_(cores) {}
 
@@ -23,12 +25,21 @@ class CoreShare {
     int threads(int all_threads) const {
         const uint64_t others = busy_->load(std::memory_order_relaxed) & ~bit_;
         if (others == 0) return all_threads;
-        const int workers = std::popcount(others) + 1, rank = std::popcount(others & (bit_ - 1));
-        return std::clamp(part_start(cores_, workers, rank + 1) - part_start(cores_, workers, rank), 1, all_threads);
+        int before = 0, own = 0, total = 0;
+        for (uint64_t left = others | bit_; left != 0; left &= left - 1) {
+            const int slot = std::countr_zero(left);
+            const int weight = std::max<int>(__atomic_load_n(weights() + slot, __ATOMIC_RELAXED), 1);
+            if (uint64_t(1) << slot == bit_) before = total, own = weight;
+            total += weight;
+        }
+        const int spare = std::max(cores_ - std::popcount(others) - 1, 0);  // once each has one
+        return std::min(1 + spare * (before + own) / total - spare * before / total, all_threads);
     }
 
   private:
     static_assert(std::atomic<uint64_t>::is_always_lock_free);
+
+    const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(busy_ + 1); }
 
     std::atomic<uint64_t>* busy_;
     uint64_t bit_;

@@ -22,7 +22,7 @@ Matrix locate_matrix(const Kernels& kernels, const Memory& arena, MatrixPlace pl
 
 CoreShare core_share(const Memory& board, int slot, int cores) {
     require(slot >= 0 && slot < 64 && cores > 0, "a slot or a count of cores is out of range");
-    return CoreShare(locate<uint64_t>(board, 0, sizeof(uint64_t)), slot, cores);
+    return CoreShare(locate<uint64_t>(board, 0, CoreShare::kBytes), slot, cores);
 }
 
 Tensor Machine::resolve(TensorPlace place) {

@@ -202,6 +202,8 @@ NB_MODULE(_native, module) {
     nb::enum_<Tuning>(module, "Tuning").value("usual", Tuning::usual).value("intel", Tuning::intel);
     module.def("best_tuning", best_tuning);
     module.def("mark_idle", [](Memory board, int slot) { core_share(board, slot, 1).set_idle(); });
+    module.def("thread_share",
+               [](Memory board, int slot, int cores) { return core_share(board, slot, cores).threads(cores); });
     module.def("instruction_sets", instruction_sets);
     module.def("pack", pack, "instruction_set"_a, "arena"_a.noconvert(), "place"_a, "source"_a, "factors"_a,
                "columns"_a);

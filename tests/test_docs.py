@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from baton.bench.goodput import DEFAULT_SLO
 from baton.bench.trace import load_trace
 from baton.cli import make_parser
+from baton.core.slo import DEFAULT_SLO
 from tests import flag_reference
 from tests.servers import REAL_MODEL, serve
 

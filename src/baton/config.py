@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.core.queue import SchedulePolicy
+from baton.core.slo import Slo
 from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
 from baton.layout import FloatDtype, KVDtype, RecurrentDtype
@@ -50,10 +51,18 @@ _SPECULATION = "speculative decoding"
 _PARALLEL = "parallelism"
 _HICACHE = "hierarchical cache"
 _LORA = "LoRA, tools, images and profiles"
+_SLO_HELP = "the latency to keep each request within, such as ttft=2s,itl=100ms; tpot and e2e are limits too"
 
 
 def _help(text: str, topic: str | None = None) -> Meta:
     return Meta(description=text, extra={"topic": topic})
+
+
+def read_slo(text: str | None) -> Slo | None:
+    try:
+        return None if text is None else Slo.parse(text)
+    except ValueError as error:
+        raise SetupError(f"--slo is not valid: {error}") from None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -140,10 +149,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
         _help(
-            "chunked prefill: maximum prompt tokens in a step, or -1 for whole prompts (default: from the device)",
+            "chunked prefill: prompt tokens in a step, or -1 for whole prompts; with --slo, only a ceiling "
+            "(default: as many as pause a stream for five of its steps)",
             _BATCH,
         ),
     ] = None
+    slo: Annotated[str | None, _help(_SLO_HELP, _BATCH)] = None
     tp_size: Annotated[
         Size | None,
         _help(
@@ -264,6 +275,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     )
     watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step stops the worker", _BATCH)] = 300.0
 
+    def __post_init__(self) -> None:
+        read_slo(self.slo)
+
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
@@ -383,6 +397,7 @@ class RoleConfig(Struct, frozen=True, kw_only=True):
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True):
+    slo: Annotated[str | None, _help(_SLO_HELP)] = None
     policy: Annotated[Policy, _help("the load-balancing policy")] = "cache_aware"
     prefill_policy: Annotated[Policy | None, _help("the policy for prefill workers (default: --policy)")] = None
     decode_policy: Annotated[Policy | None, _help("the policy for decode workers (default: --policy)")] = None
@@ -399,12 +414,12 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     ] = 1.5
     handoff: Annotated[
         Literal["auto", "always"],
-        _help("auto lets a decode worker prefill short prompts itself; always disaggregates every request"),
+        _help("auto splits a request where that is predicted to pay; always disaggregates every request"),
     ] = "auto"
     handoff_threshold: Annotated[
-        Annotated[int, Meta(ge=0)],
-        _help("under --handoff auto, maximum uncached prompt tokens that a decode worker prefills itself"),
-    ] = 32
+        Annotated[int, Meta(ge=0)] | None,
+        _help("under --handoff auto, split exactly the prompts with more uncached tokens than this (default: predict)"),
+    ] = None
     retry_max_retries: Annotated[
         Annotated[int, Meta(ge=0)], _help("retries of a request whose workers are lost before it makes another token")
     ] = 3
@@ -413,6 +428,9 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         Seconds, _help("seconds in which a worker must answer a health check to stay in rotation")
     ] = 3.0
     log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
+
+    def __post_init__(self) -> None:
+        read_slo(self.slo)
 
 
 class RouterSettings(Struct, frozen=True):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from baton.bench.goodput import DEFAULT_SLO, Outcome, Slo, summarise
+from baton.bench.goodput import Outcome, summarise
+from baton.core.slo import DEFAULT_SLO, Slo
 
 
 def test_each_request_is_good_or_misses_for_one_cause():
@@ -32,7 +33,7 @@ def test_each_request_is_good_or_misses_for_one_cause():
     ],
 )
 def test_one_pause_in_an_answer(slo, gaps, miss):
-    assert Slo.parse(slo).miss(Outcome(0, 1, gaps + 1, [0, *(1 + 0.01 * step for step in range(gaps))])) == miss
+    assert Outcome(0, 1, gaps + 1, [0, *(1 + 0.01 * step for step in range(gaps))]).miss(Slo.parse(slo)) == miss
 
 
 def test_limits_need_a_name_and_a_unit():

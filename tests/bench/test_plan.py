@@ -7,11 +7,12 @@ from dataclasses import replace
 from itertools import count
 from unittest.mock import Mock
 
+import msgspec
 import pytest
 
-from baton.bench.goodput import Outcome, Slo, summarise
+from baton.bench.goodput import Outcome, summarise
 from baton.bench.plan import timing
-from baton.bench.plan.costs import Costs, StepCost, StepWork, fit
+from baton.bench.plan.costs import Costs, StepCost, fit
 from baton.bench.plan.hosts import Hosts
 from baton.bench.plan.report import verdict
 from baton.bench.plan.search import WorkerMix, ranked, search
@@ -19,6 +20,8 @@ from baton.bench.plan.simulation import Arrival, Deployment, simulate
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.cli import make_parser
 from baton.config import EngineConfig, RouterConfig
+from baton.core.costs import StepWork
+from baton.core.slo import Slo
 from baton.errors import SetupError
 from baton.sizing.sizes import compute_sizes
 from tests.servers import BATON
@@ -45,7 +48,9 @@ def replay(tiny_model):
 
     def run(layout, *arrivals, shared_cores=2, costs=COSTS):
         chunked = replace(sizes, chunk_tokens=layout.chunk_tokens)
-        return simulate(Deployment(layout.roles, CPU, chunked, RouterConfig(), shared_cores), costs, arrivals)
+        config = msgspec.structs.replace(CPU, chunked_prefill_size=layout.chunk_tokens)
+        deployment = Deployment(layout.roles, config, chunked, RouterConfig(handoff_threshold=32), shared_cores)
+        return simulate(deployment, costs, arrivals)
 
     return run
 

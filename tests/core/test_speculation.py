@@ -3,14 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
+from baton.core.costs import CostShape, StepCosts, StepWork
 from baton.core.request import Failure, Namespace
 from baton.core.scheduler import SchedulerLimits
-from baton.core.speculation.costs import StepCosts
 from baton.core.speculation.speculator import SpeculationLimits
 from baton.core.state_pages import StateShape
 from baton.core.step import Sampling
 from tests.core.helpers import PAGE, request, serve
-from tests.simulator.cluster import Drafting
+from tests.simulator.cluster import COST_SHAPE, Drafting
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
 pytestmark = pytest.mark.fast
@@ -21,7 +21,7 @@ STATES = pytest.mark.parametrize(
 
 
 def add_worker(cluster, shape=None, **drafting):
-    drafting = Drafting(SpeculationLimits(VOCAB_SIZE, 64, free_rows=30), **drafting)
+    drafting = Drafting(SpeculationLimits(VOCAB_SIZE, 64, model_costs=COST_SHAPE), **drafting)
     limits = SchedulerLimits(32, 16, 2)
     return cluster.add_worker(2000, PAGE, limits, state_shape=shape, state_count=200 * bool(shape), drafting=drafting)
 
@@ -90,7 +90,7 @@ def test_earlier_answers_serve_their_own_namespace_until_a_flush(cluster):
 
 
 def test_drafts_do_not_evict_a_small_pools_cached_states(cluster):
-    drafting, shape = Drafting(SpeculationLimits(VOCAB_SIZE, 64, free_rows=30)), StateShape(PAGE, 1, True)
+    drafting, shape = Drafting(SpeculationLimits(VOCAB_SIZE, 64, model_costs=COST_SHAPE)), StateShape(PAGE, 1, True)
     worker = cluster.add_worker(
         200, PAGE, SchedulerLimits(8, 64, 2), state_shape=shape, state_count=10, drafting=drafting
     )
@@ -111,7 +111,7 @@ def test_only_an_accepted_drafts_row_that_is_not_finite_fails_a_request(cluster,
     worker, each = add_worker(cluster), request("r", [1], 12)
     run = worker.runner.run
 
-    def poisoned(plan):
+    def poisoned(plan, masks):
         result, [segment] = run(plan), plan.segments
         has_it = segment.start and len(segment.tokens) > 1 and (segment.tokens[1] == result.tokens[0]) == is_accepted
         return replace(result, non_finite_rows=[1] if has_it else [])
@@ -127,8 +127,8 @@ def test_only_an_accepted_drafts_row_that_is_not_finite_fails_a_request(cluster,
 
 
 def test_costs_learn_a_shape_and_follow_a_drift():
-    costs, true_s = StepCosts(free_rows=5), {1: 1.0, 4: 1.1, 5: 1.9}
+    costs, true_s = StepCosts(CostShape(free_rows=5)), {1: 1.0, 4: 1.1, 5: 1.9}
     for speed in (1, 3):
         for rows in [1] * 30 + [1, 4, 5] * 10:
-            costs.record(rows, true_s[rows] * speed)
-        assert {rows: costs.seconds(rows) / speed for rows in true_s} == pytest.approx(true_s, rel=0.03)
+            costs.record(StepWork(rows), true_s[rows] * speed)
+        assert {rows: costs.seconds(StepWork(rows)) / speed for rows in true_s} == pytest.approx(true_s, rel=0.03)

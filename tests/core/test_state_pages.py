@@ -39,7 +39,7 @@ def test_a_plan_never_changes_once_it_is_made(cluster, shape, monkeypatch):
     worker, as_made = worker_with(cluster, shape), []
     plan_step = worker.core.plan_step
 
-    def plan_and_copy():
+    def plan_and_copy(now_s):
         if plan := plan_step():
             as_made.append(deepcopy(plan))
         return plan

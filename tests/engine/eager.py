@@ -3,7 +3,7 @@
 import sys
 
 from baton.cli import main
-from baton.core.speculation.costs import StepCosts
+from baton.core.costs import StepCosts
 from baton.core.speculation.drafts import NO_DRAFTS, Acceptance
 from baton.core.speculation.ngram import NgramDrafter
 from baton.core.speculation.speculator import Speculator
@@ -12,8 +12,8 @@ COMMAND = (sys.executable, __file__)
 
 
 def make_drafts_free(set_attribute=setattr):
-    set_attribute(StepCosts, "seconds", lambda costs, rows: 1 + rows / 10**4)
-    set_attribute(Speculator, "_model_s", lambda speculator, rows: rows / 10**5)
+    set_attribute(StepCosts, "hoped_seconds", lambda costs, work: 1 + work.rows / 10**4)
+    set_attribute(Speculator, "_model_s", lambda speculator, work: work.rows / 10**5)
 
 
 def draft_only_with_the_model(set_attribute=setattr):

@@ -112,11 +112,10 @@ def test_adapters_and_weights_that_have_no_head(models, tmp_path):
         expected = bits(answers(engine, lora_path="a"))
     with baton.Engine(served, **SMALL, lora_paths=[f"a={adapter}"]) as engine:
         engine.update_weights_from_disk(str(tuned))
-        assert bits(with_old_head := answers(engine, lora_path="a")) == expected
-        shutil.copyfile(tuned / "model.safetensors", served / "model.safetensors")
-        engine.update_weights_from_disk(str(served))
-        assert bits(with_zeros := answers(engine, lora_path="a")) == expected
-    assert counts(with_old_head) != counts(with_zeros)
+        shutil.rmtree(served)
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert bits(answers(engine, lora_path="a")) == expected
 
 
 def test_a_model_without_one_is_refused_by_name(tiny_model, tiny_family):

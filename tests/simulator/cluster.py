@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from baton.bench.plan.clock import Clock
+from baton.core.costs import CostShape, StepCosts
 from baton.core.handoff.protocol import CloseReceiveRegion, OpenReceiveRegion, Room, Send, SendPages
 from baton.core.pages import PagePool
 from baton.core.request import Failure, Output
@@ -20,6 +21,8 @@ from baton.core.tiers import Load, Lookup, Save, Tiers
 from baton.core.worker import Core
 from tests.simulator.model import VOCAB_SIZE, FakeMatcher, FakeRunner
 from tests.simulator.store import FakeStore
+
+COST_SHAPE = CostShape(free_rows=30)
 
 
 class Drafting(NamedTuple):
@@ -65,7 +68,9 @@ class Worker:
         states = state_shape and StatePool(state_shape, state_count)
         pool = PagePool(page_count, page_size, caching=caching, states=states)
         tiers = Tiers(pool, write_policy) if write_policy and caching else None
-        self.core = Core(pool, limits, VOCAB_SIZE, tiers, drafting and self._make_speculator(drafting, pool))
+        costs = StepCosts(COST_SHAPE)
+        speculator = drafting and Speculator(drafting.limits, costs, self._make_drafter(drafting, pool))
+        self.core = Core(pool, limits, VOCAB_SIZE, tiers, speculator, costs)
         self.runner = FakeRunner(
             page_count,
             page_size,
@@ -83,23 +88,23 @@ class Worker:
     def _errs(self, drafting):
         return self.cluster.rng.random() < drafting.error_rate
 
-    def _make_speculator(self, drafting, pool):
+    def _make_drafter(self, drafting, pool):
         page_size = pool.page_size
         if drafting.has_head:
-            return Speculator(drafting.limits, HeadDrafter(pool, VOCAB_SIZE, drafting.limits.max_rows))
+            return HeadDrafter(pool, VOCAB_SIZE, drafting.limits.max_rows)
         if not drafting.page_count:
-            return Speculator(drafting.limits)
+            return None
         pools = drafting.page_count, page_size, drafting.state_shape, drafting.page_count
         self.draft_runner = FakeRunner(*pools, lambda plan: self._errs(drafting))
         states = drafting.state_shape and StatePool(drafting.state_shape, drafting.page_count)
         pool = PagePool(drafting.page_count, page_size, states=states)
-        return Speculator(drafting.limits, DraftModel(pool, DraftLimits(VOCAB_SIZE, drafting.context_tokens, 16)))
+        return DraftModel(pool, DraftLimits(VOCAB_SIZE, drafting.context_tokens, 16))
 
     def handle(self, event, *arguments):
         if self.is_dead:
             return
         event(*arguments)
-        while plan := self.core.plan_step():
+        while plan := self.core.plan_step(self.clock.now_s):
             self.plans.append(plan)
             self._submit(plan)
         for effect in self.core.take_effects():

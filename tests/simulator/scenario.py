@@ -9,14 +9,16 @@ from msgspec.structs import replace
 from baton.core.handoff.protocol import BOOTSTRAP_TIMEOUT_S
 from baton.core.request import Failure, ImageDigest, Output, Request
 from baton.core.scheduler import SchedulerLimits
+from baton.core.slo import Slo
 from baton.core.speculation.speculator import SpeculationLimits
 from baton.core.state_pages import StateShape
 from baton.core.step import LogprobOptions, Sampling, Tile
 from baton.core.tiers import WritePolicy
-from tests.simulator.cluster import Cluster, Drafting
+from tests.simulator.cluster import COST_SHAPE, Cluster, Drafting
 from tests.simulator.model import VOCAB_SIZE, reference_answer
 
 MAX_TOKENS = 40
+SLOS = (None, None, Slo(0.05, 0.016), Slo(1, 0.04), Slo(tpot_s=0.02, e2e_s=0.5), Slo(itl_s=0.001))
 REQUEST_COUNTS = (2, 3, 3, 4, 4, 6, 8, 20)
 
 
@@ -32,6 +34,7 @@ def random_request(rng, request_id, prefixes):
         max_new_tokens=rng.randint(0, MAX_TOKENS - len(prompt)),
         sampling=Sampling(temperature=rng.choice([0, 1]), presence_penalty=rng.choice([0, 0, 1])),
         priority=rng.randrange(2),
+        slo=rng.choice(SLOS),
         seed=rng.randrange(3),
         stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
         logprobs=LogprobOptions() if score_from or rng.random() < 0.4 else None,
@@ -49,7 +52,7 @@ def random_request(rng, request_id, prefixes):
 
 def random_drafting(rng, page_size):
     limits = SpeculationLimits(
-        VOCAB_SIZE, rng.choice([8, 80]), rng.choice([1, 4, 15]), rng.choice([1, 3]), free_rows=30
+        VOCAB_SIZE, rng.choice([8, 80]), rng.choice([1, 4, 15]), rng.choice([1, 3]), model_costs=COST_SHAPE
     )
     state_shape = rng.choice([None, StateShape(page_size, 4, False), StateShape(page_size, 1, True)])
     page_count = rng.choice([0, 1, 4]) * -(-MAX_TOKENS // page_size)
@@ -66,6 +69,7 @@ def add_random_worker(cluster, page_size, state_shape, has_tiers):
         rng.choice([1, 2, 2, 3]),
         rng.choice(["fcfs", "lpm", "priority"]),
         is_pipelined=rng.random() < 0.25,
+        is_chunk_given=rng.random() < 0.5,
     )
     page_count = int(least_pages * rng.choice([1, 1.5, 4]))
     policy = rng.choice(get_args(WritePolicy)) if has_tiers else None
@@ -108,6 +112,7 @@ class Client:
         cluster, rng = self.cluster, self.cluster.rng
         earlier_output = [token for token, _ in self.made]
         request = replace(self.request, id=f"{self.request.id}.{len(self.tries)}", earlier_output=earlier_output)
+        request = replace(request, arrival_s=cluster.clock.now_s)
         workers = rng.sample(cluster.workers, rng.choice([1, 2, 2, 2]))
         if rng.random() < 0.9:  # or else the two play each other's parts, as around a change of roles
             workers.sort(key=cluster.workers.index)

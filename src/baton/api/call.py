@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import secrets
+import time
 import uuid
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,6 +94,7 @@ class CallContext:
     enforces_limits: bool = True  # those that protect other callers; `baton.Engine` has none
     tenant: bytes = b""
     resources: ExitStack = dataclasses.field(default_factory=ExitStack)  # released when the call ends
+    started_s: float = dataclasses.field(default_factory=time.monotonic)
 
     def check_generation(self) -> None:
         if not self.model.generates:
@@ -211,6 +213,8 @@ class CallContext:
                     adapter=adapter,
                     namespace=prompt.namespace._replace(tenant=self.tenant, adapter_digest=adapter_digest),
                     priority=prompt.priority,
+                    slo=self.routing_fields.slo(self.model.config.slo),
+                    arrival_s=self.started_s - self.routing_fields.relay_waited_s,
                     prediction=prompt.prediction,
                     earlier_output=self._earlier_output(delivered.tokens if delivered else [], prompt, max_new_tokens),
                 )

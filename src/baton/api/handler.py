@@ -129,11 +129,16 @@ async def _send_all_but_last(stream: ClientStream, pieces: Iterable[bytes], is_f
 
 
 def _report(choices: Sequence[Choice], arrived_s: float) -> frames.WorkerReport | None:
+    """A prompt's later samples wait for its first one's pages, which is part of its prefill and no queue."""
     if not (timings := [timing for choice in choices if (timing := choice.timings.timing(arrived_s))]):
         return None
+    firsts = [choice for choice in choices if choice.request.choice == 0]
+    slowest = max(timings, key=lambda timing: sum(msgspec.structs.astuple(timing)))
+    queue_s = min(timing.queue_s for timing in timings)
     return frames.WorkerReport(
-        max(timings, key=lambda timing: sum(msgspec.structs.astuple(timing))),
-        sum(len(choice.request.prompt) for choice in choices),
-        sum(choice.prompt.cached_tokens for choice in choices),
-        sum(choice.prompt.transferred_tokens for choice in choices),
+        msgspec.structs.replace(slowest, queue_s=queue_s, prefill_s=slowest.prefill_s + slowest.queue_s - queue_s),
+        sum(len(choice.request.prompt) for choice in firsts),
+        sum(choice.prompt.cached_tokens for choice in firsts),
+        sum(choice.prompt.transferred_tokens for choice in firsts),
+        min(choice.timings.full_s for choice in choices),
     )

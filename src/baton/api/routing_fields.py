@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, structs
 from baton.api.params import Name
 from baton.config import Port, Role
 from baton.core.handoff.protocol import Room
+from baton.core.slo import Slo
 from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.errors import RequestError
 from baton.http.frames import Resumed
@@ -26,7 +27,7 @@ class SplitOffer(Struct):
     It prepares the prompt once. Then it serves the whole request, or goes on as the decode side of a handoff.
     """
 
-    max_uncached_tokens: int  # --handoff-threshold
+    max_uncached_tokens: int
     bootstrap_host: Name
     bootstrap_port: Port | None
     bootstrap_room: RoomNumber
@@ -46,6 +47,8 @@ class RoutingFields(Struct, kw_only=True):
     relay_seed: int | None = None  # for a request with no seed, so that all its workers sample alike
     relay_created: Annotated[int, Meta(ge=0, le=2**33)] | None = None  # when it reached the router, in Unix time
     relay_utc_offset_s: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # of the router's clock
+    relay_slo: Name | None = None
+    relay_waited_s: Annotated[float, Meta(ge=0, le=10**6)] = 0.0  # since it reached the router
     relay_resume: dict[int, Resumed] | None = None  # by choice
     relay_split_offer: SplitOffer | None = None  # sent in place of the bootstrap fields under --handoff auto
     stream: Any = None  # for pings; each API checks it
@@ -66,6 +69,13 @@ class RoutingFields(Struct, kw_only=True):
             bootstrap_signature=offer.bootstrap_signature,
             bootstrap_role="decode",
         )
+
+    def slo(self, own: str | None) -> Slo | None:
+        """The router's, or else the worker's own."""
+        try:
+            return Slo.parse(text) if (text := self.relay_slo or own) else None
+        except ValueError as error:
+            raise RequestError(f"relay_slo: {error}", field="relay_slo") from None
 
     def entry_time(self) -> datetime:
         """The time and zone where the request entered, so that all its workers render one prompt.

@@ -171,7 +171,7 @@ class VisionRunner:
             for tile in segment.tiles:
                 features.append((yield from self._encode(tile)))
             segments.append(_with_features(segment, features, self._row_bytes) if features else segment)
-        self._text.submit(StepPlan(tuple(segments), plan.sample_rows))
+        self._text.submit(replace(plan, segments=tuple(segments)))
 
     def _encode(self, tile: Tile) -> Generator[None, None, bytes]:
         if not self._encoders:

@@ -1,15 +1,12 @@
 """Goodput: the outcome of each request, and how many met the SLO."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from baton.bench.measure import percentiles_ms
-
-_LIMIT = re.compile(r"(ttft|itl|tpot|e2e)\s*[=:]\s*(\d+\.?\d*|\.\d+)\s*(ms|s)")
+from baton.core.slo import Slo
 
 
 @dataclass(frozen=True)
@@ -43,49 +40,11 @@ class Outcome:
     def end_s(self) -> float:
         return max(self.arrival_s, self.failed_s, *self.token_times_s[-1:])
 
-
-@dataclass(frozen=True)
-class Slo:
-    """The service-level objective: latency limits for each request. One that is not named is infinite."""
-
-    ttft_s: float = math.inf  # from arrival to the first token
-    itl_s: float = math.inf  # the request's 99th-percentile gap between tokens
-    tpot_s: float = math.inf  # its mean gap
-    e2e_s: float = math.inf  # from arrival to the last token
-
-    @classmethod
-    def parse(cls, text: str) -> "Slo":
-        limits_s: dict[str, float] = {}
-        for part in text.lower().split(","):
-            if not (match := _LIMIT.fullmatch(part.strip())) or not float(match[2]):
-                remedy = f"give ttft, itl, tpot or e2e a time above 0 in s or ms, as in {DEFAULT_SLO}"
-                raise ValueError(f"{part!r} is not a limit; {remedy}")
-            if (name := f"{match[1]}_s") in limits_s:
-                raise ValueError(f"{match[1]} has two limits; give one")
-            limits_s[name] = float(match[2]) / (1000 if match[3] == "ms" else 1)
-        return cls(**limits_s)
-
-    def __str__(self) -> str:
-        return ",".join(
-            f"{name.removesuffix('_s')}=" + (f"{limit_s:g}s" if limit_s >= 1 else f"{1000 * limit_s:g}ms")
-            for name, limit_s in vars(self).items()
-            if limit_s < math.inf
-        )
-
-    def miss(self, outcome: Outcome) -> str | None:
-        """The request's failure or the first limit that it broke, or None if it was served well."""
-        if outcome.failure is not None:
-            return outcome.failure
-        if outcome.first_token_s > self.ttft_s:
-            return "over the ttft limit"
-        if outcome.p99_gap_s > self.itl_s:
-            return "over the itl limit"
-        if outcome.mean_gap_s > self.tpot_s:
-            return "over the tpot limit"
-        return "over the e2e limit" if outcome.end_s - outcome.arrival_s > self.e2e_s else None
-
-
-DEFAULT_SLO = Slo(ttft_s=2.0, itl_s=0.1)
+    def miss(self, slo: Slo) -> str | None:
+        """Its failure or the first limit that it broke, or None if it was served well."""
+        if self.failure is not None:
+            return self.failure
+        return slo.miss(self.first_token_s, self.p99_gap_s, self.mean_gap_s, self.end_s - self.arrival_s)
 
 
 @dataclass(frozen=True)
@@ -109,7 +68,7 @@ class Summary:
 
 def summarise(outcomes: Sequence[Outcome], slo: Slo) -> Summary:
     completed = [outcome for outcome in outcomes if outcome.failure is None]
-    misses = Counter(cause for outcome in outcomes if (cause := slo.miss(outcome)) is not None)
+    misses = Counter(cause for outcome in outcomes if (cause := outcome.miss(slo)) is not None)
     within_slo = len(outcomes) - misses.total()
     start_s = min((outcome.arrival_s for outcome in outcomes), default=0.0)
     duration_s = max((outcome.end_s for outcome in outcomes), default=0.0) - start_s

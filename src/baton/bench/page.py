@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from baton.bench.goodput import Outcome, Slo, Summary
+from baton.bench.goodput import Outcome, Summary
 from baton.bench.plot import COLOURS, Points, plot
 from baton.bench.replay import Replay
 from baton.bench.report import replay_notes, replay_rows
+from baton.core.slo import Slo
 
 _RATE_BINS = 40
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Baton trace replay</title>

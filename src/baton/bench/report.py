@@ -7,9 +7,10 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from baton.bench.goodput import Slo, Summary
+from baton.bench.goodput import Summary
 from baton.bench.measure import Measurement
 from baton.bench.replay import TOO_LONG, Replay
+from baton.core.slo import Slo
 
 _LATE_SEND_S = 0.05
 

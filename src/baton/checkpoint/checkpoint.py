@@ -80,6 +80,16 @@ class Checkpoint:
         """A reader that refuses any tensor with a magnitude above `limit`."""
         return (DummyReader if self.is_dummy else TensorReader)(self.tensors, limit)
 
+    @property
+    def stores_draft_head(self) -> bool:
+        """Whether its files have one, whole or not. A config may name a head that was never saved."""
+        if self.model.make_draft_head is None or self.pooling_model or self.is_dummy:
+            return False
+        try:
+            return bool(self.find_tensors([self.model.make_draft_head().projection.weight]))
+        except SetupError:
+            return False
+
     def with_draft_head(self, tensors: Mapping[str, Tensor] | None = None) -> "Checkpoint":
         """The same model with its draft head, from its own files unless `tensors` are given. Raises `SetupError`."""
         if self.model.make_draft_head is None or self.pooling_model:

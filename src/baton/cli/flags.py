@@ -44,6 +44,8 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
     described = inspect.type_info(kind)
     assert isinstance(described, inspect.StructType)
     for field in described.fields:
+        if flag_name(field.name) in parser._option_string_actions:  # `baton up` gives it to workers and router alike
+            continue
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         value_type, text = field.type.type, field.type.extra_json_schema["description"]
         if isinstance(value_type, inspect.UnionType):

@@ -94,12 +94,16 @@ def run(arguments: argparse.Namespace) -> None:
             bar.update(task, description=doing, completed=99 * share, refresh=True)
 
         plan = make_plan(*configs, options, chunk_sizes, trace, slo, show)
-    command = _up_command(ranked(plan.estimates)[0], plan.hosts, engine, routing)
+    best, (usual, self_tuned) = ranked(plan.estimates)[0], plan.self_tuned
+    command = _up_command(best, plan.hosts, engine, routing, chunked_prefill_size=best.chunk_tokens)
+    self_tuning_command = _up_command(usual, plan.hosts, engine, routing, slo=str(slo))
     if arguments.json:
-        print(json.dumps(as_json(plan, slo, command), indent=2))
+        print(json.dumps(as_json(plan, slo, command, self_tuning_command), indent=2))
     else:
         Console().print(table(plan.estimates, slo))
-        print(*plan.notes, "", verdict(plan.estimates), command, sep="\n")
+        goodput = f"{self_tuned.goodput_requests_per_s:.3g} requests a second"
+        print(*plan.notes, "", f"Left to tune itself, it has an estimated goodput of {goodput}:", sep="\n")
+        print(self_tuning_command, "", verdict(plan.estimates), command, sep="\n")
 
 
 def _given(flags: Struct) -> dict[str, object]:
@@ -107,8 +111,8 @@ def _given(flags: Struct) -> dict[str, object]:
     return given
 
 
-def _up_command(layout: "WorkerMix", hosts: "Hosts", engine: Struct, routing: Struct) -> str:
+def _up_command(layout: "WorkerMix", hosts: "Hosts", engine: Struct, routing: Struct, **more: object) -> str:
     values = _given(engine) | _given(routing) | {role: layout.roles.count(role) for role in layout.roles}
-    values |= {"chunked_prefill_size": layout.chunk_tokens, "threads": hosts.threads}
+    values |= more | {"threads": hosts.threads}
     values |= {"ray_address": "auto" if hosts.count > 1 else None}
     return shlex.join(["baton", "up", *to_flags(msgspec.defstruct("Flags", list(values))(**values))])

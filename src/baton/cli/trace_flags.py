@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from baton.bench.goodput import DEFAULT_SLO, Slo
 from baton.bench.trace import TraceRequest, load_trace
+from baton.core.slo import DEFAULT_SLO, Slo
 
 
 def add_trace_flags(parser: argparse.ArgumentParser, *, required: bool = False) -> None:

@@ -18,7 +18,7 @@ class HostShare(NamedTuple):
 
 def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[EngineConfig]:
     """Resolve each worker's device, threads and KV pool size. The workers may differ in their parallelism."""
-    gpu_support = gpu_support_for(configs[0])
+    gpu_support, given_chunk_tokens = gpu_support_for(configs[0]), configs[0].chunked_prefill_size
     first = resolve(configs[0], checkpoint.stored_dtype, gpu_support)
     configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support) for each in configs]
     shares = [HostShare(0, 1)] * len(configs)
@@ -38,6 +38,7 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
             config,
             threads=sizes[config, sharers].threads,
             max_total_tokens=pool_tokens,
+            chunked_prefill_size=given_chunk_tokens,
             mem_fraction_static=config.mem_fraction_static and config.mem_fraction_static / sharers,
         )
         for config, sharers in assigned

@@ -31,6 +31,7 @@ class Admission:
         chunk_tokens: int,
         max_adapters: int,
     ) -> None:
+        self.is_full = False  # the latest round ended for lack of room, and not because prompts are being computed
         self._running = running
         self._pool = pool
         self._tiers = tiers
@@ -45,18 +46,21 @@ class Admission:
         self._start_round = [each.start_round for each in (batch, sharing, pages)]
 
     def admit(self, waiting: WaitingQueue) -> list[Sequence]:
-        if self._batch.is_full and not self._tiers:  # tiers prefetch even while the batch is full
+        self.is_full = self._batch.is_full
+        if self.is_full and not self._tiers:  # tiers prefetch even while the batch is full
             return []
         for start_round in self._start_round:
             start_round()
         queue = waiting.in_order()
         if self._tiers:
             self._tiers.start_loads(queue, self._pages.headroom)
-        admitted = []
+        admitted, has_handoffs = [], any(each.awaits_peer for each in queue)
         for sequence in queue:
             objection = self._first_objection(sequence)
             if objection == "stop":
-                break
+                self.is_full = self._batch.is_full or not self._batch.has_backlog_before(sequence)
+                if self.is_full or not has_handoffs:  # a handoff adds nothing to the backlog, and need not wait for it
+                    break
             if objection is None:
                 for on_admitted in self._on_admitted:
                     on_admitted(sequence)
@@ -87,21 +91,28 @@ class _BatchCapacity:
         self._running = running
         self._max_running_requests = max_running_requests
         self._chunk_tokens = chunk_tokens
-        self._backlog_tokens = 0
+        self._backlog_tokens = self._on_time_tokens = 0
 
     @property
     def is_full(self) -> bool:
         return len(self._running) >= self._max_running_requests
 
     def start_round(self) -> None:
-        self._backlog_tokens = sum(map(_unplanned_prompt_tokens, self._running))
+        self._backlog_tokens = self._on_time_tokens = 0
+        for sequence in self._running:
+            self.on_admitted(sequence)
+
+    def has_backlog_before(self, sequence: Sequence) -> bool:
+        ahead_tokens = self._backlog_tokens if sequence.is_late else self._on_time_tokens
+        return ahead_tokens >= self._chunk_tokens and not sequence.awaits_peer
 
     def check(self, sequence: Sequence) -> Objection | None:
-        has_backlog = self._backlog_tokens >= self._chunk_tokens and not sequence.awaits_peer
-        return "stop" if has_backlog or len(self._running) >= self._max_running_requests else None
+        return "stop" if self.is_full or self.has_backlog_before(sequence) else None
 
     def on_admitted(self, sequence: Sequence) -> None:
-        self._backlog_tokens += _unplanned_prompt_tokens(sequence)
+        tokens = len(sequence.tokens) - sequence.planned if sequence.awaits_prefill else 0
+        self._backlog_tokens += tokens
+        self._on_time_tokens += 0 if sequence.is_late else tokens
 
 
 class _LoraSlots:
@@ -216,11 +227,6 @@ class _PageBudget:
         step_tokens = 1 if sequence.awaits_peer else min(max(known - planned, 1), self._chunk_tokens)
         most = self._pool.states.shape.most_pages(known + sequence.will_grow, step_tokens)
         return max(most - (sequence.lease.state.held if sequence.lease else 0), 0)
-
-
-def _unplanned_prompt_tokens(sequence: Sequence) -> int:
-    unplanned = len(sequence.tokens) - sequence.planned
-    return unplanned if unplanned > 1 and not sequence.awaits_peer else 0
 
 
 def _shared_length(running: Sequence, waiting: Sequence) -> int:

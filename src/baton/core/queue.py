@@ -40,6 +40,9 @@ class WaitingQueue:
             self._sequences.remove(sequence)
 
     def in_order(self) -> list[Sequence]:
+        return on_time_first(self._by_policy())
+
+    def _by_policy(self) -> list[Sequence]:
         if self._policy == "lpm":
             return _best_first(islice(self._sequences, _LPM_CANDIDATES), self._cached_pages)
         if self._policy == "priority" and any(sequence.request.priority for sequence in self._sequences):
@@ -58,6 +61,11 @@ class WaitingQueue:
                 sequence.overtaken += len(leaving)
                 staying.append(sequence)
         self._sequences = staying
+
+
+def on_time_first(sequences: list[Sequence]) -> list[Sequence]:
+    has_late = any(each.is_late for each in sequences)
+    return sorted(sequences, key=lambda each: each.is_late and each.awaits_prefill) if has_late else sequences
 
 
 def _best_first(sequences: Iterable[Sequence], score: Callable[[Sequence], int]) -> list[Sequence]:

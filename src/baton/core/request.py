@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from baton.core.slo import Slo
 from baton.core.step import LogprobOptions, Logprobs, Sampling, Tile
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -90,6 +91,8 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: int = 0  # the LoRA adapter's number, as in `Segment`
     namespace: Namespace = Namespace()
     priority: int = 0
+    slo: Slo | None = None
+    arrival_s: float = 0.0  # on the clock that steps are planned by
     prediction: Sequence[int] = ()  # what the caller expects the answer to resemble; a source of drafts
     # On failover, what the lost worker generated. All but the last token are prefilled, and the last is replayed.
     earlier_output: Sequence[int] = ()

@@ -13,9 +13,11 @@ from itertools import accumulate, chain
 from typing import NamedTuple
 
 from baton.core.admission import Admission, cached_prefix
+from baton.core.costs import StepCosts, StepWork
 from baton.core.held_outputs import HeldOutputs
+from baton.core.pacing import Pacer
 from baton.core.pages import Lease, PagePool
-from baton.core.queue import SchedulePolicy, WaitingQueue
+from baton.core.queue import SchedulePolicy, WaitingQueue, on_time_first
 from baton.core.request import DraftCounts, Output
 from baton.core.sequence import Sequence
 from baton.core.speculation.speculator import Speculator, StepLoad
@@ -35,6 +37,7 @@ class SchedulerLimits:
     max_adapters: int = 8  # distinct LoRA adapters among the running requests
     # No chunked prefill, as for an encoder. A step's first prompt may then exceed `chunk_tokens`.
     has_whole_prompts: bool = False
+    is_chunk_given: bool = True  # or else steps are sized by time even with no SLO
 
 
 class _Work(NamedTuple):
@@ -64,6 +67,8 @@ class _Step:
     pending_masks: list[_ScheduledSequence] = field(default_factory=list)  # until the runner has been sent them
     has_drafts: bool = False
     rows: int = 0
+    work: StepWork | None = None  # None if its time says nothing of other steps'
+    first_outputs: list[tuple[Sequence, Output]] = field(default_factory=list)  # to give out when it ends
 
     @property
     def blocks_planning(self) -> bool:
@@ -81,7 +86,12 @@ class _Step:
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, limits: SchedulerLimits, tiers: Tiers | None = None, speculator: Speculator | None = None
+        self,
+        pool: PagePool,
+        limits: SchedulerLimits,
+        costs: StepCosts,
+        tiers: Tiers | None,
+        speculator: Speculator | None,
     ) -> None:
         self._tiers = tiers
         self._speculator = speculator
@@ -99,6 +109,10 @@ class Scheduler:
             chunk_tokens=limits.chunk_tokens,
             max_adapters=limits.max_adapters,
         )
+        stages = limits.steps_in_flight if limits.is_pipelined else 1
+        self._costs = costs
+        self._pacer = Pacer(costs, limits.chunk_tokens, limits.is_chunk_given, stages, self.cached_tokens)
+        self._has_had_slo = False
         self.is_paused = False
         self.computed_tokens = 0
         self.retractions = 0
@@ -116,7 +130,13 @@ class Scheduler:
     def step_awaits_masks(self) -> bool:
         return bool(self._steps and self._steps[0].pending_masks)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether requests wait for pages or for a place in the batch."""
+        return bool(self.waiting) and self._admission.is_full
+
     def add(self, sequence: Sequence) -> None:
+        self._has_had_slo |= sequence.request.slo is not None
         self.waiting.add(sequence)
         if self._tiers:
             self._tiers.on_queued(sequence)
@@ -142,13 +162,15 @@ class Scheduler:
             if self._tiers:
                 self._tiers.forget(sequence)
 
-    def admit(self) -> list[Sequence]:
+    def admit(self, now_s: float) -> list[Sequence]:
         """Start as many waiting sequences as there is room for, and return them."""
+        if self._has_had_slo and len(self._steps) < self._limits.steps_in_flight:
+            self._pacer.triage(self.running, self.waiting, now_s)
         if self._tiers:
             self._tiers.write_back(len(self.running))  # early, because decoding evicts pages without waiting
         return self._admission.admit(self.waiting) if self.waiting and not self.is_paused else []
 
-    def plan_step(self) -> StepPlan | None:
+    def plan_step(self, now_s: float) -> StepPlan | None:
         """The next step, if there is room in flight and anything can be computed."""
         if self.is_paused or len(self._steps) >= self._limits.steps_in_flight:
             return None
@@ -156,21 +178,24 @@ class Scheduler:
             return None
         if self._speculator and self._speculator.steps_in_flight:
             return None
-        work = self._choose_work()
-        if not work or (drafts := self._choose_drafts(work)) is None:
+        budget = self._pacer.budget(self.running, now_s)
+        work = self._choose_work(budget.prompt_tokens)
+        if not work or (drafts := self._choose_drafts(work, budget.limit_s)) is None:
             return None
         step = _Step()
         sample_rows: list[SampleRow] = []
         segments = [self._schedule(each, drafts.get(each.sequence, []), step, sample_rows) for each in work]
         self._steps.append(step)
-        return StepPlan(tuple(segments), tuple(sample_rows))
+        plan = StepPlan(tuple(segments), tuple(sample_rows), core_weight=budget.core_weight)
+        step.work = None if any(segment.tiles for segment in segments) else StepWork.of(plan)
+        return plan
 
-    def _choose_work(self) -> list[_Work]:
+    def _choose_work(self, budget_tokens: int) -> list[_Work]:
         """A token of each decoding sequence and a chunk of prompt tokens, as far as the pool has pages for them."""
-        work, budget_tokens, decode_rows = [], self._limits.chunk_tokens, len(self.running)
+        work, decode_rows = [], len(self.running)
         if self._limits.is_pipelined:
             decode_rows = -(-sum(not each.awaits_peer for each in self.running) // self._limits.steps_in_flight)
-        for sequence in self.running:
+        for sequence in on_time_first(self.running):
             lease, start = sequence.lease, sequence.planned
             assert lease is not None
             if not sequence.awaits_peer and sequence.awaits_grammar():
@@ -190,12 +215,16 @@ class Scheduler:
                 decode_rows -= 1
         return work
 
-    def _choose_drafts(self, work: list[_Work]) -> dict[Sequence, list[int]] | None:
+    def _choose_drafts(self, work: list[_Work], limit_s: float) -> dict[Sequence, list[int]] | None:
         """None if the step is to wait: for the tokens that drafts would follow, or for the draft model."""
         if (speculator := self._speculator) is None:
             return {}
         decoding = [each.sequence for each in work if each.sequence.is_decoding]
-        load = StepLoad(decoding, sum(len(each.tokens) for each in work))
+        lone = [each.sequence.planned + 1 for each in work if len(each.tokens) == 1]
+        step_work = StepWork.decoding(len(lone), sum(lone))
+        for chunk in (each for each in work if len(each.tokens) > 1):
+            step_work = step_work.with_chunk(chunk.sequence.planned, len(chunk.tokens))
+        load = StepLoad(decoding, step_work, limit_s)
         if self._steps and not self._limits.is_pipelined:
             return None if speculator.would_draft(load, self.running) else {}
         if speculator.start_round(load, self.running):
@@ -289,8 +318,14 @@ class Scheduler:
         """Apply the oldest step's result. `on_progress` sees each sequence while it still has its pages."""
         step = self._steps.popleft()
         self._held.on_step_finished()
+        if seconds and step.work:
+            self._costs.record(step.work, seconds)
+        self._costs.count_step()
         if self._speculator:
-            self._speculator.finish_step(step.rows, seconds)
+            self._speculator.finish_step()
+        for sequence, first_output in step.first_outputs:
+            if sequence.lease is not None:
+                on_progress(sequence, first_output)
         for part in step.parts:
             sequence, lease, end, _, scores, drafts = part
             if sequence.lease is lease:  # or else it ended while the step ran
@@ -328,6 +363,14 @@ class Scheduler:
             return output
         self._held.hold(sequence, output)
         return None
+
+    def accept_from_peer(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output | None:
+        """Under an SLO the token waits for the steps in flight, which would otherwise all count as its first gap."""
+        output = self.accept(sequence, token, logprobs)
+        if output and not output.finish and sequence.request.slo and self._steps:
+            self._steps[-1].first_outputs.append((sequence, output))
+            return None
+        return output
 
     def release_outputs(self) -> list[Output]:
         """The held outputs whose grammars have caught up. Call this before planning each step."""

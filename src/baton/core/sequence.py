@@ -47,6 +47,9 @@ class Sequence:
         # starts.
         self.waits_for: tuple[Sequence, Lease, int] | None = None
         self.overtaken = 0  # how many later arrivals were admitted while it waited
+        self.is_late = False  # its first token is expected to miss the SLO, so other prompts go before it
+        self.expected_cached_tokens: int | None = None
+        self.streaming_since: tuple[float, int] | None = None  # the time, and its length then
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.report: PromptReport | None = None
@@ -73,6 +76,17 @@ class Sequence:
     def is_decoding(self) -> bool:
         """It has made a token here, and lacks the KV of no other."""
         return self.given_length < len(self.tokens) <= self.planned + 1
+
+    @property
+    def awaits_prefill(self) -> bool:
+        """It has several tokens to compute here."""
+        return not self.awaits_peer and (self.lease is None or len(self.tokens) - self.planned > 1)
+
+    @property
+    def is_streaming(self) -> bool:
+        """Once the steps in flight have ended, its client will be waiting between two tokens."""
+        is_past_prompt = self.planned >= max(self.given_length, len(self.tokens) - 1)
+        return is_past_prompt and not self.awaits_peer and self.planned + 1 < self.final_length
 
     def awaits_grammar(self) -> bool:
         return self.request.constraint is not None and not self.request.constraint.poll()

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct, msgpack
 NO_PAGE = -1
 # The grammar mask after a `pending_token`. The forward pass runs without it, and `StepMasks` brings it for sampling.
 PENDING_MASK = b""
+USUAL_CORE_WEIGHT, MOST_CORE_WEIGHT = 4, 8
 ROTARY_AXES = 3  # time, height and width
 
 _NO_ENTRIES = Raw(msgpack.encode(()))
@@ -140,6 +141,7 @@ class StepPlan(Struct, frozen=True):
     segments: tuple[Segment, ...]
     sample_rows: tuple[SampleRow, ...]
     is_for_draft_head: bool = False  # which runs in place of the model, on the last pipeline stage alone
+    core_weight: int | None = None  # the worker's claim on cores that it shares, from this step on
 
     @property
     def rows(self) -> int:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from baton.core.costs import CostShape, StepCosts
 from baton.core.handoff.protocol import Cancel, Effect, Join, Message, Reserve, Room, Transfer
 from baton.core.handoff.receiver import HandoffReceiver
 from baton.core.handoff.sender import HandoffSender
@@ -40,6 +41,7 @@ class CoreStats:
     waiting_tokens: int
     retracted_requests: int
     is_paused: bool
+    is_full: bool  # requests wait for pages, or for a place in the batch
     sending_handoffs: int
     reserved_sends: int  # sending handoffs for which the decode worker has allocated pages
     receiving_handoffs: int
@@ -64,7 +66,7 @@ def sum_stats(replica_stats: Iterable[Mapping[str, int]]) -> dict[str, int]:
     totals = Counter[str]()
     for stats in replica_stats:
         totals.update(stats)
-    return {**totals, "is_paused": bool(totals["is_paused"])}
+    return {**totals, "is_paused": bool(totals["is_paused"]), "is_full": bool(totals["is_full"])}
 
 
 class Core:
@@ -80,13 +82,16 @@ class Core:
         vocab_size: int,
         tiers: Tiers | None = None,
         speculator: Speculator | None = None,
+        costs: StepCosts | None = None,
     ) -> None:
+        """A speculator must have the same `costs`."""
+        self.costs = costs or StepCosts(CostShape())
         self.tiers = tiers
         self._speculator = speculator
         self._pool = pool
         self._effects: list[Effect] = []
         self._masks: list[StepMasks] = []
-        self._scheduler = Scheduler(pool, limits, tiers, speculator)
+        self._scheduler = Scheduler(pool, limits, self.costs, tiers, speculator)
         self._sender = HandoffSender(self._scheduler, pool, self._effects)
         self._receiver = HandoffReceiver(self._scheduler, pool, self._effects, vocab_size)
         self._pause: Pause | None = None
@@ -187,16 +192,16 @@ class Core:
         """Call this when `step_awaits_masks` has held for too long."""
         self._scheduler.give_up_masks()
 
-    def plan_step(self) -> StepPlan | None:
+    def plan_step(self, now_s: float = 0.0) -> StepPlan | None:
         self.poll_grammars()
         while True:
-            for sequence in self._scheduler.admit():
+            for sequence in self._scheduler.admit(now_s):
                 self._effects.append(MilestoneReached(sequence.request.id, "admitted"))
                 if sequence.awaits_peer:
                     self._receiver.on_admitted(sequence)
                 else:
                     self._on_progress(sequence, None)  # a cached prefix can be sent at once
-            plan = self._scheduler.plan_step()
+            plan = self._scheduler.plan_step(now_s)
             if plan is not None or not self._make_room():
                 return plan
 
@@ -239,6 +244,10 @@ class Core:
         return self._scheduler.step_awaits_masks
 
     @property
+    def is_full(self) -> bool:
+        return self._scheduler.is_full
+
+    @property
     def is_idle(self) -> bool:
         scheduler = self._scheduler
         has_requests = scheduler.running or scheduler.waiting or self._sender or self._receiver
@@ -256,6 +265,7 @@ class Core:
             waiting_tokens=sum(len(sequence.tokens) for sequence in scheduler.waiting),
             retracted_requests=sum(sequence.retractions > 0 for sequence in scheduler.waiting),
             is_paused=scheduler.is_paused,
+            is_full=scheduler.is_full,
             sending_handoffs=len(self._sender),
             receiving_handoffs=len(self._receiver),
             reserved_sends=self._sender.reserved,

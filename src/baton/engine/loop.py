@@ -5,6 +5,7 @@ It runs on the asyncio thread, between HTTP handlers. Forward passes run on the 
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -83,6 +84,8 @@ class EngineLoop:
         self._on_failure = on_failure
         self._listeners: dict[str, OutputListener] = {}
         self._timings: dict[str, RequestTimings] = {}
+        self._full_s_on_arrival: dict[str, float] = {}  # of the requests that have yet to be admitted
+        self._earlier_full_s, self._full_since_s = 0.0, math.inf
         self._loop = asyncio.get_running_loop()
         self._advance_is_due = False
         self._mask_wait: asyncio.TimerHandle | None = None
@@ -97,6 +100,7 @@ class EngineLoop:
             raise RequestError(self._stop_reason, status=503)
         self._listeners[request_id] = listener
         self._timings[request_id] = timings
+        self._full_s_on_arrival[request_id] = self._full_s()
         self.advance_soon()
 
     def abort(self, request_id: str, message: str, status: int) -> None:
@@ -161,14 +165,19 @@ class EngineLoop:
             for result in draft_results:
                 core.finish_draft_step(result, seconds)
         self._wait_for_masks(has_new_tokens=bool(results or draft_results))
-        while not self._mask_wait and (plan := core.plan_step()):
+        while not self._mask_wait and (plan := core.plan_step(time.monotonic())):
             self._timer.on_submitted()
             self._submit_step(plan)
             if cache_controller:
                 cache_controller.prefill_rate.on_submitted(plan)
         for effect in core.take_effects():
             self._carry_out(effect)
+        self._earlier_full_s, self._full_since_s = self._full_s(), time.monotonic() if core.is_full else math.inf
         core.check_leaks()
+
+    def _full_s(self) -> float:
+        """For how long in all the core has had requests that it had no room for."""
+        return self._earlier_full_s + max(time.monotonic() - self._full_since_s, 0)
 
     def _submit_step(self, plan: StepPlan) -> None:
         self._are_for_draft_head.append(plan.is_for_draft_head)
@@ -179,10 +188,13 @@ class EngineLoop:
             self._listeners[effect.request_id](effect)
         elif isinstance(effect, Output | Failure):
             del self._timings[effect.request_id]
+            self._full_s_on_arrival.pop(effect.request_id, None)
             self._listeners.pop(effect.request_id)(effect)
         elif isinstance(effect, MilestoneReached):
             if timings := self._timings.get(effect.request_id):
                 timings.mark(effect.milestone)
+                if (on_arrival_s := self._full_s_on_arrival.pop(effect.request_id, None)) is not None:
+                    timings.full_s = self._full_s() - on_arrival_s
         elif isinstance(effect, StepMasks):
             self._submit_masks(effect.masks)
         elif isinstance(effect, DraftStep):

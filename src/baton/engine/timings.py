@@ -12,6 +12,7 @@ Mark = Milestone | Literal["first_output", "last_output"]
 class RequestTimings:
     def __init__(self) -> None:
         self._marks_s: dict[Mark, float] = {}
+        self.full_s = 0.0  # the part of its time in the queue in which the worker had no room for it
 
     def mark(self, mark: Mark) -> None:
         """Only the first time counts, since a retracted (preempted) choice is admitted again."""

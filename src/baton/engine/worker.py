@@ -8,8 +8,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+import msgspec
 from msgspec.structs import replace
 
+from baton.backends.cpu.cores import cores_id
 from baton.backends.cpu.runner import choose_instruction_set
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import LAST_SAVES_S, EngineConfig, Role
@@ -51,9 +53,11 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
         raise SetupError(
             "this model generates no tokens, so it has no phases to split; leave out --disaggregation-mode"
         )
+    given_chunk_tokens = config.chunked_prefill_size
     config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
     checkpoint = as_served(config, checkpoint)
     sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
+    config = replace(config, chunked_prefill_size=given_chunk_tokens)  # a GPU's default is only a ceiling
     settings.check_ports(sizes.parallelism.rank_count)
     async with AsyncExitStack() as stack:
         draft_runners = []
@@ -137,6 +141,17 @@ class Worker:
 
     def stats(self) -> list[CoreStats]:
         return [loop.core.stats() for loop in self.loops]
+
+    def speed(self) -> dict[str, object]:
+        """What a router's `WorkerSpeed` reads."""
+        sizes = self.model.sizes
+        return {
+            "costs": msgspec.to_builtins(next(filter(None, (loop.core.costs.report() for loop in self.loops)), None)),
+            "chunk_tokens": sizes.chunk_tokens,
+            "replicas": len(self.loops),
+            "kv_bytes_per_token": sizes.layout.page_bytes // sizes.layout.page_size,
+            "shared_cores": cores_id() if self.model.config.backend == "cpu" else None,
+        }
 
     async def set_role(self, role: Role) -> None:
         """Requests under way are not affected, since each one names the phase that it wants served."""

@@ -54,12 +54,13 @@ class StageDurations(Struct, array_like=True):
 
 
 class WorkerReport(Struct, array_like=True):
-    """A request's timings and token counts on one worker. Tokens are summed over its choices."""
+    """A request's timings and token counts on one worker. Tokens count once for each prompt, as in `usage`."""
 
     timing: StageDurations
     prompt_tokens: int
     cached_tokens: int  # on the worker that ran the prefill
     transferred_tokens: int
+    full_s: float = 0.0  # of the queue's time, what was for lack of room; the rest was behind other prompts
 
 
 class End(Struct, array_like=True, tag=1):

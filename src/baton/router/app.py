@@ -30,11 +30,13 @@ from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.gate import RouterGate
 from baton.router.fleet.headers import key_headers
 from baton.router.fleet.membership import Membership, NewWorkerBody, WorkerBody, WorkerRoleBody
+from baton.router.fleet.roles import RoleBalancer
 from baton.router.proxy.attempt import Attempts
 from baton.router.proxy.connector import CheckingConnector
 from baton.router.proxy.failover import Failover
 from baton.router.proxy.history import History
 from baton.router.proxy.inference import InferenceRoutes
+from baton.runtime.tasks import Tasks
 
 _CONNECT_TIMEOUT_S = 5.0
 
@@ -55,7 +57,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         failover = Failover(
             Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing
         )
-        history, responses = History(), ResponseStore(settings.sessions)
+        history, responses = History(fleet.slo), ResponseStore(settings.sessions)
         inference, membership = (
             InferenceRoutes(failover, sessions, responses, history, own_headers),
             Membership(http, fleet, own_headers),
@@ -66,10 +68,13 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         )
         pause = PauseRoutes(http, fleet, gate, admin_headers)
         admin = _admin_handlers(UpdateRoutes(http, fleet, gate, coordinator), ProfilingRoutes(http, fleet))
-        own_routes = _membership_routes(membership, fan_out) + dashboard_routes(fleet, history)
+        own_routes = _membership_routes(membership, fan_out) + dashboard_routes(fleet, history, inference.drain)
         routes = _routes(inference, fan_out, pause, sessions, responses, admin, own_routes)
-        interval_s = settings.routing.log_interval
-        load_log = asyncio.create_task(membership.log_loads(interval_s)) if interval_s else None
+        tasks = Tasks()
+        if interval_s := settings.routing.log_interval:
+            tasks.spawn(membership.log_loads(interval_s))
+        if balancer := RoleBalancer.of(settings.routing):
+            tasks.spawn(membership.balance_roles(balancer, admin_headers))
         try:
             async with server.serving(make_app(routes, AccessControl(settings.access, sock.getsockname()[0])), sock):
                 try:
@@ -78,8 +83,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
                     inference.shut_down()  # before the server, so that clients hear why
         finally:
             membership.close()
-            if load_log:
-                load_log.cancel()
+            tasks.cancel()
             await pause.close()
             await coordinator.close()
 

@@ -32,6 +32,7 @@ class DraftPlan:
         layout = page_layout(self.config, self.checkpoint)
         self._plan = PoolPlan(self.config, layout, self.context_tokens, chunk_tokens)
         self.state_shape = self._plan.state_shape
+        self.layout = layout
 
     def pool_of(self, pages: int) -> PoolLayout:
         return self._plan.pool_of(pages)
@@ -40,15 +41,14 @@ class DraftPlan:
 def as_served(config: EngineConfig, checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with its draft head, if a worker with this resolved config uses one."""
     algorithm = config.speculative_algorithm
-    # Dummy weights have no files that would tell whether there is a head.
-    is_default = algorithm == "auto" and not (config.speculative_draft_model_path or checkpoint.is_dummy)
+    is_default = algorithm == "auto" and not config.speculative_draft_model_path and checkpoint.stores_draft_head
     if checkpoint.model.draft_head or not ((is_default or algorithm == "NEXTN") and speculates(config, checkpoint)):
         return checkpoint
     try:
         return checkpoint.with_draft_head()
     except SetupError as error:
         if is_default:
-            logger.debug("there is no draft head: %s", error)
+            logger.warning("the checkpoint's draft head is not used: %s", error)
             return checkpoint
         raise SetupError(
             f"--speculative-algorithm NEXTN needs a draft head, which {config.model_path} lacks; "

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from baton.backends.cpu.packing import packed_bytes
 from baton.backends.cpu.quantization import quantizing
 from baton.checkpoint.checkpoint import Checkpoint, loaded_bytes
 from baton.config import EngineConfig
+from baton.core.costs import CostShape
 from baton.core.state_pages import StateShape
 from baton.errors import SetupError
 from baton.layout import VALUE_BYTES, PageLayout, PoolLayout
@@ -16,6 +17,7 @@ from baton.memory.allocation import can_share_huge_pages
 from baton.ops.trace import weights_of
 from baton.runtime import machine
 from baton.sizing import gpus
+from baton.sizing.cost_shape import cost_shape
 from baton.sizing.draft import DraftPlan, as_served, plan_draft
 from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
 from baton.sizing.parallelism import resolve_parallelism
@@ -47,6 +49,7 @@ class Sizes:
     graph_rows: int  # the largest batch that runs as a CUDA graph
     has_whole_prompts: bool = False  # the model allows no chunked prefill, so one prompt may exceed `chunk_tokens`
     draft: DraftPlan | None = None
+    cost_shape: CostShape = field(default_factory=CostShape)
 
     @property
     def layout(self) -> PageLayout:
@@ -123,6 +126,7 @@ def compute_sizes(
         graph_rows=0 if has_whole_prompts else _graph_rows(config, max_running_requests),
         has_whole_prompts=has_whole_prompts,
         draft=draft,
+        cost_shape=cost_shape(config, checkpoint, plan.layout),
     )
 
 

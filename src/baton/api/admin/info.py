@@ -82,6 +82,7 @@ class ServerInfo:
             },
             "numerics_id": worker.hello.numerics_id,
             "instruction_set": worker.instruction_set,
+            "speed": worker.speed(),
             "tiers": worker.tier_stats(),
             "internal_states": [asdict(stats) for stats in worker.stats()],
         }

@@ -85,6 +85,8 @@ class CpuRunner:
         if self._machine is None:
             raise ValueError("the runner is closed, or its weights are released")
         self._pool.prepare_for(plan)
+        if plan.core_weight:
+            self._core_share.set_weight(plan.core_weight)
         is_timed = self._profile is not None and not self._profile.is_full
         self._machine.submit(plan, is_timed, self._expert_counts is not None)
         self._core_share.sweep()

@@ -4,33 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.core.step import StepPlan
+from baton.core.costs import StepWork
 
 _KNEES_ROWS = [2 ** (half / 2) for half in range(-2, 21)]
-
-
-class StepWork(NamedTuple):
-    """The counts that a step's time depends on."""
-
-    rows: int
-    sample_rows: int
-    attended_pairs: int  # query-key pairs, which set attention's arithmetic
-    context_tokens: int  # whose KV is read
-
-    @classmethod
-    def of(cls, plan: StepPlan) -> "StepWork":
-        rows = pairs = context_tokens = 0
-        for segment in plan.segments:
-            count = len(segment.tokens)
-            rows += count
-            pairs += count * segment.start + count * (count + 1) // 2
-            context_tokens += segment.start + count
-        return cls(rows, len(plan.sample_rows), pairs, context_tokens)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from baton.bench.goodput import Slo, Summary, summarise
+from baton.bench.goodput import Summary, summarise
 from baton.bench.plan.costs import Costs, fit, fit_error
 from baton.bench.plan.hosts import Hosts
 from baton.bench.plan.options import PlanOptions
@@ -19,6 +19,7 @@ from baton.bench.plan.timing import time_steps
 from baton.bench.trace import TraceRequest, prompt_token_ids
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from baton.config import EngineConfig, RouterConfig
+from baton.core.slo import Slo
 from baton.errors import SetupError
 from baton.runtime import machine
 from baton.sizing.devices import gpu_support_for, resolve
@@ -34,7 +35,8 @@ _STEADY_LIFETIMES = 3  # a trace shorter than this many request latencies never 
 
 @dataclass(frozen=True)
 class Plan:
-    estimates: Estimates
+    estimates: Estimates  # of fixed layouts
+    self_tuned: tuple[WorkerMix, Summary]  # how `baton up --slo` would start, and what it would give
     hosts: Hosts
     costs: Costs
     notes: list[str]  # what was assumed, and what makes the estimates doubtful
@@ -90,13 +92,20 @@ def make_plan(
         tried.append(layout)
         on_progress(f"simulating layout {len(tried)}", len(tried) / (len(tried) + _USUAL_LAYOUTS))
         sizes = sizes_for(round(len(layout.roles) * factor), layout.chunk_tokens)
-        deployment = Deployment(layout.roles, config, sizes, routing, hosts.shared_cores)
+        deployment = Deployment(
+            layout.roles, replace(config, chunked_prefill_size=layout.chunk_tokens), sizes, routing, hosts.shared_cores
+        )
         return with_rates_scaled(summarise(simulate(deployment, costs, arrivals), slo), factor)
 
     estimates = {layout: estimate(layout) for layout in alone}
     estimates |= {
         each.scaled_to(hosts.workers): found for each, found in search(simulated, chunk_sizes, estimate).items()
     }
+
+    on_progress("simulating --slo", 0.99)
+    halves = WorkerMix.usual(simulated, usual.chunk_tokens)
+    tuning = Deployment(halves.roles, config, usual, replace(routing, slo=str(slo)), hosts.shared_cores)
+    self_tuned = with_rates_scaled(summarise(simulate(tuning, costs, arrivals), slo), factor)
 
     notes = [str(hosts)]
     if factor > 1:
@@ -108,7 +117,7 @@ def make_plan(
     if (error := max(fit_error(costs.by_threads[count], each) for count, each in timings.items())) > _POOR_FIT:
         notes.append(f"The step costs fit their timings only to {error:.0%}. Was the machine busy?")
     notes += _doubts(estimates[ranked(estimates)[0]], costs, arrivals)
-    return Plan(estimates, hosts, costs, notes)
+    return Plan(estimates, (WorkerMix.usual(hosts.workers, usual.chunk_tokens), self_tuned), hosts, costs, notes)
 
 
 def _sample(trace: Sequence[TraceRequest], checkpoint: Checkpoint, tokens: int, stretch: float) -> list[Arrival]:

@@ -6,9 +6,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from baton.bench.goodput import Slo
 from baton.bench.plan.planner import Plan
 from baton.bench.plan.search import Estimates, WorkerMix, ranked
+from baton.core.slo import Slo
 
 _MOST_ROWS = 16
 
@@ -53,13 +53,14 @@ def table(estimates: Estimates, slo: Slo) -> Table:
     return result
 
 
-def as_json(plan: Plan, slo: Slo, command: str) -> dict[str, Any]:
+def as_json(plan: Plan, slo: Slo, command: str, self_tuning_command: str) -> dict[str, Any]:
     order = ranked(plan.estimates)
     return {
         "slo": str(slo),
         "should_split": bool(order[0].prefill),
         "verdict": verdict(plan.estimates),
         "command": command,
+        "self_tuned": {"command": self_tuning_command, "estimate": asdict(plan.self_tuned[1])},
         "notes": plan.notes,
         "layouts": [{**layout._asdict(), "estimate": asdict(plan.estimates[layout])} for layout in order],
         "step_costs": [{"threads": count, **asdict(cost)} for count, cost in plan.costs.by_threads.items()],

@@ -19,6 +19,11 @@ class WorkerMix(NamedTuple):
     unified: int
     chunk_tokens: int  # -1 for whole prompts
 
+    @classmethod
+    def usual(cls, workers: int, chunk_tokens: int) -> "WorkerMix":
+        """Half for each role, as `baton up` starts with two."""
+        return cls(workers // 2, workers - workers // 2, 0, chunk_tokens) if workers > 1 else cls(0, 0, 1, chunk_tokens)
+
     @property
     def roles(self) -> list[Role]:
         counts: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}

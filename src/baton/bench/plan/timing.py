@@ -13,9 +13,9 @@ from statistics import fmean
 import numpy as np
 
 from baton.backends import Runner
-from baton.bench.plan.costs import StepWork
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
+from baton.core.costs import StepWork
 from baton.core.request import Request
 from baton.core.step import Sampling, StepPlan, StepResult
 from baton.engine.ranks.rank import Assignment

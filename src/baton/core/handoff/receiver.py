@@ -120,7 +120,7 @@ class HandoffReceiver:
         sequence.report = PromptReport(commit.cached_tokens, transferred_tokens, commit.prompt_logprobs)
         sequence.awaits_peer = False
         self._scheduler.mark_computed(sequence, len(sequence.tokens))
-        if output := self._scheduler.accept(sequence, commit.token, commit.logprobs):
+        if output := self._scheduler.accept_from_peer(sequence, commit.token, commit.logprobs):
             self._effects.append(output)
             if output.finish:
                 self._scheduler.remove(sequence)

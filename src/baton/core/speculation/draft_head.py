@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 
+from baton.core.costs import StepWork
 from baton.core.pages import Lease, PagePool
 from baton.core.sequence import Sequence
 from baton.core.speculation.drafts import draft_sample_row
@@ -21,11 +22,11 @@ class HeadDrafter:
         self._vocab_size = vocab_size
         self._drafts: dict[Sequence, list[int]] = {}
         self._drafting: list[tuple[Sequence, Lease, list[int]]] = []
-        self._rows_in_flight: deque[int] = deque()
+        self._work_in_flight: deque[StepWork] = deque()
 
     @property
     def steps_in_flight(self) -> int:
-        return len(self._rows_in_flight)
+        return len(self._work_in_flight)
 
     def missing_tokens(self, sequence: Sequence) -> int:
         return 1
@@ -41,21 +42,21 @@ class HeadDrafter:
                 self._drafting.append((sequence, sequence.lease.hold(), self._drafts.setdefault(sequence, [])))
                 self._drafts[sequence].clear()
         plans = [self._step(depth) for depth in range(draft_count if self._drafting else 0)]
-        self._rows_in_flight += (plan.rows for plan in plans)
+        self._work_in_flight += map(StepWork.of, plans)
         return plans
 
-    def finish_step(self, result: StepResult) -> tuple[int, list[Sequence]]:
-        rows, drafted = self._rows_in_flight.popleft(), []
+    def finish_step(self, result: StepResult) -> tuple[StepWork, list[Sequence]]:
+        work, drafted = self._work_in_flight.popleft(), []
         for (_, _, drafts), token in zip(self._drafting, result.tokens, strict=True):
             drafts.append(token)
-        if not self._rows_in_flight:
+        if not self._work_in_flight:
             for sequence, lease, _ in self._drafting:
                 if sequence.lease is lease:
                     self.pool.rewind(lease, len(sequence.tokens), 0)
                     drafted.append(sequence)
                 self.pool.release(lease)
             self._drafting = []
-        return rows, drafted
+        return work, drafted
 
     def rewind(self, sequence: Sequence) -> None:
         self.forget(sequence)

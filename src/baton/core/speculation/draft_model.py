@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.core.costs import StepWork
 from baton.core.pages import Headroom, Lease, PagePool
 from baton.core.sequence import Sequence
 from baton.core.speculation.drafts import draft_sample_row
@@ -46,13 +47,13 @@ class DraftModel:
         self.max_rows = limits.max_rows
         self._limits = limits
         self._progress: dict[Sequence, _DraftState] = {}
-        self._rows_in_flight: deque[int] = deque()
+        self._work_in_flight: deque[StepWork] = deque()
         self._drafting: list[_Share] = []
         self._catching_up: list[_Share] = []
 
     @property
     def steps_in_flight(self) -> int:
-        return len(self._rows_in_flight)
+        return len(self._work_in_flight)
 
     def missing_tokens(self, sequence: Sequence) -> int | None:
         if (progress := self._progress.get(sequence)) is None:
@@ -88,21 +89,21 @@ class DraftModel:
                 sample_rows.append(draft_sample_row(sequence, rows - 1, known, self._limits.vocab_size))
         plans = [StepPlan(tuple(segments), tuple(sample_rows))] if segments else []
         plans += [self._later_step(depth) for depth in range(1, draft_count if self._drafting else 0)]
-        self._rows_in_flight += (plan.rows for plan in plans)
+        self._work_in_flight += map(StepWork.of, plans)
         return plans
 
-    def finish_step(self, result: StepResult) -> tuple[int, list[Sequence]]:
-        rows, drafted = self._rows_in_flight.popleft(), []
+    def finish_step(self, result: StepResult) -> tuple[StepWork, list[Sequence]]:
+        work, drafted = self._work_in_flight.popleft(), []
         for share, token in zip(self._drafting, result.tokens, strict=True):
             share.progress.drafts.append(token)
-        if not self._rows_in_flight:
+        if not self._work_in_flight:
             drafted = [each.sequence for each in self._drafting if each.progress.lease is each.lease]
             for sequence, progress, lease in (*self._drafting, *self._catching_up):
                 if progress.lease is lease:
                     self.pool.publish(lease, sequence.content, progress.computed)
                 self.pool.release(lease)
             self._drafting, self._catching_up = [], []
-        return rows, drafted
+        return work, drafted
 
     def rewind(self, sequence: Sequence) -> None:
         if (progress := self._progress.get(sequence)) and progress.lease and progress.drafts:

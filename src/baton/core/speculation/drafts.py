@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from baton.core.costs import StepWork
 from baton.core.pages import Lease, PagePool
 from baton.core.sequence import Sequence, draw
 from baton.core.step import SampleRow, StepPlan, StepResult
@@ -40,8 +41,8 @@ class ModelDrafter(Protocol):
     def plan_round(self, drafting: list[Sequence], draft_count: int, lagging: list[Sequence]) -> list[StepPlan]:
         """Steps that draft for some sequences. The first also computes a chunk of those that are far behind."""
 
-    def finish_step(self, result: StepResult) -> tuple[int, list[Sequence]]:
-        """Returns the step's rows, and after a round's last step the sequences that have drafts."""
+    def finish_step(self, result: StepResult) -> tuple[StepWork, list[Sequence]]:
+        """Returns the step's work, and after a round's last step the sequences that have drafts."""
 
     def rewind(self, sequence: Sequence) -> None:
         """Drops the drafts, and keeps the KV of those that the sequence has taken. Call it when that has grown."""

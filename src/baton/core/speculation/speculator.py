@@ -1,11 +1,12 @@
 """Decides how many drafts each step checks: the number that gives the most tokens a second, down to none."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+from baton.core.costs import CostShape, StepCosts, StepWork
 from baton.core.sequence import Sequence
-from baton.core.speculation.costs import StepCosts
 from baton.core.speculation.drafts import NO_DRAFTS, Acceptance, Drafts, ModelDrafter
 from baton.core.speculation.ngram import EarlierAnswers, NgramDrafter
 from baton.core.step import DraftStep, StepResult
@@ -13,10 +14,8 @@ from baton.core.step import DraftStep, StepResult
 _LEAST_GAIN = 1.03  # costs are noisy, and a step with drafts cannot overlap the next
 _LEAST_CHANCE = 0.05
 _MODEL_FIRST_GUESS, _WORKER_MEMORY, _SEQUENCE_MEMORY = 0.7, 512, 48
-_UNMEASURED_DRAFT_SHARE = 0.05  # of a step of the served model
 _NEAR_TOKENS = 32  # a draft model that lacks no more catches up within a round's first step
 _EXPECTED_ANSWER_TOKENS = 256
-_DOUBLING_CONTEXT_TOKENS = 4096  # with about this many before it, attention doubles a small model's cost for a token
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class SpeculationLimits:
     max_rows: int
     max_drafts: int = 15  # for one sequence in one step
     max_model_drafts: int = 8
-    free_rows: float = 4  # as in `StepCosts`
+    model_costs: CostShape = field(default_factory=CostShape)
+    model_share: float = 0.05  # a guess at a draft step's time, against one of the served model
     remembers_answers: bool = True
 
 
@@ -33,7 +33,8 @@ class StepLoad(NamedTuple):
     """The next step, before it has drafts."""
 
     decoding: list[Sequence]
-    rows: int
+    work: StepWork
+    limit_s: float  # by an SLO
 
 
 class _Round(NamedTuple):
@@ -47,11 +48,11 @@ class _SequenceDrafters(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, limits: SpeculationLimits, model: ModelDrafter | None = None) -> None:
+    def __init__(self, limits: SpeculationLimits, costs: StepCosts, model: ModelDrafter | None = None) -> None:
         self.model = model
         self.effects: list[DraftStep] = []
         self._limits = limits
-        self._costs, self._model_costs = StepCosts(limits.free_rows), StepCosts(limits.free_rows)
+        self._costs, self._model_costs = costs, StepCosts(limits.model_costs)
         self._earlier = EarlierAnswers()
         self._model_acceptance = Acceptance(_MODEL_FIRST_GUESS, _WORKER_MEMORY)
         self._drafters: dict[Sequence, _SequenceDrafters] = {}
@@ -102,19 +103,16 @@ class Speculator:
             acceptance.age()
         self._propose_to_grammar(sequence)
 
-    def finish_step(self, rows: int, seconds: float | None) -> None:
-        if seconds:
-            self._costs.record(rows, seconds)
-        self._costs.count_step()
+    def finish_step(self) -> None:
         self._model_costs.count_step()
         self._model_acceptance.age()
 
     def finish_draft_step(self, result: StepResult, seconds: float | None) -> list[Sequence]:
         """Returns the sequences whose drafts are complete."""
         assert self.model is not None
-        rows, drafted = self.model.finish_step(result)
+        work, drafted = self.model.finish_step(result)
         if seconds:
-            self._model_costs.record(rows, seconds)
+            self._model_costs.record(work, seconds)
         for sequence in drafted:
             self._propose_to_grammar(sequence)
         return drafted
@@ -156,9 +154,10 @@ class Speculator:
 
     def _proposals(self, load: StepLoad) -> dict[Sequence, Drafts]:
         """Under a grammar, only drafts that have masks can be checked. Those that it forces are certain."""
-        plain_s = self._costs.seconds(load.rows)
-        row_share = min((self._costs.seconds(load.rows + more) / plain_s - 1) / more for more in (1, 3, 7))
-        self._least_chance = max(row_share * load.rows, _LEAST_CHANCE)
+        seconds, shortest = self._costs.hoped_seconds, min((len(each.tokens) for each in load.decoding), default=0)
+        plain_s = seconds(load.work)
+        row_share = min((seconds(load.work.with_drafts(more, shortest)) / plain_s - 1) / more for more in (1, 3, 7))
+        self._least_chance = max(row_share * load.work.rows, _LEAST_CHANCE)
         proposals = {}
         for sequence in load.decoding:
             drafts = self._own_drafts(sequence)
@@ -179,10 +178,14 @@ class Speculator:
         """How many of each sequence's drafts give the most tokens a second, and that rate."""
         ranked = [(chance, sequence) for sequence, drafts in proposals.items() for chance in drafts.chances]
         ranked.sort(key=lambda each: -each[0])
-        tokens, step_s = float(load.rows), self._costs.seconds(load.rows)
+        work = load.work
+        tokens, step_s = float(work.rows), self._costs.hoped_seconds(work)
         best_rate, best_count = _LEAST_GAIN * tokens / (step_s + other_s), 0
-        for count, (chance, _) in enumerate(ranked[: max(self._limits.max_rows - load.rows, 0)], 1):
-            tokens, step_s = tokens + chance, max(step_s, self._costs.seconds(load.rows + count))
+        for count, (chance, sequence) in enumerate(ranked[: max(self._limits.max_rows - work.rows, 0)], 1):
+            work = work.with_drafts(1, len(sequence.tokens))
+            tokens, step_s = tokens + chance, max(step_s, self._costs.hoped_seconds(work))
+            if step_s + other_s > load.limit_s:
+                break
             if (rate := tokens / (step_s + other_s)) > best_rate:
                 best_rate, best_count = rate, count
         counts: dict[Sequence, int] = {}
@@ -192,10 +195,10 @@ class Speculator:
 
     # The draft model
 
-    def _model_s(self, rows: int) -> float:
+    def _model_s(self, work: StepWork) -> float:
         if self._model_costs.is_measured and self._costs.is_measured:
-            return self._model_costs.seconds(rows)
-        return _UNMEASURED_DRAFT_SHARE * self._costs.seconds(rows)
+            return self._model_costs.hoped_seconds(work)
+        return self._limits.model_share * self._costs.hoped_seconds(work)
 
     def _best_round(self, proposals: dict[Sequence, Drafts], load: StepLoad, rate_without: float) -> _Round:
         """The model drafts for the sequences whose n-grams it is expected to beat."""
@@ -211,7 +214,7 @@ class Speculator:
             }
             expected = {each: own for each, own in expected.items() if sum(own.chances) > sum(proposals[each].chances)}
             if expected:
-                round_s = self._model_s(len(expected)) * depth
+                round_s = self._model_s(_decode_work(expected)) * depth
                 if (rate := self._best_counts(proposals | expected, load, round_s)[1]) > best_rate:
                     best, best_rate = _Round(list(expected), depth), rate
         return best
@@ -224,21 +227,27 @@ class Speculator:
         far = {each: count for each, count in missing.items() if count and count > _NEAR_TOKENS}
         if not far:
             return []
-        batch, rate = len(missing), self._model_acceptance.rate
+        batch, rate, work = len(missing), self._model_acceptance.rate, _decode_work(missing)
+        seconds, mean_tokens = self._costs.hoped_seconds, work.context_tokens // batch
         token_s = min(
-            (self._costs.seconds(batch * (depth + 1)) + depth * self._model_s(batch)) / (1 + sum(_chances(rate, depth)))
+            (seconds(work.with_drafts(batch * depth, mean_tokens)) + depth * self._model_s(work))
+            / (1 + sum(_chances(rate, depth)))
             for depth in range(1, self._limits.max_model_drafts + 1)
         )
-        saving_s = (self._costs.seconds(batch) - token_s * _LEAST_GAIN) / batch
+        saving_s = (seconds(work) - token_s * _LEAST_GAIN) / batch
 
         def repays(sequence: Sequence, count: int) -> bool:
             assert self.model is not None
             known, rows = len(sequence.tokens), min(count, self.model.max_rows)
-            cost_s = self._model_s(rows) * count / rows * (1 + (known - count / 2) / _DOUBLING_CONTEXT_TOKENS)
+            cost_s = self._model_s(StepWork().with_chunk(known - (count + rows) // 2, rows)) * count / rows
             expected_tokens = max(_EXPECTED_ANSWER_TOKENS, known - len(sequence.request.prompt))
             return cost_s < saving_s * min(sequence.final_length - known, expected_tokens)
 
         return [sequence for sequence, count in far.items() if repays(sequence, count)]
+
+
+def _decode_work(sequences: Collection[Sequence]) -> StepWork:
+    return StepWork.decoding(len(sequences), sum(len(each.tokens) for each in sequences))
 
 
 def _chances(rate: float, count: int) -> list[float]:

@@ -163,18 +163,13 @@ class RankWeights:
         return set(self._current.digests)
 
     def _with_draft_head(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Trainers seldom save the head. Then the served one stays, or zeros if its files have been overwritten."""
+        """Trainers seldom save the head. Then it is zeros, whose drafts are soon given up."""
         with suppress(SetupError):
             return checkpoint.with_draft_head()
-        served, tensors = self._current.overlay.checkpoint, {}
-        stamps = _stamps(served)
-        for name in served.draft_tensor_names:
-            tensor = served.tensors.get(name)
-            if tensor and all(stamps[part.path] == self._current.stamps[part.path] for part in tensor.parts.values()):
-                tensors[name] = tensor
-            else:
-                tensors[name] = ComputedTensor(partial(np.zeros, self._tensor_index.weight(name).shape, np.float32))
-        return checkpoint.with_draft_head(tensors)
+        shapes = {name: self._tensor_index.weight(name).shape for name in self._launch_checkpoint.draft_tensor_names}
+        return checkpoint.with_draft_head(
+            {name: ComputedTensor(partial(np.zeros, shape, np.float32)) for name, shape in shapes.items()}
+        )
 
     def _hash(self, overlay: Overlay, names: Iterable[str]) -> Digests:
         reader = overlay.reader(self._largest_weight)

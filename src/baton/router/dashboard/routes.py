@@ -7,6 +7,7 @@ from pathlib import PurePath
 from aiohttp import web as aiohttp_web
 
 from baton.http import web
+from baton.http.drain import Drain
 from baton.http.routes import Route
 from baton.router.dashboard.snapshot import Snapshot, take_snapshot
 from baton.router.fleet.fleet import Fleet
@@ -26,9 +27,9 @@ _HEADERS = {
 }
 
 
-def dashboard_routes(fleet: Fleet, history: History) -> list[Route]:
+def dashboard_routes(fleet: Fleet, history: History, drain: Drain) -> list[Route]:
     async def data(request: aiohttp_web.Request) -> aiohttp_web.Response:
-        response = web.json_response(take_snapshot(fleet, history, time.monotonic()))
+        response = web.json_response(take_snapshot(fleet, history, drain.is_draining, time.monotonic()))
         response.headers["Cache-Control"] = "no-store"
         return response
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from baton import __version__
 from baton.config import Role
 from baton.core.worker import sum_stats
+from baton.errors import RequestError
 from baton.http import frames
 from baton.router.dashboard.stages import Bottleneck, find_bottleneck, stages_of
 from baton.router.fleet.fleet import Fleet
@@ -53,25 +54,48 @@ class RequestRow(Struct):
 class Snapshot(Struct):
     version: str
     model: str
-    bottleneck: Bottleneck
+    bottleneck: Bottleneck  # or an outage
+    slo: str | None
+    within_slo_share: float | None  # of the last minute's requests
     workers: list[WorkerCard]
     lately: Traffic
     seconds: list[Traffic]  # oldest first
     requests: list[RequestRow]  # newest first
 
 
-def take_snapshot(fleet: Fleet, history: History, now_s: float) -> Snapshot:
+def take_snapshot(fleet: Fleet, history: History, is_draining: bool, now_s: float) -> Snapshot:
     records, known = list(history.records), {second.number: second for second in history.seconds}
     seconds = [known.get(number) or Second(number) for number in range(int(now_s) - KEPT_SECONDS, int(now_s))]
+    recent = [record for record in records if now_s - record.ended_s < _RECENT_S]
+    judged = [record.meets_slo for record in recent if record.meets_slo is not None]
+    full = [each for each in fleet.workers if each.is_up and sum_stats(each.info.internal_states)["is_full"]]
+    bottleneck = find_bottleneck([*recent, *history.active], {each.url: each.role for each in full}, now_s)
     return Snapshot(
         version=__version__,
         model=next((worker.info.served_model_name for worker in fleet.workers if fleet.is_current(worker)), ""),
-        bottleneck=find_bottleneck(record for record in records if now_s - record.ended_s < _RECENT_S),
+        bottleneck=_with_outage(fleet, is_draining, bottleneck),
+        slo=str(history.slo) if history.slo else None,
+        within_slo_share=sum(judged) / len(judged) if judged else None,
         workers=_worker_cards(fleet, records),
         lately=_traffic(seconds[-_HEADLINE_S:]),
         seconds=[_traffic([second]) for second in seconds],
         requests=[_request_row(record) for record in reversed(records[-_SHOWN_REQUESTS:])],
     )
+
+
+def _with_outage(fleet: Fleet, is_draining: bool, bottleneck: Bottleneck) -> Bottleneck:
+    if is_draining:
+        return Bottleneck("outage", "The router is draining, and takes no new requests.")
+    try:
+        generators = fleet.generators()
+    except RequestError as error:
+        return Bottleneck("outage", f"{error.message[0].upper()}{error.message[1:]}.")
+    if all(worker.is_paused for worker in generators):
+        return Bottleneck("outage", "Generation is paused, so requests wait. POST /continue_generation resumes it.")
+    if out := sum(fleet.problem_of(worker) is not None for worker in fleet.workers):
+        count = f"{out} of {len(fleet.workers)} workers {'is' if out == 1 else 'are'} out of rotation."
+        return Bottleneck(bottleneck.stage, f"{count} {bottleneck.sentence}")
+    return bottleneck
 
 
 def _worker_cards(fleet: Fleet, records: Sequence[RequestRecord]) -> list[WorkerCard]:

@@ -13,6 +13,7 @@ from baton.core.tree import PrefixTree
 
 _CHUNK_BYTES = 64
 _BYTES_PER_TOKEN = 5  # about right for English text, and for a list of ids
+_TEXT_BYTES = 4  # for a token, which is on the safe side
 _MAX_PROMPT_BYTES = 2**16
 _MAX_CHUNKS = 2**17
 _PROMPT_FIELDS = (
@@ -29,6 +30,7 @@ _PROMPT_FIELDS = (
 )
 _NO_KEYS = xxh3_64().digest()
 _BILLING_LINE = re.compile(rb'x-anthropic-billing-header[^"\\]*')  # it changes with each request, and is not rendered
+_IDS = re.compile(rb"[\[\s]+\d")
 _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
@@ -56,6 +58,20 @@ def prompt_chunks(fields: Mapping[str, object], namespace: Sequence[str] = ()) -
     has_keys = keys.digest() != _NO_KEYS
     prompt = (bytes(text("cache_salt")[:_MAX_PROMPT_BYTES]) + keys.digest() * has_keys + prompt)[:_MAX_PROMPT_BYTES]
     return [prompt[start : start + _CHUNK_BYTES] for start in range(0, len(prompt), _CHUNK_BYTES)]
+
+
+def estimate_tokens(fields: Mapping[str, object]) -> int:
+    """Of a request's prompt. Ids are counted, and an image's bytes are left out."""
+    tokens = 0
+    for name in fields.keys() & _PROMPT_FIELDS:
+        value = fields[name]
+        text = memoryview(value if isinstance(value, msgspec.Raw) else msgspec.json.encode(value))
+        head = bytes(text[:_MAX_PROMPT_BYTES])
+        if _IDS.match(head):
+            tokens += (head.count(b",") + 1) * len(text) // len(head)
+        else:
+            tokens += (len(text) - sum(each.end() - each.start() for each in _DATA_URL.finditer(text))) // _TEXT_BYTES
+    return max(tokens, 1)
 
 
 class Affinity:

@@ -1,25 +1,30 @@
 """The router's set of workers: which of them are in rotation, and where each request is placed."""
 
 import logging
+import math
 import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import aiohttp
+from msgspec.structs import replace
 
-from baton.config import Role, RouterConfig
+from baton.config import Role, RouterConfig, read_slo
 from baton.errors import RequestError
 from baton.http.fingerprint import Fingerprint, describe_mismatch
 from baton.router.fleet.desired_state import DesiredState, WeightsVersion
 from baton.router.fleet.policies import make_policy
+from baton.router.fleet.prediction import Predictor
 from baton.router.fleet.resource_errors import ResourceErrors
 from baton.router.fleet.rotation import Rotation, WorkerView, differing_field
 from baton.router.fleet.worker_handle import ModelState, WorkerHandle
+from baton.router.fleet.workload import PlacedRequest, WorkerSpeed
 from baton.runtime.notifier import Notifier
 
 logger = logging.getLogger(__name__)
 
 _PAIR_COOLDOWN_S = 10.0  # how long two workers are not paired after a KV handoff between them fails
+_SHORT_PROMPT_TOKENS = 32  # no split pays for so few, and none longer is kept from one until costs are known
 
 
 class Placement(NamedTuple):
@@ -35,6 +40,15 @@ class PlacementQuery(NamedTuple):
     identity: Fingerprint | None = None  # of the model that began the output, when a request is resumed
     must_split: bool = False
     adapters: Collection[str] = ()
+    tokens: int = 0  # an estimate for its prompt; 0 if it only needs a prompt computed
+    arrival_s: float = 0.0
+
+
+class Decision(NamedTuple):
+    placement: Placement
+    # If so few of the prompt's tokens are uncached, the decode worker does not split it after all.
+    threshold_tokens: int | None
+    request: PlacedRequest  # for the caller to start and end
 
 
 class Fleet:
@@ -47,6 +61,9 @@ class Fleet:
         self._health_check_timeout_s = config.health_check_timeout_secs
         self._always_split = config.handoff == "always"
         self.rotation = Rotation(self._always_split)
+        self.slo = read_slo(config.slo)
+        self._threshold_tokens = config.handoff_threshold
+        self._has_named_policy = {config.policy, config.prefill_policy, config.decode_policy} - {None, "cache_aware"}
         self._pick_unified = make_policy(config.policy, config)
         self._pick_decode = make_policy(config.decode_policy or config.policy, config)
         self._pick_prefill = make_policy(config.prefill_policy or config.policy, config)
@@ -127,14 +144,37 @@ class Fleet:
         current = [worker for worker in released if self.is_current(worker)]
         return current if current and not self.can_serve else self.generators()
 
-    def place(self, query: PlacementQuery) -> Placement | None:
+    def place(self, query: PlacementQuery, now_s: float) -> Decision | None:
         if not (candidates := self._reviewed_candidates(query)):
             return None
-        pick = self._pick_decode if any(worker.role == "decode" for worker in candidates) else self._pick_unified
-        generator = pick(list(candidates), query.chunks)
-        return Placement(
-            generator, self._pick_prefill(candidates[generator], query.chunks) if candidates[generator] else None
-        )
+        partners = {each for prefills in candidates.values() for each in prefills}
+        self._lend_costs(workers := [*candidates, *partners])
+        can_predict = query.tokens and all(each.workload.speed.costs for each in workers)
+        predictor = Predictor(query.chunks, query.tokens, self.slo, now_s) if can_predict else None
+        is_split_optional = not (self._always_split or query.must_split)
+        may_decide = is_split_optional and self._threshold_tokens is None
+
+        def may_work_alone(worker: WorkerHandle) -> bool:
+            return not candidates[worker] or (may_decide and (worker, None) not in query.avoided)
+
+        if predictor and self.slo and not self._has_named_policy:
+            generator, prefill, *_ = predictor.best(candidates, list(filter(may_work_alone, candidates)))
+        else:
+            pick = self._pick_decode if any(each.role == "decode" for each in candidates) else self._pick_unified
+            generator = pick(list(candidates), query.chunks)
+            prefill = self._pick_prefill(candidates[generator], query.chunks) if candidates[generator] else None
+            if predictor and prefill and may_work_alone(generator):
+                prefill = predictor.split_or_not(generator, prefill).prefill
+        request = PlacedRequest(generator.workload, (prefill or generator).workload, query.tokens)
+        if predictor:
+            predicted = predictor.predict(generator, prefill)
+            limit_s = self.slo.first_token_s if self.slo else math.inf
+            request.prompt_s = predicted.prompt_s
+            request.deadline_s = query.arrival_s + limit_s if predicted.first_token_s <= limit_s else -math.inf
+        for worker in filter(None, (generator, prefill)):
+            worker.affinity.add(query.chunks)
+        threshold_tokens = _SHORT_PROMPT_TOKENS if self._threshold_tokens is None else self._threshold_tokens
+        return Decision(Placement(generator, prefill), threshold_tokens if is_split_optional else None, request)
 
     def generators(self) -> list[WorkerHandle]:
         """The workers that can generate output now. If there are none, raise a 503 that says why."""
@@ -165,6 +205,14 @@ class Fleet:
         pairs = [(worker, other) if worker.role == "prefill" else (other, worker) for other in others]
         mismatches = [describe_mismatch(*map(self._model_of, pair)) for pair in pairs]
         return mismatches[0] if mismatches and all(mismatches) else None
+
+    @staticmethod
+    def _lend_costs(workers: Sequence[WorkerHandle]) -> None:
+        """A worker that has yet to run a step is taken to be like one that has. One of an earlier release is not."""
+        if costs := next((each.workload.speed.costs for each in workers if each.workload.speed.costs), None):
+            for workload in (each.workload for each in workers):
+                if workload.speed.costs is None and workload.speed != WorkerSpeed():
+                    workload.speed = replace(workload.speed, costs=costs)
 
     def _standby_reason(self, worker: WorkerHandle) -> str | None:
         serving, own = self.rotation.serving, self._model_of(worker)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Annotated, Literal, NoReturn
 from urllib.parse import unquote
 
@@ -11,16 +12,17 @@ from aiohttp import web as aiohttp_web
 from msgspec import Meta, Struct
 
 from baton.config import Role
-from baton.errors import RequestError, SetupError
+from baton.errors import RequestError, SetupError, error_message
 from baton.http import web
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.headers import passed_headers
+from baton.router.fleet.roles import RoleBalancer
 from baton.router.fleet.worker_handle import WorkerHandle
 
 logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 1024
-_REVIEW_INTERVAL_S = 0.1
+_REVIEW_INTERVAL_S, _ROLE_INTERVAL_S = 0.1, 1.0
 
 
 class WorkerBody(Struct):
@@ -56,6 +58,23 @@ class Membership:
                 for worker in self._fleet.workers
             )
             logger.info("loads: %s", ", ".join(loads))
+
+    async def balance_roles(self, balancer: RoleBalancer, admin_headers: dict[str, str]) -> NoReturn:
+        while True:
+            await asyncio.sleep(_ROLE_INTERVAL_S)
+            serving = list(filter(self._fleet.is_serving, self._fleet.workers))
+            for worker, role in balancer.review(serving, time.monotonic()):
+                try:
+                    body = msgspec.json.encode(WorkerRoleBody(worker.url, role))
+                    status, reply, _ = await worker.fetch(self._http, "POST", "/set_role", body, admin_headers)
+                    if status != 200:
+                        raise RequestError(error_message(reply))
+                except RequestError as error:
+                    logger.warning("the worker at %s cannot become a %s worker: %r", worker.url, role, error.message)
+                    continue
+                logger.info("the worker at %s is now a %s worker, to keep within --slo", worker.url, role)
+                worker.given_role = None
+                await worker.probe(self._http, self._own_headers)
 
     async def add(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         body = await _read(request, NewWorkerBody)

@@ -36,6 +36,4 @@ def _cache_aware(config: RouterConfig, workers: Sequence[WorkerHandle], chunks: 
         matched = worker.affinity.matched(chunks)
         return matched if matched > config.cache_threshold * len(chunks) else 0, -worker.load, -worker.affinity.fullness
 
-    best = max((worker for worker in workers if worker.load <= max_load), key=score)
-    best.affinity.add(chunks)
-    return best
+    return max((worker for worker in workers if worker.load <= max_load), key=score)

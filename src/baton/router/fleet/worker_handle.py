@@ -18,6 +18,7 @@ from baton.http.fingerprint import Fingerprint
 from baton.router.fleet.affinity import Affinity
 from baton.router.fleet.resource_errors import ResourceErrors
 from baton.router.fleet.rotation import ADAPTER_PREFIX
+from baton.router.fleet.workload import WorkerSpeed, Workload
 from baton.runtime import net
 from baton.runtime.notifier import Notifier
 
@@ -55,6 +56,7 @@ class WorkerInfo(Struct):
     transports: list[str] = []
     tiers: dict[str, dict[str, int]] = {}
     internal_states: list[dict[str, Any]] = []
+    speed: WorkerSpeed = WorkerSpeed()
     rank_count: int = 1
     weight_version: str = "default"
     loaded_adapters: dict[str, _AdapterInfo] = {}
@@ -113,6 +115,7 @@ class WorkerHandle:
         self.changed = Notifier()
         self.probe_timeout = aiohttp.ClientTimeout(total=RouterConfig().health_check_timeout_secs)
         self.affinity = Affinity()
+        self.workload = Workload()
         self.in_flight = 0  # requests from this router
         self._external_requests = 0
         self.given_role = role
@@ -261,7 +264,7 @@ class WorkerHandle:
                 self.mark_down(net.describe(error))
 
     async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
-        earlier, self.info = self.info, info
+        earlier, self.info, self.workload.speed = self.info, info, info.speed
         if info.instance_id != earlier.instance_id:
             self.affinity, self.reconcile_failure, self.is_changing = Affinity(info.max_total_tokens), None, False
         if not self.is_changing:

@@ -19,9 +19,10 @@ from baton.errors import RequestError, error_message
 from baton.http import frames
 from baton.http.fingerprint import Fingerprint
 from baton.http.routes import ID_HEADER
-from baton.router.fleet.affinity import prompt_chunks
-from baton.router.fleet.fleet import Fleet, Placement, PlacementQuery
+from baton.router.fleet.affinity import estimate_tokens, prompt_chunks
+from baton.router.fleet.fleet import Decision, Fleet, Placement, PlacementQuery
 from baton.router.fleet.gate import GateTicket, RouterGate
+from baton.router.fleet.workload import PlacedRequest
 from baton.router.proxy.attempt import Attempts, ForwardedRequest, Frames, error_frame
 from baton.runtime.notifier import wait_for_any
 
@@ -80,24 +81,32 @@ class Failover:
     ) -> Frames:
         """Yields the parts of the answer, and then exactly one end."""
         progress = _Progress(ticket)
-        resumed = replace(forwarded, fields=forwarded.fields | {"relay_resume": progress.choices})
+        own_fields = {"relay_resume": progress.choices, "relay_slo": self._config.slo}
         try:
             while True:
                 if not progress.parts:  # until then, any version of the model will do
                     await self._gate.enter(ticket)
-                async with AsyncExitStack() as first_token:
+                async with AsyncExitStack() as whole_attempt, AsyncExitStack() as first_token:
                     if 0 < progress.failed_attempts == self._config.retry_max_retries:
                         # Final retries run one at a time, so a request that crashes its worker cannot fail others.
                         await first_token.enter_async_context(self._final_retry)
-                    placement = await self._place(forwarded, progress, must_split)
+                    placement, threshold_tokens, placed = await self._place(
+                        forwarded, progress, must_split, needs_decode
+                    )
+                    placed.start(now_s := time.monotonic())
+                    whole_attempt.callback(_end, placed)
+                    forwarded.record.generator_url = placement.generator.url
+                    waited_s = {"relay_waited_s": now_s - (forwarded.record.started_s or now_s)}
+                    resumed = replace(forwarded, fields=forwarded.fields | own_fields | waited_s)
                     parts_before, identity = progress.parts, placement.generator.identity(progress.adapters)
-                    async with aclosing(self._attempt(resumed, placement, needs_decode, must_split)) as received:
+                    async with aclosing(self._attempt(resumed, placement, needs_decode, threshold_tokens)) as received:
                         first = anext(received)
                         if not (frame := await (first if progress.parts else ticket.unless_recalled(first))):
                             continue
                         await first_token.aclose()
                         while isinstance(frame, frames.Part):
                             progress.note(frame, identity)
+                            placed.note_token(time.monotonic())
                             yield frame
                             frame = await anext(received)
                 if progress.reported_end is None or frame.status != _UNAVAILABLE:
@@ -137,14 +146,16 @@ class Failover:
         return True
 
     def _attempt(
-        self, forwarded: ForwardedRequest, placement: Placement, needs_decode: bool, must_split: bool
+        self, forwarded: ForwardedRequest, placement: Placement, needs_decode: bool, threshold_tokens: int | None
     ) -> Frames:
         if not needs_decode:
             return self._attempts.run(forwarded, Placement(placement.prefill or placement.generator, None))
-        is_split_optional = self._config.handoff == "auto" and not must_split
-        return self._attempts.run(forwarded, placement, self._config.handoff_threshold if is_split_optional else None)
+        return self._attempts.run(forwarded, placement, threshold_tokens)
 
-    async def _place(self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool) -> Placement:
+    async def _place(
+        self, forwarded: ForwardedRequest, progress: _Progress, must_split: bool, needs_decode: bool
+    ) -> Decision:
+        tokens = estimate_tokens(forwarded.fields) + progress.parts if needs_decode else 0
         started_s, chunks, wait_limit_s = time.monotonic(), None, _WORKER_WAIT_S
         while not progress.ticket.is_aborted:
             adapters = progress.adapters if progress.parts else self.fleet.adapters_among(progress.ticket.adapters)
@@ -153,10 +164,11 @@ class Failover:
                 is_salted = any(worker.info.cache_salt_from_api_key is not False for worker in self.fleet.workers)
                 progress.adapters = adapters
                 chunks = prompt_chunks(forwarded.fields, [*adapters, forwarded.owner] if is_salted else adapters)
-            query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters)
-            if placement := self.fleet.place(query):
-                if not query.identity or await self._still_matches(placement, query):
-                    return placement
+            arrival_s = forwarded.record.started_s or started_s
+            query = PlacementQuery(chunks, progress.avoided, progress.identity, must_split, adapters, tokens, arrival_s)
+            if decision := self.fleet.place(query, time.monotonic()):
+                if not query.identity or await self._still_matches(decision.placement, query):
+                    return decision
             elif progress.may_start_over and not _is_streamed(forwarded) and self.fleet.can_serve:
                 progress.start_over()  # its model is gone, and its client has seen nothing yet
                 continue
@@ -166,12 +178,12 @@ class Failover:
                 raise RequestError("no worker will take the request", status=_UNAVAILABLE)
             if (progress.parts or progress.failed_attempts) and any(each.is_restarting for each in self.fleet.workers):
                 wait_limit_s = _RESTART_WAIT_S
-            if waited_s > wait_limit_s or (has_fresh_health and not placement and self._is_all_serving()):
+            if waited_s > wait_limit_s or (has_fresh_health and not decision and self._is_all_serving()):
                 self.fleet.generators()  # raises with the reason, if there is a better one
                 raise RequestError("no worker with its model can go on with the request", status=_UNAVAILABLE)
             if progress.avoided and not self.fleet.can_serve:
                 progress.avoided.clear()  # whichever worker comes back deserves a new attempt
-            elif not placement and (progress.parts or not self._gate.is_closed_to(progress.ticket)):
+            elif not decision and (progress.parts or not self._gate.is_closed_to(progress.ticket)):
                 remaining_s = (wait_limit_s if has_fresh_health else _PROBE_WAIT_S) - waited_s
                 await wait_for_any(self.fleet.changed, progress.ticket.interrupted, timeout_s=remaining_s)
             if not progress.parts:  # a model change may be waiting for this request to leave the gate
@@ -185,6 +197,10 @@ class Failover:
 
     def _is_all_serving(self) -> bool:
         return all(map(self.fleet.is_serving, self.fleet.workers))
+
+
+def _end(placed: PlacedRequest) -> None:
+    placed.end(time.monotonic())
 
 
 def _is_streamed(forwarded: ForwardedRequest) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from baton.config import Role
 from baton.core.request import ABORTED
+from baton.core.slo import Slo
 from baton.http import frames
 
 KEPT_SECONDS = 60
@@ -23,7 +24,7 @@ class WorkerShare:
     report: frames.WorkerReport | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class RequestRecord:
     path: str = ""
     started_s: float = 0.0
@@ -33,6 +34,10 @@ class RequestRecord:
     first_token_s: float | None = None  # from `started_s`
     output_tokens: int = 0
     latest_token_s: dict[int, float] = field(default_factory=dict)  # by choice
+    gaps: int = 0
+    long_gaps: int = 0  # over the SLO's itl
+    meets_slo: bool | None = None  # None without an SLO, or if the request was at fault or only needed a prompt
+    generator_url: str = ""  # of its latest attempt
     # The workers of the attempt that succeeded. The prefill worker's report may arrive after the request has ended.
     decode_share: WorkerShare | None = None  # the decode worker, or the only one
     prefill_share: WorkerShare | None = None  # the prefill worker of a split request
@@ -69,7 +74,9 @@ class Second:
 class History:
     """Per-second totals and per-request records. There is no timer, so a second with no tokens has no entry."""
 
-    def __init__(self) -> None:
+    def __init__(self, slo: Slo | None = None) -> None:
+        self.slo = slo
+        self.active: set[RequestRecord] = set()
         self.seconds: deque[Second] = deque(maxlen=KEPT_SECONDS + 1)  # one more for the current second
         self.records: deque[RequestRecord] = deque(maxlen=KEPT_RECORDS)  # in the order of their ends
 
@@ -83,6 +90,8 @@ class History:
         record.output_tokens += 1
         if (latest_s := record.latest_token_s.get(part.choice)) is not None:
             second.gaps.add(now_s - latest_s)
+            record.gaps += 1
+            record.long_gaps += self.slo is not None and now_s - latest_s > self.slo.itl_s
         elif record.first_token_s is None:
             record.first_token_s = now_s - record.started_s
             second.first_tokens.add(record.first_token_s)
@@ -90,5 +99,18 @@ class History:
 
     def note_end(self, record: RequestRecord, now_s: float) -> None:
         record.ended_s, record.number = now_s, self.records[-1].number + 1 if self.records else 1
+        record.meets_slo = _meets(record, self.slo) if self.slo else None
         record.latest_token_s.clear()
+        self.active.discard(record)
         self.records.append(record)
+
+
+def _meets(record: RequestRecord, slo: Slo) -> bool | None:
+    """As `baton bench` judges it. A client that leaves counts only if a limit was broken by then."""
+    total_s = record.ended_s - record.started_s
+    first_token_s = total_s if record.first_token_s is None else record.first_token_s
+    has_long_p99 = record.long_gaps > record.gaps // 100
+    mean_gap_s = (total_s - first_token_s) / record.gaps if record.gaps else 0
+    if record.status >= 500 or slo.miss(first_token_s, math.inf if has_long_p99 else 0, mean_gap_s, total_s):
+        return False
+    return True if record.status == 200 and record.output_tokens else None

@@ -97,6 +97,7 @@ class InferenceRoutes:
         active = _ActiveRequest(caller, client_ids(routed.rid, request_id(request)), ticket, asyncio.timeout(None))
         self.drain.check()
         self.drain.active += 1
+        self._history.active.add(record)
         try:
             with stream.pinging(bool(routed.stream) and request.path not in PROMPT_ONLY_PATHS):
                 end = await self._relay_answer(active, forwarded, stream if routed.stream else None)
