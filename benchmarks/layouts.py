@@ -13,7 +13,7 @@ import json
 import subprocess
 import sys
 from collections import defaultdict
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from baton.http.client import Client
 from tests.servers import BATON, REAL_MODEL, Server
 
 LLAMA = "llama.cpp"
+SELF_TUNED = "self-tuned"  # `baton up` as it starts, with a replay for each SLO
 WORKERS = {
     "unified": {"prefill": 0, "decode": 0, "unified": 1},
     "two-unified": {"prefill": 0, "decode": 0, "unified": 2},
@@ -44,20 +45,18 @@ class Figure(NamedTuple):
 
 
 def model_flags(arguments, chunk):
-    return (
-        "--model-path",
-        arguments.model_path,
-        "--backend=cpu",
-        "--speculative-algorithm=NONE",
-        "--chunked-prefill-size",
-        chunk,
-    )
+    """`chunk` is a size, or an SLO."""
+    size = ("--chunked-prefill-size", chunk) if isinstance(chunk, int) else ()
+    return "--model-path", arguments.model_path, "--backend=cpu", "--speculative-algorithm=NONE", *size
 
 
 def start(arguments, layout, chunk):
     if layout == LLAMA:
         return Server("-m", arguments.gguf, *LLAMA_FLAGS, "-b", chunk, "-ub", chunk, command=[arguments.llama_server])
-    return Server("up", *model_flags(arguments, chunk), *(f"--{role}={n}" for role, n in WORKERS[layout].items()))
+    if layout == SELF_TUNED:
+        return Server("up", *model_flags(arguments, chunk), "--slo", chunk)
+    counts = (f"--{role}={count}" for role, count in WORKERS[layout].items())
+    return Server("up", *model_flags(arguments, chunk), *counts, *["--handoff-threshold=32"] * (layout == "split"))
 
 
 def estimate(arguments, layout, chunk):
@@ -109,7 +108,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--model-path", default=REAL_MODEL)
-    parser.add_argument("--layouts", nargs="+", choices=[*WORKERS, LLAMA])
+    parser.add_argument("--layouts", nargs="+", choices=[*WORKERS, LLAMA, SELF_TUNED])
     parser.add_argument("--chunks", nargs="+", type=int, default=[8, 32, 192])
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama-server", metavar="PATH")
@@ -118,9 +117,9 @@ def main():
     parser.add_argument("--scale-lengths", type=float, default=0.25)
     parser.add_argument("--request-rate", type=float, default=1.0)
     parser.add_argument("--slos", nargs="+", type=Slo.parse, default=list(map(Slo.parse, SLOS)))
-    parser.add_argument("--measure-seconds", type=float, default=5, help="of step costs, for each worker")
+    parser.add_argument("--measure-seconds", type=float, default=5, help="of step costs, for each worker; 0 for none")
     arguments = parser.parse_args()
-    layouts = arguments.layouts or [*WORKERS, *[LLAMA] * bool(arguments.llama_server or arguments.gguf)]
+    layouts = arguments.layouts or [*WORKERS, SELF_TUNED, *[LLAMA] * bool(arguments.llama_server or arguments.gguf)]
     if LLAMA in layouts and not (arguments.llama_server and arguments.gguf):
         parser.error("llama.cpp needs both --llama-server and --gguf")
 
@@ -129,10 +128,14 @@ def main():
     print("| layout | chunk |", " | ".join(columns), "|\n" + "|---" * (2 + len(columns)) + "|", flush=True)
     rounds = defaultdict(list)
     # Layouts take turns, so that drift favours none.
-    for _, size, layout in product(range(arguments.rounds), arguments.chunks, layouts):
-        chunk = max(size, LLAMA_SLOTS) if layout == LLAMA else size
+    settings = zip_longest(arguments.chunks, sorted(arguments.slos, key=lambda slo: slo.gap_s))
+    for _, (size, slo), layout in product(range(arguments.rounds), settings, layouts):
+        if (chunk := slo if layout == SELF_TUNED else size) is None:
+            continue
+        chunk = max(chunk, LLAMA_SLOTS) if layout == LLAMA else chunk
         with start(arguments, layout, chunk) as server:
-            estimated = None if layout == LLAMA else estimate(arguments, layout, chunk)
+            is_planned = layout in WORKERS and arguments.measure_seconds
+            estimated = estimate(arguments, layout, chunk) if is_planned else None
             summaries = measure(arguments, server.url)
         figures = figures_of(summaries, estimated)
         print_row(layout, chunk, figures)

@@ -35,9 +35,10 @@ from tests.servers import REAL_MODEL
 CONFIG = EngineConfig(model_path=REAL_MODEL, backend="cpu", device="cpu", max_total_tokens=65536)
 CHUNK_SIZES = (8, 32, 192)
 # Each traffic's scale of lengths, its requests a second for each host, and how many seconds of it are replayed.
-TRAFFIC = {"azure": (0.25, 2.0, 45), "mooncake": (0.05, 1.5, 60), "swinging": (None, 1.0, 120)}
+# The rates give two cores about four fifths of the work that they can do.
+TRAFFIC = {"azure": (0.25, 2.0, 45), "mooncake": (0.05, 0.7, 90), "swinging": (None, 1.2, 120)}
 SWING_S = 30
-LONG_PROMPT, LONG_ANSWER = (1200, 16), (48, 300)
+LONG_PROMPT, LONG_ANSWER = (450, 16), (48, 300)
 
 
 @cache

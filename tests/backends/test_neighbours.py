@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from baton.backends.cpu import cores, packing, program
+from baton.backends.cpu import _native, cores, packing, program
 from baton.backends.cpu.cores import CoreShare
 from baton.backends.cpu.host_memory import HostMemory
 from baton.checkpoint.checkpoint import open_checkpoint
@@ -123,3 +123,23 @@ def test_the_cores_of_a_worker_that_died_at_work_come_back(share_name, monkeypat
         assert slot in share.busy_slots
         child.kill()
         wait_until(lambda: share.sweep() or slot not in share.busy_slots)
+
+
+@pytest.mark.parametrize(
+    ("weights", "core_count", "threads"),
+    [
+        ((4, 4), 16, [8, 8]),
+        ((8, 1), 11, [9, 2]),
+        ((1, 8, 1), 13, [2, 9, 2]),
+        ((8, 1), 2, [1, 1]),
+        ((1, 8, 1), 2, [1] * 3),
+    ],
+)
+def test_busy_workers_divide_the_cores_by_their_weights(share_name, weights, core_count, threads):
+    shares = [CoreShare() for _ in weights]
+    for share, weight in zip(shares, weights, strict=True):
+        share.set_weight(weight)
+        share.shared.memory[0] |= 1 << share.shared.slot
+    assert [_native.thread_share(each.shared.memory, each.shared.slot, core_count) for each in shares] == threads
+    for share in shares:
+        share.shared.close()

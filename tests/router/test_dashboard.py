@@ -2,13 +2,15 @@
 
 import json
 import re
+import threading
 
 import pytest
 
+from baton.core.slo import Slo
 from baton.http import frames
 from baton.router.dashboard.stages import find_bottleneck, stages_of
 from baton.router.proxy.history import KEPT_RECORDS, KEPT_SECONDS, Durations, History, RequestRecord, WorkerShare
-from tests.servers import wait_until
+from tests.servers import REAL_MODEL, together, up, wait_until
 
 DATA = "/dashboard/data"
 
@@ -78,8 +80,10 @@ def test_a_split_request_has_no_stages_until_both_workers_have_reported():
     )
 
 
-def share(role, *seconds):
-    return WorkerShare(role, role, frames.WorkerReport(frames.StageDurations(*seconds), 1, 0, 0))
+def share(role, *seconds, is_full=True):
+    """Unless it is full, a worker's queue is behind other prompts."""
+    full_s = seconds[0] * (is_full and role != "prefill")
+    return WorkerShare(role, role, frames.WorkerReport(frames.StageDurations(*seconds), 1, 0, 0, full_s))
 
 
 @pytest.mark.parametrize(
@@ -90,12 +94,13 @@ def share(role, *seconds):
         (share("prefill", 6, 1, 0, 0), share("decode", 5, 2, 0, 3), "decode", "50% of their time in that queue"),
         (share("prefill", 0, 1, 4, 0), share("decode", 0, 5, 0, 5), "transfer", "40% of their time waiting"),
         (None, share("unified", 5, 1, 0, 4), "unified", "50% of their time in that queue"),
+        (None, share("decode", 5, 1, 0, 4, is_full=False), "prefill", "50% of their time in that queue"),
         (None, share("unified", 0.003, 0.001, 0, 0), None, "No stage"),
         (None, WorkerShare("silent", "unified"), None, "No request"),
     ],
 )
 def test_the_bottleneck_is_the_stage_that_requests_wait_for(prefill_share, decode_share, stage, words):
-    bottleneck = find_bottleneck([RequestRecord(decode_share=decode_share, prefill_share=prefill_share)])
+    bottleneck = find_bottleneck([RequestRecord(decode_share=decode_share, prefill_share=prefill_share)], {}, 0)
     assert bottleneck.stage == stage and words in bottleneck.sentence
 
 
@@ -117,3 +122,50 @@ def test_history_is_bounded_and_gaps_are_within_a_choice():
     assert (len(history.records), len(history.seconds)) == (KEPT_RECORDS, KEPT_SECONDS + 1)
     latest = history.seconds[-1]
     assert (latest.output_tokens, latest.first_tokens.percentile(1), latest.gaps.percentile(0.01)) == (4, 0.25, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("times_s", "status", "verdict"),
+    [
+        ([0.5, 0.55], 200, True),
+        ([1.5, 1.55], 200, False),
+        ([0.5, 0.7], 200, False),
+        ([0.5, *(0.7 + 0.01 * each for each in range(100))], 200, True),  # one long gap in a hundred
+        ([0.5], 502, False),
+        ([0.5], 499, None),
+        ([], 400, None),
+    ],
+)
+def test_a_request_is_judged_by_the_slo_as_the_benchmark_does(times_s, status, verdict):
+    history, record = History(Slo(ttft_s=1, itl_s=0.1)), RequestRecord(status=status)
+    for time_s in times_s:
+        history.note_part(record, frames.Part(0, 5, b"", 0, 0), time_s)
+    history.note_end(record, max(times_s, default=0))
+    assert record.meets_slo is verdict
+
+
+def test_samples_of_one_prompt_are_no_queue_and_abandoned_prompts_are_one():
+    with up(REAL_MODEL, "--max-total-tokens=16384", "--threads=1") as router:
+        body = {"prompt": [7, 8, 9] * 100, "n": 2, "max_tokens": 2}
+        replies = []
+        row = row_of(router, lambda: replies.append(router.ok("/v1/completions", body)))
+        assert row["prompt_tokens"] == replies[0]["usage"]["prompt_tokens"] == 300
+        assert router.ok(DATA)["bottleneck"]["stage"] is None
+
+        def ask(number):
+            router.call("/generate", {"input_ids": [100 + number] * 1500, "rid": f"long{number}"})
+
+        asking = threading.Thread(target=together, args=(ask, range(8)))
+        asking.start()
+        wait_until(lambda: router.ok(DATA)["bottleneck"]["stage"] == "prefill", 30)
+        [state] = [each["state"] for each in router.ok(DATA)["workers"] if each["role"] == "decode"]
+        assert state["reserved_receives"] >= 6  # which the page shows as awaiting KV, and not as running
+        router.ok("/abort_request", {"rid": "long"})
+        asking.join()
+        assert router.ok(DATA)["bottleneck"]["stage"] == "prefill"
+
+
+def test_a_worker_that_is_full_is_named(tiny_model):
+    with up(tiny_model, "--max-running-requests=1", "--speculative-algorithm=NONE") as router:
+        together(lambda number: router.generate([5 + number], max_new_tokens=500, ignore_eos=True), range(6))
+        wait_until(lambda: router.ok(DATA)["bottleneck"]["stage"] == "decode")

@@ -133,7 +133,7 @@ def test_workers_join_drain_and_leave_under_load(replicas):
 
 
 def test_two_workers_swap_roles_under_load(tiny_model, replicas):
-    with Server("up", "--model", tiny_model, "--max-total-tokens", 160) as server:
+    with Server("up", "--model", tiny_model, "--max-total-tokens", 160, "--handoff-threshold=32") as server:
         old_prefill, old_decode = server.worker("prefill"), server.worker("decode")
         with under_load(server, replicas[0]):
             for worker, role in [(old_prefill, "decode"), (old_decode, "prefill")] * 2:
@@ -144,7 +144,7 @@ def test_two_workers_swap_roles_under_load(tiny_model, replicas):
         assert transferred(server, fresh(50)) == 50
 
 
-def test_auto_splits_only_when_it_pays_and_serves_with_one_role(tiny_model):
+def test_auto_splits_only_above_a_given_threshold_and_serves_with_one_role(tiny_model):
     with Pair(tiny_model) as pair:
         flags = (
             "--prefill",
@@ -155,7 +155,9 @@ def test_auto_splits_only_when_it_pays_and_serves_with_one_role(tiny_model):
             pair.decode.url,
         )
         with (
-            Server("route", *flags, "--prefill-policy", "po2", "--decode-policy", "random") as auto,
+            Server(
+                "route", *flags, "--handoff-threshold=32", "--prefill-policy", "po2", "--decode-policy", "random"
+            ) as auto,
             pair.router() as always,
         ):
             wait_until(lambda: all(worker["healthy"] for worker in auto.ok("/workers")["workers"]))

@@ -126,7 +126,7 @@ class Worker:
     def _submit(self, plan):
         self._steps.append(plan)
         if len(self._steps) == 1:
-            self.clock.after(self.cluster.delay(), self._end_step)
+            self.clock.after(self.cluster.step_delay(plan), self._end_step)
 
     def _end_step(self):
         plan = self._steps[0]
@@ -137,7 +137,7 @@ class Worker:
             return
         result = self.runner.run(self._steps.popleft(), self._masks.popleft() if has_pending_masks else ())
         if self._steps:
-            self.clock.after(self.cluster.delay(), self._end_step)
+            self.clock.after(self.cluster.step_delay(self._steps[0]), self._end_step)
         if plan.is_for_draft_head:
             self.handle(self.core.finish_draft_step, result, self.cluster.seconds_for(plan) / 30)
         else:
@@ -214,6 +214,9 @@ class Cluster:
     def delay(self):
         """Mostly short, now and then long enough to reorder many events."""
         return self.rng.expovariate(100) * (20 if self.rng.random() < 0.05 else 1)
+
+    def step_delay(self, plan):
+        return self.delay()
 
     def mask_delay(self):
         return self.delay()

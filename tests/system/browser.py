@@ -13,7 +13,7 @@ FLAGS = (
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
-ENTER = "\ue007"
+ENTER, SHIFT = "\ue007", "\ue008"  # a second SHIFT lets go of it
 
 
 class Browser:

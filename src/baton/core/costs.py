@@ -15,6 +15,8 @@ _SCALE_WEIGHT, _LEAST_FACTOR_WEIGHT = 0.3, 0.15
 _MOST_SURPRISE = 1.5  # one step that was held up must not move the estimates far
 # An estimate sinks while it is not measured, so that a size which once ran badly is tried again.
 _OPTIMISM_PER_STEP, _MOST_OPTIMISM = 0.0005, 0.5
+# A few timings of a small step may all have met busy memory. Large steps are bound by arithmetic, and vary less.
+_FIRST_OPTIMISM, _SMALL_ROWS = 0.35, 8
 # These rates make `overrun` settle where about one step in two hundred exceeds it.
 _FIRST_OVERRUN, _MOST_OVERRUN, _OVERRUN_RISE, _OVERRUN_FALL = 1.15, 1.6, 1.04, 0.9998
 
@@ -90,6 +92,7 @@ class _Measured:
     factor: float  # of the shape's units
     at_step: int
     comparisons: int = 1
+    timings: int = 1
 
 
 class StepCosts:
@@ -117,7 +120,10 @@ class StepCosts:
 
         def factor(index: int) -> float:
             measured = self._measured[index]
-            return measured.factor * (1 - min(_OPTIMISM_PER_STEP * (self._step - measured.at_step), _MOST_OPTIMISM))
+            optimism = _OPTIMISM_PER_STEP * (self._step - measured.at_step)
+            if self._sizes[index] <= _SMALL_ROWS:
+                optimism += _FIRST_OPTIMISM / measured.timings
+            return measured.factor * (1 - min(optimism, _MOST_OPTIMISM))
 
         return self._seconds(work, factor)
 
@@ -145,7 +151,7 @@ class StepCosts:
                 measured.comparisons += 1
                 change = surprise ** max(1 / measured.comparisons, _LEAST_FACTOR_WEIGHT)
                 measured.factor, surprise = measured.factor * change, surprise / change
-            measured.at_step = self._step
+            measured.at_step, measured.timings = self._step, measured.timings + 1
             self._scale_s *= surprise**_SCALE_WEIGHT
         self._latest_size = size
 

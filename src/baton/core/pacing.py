@@ -11,13 +11,17 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from baton.core.costs import CostModel, StepCosts, StepWork, prefill_seconds
+from baton.core.queue import on_time_first
 from baton.core.sequence import Sequence
+from baton.core.slo import Slo
 from baton.core.step import MOST_CORE_WEIGHT, USUAL_CORE_WEIGHT
 
 PAUSE_STEPS = 5  # with no SLO, a step with prompt tokens takes as long as this many without
 _GAP_MARGIN = 0.92  # for what lies between the end of a step and the client
 _LEAST_SPARE_SHARE = 0.02
 _LATE_ROOM = 0.7  # a late prompt waits while the streams take more of their gap than this
+_STEPS_IN_FIRST_TOKEN = 10
+_LONE_STEP = StepWork.decoding(1, 1)
 _LONGEST_DEADLINE_S = 60.0
 # After this many arrivals or seconds, the oldest late prompt goes first, and gets this share of a step at least.
 _PROMOTION_ARRIVALS, _PROMOTION_S, _PROMOTED_STEP = 16, 10.0, 1.25
@@ -32,7 +36,12 @@ class StepBudget(NamedTuple):
 def step_limit_s(costs: CostModel, overrun: float, gap_s: float) -> float | None:
     """What to plan a step for, so that it seldom outlasts the gap. None if even the least step would."""
     limit_s = gap_s * _GAP_MARGIN / overrun
-    return limit_s if costs.seconds(StepWork.decoding(1, 1)) < limit_s else None
+    return limit_s if costs.seconds(_LONE_STEP) < limit_s else None
+
+
+def responsive_step_s(costs: CostModel, slo: Slo, decode_s: float = 0) -> float:
+    """The longest step for late prompts, or beside a handoff. A first token may have to wait for two of them."""
+    return max(slo.first_token_s / _STEPS_IN_FIRST_TOKEN, PAUSE_STEPS * costs.seconds(_LONE_STEP), 2 * decode_s)
 
 
 def spare_share(decode_s: float, limit_s: float) -> float:
@@ -54,8 +63,14 @@ class Pacer:
         self._arrivals, self._promoted_s = 0, -math.inf  # since the latest promotion, and its time
         self._prompt_pressure = 0.0
 
+    def on_arrival(self) -> None:
+        self._arrivals += 1
+
     def triage(self, running: list[Sequence], waiting: Iterable[Sequence], now_s: float) -> None:
-        """Marks as late the fewest prompts that let the others meet their deadlines (Moore and Hodgson's rule)."""
+        """Marks as late the fewest prompts that let the others meet their deadlines (Moore and Hodgson's rule).
+
+        Here and in `budget`, `now_s` is when the next step will start.
+        """
         prompts = [each for each in (*running, *waiting) if each.request.slo and each.awaits_prefill]
         self._prompt_pressure = 0.0
         if not (prompts and self._costs.is_measured):
@@ -82,31 +97,48 @@ class Pacer:
 
     def budget(self, running: list[Sequence], now_s: float) -> StepBudget:
         streams = [each for each in running if each.is_streaming]
-        prompts = [each for each in running if each.awaits_prefill]
-        limit_s = self._slo_limit_s(streams, now_s)
-        if limit_s is None and not (streams and prompts):
-            has_slo = any(each.request.slo for each in prompts)
-            return StepBudget(self._chunk_tokens, core_weight=self._weight(0) if has_slo else USUAL_CORE_WEIGHT)
+        prompts = on_time_first([each for each in running if each.awaits_prefill])
+        limit_s, has_deadlines = self._slo_limit_s(streams, now_s), any(each.request.slo for each in prompts)
+        if not (limit_s or has_deadlines or (streams and prompts and not self._is_chunk_given)):
+            return StepBudget(self._chunk_tokens)
         work = self._decode_work(streams)
         decode_s = self._costs.seconds(work)
-        if limit_s is None:
-            if self._is_chunk_given and not any(each.request.slo for each in streams):
-                return StepBudget(self._chunk_tokens)
-            return StepBudget(max(self._tokens_within(work, prompts, PAUSE_STEPS * decode_s), 1))
-        first = min(prompts, key=lambda each: each.is_late, default=None)
-        if first is None or (first.is_late and decode_s > _LATE_ROOM * limit_s):
+        if not streams:
+            tokens = self._chunk_tokens
+        elif limit_s is None:
+            tokens = max(self._tokens_within(work, prompts, PAUSE_STEPS * decode_s), 1)
+        elif not prompts or (prompts[0].is_late and decode_s > _LATE_ROOM * limit_s):
             tokens = 0
-        elif self._is_urgent(first):
-            tokens = max(self._tokens_within(work, [first], max(limit_s, _PROMOTED_STEP * decode_s)), 1)
+        elif self._is_urgent(prompts[0]):
+            tokens = max(self._tokens_within(work, prompts, max(limit_s, _PROMOTED_STEP * decode_s)), 1)
         else:
-            tokens = self._tokens_within(work, [each for each in prompts if each.is_late == first.is_late], limit_s)
-        return StepBudget(tokens, limit_s, self._weight(decode_s / limit_s))
+            tokens = self._tokens_within(work, prompts, limit_s)
+        if not (limit_s or has_deadlines):
+            return StepBudget(tokens)
+        if prompts and (slo := prompts[0].request.slo) and self._costs.is_measured:
+            has_handoffs = any(each.awaits_peer for each in running)
+            on_time = sum(len(each.tokens) - each.planned for each in prompts if not (each.is_late or has_handoffs))
+            if on_time < tokens:
+                short = self._tokens_within(work, prompts, responsive_step_s(self._costs, slo, decode_s))
+                tokens = min(tokens, max(short, on_time, 1))
+        limit_s = limit_s or math.inf
+        return StepBudget(self._in_time(tokens, work, prompts, now_s), limit_s, self._weight(decode_s / limit_s))
+
+    def _in_time(self, tokens: int, work: StepWork, prompts: list[Sequence], now_s: float) -> int:
+        """As many of these tokens as do not make a prompt miss its deadline, by following its end in the same step."""
+        through = 0
+        for each in prompts if self._costs.is_measured else ():
+            if (through := through + len(each.tokens) - each.planned) >= tokens:
+                break
+            if each.request.slo and not each.is_late and (left_s := _deadline_s(each) - now_s) > 0:
+                tokens = min(tokens, max(self._tokens_within(work, prompts, left_s / self._costs.overrun), through))
+        return tokens
 
     def _slo_limit_s(self, streams: list[Sequence], now_s: float) -> float | None:
         """None if no stream has an SLO that this worker could keep."""
         if not (self._costs.is_measured and (limited := [each for each in streams if each.request.slo])):
             return None
-        lone_s, overrun = self._costs.seconds(StepWork.decoding(1, 1)) * self._stages, self._costs.overrun
+        lone_s, overrun = self._costs.seconds(_LONE_STEP) * self._stages, self._costs.overrun
         kept = {each.request.slo for each in limited}
         kept = {slo for slo in kept if slo and step_limit_s(self._costs, overrun, slo.gap_s / self._stages)}
         gaps_s = [_allowed_gap_s(each, now_s, lone_s) for each in limited if each.request.slo in kept]
@@ -140,7 +172,6 @@ class Pacer:
     def _expected_start(self, sequence: Sequence) -> int:
         if sequence.expected_cached_tokens is None:  # once, since it walks the prefix tree
             sequence.expected_cached_tokens = self._cached(sequence)
-            self._arrivals += 1
         return sequence.expected_cached_tokens
 
     def _is_urgent(self, sequence: Sequence) -> bool:

@@ -137,6 +137,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._has_had_slo |= sequence.request.slo is not None
+        self._pacer.on_arrival()
         self.waiting.add(sequence)
         if self._tiers:
             self._tiers.on_queued(sequence)
@@ -165,7 +166,7 @@ class Scheduler:
     def admit(self, now_s: float) -> list[Sequence]:
         """Start as many waiting sequences as there is room for, and return them."""
         if self._has_had_slo and len(self._steps) < self._limits.steps_in_flight:
-            self._pacer.triage(self.running, self.waiting, now_s)
+            self._pacer.triage(self.running, self.waiting, self._next_start_s(now_s))
         if self._tiers:
             self._tiers.write_back(len(self.running))  # early, because decoding evicts pages without waiting
         return self._admission.admit(self.waiting) if self.waiting and not self.is_paused else []
@@ -178,7 +179,7 @@ class Scheduler:
             return None
         if self._speculator and self._speculator.steps_in_flight:
             return None
-        budget = self._pacer.budget(self.running, now_s)
+        budget = self._pacer.budget(self.running, self._next_start_s(now_s) if self._has_had_slo else now_s)
         work = self._choose_work(budget.prompt_tokens)
         if not work or (drafts := self._choose_drafts(work, budget.limit_s)) is None:
             return None
@@ -224,7 +225,7 @@ class Scheduler:
         step_work = StepWork.decoding(len(lone), sum(lone))
         for chunk in (each for each in work if len(each.tokens) > 1):
             step_work = step_work.with_chunk(chunk.sequence.planned, len(chunk.tokens))
-        load = StepLoad(decoding, step_work, limit_s)
+        load = StepLoad(decoding, step_work, limit_s, 0 if self.is_full else len(self.waiting))
         if self._steps and not self._limits.is_pipelined:
             return None if speculator.would_draft(load, self.running) else {}
         if speculator.start_round(load, self.running):
@@ -403,6 +404,11 @@ class Scheduler:
     def holds(self) -> Iterator[Lease]:
         yield from (sequence.lease for sequence in self.running if sequence.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
+
+    def _next_start_s(self, now_s: float) -> float:
+        """A step is mostly planned as the one before it starts."""
+        queued = self._steps if self._costs.is_measured else ()
+        return now_s + sum(self._costs.seconds(step.work) for step in queued if step.work)
 
     def _late_for_masks(self) -> list[Sequence]:
         parts = self._steps[0].pending_masks

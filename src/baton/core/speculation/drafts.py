@@ -10,8 +10,6 @@ from baton.core.pages import Lease, PagePool
 from baton.core.sequence import Sequence, draw
 from baton.core.step import SampleRow, StepPlan, StepResult
 
-_PRIOR_TRIALS = 3
-
 
 class Drafts(NamedTuple):
     tokens: list[int]
@@ -64,17 +62,17 @@ def draft_sample_row(sequence: Sequence, row: int, position: int, vocab_size: in
 class Acceptance:
     """A moving average over about `memory` trials. With few trials it is near its prior, which may itself be learnt."""
 
-    __slots__ = ("_decay", "_hits", "_prior", "_trials")
+    __slots__ = ("_decay", "_hits", "_prior", "_prior_trials", "_trials")
 
-    def __init__(self, prior: "float | Acceptance", memory: int) -> None:
-        self._prior = prior
+    def __init__(self, prior: "float | Acceptance", memory: int, prior_trials: int = 3) -> None:
+        self._prior, self._prior_trials = prior, prior_trials
         self._decay = 1 - 1 / memory
         self._hits = self._trials = 0.0
 
     @property
     def rate(self) -> float:
         prior = self._prior.rate if isinstance(self._prior, Acceptance) else self._prior
-        return (self._hits + prior * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
+        return (self._hits + prior * self._prior_trials) / (self._trials + self._prior_trials)
 
     def record(self, is_hit: bool) -> None:
         self._hits, self._trials = self._hits * self._decay + is_hit, self._trials * self._decay + 1

@@ -14,6 +14,7 @@ from baton.core.step import DraftStep, StepResult
 _LEAST_GAIN = 1.03  # costs are noisy, and a step with drafts cannot overlap the next
 _LEAST_CHANCE = 0.05
 _MODEL_FIRST_GUESS, _WORKER_MEMORY, _SEQUENCE_MEMORY = 0.7, 512, 48
+_MODEL_PRIOR_TRIALS = 10  # a draft model that is given up soon falls too far behind to be tried again
 _NEAR_TOKENS = 32  # a draft model that lacks no more catches up within a round's first step
 _EXPECTED_ANSWER_TOKENS = 256
 
@@ -35,6 +36,7 @@ class StepLoad(NamedTuple):
     decoding: list[Sequence]
     work: StepWork
     limit_s: float  # by an SLO
+    waiting: int  # sequences that are about to join the batch
 
 
 class _Round(NamedTuple):
@@ -54,7 +56,7 @@ class Speculator:
         self._limits = limits
         self._costs, self._model_costs = costs, StepCosts(limits.model_costs)
         self._earlier = EarlierAnswers()
-        self._model_acceptance = Acceptance(_MODEL_FIRST_GUESS, _WORKER_MEMORY)
+        self._model_acceptance = Acceptance(_MODEL_FIRST_GUESS, _WORKER_MEMORY, _MODEL_PRIOR_TRIALS)
         self._drafters: dict[Sequence, _SequenceDrafters] = {}
         self._has_run_round = False  # since the latest step was planned
         self._least_chance = _LEAST_CHANCE  # that a draft needed in the latest step
@@ -68,7 +70,7 @@ class Speculator:
     def would_draft(self, load: StepLoad, running: list[Sequence]) -> bool:
         """Whether to wait for the step in flight, since drafts can follow only tokens that are known."""
         counts, rate = self._best_counts(proposals := self._proposals(load), load)
-        return bool(counts or self._best_round(proposals, load, rate).sequences or self._lagging(running))
+        return bool(counts or self._best_round(proposals, load, rate).sequences or self._lagging(running, load.waiting))
 
     def start_round(self, load: StepLoad, running: list[Sequence]) -> bool:
         """Has the draft model run before the next step, if that pays. Returns whether it does."""
@@ -76,7 +78,7 @@ class Speculator:
             return False
         proposals = self._proposals(load)
         drafting, draft_count = self._best_round(proposals, load, self._best_counts(proposals, load)[1])
-        plans = self.model.plan_round(drafting, draft_count, self._lagging(running))
+        plans = self.model.plan_round(drafting, draft_count, self._lagging(running, load.waiting))
         self.effects += map(DraftStep, plans)
         self._has_run_round = bool(plans)
         return bool(plans)
@@ -132,7 +134,7 @@ class Speculator:
 
     def _drafters_of(self, sequence: Sequence) -> _SequenceDrafters:
         if sequence not in self._drafters:
-            acceptance = Acceptance(self._model_acceptance, _SEQUENCE_MEMORY)
+            acceptance = Acceptance(self._model_acceptance, _SEQUENCE_MEMORY, _MODEL_PRIOR_TRIALS)
             self._drafters[sequence] = _SequenceDrafters(NgramDrafter(sequence, self._earlier), acceptance)
         return self._drafters[sequence]
 
@@ -219,7 +221,7 @@ class Speculator:
                     best, best_rate = _Round(list(expected), depth), rate
         return best
 
-    def _lagging(self, running: list[Sequence]) -> list[Sequence]:
+    def _lagging(self, running: list[Sequence], waiting: int) -> list[Sequence]:
         """The sequences for which the draft model should compute many tokens, since their answers will repay that."""
         if self.model is None:
             return []
@@ -227,8 +229,9 @@ class Speculator:
         far = {each: count for each, count in missing.items() if count and count > _NEAR_TOKENS}
         if not far:
             return []
-        batch, rate, work = len(missing), self._model_acceptance.rate, _decode_work(missing)
-        seconds, mean_tokens = self._costs.hoped_seconds, work.context_tokens // batch
+        batch, mean_tokens = len(missing) + waiting, _decode_work(missing).context_tokens // len(missing)
+        seconds, rate = self._costs.hoped_seconds, self._model_acceptance.rate
+        work = StepWork.decoding(batch, batch * mean_tokens)
         token_s = min(
             (seconds(work.with_drafts(batch * depth, mean_tokens)) + depth * self._model_s(work))
             / (1 + sum(_chances(rate, depth)))

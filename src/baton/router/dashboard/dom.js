@@ -9,6 +9,24 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Gives `parent` these children, but keeps the nodes that it has wherever it can, so that a selection survives.
+export function update(parent, children) {
+  children.forEach((wanted, index) => {
+    const present = parent.childNodes[index];
+    if (!present) return parent.append(wanted);
+    if (present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
+    if (present.nodeType === Node.TEXT_NODE) {
+      if (wanted.data.startsWith(present.data)) present.appendData(wanted.data.slice(present.length));
+      else present.data = wanted.data;
+      return;
+    }
+    [present.className, present.title] = [wanted.className, wanted.title];
+    present.style.cssText = wanted.style.cssText;
+    update(present, [...wanted.childNodes]);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
 // One piece of a bar, which takes `share` of its width.
 export function segment(className, share) {
   const made = element("span", className);

@@ -11,24 +11,38 @@ const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 5000;
 
 const main = document.querySelector("main");
-let model = "";
+
+function setText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+}
 
 function showConnection(text, isBad) {
-  if (byId("connection").textContent !== text) byId("connection").textContent = text;
+  setText("connection", text);
   byId("connection").classList.toggle("bad", isBad);
-  main.classList.toggle("stale", isBad);
+}
+
+function showHeadline({ stage, sentence }) {
+  setText("bottleneck", sentence);
+  byId("bottleneck").className = `card ${stage ?? ""}`;
+}
+
+function showSlo({ slo, within_slo_share: share }) {
+  byId("slo").hidden = !slo;
+  setText("slo-share", share === null ? "–" : `${Math.floor(1000 * share) / 10}%`);
+  setText("slo-limits", ` of the last minute's requests were within ${slo}`);
 }
 
 function show(snapshot) {
   main.hidden = false;
-  model = snapshot.model;
-  byId("model").textContent = model;
-  byId("bottleneck").textContent = snapshot.bottleneck.sentence;
-  byId("bottleneck").className = `card ${snapshot.bottleneck.stage ?? ""}`;
+  main.classList.remove("stale");
+  setText("model", snapshot.model);
+  showHeadline(snapshot.bottleneck);
+  showSlo(snapshot);
   showPlots(snapshot.lately, snapshot.seconds);
   showWorkers(snapshot.workers);
   showRequests(snapshot.requests);
-  showConnection(`Live · v${snapshot.version}`, false);
+  const isOut = snapshot.bottleneck.stage === "outage";
+  showConnection(`${isOut ? "Not serving" : "Live"} · v${snapshot.version}`, isOut);
 }
 
 function askForKey() {
@@ -46,7 +60,9 @@ async function refresh() {
       snapshot = await (await call("dashboard/data", AbortSignal.timeout(TIMEOUT_MS))).json();
     } catch (error) {
       if (error.status === 401) return askForKey();
-      showConnection("The router is not answering", true);
+      showConnection("Not answering", true);
+      showHeadline({ stage: "outage", sentence: "The router is not answering, so the figures below are out of date." });
+      main.classList.add("stale");
     }
     if (snapshot) show(snapshot);
   }
@@ -61,5 +77,5 @@ byId("key-form").addEventListener("submit", (event) => {
   refresh();
 });
 
-setUpChat(() => model);
+setUpChat();
 refresh();

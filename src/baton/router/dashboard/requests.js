@@ -1,6 +1,6 @@
 // The latest requests, as bars on one scale.
 
-import { byId, count, duration, element, segment } from "./dom.js";
+import { byId, count, duration, element, segment, update } from "./dom.js";
 
 const CLIENT_LEFT = 499;
 
@@ -10,9 +10,10 @@ function bar(request, longestS) {
   stages.push(["other", Math.max(request.total_s - timedS, 0)]);
   const made = element("div", "bar", ...stages.map(([name, seconds]) => segment(name, seconds / longestS)));
   const figures = stages.map(([name, seconds]) => `${name} ${duration(seconds)}`).join(", ");
-  made.title = `${request.path}, ${request.is_split ? "split" : "on one worker"}: ${figures}`;
-  made.setAttribute("role", "img");
-  return made;
+  const text = `${request.path}, ${request.is_split ? "split" : "on one worker"}: ${figures}`;
+  const summary = element("summary", "", made);
+  summary.title = text;
+  return element("details", "", summary, element("p", "muted", text));
 }
 
 function outcome(request, longestS) {
@@ -34,14 +35,16 @@ function row(request, longestS) {
   );
 }
 
-let shown = null;
+let shown = new Map(); // rows by request number; a row that stays keeps its focus, and stays open
 
 export function showRequests(requests) {
-  const latest = JSON.stringify(requests);
-  if (latest === shown) return; // or a tooltip would vanish each second
-  shown = latest;
   const longestS = Math.max(...requests.filter((each) => each.status === 200).map((each) => each.total_s));
   const none = Object.assign(element("td", "muted", "No requests yet."), { colSpan: 5 });
-  const rows = requests.length ? requests.map((request) => row(request, longestS)) : [element("tr", "", none)];
-  byId("requests").replaceChildren(...rows);
+  const [body, earlier] = [byId("requests"), shown];
+  shown = new Map(requests.map((request) => [request.number, earlier.get(request.number) ?? element("tr", "")]));
+  const kept = new Set(shown.values());
+  for (const each of [...body.children]) if (!kept.has(each)) each.remove();
+  for (const request of requests) update(shown.get(request.number), [...row(request, longestS).childNodes]);
+  body.prepend(...[...kept].filter((each) => !each.isConnected));
+  if (!requests.length) body.append(element("tr", "", none));
 }

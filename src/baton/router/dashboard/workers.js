@@ -1,6 +1,6 @@
 // A card for each role, with its workers.
 
-import { byId, count, element, segment } from "./dom.js";
+import { byId, count, element, segment, update } from "./dom.js";
 
 const cards = ["prefill", "decode", "unified"].map((role) => {
   const tally = element("span", "muted");
@@ -13,10 +13,12 @@ const cards = ["prefill", "decode", "unified"].map((role) => {
 const fact = (name, value) => element("div", "", element("dt", "", name), element("dd", "", value));
 
 function facts({ state, tiers, prompt_tokens: promptTokens, cached_tokens: cachedTokens }) {
+  const awaitingKv = Math.min(state.reserved_receives, state.running_requests);
   return element(
     "dl",
     "",
-    fact("Running", count(state.running_requests)),
+    fact("Running", count(state.running_requests - awaitingKv)),
+    ...(awaitingKv ? [fact("Awaiting KV", count(awaitingKv))] : []),
     fact("Waiting", count(state.waiting_requests)),
     fact("Handoffs", count(state.sending_handoffs + state.receiving_handoffs)),
     fact("Cache hits", promptTokens ? `${Math.round((100 * cachedTokens) / promptTokens)}%` : "–"),
@@ -49,6 +51,6 @@ export function showWorkers(workers) {
     const own = workers.filter((worker) => worker.role === role);
     card.hidden = !own.length;
     tally.textContent = `${own.filter((worker) => !worker.problem).length} of ${own.length} serving`;
-    list.replaceChildren(...own.map(describe));
+    update(list, own.map(describe));
   }
 }

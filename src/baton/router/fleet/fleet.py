@@ -147,7 +147,7 @@ class Fleet:
     def place(self, query: PlacementQuery, now_s: float) -> Decision | None:
         if not (candidates := self._reviewed_candidates(query)):
             return None
-        partners = {each for prefills in candidates.values() for each in prefills}
+        partners = dict.fromkeys(each for prefills in candidates.values() for each in prefills)
         self._lend_costs(workers := [*candidates, *partners])
         can_predict = query.tokens and all(each.workload.speed.costs for each in workers)
         predictor = Predictor(query.chunks, query.tokens, self.slo, now_s) if can_predict else None
@@ -155,10 +155,10 @@ class Fleet:
         may_decide = is_split_optional and self._threshold_tokens is None
 
         def may_work_alone(worker: WorkerHandle) -> bool:
-            return not candidates[worker] or (may_decide and (worker, None) not in query.avoided)
+            return candidates.get(worker) == [] or (may_decide and (worker, None) not in query.avoided)
 
         if predictor and self.slo and not self._has_named_policy:
-            generator, prefill, *_ = predictor.best(candidates, list(filter(may_work_alone, candidates)))
+            generator, prefill, *_ = predictor.best(candidates, list(filter(may_work_alone, workers)))
         else:
             pick = self._pick_decode if any(each.role == "decode" for each in candidates) else self._pick_unified
             generator = pick(list(candidates), query.chunks)

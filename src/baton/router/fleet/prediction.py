@@ -41,6 +41,8 @@ class Predictor:
         if prefill:
             size_bytes = (self._tokens - self._cached_on(generator)) * workload.speed.kv_bytes_per_token
             ready_s = max(ready_s, size_bytes / _LINK_BYTES_PER_S) + _HANDOFF_S
+        if self._slo and generator.workload.requests:  # for the steps in flight there
+            ready_s += 2 * generator.workload.decode_s()
         return Prediction(generator, prefill, prompt_s, ready_s)
 
     def split_or_not(self, generator: WorkerHandle, prefill: WorkerHandle) -> Prediction:
@@ -54,17 +56,25 @@ class Predictor:
         return split if split.first_token_s < whole.first_token_s + streams * whole.prompt_s else whole
 
     def best(self, partners: dict[WorkerHandle, list[WorkerHandle]], alone: Sequence[WorkerHandle]) -> Prediction:
-        """For the SLO. `partners` has each generator's prefill workers, and `alone` those that may do without."""
+        """For the SLO. `partners` has each generator's prefill workers, and `alone` those that may do without one.
+
+        Streams cannot be moved. So a prefill worker among those takes them at once if the others have no room.
+        """
         assert self._slo is not None
-        pressures = {each: self._gap_pressure(each) for each in partners}
-        paired = [each for each in partners if partners[each]]
-        generator = min(paired, key=lambda each: (pressures[each], each.load), default=None)
-        pairs: list[tuple[WorkerHandle, WorkerHandle | None]] = [(each, None) for each in alone]
-        pairs += [
-            (generator, each)
-            for each in (partners[generator] if generator else ())
-            if generator and not (generator in alone and shares_cores(generator, each))
+        pressures = {each: self._gap_pressure(each) for each in {*partners, *alone}}
+        has_room = min(pressures[each] for each in partners) <= _ROOMY_PRESSURE
+        spare = [each for each in alone if not (has_room or any(shares_cores(each, other) for other in partners))]
+        pairs: list[tuple[WorkerHandle, WorkerHandle | None]] = [
+            (each, None) for each in alone if each in partners or each in spare
         ]
+        if paired := [each for each in partners if partners[each]]:
+            generator = min(paired, key=lambda each: (pressures[each], each.load))
+            # A worker holds back a prompt of its own while it has no room, and cannot hold back a handoff.
+            pairs += [
+                (generator, each)
+                for each in partners[generator]
+                if generator not in alone or not (shares_cores(generator, each) or pressures[generator] > 1)
+            ]
         limit_s = self._slo.first_token_s
 
         def rank(each: Prediction) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from baton.core.costs import CostReport, StepWork, prefill_seconds
-from baton.core.pacing import PAUSE_STEPS, spare_share, step_limit_s
+from baton.core.pacing import PAUSE_STEPS, responsive_step_s, spare_share, step_limit_s
 from baton.core.slo import Slo
 
 
@@ -21,7 +21,7 @@ class WorkerSpeed(Struct, frozen=True):
 
 
 class Workload:
-    """One worker's. A request counts as a stream from its placement, since it will be one before it can be moved."""
+    """One worker's. A request that is on time counts as a stream from its placement, since it will soon be one."""
 
     def __init__(self) -> None:
         self.speed = WorkerSpeed()
@@ -42,21 +42,26 @@ class Workload:
         return prefill_seconds(self.speed.costs, start, end, self.speed.chunk_tokens)
 
     def limit_s(self, slo: Slo | None) -> float | None:
-        """Of its steps. None without an SLO that it could keep."""
+        """What its streams may take of a step. None without an SLO that it could keep."""
         costs = self.speed.costs
-        return step_limit_s(costs, costs.overrun, slo.gap_s) if slo and costs else None
+        limit_s = step_limit_s(costs, costs.overrun, slo.gap_s) if slo and costs else None
+        return min(limit_s, responsive_step_s(costs, slo)) if limit_s and costs and slo else None
 
     def prompt_share(self, slo: Slo | None) -> float:
         """Of its time."""
         if not self.requests:
             return 1
-        limit_s = self.limit_s(slo)
-        return spare_share(self.decode_s(), limit_s) if limit_s else 1 - 1 / PAUSE_STEPS
+        costs = self.speed.costs
+        if not (costs and slo and (limit_s := step_limit_s(costs, costs.overrun, slo.gap_s))):
+            return 1 - 1 / PAUSE_STEPS
+        decode_s, chunk_s = self.decode_s(), self.prefill_s(0, self.speed.chunk_tokens)
+        return spare_share(decode_s, min(limit_s, decode_s + chunk_s))
 
     def backlog_s(self, now_s: float, share: float, with_late: bool = False) -> float:
         """Until the prompts that it has are computed. Late ones give way to those that are not."""
         for placed in [each for each in self._prompts if each.deadline_s < now_s]:
             self._late_s += placed.prompt_s
+            placed.count_as_stream(False)
             del self._prompts[placed]
         work_s = sum(each.prompt_s for each in self._prompts) + self._late_s * with_late
         oldest_s = next((each.prompt_s for each in self._prompts), 0.0)
@@ -86,16 +91,22 @@ class PlacedRequest:
     prompt_s: float = 0.0
     deadline_s: float = math.inf  # of its first token
     _is_streaming: bool = False
+    _is_counted: bool = False
 
     def start(self, now_s: float) -> None:
         self.prefiller.add_prompt(self, now_s)
-        self.generator.requests += 1
-        self.generator.context_tokens += self.tokens
+        self.count_as_stream(self.deadline_s >= now_s)
+
+    def count_as_stream(self, is_counted: bool) -> None:
+        change, self._is_counted = is_counted - self._is_counted, is_counted
+        self.generator.requests += change
+        self.generator.context_tokens += change * self.tokens
 
     def note_token(self, now_s: float) -> None:
         if not self._is_streaming:
             self._is_streaming = True
             self.prefiller.end_prompt(self, now_s)
+            self.count_as_stream(True)
             self.generator.streaming += 1
         self.tokens += 1
         self.generator.context_tokens += 1
@@ -104,5 +115,4 @@ class PlacedRequest:
         if not self._is_streaming:
             self.prefiller.end_prompt(self, now_s)
         self.generator.streaming -= self._is_streaming
-        self.generator.requests -= 1
-        self.generator.context_tokens -= self.tokens
+        self.count_as_stream(False)

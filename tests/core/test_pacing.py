@@ -1,0 +1,104 @@
+"""Steps that are sized by time. A simulated step takes 10 ms, and 1 ms for each row."""
+
+from itertools import pairwise
+
+import pytest
+from msgspec.structs import replace
+
+from baton.core.scheduler import SchedulerLimits
+from baton.core.slo import Slo
+from baton.core.step import USUAL_CORE_WEIGHT
+from tests.core.helpers import PAGE, request, serve
+
+pytestmark = pytest.mark.fast
+
+CHUNK = 200
+
+
+@pytest.fixture
+def add_worker(cluster):
+    cluster.row_s, cluster.delay, cluster.step_delay = 0.001, lambda: 0.0, cluster.seconds_for
+
+    def add(is_chunk_given=False, chunk_tokens=CHUNK):
+        worker = cluster.add_worker(4000, PAGE, SchedulerLimits(64, chunk_tokens, 2, is_chunk_given=is_chunk_given))
+        for length in (1, 16, 32, 64, 100, 200):  # so that it knows its costs
+            serve(cluster, worker, request(f"warm{length}", prompt(length, length + 1), 4))
+        worker.plans.clear()
+        return worker
+
+    return add
+
+
+def prompt(length, kind):
+    return [kind % 11, kind // 11 % 11, *[5] * length][:length]
+
+
+def replay(cluster, worker, *timed_requests, prefill=None):
+    """Each request's token times, from its arrival."""
+    times_s, start_s = {each.id: [] for _, each in timed_requests}, cluster.clock.now_s
+    for delay_s, each in timed_requests:
+        each = replace(each, arrival_s=start_s + delay_s)
+        cluster.clients[each.id] = lambda by, _, each=each: (
+            by is worker and times_s[each.id].append(cluster.clock.now_s - each.arrival_s)
+        )
+        if prefill and each.id == "split":
+            cluster.clock.after(delay_s, lambda each=each: cluster.submit_split(each, prefill, worker))
+        else:
+            cluster.clock.after(delay_s, lambda each=each: cluster.submit(each, worker))
+    cluster.clock.run()
+    return times_s
+
+
+def longest_gap_s(times_s):
+    return max(later - earlier for earlier, later in pairwise(times_s))
+
+
+@pytest.mark.parametrize(
+    ("slo", "options", "least_s", "most_s"),
+    [
+        (None, {}, 0.04, 0.06),  # five of its own steps
+        (None, {"is_chunk_given": True}, 0.21, 0.212),
+        (Slo(itl_s=0.03), {}, 0.02, 0.03),
+        (Slo(itl_s=0.15), {"is_chunk_given": True}, 0.1, 0.15),
+        (Slo(itl_s=0.15), {"is_chunk_given": True, "chunk_tokens": 20}, 0.03, 0.032),
+        (Slo(itl_s=0.001), {}, 0.04, 0.06),  # which no step could keep
+    ],
+)
+def test_a_prompt_pauses_a_stream_by_what_its_gap_allows(cluster, add_worker, slo, options, least_s, most_s):
+    stream, long = request("stream", [1], 100, slo=slo), request("long", prompt(600, 50), 1, slo=slo)
+    assert least_s < longest_gap_s(replay(cluster, add_worker(**options), (0, stream), (0.1, long))["stream"]) < most_s
+
+
+def test_with_nothing_streaming_a_step_takes_a_full_chunk(cluster, add_worker):
+    replay(cluster, worker := add_worker(), (0, request("long", prompt(600, 50), 1, slo=Slo(9, 0.03))))
+    assert [plan.rows for plan in worker.plans] == [CHUNK] * 3
+
+
+@pytest.mark.parametrize("slo", [Slo(tpot_s=0.02), Slo(e2e_s=2)])
+def test_a_mean_gap_and_a_total_time_are_kept(cluster, add_worker, slo):
+    stream, long = request("stream", [1], 100, slo=slo), request("long", prompt(1500, 50), 1)
+    times_s = replay(cluster, add_worker(), (0, stream), (0.05, long))["stream"]
+    assert 1.5 < times_s[-1] < 2
+
+
+def test_a_handed_off_stream_s_first_gap_is_one_step(cluster, add_worker):
+    decode, prefill, slo = add_worker(), add_worker(), Slo(9, 0.05)
+    others = (0, request("stream", [1], 60, slo=slo)), (0.05, request("long", prompt(900, 50), 1, slo=slo))
+    times_s = replay(cluster, decode, *others, (0.3, request("split", prompt(9, 60), 5, slo=slo)), prefill=prefill)
+    assert 0.03 < longest_gap_s(times_s["split"]) < 0.05
+
+
+def test_prompts_that_can_meet_the_slo_go_before_one_that_would_make_them_miss(cluster, add_worker):
+    slo = Slo(ttft_s=1)
+    short = [(0.01, request(f"short{number}", prompt(70, 60 + number), 1, slo=slo)) for number in range(6)]
+    times_s = replay(cluster, worker := add_worker(), (0, request("long", prompt(900, 50), 1, slo=slo)), *short)
+    assert sum(each[0] < 1 for each in times_s.values()) == 6 and times_s["long"][0] > 1
+    assert max(plan.core_weight for plan in worker.plans) > USUAL_CORE_WEIGHT
+
+
+def test_a_late_prompt_does_not_starve(cluster, add_worker):
+    """Prompts that are on time keep the worker busy for twelve seconds."""
+    slo = Slo(ttft_s=0.8)
+    flood = [(0.1 * at, request(f"r{at}", prompt(101, at), 1, slo=slo)) for at in range(120)]
+    times_s = replay(cluster, add_worker(), *flood, (0.5, request("long", [10, 10, *[6] * 900], 1, slo=slo)))
+    assert times_s["long"][0] < 5 and sum(each[0] < 0.8 for each in times_s.values()) > 90
