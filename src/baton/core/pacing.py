@@ -95,7 +95,8 @@ class Pacer:
                     busy_s, longest.is_late = busy_s + negated_s, True
                 self._prompt_pressure = max(self._prompt_pressure, busy_s / (_deadline_s(each) - now_s))
 
-    def budget(self, running: list[Sequence], now_s: float) -> StepBudget:
+    def budget(self, running: list[Sequence], waiting: int, now_s: float) -> StepBudget:
+        """`waiting` is how many more sequences are about to join the batch."""
         streams = [each for each in running if each.is_streaming]
         prompts = on_time_first([each for each in running if each.awaits_prefill])
         limit_s, has_deadlines = self._slo_limit_s(streams, now_s), any(each.request.slo for each in prompts)
@@ -105,8 +106,10 @@ class Pacer:
         decode_s = self._costs.seconds(work)
         if not streams:
             tokens = self._chunk_tokens
-        elif limit_s is None:
-            tokens = max(self._tokens_within(work, prompts, PAUSE_STEPS * decode_s), 1)
+        elif limit_s is None:  # by the steps that the streams will have, once these prompts have joined them
+            joining = (len(prompts) + waiting) // self._stages
+            own_step_s = self._costs.seconds(work.with_drafts(joining, work.context_tokens // work.rows))
+            tokens = max(self._tokens_within(work, prompts, PAUSE_STEPS * own_step_s), 1)
         elif not prompts or (prompts[0].is_late and decode_s > _LATE_ROOM * limit_s):
             tokens = 0
         elif self._is_urgent(prompts[0]):

@@ -179,7 +179,9 @@ class Scheduler:
             return None
         if self._speculator and self._speculator.steps_in_flight:
             return None
-        budget = self._pacer.budget(self.running, self._next_start_s(now_s) if self._has_had_slo else now_s)
+        budget = self._pacer.budget(
+            self.running, self._joining, self._next_start_s(now_s) if self._has_had_slo else now_s
+        )
         work = self._choose_work(budget.prompt_tokens)
         if not work or (drafts := self._choose_drafts(work, budget.limit_s)) is None:
             return None
@@ -225,7 +227,7 @@ class Scheduler:
         step_work = StepWork.decoding(len(lone), sum(lone))
         for chunk in (each for each in work if len(each.tokens) > 1):
             step_work = step_work.with_chunk(chunk.sequence.planned, len(chunk.tokens))
-        load = StepLoad(decoding, step_work, limit_s, 0 if self.is_full else len(self.waiting))
+        load = StepLoad(decoding, step_work, limit_s, self._joining)
         if self._steps and not self._limits.is_pipelined:
             return None if speculator.would_draft(load, self.running) else {}
         if speculator.start_round(load, self.running):
@@ -404,6 +406,10 @@ class Scheduler:
     def holds(self) -> Iterator[Lease]:
         yield from (sequence.lease for sequence in self.running if sequence.lease is not None)
         yield from (part.lease for step in self._steps for part in step.parts)
+
+    @property
+    def _joining(self) -> int:
+        return 0 if self.is_full else len(self.waiting)
 
     def _next_start_s(self, now_s: float) -> float:
         """A step is mostly planned as the one before it starts."""
