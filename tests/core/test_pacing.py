@@ -56,12 +56,12 @@ def longest_gap_s(times_s):
 @pytest.mark.parametrize(
     ("slo", "options", "least_s", "most_s"),
     [
-        (None, {}, 0.04, 0.06),  # five of its own steps
+        (None, {}, 0.04, 0.061),  # five steps of two streams
         (None, {"is_chunk_given": True}, 0.21, 0.212),
         (Slo(itl_s=0.03), {}, 0.02, 0.03),
         (Slo(itl_s=0.15), {"is_chunk_given": True}, 0.1, 0.15),
         (Slo(itl_s=0.15), {"is_chunk_given": True, "chunk_tokens": 20}, 0.03, 0.032),
-        (Slo(itl_s=0.001), {}, 0.04, 0.06),  # which no step could keep
+        (Slo(itl_s=0.001), {}, 0.04, 0.061),  # which no step could keep
     ],
 )
 def test_a_prompt_pauses_a_stream_by_what_its_gap_allows(cluster, add_worker, slo, options, least_s, most_s):

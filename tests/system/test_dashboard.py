@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.servers import REAL_MODEL, Endpoint, Server, serve, up, wait_until
+from tests.servers import REAL_MODEL, Endpoint, Server, free_port, serve, up, wait_until
 from tests.system.browser import ENTER, SHIFT, chromium
 
 pytestmark = pytest.mark.system
@@ -153,13 +153,16 @@ def test_the_top_sentence_states_each_outage_and_chat_works_once_it_is_over(tiny
     def headline_has(words):
         return wait_until(lambda: words in "".join(browser.texts("#bottleneck.outage")), 30)
 
-    with serve(tiny_model, "--context-length=64") as worker, Server("route") as router:
+    with serve(tiny_model, "--context-length=64") as worker, Server("route", "--worker-urls", worker.url) as router:
+        router.ok("/remove_worker", {"url": worker.url})
         browser.command("/url", {"url": router.url})
         headline_has("No worker can serve: none has been added")
+        router.ok("/workers", {"url": (absent := f"http://127.0.0.1:{free_port()}")})
         browser.type("#chat-text", "Hello" + ENTER)  # it waits for a worker
         wait_until(lambda: browser.texts("#chat-stop"))
         router.ok("/workers", {"url": worker.url})
         wait_until(lambda: any(browser.texts(".message.assistant")) and not browser.texts("#chat-stop"), 60)
+        router.ok("/remove_worker", {"url": absent})
         worker.ok("/drain", b"")
         headline_has("it is draining")
         os.kill(worker.process.pid, signal.SIGKILL)

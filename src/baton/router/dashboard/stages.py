@@ -80,7 +80,8 @@ def _unanswered_waits_s(
     waits_s, spans_s = defaultdict[Role, float](float), []
     for record in records:
         end_s = record.ended_s or now_s
-        if record.status == ABORTED and record.first_token_s is None and end_s - record.started_s > _LONG_WAIT_S:
+        is_unanswered = record.status in (200, ABORTED) and record.first_token_s is None and not stages_of(record)
+        if is_unanswered and end_s - record.started_s > _LONG_WAIT_S:
             if role := full_roles.get(record.generator_url):
                 waits_s[role] += end_s - record.started_s
             elif record.generator_url:
