@@ -150,7 +150,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=-1)] | None,
         _help(
             "chunked prefill: prompt tokens in a step, or -1 for whole prompts; with --slo, only a ceiling "
-            "(default: as many as pause a stream for five of its steps)",
+            "(default: as many as take the time of five decode steps)",
             _BATCH,
         ),
     ] = None

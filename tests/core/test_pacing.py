@@ -76,7 +76,7 @@ def test_with_nothing_streaming_a_step_takes_a_full_chunk(cluster, add_worker):
 
 @pytest.mark.parametrize("slo", [Slo(tpot_s=0.02), Slo(e2e_s=2)])
 def test_a_mean_gap_and_a_total_time_are_kept(cluster, add_worker, slo):
-    stream, long = request("stream", [1], 100, slo=slo), request("long", prompt(1500, 50), 1)
+    stream, long = request("stream", [1], 100, slo=slo), request("long", prompt(1500, 50), 1, slo=slo)
     times_s = replay(cluster, add_worker(), (0, stream), (0.05, long))["stream"]
     assert 1.5 < times_s[-1] < 2
 
@@ -102,3 +102,15 @@ def test_a_late_prompt_does_not_starve(cluster, add_worker):
     flood = [(0.1 * at, request(f"r{at}", prompt(101, at), 1, slo=slo)) for at in range(120)]
     times_s = replay(cluster, add_worker(), *flood, (0.5, request("long", [10, 10, *[6] * 900], 1, slo=slo)))
     assert times_s["long"][0] < 5 and sum(each[0] < 0.8 for each in times_s.values()) > 90
+
+
+@pytest.mark.parametrize(("slo", "prompt_slo"), [(Slo(2, e2e_s=7), Slo(2, e2e_s=7)), (Slo(itl_s=0.014), None)])
+def test_a_stream_s_limit_does_not_shut_prompts_out(cluster, add_worker, slo, prompt_slo):
+    """The first total leaves its token limit just one step a token. The second limit is another client's."""
+    stream, short = request("stream", [1], 600, slo=slo), request("short", prompt(50, 50), 1, slo=prompt_slo)
+    assert replay(cluster, add_worker(), (0, stream), (0.1, short))["short"][0] < 0.5
+
+
+def test_prompts_that_will_not_stream_do_not_lengthen_a_pause(cluster, add_worker):
+    queue = [(0.1, request(f"r{number}", prompt(60, number), 1)) for number in range(40)]
+    assert longest_gap_s(replay(cluster, add_worker(), (0, request("stream", [1], 100)), *queue)["stream"]) < 0.06

@@ -90,3 +90,4 @@ def test_a_prompt_s_tokens_are_estimated_from_its_json():
     assert estimate_tokens({"input_ids": [[1, 20000, 3], [4]], "max_tokens": 9}) == 4
     assert estimate_tokens({"prompt": "word " * 800}) == pytest.approx(1000, abs=5)
     assert estimate_tokens({"messages": [{"url": "data:image/png;base64," + "A" * 10**5}]}) < 10
+    assert estimate_tokens({"messages": [{"source": {"data": "A" * 10**5}}]}) < 10

@@ -71,9 +71,9 @@ class RoutingFields(Struct, kw_only=True):
         )
 
     def slo(self, own: str | None) -> Slo | None:
-        """The router's, or else the worker's own."""
+        """The worker's own, which no caller may override, or else the router's."""
         try:
-            return Slo.parse(text) if (text := self.relay_slo or own) else None
+            return Slo.parse(text) if (text := own or self.relay_slo) else None
         except ValueError as error:
             raise RequestError(f"relay_slo: {error}", field="relay_slo") from None
 

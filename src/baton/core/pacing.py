@@ -22,6 +22,7 @@ _LEAST_SPARE_SHARE = 0.02
 _LATE_ROOM = 0.7  # a late prompt waits while the streams take more of their gap than this
 _STEPS_IN_FIRST_TOKEN = 10
 _LONE_STEP = StepWork.decoding(1, 1)
+_MOST_HOPEFUL = 128  # each costs time in every step, and those further back are not yet needed
 _LONGEST_DEADLINE_S = 60.0
 # After this many arrivals or seconds, the oldest late prompt goes first, and gets this share of a step at least.
 _PROMOTION_ARRIVALS, _PROMOTION_S, _PROMOTED_STEP = 16, 10.0, 1.25
@@ -81,7 +82,7 @@ class Pacer:
         share = spare_share(self._costs.seconds(self._decode_work(streams)), limit_s) if streams and limit_s else 1
         accepted: list[tuple[float, int, Sequence]] = []  # the longest first
         busy_s = 0.0
-        hopeful = [each for each in prompts if _deadline_s(each) > now_s or self._is_urgent(each)]
+        hopeful = [each for each in prompts if _deadline_s(each) > now_s or self._is_urgent(each)][:_MOST_HOPEFUL]
         for each in prompts:
             each.is_late = True
         for number, each in enumerate(sorted(hopeful, key=lambda each: (not self._is_urgent(each), _deadline_s(each)))):
@@ -106,8 +107,9 @@ class Pacer:
         decode_s = self._costs.seconds(work)
         if not streams:
             tokens = self._chunk_tokens
-        elif limit_s is None:  # by the steps that the streams will have, once these prompts have joined them
-            joining = (len(prompts) + waiting) // self._stages
+        elif limit_s is None or not all(each.request.slo for each in prompts):  # which has no deadline to protect it
+            # By the steps that the streams will have, once these prompts have joined them.
+            joining = (sum(each.will_grow for each in prompts) + waiting) // self._stages
             own_step_s = self._costs.seconds(work.with_drafts(joining, work.context_tokens // work.rows))
             tokens = max(self._tokens_within(work, prompts, PAUSE_STEPS * own_step_s), 1)
         elif not prompts or (prompts[0].is_late and decode_s > _LATE_ROOM * limit_s):
@@ -144,7 +146,9 @@ class Pacer:
         lone_s, overrun = self._costs.seconds(_LONE_STEP) * self._stages, self._costs.overrun
         kept = {each.request.slo for each in limited}
         kept = {slo for slo in kept if slo and step_limit_s(self._costs, overrun, slo.gap_s / self._stages)}
-        gaps_s = [_allowed_gap_s(each, now_s, lone_s) for each in limited if each.request.slo in kept]
+        decode_s = self._costs.seconds(self._decode_work(streams)) * self._stages
+        least_s = _PROMOTED_STEP * decode_s * overrun / _GAP_MARGIN
+        gaps_s = [_allowed_gap_s(each, now_s, lone_s, least_s) for each in limited if each.request.slo in kept]
         return min(gaps_s) * _GAP_MARGIN / overrun / self._stages if gaps_s else None
 
     def _decode_work(self, streams: list[Sequence]) -> StepWork:
@@ -197,7 +201,7 @@ def _deadline_s(sequence: Sequence) -> float:
     return sequence.request.arrival_s + min(sequence.request.slo.first_token_s, _LONGEST_DEADLINE_S)
 
 
-def _allowed_gap_s(stream: Sequence, now_s: float, lone_step_s: float) -> float:
+def _allowed_gap_s(stream: Sequence, now_s: float, lone_step_s: float, least_by_total_s: float) -> float:
     """A mean gap and a total time leave slack, which a stream has earned by being early."""
     slo = stream.request.slo
     assert slo is not None
@@ -206,6 +210,7 @@ def _allowed_gap_s(stream: Sequence, now_s: float, lone_step_s: float) -> float:
     since_s, known_tokens = stream.streaming_since
     by_mean_s = slo.tpot_s * (len(stream.tokens) - known_tokens + 1) - (now_s - since_s)
     by_total_s = (stream.request.arrival_s + slo.e2e_s - now_s) / max(stream.final_length - len(stream.tokens), 1)
-    # A total that cannot be met says only that the token limit is loose. Half of the slack is kept for later steps.
+    # A total that leaves no room may only mean that the token limit is loose.
+    # Half of the slack is kept for later steps.
     slack_s = (by_mean_s + slo.tpot_s) / 2
-    return max(min(slo.itl_s, slack_s, by_total_s if by_total_s > lone_step_s else math.inf), lone_step_s / 2)
+    return max(min(slo.itl_s, slack_s, by_total_s if by_total_s > least_by_total_s else math.inf), lone_step_s / 2)

@@ -9,7 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from baton.core.admission import Admission, cached_prefix
@@ -409,7 +409,12 @@ class Scheduler:
 
     @property
     def _joining(self) -> int:
-        return 0 if self.is_full else len(self.waiting)
+        """The waiting sequences that will soon be streams."""
+        if not self.waiting or self.is_full:
+            return 0
+        return sum(
+            each.will_grow for each in islice(self.waiting, self._limits.max_running_requests - len(self.running))
+        )
 
     def _next_start_s(self, now_s: float) -> float:
         """A step is mostly planned as the one before it starts."""

@@ -31,6 +31,7 @@ _PROMPT_FIELDS = (
 _NO_KEYS = xxh3_64().digest()
 _BILLING_LINE = re.compile(rb'x-anthropic-billing-header[^"\\]*')  # it changes with each request, and is not rendered
 _IDS = re.compile(rb"[\[\s]+\d")
+_IMAGE = re.compile(rb'"data(?::image|"\s*:\s*")[^"]*')  # in a URL, or as Anthropic's API has it
 _DATA_URL = re.compile(rb'"data:image[^"]*')
 
 
@@ -70,7 +71,7 @@ def estimate_tokens(fields: Mapping[str, object]) -> int:
         if _IDS.match(head):
             tokens += (head.count(b",") + 1) * len(text) // len(head)
         else:
-            tokens += (len(text) - sum(each.end() - each.start() for each in _DATA_URL.finditer(text))) // _TEXT_BYTES
+            tokens += (len(text) - sum(each.end() - each.start() for each in _IMAGE.finditer(text))) // _TEXT_BYTES
     return max(tokens, 1)
 
 

@@ -150,7 +150,8 @@ class Fleet:
         partners = dict.fromkeys(each for prefills in candidates.values() for each in prefills)
         self._lend_costs(workers := [*candidates, *partners])
         can_predict = query.tokens and all(each.workload.speed.costs for each in workers)
-        predictor = Predictor(query.chunks, query.tokens, self.slo, now_s) if can_predict else None
+        tokens = min(query.tokens, max(each.info.context_length for each in workers) or query.tokens)
+        predictor = Predictor(query.chunks, tokens, self.slo, now_s) if can_predict else None
         is_split_optional = not (self._always_split or query.must_split)
         may_decide = is_split_optional and self._threshold_tokens is None
 
@@ -165,8 +166,10 @@ class Fleet:
             prefill = self._pick_prefill(candidates[generator], query.chunks) if candidates[generator] else None
             if predictor and prefill and may_work_alone(generator):
                 prefill = predictor.split_or_not(generator, prefill).prefill
-        request = PlacedRequest(generator.workload, (prefill or generator).workload, query.tokens)
-        if predictor:
+        request = PlacedRequest(generator.workload, (prefill or generator).workload, tokens)
+        if not tokens:  # it will never be a stream
+            request.deadline_s = -math.inf
+        elif predictor:
             predicted = predictor.predict(generator, prefill)
             limit_s = self.slo.first_token_s if self.slo else math.inf
             request.prompt_s = predicted.prompt_s

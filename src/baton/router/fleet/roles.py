@@ -42,7 +42,7 @@ class RoleBalancer:
         self._changed_s = {each: at_s for each, at_s in self._changed_s.items() if now_s - at_s < _SETTLING_S}
         decode_count = sum(each.role == "decode" for each in workers)
         most = len(workers) - self._least_prefill_workers
-        needed = min(max(math.ceil(sum(map(self._decode_demand, workers)) / _DECODE_USE), 1), most)
+        needed = max(min(math.ceil(sum(map(self._decode_demand, workers)) / _DECODE_USE), most), 1)
         # The room beyond what is needed keeps a worker from being moved back.
         allowed = max(needed + math.ceil(needed / 4), len(workers) - math.floor(self._prefill_demand / _PREFILL_USE))
         role: Role = "decode" if decode_count < needed else "prefill"

@@ -52,6 +52,7 @@ class WorkerInfo(Struct):
     is_paused: bool = False
     is_embedding: bool = False
     max_total_tokens: int = 0
+    context_length: int = 0
     active_calls: int = 0
     transports: list[str] = []
     tiers: dict[str, dict[str, int]] = {}

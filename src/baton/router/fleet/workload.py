@@ -112,7 +112,8 @@ class PlacedRequest:
         self.generator.context_tokens += 1
 
     def end(self, now_s: float) -> None:
-        if not self._is_streaming:
+        if not self._is_streaming:  # it was refused or abandoned, and is no demand
             self.prefiller.end_prompt(self, now_s)
+            self.prefiller.placed_prompt_s -= self.prompt_s
         self.generator.streaming -= self._is_streaming
         self.count_as_stream(False)
