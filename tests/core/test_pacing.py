@@ -19,8 +19,8 @@ CHUNK = 200
 def add_worker(cluster):
     cluster.row_s, cluster.delay, cluster.step_delay = 0.001, lambda: 0.0, cluster.seconds_for
 
-    def add(is_chunk_given=False, chunk_tokens=CHUNK):
-        worker = cluster.add_worker(4000, PAGE, SchedulerLimits(64, chunk_tokens, 2, is_chunk_given=is_chunk_given))
+    def add(is_chunk_given=False, chunk_tokens=CHUNK, pages=4000):
+        worker = cluster.add_worker(pages, PAGE, SchedulerLimits(64, chunk_tokens, 2, is_chunk_given=is_chunk_given))
         for length in (1, 16, 32, 64, 100, 200):  # so that it knows its costs
             serve(cluster, worker, request(f"warm{length}", prompt(length, length + 1), 4))
         worker.plans.clear()
@@ -114,3 +114,12 @@ def test_a_stream_s_limit_does_not_shut_prompts_out(cluster, add_worker, slo, pr
 def test_prompts_that_will_not_stream_do_not_lengthen_a_pause(cluster, add_worker):
     queue = [(0.1, request(f"r{number}", prompt(60, number), 1)) for number in range(40)]
     assert longest_gap_s(replay(cluster, add_worker(), (0, request("stream", [1], 100)), *queue)["stream"]) < 0.06
+
+
+def test_a_prompt_goes_on_when_the_stream_that_it_yields_to_needs_its_pages(cluster, add_worker):
+    """The gap leaves no room for a prompt token, and the stream's last token needs one page more than is left."""
+    slo = Slo(itl_s=0.014)
+    stream = request("stream", [1], 10 * PAGE + 1, slo=slo)
+    long = request("long", prompt(54 * PAGE, 50), 1, slo=slo)
+    times_s = replay(cluster, add_worker(pages=64), (0, stream), (0.05, long))
+    assert len(times_s["stream"]) == 10 * PAGE + 1 and len(times_s["long"]) == 1

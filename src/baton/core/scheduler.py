@@ -183,6 +183,8 @@ class Scheduler:
             self.running, self._joining, self._next_start_s(now_s) if self._has_had_slo else now_s
         )
         work = self._choose_work(budget.prompt_tokens)
+        if not (work or budget.prompt_tokens or self._steps):
+            work = self._choose_work(1)  # the streams cannot advance, and may be waiting for a prompt's pages
         if not work or (drafts := self._choose_drafts(work, budget.limit_s)) is None:
             return None
         step = _Step()
