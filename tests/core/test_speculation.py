@@ -98,9 +98,12 @@ def test_drafts_do_not_evict_a_small_pools_cached_states(cluster):
     assert hits == [0, 8, 8] and worker.core.stats().accepted_tokens > 40
 
 
-def test_no_drafts_once_every_row_costs_its_share(cluster):
+@pytest.mark.parametrize("first_timings", [{}, {16: 32, 32: 32}], ids=["fresh", "after a slow start"])
+def test_no_drafts_once_every_row_costs_its_share(cluster, first_timings):
     cluster.row_s = 1
     worker = add_worker(cluster, page_count=2000, error_rate=0.2)
+    for rows, seconds in first_timings.items():
+        worker.core.costs.record(StepWork.decoding(rows, rows), seconds)
     requests = [request(f"r{seed}", [1], 100, seed=seed, sampling=Sampling(1)) for seed in range(16)]
     serve(cluster, worker, *requests)
     assert worker.core.stats().drafted_tokens < 0.05 * 1600

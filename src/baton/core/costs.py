@@ -17,6 +17,7 @@ _MOST_SURPRISE = 1.5  # one step that was held up must not move the estimates fa
 _OPTIMISM_PER_STEP, _MOST_OPTIMISM = 0.0005, 0.5
 # A few timings of a small step may all have met busy memory. Large steps are bound by arithmetic, and vary less.
 _FIRST_OPTIMISM, _SMALL_ROWS = 0.35, 8
+_CURRENT_TIMINGS, _CURRENT_STEPS = 4, 32
 # These rates make `overrun` settle where about one step in two hundred exceeds it.
 _FIRST_OVERRUN, _MOST_OVERRUN, _OVERRUN_RISE, _OVERRUN_FALL = 1.15, 1.6, 1.04, 0.9998
 
@@ -127,6 +128,16 @@ class StepCosts:
 
         return self._seconds(work, factor)
 
+    def needs_timing(self, work: StepWork) -> bool:
+        """Whether a large step's cost rests on too few or too old timings. Optimism retries the small ones."""
+        size = self._size_of(work)
+        if size <= _SMALL_ROWS or not self._sizes:
+            return False
+        if size not in self._sizes:
+            return True
+        measured = self._measured[self._sizes.index(size)]
+        return measured.timings < _CURRENT_TIMINGS or self._step - measured.at_step > _CURRENT_STEPS
+
     def report(self) -> CostReport | None:
         unit_s = [each.factor * self._scale_s for each in self._measured]
         return CostReport(self._shape, self._sizes[:], unit_s, self.overrun) if unit_s else None
@@ -135,8 +146,7 @@ class StepCosts:
         self._step += 1
 
     def record(self, work: StepWork, seconds: float) -> None:
-        rows, units = max(round(self._shape.size(work)), 1), self._shape.units(work)
-        size = rows if rows <= _EXACT_ROWS else rows + -rows % (1 << rows.bit_length() - 3)  # four to a doubling
+        size, units = self._size_of(work), self._shape.units(work)
         if not self._sizes:
             self._scale_s = seconds / units
         surprise, index = seconds / self.seconds(work) if self._sizes else 1, bisect_left(self._sizes, size)
@@ -146,7 +156,10 @@ class StepCosts:
         else:
             rate = _OVERRUN_RISE if surprise > self.overrun else _OVERRUN_FALL
             self.overrun = min(max(self.overrun * rate, 1), _MOST_OVERRUN)
-            measured, surprise = self._measured[index], min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+            measured = self._measured[index]
+            if size > _SMALL_ROWS and measured.timings < _CURRENT_TIMINGS and surprise < 1:  # it began held up
+                measured.factor, surprise = measured.factor * surprise, 1
+            surprise = min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
             if size != self._latest_size:  # only neighbouring steps of two sizes tell a size's cost from a drift
                 measured.comparisons += 1
                 change = surprise ** max(1 / measured.comparisons, _LEAST_FACTOR_WEIGHT)
@@ -154,6 +167,10 @@ class StepCosts:
             measured.at_step, measured.timings = self._step, measured.timings + 1
             self._scale_s *= surprise**_SCALE_WEIGHT
         self._latest_size = size
+
+    def _size_of(self, work: StepWork) -> int:
+        rows = max(round(self._shape.size(work)), 1)
+        return rows if rows <= _EXACT_ROWS else rows + -rows % (1 << rows.bit_length() - 3)  # four to a doubling
 
     def _seconds(self, work: StepWork, factor: Callable[[int], float]) -> float:
         units = self._shape.units(work)

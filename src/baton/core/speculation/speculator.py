@@ -160,6 +160,8 @@ class Speculator:
         plain_s = seconds(load.work)
         row_share = min((seconds(load.work.with_drafts(more, shortest)) / plain_s - 1) / more for more in (1, 3, 7))
         self._least_chance = max(row_share * load.work.rows, _LEAST_CHANCE)
+        if load.work.rows == load.work.sample_rows and self._costs.needs_timing(load.work):
+            self._least_chance = 1  # or one slow plain step would make drafts seem to pay for as long as they are used
         proposals = {}
         for sequence in load.decoding:
             drafts = self._own_drafts(sequence)
