@@ -1,5 +1,6 @@
 """Trace files give the same requests however they were saved, or a message with the line and the cause."""
 
+import gzip
 import json
 import math
 
@@ -53,6 +54,21 @@ SPELLINGS = {
     "unix milliseconds": at(1700000000000, 1700000002750),
     "named unit": at(0, 2750).replace("TIMESTAMP", "Time (ms)"),
     "unix seconds under mooncake's names": "timestamp,input_length,output_length\n1.7e9,374,44\n1700000002.75,1313,9",
+    "burstgpt": "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    "19440110.0,,4,GPT-4,374,44,418,API log\n19440112.75,a,3,ChatGPT,1313,9,1322,Conversation log\n",
+    "vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n2.75,1313,9\n",
+    "splitwise": "request_id,arrival_timestamp,batch_size,prompt_size,token_size\n0,1,1,374,44\n1,3.75,1,1313,9\n",
+    "llmservingsim": "input_toks\toutput_toks\tarrival_time_ns\n374\t44\t1000\n1313\t9\t2750001000\n",
+    "bailian": jsonl(
+        {"chat_id": 0, "parent_chat_id": -1, "timestamp": 1.0, "input_length": 374, "output_length": 44},
+        {"chat_id": 1, "parent_chat_id": 0, "timestamp": 3.75, "input_length": 1313, "output_length": 9},
+    ),
+    "a json array": json.dumps(
+        [{"time": 0, "prompt_len": 374, "output_len": 44}, {"time": 2.75, "prompt_len": 1313, "output_len": 9}],
+        indent=2,
+    )
+    .replace("\n", "\r\n")
+    .encode("utf-8-sig"),
     "mooncake": jsonl(
         {"timestamp": 1000, "input_length": 374, "output_length": 44},
         {"Output_Length": "9", "Input_Length": 1313.0, "Timestamp": 3750, "note": None},
@@ -87,8 +103,10 @@ def test_spellings_give_the_same_requests(load, name):
         (jsonl({"prompt": [1, 2]}), "line 1: .* as text"),
         (jsonl({"input_length": 5}), "line 1: there is neither a prompt nor both lengths"),
         ("title\n" + CLEAN.replace("GeneratedTokens", "Made"), "line 2: .* no column for the answer's length"),
-        (json.dumps([{"prompt": "a"}], indent=2), "line 1: .* a JSON array"),
-        (json.dumps([{"prompt": "a"}]), "line 1: .* a JSON array"),
+        (json.dumps([{"prompt": "a"}, {"prompt": 5}]), "entry 2: prompt is 5"),
+        (json.dumps([{"prompt": "a"}])[:-1], "starts a JSON array, and is not one"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (jsonl({"url": "/v1/embeddings", "body": {"input": "a"}}), "line 1: this asks for embeddings"),
         (jsonl({"input_length": 1.313, "output_length": 1}), "line 1: input_length is 1.313: give a whole number"),
         (jsonl({"input_length": 5, "output_length": True}), "line 1: output_length is True"),
         (jsonl({"input_length": 5, "output_length": -1}), "line 1: output_length is -1"),
@@ -124,3 +142,49 @@ def test_equal_blocks_give_equal_prefixes(load, scale, shared_tokens):
     assert [shared(*prompts[at : at + 2]) for at in range(4)] == [shared_tokens, 0, 0, 0]
     assert prompts[0] == prompt_token_ids(requests[0], 1)
     assert not shared(prompts[0], prompt_token_ids(requests[0], 2))
+
+
+def test_bailians_ids_stand_for_16_tokens(load):
+    rows = [{"parent_chat_id": -1, "input_length": 40, "output_length": 1, "hash_ids": [0, 1, last]} for last in (2, 3)]
+    assert shared(*(prompt_token_ids(request, 1) for request in load(jsonl(*rows)))) == 32
+
+
+def test_a_gzip_file_is_unpacked(load, tmp_path):
+    (path := tmp_path / "trace.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    assert load_trace(path) == load(CLEAN)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(SetupError, match="cannot unpack"):
+        load_trace(path)
+
+
+def test_sharegpt_gives_each_conversations_first_exchange(load):
+    def talk(*turns):
+        return {"id": "a_0", "conversations": [{"from": who, "value": text} for who, text in turns]}
+
+    talks = [
+        talk(("human", "Why?"), ("gpt", "x" * 40), ("human", "And?"), ("gpt", "y")),
+        talk(),
+        talk(("gpt", "the end of an earlier part"), ("human", "How?"), ("gpt", "x" * 8)),
+        talk(("gpt", "alone")),
+        talk(("human", "Who?")),
+    ]
+    assert [(r.text, r.output_tokens) for r in load(json.dumps(talks, indent=2))] == [
+        ("Why?", 10),
+        ("How?", 2),
+        ("Who?", 128),
+    ]
+
+
+def test_chats_and_batch_files_give_their_text_and_limit(load):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    content = jsonl(
+        {"messages": messages, "output_length": 3},
+        {"messages": [*messages, {"role": "assistant", "content": "x" * 16}]},
+        {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": messages, "max_completion_tokens": 5}},
+        {"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "Be brief.\n\nHi", "max_tokens": 6}},
+        {"custom_id": "c", "url": "/v1/responses", "body": {"input": "Be brief.\n\nHi", "max_output_tokens": 7}},
+    )
+    assert [(r.text, r.output_tokens) for r in load(content)] == [("Be brief.\n\nHi", tokens) for tokens in range(3, 8)]

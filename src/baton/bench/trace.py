@@ -29,7 +29,7 @@ def load_trace(
     file = read_trace_file(Path(path))
     rows = sorted(range(len(file.arrivals_s)), key=file.arrivals_s.__getitem__)[:count]
     arrivals_s = _paced([file.arrivals_s[row] for row in rows], request_rate)
-    block_tokens = BLOCK_TOKENS * scale_lengths
+    block_tokens = file.block_tokens * scale_lengths
     return [
         TraceRequest(
             number,

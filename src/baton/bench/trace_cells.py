@@ -31,7 +31,7 @@ Value = TypeVar("Value")
 
 class LineError(Exception):
     def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
+        super().__init__(cause)
         self.line = line
 
 
@@ -76,7 +76,7 @@ def texts(column: Column) -> list[str]:
     return column.read(text)
 
 
-def block_ids(column: Column, prompt_tokens: list[int]) -> list[tuple[int, ...]]:
+def block_ids(column: Column, prompt_tokens: list[int], block_tokens: int) -> list[tuple[int, ...]]:
     def ids(cell: Any) -> tuple[int, ...]:
         words = re.findall(r"[^][\s,;'\"]+", "" if cell is None else str(cell))
         try:
@@ -87,8 +87,8 @@ def block_ids(column: Column, prompt_tokens: list[int]) -> list[tuple[int, ...]]
     values = column.read(ids, tuple[int, ...])
     for row, tokens in enumerate(prompt_tokens):
         # Some traces hash smaller blocks. Read as Mooncake's, their prompts would share far too much.
-        if (len(values[row]) - 1) * BLOCK_TOKENS > tokens:
-            raise column.error(row, f"these are too many for {tokens} tokens; give one for each {BLOCK_TOKENS}")
+        if (len(values[row]) - 1) * block_tokens > tokens:
+            raise column.error(row, f"these are too many for {tokens} tokens; give one for each {block_tokens}")
     return values
 
 

@@ -14,7 +14,7 @@ def add_trace_flags(parser: argparse.ArgumentParser, *, required: bool = False) 
     """A flag that is left out is None, so that a command can refuse one that would do nothing."""
     group = parser.add_argument_group("trace")
     group.add_argument(
-        "--trace", type=Path, required=required, metavar="FILE", help="requests and their times, as CSV or JSONL"
+        "--trace", type=Path, required=required, metavar="FILE", help="requests and their times, as CSV, JSONL or JSON"
     )
     group.add_argument("--num-prompts", type=_positive(int), metavar="N", help="take the first N (default: all)")
     group.add_argument(
