@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -15,7 +15,12 @@ set(BATON_OPTIMIZATION -O3 CACHE STRING "With sanitizers, -O1 compiles in a thir
 # and a row's bits would then depend on its batch.
 set(BATON_OPTIONS ${BATON_OPTIMIZATION} -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+# pip builds for Python's stable ABI, with nanobind's own part in a package. Other builds link that part in.
+if(SKBUILD_SABI_COMPONENT)
+    set(BATON_STABLE_ABI BACKEND_MODULE nanobind_backend)
+endif()
+
+nanobind_add_module(_native ${BATON_STABLE_ABI} NOMINSIZE NB_SUPPRESS_WARNINGS
     csrc/batch.cpp
     csrc/elementary.cpp
     csrc/instruction_sets.cpp

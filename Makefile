@@ -11,7 +11,7 @@ GPU_HAS ?= numpy
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-SYSTEM_PACKAGES := ccache chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server
+SYSTEM_PACKAGES := ccache chromium chromium-driver cmake g++-aarch64-linux-gnu iproute2 libcurl4 libibverbs1 libnuma1 qemu-user redis-server systemd
 NATIVE_SOURCES := $(shell find csrc -type f)
 # A module's tests share servers, so they stay in one process. tests/conftest.py sets the modules' order.
 # pytest keeps the modules whose assertions it has rewritten only where Python may save bytecode.
@@ -24,10 +24,16 @@ GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manyl
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
 GPU_TESTS := tests/backends/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
 
-.PHONY: run test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags golden constraints
+.PHONY: run wheel test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags golden constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
+
+# auditwheel checks the libraries that the kernels need, and tags the wheel with the oldest glibc that has them.
+wheel: .venv/wheel
+	rm -rf build/wheel dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 test: .venv/test bytecode
 	$(PYTEST_PARALLEL) --numprocesses $(TEST_JOBS) -m "not system"
@@ -90,10 +96,21 @@ constraints:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+.venv/wheel: | $(BIN)/pip
+	$(INSTALL) auditwheel patchelf
+	@touch $@
+
+# Prometheus is unpacked and not installed, since its package would start a server on every address.
+# Newer systems have its promtool in a second package.
 # NIXL goes in without its dependencies, which are a second CUDA variant of itself and PyTorch.
 .venv/system: Makefile .venv/test
 	dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \
 	  { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES); }
+	rm -rf .venv/prometheus && mkdir .venv/prometheus && cd .venv/prometheus && \
+	  { apt-get download -qq prometheus || { $(SUDO) apt-get update -qq && apt-get download -qq prometheus; }; } && \
+	  { ! apt-cache show promtool >/dev/null 2>&1 || apt-get download -qq promtool; } && \
+	  for package in *.deb; do dpkg --extract $$package .; done
+	$(INSTALL) pipx uv
 	$(INSTALL) mooncake-transfer-engine-non-cuda==0.3.13.post1 ray==2.61.0
 	$(INSTALL) langchain langchain-anthropic langchain-openai openai-agents "pydantic-ai-slim[anthropic,openai]"
 	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
@@ -105,7 +122,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
 	  > "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
-	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=2.12" "transformers>=5" $(GPU_TOOLS)
+	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=3.1" "transformers>=5" $(GPU_TOOLS)
 	$(GPU_INSTALL) --no-build-isolation --editable .
 	@touch $@
 

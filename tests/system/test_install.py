@@ -1,10 +1,13 @@
 """Baton as users install it: outside the checkout, with no extras or with the oldest dependencies that it allows."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import grpc
 import pytest
@@ -13,6 +16,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from baton.api.python.arguments import as_data_url
+from baton.checkpoint.hub import find_folder
+from tests.gguf_files import write_gguf
 from tests.images.reference import draw, write_idefics3
 from tests.servers import REAL_MODEL, serve, up, wait_until
 from tests.stores import redis_server
@@ -27,7 +32,8 @@ pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(2400)]
 
 def install(folder, *requirements):
     subprocess.run([*IN_SPARE_TIME, sys.executable, "-m", "venv", folder], check=True)
-    pip(folder, "install", *requirements)
+    if requirements:
+        pip(folder, "install", *requirements)
     return folder
 
 
@@ -45,12 +51,22 @@ def lowest(line):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built with the lowest versions of the build tools. The install from git has the newest."""
+    """From `make wheel`, with the lowest versions of the build tools. The install from git has the newest."""
     folder = tmp_path_factory.mktemp("wheel")
     (pins := folder / "pins.txt").write_text("\n".join(map(lowest, PYPROJECT["build-system"]["requires"])))
-    builder, source = install(folder / "builder", "pip>=25.3"), copy_checkout(folder / "source")
-    pip(builder, "wheel", "--no-deps", "--build-constraint", pins, "--wheel-dir", folder, source)
-    return next(folder.glob("*.whl"))
+    source = copy_checkout(folder / "source")
+    install(source / ".venv", "pip>=25.3")
+    environment = with_ccache(folder) | {"PIP_BUILD_CONSTRAINT": str(pins)}
+    subprocess.run([*IN_SPARE_TIME, "make", "wheel"], cwd=source, env=environment, check=True)
+    [built] = source.glob("dist/*")
+    assert "-cp311-abi3-manylinux" in built.name
+    return built
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    return write_gguf(shutil.copytree(find_folder(REAL_MODEL), folder / "copy"), folder / "model.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +77,31 @@ def oldest(wheel, tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_is_small_and_serves(request, tmp_path, source):
-    target = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
-    environment = install(tmp_path / "environment", target)
+def test_an_installed_copy_is_small_and_serves(request, tmp_path, source, gguf):
+    environment, no_compiler = install(tmp_path / "environment"), os.environ | {"PATH": ""}
+    if source == "wheel":
+        command = [environment / "bin/pip", "install", "--quiet", request.getfixturevalue("wheel")]
+        subprocess.run(command, env=no_compiler, check=True, preexec_fn=lambda: os.nice(19))
+    else:
+        pip(environment, "install", f"git+{ROOT.as_uri()}")
 
     assert not [*environment.glob("lib/*/site-packages/torch"), *environment.glob("lib/*/site-packages/transformers")]
     size_bytes = sum(512 * path.lstat().st_blocks for path in environment.rglob("*"))
     print(f"the environment takes {size_bytes / 1e6:.0f} MB")
     assert size_bytes < 300e6
-    with up(REAL_MODEL, command=[environment / "bin/baton"], cwd=tmp_path) as server:
+    with up(gguf, command=[environment / "bin/baton"], cwd=tmp_path, env=no_compiler) as server:
         answer = server.generate("The capital of France is", temperature=0, max_new_tokens=4)
         assert "<html" in server.ok("/")  # the dashboard is data, which a wheel could leave out
     assert "Paris" in answer["text"] and answer["meta_info"]["transferred_tokens"] == 5
+
+
+@pytest.mark.parametrize("tool", ["uvx --from", "pipx run --spec"])
+def test_a_tool_runner_serves_from_the_wheel(wheel, tiny_model, tmp_path, tool):
+    name, *flags = tool.split()
+    command = [Path(sys.prefix, "bin", name), *flags, wheel, "baton"]
+    settings = {"PIPX_HOME": str(tmp_path), "UV_PYTHON": sys.executable, "UV_NATIVE_TLS": "1"}
+    with serve(tiny_model, command=command, cwd=tmp_path, env=os.environ | settings) as server:
+        assert server.generate("a", max_new_tokens=1)["output_ids"]
 
 
 def test_the_oldest_dependencies_serve_a_chat_with_an_image_and_a_grammar(oldest, tmp_path):
