@@ -5,7 +5,13 @@ from typing import Any
 
 
 def write_adapter(
-    model_folder: Path | str, folder: Path | str, *, rank: int = 4, seed: int = 0, **lora_config: Any
+    model_folder: Path | str,
+    folder: Path | str,
+    *,
+    rank: int = 4,
+    seed: int = 0,
+    saves_embeddings: bool | str = False,
+    **lora_config: Any,
 ) -> Path:
     """Unless `target_modules` says otherwise, it changes every projection in the layers that Baton can adapt."""
     import torch
@@ -31,7 +37,7 @@ def write_adapter(
             if "lora_" in name:
                 tensor.normal_(0, 0.4 / tensor.shape[-1] ** 0.5, generator=generator)
                 tensor.copy_(tensor.bfloat16())  # like the models' weights, so that no backend has to round it
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder, save_embedding_layers=saves_embeddings)
     return Path(folder)
 
 

@@ -24,8 +24,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 COMMANDS = flag_reference.commands()
 FLAGS = {flag: action for command in COMMANDS.values() for flag, action in command._option_string_actions.items()}
-# Of the scripts in tests/ and benchmarks/, and of SGLang's router.
-OTHER_PROGRAMS_FLAGS = {"docs/sglang.md": {"--dp-aware", "--mini-lb"}}
 
 
 def read(page):
@@ -140,10 +138,9 @@ def test_the_flag_reference_is_the_parsers():
 
 
 def test_every_flag_in_the_manual_exists():
-    left_out = {flag for flags, _ in rows_under("docs/sglang.md", "Leave out") for flag in quoted(flags)}
-    assert not left_out & set(FLAGS)
+    of_sglang = set(re.findall(r"--[a-z-]+", read("src/baton/cli/sglang_flags.py"))) | {"--router-policy"}
     for page in PAGES:
-        others = OTHER_PROGRAMS_FLAGS.get(page, set()) | (left_out if page == "docs/sglang.md" else set())
+        others = of_sglang if page == "docs/sglang.md" else set()
         assert set(re.findall(r"`(--[a-z-]+)", prose(page))) - others <= set(FLAGS), page
 
 
@@ -172,8 +169,10 @@ def test_the_first_page_has_every_command_and_extra():
     assert {row[0] for row in rows_under("docs/start.md", "Command")} == {f"`baton {name}`" for name in COMMANDS}
 
 
-def test_every_baton_command_parses():
+def test_every_baton_command_parses(tmp_path, monkeypatch):
     parser, count = make_parser(), 0
+    (tmp_path / "config.yaml").write_text(blocks("docs/deploy.md", "yaml")[0])
+    monkeypatch.chdir(tmp_path)
     for script in (script for page in PAGES for script in blocks(page, "sh")):
         for name, value in re.findall(r'^(\w+)="(.*)"$', script, re.MULTILINE):
             script = script.replace(f"${name}", value)

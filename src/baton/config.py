@@ -1,6 +1,7 @@
 """Every launch option, declared once: the command line's flags and their help are made from these."""
 
 import re
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -11,6 +12,8 @@ from baton.core.slo import Slo
 from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
 from baton.layout import FloatDtype, KVDtype, RecurrentDtype
+from baton.runtime.logs import LogFormat
+from baton.runtime.tls import Tls
 
 Positive = Annotated[int, Meta(ge=1)]
 Size = Annotated[int, Meta(ge=1, le=1024)]
@@ -51,6 +54,7 @@ _SPECULATION = "speculative decoding"
 _PARALLEL = "parallelism"
 _HICACHE = "hierarchical cache"
 _LORA = "LoRA, tools, images and profiles"
+_LOGS = "logs"
 _SLO_HELP = "the latency to keep each request within, such as ttft=2s,itl=100ms; tpot and e2e are limits too"
 
 
@@ -73,6 +77,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ]
     revision: Annotated[
         str | None, _help("the branch, tag or commit of a model on the hub (default: main)", _MODEL)
+    ] = None
+    download_dir: Annotated[
+        str | None, _help("the folder for downloads from the hub (default: the hub's own cache)", _MODEL)
+    ] = None
+    tokenizer_path: Annotated[
+        str | None, _help("a folder, GGUF file or hub name with the tokenizer (default: the model's)", _MODEL)
+    ] = None
+    chat_template: Annotated[
+        str | None, _help("a Jinja file to use as the chat template (default: the model's)", _MODEL)
+    ] = None
+    random_seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
+        _help("makes the seeds of requests that give none the same in every run, in their order of arrival", _MODEL),
     ] = None
     served_model_name: Annotated[str | None, _help("the model's name in the API (default: the model path)", _MODEL)] = (
         None
@@ -113,6 +130,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("maximum compute threads (default: the usable cores)", _DEVICE),
     ] = None
+    numa_node: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"^(none|\d{1,4}(,\d{1,4})*)$")], ...],
+        _help(
+            "the NUMA node of each rank, or several with commas between; none binds nothing "
+            "(default: the cpu backend's processes share the nodes out)",
+            _DEVICE,
+        ),
+    ] = ()
     is_embedding: Annotated[
         bool, _help("serve only embeddings and scores, which a pooling model needs no flag for", _MODEL)
     ] = False
@@ -274,6 +299,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         False
     )
     watchdog_timeout: Annotated[Seconds, _help("seconds after which a stuck step stops the worker", _BATCH)] = 300.0
+    log_requests: Annotated[bool, _help("log each request's prompt and answer", _LOGS)] = False
+    log_requests_level: Annotated[
+        Annotated[int, Meta(ge=0, le=3)],
+        _help("how much of them: 0 is lengths, 1 adds sampling, 2 the texts' two ends, and 3 whole texts", _LOGS),
+    ] = 2
 
     def __post_init__(self) -> None:
         read_slo(self.slo)
@@ -318,10 +348,16 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
     host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
     port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("the lowest level to log")] = "info"
+    ssl_certfile: Annotated[str | None, _help("serve over TLS, with this certificate chain in PEM")] = None
+    ssl_keyfile: Annotated[str | None, _help("its private key, in PEM")] = None
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0)], _help("seconds that requests get to finish after SIGTERM")
     ] = 60.0
+
+
+class LogConfig(Struct, frozen=True, kw_only=True):
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("the lowest level to log")] = "info"
+    log_format: Annotated[LogFormat, _help("json writes one object on each line")] = "text"
 
 
 class AccessConfig(Struct, frozen=True, kw_only=True):
@@ -428,6 +464,10 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         Seconds, _help("seconds in which a worker must answer a health check to stay in rotation")
     ] = 3.0
     log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
+    prometheus_port: Annotated[
+        Port | None, _help("a second port that serves only /metrics (default: 29000 if its host is given)")
+    ] = None
+    prometheus_host: Annotated[str | None, _help("the address of that port (default: --host)")] = None
 
     def __post_init__(self) -> None:
         read_slo(self.slo)
@@ -438,6 +478,7 @@ class RouterSettings(Struct, frozen=True):
     access: AccessConfig
     sessions: SessionConfig
     drain_timeout_s: float
+    tls: Tls | None = None
 
 
 Config = TypeVar("Config", bound=Struct)
@@ -448,6 +489,10 @@ def flag_name(field: str) -> str:
 
 
 def make_config(kind: type[Config], values: dict[str, Any]) -> Config:
+    if unknown := [name for name in values if name not in kind.__struct_fields__]:
+        nearest = get_close_matches(unknown[0], kind.__struct_fields__, 1)
+        remedy = f"did you mean {nearest[0]}?" if nearest else "give only options of the model, and not of a server"
+        raise SetupError(f"there is no option {unknown[0]}; {remedy}")
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:

@@ -10,7 +10,8 @@ from http.client import HTTPConnection
 import pytest
 
 from baton import limits
-from baton.http.routes import client_ids, log_request
+from baton.http.access_log import log_request
+from baton.http.routes import client_ids, shown_ids
 from tests.fleets import SMALL
 from tests.servers import up
 
@@ -22,7 +23,7 @@ def test_an_unchecked_rid_is_never_walked_or_printed_whole(rid, caplog):
     ids = client_ids(rid, "own")
     assert len(ids) <= limits.MAX_CHOICES and max(map(len, ids)) <= limits.MAX_NAME_CHARS
     with caplog.at_level(logging.INFO, "baton"):
-        log_request("/generate", "own", rid, "400")
+        log_request("/generate", "own", shown_ids(rid), 400, "400", 0)
     assert "0.1" not in caplog.messages[0] and len(caplog.messages[0]) < 1100
 
 

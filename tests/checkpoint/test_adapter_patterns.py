@@ -37,7 +37,7 @@ def test_a_pattern_that_would_not_end_is_refused_by_name(tiny, adapter, tmp_path
     path.write_text(json.dumps(json.loads(path.read_text()) | {option: value}))
     children = psutil.Process().children()
     with pytest.raises(SetupError, match=f"{option} takes too long"):
-        read_adapter(str(path.parent), open_checkpoint(str(tiny("llama"))).model)
+        read_adapter(str(path.parent), open_checkpoint(str(tiny("llama"))).model, {})
     assert psutil.Process().children() == children
 
 

@@ -62,7 +62,8 @@ def copy(adapter, tmp_path):
 
 @pytest.fixture
 def read(tiny):
-    return lambda folder: read_adapter(str(folder), open_checkpoint(str(tiny("llama"))).model)
+    checkpoint = open_checkpoint(str(tiny("llama")))
+    return lambda folder: read_adapter(str(folder), checkpoint.model, checkpoint.tensors)
 
 
 def change_config(folder, **options):
@@ -100,7 +101,7 @@ def test_a_mixed_batch_matches_peft(tiny, adapter, expected, family, backend):
 @pytest.mark.parametrize("family", VARIANTS)
 def test_each_ranks_factors_are_its_part_of_the_whole_change(tiny, adapter, family):
     model = open_checkpoint(str(tiny(family))).model
-    loaded, checked = read_adapter(str(adapter(family, "all")), model), set()
+    loaded, checked = read_adapter(str(adapter(family, "all")), model, {}), set()
     for shard in Parallelism(tensor=2, pipeline=2).shards():
         for weight in projection_weights(model.part(shard)):
             if factors := loaded.factors(weight):
@@ -131,13 +132,11 @@ def test_other_spellings_of_the_modules_give_the_same_adapter(copy, read, prefix
 
 
 REFUSED_OPTIONS = {
-    **dict.fromkeys(["use_dora", "lora_bias", "use_qalora", "ensure_weight_tying", "a_later_option"], True),
+    **dict.fromkeys(["use_dora", "lora_bias", "use_qalora"], True),
     **{f"{kind}_config": {"on": 1} for kind in ("arrow", "kasa", "megatron", "monteclora", "velora")},
     "use_bdlora": {"nblocks": 2},
     "peft_type": "IA3",
     "task_type": "SEQ_CLS",
-    "bias": "all",
-    "modules_to_save": ["lm_head"],
     "init_lora_weights": "pissa",
     "trainable_token_indices": [0],
     "alora_invocation_tokens": [5],
@@ -163,12 +162,50 @@ def test_a_refusal_names_the_option(copy, read, option):
     assert option in str(refusal.value).replace(str(copy), "").removeprefix("/adapter_config.json")
 
 
+def test_a_trainers_own_key_is_passed_over_with_a_warning(copy, read, caplog):
+    digest = read(copy).digest
+    change_config(copy, unsloth_training_method="lora", unsloth_fixed=True, ensure_weight_tying=True)
+    assert read(copy).digest == digest and "unsloth_training_method" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "saves_embeddings", "options"),
+    [
+        ("llama", "auto", {"target_modules": ["q_proj", "lm_head"]}),
+        ("llama", True, {"target_modules": ["q_proj"]}),
+        ("llama", False, {"target_modules": ["q_proj"], "modules_to_save": ["norm"]}),
+        ("gpt2", "auto", {"target_modules": ["c_attn", "lm_head"], "bias": "all"}),
+    ],
+)
+def test_copies_of_the_models_tensors_are_passed_over_unless_they_differ(
+    tiny, tmp_path, family, saves_embeddings, options
+):
+    checkpoint = open_checkpoint(str(tiny(family)))
+
+    def digest():
+        return read_adapter(str(tmp_path), checkpoint.model, checkpoint.tensors).digest
+
+    write_adapter(tiny(family), tmp_path, saves_embeddings=saves_embeddings, **options)
+    saved, first_digest = load_file(tmp_path / "adapter_model.safetensors"), digest()
+    copies = [name for name in saved if ".lora_" not in name]
+    change_tensors(tmp_path, {copies[0]: saved[copies[0]] + 0.01})
+    with pytest.raises(SetupError, match=f"{copies[0]}' differs from the model's"):
+        digest()
+    change_tensors(tmp_path, dict.fromkeys(copies))
+    assert digest() == first_digest
+
+
 def test_every_option_of_peft_has_been_considered():
     from peft import LoraConfig
 
     from baton.checkpoint.adapter_config import _WITHOUT_EFFECT
 
-    assert {field.name for field in dataclasses.fields(LoraConfig)} <= {*REFUSED_OPTIONS, *_WITHOUT_EFFECT}
+    assert {field.name for field in dataclasses.fields(LoraConfig)} <= {
+        *REFUSED_OPTIONS,
+        *_WITHOUT_EFFECT,
+        "ensure_weight_tying",
+    }
 
 
 @pytest.mark.parametrize(
@@ -196,7 +233,7 @@ def test_a_refusal_names_the_tensor(copy, read, changes, message):
 def test_latent_maps_and_routed_experts_are_refused(tiny, tmp_path, target, named):
     folder = write_adapter(tiny("deepseek_v3"), tmp_path, target_modules=[target])
     with pytest.raises(SetupError, match=named):
-        read_adapter(str(folder), open_checkpoint(str(tiny("deepseek_v3"))).model)
+        read_adapter(str(folder), open_checkpoint(str(tiny("deepseek_v3"))).model, {})
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])

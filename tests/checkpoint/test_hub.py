@@ -1,10 +1,13 @@
 """The real hub client against a hub on loopback."""
 
+import json
+import subprocess
+
 import pytest
 
 from tests.checkpoints import write_tiny_llama
 from tests.hub import COMMIT, Hub, files_of
-from tests.servers import free_port
+from tests.servers import BATON, free_port, up
 
 pytestmark = pytest.mark.slow
 
@@ -121,3 +124,32 @@ def test_a_repository_that_is_not_given_out(hub, name, message):
 
 def test_no_network(hub):
     assert "the hub cannot be reached" in hub.open("owner/tiny", HF_HUB_OFFLINE="1")
+
+
+def refusal_of(hub, *flags):
+    done = subprocess.run(
+        [*BATON, "up", "owner/tiny", "--port=0", *flags],
+        env=hub.environment(),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return done.stderr.splitlines()[-1]
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights(hub, files):
+    config = json.loads(files["config.json"]) | {"intermediate_size": 2**36}
+    hub.commits[COMMIT]["config.json"] = json.dumps(config).encode()
+    assert "GB is available, so it was not downloaded" in refusal_of(hub)
+    hub.commits[NEWER] = {name: data for name, data in files.items() if name != "tokenizer.json"}
+    assert "nor another tokenizer that Baton reads; pass --tokenizer-path" in refusal_of(hub, "--revision", NEWER)
+    assert not list(hub.home.rglob("*.safetensors"))
+
+
+def test_a_download_dir_takes_the_model_and_the_tokenizer(hub, tiny_model, tmp_path):
+    hub.commits[COMMIT] = files_of(tiny_model)
+    with up(
+        "owner/tiny", "--download-dir", tmp_path / "mine", "--tokenizer-path=owner/tiny", env=hub.environment()
+    ) as server:
+        assert server.generate("a", max_new_tokens=1)["output_ids"]
+    assert list(tmp_path.glob("mine/*/snapshots/*/model.safetensors")) and not list(tmp_path.glob("hub/models*"))

@@ -133,24 +133,36 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(lack, remedy, caplog):
     [
         (NONE, {"device": "cuda"}, "no NVIDIA GPU is visible"),
         (NONE, {"attention_backend": "triton"}, "without --device cpu needs a GPU"),
-        (NONE, {"mem_fraction_static": 0.5}, "does nothing on the CPU"),
-        (NONE, {"base_gpu_id": 1}, "does nothing on the CPU"),
-        (NONE, {"disable_cuda_graph": True}, "only Triton's kernels"),
-        (NONE, {"dtype": "bfloat16"}, "computes in float32"),
         (NONE, {"kv_cache_dtype": "bfloat16"}, "the cpu backend has no"),
         (NONE, {"device": "cpu", "attention_backend": "triton", "dtype": "bfloat16"}, "interpreter"),
         (ONE, {"backend": "cpu", "device": "cuda"}, "is for the torch backend"),
         (ONE, {"quantization": "int8", "device": "cuda"}, "only for CPUs"),
         (ONE, {"quantization": "int8", "attention_backend": "triton", "device": "cpu"}, "only for CPUs"),
-        (ONE, {"disable_cuda_graph": True, "cuda_graph_max_bs": 4}, "pass one of them"),
         (ONE, {"tp_size": 2}, "each rank takes a GPU"),
         (ONE, {"base_gpu_id": 1}, "each rank takes a GPU"),
-        (replace(ONE, gpus=(CARD,) * 2), {"pp_size": 2, "cuda_graph_max_bs": 4}, "use no graphs"),
     ],
 )
 def test_refusals(gpu_support, flags, message):
     with pytest.raises(SetupError, match=message):
         resolve(config_of(**flags), "bfloat16", gpu_support)
+
+
+@pytest.mark.parametrize(
+    ("gpu_support", "others", "flag", "reason"),
+    [
+        (NONE, {}, {"mem_fraction_static": 0.5}, "computes on the CPU"),
+        (NONE, {}, {"base_gpu_id": 1}, "computes on the CPU"),
+        (NONE, {}, {"disable_cuda_graph": True}, "only Triton's kernels"),
+        (ONE, {"disable_cuda_graph": True}, {"cuda_graph_max_bs": 4}, "turns graphs off"),
+        (NONE, {}, {"dtype": "bfloat16"}, "computes in float32"),
+        (replace(ONE, gpus=(CARD,) * 2), {"pp_size": 2}, {"cuda_graph_max_bs": 4}, "use no graphs"),
+    ],
+)
+def test_a_flag_with_no_meaning_on_the_device_gets_one_line(gpu_support, others, flag, reason, caplog):
+    config = resolve(config_of(**others, **flag), "bfloat16", gpu_support)
+    assert config == resolve(config, "bfloat16", gpu_support) == resolve(config_of(**others), "bfloat16", gpu_support)
+    [line] = caplog.messages
+    assert reason in line
 
 
 def test_the_driver_is_asked_through_its_library(tmp_path, monkeypatch):

@@ -193,7 +193,7 @@ def test_json_files_may_have_a_byte_order_mark(tmp_path):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        ({}, "tokenizer.json: there is no such file"),
+        ({}, "has no tokenizer.json.*--tokenizer-path"),
         ({"tiktoken.model": ""}, "only as tiktoken.model.*save_pretrained"),
         ({"tekken.json": "{}"}, "cannot read .*tekken.json"),
         ({"tokenizer.model": ""}, "tokenizer.model: it has no pieces"),

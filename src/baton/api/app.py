@@ -8,22 +8,20 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from baton.api import embeddings, endpoints, large_body, schemas, scoring, tokenization
+from baton.api import endpoints, large_body, schemas, tokenization
 from baton.api.admin import adapters, profiling, weights
 from baton.api.admin.control import ControlRoutes, RoleBody
 from baton.api.admin.info import ServerInfo
 from baton.api.anthropic import messages
-from baton.api.anthropic.messages_body import MessagesBody, PromptBody
+from baton.api.anthropic.messages_body import PromptBody
 from baton.api.body import check_model
 from baton.api.call import CallContext
 from baton.api.handler import generation_handler
-from baton.api.openai import chat, completions, responses
-from baton.api.openai.chat_body import ChatBody
-from baton.api.openai.responses_body import ResponsesBody
+from baton.api.model_routes import MODEL_ROUTES
 from baton.api.reply import Json
 from baton.api.service import Service
-from baton.api.sglang import generate
 from baton.http import openapi, web
+from baton.http.dialects import RESPONSES_PATH
 from baton.http.routes import Route, caller_of, request_id
 from baton.http.session_routes import session_handlers
 from baton.http.stored_responses import ResponseStore
@@ -57,18 +55,12 @@ def worker_routes(service: Service, stored: ResponseStore) -> list[Route]:
         return aiohttp_web.Response(text=prometheus_client.generate_latest(service.metrics.registry).decode())
 
     handlers: dict[str, Handler] = {
-        "/v1/chat/completions": generation_handler(service, ChatBody, chat.prepare),
-        "/v1/responses": generation_handler(service, ResponsesBody, responses.prepare, stored),
+        **{
+            path: generation_handler(service, kind, prepare, stored if path == RESPONSES_PATH else None)
+            for path, (kind, prepare) in MODEL_ROUTES.items()
+        },
         "/v1/responses/{response_id}": stored.handle,
-        "/v1/messages": generation_handler(service, MessagesBody, messages.prepare),
         "/v1/messages/count_tokens": text_handler(PromptBody, messages.count_tokens),
-        "/v1/completions": generation_handler(service, completions.CompletionBody, completions.prepare),
-        "/v1/embeddings": generation_handler(service, embeddings.EmbeddingBody, embeddings.prepare_openai),
-        "/v1/rerank": generation_handler(service, scoring.RerankBody, scoring.prepare_rerank),
-        "/v1/score": generation_handler(service, scoring.ScoreBody, scoring.prepare_score),
-        "/v1/classify": generation_handler(service, scoring.ClassifyBody, scoring.prepare_classify),
-        "/generate": generation_handler(service, generate.GenerateBody, generate.prepare),
-        "/encode": generation_handler(service, embeddings.EncodeBody, embeddings.prepare_native),
         "/tokenize": text_handler(tokenization.TokenizeBody, tokenization.tokenize),
         "/detokenize": text_handler(tokenization.DetokenizeBody, tokenization.detokenize),
         **session_handlers(service.sessions),

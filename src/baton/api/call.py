@@ -2,13 +2,12 @@
 
 import asyncio
 import dataclasses
-import secrets
 import time
 import uuid
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -96,6 +95,11 @@ class CallContext:
     resources: ExitStack = dataclasses.field(default_factory=ExitStack)  # released when the call ends
     started_s: float = dataclasses.field(default_factory=time.monotonic)
 
+    @property
+    def default_seed(self) -> int:
+        """`Service.run_call` sets it, unless a router has."""
+        return self.routing_fields.relay_seed or 0
+
     def check_generation(self) -> None:
         if not self.model.generates:
             raise RequestError(f"this model generates no text; {self.routes_hint}", field="model")
@@ -125,26 +129,30 @@ class CallContext:
             raise RequestError(f"{field} is over the limit of {limits.MAX_CHOICES} prompts", field=field)
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         longest_chars = max(map(len, texts), default=0)
+
+        def too_long(message: str, text: str) -> PromptTooLong:
+            return PromptTooLong(message + row_note(prompts.index(text), len(prompts)), field)
+
         if (
             not may_be_long
             and longest_chars > context_length
             and longest_chars > context_length * tokenizer.longest_token_chars
         ):
             message = f"{field} has {longest_chars} characters, far over the context length of {context_length} tokens"
-            raise PromptTooLong(message, field)
+            raise too_long(message, max(texts, key=len))
         if self.enforces_limits and sum(map(len, texts)) > limits.MAX_TEXT_CHARS:
             raise RequestError(f"{field} is over the limit of {limits.MAX_TEXT_CHARS} characters in all", field=field)
         is_long = must_fit and longest_chars > _BATCH_CHARS  # tokenizing all of it may take gigabytes
         if is_long and await asyncio.to_thread(tokenizer.has_more_tokens, [max(texts, key=len)], context_length):
             message = f"{field} has too many tokens for the context length of {context_length} tokens"
-            raise PromptTooLong(message, field)
+            raise too_long(message, max(texts, key=len))
         encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
         encoded: list[list[int]] = []
         for batch in _batches(texts):
             encoded += await run_tokenizer(partial(encode, batch), sum(map(len, batch)))
             if must_fit and (longest := max(map(len, encoded[-len(batch) :]))) > context_length:
                 message = f"{field} has {longest} tokens, too many for the context length of {context_length} tokens"
-                raise PromptTooLong(message, field)
+                raise too_long(message, texts[list(map(len, encoded)).index(longest)])
         remaining = iter(encoded)
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
 
@@ -174,23 +182,22 @@ class CallContext:
     async def choices(self, prompts: Sequence[Prompt]) -> list[Choice]:
         """One choice for each sample of each prompt, ordered by prompt and then by sample."""
         choices: list[Choice] = []
-        default_seed = (
-            secrets.randbits(63) if self.routing_fields.relay_seed is None else self.routing_fields.relay_seed
-        )
         time_slice, samplings = TimeSlice(), dict[int, Sampling]()  # prompts often share their params
         if self.enforces_limits:
             _check_prompt_totals(prompts)
         for place, prompt in enumerate(prompts):
-            params, max_new_tokens = prompt.params, self._max_new_tokens(prompt)
-            self._check(prompt)
+            with naming_row(place, len(prompts)):
+                params, max_new_tokens = prompt.params, self._max_new_tokens(prompt)
+                self._check(prompt)
+                adapter, adapter_digest = self._hold_adapter(prompt.adapter)
             if (sampling := samplings.get(id(params))) is None:
                 sampling = samplings[id(params)] = self._sampling(params)
-            seed = default_seed + place if params.seed is None else params.seed
+            seed = self.default_seed + place if params.seed is None else params.seed
             stop_token_ids = frozenset(() if prompt.is_json else params.stop_token_ids or ())
             if not params.ignore_eos:
                 stop_token_ids |= self.model.stop_token_ids | prompt.stop_token_ids
             tokens = array("i", prompt.tokens)  # the core copies an array many times faster than a list
-            text_options, (adapter, adapter_digest) = self._text_options(prompt), self._hold_adapter(prompt.adapter)
+            text_options = self._text_options(prompt)
             for sample in range(params.n or 1):
                 await time_slice.yield_if_spent()
                 delivered = (self.routing_fields.relay_resume or {}).get(len(choices))
@@ -329,6 +336,21 @@ class CallContext:
             presence_penalty=params.presence_penalty or 0.0,
             logit_bias=tuple((params.logit_bias or {}).items()),
         )
+
+
+def row_note(index: int, count: int) -> str:
+    return f" (at index {index} of the batch)" if count > 1 else ""
+
+
+@contextmanager
+def naming_row(index: int, count: int) -> Iterator[None]:
+    """Adds the prompt's place in its batch to an error from the block."""
+    try:
+        yield
+    except RequestError as error:
+        error.message += row_note(index, count)
+        error.args = (error.message,)
+        raise
 
 
 async def run_tokenizer(work: Callable[[], Result], chars: int) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from baton.api.call import CallContext, run_tokenizer
+from baton.api.call import CallContext, naming_row, run_tokenizer
 from baton.errors import RequestError
 from baton.runtime.tasks import TimeSlice
 from baton.text.control_tokens import RenderedPrompt
@@ -37,10 +37,11 @@ async def read_texts(call: CallContext, given: Sequence[Text], field: str, trunc
         texts = (model.text_prefix + each if isinstance(each, str) else each for each in given)
         given = [each.lower() if model.lowers_case and isinstance(each, str) else each for each in texts]
     frames = call.model.tokenizer.frame(1), SpecialFrame([[], []])
-    return [
-        _framed(call, frames[not isinstance(text, str)], [tokens], field, truncate)
-        for text, tokens in zip(given, await _tokenize(call, given, field), strict=True)
-    ]
+    inputs = []
+    for index, (text, tokens) in enumerate(zip(given, await _tokenize(call, given, field), strict=True)):
+        with naming_row(index, len(given)):
+            inputs.append(_framed(call, frames[not isinstance(text, str)], [tokens], field, truncate))
+    return inputs
 
 
 async def read_pairs(
@@ -67,8 +68,9 @@ async def read_pairs(
         frame, [first] = SpecialFrame([opening, [], closing]), await _plain_tokens(call, [lead], "query")
         seconds = await _plain_tokens(call, [f" {each}" for each in documents], field)
     pairs = []
-    for second in seconds:
-        pairs.append(_framed(call, frame, [first, second[:document_tokens]], field, truncate))
+    for index, second in enumerate(seconds):
+        with naming_row(index, len(seconds)):
+            pairs.append(_framed(call, frame, [first, second[:document_tokens]], field, truncate))
         await time_slice.yield_if_spent()
     return pairs
 

@@ -22,6 +22,7 @@ from baton.http.stored_responses import ResponseStore
 from baton.runtime import net
 from baton.runtime.logs import exit_now
 from baton.runtime.tasks import cancelled_by
+from baton.runtime.tls import Tls
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,10 @@ async def serve(
     *,
     drain_timeout_s: float,
     grpc: bool,
+    tls: Tls | None,
 ) -> None:
     """Serve until cancelled, or until `terminated` and drained. If the engine fails, end the process."""
-    host, url = sock.getsockname()[0], net.local_url(sock)
+    host, url = sock.getsockname()[0], net.local_url(sock, bool(tls))
     config = replace(config, cache_salt_from_api_key=access.salts_cache(config.cache_salt_from_api_key))
     async with AsyncExitStack() as stack:
         with cancelled_by(terminated):  # there is nothing to drain yet
@@ -51,9 +53,9 @@ async def serve(
         if grpc:
             from baton.api.grpc import servicer
 
-            front_end, url = servicer.serving(service, guard, sock), url.replace("http", "grpc", 1)
+            front_end, url = servicer.serving(service, guard, sock, tls), url.replace("http", "grpc", 1)
         else:
-            front_end = server.serving(make_app(worker_routes(service, ResponseStore(sessions)), guard), sock)
+            front_end = server.serving(make_app(worker_routes(service, ResponseStore(sessions)), guard), sock, tls)
         gc.freeze()  # or each full collection would walk the model's description, and pause all streams
         async with front_end:
             sizes = worker.model.sizes

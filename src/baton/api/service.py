@@ -5,10 +5,14 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
 
 from baton.api.call import CallContext
 from baton.api.metrics import Metrics
 from baton.api.reply import Reply
+from baton.api.request_log import log_choices
 from baton.api.routing_fields import RoutingFields
 from baton.core.request import ABORTED
 from baton.engine.choice import Choice
@@ -16,9 +20,11 @@ from baton.engine.disagg.bootstrap_info import BootstrapInfo
 from baton.engine.worker import Worker
 from baton.errors import RequestError
 from baton.http.access import Caller
+from baton.http.access_log import log_request
 from baton.http.client_stream import ClientNotReading
 from baton.http.drain import Drain
-from baton.http.routes import client_ids, log_request
+from baton.http.routes import client_ids, shown_ids
+from baton.http.seeds import default_seed
 from baton.http.sessions import SessionStore
 from baton.text.grammar import Matcher
 
@@ -35,6 +41,7 @@ class _ActiveCall:
     on_abort: Callable[[], None]
     choices: Sequence[Choice] = ()
     is_aborted: bool = False
+    is_prefill_only: bool = False
 
     @property
     def owner(self) -> str:
@@ -49,6 +56,7 @@ class Service:
         self.metrics = Metrics(worker)
         self.drain = Drain("worker")
         self._is_shared = is_shared
+        self._request_numbers = count()
         self._active: set[_ActiveCall] = set()
 
     def check_health(self) -> None:
@@ -77,6 +85,8 @@ class Service:
         caller: Caller = Caller(),  # noqa: B008 (it is a tuple)
         on_abort: Callable[[], None] = lambda: None,
         request_prefill: Callable[[], Awaitable[None]] | None = None,
+        *,
+        is_probe: bool = False,
     ) -> AsyncIterator[tuple[Reply, Tokens]]:
         """Yields the reply and an iterator of its tokens. Leaving the block aborts whatever is unfinished.
 
@@ -84,7 +94,10 @@ class Service:
         """
         started_s = time.monotonic()
         outcome = "the client left" if routing_fields.relay_created is None else "the router closed the connection"
-        is_logged = routing_fields.log_metrics is not False
+        status, is_logged, model = ABORTED, routing_fields.log_metrics is not False, self.worker.model
+        if routing_fields.relay_seed is None:
+            number = -1 if is_probe else next(self._request_numbers)  # so that health checks change no answer
+            routing_fields = replace(routing_fields, relay_seed=default_seed(model.config.random_seed, number))
         self.drain.active += 1
         resources, active = ExitStack(), _ActiveCall(caller, client_ids(routing_fields.rid, request_id), on_abort)
         self._active.add(active)
@@ -97,19 +110,27 @@ class Service:
                 self._tokens(reply, bootstrap_infos, routing_fields.replica, started_s, is_counted)
             ) as tokens:
                 yield reply, tokens
-            outcome = _summary(reply.choices)
+            status, outcome = 200, _summary(reply.choices)
         except RequestError as error:
-            outcome = f"{error.status} {error.message!r}"
+            status, outcome = error.status, f"{error.status} {error.message!r}"
             raise
         except ClientNotReading as error:
             outcome = str(error)
+            raise
+        except ConnectionError:
+            raise
+        except Exception as error:
+            status, outcome = 500, f"500 {type(error).__name__}"
             raise
         finally:
             self._active.remove(active)
             resources.close()
             self.drain.active -= 1
             if is_logged:
-                log_request(name, request_id, routing_fields.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s")
+                duration_s = time.monotonic() - started_s
+                log_request(name, request_id, shown_ids(routing_fields.rid), status, outcome, duration_s)
+            if model.config.log_requests and not (is_probe or active.is_prefill_only):
+                log_choices(model, request_id, active.choices)
 
     async def _admit(
         self,
@@ -121,7 +142,7 @@ class Service:
     ) -> tuple[CallContext, Reply, list[BootstrapInfo]]:
         worker, role = self.worker, self.worker.role
         first_bootstrap = routing_fields.bootstrap_infos(1, role)
-        prefill_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
+        prefill_only = active.is_prefill_only = bool(first_bootstrap) and first_bootstrap[0].side == "prefill"
         sessions, tenant = self.sessions[active.owner], active.caller.tenant
         call = CallContext(
             worker.model, sessions, request_id, routing_fields, prefill_only, self._is_shared, tenant, resources

@@ -1,7 +1,7 @@
 """Reads a LoRA adapter in PEFT's format, and slices its factors to match the model's sharded weights."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import blake2b
@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.checkpoint.adapter_config import ModuleSettings, read_adapter_config
+from baton.checkpoint.adapter_copies import is_copy_of_base
 from baton.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
 from baton.checkpoint.names import normalize_names
 from baton.checkpoint.reader import TensorReader
 from baton.checkpoint.safetensors_files import read_header
 from baton.checkpoint.stored import PLAIN_DTYPES, StoredTensor
-from baton.checkpoint.tensors import DenseTensor
+from baton.checkpoint.tensors import DenseTensor, Tensor
 from baton.errors import SetupError
 from baton.models.decoder import Decoder
 from baton.models.tensor_names import TensorNames
@@ -55,13 +56,22 @@ class _Module(NamedTuple):
     tensors: dict[str, StoredTensor]  # "A" and "B"
 
 
-def read_adapter(path: str, model: Decoder, revision: str | None = None) -> LoraAdapter:
+def read_adapter(
+    path: str,
+    model: Decoder,
+    tensors: Mapping[str, Tensor],
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> LoraAdapter:
     """Loads an adapter, from a folder or a hub name, for the unsharded model. Any fault raises `SetupError`."""
-    folder = find_adapter(path, revision).path
+    folder = find_adapter(path, revision, download_dir).path
     config, file = read_adapter_config(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     weights = {weight.name.removesuffix(".weight"): weight for weight in projection_weights(model)}
     weights[_HEAD] = weights.pop(model.head.name.removesuffix(".weight"))  # which may be the embedding's matrix
-    modules = _find_modules(file, weights.keys(), model.names)
+    factors = [tensor for tensor in read_header(file) if not is_copy_of_base(tensor, model, tensors)]
+    modules = _find_modules(file, factors, weights.keys(), model.names)
+    if config.ensure_weight_tying and _HEAD in modules and model.head == model.embedding:
+        raise SetupError(f"{path} has ensure_weight_tying, so it changes the embedding too. {_MERGE}")
     absent = _absent_modules(modules, weights.keys())
     settings = ModuleSettings(config, folder / ADAPTER_CONFIG, [*(module.name for module in modules.values()), *absent])
     _check_targets(settings, modules, absent, file)
@@ -78,10 +88,12 @@ def projection_weights(model: Model) -> Iterator[Weight]:
     return (projection.weight for call in calls_of(model) for projection in call.projections)
 
 
-def _find_modules(file: Path, known: Collection[str], names: TensorNames) -> dict[str, _Module]:
+def _find_modules(
+    file: Path, factors: list[StoredTensor], known: Collection[str], names: TensorNames
+) -> dict[str, _Module]:
     """The adapter's modules, keyed by the model's canonical names."""
     modules: dict[str, _Module] = {}
-    for tensor in read_header(file):
+    for tensor in factors:
         if not (found := _FACTOR_NAME.fullmatch(tensor.name)):
             raise SetupError(f"{file} has the tensor {tensor.name!r:.200}, which is not a lora_A or lora_B. {_MERGE}")
         [(name, _)] = normalize_names([tensor._replace(name=f"{found['module']}.")], names)

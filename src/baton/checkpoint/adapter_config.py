@@ -1,5 +1,6 @@
 """PEFT's adapter_config.json: which modules an adapter changes, and at what rank and scale."""
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from msgspec import Meta, Struct
 from baton.checkpoint.patterns import PatternError, first_matches
 from baton.errors import SetupError
 
+logger = logging.getLogger(__name__)
+
 MAX_RANK = 512
 _MAX_FILE_BYTES = 2**22
 
@@ -20,14 +23,19 @@ Rank = Annotated[int, Meta(ge=1, le=MAX_RANK)]
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "inference_mode", "runtime_config"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
+    *("bias", "modules_to_save"),  # the tensors that these add must equal the model's
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),  # for init_lora_weights
 }
 _CHOICES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
-    "bias": ("none",),
     # Other initializations, such as PiSSA, also modify the base weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_MUST_BE_OFF = {
+    *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "trainable_token_indices", "alora_invocation_tokens"),
+    *("layer_replication", "target_parameters"),
+    *("arrow_config", "kasa_config", "megatron_config", "monteclora_config", "velora_config"),
 }
 _OFF: tuple[object, ...] = (None, False, [], {})
 
@@ -44,6 +52,7 @@ class AdapterConfig(Struct, frozen=True):
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     use_rslora: bool = False
+    ensure_weight_tying: bool = False
 
 
 class ModuleSettings:
@@ -102,7 +111,10 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     for name, value in values.items():
         if name in _WITHOUT_EFFECT or name in AdapterConfig.__struct_fields__:
             continue
-        if value not in _CHOICES.get(name, _OFF):  # this also refuses future PEFT options that are turned on
+        if name not in _CHOICES and name not in _MUST_BE_OFF:
+            if value not in _OFF:  # trainers add keys of their own, which PEFT passes over too
+                logger.warning("%s has the key %.80r, which Baton does not know and passes over", path, name)
+        elif value not in _CHOICES.get(name, _OFF):
             raise SetupError(
                 f"{path} has {name:.80} {value!r:.80}, which Baton does not support. "
                 "Use a plain LoRA adapter, or merge this one into its model."
@@ -117,7 +129,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise SetupError(f"{path} is over the limit of {_MAX_FILE_BYTES} bytes. Save the adapter again with PEFT.")
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except (ValueError, RecursionError) as error:

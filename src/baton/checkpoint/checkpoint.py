@@ -11,7 +11,7 @@ from baton.checkpoint.dummy import DummyReader
 from baton.checkpoint.gguf import config as gguf_config
 from baton.checkpoint.gguf import tensors as gguf_tensors
 from baton.checkpoint.gguf.header import read_model
-from baton.checkpoint.hub import find_model
+from baton.checkpoint.hub import BeforeWeights, find_model
 from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name, find_tensor, read_method
 from baton.checkpoint.quantized.module import Method, StoredModule
 from baton.checkpoint.reader import TensorReader
@@ -134,14 +134,22 @@ class _Source(NamedTuple):
 
 
 def open_checkpoint(
-    model_path: str, load_format: str = "auto", revision: str | None = None, context_tokens: int | None = None
+    model_path: str,
+    load_format: str = "auto",
+    revision: str | None = None,
+    context_tokens: int | None = None,
+    *,
+    download_dir: str | None = None,
+    before_weights: BeforeWeights | None = None,
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or a hub name, and downloads what is missing. Any fault raises `SetupError`.
 
     `context_tokens` is the context length to be served, if that is not the model's own. LongRoPE depends on it.
     """
     is_dummy = load_format == "dummy"
-    path, commit = find_model(model_path, revision, with_weights=not is_dummy)
+    path, commit = find_model(
+        model_path, revision, with_weights=not is_dummy, download_dir=download_dir, before_weights=before_weights
+    )
     found_format = "safetensors" if path.is_dir() else "gguf"
     if load_format not in ("auto", "dummy", found_format):
         raise SetupError(f"{path} is in the {found_format} format. Leave out the load format {load_format}.")

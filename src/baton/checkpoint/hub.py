@@ -4,11 +4,15 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from baton.checkpoint import sentence_transformers
 from baton.checkpoint.gguf.choice import choose_gguf, gguf_models
@@ -48,9 +52,12 @@ _SMALL_FILES = (
 _VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only in place of tokenizer.json
 _WHOLE_VOCABULARIES = ("tekken.json", "tokenizer.model")  # likewise
 _CLIENT_TIMEOUT_S = 10.0
+_SIZE_QUERIES = 8
 
 # Given a snapshot folder and its commit's file list, returns the files to fetch next. Empty once complete.
 _Missing = Callable[[Path, Collection[str] | None], list[str]]
+# Given a snapshot folder, the weight files that it lacks and their size in bytes, raises if fetching is in vain.
+BeforeWeights = Callable[[Path, list[str], int], None]
 
 
 class HubSnapshot(NamedTuple):
@@ -58,13 +65,27 @@ class HubSnapshot(NamedTuple):
     commit: str | None  # None for a local path
 
 
-def find_model(model_path: str, revision: str | None = None, *, with_weights: bool = True) -> HubSnapshot:
+class _NamedAdapter(msgspec.Struct):
+    lora_name: str
+    lora_path: str
+
+
+def find_model(
+    model_path: str,
+    revision: str | None = None,
+    *,
+    with_weights: bool = True,
+    download_dir: str | None = None,
+    before_weights: BeforeWeights | None = None,
+) -> HubSnapshot:
     """A folder or a hub name may end in :TAG, which picks one of its GGUF files."""
     name, tag = model_path, None
     if (tagged := _TAGGED.fullmatch(model_path)) and not os.path.exists(os.path.expanduser(model_path)):  # noqa: PTH110, PTH111
         name, tag = tagged.groups()
     missing = partial(_missing_of_model, name, tag, with_weights)
-    path, commit = _find_local(name, revision, "config.json", "a model") or _find_on_hub(name, revision, missing)
+    path, commit = _find_local(name, revision, "config.json", "a model") or _find_on_hub(
+        Repository(name, download_dir), revision, missing, before_weights
+    )
     if path.is_dir() and _wants_gguf(files := _files_in(path), tag):
         return HubSnapshot(path / choose_gguf(name, files, tag), commit)
     if tag:
@@ -76,16 +97,33 @@ def find_folder(model_path: str, *, with_weights: bool = True) -> Path:
     return find_model(model_path, with_weights=with_weights).path
 
 
-def find_adapter(path: str, revision: str | None = None) -> HubSnapshot:
+def find_tokenizer(given: str, download_dir: str | None = None) -> Path:
+    """A folder, or a GGUF file. Of a hub name, only the small files are fetched."""
+    if Path(given).name == "tokenizer.json":
+        return Path(given).expanduser().parent
+    missing = partial(_missing_beside_config, given, False, further=("config.json",))
+    found = _find_local(given, None, "config.json", "a tokenizer")
+    return (found or _find_on_hub(Repository(given, download_dir), None, missing)).path
+
+
+def find_adapter(path: str, revision: str | None = None, download_dir: str | None = None) -> HubSnapshot:
     """Returns a folder that has both the adapter's config and its weights."""
     missing = partial(_missing_of_adapter, path)
-    found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(path, revision, missing)
+    found = _find_local(path, revision, ADAPTER_CONFIG, "an adapter") or _find_on_hub(
+        Repository(path, download_dir), revision, missing
+    )
     _check_adapter_files(path, lambda file: os.path.isfile(found.path / file))  # noqa: PTH113 (Path's may raise)
     return found
 
 
 def parse_lora_path(given: str) -> tuple[str, str, str | None]:
     """The name, path and revision of an entry of --lora-paths: `[NAME=]PATH`, where a hub name may end in @REVISION."""
+    if given.lstrip().startswith("{"):  # SGLang's third form
+        try:
+            entry = msgspec.json.decode(given, type=_NamedAdapter)
+        except msgspec.DecodeError as error:
+            raise SetupError(f"--lora-paths has {given!r:.200} ({error}). Write it as NAME=PATH.") from None
+        return entry.lora_name, entry.lora_path, None
 
     def is_folder(path: str) -> bool:
         return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path's raise on a long or odd name)
@@ -127,11 +165,12 @@ def _find_local(given: str, revision: str | None, config_file: str, what: str) -
     return None
 
 
-def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnapshot:
-    revision = "main" if revision is None else revision
+def _find_on_hub(
+    repository: Repository, revision: str | None, missing: _Missing, before_weights: BeforeWeights | None = None
+) -> HubSnapshot:
+    name, revision = repository.name, "main" if revision is None else revision
     if not _REVISION.fullmatch(revision):
         raise SetupError(f"The revision {revision!r:.80} is not valid. Give a branch, a tag or a commit.")
-    repository = Repository(name)
 
     def lacks(listing: Listing) -> list[str]:
         return missing(repository.folder(listing.commit), listing.files)
@@ -155,7 +194,9 @@ def _find_on_hub(name: str, revision: str | None, missing: _Missing) -> HubSnaps
         listing = _list_with_client(name, revision, absent if is_partial else [])
     # All files come from one commit, since the branch may move meanwhile.
     while files := lacks(listing):
-        _download(name, listing.commit, files)
+        if before_weights and files[0].lower().endswith((".safetensors", ".gguf")):
+            before_weights(repository.folder(listing.commit), files, _size_bytes(name, listing.commit, files))
+        _download(repository, listing.commit, files)
         if lacks(listing) == files:
             raise SetupError(f"The hub did not send {', '.join(files)} of {name}. Check the network, and try again.")
     repository.write_ref(revision, listing.commit)
@@ -197,7 +238,9 @@ def _missing_of_model(
     return absent
 
 
-def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: Collection[str] | None) -> list[str]:
+def _missing_beside_config(
+    name: str, with_weights: bool, folder: Path, listed: Collection[str] | None, further: Collection[str] = ()
+) -> list[str]:
     if listed is None:
         has_vocabulary = not _absent(folder, _VOCABULARY_FILES) or any(
             (folder / file).exists() for file in _WHOLE_VOCABULARIES
@@ -208,7 +251,7 @@ def _missing_beside_config(name: str, with_weights: bool, folder: Path, listed: 
         patterns = (
             _SMALL_FILES if "tokenizer.json" in listed else (*_SMALL_FILES, *_VOCABULARY_FILES, *_WHOLE_VOCABULARIES)
         )
-        small = [file for file in sorted(listed) if any(fnmatchcase(file, pattern) for pattern in patterns)]
+        small = [file for file in sorted(listed) if any(fnmatchcase(file, each) for each in (*patterns, *further))]
     if _lists_added_tokens(folder):
         small = [file for file in small if file != "added_tokens.json"]
     # Weights come last, so that a cached copy which has them has the optional files too.
@@ -253,11 +296,22 @@ def _list_with_client(name: str, revision: str, absent: list[str]) -> Listing:
     return Listing(str(summary.sha), frozenset(each.rfilename for each in summary.siblings or ()))
 
 
-def _download(name: str, commit: str, files: list[str]) -> None:
+def _size_bytes(name: str, commit: str, files: list[str]) -> int:
+    """0 if the hub does not say. The download then explains any fault."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with suppress(Exception), ThreadPoolExecutor(_SIZE_QUERIES) as threads:
+        urls = [hf_hub_url(name, file, revision=commit) for file in files]
+        return sum(each.size or 0 for each in threads.map(get_hf_file_metadata, urls))
+    return 0
+
+
+def _download(repository: Repository, commit: str, files: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
+    name, patterns = repository.name, [escape(file) for file in files]
     try:
-        snapshot_download(name, revision=commit, allow_patterns=[escape(file) for file in files])
+        snapshot_download(name, revision=commit, allow_patterns=patterns, cache_dir=repository.cache)
     except Exception as error:
         raise _refusal(name, error) or SetupError(
             f"The download of {files[0]} of {name} failed ({_cause(error)}). "

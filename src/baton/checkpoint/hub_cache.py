@@ -35,9 +35,10 @@ def _settings() -> ModuleType:
 
 
 class Repository:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, download_dir: str | None) -> None:
         self.name = name
-        self._root = Path(_settings().HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        self.cache = Path(download_dir or _settings().HF_HUB_CACHE).expanduser().absolute()
+        self._root = self.cache / f"models--{name.replace('/', '--')}"
 
     def folder(self, commit: str) -> Path:
         return self._root / "snapshots" / commit

@@ -5,36 +5,27 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-from typing import NoReturn
 
 from baton import __version__
 from baton.cli import up
+from baton.cli.parser import CommandParser
 from baton.errors import SetupError
 
-_COMMANDS = ("up", "serve", "route", "chat", "status", "bench", "plan")
-
-
-class _Parser(argparse.ArgumentParser):
-    example = up.EXAMPLE
-
-    def format_help(self) -> str:
-        return f"example:\n  {self.example}\n\n{super().format_help()}"
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
+_COMMANDS = ("up", "serve", "route", "batch", "chat", "status", "bench", "plan")
 
 
 def make_parser(names: Iterable[str] = _COMMANDS) -> argparse.ArgumentParser:
-    parser = _Parser(prog="baton", description="An LLM serving engine with prefill-decode disaggregation.")
+    parser = CommandParser(prog="baton", description="An LLM serving engine with prefill-decode disaggregation.")
+    parser.example = up.EXAMPLE
     parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in names:
         module = import_module(f"baton.cli.{name}")
         # An abbreviation that works today would break when a later flag starts the same way.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.example, command.usage = module.EXAMPLE, "%(prog)s [options]"
+        command.example, command.usage = module.EXAMPLE, f"%(prog)s {getattr(module, 'USAGE', '[options]')}"
         module.add_flags(command)
-        command.set_defaults(run=module.run, refuse=command.error)
+        command.set_defaults(run=module.run, refuse_unknown=command.refuse_unknown)
     return parser
 
 
@@ -44,7 +35,7 @@ def main() -> None:
     named = [name for name in sys.argv[1:2] if name in _COMMANDS]  # the others would only slow its start
     arguments, unknown = make_parser(named or _COMMANDS).parse_known_args()
     if unknown:  # argparse would point to the help of `baton` itself, which lists no flags
-        arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
+        arguments.refuse_unknown(unknown)
     try:
         arguments.run(arguments)
     except SetupError as error:

@@ -12,6 +12,8 @@ from msgspec import inspect
 from baton.config import (
     AccessConfig,
     Config,
+    EngineConfig,
+    LogConfig,
     RouterConfig,
     RouterSettings,
     ServerConfig,
@@ -20,6 +22,7 @@ from baton.config import (
     make_config,
 )
 from baton.errors import SetupError
+from baton.runtime.tls import load_tls
 
 _ALIASES = {
     "model_path": ["--model"],
@@ -67,7 +70,14 @@ def add_config_flags(parser: argparse.ArgumentParser, title: str, kind: type[Con
         else:
             options["type"], options["metavar"] = _PARSERS[type(value_type)]
         group = add_group((field.type.extra or {}).get("topic") or title)
-        group.add_argument(flag_name(field.name), *_ALIASES.get(field.name, ()), required=field.required, **options)
+        if field.name == "model_path":
+            group.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        group.add_argument(flag_name(field.name), *_ALIASES.get(field.name, ()), **options)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser, "model", EngineConfig)
+    parser.add_argument("--stored-quantization", help=argparse.SUPPRESS)  # SGLang's --quantization awq and the like
 
 
 def read_config(arguments: argparse.Namespace, kind: type[Config]) -> Config:
@@ -125,6 +135,7 @@ def _variable_name(field: str) -> str:
 
 def add_server_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add_config_flags(parser, "server", ServerConfig, **defaults)
+    add_config_flags(parser, "logs", LogConfig)
     add_config_flags(parser, "access", AccessConfig)
     add_config_flags(parser, "sessions", SessionConfig)
 
@@ -141,9 +152,11 @@ def add_router_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_router_settings(arguments: argparse.Namespace) -> RouterSettings:
+    server = read_config(arguments, ServerConfig)
     return RouterSettings(
         read_config(arguments, RouterConfig),
         read_access(arguments),
         read_config(arguments, SessionConfig),
-        read_config(arguments, ServerConfig).drain_timeout,
+        server.drain_timeout,
+        load_tls(server.ssl_certfile, server.ssl_keyfile),
     )

@@ -6,7 +6,9 @@ import logging
 from itertools import cycle
 
 from baton.cli.flags import add_router_flags, read_router_settings
+from baton.cli.parser import CommandParser
 from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
+from baton.cli.sglang_flags import COMMON, ROUTER, WITHOUT_WORKERS
 from baton.errors import SetupError
 from baton.runtime import net
 
@@ -14,7 +16,8 @@ EXAMPLE = "baton route --prefill http://127.0.0.1:30000 --decode http://127.0.0.
 logger = logging.getLogger(__name__)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: CommandParser) -> None:
+    parser.take_launch_lines(COMMON | WITHOUT_WORKERS | ROUTER)
     workers = parser.add_argument_group("workers")
     workers.add_argument(
         "--prefill",
@@ -56,12 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
         *(WorkerHandle(url, "decode") for url in arguments.decode),
         *(WorkerHandle(url, "unified") for url in arguments.worker_urls),
     ]
-    start_logging(arguments.log_level, "router")
+    start_logging(arguments, "router")
     sock = net.bind(arguments.host, arguments.port)
 
     async def serve(terminated: asyncio.Event) -> None:
         async with routing(Fleet(workers, settings.routing), settings, sock) as inference:
-            logger.info("routing at %s to %d workers", net.local_url(sock), len(workers))
+            logger.info("routing at %s to %d workers", net.local_url(sock, bool(settings.tls)), len(workers))
             await terminated.wait()
             await inference.drain.finish(settings.drain_timeout_s)
 

@@ -6,18 +6,23 @@ import sys
 from functools import partial
 from importlib.util import find_spec
 
-from baton.cli.flags import add_config_flags, add_server_flags, read_access, read_config
+from baton.cli.flags import add_config_flags, add_model_flags, add_server_flags, read_access, read_config
+from baton.cli.parser import CommandParser
 from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
+from baton.cli.sglang_flags import COMMON, WORKER
 from baton.config import AccessConfig, EngineConfig, RoleConfig, ServerConfig, SessionConfig, TransferConfig
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
 from baton.runtime.parent_watch import exit_with_parent
+from baton.runtime.tls import load_tls
 
-EXAMPLE = "baton serve --model-path ibm-granite/granite-4.0-350m --disaggregation-mode prefill"
+EXAMPLE = "baton serve ibm-granite/granite-4.0-350m --disaggregation-mode prefill"
+USAGE = "MODEL [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser, "model", EngineConfig)
+def add_flags(parser: CommandParser) -> None:
+    parser.take_launch_lines(COMMON | WORKER)
+    add_model_flags(parser)
     add_config_flags(parser, "prefill-decode disaggregation", RoleConfig)
     add_config_flags(parser, "KV transfer", TransferConfig)
     add_server_flags(parser, port=30000)
@@ -55,35 +60,38 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.socket) -> None:
     from baton.api.server import serve
-    from baton.checkpoint.checkpoint import open_checkpoint
     from baton.engine.disagg.peer_settings import PeerSettings
+    from baton.sizing.model_files import open_served_checkpoint
 
     role, access, sessions = (
         read_config(arguments, RoleConfig),
         read_access(arguments),
         read_config(arguments, SessionConfig),
     )
-    start_logging(arguments.log_level, role.role)
+    start_logging(arguments, role.role)
     transfer = read_config(arguments, TransferConfig)
     peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
-    options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode}
+    tls = load_tls(arguments.ssl_certfile, arguments.ssl_keyfile)
+    checkpoint = open_served_checkpoint(config, arguments.stored_quantization)
+    options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode, "tls": tls}
     run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))
 
 
 def _follow(arguments: argparse.Namespace, config: EngineConfig) -> None:
     """Runs the ranks of a node other than node 0. It serves no API, and takes its settings from node 0."""
-    from baton.checkpoint.checkpoint import open_checkpoint
     from baton.engine.ranks import launch
+    from baton.sizing.model_files import open_served_checkpoint
+    from baton.sizing.numa_plan import bindings_of, with_numa_nodes
     from baton.sizing.parallelism import resolve_parallelism
 
-    start_logging(arguments.log_level, f"node {config.node_rank}")
+    start_logging(arguments, f"node {config.node_rank}")
     key = read_config(arguments, AccessConfig).cluster_key
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
+    checkpoint = open_served_checkpoint(config, arguments.stored_quantization)
     sizes = resolve_parallelism(config, checkpoint)
     host, port = launch.rendezvous_address(config, key)
     own = str(checkpoint.path), config.load_format, config.threads, config.base_gpu_id
-    spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own, config.context_length)
+    bindings = bindings_of(*with_numa_nodes([config]))
+    spec = launch.FollowerSpec(host, port, key, key, sizes, config.node_rank, *own, config.context_length, bindings)
     ranks = launch.ranks_of_node(sizes, config.node_rank, config.nnodes)
     run_until_signalled(partial(launch.run_node, spec, ranks, arguments.drain_timeout))

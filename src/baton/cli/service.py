@@ -1,7 +1,9 @@
 """Running a server as a process: its log, its event loop and its signals."""
 
+import argparse
 import asyncio
 import gc
+import logging
 import resource
 import signal
 from collections.abc import Callable, Coroutine
@@ -10,9 +12,17 @@ from typing import Any
 
 import uvloop
 
-from baton.runtime.logs import start_logging as start_logging
+from baton.runtime import logs
+
+logger = logging.getLogger(__name__)
 
 _WANTED_DESCRIPTORS = 2**18
+
+
+def start_logging(arguments: argparse.Namespace, process_name: str) -> None:
+    logs.start_logging(arguments.log_level, process_name, arguments.log_format)
+    for note in arguments.notes:
+        logger.warning("%s", note)
 
 
 def defer_garbage_collection() -> None:

@@ -8,6 +8,7 @@ import socket
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -15,18 +16,22 @@ from msgspec import Meta, Struct
 
 from baton.cli.flags import (
     add_config_flags,
+    add_model_flags,
     add_router_flags,
     read_config,
     read_router_settings,
     to_environment,
     to_flags,
 )
+from baton.cli.parser import CommandParser
 from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
-from baton.config import EngineConfig, Role, RouterSettings, Seconds, Size, TransferConfig
+from baton.cli.sglang_flags import COMMON, ROUTER, SUPERVISED, WORKER
+from baton.config import EngineConfig, LogConfig, Role, RouterSettings, Seconds, Size, TransferConfig
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
 
-EXAMPLE = "baton up --model-path ibm-granite/granite-4.0-350m"
+EXAMPLE = "baton up ibm-granite/granite-4.0-350m"
+USAGE = "MODEL [options]"
 if TYPE_CHECKING:
     from baton.checkpoint.checkpoint import Checkpoint
     from baton.cluster.launch import LaunchFlags
@@ -76,8 +81,9 @@ class RayConfig(Struct, frozen=True, kw_only=True):
     ray_timeout: Annotated[Seconds, Meta(description="seconds to wait for it to answer, or to find room")] = 60.0
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser, "model", EngineConfig)
+def add_flags(parser: CommandParser) -> None:
+    parser.take_launch_lines(COMMON | SUPERVISED | WORKER | ROUTER)
+    add_model_flags(parser)
     add_config_flags(parser, "workers", WorkerCounts)
     add_config_flags(parser, "parallelism by role", RoleSizes)
     add_config_flags(parser, "Ray", RayConfig)
@@ -103,12 +109,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise SetupError("--ray-timeout does nothing on one host; pass --ray-address too")
     if cluster.ray_address is not None and find_spec("ray") is None:
         raise SetupError(f"--ray-address needs the ray extra; {install_hint('ray')}")
-    start_logging(arguments.log_level, "router")
+    start_logging(arguments, "router")
     sock = net.bind(arguments.host, arguments.port)
-    common_flags = to_flags(read_config(arguments, TransferConfig))
-    common_flags += [f"--log-level={arguments.log_level}", f"--drain-timeout={settings.drain_timeout_s}"]
+    common_flags = [*to_flags(read_config(arguments, TransferConfig)), *to_flags(read_config(arguments, LogConfig))]
+    common_flags.append(f"--drain-timeout={settings.drain_timeout_s}")
     # The parent opens the checkpoint, so that it is downloaded once and memory is divided once.
-    config, checkpoint = _pin_commits(config)
+    config, checkpoint = _pin_commits(config, arguments.stored_quantization, is_served_here=cluster.ray_address is None)
     if "decode" in roles and (config.is_embedding or checkpoint.pooling_model):
         if (counts, role_sizes) != (WorkerCounts(), RoleSizes()) or settings.routing.handoff == "always":
             raise SetupError(
@@ -159,6 +165,9 @@ def _run_on_ray(
         if checkpoint.commit is None:  # a node has another working directory, and maybe home
             path = str(checkpoint.path.absolute())
             config = msgspec.structs.replace(config, model_path=path, served_model_name=config.model_name)
+        for name in ("tokenizer_path", "chat_template"):
+            if (given := getattr(config, name)) and Path(given).exists():
+                config = msgspec.structs.replace(config, **{name: str(Path(given).absolute())})
         rank_count = resolve_parallelism(config, checkpoint).rank_count
         return WorkerSpec(role, config, rank_count)
 
@@ -180,21 +189,23 @@ def _run_on_ray(
     run_until_signalled(serve)
 
 
-def _pin_commits(config: EngineConfig) -> tuple[EngineConfig, "Checkpoint"]:
+def _pin_commits(
+    config: EngineConfig, stored_quantization: str | None, *, is_served_here: bool
+) -> tuple[EngineConfig, "Checkpoint"]:
     """The hub is asked once, so that every worker and every restart has the same commit."""
-    from baton.checkpoint.checkpoint import open_checkpoint
+    from baton.sizing.model_files import open_served_checkpoint
 
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
-    pinned = {"revision": checkpoint.commit, "lora_paths": tuple(map(_pin_adapter, config.lora_paths))}
-    return msgspec.structs.replace(config, **pinned), checkpoint
+    checkpoint = open_served_checkpoint(config, stored_quantization, is_served_here=is_served_here)
+    lora_paths = tuple(_pin_adapter(given, config.download_dir) for given in config.lora_paths)
+    return msgspec.structs.replace(config, revision=checkpoint.commit, lora_paths=lora_paths), checkpoint
 
 
-def _pin_adapter(given: str) -> str:
+def _pin_adapter(given: str, download_dir: str | None) -> str:
     from baton.checkpoint.hub import find_adapter, parse_lora_path
 
     name, path, revision = parse_lora_path(given)
     with suppress(SetupError):  # a folder may be on Ray's nodes alone; a worker reports one that is nowhere
-        if commit := find_adapter(path, revision).commit:
+        if commit := find_adapter(path, revision, download_dir).commit:
             return f"{name}={path}@{commit}"
     return given
 
@@ -212,7 +223,8 @@ def _announce(sock: socket.socket, settings: RouterSettings, config: EngineConfi
         path, example = _EXAMPLES[
             "embed" if not labels else "rerank" if len(labels) == 1 or labels == ("no", "yes") else "classify"
         ]
-    url, key = net.local_url(sock), ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(settings.access.api_key)
+    url = net.local_url(sock, bool(settings.tls))
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(settings.access.api_key)
     print(
         f"Baton is ready at {url} - try: {shlex.join(['curl', url + path, '-d', json.dumps(example)])}{key}", flush=True
     )

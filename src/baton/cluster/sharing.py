@@ -1,5 +1,6 @@
-"""Divides one host's cores, memory and GPUs among its workers."""
+"""Divides one host's cores, memory, NUMA nodes and GPUs among its workers."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,13 @@ from msgspec.structs import replace
 
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
+from baton.errors import SetupError
 from baton.sizing.devices import gpu_support_for, resolve
+from baton.sizing.gpus import GpuSupport
+from baton.sizing.numa_plan import UNBOUND, bindings_of, with_numa_nodes
 from baton.sizing.sizes import compute_sizes
+
+logger = logging.getLogger(__name__)
 
 
 class HostShare(NamedTuple):
@@ -20,7 +26,25 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
     """Resolve each worker's device, threads and KV pool size. The workers may differ in their parallelism."""
     gpu_support, given_chunk_tokens = gpu_support_for(configs[0]), configs[0].chunked_prefill_size
     first = resolve(configs[0], checkpoint.stored_dtype, gpu_support)
-    configs = [resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support) for each in configs]
+    configs = [
+        resolve(replace(each, device=first.device), checkpoint.stored_dtype, gpu_support, is_quiet=True)
+        for each in configs
+    ]
+    if (bound := with_numa_nodes(configs)) != configs and not first.numa_node:
+        try:
+            return _sized(bound, checkpoint, gpu_support, given_chunk_tokens)
+        except SetupError:  # each node's copy of the weights may be what does not fit
+            unbound = [replace(each, numa_node=UNBOUND) for each in configs]
+            sized = _sized(unbound, checkpoint, gpu_support, given_chunk_tokens)
+            logger.warning("the workers are not bound to NUMA nodes, since memory has room for only one copy")
+            return sized
+    return _sized(bound, checkpoint, gpu_support, given_chunk_tokens)
+
+
+def _sized(
+    configs: Sequence[EngineConfig], checkpoint: Checkpoint, gpu_support: GpuSupport, given_chunk_tokens: int | None
+) -> list[EngineConfig]:
+    first = configs[0]
     shares = [HostShare(0, 1)] * len(configs)
     if first.device == "cuda":
         shares = assign_gpus([each.rank_count for each in configs], range(first.base_gpu_id, len(gpu_support.gpus)))
@@ -36,7 +60,9 @@ def share_host(configs: Sequence[EngineConfig], checkpoint: Checkpoint) -> list[
     return [
         replace(
             config,
-            threads=sizes[config, sharers].threads,
+            threads=config.threads
+            if bindings_of(config)
+            else sizes[config, sharers].threads,  # it counts its own cores
             max_total_tokens=pool_tokens,
             chunked_prefill_size=given_chunk_tokens,
             mem_fraction_static=config.mem_fraction_static and config.mem_fraction_static / sharers,

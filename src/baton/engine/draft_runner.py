@@ -13,6 +13,7 @@ from baton.engine.ranks.rank import Assignment
 from baton.errors import SetupError
 from baton.layout.parallel import Shard
 from baton.sizing.draft import DraftPlan
+from baton.sizing.model_files import load_tokenizer
 from baton.sizing.sizes import Sizes
 from baton.text.tokenizer import Tokenizer
 
@@ -51,7 +52,8 @@ async def open_draft_runner(plan: DraftPlan, sizes: Sizes) -> AsyncIterator[Draf
 def check_vocabulary(config: EngineConfig, served: Checkpoint, draft: Checkpoint) -> None:
     """Added tokens and padding may differ, as they do between the sizes of one family."""
     if served.path != draft.path:
-        ours, theirs = (Tokenizer(each.path).backend.get_vocab(with_added_tokens=False) for each in (served, draft))
+        tokenizers = load_tokenizer(config, served.path), Tokenizer(draft.path)
+        ours, theirs = (each.backend.get_vocab(with_added_tokens=False) for each in tokenizers)
         if ours != theirs:
             raise SetupError(
                 f"the draft model {config.speculative_draft_model_path} has another vocabulary than "

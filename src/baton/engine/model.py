@@ -11,6 +11,7 @@ from baton.engine.disagg.link import PROTOCOL_VERSION
 from baton.http.fingerprint import Fingerprint
 from baton.images.preprocessor import ImagePreprocessor
 from baton.runtime.notifier import Notifier
+from baton.sizing.model_files import load_tokenizer
 from baton.sizing.sizes import Sizes
 from baton.text.chat.chat_format import ChatFormat
 from baton.text.grammar import GrammarCompiler
@@ -87,7 +88,7 @@ class LoadedModel:
 
 
 def load_model(config: EngineConfig, checkpoint: Checkpoint, sizes: Sizes, on_masks: Callable[[], None]) -> LoadedModel:
-    tokenizer = Tokenizer(checkpoint.path)
+    tokenizer = load_tokenizer(config, checkpoint.path)
     template = ChatTemplate(tokenizer)
     stop_token_ids = checkpoint.stop_token_ids | {
         each for each in tokenizer.eos_token_ids if each < checkpoint.vocab_size

@@ -37,10 +37,12 @@ from baton.engine.ranks.executor import Executor, start_executor
 from baton.engine.replicas import make_dispatcher, make_loops
 from baton.errors import RequestError, SetupError
 from baton.http.fingerprint import describe_mismatch
+from baton.runtime import numa
 from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
 from baton.sizing.devices import gpu_support_for, resolve
 from baton.sizing.draft import as_served
+from baton.sizing.numa_plan import bindings_of, with_numa_nodes
 from baton.sizing.sizes import compute_sizes
 from baton.sizing.tier_settings import write_policy
 from baton.transport.channel import ChannelError
@@ -48,13 +50,20 @@ from baton.transport.selection import pins_memory
 
 
 @asynccontextmanager
-async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings) -> AsyncIterator["Worker"]:
+async def open_worker(
+    config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings, *, owns_process: bool = True
+) -> AsyncIterator["Worker"]:
+    """A worker within another program binds that program to NUMA nodes only if it is asked to."""
     if settings.role.role != "unified" and (config.is_embedding or checkpoint.pooling_model):
         raise SetupError(
             "this model generates no tokens, so it has no phases to split; leave out --disaggregation-mode"
         )
     given_chunk_tokens = config.chunked_prefill_size
     config = resolve(config, checkpoint.stored_dtype, gpu_support_for(config))
+    if owns_process or config.numa_node:
+        [config] = with_numa_nodes([config])
+    if bindings := bindings_of(config):
+        numa.bind(bindings[0])
     checkpoint = as_served(config, checkpoint)
     sizes = compute_sizes(config, checkpoint, memory_is_allotted=settings.is_supervised)
     config = replace(config, chunked_prefill_size=given_chunk_tokens)  # a GPU's default is only a ceiling
@@ -73,6 +82,7 @@ async def open_worker(config: EngineConfig, checkpoint: Checkpoint, settings: Pe
                 checkpoint,
                 sizes,
                 settings,
+                bindings,
                 on_results=lambda replica, results: worker.finish_steps(replica, results),
                 on_control_link=lambda link: worker.adopt_link(link),
             )

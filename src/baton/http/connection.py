@@ -54,6 +54,7 @@ class HttpConnection(asyncio.Protocol):
         self._acked_bytes = 0
         self._last_progress_s = time.monotonic()
         connections.open.add(self)
+        self._wait_in(connections.awaiting_head)  # a TLS handshake comes before `connection_made`
 
     @property
     def is_sending(self) -> bool:
@@ -62,7 +63,6 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._wait_in(self._connections.awaiting_head)
         self._check_later()
         self._http.connection_made(transport)
 
@@ -100,7 +100,8 @@ class HttpConnection(asyncio.Protocol):
 
     def close_with_error(self, error: RequestError) -> None:
         """Close the connection. A client that has begun a request is sent the error first."""
-        if self._has_sent_data and self not in self._connections.idle and not self.is_sending:
+        is_plain = self._transport and not self._transport.get_extra_info("sslcontext")
+        if is_plain and self._has_sent_data and self not in self._connections.idle and not self.is_sending:
             with suppress(OSError):  # the transport would defer the write, and the abort would discard it
                 self._sock.send(_raw_reply(error))
         self._abort()
@@ -148,12 +149,13 @@ class HttpConnection(asyncio.Protocol):
 
     def _abort(self) -> None:
         """Drop the connection, which makes aiohttp cancel its handler."""
-        assert self._transport is not None
         self.forget()
-        if self._transport.is_closing():  # uvloop then ignores an abort, so its last write is made to fail
+        # A handshake has no transport yet. uvloop ignores an abort of a closing one, so its last write is made to fail.
+        if self._transport is None or self._transport.is_closing():
             with suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RDWR)
-        self._transport.abort()
+        if self._transport:
+            self._transport.abort()
 
 
 def _raw_reply(error: RequestError) -> bytes:

@@ -1,6 +1,5 @@
 """A table of routes, from which a server's app, access rules and OpenAPI document are built."""
 
-import logging
 import re
 import uuid
 from collections.abc import Sequence
@@ -13,8 +12,7 @@ from aiohttp.typedefs import Handler
 from baton import limits
 from baton.http import cors, web
 from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, AccessControl, Caller
-
-logger = logging.getLogger(__name__)
+from baton.http.access_log import Observer, access_log
 
 ID_HEADER = "X-Request-ID"
 _ID = aiohttp_web.RequestKey("id", str)
@@ -36,8 +34,9 @@ class Route:
     text_type: str = "text/plain"  # the media type of a reply that is `str`
 
 
-def make_app(routes: Sequence[Route], guard: AccessControl) -> aiohttp_web.Application:
+def make_app(routes: Sequence[Route], guard: AccessControl, observe: Observer | None = None) -> aiohttp_web.Application:
     app = web.new_app()
+    app.middlewares.insert(0, access_log(request_id, observe))
     app.on_response_prepare.append(_add_request_id)
     cors.allow_origins(app, guard.allowed_origins)
     for route in routes:
@@ -65,10 +64,8 @@ def client_ids(rid: object, own_id: str) -> list[str]:
     return [each[: limits.MAX_NAME_CHARS] if each and isinstance(each, str) else own_id for each in given]
 
 
-def log_request(name: str, own_id: str, rid: object, outcome: str) -> None:
-    """Writes the one log line that each process writes for a request."""
-    given = ", ".join(filter(None, client_ids(rid, "")))[:1000]
-    logger.info("request %s%s %s: %s", own_id, f" (rid {given!r})" if given else "", name, outcome)
+def shown_ids(rid: object) -> str:
+    return ", ".join(filter(None, client_ids(rid, "")))
 
 
 def caller_of(request: aiohttp_web.Request) -> Caller:

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -13,10 +14,12 @@ from aiohttp.typedefs import Handler
 from baton.errors import RequestError
 from baton.http.connection import HttpConnection, HttpConnections, Waiting
 from baton.http.web import error_response
+from baton.limits import MAX_SILENCE_SECONDS
 from baton.runtime import net
 from baton.runtime.listener import SHED_AFTER_S, Listener, max_connections
 from baton.runtime.logs import RateLimitedLog
 from baton.runtime.tasks import Tasks
+from baton.runtime.tls import Tls
 
 logger = logging.getLogger(__name__)
 _log = RateLimitedLog(logger)
@@ -31,7 +34,7 @@ _FULL = "the server has no file descriptors for more requests; try again, or rai
 
 
 @asynccontextmanager
-async def serving(app: web.Application, sock: socket.socket) -> AsyncIterator[None]:
+async def serving(app: web.Application, sock: socket.socket, tls: Tls | None = None) -> AsyncIterator[None]:
     """Serve `app` for the length of the block. A client that leaves, or is dropped, cancels its handler."""
     net.listen(sock)
     runner = web.AppRunner(
@@ -42,8 +45,8 @@ async def serving(app: web.Application, sock: socket.socket) -> AsyncIterator[No
         keepalive_timeout=MAX_IDLE_SECONDS,
         shutdown_timeout=_SHUTDOWN_GRACE_S,
     )
-    listener = _HttpListener(sock, runner)
-    app.middlewares.insert(0, listener.admit)
+    listener = _HttpListener(sock, runner, tls)
+    app.middlewares.insert(1, listener.admit)  # within the access log
     await runner.setup()
     try:
         with sock, listener:
@@ -60,10 +63,11 @@ def extend_write_timeout(request: web.Request) -> None:
 
 
 class _HttpListener(Listener):
-    def __init__(self, sock: socket.socket, runner: web.AppRunner) -> None:
+    def __init__(self, sock: socket.socket, runner: web.AppRunner, tls: Tls | None) -> None:
         super().__init__(sock)
         self.openings = Tasks()
         self._runner = runner
+        self._tls = tls
         self._connections = HttpConnections()
 
     @web.middleware
@@ -92,8 +96,11 @@ class _HttpListener(Listener):
 
     async def _open(self, sock: socket.socket, connection: HttpConnection) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: connection, sock)
-        except OSError:  # the client has left already
+            options: dict[str, Any] = (
+                {"ssl": self._tls.context, "ssl_handshake_timeout": MAX_SILENCE_SECONDS} if self._tls else {}
+            )
+            await self._loop.connect_accepted_socket(lambda: connection, sock, **options)
+        except OSError:  # the client has left already, or has failed the TLS handshake
             connection.forget()
             sock.close()
 

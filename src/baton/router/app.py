@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -31,14 +31,17 @@ from baton.router.fleet.gate import RouterGate
 from baton.router.fleet.headers import key_headers
 from baton.router.fleet.membership import Membership, NewWorkerBody, WorkerBody, WorkerRoleBody
 from baton.router.fleet.roles import RoleBalancer
+from baton.router.metrics import RouterMetrics
 from baton.router.proxy.attempt import Attempts
 from baton.router.proxy.connector import CheckingConnector
 from baton.router.proxy.failover import Failover
 from baton.router.proxy.history import History
 from baton.router.proxy.inference import InferenceRoutes
+from baton.runtime import net
 from baton.runtime.tasks import Tasks
 
 _CONNECT_TIMEOUT_S = 5.0
+_METRICS_PORT = 29000
 
 
 @asynccontextmanager
@@ -58,13 +61,14 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             Attempts(checked_http, connector, settings.access.cluster_key), fleet, gate, settings.routing
         )
         history, responses = History(fleet.slo), ResponseStore(settings.sessions)
+        metrics = RouterMetrics(fleet)
         inference, membership = (
-            InferenceRoutes(failover, sessions, responses, history, own_headers),
+            InferenceRoutes(failover, sessions, responses, history, metrics.count_answer, own_headers),
             Membership(http, fleet, own_headers),
         )
         coordinator, fan_out = (
             UpdateCoordinator(http, fleet, gate, inference.drain, admin_headers),
-            FanOutRoutes(http, fleet, inference.drain),
+            FanOutRoutes(http, fleet, inference.drain, metrics.text),
         )
         pause = PauseRoutes(http, fleet, gate, admin_headers)
         admin = _admin_handlers(UpdateRoutes(http, fleet, gate, coordinator), ProfilingRoutes(http, fleet))
@@ -75,8 +79,9 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             tasks.spawn(membership.log_loads(interval_s))
         if balancer := RoleBalancer.of(settings.routing):
             tasks.spawn(membership.balance_roles(balancer, admin_headers))
+        app = make_app(routes, AccessControl(settings.access, sock.getsockname()[0]), metrics.count_response)
         try:
-            async with server.serving(make_app(routes, AccessControl(settings.access, sock.getsockname()[0])), sock):
+            async with _metrics_port(fan_out.metrics, settings, sock), server.serving(app, sock, settings.tls):
                 try:
                     yield inference
                 finally:
@@ -86,6 +91,16 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             tasks.cancel()
             await pause.close()
             await coordinator.close()
+
+
+def _metrics_port(handler: Handler, settings: RouterSettings, main: socket.socket) -> AbstractAsyncContextManager[None]:
+    """SGLang's router serves its metrics on a port of their own, without TLS."""
+    host, port = settings.routing.prometheus_host, settings.routing.prometheus_port
+    if host is None and port is None:
+        return nullcontext()
+    sock = net.bind(host or main.getsockname()[0], _METRICS_PORT if port is None else port, "--prometheus-port")
+    guard = AccessControl(settings.access, sock.getsockname()[0])
+    return server.serving(make_app([Route("GET", "/metrics", handler, access="public")], guard), sock)
 
 
 def _routes(

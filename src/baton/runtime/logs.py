@@ -5,6 +5,7 @@
 
 import atexit
 import io
+import json
 import logging
 import math
 import os
@@ -13,13 +14,16 @@ import stat
 import sys
 import threading
 import time
+from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TextIO
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
 
 logger = logging.getLogger(__name__)
+
+LogFormat = Literal["text", "json"]
 
 _MAX_BACKLOG_BYTES = 2**20
 _EXIT_WAIT_S = 2.0
@@ -99,11 +103,50 @@ class _QueuedOutput(io.RawIOBase):
 _outputs: list[_QueuedOutput] = []
 
 
-def start_logging(level: str | int, process_name: str) -> None:
+def start_logging(level: str | int, process_name: str, log_format: str = "text") -> None:
     sys.stdout, sys.stderr = _non_blocking(sys.stdout, "stdout"), _non_blocking(sys.stderr, "stderr")
     atexit.register(_finish_writing)
-    logging.basicConfig(format=f"%(asctime)s {process_name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(handlers=[_handler(process_name, log_format)])
+    logging.captureWarnings(log_format == "json")
     logging.getLogger("baton").setLevel(level.upper() if isinstance(level, str) else level)
+
+
+def log_within_program(level: str | None, log_format: str) -> None:
+    """For `baton.Engine`, whose program keeps its own streams, and its own handlers if it has any."""
+    own = logging.getLogger("baton")
+    if level:
+        own.setLevel(level.upper())
+    if not own.hasHandlers():
+        own.addHandler(_handler("baton", log_format))
+
+
+def current_log_format() -> LogFormat:
+    handlers = [*logging.getLogger("baton").handlers, *logging.getLogger().handlers]
+    return "json" if any(isinstance(handler.formatter, _JsonFormatter) for handler in handlers) else "text"
+
+
+def _handler(process_name: str, log_format: str) -> logging.Handler:
+    handler = logging.StreamHandler()
+    text = logging.Formatter(f"%(asctime)s {process_name} %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+    handler.setFormatter(_JsonFormatter(process_name) if log_format == "json" else text)
+    return handler
+
+
+class _JsonFormatter(logging.Formatter):
+    """A record may bring further keys, as `extra={"fields": {...}}`."""
+
+    def __init__(self, process_name: str) -> None:
+        super().__init__()
+        self._process_name = process_name
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "process": self._process_name,
+            "message": super().format(record),  # with its traceback, if it has one
+        }
+        return json.dumps(entry | getattr(record, "fields", {}))
 
 
 def exit_now(status: int) -> NoReturn:

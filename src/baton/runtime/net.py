@@ -106,8 +106,8 @@ def split_address(address: str, flag: str) -> tuple[str, int]:
     raise SetupError(f"{flag} is {address!r}; write it like 10.0.0.1:5000")
 
 
-def http_url(host: str, port: int) -> str:
-    return f"http://{host_and_port(host, port)}"
+def http_url(host: str, port: int, has_tls: bool = False) -> str:
+    return f"http{'s' * has_tls}://{host_and_port(host, port)}"
 
 
 def host_of(url: str) -> str:
@@ -120,16 +120,18 @@ def host_of(url: str) -> str:
     raise SetupError(f"{url!r} is not a server's URL; write it like http://127.0.0.1:30000")
 
 
-def local_url(sock: socket.socket) -> str:
+def local_url(sock: socket.socket, has_tls: bool = False) -> str:
     """The URL at which this machine reaches a listener."""
     host, port = sock.getsockname()[:2]
-    return http_url(_LOOPBACK_BY_WILDCARD.get(host, host), port)
+    return http_url(_LOOPBACK_BY_WILDCARD.get(host, host), port, has_tls)
 
 
 def describe(error: BaseException) -> str:
     """A short reason for a failed connection."""
     if isinstance(error, TimeoutError):
         return "no answer in time"
+    if certificate_error := getattr(getattr(error, "certificate_error", error), "verify_message", None):
+        return f"its certificate is refused ({certificate_error}); name its authority in SSL_CERT_FILE"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
     return str(error) or type(error).__name__

@@ -37,7 +37,9 @@ def needs_gpus(config: EngineConfig) -> bool:
     return config.device == "cuda" or (config.device == "auto" and config.attention_backend == "triton")
 
 
-def resolve(config: EngineConfig, stored_dtype: FloatDtype, gpu_support: GpuSupport) -> EngineConfig:
+def resolve(
+    config: EngineConfig, stored_dtype: FloatDtype, gpu_support: GpuSupport, *, is_quiet: bool = False
+) -> EngineConfig:
     """`stored_dtype` is the 16-bit type that suits the checkpoint."""
     _check_conflicts(config)
     obstacle = _gpu_obstacle(config, gpu_support)
@@ -47,11 +49,14 @@ def resolve(config: EngineConfig, stored_dtype: FloatDtype, gpu_support: GpuSupp
     if may_use_gpus(config) and not obstacle:
         config = _on_gpus(config, stored_dtype, gpu_support)
     else:
-        if may_use_gpus(config) and obstacle != _NO_GPU:
+        if may_use_gpus(config) and obstacle != _NO_GPU and not is_quiet:
             logger.warning("serving on the CPU, because %s", obstacle)
         is_torch = config.backend == "torch" or config.attention_backend is not None
         attention = config.attention_backend or ("torch" if is_torch else None)
         config = replace(config, backend="torch" if is_torch else "cpu", device="cpu", attention_backend=attention)
+    config, notes = _without_unused(config)
+    for note in [] if is_quiet else notes:
+        logger.warning("%s", note)
     config = replace(config, dtype=config.compute_dtype, kv_cache_dtype=config.kv_dtype)
     _check_resolved(config)
     return config
@@ -105,25 +110,29 @@ def _check_conflicts(config: EngineConfig) -> None:
     if config.quantization and (config.device == "cuda" or config.attention_backend == "triton"):
         flag = f"--quantization {config.quantization}"
         raise SetupError(f"{flag} has kernels only for CPUs; leave it out, or pass --backend cpu alone")
-    if config.disable_cuda_graph and config.cuda_graph_max_bs:
-        raise SetupError("--cuda-graph-max-bs does nothing with --disable-cuda-graph; pass one of them")
+
+
+def _without_unused(config: EngineConfig) -> tuple[EngineConfig, list[str]]:
+    """Unsets the flags that mean nothing on the resolved device, so that one launch line serves on any. Says why."""
+    reasons: dict[str, str] = {}
+    graph_fields = ("disable_cuda_graph", "cuda_graph_max_bs")
+    if config.device == "cpu":
+        reasons |= dict.fromkeys(("mem_fraction_static", "base_gpu_id"), "this worker computes on the CPU")
+    if config.attention_backend != "triton":
+        reasons |= dict.fromkeys(graph_fields, "only Triton's kernels run in graphs")
+    elif config.has_exchanges:
+        reasons |= dict.fromkeys(graph_fields, "ranks that share a step use no graphs")
+    elif config.disable_cuda_graph:
+        reasons["cuda_graph_max_bs"] = "--disable-cuda-graph turns graphs off"
+    if config.backend == "cpu" and config.compute_dtype != "float32":
+        reasons["dtype"] = "the cpu backend computes in float32"
+    unset = EngineConfig(model_path="")
+    given = {name: getattr(unset, name) for name in reasons if getattr(config, name) != getattr(unset, name)}
+    return replace(config, **given), [f"{flag_name(name)} has no effect: {reasons[name]}" for name in given]
 
 
 def _check_resolved(config: EngineConfig) -> None:
-    """Refuse flags that do nothing, or do not work, in a resolved config."""
-    for field in ("mem_fraction_static", "base_gpu_id"):
-        if getattr(config, field) and config.device == "cpu":
-            raise SetupError(f"{flag_name(field)} does nothing on the CPU; leave it out, or pass --device cuda")
-    for field in ("disable_cuda_graph", "cuda_graph_max_bs"):
-        if getattr(config, field) and config.attention_backend != "triton":
-            raise SetupError(f"{flag_name(field)} does nothing, as only Triton's kernels run in graphs; leave it out")
-        if getattr(config, field) and config.has_exchanges:
-            raise SetupError(f"{flag_name(field)} does nothing, as ranks that share a step use no graphs; leave it out")
-    if config.backend == "cpu" and config.dtype != "float32":
-        raise SetupError(
-            f"--dtype {config.dtype} does nothing on the cpu backend, which computes in float32; "
-            "leave it out, or pass --backend torch"
-        )
+    """Refuse flags that do not work in a resolved config."""
     if config.quantization and config.dtype != "float32":
         raise SetupError(f"--quantization {config.quantization} computes in float32; leave out --dtype {config.dtype}")
     if config.backend == "cpu" and config.kv_cache_dtype == "bfloat16":

@@ -19,7 +19,9 @@ class DraftPlan:
     def __init__(self, config: EngineConfig, path: str, context_tokens: int, chunk_tokens: int) -> None:
         is_itself = path == config.model_path
         load_format = config.load_format if is_itself or config.load_format == "dummy" else "auto"
-        self.checkpoint = open_checkpoint(path, load_format, config.revision if is_itself else None)
+        self.checkpoint = open_checkpoint(
+            path, load_format, config.revision if is_itself else None, download_dir=config.download_dir
+        )
         if self.checkpoint.pooling_model or not can_rewind(self.checkpoint):
             raise SetupError(f"{path} cannot be a draft model; choose a small generative model of the same family")
         quantization = config.speculative_draft_model_quantization or config.quantization

@@ -20,6 +20,7 @@ from baton.sizing import gpus
 from baton.sizing.cost_shape import cost_shape
 from baton.sizing.draft import DraftPlan, as_served, plan_draft
 from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
+from baton.sizing.numa_plan import UNBOUND
 from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
 from baton.sizing.tier_settings import check_tiers, host_tier_bytes
@@ -138,7 +139,7 @@ def _graph_rows(config: EngineConfig, max_running_requests: int) -> int:
 
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
     """The weight memory for these shards of all workers. The cpu backend shares unsharded weights if it can."""
-    is_whole = shards[0].sizes.rank_count == 1
+    is_whole = shards[0].sizes.rank_count == 1 and config.numa_node in ((), UNBOUND)  # nodes share no copy
     weights, reader = weights_of(checkpoint.model.part(shards[0])), checkpoint.reader()
     if config.backend == "torch":
         return workers * len(shards) * loaded_bytes(weights) * VALUE_BYTES[config.compute_dtype] // 2

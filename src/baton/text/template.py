@@ -42,6 +42,9 @@ class ChatTemplate:
                 setattr(node, field, self.control_tokens.trust_literal(getattr(node, field)))
             self._templates = {name: environment.from_tree(tree) for name, tree in trees.items()}
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
+            if tokenizer.files.given_template:
+                line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+                raise SetupError(f"--chat-template{line}: this is not Jinja ({error}); mend the file") from None
             path = tokenizer.files.path
             raise SetupError(f"the chat template in {path} is damaged: {error}; download it again") from None
         self._special_tokens = {

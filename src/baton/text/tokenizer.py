@@ -33,8 +33,8 @@ class SpecialFrame(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        self.files = TokenizerFiles(path)
+    def __init__(self, path: Path, chat_template: str | None = None) -> None:
+        self.files = TokenizerFiles(path, chat_template)
         self.backend, self.special_tokens, self.digest = build_tokenizer(self.files)
         self._bytes_by_token: dict[int, bytes] = {}
 

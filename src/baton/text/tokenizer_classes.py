@@ -180,7 +180,10 @@ def _no_tokenizer(files: TokenizerFiles) -> SetupError:
             f"{files.path} has its tokenizer only as {_UNREAD_FILE}, which Baton does not read; write a "
             "tokenizer.json with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
-    return files.damaged(files.tokenizer_name, "there is no such file")
+    return SetupError(
+        f"{files.path} has no {files.tokenizer_name}, nor another tokenizer that Baton reads; pass --tokenizer-path "
+        "with the model that it was made from, or with a folder from transformers' AutoTokenizer.save_pretrained"
+    )
 
 
 def _class_name(files: TokenizerFiles, *, is_byte_level: bool) -> str:

@@ -29,12 +29,15 @@ _TRANSFORMERS_MAJOR = 5  # the version whose reading this follows
 
 
 class TokenizerFiles:
-    def __init__(self, path: Path) -> None:
-        """`path` is a folder, or a GGUF file that stands for one."""
+    def __init__(self, path: Path, chat_template: str | None = None) -> None:
+        """`path` is a folder, or a GGUF file that stands for one. `chat_template` replaces its templates."""
         self.path = path
+        self.given_template = chat_template
         self._made = tokenizer_files(path) if path.is_file() else {}
         # Kept, since the folder may move while a worker runs.
         self.contents = {name: self.read(name) for name in _SMALL_FILES if self.has(name)}
+        if chat_template:
+            self.contents["chat_template.jinja"] = chat_template.encode()
         self.model_config = self.json("config.json")
         self.settings = self.json("tokenizer_config.json")
         if self.is_old_style:
@@ -81,6 +84,8 @@ class TokenizerFiles:
 
     def chat_templates(self) -> dict[str, str]:
         """`default` and `tool_use`, as far as the model has them. No request can ask for another."""
+        if self.given_template:
+            return {"default": self.given_template}
         paths = [("default", "chat_template.jinja")]
         paths += [(name, f"{_TEMPLATE_FOLDER}/{name}.jinja") for name in ("default", "tool_use")]
         in_files = {name: self.contents[path].decode() for name, path in paths if path in self.contents}

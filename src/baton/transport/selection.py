@@ -50,7 +50,7 @@ def pins_memory(backend: str) -> bool:
 
 def check_backend(backend: str, devices: str | None) -> None:
     if devices and backend not in _LIBRARIES:
-        raise SetupError(f"--disaggregation-ib-device does nothing with {backend}; pass {_FLAG} mooncake or nixl")
+        logger.warning("--disaggregation-ib-device has no effect: for RDMA, pass %s mooncake or nixl", _FLAG)
     if backend in _LIBRARIES and find_spec(backend) is None:
         raise SetupError(f"{_FLAG} {backend} needs an extra; {install_hint(backend)}")
     if backend == "shm" and sys.platform != "linux":

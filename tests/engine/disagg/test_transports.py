@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,8 @@ import pytest
 from baton.config import TransferConfig
 from baton.errors import SetupError
 from baton.transport import selection
-from tests.servers import BATON, REAL_MODEL, Pair, free_port, serve, up, wait_until
+from baton.transport.selection import check_backend
+from tests.servers import REAL_MODEL, Pair, free_port, serve, up, wait_until
 from tests.system.loopback import transports_under_test
 
 pytestmark = pytest.mark.slow
@@ -141,9 +141,9 @@ def test_two_different_choices_are_refused(tiny_model):
         assert status == 502 and "is shm on prefill and tcp on decode" in reply["error"]["message"]
 
 
-def test_a_device_is_refused_without_a_library():
-    command = [*BATON, "serve", "--model-path=unread", "--port=0", "--disaggregation-ib-device=mlx5_0"]
-    [line] = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+def test_a_device_has_no_effect_without_a_library(caplog):
+    check_backend("auto", "mlx5_0")
+    [line] = caplog.messages
     assert "mooncake or nixl" in line
 
 

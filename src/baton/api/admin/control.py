@@ -1,25 +1,19 @@
 """Routes that check a worker or change its state."""
 
-import asyncio
-from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web as aiohttp_web
 from msgspec import Meta, Struct
 
-from baton.api import scoring
-from baton.api.endpoints import MAX_FLUSH_WAIT_S, SCORE_PROBE
+from baton.api.endpoints import MAX_FLUSH_WAIT_S
+from baton.api.health import check_generation
 from baton.api.params import Name
-from baton.api.routing_fields import RoutingFields
-from baton.api.service import Prepare, Service
-from baton.api.sglang import generate
+from baton.api.service import Service
 from baton.config import Role
 from baton.errors import RequestError, SetupError
 from baton.http import web
-from baton.http.routes import caller_of, request_id
-
-_HEALTH_TIMEOUT_S = 20.0
+from baton.http.routes import caller_of
 
 
 class AbortBody(Struct):
@@ -45,20 +39,7 @@ class ControlRoutes:
         return aiohttp_web.Response()
 
     async def health_generate(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
-        if self._worker.stats()[0].is_paused:
-            raise RequestError("generation is paused", status=503)
-        body = generate.GenerateBody(input_ids=[0], sampling_params=generate.SamplingParams(max_new_tokens=1))
-        prepare: Prepare = partial(generate.prepare, body)
-        computed_before = self._computed_tokens()
-        if not self._worker.model.generates:
-            prepare = partial(scoring.prepare_score, web.convert(SCORE_PROBE, scoring.ScoreBody))
-        probe = self._service.run_call(request.path, request_id(request), RoutingFields(log_metrics=False), prepare)
-        try:
-            async with asyncio.timeout(_HEALTH_TIMEOUT_S), probe as (_, tokens):
-                await anext(tokens)
-        except TimeoutError:
-            if self._computed_tokens() == computed_before:  # a busy worker is still healthy
-                raise RequestError(f"nothing was computed for {_HEALTH_TIMEOUT_S:.0f} s", status=503) from None
+        await check_generation(self._service)
         return aiohttp_web.Response()
 
     async def abort(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
@@ -102,9 +83,6 @@ class ControlRoutes:
         except SetupError as error:
             raise RequestError(f"role cannot become {role}: {error}", field="role") from None
         return web.json_response({"message": f"The role is {role}.", "status": "ok"})
-
-    def _computed_tokens(self) -> int:
-        return sum(stats.computed_tokens for stats in self._worker.stats())
 
     def _tiers_named(self, name: str | None) -> list[str]:
         """Storage is shared and costly to refill, so it is cleared only when it is named."""

@@ -32,7 +32,7 @@ class ServerInfo:
         model = self._model
         return {
             "model_path": model.config.model_path,
-            "tokenizer_path": model.config.model_path,
+            "tokenizer_path": model.config.tokenizer_path or model.config.model_path,
             "served_model_name": model.config.model_name,
             "model_type": model.checkpoint.model_type,
             "architectures": [model.checkpoint.architecture],

@@ -1,6 +1,5 @@
 """Collects an answer's events into blocks: runs of reasoning or text, and calls."""
 
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -39,8 +38,7 @@ class Answer:
     """One choice's answer. Its ids are the same on every worker that a router gives the request to."""
 
     def __init__(self, choice: Choice, call: CallContext) -> None:
-        seed = secrets.randbits(63) if call.routing_fields.relay_seed is None else call.routing_fields.relay_seed
-        self.digits = blake2b(f"{call.id} {seed} {choice.index}".encode(), digest_size=16).hexdigest()
+        self.digits = blake2b(f"{call.id} {call.default_seed} {choice.index}".encode(), digest_size=16).hexdigest()
         self.choice = choice
         self.blocks: list[Block] = []
         self.changes: list[BlockChange] = []  # made by the latest output

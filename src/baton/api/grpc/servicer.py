@@ -21,6 +21,7 @@ from baton import __version__, limits
 from baton.api import embeddings
 from baton.api.admin.info import ServerInfo
 from baton.api.grpc import messages
+from baton.api.health import check_generation
 from baton.api.routing_fields import RoutingFields
 from baton.api.service import Service
 from baton.api.sglang import generate
@@ -34,6 +35,7 @@ from baton.http.routes import safe_id
 from baton.http.server import MAX_IDLE_SECONDS
 from baton.runtime import net
 from baton.runtime.listener import max_connections
+from baton.runtime.tls import Tls
 from baton.text.tokenizer import Tokenizer
 from baton.text.tokenizer_process import json_from_child
 
@@ -50,7 +52,7 @@ _CHUNK_BYTES = 1 << 18
 
 
 @asynccontextmanager
-async def serving(service: Service, guard: AccessControl, sock: socket.socket) -> AsyncIterator[None]:
+async def serving(service: Service, guard: AccessControl, sock: socket.socket, tls: Tls | None) -> AsyncIterator[None]:
     address = net.host_and_port(*sock.getsockname()[:2])
     options = {
         "grpc.so_reuseport": 0,
@@ -64,8 +66,12 @@ async def serving(service: Service, guard: AccessControl, sock: socket.socket) -
     }
     server = grpc.aio.server(options=list(options.items()))
     pb_grpc.add_SglangSchedulerServicer_to_server(SchedulerServicer(service, guard), server)
-    try:
-        server.add_insecure_port(address)  # `sock` only keeps the port: gRPC listens on a socket of its own
+    try:  # `sock` only keeps the port: gRPC listens on a socket of its own
+        if tls:
+            pair = tls.key_path.read_bytes(), tls.certificate_path.read_bytes()
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise SetupError(f"cannot listen on {address}; pass another --port") from None
     await server.start()
@@ -140,7 +146,7 @@ class SchedulerServicer(pb_grpc.SglangSchedulerServicer):  # type: ignore[misc]
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
         try:
-            self._service.check_health()
+            await check_generation(self._service)
         except RequestError as error:
             return pb.HealthCheckResponse(healthy=False, message=error.message)
         return pb.HealthCheckResponse(healthy=True, message="ok")

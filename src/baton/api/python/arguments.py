@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from baton import limits
 from baton.api import embeddings, scoring
 from baton.api.call import CallContext
 from baton.api.openai import chat
@@ -20,21 +21,45 @@ from baton.http import web
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
+_INPUTS = ("text", "input_ids", "input_embeds")
 
-def read_generation(prompt: object, sampling_params: object, stream: bool, fields: Json) -> Prepare:
+
+def read_generation(fields: Json) -> Prepare:
+    sampling_params = fields["sampling_params"]
     for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
         _check_names(params if isinstance(params, dict) else {}, generate.SamplingParams)
-    fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
-    fields["image_data"] = as_data_url(fields.get("image_data"))
+    fields = fields | {"image_data": as_data_url(fields.get("image_data"))}
     return _preparer(fields, generate.GenerateBody, generate.prepare)
+
+
+def split_batch(fields: Json) -> list[Json]:
+    """A batch of one for each prompt."""
+    fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
+    fields = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+    _, prompts, is_batch = generate.choose_input({name: fields.get(name) for name in _INPUTS})
+    if not is_batch or fields.get("stream"):
+        raise RequestError("return_exceptions is for a batch that is not streamed", field="return_exceptions")
+    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
+    if all(isinstance(each, int) for each in lists.get("token_ids_logprob", [None])):  # one list for all prompts
+        del lists["token_ids_logprob"]
+    lists = {name: generate.per_prompt(values, len(prompts), name) for name, values in lists.items()}
+    return [fields | {name: [values[row]] for name, values in lists.items()} for row in range(len(prompts))]
+
+
+def sample_count(row: Json) -> int:
+    """The entries that a batch of one has in the list of answers, even if its fields are not valid."""
+    params = row.get("sampling_params")
+    params = params[0] if isinstance(params, list) else params
+    count = params.get("n") if isinstance(params, dict) else None
+    return count if isinstance(count, int) and 0 < count <= limits.MAX_CHOICES else 1
 
 
 def read_chat(messages: object, stream: bool, fields: Json) -> Prepare:
     return _preparer({"messages": messages, "stream": stream, **fields}, ChatBody, chat.prepare)
 
 
-def read_encoding(prompt: object, fields: Json) -> Prepare:
-    return _preparer({"text": prompt, **fields}, embeddings.EncodeBody, embeddings.prepare_native)
+def read_encoding(fields: Json) -> Prepare:
+    return _preparer(fields, embeddings.EncodeBody, embeddings.prepare_native)
 
 
 def read_reranking(fields: Json) -> Prepare:

@@ -1,13 +1,15 @@
 """A worker inside the caller's process, on a thread of its own."""
 
+import asyncio
 import atexit
 import os
 import sys
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -27,21 +29,24 @@ from baton.api.python.arguments import (
     read_generation,
     read_reranking,
     read_scoring,
+    sample_count,
+    split_batch,
 )
 from baton.api.python.thread import SHUT_DOWN, LoopThread, Result
 from baton.api.reply import Json
 from baton.api.routing_fields import RoutingFields
 from baton.api.service import Prepare, Service
-from baton.checkpoint.checkpoint import open_checkpoint
 from baton.checkpoint.pushed import write_tensors
-from baton.config import EngineConfig, SessionConfig, make_config
+from baton.config import EngineConfig, LogConfig, SessionConfig, make_config
 from baton.engine.admin.weights import WeightManager
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.ranks.push_file import new_push_file
 from baton.engine.worker import Worker, open_worker
-from baton.errors import SetupError
+from baton.errors import RequestError, SetupError
 from baton.http.access import Caller
 from baton.http.sessions import SessionStore
+from baton.runtime.logs import log_within_program
+from baton.sizing.model_files import open_served_checkpoint
 
 _LONG_BATCH = 8
 
@@ -53,19 +58,26 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **options: Any) -> None:
+        if log_options := {name: options.pop(name) for name in LogConfig.__struct_fields__ if name in options}:
+            logs = make_config(LogConfig, log_options)
+            log_within_program(logs.log_level, logs.log_format)
+        elif options.get("log_requests"):
+            log_within_program(None, "text")
+        options = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()}
         session_options = {name: options.pop(name) for name in SessionConfig.__struct_fields__ if name in options}
         sessions = SessionStore(make_config(SessionConfig, session_options))
         config = make_config(EngineConfig, {"model_path": os.fspath(model_path), **options})
         if config.node_rank:
             raise SetupError("an Engine is node 0; start the other nodes with `baton serve`")
         settings = PeerSettings(cluster_key=os.environ.get("BATON_CLUSTER_KEY") or None)
-        checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
+        checkpoint = open_served_checkpoint(config)
         self._thread = LoopThread()
         self._stop = weakref.finalize(self, self._thread.stop)
         # At exit a finalizer runs after the threads that would finish the tiers' writes have stopped.
         getattr(threading, "_register_atexit", atexit.register)(self._stop)
         try:
-            self._service = self._thread.enter(_serving(open_worker(config, checkpoint, settings), sessions))
+            opening = open_worker(config, checkpoint, settings, owns_process=False)
+            self._service = self._thread.enter(_serving(opening, sessions))
         except BaseException:
             self._stop()
             raise
@@ -77,16 +89,18 @@ class Engine:
         *,
         stream: bool = False,
         progress: bool | None = None,
+        return_exceptions: bool = False,
         **fields: Any,
     ) -> Any:
         """What `/generate` gives: an answer, a list of them for a batch, or with `stream` an iterator of events.
 
         `progress` shows a bar. By default a long batch has one, in a terminal or a notebook.
+        With `return_exceptions`, a prompt that fails has its `RequestError` in the list, and the others go on.
         """
-        prepare = read_generation(prompt, sampling_params, stream, fields)
-        if stream:
-            return self._thread.iterate(self._events(prepare))
-        return self._thread.wait(self._whole(prepare, progress))
+        fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
+        if stream and not return_exceptions:
+            return self._thread.iterate(self._events(read_generation(fields)))
+        return self._thread.wait(self._batch(read_generation, fields, progress, return_exceptions))
 
     async def async_generate(
         self,
@@ -95,13 +109,14 @@ class Engine:
         *,
         stream: bool = False,
         progress: bool | None = None,
+        return_exceptions: bool = False,
         **fields: Any,
     ) -> Any:
         """As `generate`. With `stream`, the result is an asynchronous iterator."""
-        prepare = read_generation(prompt, sampling_params, stream, fields)
-        if stream:
-            return self._thread.iterate_async(self._events(prepare))
-        return await self._thread.wait_async(self._whole(prepare, progress))
+        fields = {"text": prompt, "sampling_params": sampling_params, "stream": stream, **fields}
+        if stream and not return_exceptions:
+            return self._thread.iterate_async(self._events(read_generation(fields)))
+        return await self._thread.wait_async(self._batch(read_generation, fields, progress, return_exceptions))
 
     def chat(self, messages: list[Json], *, stream: bool = False, **fields: Any) -> Any:
         """What `/v1/chat/completions` gives: a completion, or with `stream` an iterator of chunks."""
@@ -115,14 +130,28 @@ class Engine:
             return self._thread.iterate_async(self._events(prepare))
         return await self._thread.wait_async(self._whole(prepare, False))
 
-    def encode(self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any) -> Any:
+    def encode(
+        self,
+        prompt: str | list[str] | None = None,
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        **fields: Any,
+    ) -> Any:
         """What `/encode` gives: `{"embedding", "meta_info"}`, or a list of them for a batch."""
-        return self._thread.wait(self._whole(read_encoding(prompt, fields), progress))
+        return self._thread.wait(self._batch(read_encoding, {"text": prompt, **fields}, progress, return_exceptions))
 
     async def async_encode(
-        self, prompt: str | list[str] | None = None, *, progress: bool | None = None, **fields: Any
+        self,
+        prompt: str | list[str] | None = None,
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        **fields: Any,
     ) -> Any:
-        return await self._thread.wait_async(self._whole(read_encoding(prompt, fields), progress))
+        return await self._thread.wait_async(
+            self._batch(read_encoding, {"text": prompt, **fields}, progress, return_exceptions)
+        )
 
     def rerank(self, query: str, documents: list[str], *, progress: bool | None = None, **fields: Any) -> Any:
         """What `/v1/rerank` gives: `{"results": [{"index", "relevance_score", "document"}, ...]}`, best first."""
@@ -235,19 +264,27 @@ class Engine:
     ) -> None:
         self.shutdown()
 
-    # These two run on the engine's thread.
+    # These run on the engine's thread.
 
     async def _whole(self, prepare: Prepare, progress: bool | None) -> Any:
         async with self._service.run_call("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
-            console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
-            if progress is None:
-                progress = len(reply.choices) >= _LONG_BATCH and (console.is_terminal or console.is_jupyter)
-            with Progress(console=console, disable=not progress, redirect_stdout=False, redirect_stderr=False) as bar:
-                task = bar.add_task("Prompts", total=len(reply.choices))
+            with _progress_bar(len(reply.choices), progress) as advance:
                 async for choice, _ in tokens:
                     if choice.finish:
-                        bar.advance(task)
+                        advance()
             return reply.whole()
+
+    async def _each_alone(self, read: Callable[[Json], Prepare], rows: list[Json], progress: bool | None) -> list[Any]:
+        async def answers_to(row: Json) -> list[Any]:
+            try:
+                return list(await self._whole(read(row), False))
+            except RequestError as error:
+                return [error] * sample_count(row)
+            finally:
+                advance()
+
+        with _progress_bar(len(rows), progress) as advance:
+            return [answer for answers in await asyncio.gather(*map(answers_to, rows)) for answer in answers]
 
     async def _events(self, prepare: Prepare) -> AsyncGenerator[Json, None]:
         async with self._service.run_call("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
@@ -257,7 +294,14 @@ class Engine:
             for event in reply.closing_events():
                 yield event
 
-    # These two run on the caller's thread.
+    # These run on the caller's thread.
+
+    def _batch(
+        self, read: Callable[[Json], Prepare], fields: Json, progress: bool | None, return_exceptions: bool
+    ) -> Coroutine[Any, Any, Any]:
+        if not return_exceptions:
+            return self._whole(read(fields), progress)
+        return self._each_alone(read, split_batch(fields), progress)
 
     def _adapter_result(self) -> Json:
         paths = self._thread.call(lambda: self._service.worker.adapters.paths)
@@ -267,6 +311,17 @@ class Engine:
         self, act: Callable[[WeightManager, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
     ) -> Result:
         return self._thread.wait(act(self._service.worker.weights, read_body(fields, kind)))
+
+
+@contextmanager
+def _progress_bar(total: int, is_shown: bool | None) -> Iterator[Callable[[], None]]:
+    if is_shown is False:
+        yield lambda: None
+        return
+    console = Console(file=None if "ipykernel" in sys.modules else sys.stderr)
+    is_shown = is_shown or (total >= _LONG_BATCH and (console.is_terminal or console.is_jupyter))
+    with Progress(console=console, disable=not is_shown, redirect_stdout=False, redirect_stderr=False) as bar:
+        yield partial(bar.advance, bar.add_task("Prompts", total=total))
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from baton import limits
-from baton.api.call import CallContext, Prompt, TokenLimit
+from baton.api.call import CallContext, Prompt, TokenLimit, naming_row, row_note
 from baton.api.constraints import compile_grammar, requested_grammar
 from baton.api.images import insert_images
 from baton.api.params import (
@@ -119,9 +119,10 @@ async def prepare(body: GenerateBody, call: CallContext) -> GenerateReply:
     adapters = per_prompt(lora_paths, count, "lora_path")
     distinct_params = {id(params): params for params in all_params}
     grammars, matchers = {}, {}
-    for key, params in distinct_params.items():
-        grammars[key] = requested_grammar(params)
-        matchers[key] = await compile_grammar(grammars[key], call.model.grammars)
+    for index, (key, params) in enumerate(distinct_params.items()):
+        with naming_row(index, len(distinct_params)):
+            grammars[key] = requested_grammar(params)
+            matchers[key] = await compile_grammar(grammars[key], call.model.grammars)
     prompts = [
         Prompt(
             tokens,
@@ -200,7 +201,7 @@ def _image_sources(value: str | list[str | list[str] | None] | None, count: int,
 
 
 def _views(body: GenerateBody, call: CallContext, prompts: list[list[int]]) -> list[PromptView]:
-    count, views = len(prompts), []
+    count, views = len(prompts), list[PromptView]()
     for tokens, rid, with_logprobs, start, top, listed, with_states in zip(
         prompts,
         prompt_ids(body.rid, call, count),
@@ -213,7 +214,7 @@ def _views(body: GenerateBody, call: CallContext, prompts: list[list[int]]) -> l
     ):
         if (start or 0) > len(tokens):
             message = f"logprob_start_len of {start} is beyond the prompt's {len(tokens)} tokens"
-            raise RequestError(message, field="logprob_start_len")
+            raise RequestError(message + row_note(len(views), count), field="logprob_start_len")
         if (top or listed) and not with_logprobs:
             field = "top_logprobs_num" if top else "token_ids_logprob"
             raise RequestError(f"{field} needs return_logprob to be true", field=field)

@@ -23,6 +23,7 @@ from baton.memory.allocation import Memory, can_share_huge_pages
 from baton.ops.formats import BFLOAT16, FLOAT16, ROTATED_INT8, Format
 from baton.ops.protocol import Projection, Weight
 from baton.ops.weights import LARGEST_FLOAT16, WeightReader
+from baton.runtime import numa
 
 _SOURCE_DTYPES = {BFLOAT16: bfloat16, FLOAT16: np.float16, ROTATED_INT8: np.float32}  # of formats packed from floats
 _ROWS_AT_ONCE = 256  # bounds the copy that a change of format makes
@@ -144,7 +145,8 @@ class WeightArena:
                 list(packers.map(partial(self._pack, memory), distinct))
 
             # Choosing formats has hashed every matrix, so the digest covers all that the arena is to hold.
-            contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self._formats))
+            # Workers on other NUMA nodes keep their own copy, since a step reads all of it.
+            contents = repr((reader.digest(), instruction_set, _PACKER_DIGESTS, self._formats, [*numa.cpus_by_node()]))
             name = f"weights/{xxh3_128_hexdigest(contents.encode())}" if can_share_huge_pages() else None
             self.shared = HostMemory(name, total_bytes, fill, _LOCK_TIMEOUT_S + total_bytes / _SLOWEST_BYTES_PER_S)
 

@@ -17,13 +17,14 @@ from baton.bench.plan.search import MOST_SIMULATED_WORKERS, Estimates, WorkerMix
 from baton.bench.plan.simulation import Arrival, Deployment, simulate
 from baton.bench.plan.timing import time_steps
 from baton.bench.trace import TraceRequest, prompt_token_ids
-from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig, RouterConfig
 from baton.core.slo import Slo
 from baton.errors import SetupError
 from baton.runtime import machine
 from baton.sizing.devices import gpu_support_for, resolve
 from baton.sizing.draft import as_served
+from baton.sizing.model_files import open_served_checkpoint
 from baton.sizing.sizes import Sizes, compute_sizes
 from baton.text.tokenizer import Tokenizer
 
@@ -53,7 +54,7 @@ def make_plan(
 ) -> Plan:
     """`on_progress` is called with the current phase and the share of it that is done."""
     on_progress("loading the model", 0)
-    checkpoint = open_checkpoint(config.model_path, config.load_format, config.revision, config.context_length)
+    checkpoint = open_served_checkpoint(config, is_served_here=False)
     gpu_support = gpu_support_for(config)
     config = resolve(config, checkpoint.stored_dtype, gpu_support)
     checkpoint = as_served(config, checkpoint)

@@ -92,7 +92,8 @@ class LoraManager:
     async def _read(self, number: int, path: str, revision: str | None) -> tuple[bytes, str | None]:
         try:
             async with asyncio.timeout(_READ_TIMEOUT_S):
-                _, commit = await asyncio.to_thread(find_adapter, path, revision)  # so that all ranks read one commit
+                # Once, so that all ranks read one commit.
+                _, commit = await asyncio.to_thread(find_adapter, path, revision, self._model.config.download_dir)
                 digests = await all_of(loras.read(number, path, commit) for loras in self._rank_loras)
         except TimeoutError:
             raise RequestError(f"{path!r} was not read in {_READ_TIMEOUT_S:.0f} s; download it first") from None

@@ -79,7 +79,13 @@ class WeightManager:
 
         async def update() -> tuple[int, str | None]:
             # The leader resolves the revision and downloads once, so that all ranks read one commit.
-            _, commit = await asyncio.to_thread(find_model, model_path, revision, with_weights=load_format != "dummy")
+            _, commit = await asyncio.to_thread(
+                find_model,
+                model_path,
+                revision,
+                with_weights=load_format != "dummy",
+                download_dir=self._model.config.download_dir,
+            )
             path = None if load_format == "dummy" else model_path
             waiting = await self._update(
                 lambda rank_weights: rank_weights.stage_checkpoint(model_path, load_format, commit), options, path

@@ -27,6 +27,7 @@ from baton.engine.ranks.weights import Digests, RankWeights
 from baton.errors import SetupError
 from baton.layout.parallel import Shard
 from baton.runtime import net
+from baton.runtime.numa import NumaBinding
 from baton.runtime.tasks import Tasks, ignore_failure
 from baton.runtime.tracing import Tracer
 from baton.sizing.sizes import Sizes
@@ -75,6 +76,7 @@ async def start_executor(
     checkpoint: Checkpoint,
     sizes: Sizes,
     settings: PeerSettings,
+    bindings: list[NumaBinding],
     *,
     on_results: OnResults,
     on_control_link: Callable[[Link], None],
@@ -83,7 +85,9 @@ async def start_executor(
     leader, tasks, shards = Leader(on_results), Tasks(), sizes.parallelism.shards()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(tasks.close)
-        channels = await _connect_followers(config, checkpoint, sizes, settings, leader, stack) if shards[1:] else {}
+        channels: dict[int, Channel] = {}
+        if shards[1:]:
+            channels = await _connect_followers(config, checkpoint, sizes, settings, bindings, leader, stack)
         own_ip = channels[1].own_ip if channels else "127.0.0.1"
         own = Rank(Assignment.of(shards[0], config, sizes), checkpoint, settings, leader, own_ip, on_control_link)
         stack.callback(own.close)
@@ -133,6 +137,7 @@ async def _connect_followers(
     checkpoint: Checkpoint,
     sizes: Sizes,
     settings: PeerSettings,
+    bindings: list[NumaBinding],
     leader: Leader,
     stack: AsyncExitStack,
 ) -> dict[int, Channel]:
@@ -141,10 +146,8 @@ async def _connect_followers(
     key = settings.cluster_key if config.nnodes > 1 else secrets.token_hex(16)
     with net.bind(host, port, "--dist-init-addr") as listener:
         net.listen(listener)
-        own = str(checkpoint.path), config.load_format, None, config.base_gpu_id
-        spec = launch.FollowerSpec(
-            host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own, config.context_length
-        )
+        own = str(checkpoint.path), config.load_format, None, config.base_gpu_id, config.context_length, bindings
+        spec = launch.FollowerSpec(host, listener.getsockname()[1], key, settings.cluster_key, parallelism, 0, *own)
         local_ranks = launch.ranks_of_node(parallelism, 0, config.nnodes)[1:]
         for ending in await stack.enter_async_context(launch.followers(spec, local_ranks)):
             ending.add_done_callback(lambda ended: None if ended.cancelled() else leader.fail(ended.result()))

@@ -21,7 +21,7 @@ from baton.engine.ranks.leader import Leader
 from baton.engine.ranks.rank import Rank
 from baton.engine.ranks.rpc import RpcConnection
 from baton.errors import SetupError
-from baton.runtime import machine
+from baton.runtime import machine, numa
 from baton.runtime.logs import exit_now, start_logging
 from baton.runtime.parent_watch import exit_with_parent
 from baton.sizing.draft import as_served
@@ -55,6 +55,8 @@ def _refuse_control_link(link: Link) -> None:
 
 async def _follow(spec: FollowerSpec, number: int) -> str:
     signal.signal(signal.SIGTERM, lambda *_: _exit("" if spec.node else f"rank {number} was terminated"))
+    if spec.numa_bindings:
+        numa.bind(spec.numa_bindings[number % len(spec.numa_bindings)])
     checkpoint = open_checkpoint(spec.model_path, spec.load_format, context_tokens=spec.context_tokens)
     channel, reply = await rendezvous.join(spec, number, checkpoint)
     # A service manager may signal every process at once, and the leader needs its ranks while it drains.
@@ -112,7 +114,7 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     _reason_descriptor = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    start_logging(int(sys.argv[2]), f"rank {sys.argv[1]}")
+    start_logging(int(sys.argv[2]), f"rank {sys.argv[1]}", sys.argv[3])
     given = msgspec.json.decode(sys.stdin.buffer.readline(), type=FollowerSpec)
     _end_with_parent()
     uvloop.run(_main(given, int(sys.argv[1])))

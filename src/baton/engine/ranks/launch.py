@@ -21,6 +21,8 @@ from baton.engine.disagg.peer_settings import PeerSettings
 from baton.errors import SetupError, install_hint
 from baton.layout.parallel import Parallelism
 from baton.runtime import net
+from baton.runtime.logs import current_log_format
+from baton.runtime.numa import NumaBinding
 
 RENDEZVOUS_TIMEOUT_S = 600.0  # for all nodes to be started
 _MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
@@ -42,6 +44,7 @@ class FollowerSpec:
     threads: int | None
     base_gpu_id: int
     context_tokens: int | None
+    numa_bindings: list[NumaBinding]  # for each rank of the node, or none
 
 
 def rendezvous_address(config: EngineConfig, cluster_key: str | None) -> tuple[str, int]:
@@ -73,6 +76,7 @@ async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[d
         for rank in ranks:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "baton.engine.ranks.follower", str(rank), str(level)),
+                current_log_format(),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 start_new_session=True,  # Ctrl-C goes to the parent alone

@@ -12,9 +12,13 @@ from baton.layout.parallel import Shard
 
 
 class RankLoras:
-    def __init__(self, shard: Shard, checkpoint: Checkpoint, runner: Callable[[], Runner]) -> None:
+    def __init__(
+        self, shard: Shard, checkpoint: Checkpoint, runner: Callable[[], Runner], download_dir: str | None
+    ) -> None:
         self._shard = shard
         self._model = replace(checkpoint.model, draft_head=None)
+        self._tensors = checkpoint.tensors
+        self._download_dir = download_dir
         self._runner = runner
         self._staged: dict[int, LoraAdapter] = {}
         self._installed: set[int] = set()
@@ -45,7 +49,7 @@ class RankLoras:
 
     def _prepare(self, path: str, commit: str | None) -> LoraAdapter:
         try:
-            adapter = read_adapter(path, self._model, commit)
+            adapter = read_adapter(path, self._model, self._tensors, commit, self._download_dir)
             for weight in projection_weights(self._model.part(self._shard)):
                 adapter.factors(
                     weight

@@ -134,9 +134,11 @@ class Rank:
         self.rank_cache = RankCache(
             assignment.config, self._pool, whole, self._shard, settings.advertised_host, self.tracer
         )
-        self.loras = RankLoras(self._shard, checkpoint, self._loaded_runner)
+        self.loras = RankLoras(self._shard, checkpoint, self._loaded_runner, assignment.config.download_dir)
         self.profiler = RankProfiler(self._shard, assignment.config, self.tracer, self._loaded_runner)
-        self.rank_weights = RankWeights(checkpoint, self._run_blocking, assignment.largest_weight)
+        self.rank_weights = RankWeights(
+            checkpoint, self._run_blocking, assignment.largest_weight, assignment.config.download_dir
+        )
         self.broadcast = BroadcastReceiver(assignment.torch_options.device)
 
     async def load(self) -> LoadedShard:

@@ -48,10 +48,12 @@ class RankWeights:
         checkpoint: Checkpoint,
         run_blocking: Callable[[Callable[[Runner], None]], Awaitable[None]],
         largest_weight: float,
+        download_dir: str | None,
     ) -> None:
         """`largest_weight` is the largest magnitude that the compute type can hold."""
         self._launch_checkpoint = checkpoint
         self._largest_weight = largest_weight
+        self._download_dir = download_dir
         self._run_blocking = run_blocking
         self._current = _WeightFiles(Overlay(checkpoint), _stamps(checkpoint), {})
         self._staged: _WeightFiles | None = None
@@ -65,7 +67,13 @@ class RankWeights:
 
     async def stage_checkpoint(self, model_path: str, load_format: str, commit: str | None) -> Digests:
         def stage() -> _WeightFiles:
-            checkpoint = open_checkpoint(model_path, load_format, commit, self._launch_checkpoint.served_context_tokens)
+            checkpoint = open_checkpoint(
+                model_path,
+                load_format,
+                commit,
+                self._launch_checkpoint.served_context_tokens,
+                download_dir=self._download_dir,
+            )
             if self._launch_checkpoint.model.head != self._launch_checkpoint.model.embedding:
                 checkpoint = checkpoint.untied()
             if self._launch_checkpoint.model.draft_head:

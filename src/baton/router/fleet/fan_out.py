@@ -1,6 +1,7 @@
 """The router's routes that forward a request to any one worker, or to all workers and merge their replies."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,8 @@ _Reply = tuple[int, bytes, str]  # status, body and content type
 
 
 class FanOutRoutes:
-    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, drain: Drain) -> None:
+    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, drain: Drain, own_metrics: Callable[[], str]) -> None:
+        self._own_metrics = own_metrics
         self._drain = drain
         self._http = http
         self._fleet = fleet
@@ -75,7 +77,8 @@ class FanOutRoutes:
     async def metrics(self, request: aiohttp_web.Request) -> aiohttp_web.Response:
         texts = {worker.url: body for worker, (status, body, _) in await self._replies(request) if status == 200}
         async with self._merging:  # one thread at a time, since each competes with the event loop for the GIL
-            return aiohttp_web.Response(text=await asyncio.to_thread(_merge_metrics, texts))
+            merged = await asyncio.to_thread(_merge_metrics, texts)
+        return aiohttp_web.Response(text=self._own_metrics() + merged)
 
     async def _forward(self, request: aiohttp_web.Request, worker: WorkerHandle) -> _Reply:
         body = await web.read_body(request)

@@ -59,6 +59,7 @@ class WorkerInfo(Struct):
     internal_states: list[dict[str, Any]] = []
     speed: WorkerSpeed = WorkerSpeed()
     rank_count: int = 1
+    random_seed: int | None = None
     weight_version: str = "default"
     loaded_adapters: dict[str, _AdapterInfo] = {}
     released_memory: list[str] = []
@@ -118,6 +119,7 @@ class WorkerHandle:
         self.affinity = Affinity()
         self.workload = Workload()
         self.in_flight = 0  # requests from this router
+        self.outages = 0
         self._external_requests = 0
         self.given_role = role
         self._given_bootstrap_port = bootstrap_port
@@ -178,6 +180,7 @@ class WorkerHandle:
         if self.is_up:
             level = logging.DEBUG if self.is_quiet else logging.WARNING
             logger.log(level, "the %s worker at %s is out of rotation: %s", self.role, self.url, problem)
+            self.outages += not self.is_quiet
             self._probe_now.set()  # perhaps only one connection failed
         self.problem, self.has_been_probed = problem, True
         self._latest_probe = next(self._probe_numbers)  # a probe in flight may predate this failure, so ignore it

@@ -114,6 +114,8 @@ class Failover:
                 if not self._should_retry(forwarded, placement, progress, frame, progress.parts > parts_before):
                     yield frame
                     return
+                forwarded.record.retries += 1
+                forwarded.record.failovers += frame.status in _LOST
         except RequestError as error:
             yield (
                 error_frame(error)

@@ -37,6 +37,8 @@ class RequestRecord:
     gaps: int = 0
     long_gaps: int = 0  # over the SLO's itl
     meets_slo: bool | None = None  # None without an SLO, or if the request was at fault or only needed a prompt
+    retries: int = 0
+    failovers: int = 0  # the retries that followed a lost worker
     generator_url: str = ""  # of its latest attempt
     # The workers of the attempt that succeeded. The prefill worker's report may arrive after the request has ended.
     decode_share: WorkerShare | None = None  # the decode worker, or the only one

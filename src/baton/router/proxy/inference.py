@@ -1,11 +1,11 @@
 """The router's routes that run the model."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -17,11 +17,13 @@ from baton.api.endpoints import PROMPT_ONLY_PATHS, SCORE_PROBE
 from baton.errors import RequestError, error_message
 from baton.http import frames, web
 from baton.http.access import Caller
+from baton.http.access_log import log_request
 from baton.http.client_stream import SLICE_BYTES, ClientNotReading
 from baton.http.dialects import RESPONSES_PATH, error_from
 from baton.http.drain import Drain
 from baton.http.event_stream import EventStream
-from baton.http.routes import caller_of, client_ids, log_request, request_id
+from baton.http.routes import caller_of, client_ids, request_id, shown_ids
+from baton.http.seeds import default_seed
 from baton.http.sessions import SessionParams, SessionStore
 from baton.http.stored_responses import ResponseStore
 from baton.router.fleet.gate import GateTicket
@@ -72,6 +74,7 @@ class InferenceRoutes:
         sessions: SessionStore,
         responses: ResponseStore,
         history: History,
+        on_end: Callable[[RequestRecord], None],
         own_headers: dict[str, str],
     ) -> None:
         self.drain = Drain("router")
@@ -79,12 +82,17 @@ class InferenceRoutes:
         self._sessions = sessions
         self._responses = responses
         self._history = history
+        self._on_end = on_end
         self._own_headers = own_headers
+        self._request_numbers = count()
         self._active: set[_ActiveRequest] = set()
 
     async def generate(self, request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         started_s, caller = time.monotonic(), caller_of(request)
         routed, fields = _read_fields(await web.read_body(request))
+        workers = self._failover.fleet.workers
+        random_seed = next((each.info.random_seed for each in workers if each.info.random_seed is not None), None)
+        fields["relay_seed"] = default_seed(random_seed, next(self._request_numbers))  # the same for every attempt
         sessions = self._sessions[caller.owner]
         session = sessions.continuation(routed.session_params) if request.path == "/generate" else None
         if session:
@@ -117,12 +125,20 @@ class InferenceRoutes:
         except ClientNotReading as error:
             outcome = str(error)
             raise
+        except ConnectionError:
+            raise
+        except Exception as error:
+            record.status, reason = (
+                (error.status, error.message) if isinstance(error, RequestError) else (500, "a fault")
+            )
+            outcome = f"{record.status} {reason!r}"
+            raise
         finally:
             self.drain.active -= 1
             self._history.note_end(record, time.monotonic())
-            log_request(
-                request.path, request_id(request), routed.rid, f"{outcome}, in {time.monotonic() - started_s:.3f} s"
-            )
+            self._on_end(record)
+            duration_s = time.monotonic() - started_s
+            log_request(request.path, request_id(request), shown_ids(routed.rid), record.status, outcome, duration_s)
 
     def abort(self, id_prefix: str, caller: Caller) -> None:
         for active in self._active:
@@ -191,7 +207,7 @@ class InferenceRoutes:
 
 
 def _read_fields(body: bytearray) -> tuple[_RoutedFields, dict[str, object]]:
-    """Returns the router's own fields and those to forward. Every attempt gets the seed and the time set here."""
+    """Returns the router's own fields and those to forward. Every attempt gets the time set here."""
     given = web.parse(body, dict[str, msgspec.Raw])
     own = {name: given[name] for name in given.keys() & _RoutedFields.__struct_fields__}
     for name, raw in own.items():
@@ -201,4 +217,4 @@ def _read_fields(body: bytearray) -> tuple[_RoutedFields, dict[str, object]]:
     fields: dict[str, object] = {name: raw for name, raw in given.items() if not name.startswith(_INTERNAL_FIELDS)}
     now = int(time.time())
     entry = {"relay_created": now, "relay_utc_offset_s": time.localtime(now).tm_gmtoff}
-    return routed, fields | entry | {"relay_seed": secrets.randbits(63)}
+    return routed, fields | entry
