@@ -103,7 +103,7 @@ class Endpoint:
             for line in reply:
                 if line == b"data: [DONE]\n":
                     return
-                if line.strip():
+                if line.strip() and not line.startswith(b":"):  # a ping
                     yield json.loads(line.removeprefix(b"data: "))
         raise AssertionError("the stream ended without [DONE]")
 

@@ -224,11 +224,12 @@ def test_a_flood_on_every_port_makes_way_for_real_clients(cramped, first_bytes):
     ]
     assert len(ports) == 5  # three APIs, the bootstrap service and the transfer port
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    servers = [cramped, cramped.worker("prefill"), cramped.worker("decode")]
     with ExitStack() as stack:
         for port in ports:
             stack.enter_context(flood(port, first_bytes))
-        time.sleep(0.3)  # so that they count as silent
-        assert cramped.is_healthy()
+        assert all(server.is_healthy() for server in servers)  # by when they have accepted the whole flood
+        time.sleep(0.3)  # so that its last connections count as silent
         assert cramped.ok("/generate", SHORT)["meta_info"]["completion_tokens"] == 2
         assert all(process.num_fds() < 240 for process in (router, *router.children()))
     assert "has its limit of 64 connections" in cramped.log
