@@ -8,6 +8,7 @@ are then simulated on all 64.
 """
 
 import argparse
+import gc
 import json
 import random
 from dataclasses import asdict
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("--traffic", nargs="+", choices=TRAFFIC, default=list(TRAFFIC))
     parser.add_argument("--load", type=float, default=1.0, help="a factor on every rate")
     arguments = parser.parse_args()
+    gc.set_threshold(200_000)  # a replay keeps most of what it makes
     load_costs(arguments.costs)
     print(
         "| traffic | workers | SLO | best fixed | its goodput | with --slo | ratio | role changes |\n"

@@ -12,8 +12,12 @@ from baton.bench.plan.search import WorkerMix
 from baton.bench.plan.simulation import Arrival, Deployment, SimulatedCluster
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.config import EngineConfig, RouterConfig
+from baton.core.costs import CostReport, CostShape
 from baton.core.slo import Slo
 from baton.router.fleet.affinity import estimate_tokens
+from baton.router.fleet.prediction import Predictor
+from baton.router.fleet.worker_handle import WorkerHandle
+from baton.router.fleet.workload import WorkerSpeed
 from baton.sizing.sizes import compute_sizes
 
 CONFIG = EngineConfig(model_path="", backend="cpu", device="cpu", threads=2, max_total_tokens=32768)
@@ -91,3 +95,15 @@ def test_a_prompt_s_tokens_are_estimated_from_its_json():
     assert estimate_tokens({"prompt": "word " * 800}) == pytest.approx(1000, abs=5)
     assert estimate_tokens({"messages": [{"url": "data:image/png;base64," + "A" * 10**5}]}) < 10
     assert estimate_tokens({"messages": [{"source": {"data": "A" * 10**5}}]}) < 10
+
+
+def test_a_worker_too_loaded_to_keep_the_slo_is_not_taken_to_have_room():
+    def worker(port, unit_s, streams):
+        handle = WorkerHandle(f"http://127.0.0.1:{port}", "decode")
+        handle.workload.speed = WorkerSpeed(costs=CostReport(CostShape(), [1], [unit_s], 1.0), chunk_tokens=192)
+        handle.workload.requests = handle.workload.streaming = streams
+        return handle
+
+    overloaded, busy = worker(1, 0.05, 100), worker(2, 0.02, 5)
+    best = Predictor([], 1, Slo.parse("itl=40ms"), 0).best({overloaded: [], busy: []}, [overloaded, busy])
+    assert best.generator is busy

@@ -9,6 +9,8 @@ from baton.core.costs import CostReport, StepWork, prefill_seconds
 from baton.core.pacing import PAUSE_STEPS, responsive_step_s, spare_share, step_limit_s
 from baton.core.slo import Slo
 
+_LONE_STEPS_IN_LIMIT = 2
+
 
 class WorkerSpeed(Struct, frozen=True):
     """The part of a worker's `/server_info` that predictions need."""
@@ -42,10 +44,12 @@ class Workload:
         return prefill_seconds(self.speed.costs, start, end, self.speed.chunk_tokens)
 
     def limit_s(self, slo: Slo | None) -> float | None:
-        """What its streams may take of a step. None without an SLO that it could keep."""
-        costs = self.speed.costs
-        limit_s = step_limit_s(costs, costs.overrun, slo.gap_s) if slo and costs else None
-        return min(limit_s, responsive_step_s(costs, slo)) if limit_s and costs and slo else None
+        """What its streams may take of a step. None without an SLO."""
+        if not (slo and (costs := self.speed.costs)):
+            return None
+        # A worker that cannot keep the SLO may only be overloaded. With no limit, it would seem to have endless room.
+        least_s = _LONE_STEPS_IN_LIMIT * costs.seconds(StepWork.decoding(1, 1))
+        return min(step_limit_s(costs, costs.overrun, slo.gap_s) or least_s, responsive_step_s(costs, slo))
 
     def prompt_share(self, slo: Slo | None) -> float:
         """Of its time."""
