@@ -16,6 +16,7 @@ from baton.core.costs import CostReport, CostShape
 from baton.core.slo import Slo
 from baton.router.fleet.affinity import estimate_tokens
 from baton.router.fleet.prediction import Predictor
+from baton.router.fleet.roles import RoleBalancer
 from baton.router.fleet.worker_handle import WorkerHandle
 from baton.router.fleet.workload import WorkerSpeed
 from baton.sizing.sizes import compute_sizes
@@ -107,3 +108,13 @@ def test_a_worker_too_loaded_to_keep_the_slo_is_not_taken_to_have_room():
     overloaded, busy = worker(1, 0.05, 100), worker(2, 0.02, 5)
     best = Predictor([], 1, Slo.parse("itl=40ms"), 0).best({overloaded: [], busy: []}, [overloaded, busy])
     assert best.generator is busy
+
+
+@pytest.mark.parametrize(
+    ("handoff", "roles"), [("auto", "prefill decode"), ("always", "prefill decode"), ("always", "prefill")]
+)
+def test_the_last_prefill_worker_stays_while_decode_has_run_no_step_or_is_down(handoff, roles):
+    workers = [WorkerHandle(f"http://127.0.0.1:{port}", role) for port, role in enumerate(roles.split(), 1)]
+    workers[0].workload.speed = WorkerSpeed(costs=CostReport(CostShape(), [1], [0.01], 1.0))
+    balancer = RoleBalancer.of(RouterConfig(slo=SLO, handoff=handoff))
+    assert not any(balancer.review(workers, now_s) for now_s in range(10))

@@ -37,12 +37,12 @@ class RoleBalancer:
 
     def review(self, serving: Sequence[WorkerHandle], now_s: float) -> list[tuple[WorkerHandle, Role]]:
         """The changes to make. Call it about once a second. Unified workers stay as they are."""
-        workers = [each for each in serving if each.role != "unified" and each.workload.speed.costs]
+        workers = [each for each in serving if each.role != "unified"]
         self._note_demand(workers, now_s)
         self._changed_s = {each: at_s for each, at_s in self._changed_s.items() if now_s - at_s < _SETTLING_S}
         decode_count = sum(each.role == "decode" for each in workers)
         most = len(workers) - self._least_prefill_workers
-        needed = max(min(math.ceil(sum(map(self._decode_demand, workers)) / _DECODE_USE), most), 1)
+        needed = min(max(math.ceil(sum(map(self._decode_demand, workers)) / _DECODE_USE), 1), most)
         # The room beyond what is needed keeps a worker from being moved back.
         allowed = max(needed + math.ceil(needed / 4), len(workers) - math.floor(self._prefill_demand / _PREFILL_USE))
         role: Role = "decode" if decode_count < needed else "prefill"
@@ -73,10 +73,9 @@ class RoleBalancer:
     def _decode_demand(self, worker: WorkerHandle) -> float:
         """The share of one worker that its streams need: of the time in a step, or of the KV pool."""
         workload, costs = worker.workload, worker.workload.speed.costs
-        assert costs is not None
         streaming_share = workload.streaming / max(workload.requests, 1)
         pool_share = workload.context_tokens / max(worker.info.max_total_tokens * workload.speed.replicas, 1)
-        if not (workload.requests and (limit_s := workload.limit_s(self._slo))):
+        if not (costs and workload.requests and (limit_s := workload.limit_s(self._slo))):
             return pool_share * streaming_share
         lone_s = costs.seconds(StepWork.decoding(1, 1))
         return max((workload.decode_s() - lone_s) / (limit_s - lone_s), pool_share) * streaming_share
