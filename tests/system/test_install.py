@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -16,7 +15,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from baton.api.python.arguments import as_data_url
-from baton.checkpoint.hub import find_folder
+from tests.checkpoints import write_tiny_llama
 from tests.gguf_files import write_gguf
 from tests.images.reference import draw, write_idefics3
 from tests.servers import REAL_MODEL, serve, up, wait_until
@@ -66,7 +65,7 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
-    return write_gguf(shutil.copytree(find_folder(REAL_MODEL), folder / "copy"), folder / "model.gguf")
+    return write_gguf(write_tiny_llama(folder / "tiny"), folder / "model.gguf", ["Q8_0"])
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +88,10 @@ def test_an_installed_copy_is_small_and_serves(request, tmp_path, source, gguf):
     size_bytes = sum(512 * path.lstat().st_blocks for path in environment.rglob("*"))
     print(f"the environment takes {size_bytes / 1e6:.0f} MB")
     assert size_bytes < 300e6
-    with up(gguf, command=[environment / "bin/baton"], cwd=tmp_path, env=no_compiler) as server:
+    options = {"command": [environment / "bin/baton"], "cwd": tmp_path, "env": no_compiler}
+    with up(gguf, **options) as server:
+        assert len(server.generate("Once", max_new_tokens=4, ignore_eos=True)["output_ids"]) == 4
+    with up(REAL_MODEL, **options) as server:
         answer = server.generate("The capital of France is", temperature=0, max_new_tokens=4)
         assert "<html" in server.ok("/")  # the dashboard is data, which a wheel could leave out
     assert "Paris" in answer["text"] and answer["meta_info"]["transferred_tokens"] == 5
