@@ -34,7 +34,7 @@ def cluster():
 
 @contextmanager
 def up_on(cluster, model, *flags):
-    arguments = ("up", "--model-path", model, "--ray-address", cluster.address, *flags)
+    arguments = ("up", "--model-path", model, "--ray-address", cluster.address, "--handoff-threshold=32", *flags)
     with cluster.host.entered(), Server(*arguments, env=cluster.environment, patient=False) as server:
         try:
             yield server
