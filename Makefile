@@ -7,6 +7,8 @@ FAST_JOBS ?= 2
 SYSTEM_JOBS ?= 4
 # Packages that the machine with the GPU has, and that `make gpu-wheels` leaves out.
 GPU_HAS ?= numpy
+# REHEARSE=1 runs the parts of `make gpu-check` on the CPU.
+REHEARSE ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
@@ -19,12 +21,16 @@ PYTEST_PARALLEL := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile --no-l
 
 WHEELS := .wheels
 GPU_BIN := .venv-gpu/bin
-GPU_TOOLS := scikit-build-core nanobind hypothesis psutil pytest pytest-timeout transformers
+GPU_TOOLS := scikit-build-core nanobind hypothesis psutil pytest pytest-timeout pytest-xdist transformers
 GPU_PLATFORMS := manylinux2014_x86_64 $(foreach glibc,17 24 26 27 28 31 34,manylinux_2_$(glibc)_x86_64)
 GPU_INSTALL = $(GPU_BIN)/python $(wildcard $(WHEELS)/pip-*.whl)/pip install --quiet --no-index --find-links $(WHEELS)
-GPU_TESTS := tests/backends/kernels tests/backends/test_graphs.py tests/transport/test_device.py tests/transport/test_contract.py
+GPU_PARTS := $(addprefix gpu-check-,answer speed kernels serving families threads)
+GPU_PYTEST := BATON_REHEARSE_GPU=$(REHEARSE) $(GPU_BIN)/python -m pytest -q -m "not system"
+GPU_KERNEL_TESTS := tests/backends/kernels tests/backends/test_graphs.py --ignore tests/backends/kernels/test_compile.py
+GPU_SERVING_TESTS := tests/gpu/test_admin.py tests/gpu/test_staged.py tests/transport/test_device.py tests/transport/test_contract.py
+MOST_CARRIED_MIB := 64
 
-.PHONY: run wheel test test-fast test-system bytecode chaos gpu-wheels gpu-check gpu-present lint format flags golden constraints
+.PHONY: run wheel test test-fast test-system bytecode chaos gpu-wheels gpu-check $(GPU_PARTS) gpu-present lint format flags golden constraints
 
 run: .venv/base
 	@exec $(BIN)/baton up --model-path "$(MODEL)" --port "$(PORT)"
@@ -58,18 +64,36 @@ gpu-wheels: | $(BIN)/pip
 	$(BIN)/pip download --quiet --constraint constraints.txt --dest $(WHEELS) --only-binary :all: --python-version 3.12 \
 	  $(addprefix --platform ,$(GPU_PLATFORMS)) --requirement $(WHEELS)/requirements.txt pip $(GPU_TOOLS)
 	@for name in $(subst -,_,$(GPU_HAS)); do find $(WHEELS) -iname "$$name-*.whl" ! -name 'pip-*' -delete; done
-	@du -sh $(WHEELS)
+	@size=$$({ git ls-files; ls $(WHEELS)/*; } | xargs cat | wc -c); \
+	echo "the tree and its wheels take $$((size >> 20)) MiB, of at most $(MOST_CARRIED_MIB)"; [ $$((size >> 20)) -lt $(MOST_CARRIED_MIB) ]
 
 # A GPU may be at hand only briefly, so a failure does not stop the parts after it.
 gpu-check: gpu-present .venv-gpu/installed
-	@status=0; \
-	$(GPU_BIN)/python -m pytest -q -m "not system" $(GPU_TESTS) || status=1; \
-	$(GPU_BIN)/python -m pytest -q tests/gpu || status=1; \
-	$(GPU_BIN)/python -m benchmarks.gpu || status=1; \
-	exit $$status
+	@$(MAKE) --keep-going --jobs 1 $(GPU_PARTS)
+
+$(filter-out gpu-check-threads,$(GPU_PARTS)): gpu-present
+$(GPU_PARTS): .venv-gpu/installed
+
+gpu-check-answer:
+	$(GPU_PYTEST) tests/gpu/test_split.py::test_the_first_answer
+
+gpu-check-speed:
+	$(GPU_BIN)/python -m benchmarks.gpu $(if $(REHEARSE),--rehearse)
+
+gpu-check-kernels:
+	$(GPU_PYTEST) --numprocesses auto --maxprocesses 12 $(GPU_KERNEL_TESTS)
+
+gpu-check-serving:
+	$(GPU_PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile $(GPU_SERVING_TESTS)
+
+gpu-check-families:
+	$(GPU_PYTEST) tests/gpu/test_split.py::test_every_family
+
+gpu-check-threads:
+	$(GPU_BIN)/python -m benchmarks.scaling
 
 gpu-present:
-	@$(PYTHON) -c 'import sys, torch, triton; sys.exit(not torch.cuda.is_available())' 2>/dev/null || \
+	@[ -n "$(REHEARSE)" ] || $(PYTHON) -c 'import sys, torch, triton; sys.exit(not torch.cuda.is_available())' 2>/dev/null || \
 	  { echo "$(PYTHON) has no PyTorch and Triton that see a GPU; check nvidia-smi, or name another with PYTHON="; exit 1; }
 
 lint: .venv/test

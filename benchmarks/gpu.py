@@ -1,4 +1,4 @@
-"""How near one GPU's prefill and decode come to the card's limits, beside transformers.
+"""How near one GPU's prefill and decode come to the card's limits, beside transformers, and what sampling costs.
 
 python -m benchmarks.gpu [--rehearse]
 
@@ -6,23 +6,27 @@ The model has Llama-3.1-8B's shape and random weights, so it needs no download, 
 """
 
 import argparse
-import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
 import baton
 from baton.checkpoint.checkpoint import open_checkpoint
-from benchmarks.roofline import VOCAB_SIZE, generate_s, token_costs
+from benchmarks.roofline import VOCAB_SIZE, generate_s, token_costs, write_dummy_model
 
 DECODE_GOAL, PREFILL_GOAL = 0.70, 0.55
 LIMIT_REPEATS = 10
+SAMPLINGS = {  # the sampling parameters, and the request's other fields
+    "greedy": ({"temperature": 0}, {}),
+    "top_k 50": ({"top_k": 50}, {}),
+    "top_p 0.9": ({"top_p": 0.9}, {}),
+    "5 top logprobs": ({"temperature": 0}, {"return_logprob": True, "top_logprobs_num": 5}),
+}
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -47,11 +51,12 @@ class Trial(NamedTuple):
     rounds: int
     copy_bytes: int
     product_side: int
+    streams: int
 
 
-REAL = Trial("cuda", "bfloat16", LLAMA_8B, 4096, 128, 128, 5, 2**31, 8192)
+REAL = Trial("cuda", "bfloat16", LLAMA_8B, 4096, 128, 128, 5, 2**31, 8192, 256)
 REHEARSAL = Trial(
-    "cpu", "float32", LLAMA_8B | TINY | {"num_attention_heads": 4, "num_key_value_heads": 2}, 32, 8, 4, 1, 2**24, 256
+    "cpu", "float32", LLAMA_8B | TINY | {"num_attention_heads": 4, "num_key_value_heads": 2}, 32, 8, 4, 1, 2**24, 256, 2
 )
 
 
@@ -78,10 +83,19 @@ def limits(trial):
     return LIMIT_REPEATS * 2 * trial.copy_bytes / copies_s, LIMIT_REPEATS * 2 * side**3 / products_s
 
 
+def sampling_speeds(trial, engine):
+    prompts, new_tokens = [[token] for token in range(trial.streams)], trial.decode_tokens // 2
+    for name, (sampling, fields) in SAMPLINGS.items():
+        sampling = sampling | {"max_new_tokens": new_tokens, "ignore_eos": True}
+        work = partial(engine.generate, input_ids=prompts, sampling_params=sampling, progress=False, **fields)
+        yield f"{name:16}{trial.streams * new_tokens / median_s(trial._replace(rounds=1), work):10.0f}"
+
+
 def baton_speeds(trial, folder):
     """Tokens a second of prefill and of decode, as a client of the engine sees them."""
     options = {"device": trial.device, "dtype": trial.dtype, "attention_backend": "triton", "load_format": "dummy"}
-    with baton.Engine(folder, max_total_tokens=4 * trial.prefill_tokens, max_running_requests=8, **options) as engine:
+    sizes = {"max_total_tokens": 6 * trial.prefill_tokens, "max_running_requests": trial.streams}
+    with baton.Engine(folder, **sizes, **options) as engine:
         rounds = [
             (
                 trial.prefill_tokens / generate_s(engine, trial.prefill_tokens, 1)[0],
@@ -89,6 +103,7 @@ def baton_speeds(trial, folder):
             )
             for _ in range(1 + trial.rounds)
         ]
+        print(f"tokens/s of {trial.streams} streams:", *sampling_speeds(trial, engine), sep="\n  ", flush=True)
     return tuple(map(median, zip(*rounds[1:], strict=True)))
 
 
@@ -109,9 +124,7 @@ def transformers_speeds(trial, folder):
 
 
 def report(trial, folder):
-    (folder / "config.json").write_text(json.dumps(trial.config))
-    words = {str(token): token for token in range(trial.config["vocab_size"])}
-    Tokenizer(WordLevel(words, "0")).save(str(folder / "tokenizer.json"))
+    write_dummy_model(folder, trial.config)
     model = open_checkpoint(str(folder), "dummy").model
     token_bytes, _ = token_costs(model, trial.decode_prompt_tokens + trial.decode_tokens // 2)
     _, token_flops = token_costs(model, trial.prefill_tokens // 2)
@@ -121,9 +134,10 @@ def report(trial, folder):
     card = torch.cuda.get_device_name() if trial.device == "cuda" else "A rehearsal, whose figures mean nothing"
     print(f"{card}, PyTorch {torch.__version__}, {trial.dtype}")
     print(f"copies at {bytes_per_s / 1e9:.0f} GB/s, dense products at {flops_per_s / 1e12:.1f} TFLOP/s")
-    print(f"{'':14}{f'prefill of {trial.prefill_tokens} tokens':>34}{'decode of one stream':>34}")
     for name, speeds in (("Baton", baton_speeds), ("transformers", transformers_speeds)):
         prefill, decode = speeds(trial, folder)
+        if name == "Baton":
+            print(f"{'':14}{f'prefill of {trial.prefill_tokens} tokens':>34}{'decode of one stream':>34}")
         print(
             f"{name:14}{prefill:10.0f} tokens/s, {prefill * token_flops / flops_per_s:4.0%} of FLOP/s"
             f"{decode:10.1f} tokens/s, {decode * token_bytes / bytes_per_s:4.0%} of byte/s",

@@ -1,14 +1,25 @@
 """The bytes and operations that a token needs, and the time that an engine takes for it."""
 
+import json
 import random
 import time
 from math import prod
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from baton.backends.cpu.recorder import Recorder
 from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout
 
 VOCAB_SIZE = 8192
 WEIGHT_BYTES = 2
+
+
+def write_dummy_model(folder, config):
+    """For `--load-format dummy`, with a made-up tokenizer."""
+    (folder / "config.json").write_text(json.dumps(config))
+    words = {str(token): token for token in range(config["vocab_size"])}
+    Tokenizer(WordLevel(words, "0")).save(str(folder / "tokenizer.json"))
 
 
 def token_costs(model, context_tokens):

@@ -12,6 +12,7 @@ from collections import defaultdict
 
 from baton.backends.cpu.packing import packed_bytes
 from baton.backends.cpu.quantization import quantizing
+from baton.backends.runner import ProfileOptions
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import SampleRow, Segment, StepPlan
 from baton.ops.trace import weights_of
@@ -42,10 +43,10 @@ def make_plan(rows, tokens, adapters):
 
 def op_seconds(runner, plan, steps):
     """The mean time of a step and of each kind of op in it."""
-    runner.start_profile()
+    runner.start_profile(ProfileOptions())
     run(runner, *[plan] * steps)
     totals_s = defaultdict(float)
-    for event in runner.stop_profile():
+    for event in runner.stop_profile().events:
         totals_s["the whole step" if event["name"] == "step" else event["name"]] += event["dur"] / 1e6 / steps
     return totals_s
 

@@ -121,7 +121,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     disable_cuda_graph: Annotated[bool, _help("do not use CUDA graphs for decode steps", _DEVICE)] = False
     cuda_graph_max_bs: Annotated[
-        Size | None, _help("largest batch size to capture as a CUDA graph (default: 256)", _DEVICE)
+        Size | None, _help("most tokens in a step that runs as a CUDA graph (default: 256)", _DEVICE)
     ] = None
     quantization: Annotated[
         Literal["int8", "int4"] | None, _help("quantize 16-bit weights at load (default: keep them as stored)", _DEVICE)
@@ -332,11 +332,6 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self.layer_ranks * self.pp_size * (1 if self.enable_dp_attention else self.dp_size)
 
     @property
-    def has_exchanges(self) -> bool:
-        """Whether several ranks take part in one step."""
-        return self.layer_ranks * self.pp_size > 1
-
-    @property
     def storage_backend(self) -> Literal["file", "redis", "mooncake"] | None:
         return self.hicache_storage_backend or (
             "file" if self.hicache_storage_path or self.hicache_storage_size else None
@@ -399,7 +394,9 @@ class TransferConfig(Struct, frozen=True, kw_only=True):
         Literal["auto", "tcp", "shm", "mooncake", "nixl"],
         _help("the KV transfer backend; auto is shm on one host, or else tcp"),
     ] = "auto"
-    disaggregation_ib_device: Annotated[str | None, _help("the RDMA devices for mooncake or nixl")] = None
+    disaggregation_ib_device: Annotated[
+        str | None, _help("the RDMA devices for mooncake or nixl; none keeps mooncake to TCP (default: all)")
+    ] = None
     heartbeat_timeout: Annotated[
         Annotated[float, Meta(ge=2, le=3600)], _help("seconds of silence after which a peer or a rank counts as lost")
     ] = 3.0

@@ -12,6 +12,7 @@ import pytest
 
 from baton.backends import load_runner
 from baton.backends.pool import PoolMemory
+from baton.backends.runner import ProfileOptions
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState
@@ -121,11 +122,11 @@ def test_a_profile_has_only_its_own_steps_on_the_shared_clock(checkpoint, backen
     with open_runner(backend, checkpoint, threads=1) as runner:
         run(runner, PLAN)
         start_us = tracing.now_us()
-        runner.start_profile()
+        runner.start_profile(ProfileOptions())
         run(runner, PLAN)
         runner.load_weights(checkpoint.reader())
         run(runner, PLAN)
-        events = runner.stop_profile()
+        events = runner.stop_profile().events
         end_us = tracing.now_us()
     if backend == "cpu":  # the other has the events of PyTorch's profiler
         assert [event["args"]["rows"] for event in events if event["name"] == "step"] == [5, 5]
@@ -136,9 +137,9 @@ def test_a_profile_has_only_its_own_steps_on_the_shared_clock(checkpoint, backen
 def test_a_profile_is_capped(checkpoint, monkeypatch):
     monkeypatch.setattr(tracing, "MAX_EVENTS", 50)
     with open_runner("cpu", checkpoint) as runner:
-        runner.start_profile()
+        runner.start_profile(ProfileOptions())
         run(runner, *[PLAN] * 9)
-        assert len(runner.stop_profile()) == 50
+        assert len(runner.stop_profile().events) == 50
 
 
 @either_backend

@@ -6,39 +6,12 @@ import numpy as np
 import pytest
 
 from baton.backends.cpu.runner import CpuRunner
-from baton.checkpoint.gguf.types import TYPES_BY_NAME
-from baton.checkpoint.quantized.module import integer_format
 from baton.core.step import SampleRow, Segment, StepPlan
-from baton.ops.formats import FACTOR_DTYPES, Factor, Format, QuantizedRows
 from baton.ops.protocol import Projection, Weight
 from tests.backends.driving import GREEDY, Sketch, options_for, outputs_of, run
+from tests.backends.random_formats import CODE_COUNTS, FORMATS, random_rows
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
-
-# Between them, these have every kernel, every type of factor, and each way to make an offset.
-FORMATS = {
-    **{
-        name: TYPES_BY_NAME[name].format
-        for name in ("Q4_0", "Q4_K", "Q2_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_S", "MXFP4", "NVFP4")
-    },
-    "AWQ": integer_format("AWQ", 4, Factor("scale", "bfloat16", 128), has_zeros=True),
-    "int8": integer_format("int8", 8, Factor("scale", "float32", 256), has_zeros=True),
-    "FP8": Format("FP8", "fp8", (Factor("scale", "float32", 64),)),
-}
-CODE_COUNTS = {"uint5": 32, "uint6": 64, "int8": 256, "fp8": 256}
-
-
-def random_rows(bench, weight_format, outputs, inputs):
-    codes = bench.random.integers(CODE_COUNTS.get(weight_format.codes, 16), size=(outputs, inputs), dtype=np.uint8)
-    if weight_format.codes == "fp8":
-        codes[codes % 128 == 127] = 0  # NaN
-    factors = []
-    for factor in weight_format.factors:
-        numbers = bench.random.uniform(
-            *((-128, 128) if factor.type == "int8" else (0.1, 1)), (outputs, -(-inputs // factor.span))
-        )
-        factors.append(numbers.astype(FACTOR_DTYPES[factor.type]))
-    return QuantizedRows(weight_format, codes, factors)
 
 
 def add_weight(bench, rows):
@@ -63,7 +36,7 @@ def assert_is_product(found, x, rows):
 @pytest.mark.parametrize("depth", [24, 592])
 @pytest.mark.usefixtures("tuning")
 def test_a_product_is_right_and_the_same_at_every_tile_height(bench, name, depth):
-    rows = random_rows(bench, FORMATS[name], 101, depth)
+    rows = random_rows(bench.random, FORMATS[name], 101, depth)
     # Each 16 inputs reach 127 steps, so rounding them to int8 loses nothing.
     levels = bench.random.integers(-127, 128, (105, depth))
     levels[:, ::16] = 127
@@ -75,7 +48,7 @@ def test_a_product_is_right_and_the_same_at_every_tile_height(bench, name, depth
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_largest_codes_and_inputs_overflow_no_sum(bench, name):
-    rows = random_rows(bench, FORMATS[name], 256, 64)
+    rows = random_rows(bench.random, FORMATS[name], 256, 64)
     rows.codes[:] = np.arange(256)[:, None] % CODE_COUNTS.get(rows.format.codes, 16)
     rows.codes[rows.codes % 128 == 127] -= rows.format.codes == "fp8"
     x = np.array([[1.0] * 64, [-1.0] * 64, [1.0, 1.0, -1.0, -1.0] * 16])
@@ -84,7 +57,7 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(bench, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_embedding_is_read_from_its_codes(bench, name):
-    rows = random_rows(bench, FORMATS[name], 37, 300)
+    rows = random_rows(bench.random, FORMATS[name], 37, 300)
     weight = add_weight(bench, rows)
     [found] = outputs_of(bench.tensors, lambda ops: ops.embed_positions(weight), Segment(0, [0] * 37, range(3)))
     np.testing.assert_allclose(found, rows.values(), rtol=1e-6, atol=1e-6 * np.abs(found).max())
@@ -92,7 +65,7 @@ def test_an_embedding_is_read_from_its_codes(bench, name):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_an_input_that_is_not_finite_is_not_rounded_away(bench, bad):
-    weight, table = add_weight(bench, random_rows(bench, FORMATS["Q4_K"], 1, 64)), bench.weight(1, 64)
+    weight, table = add_weight(bench, random_rows(bench.random, FORMATS["Q4_K"], 1, 64)), bench.weight(1, 64)
     scale = bench.constant(np.array([1] * 40 + [bad] + [1] * 23, np.float32))
 
     def forward(ops):

@@ -7,17 +7,20 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from baton.backends import load_runner
 from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import CudaGraphs, bucket_sizes
 from baton.backends.torch.launcher import StepLauncher
-from baton.backends.torch.warm_up import peak_memory_step, varied_steps
+from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.warm_up import graph_steps, peak_memory_step, varied_steps
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
 from tests.backends.driving import GREEDY, Sketch, open_runner, options_for, requested_logprobs, run
+from tests.backends.random_adapters import RandomAdapter
 from tests.checkpoints import write_weights
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
@@ -31,12 +34,16 @@ FAMILIES = {
     "deepseek_v3": {},
     "qwen3_next": {},
 }
+# These add sinks and clamped experts, shared KV and per-layer embeddings, Mamba-2, and layers that only convolve.
+FURTHER_FAMILIES = "gpt_oss", "gemma4", "nemotron_h", "lfm2"
 
 
 @pytest.fixture(scope="module")
 def checkpoint_of(tmp_path_factory):
     def write(family):
-        options = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, **FAMILIES[family]}
+        options = {"vocab_size": VOCAB_SIZE} | (
+            {"num_hidden_layers": 2} | FAMILIES[family] if family in FAMILIES else {}
+        )
         return open_checkpoint(str(write_weights(family, tmp_path_factory.mktemp(family), **options)))
 
     return cache(write)
@@ -70,32 +77,98 @@ def test_buckets():
 
 
 def test_a_graph_sees_each_step_at_the_same_addresses_and_padded():
-    def forward(batch):
+    def forward(batch, adapters):
         seen.append((batch.rows, batch.longest_context, batch.tokens.data_ptr(), batch.tables.data_ptr()))
-        return torch.cat([batch.tokens, batch.positions, batch.tables[batch.page_starts], batch.sampled_rows]).tolist()
+        first_pages = batch.tables[batch.page_starts[batch.row_segments]]
+        return torch.cat([batch.tokens, batch.positions, first_pages, batch.sampled_rows]).tolist()
 
     seen, options = [], options_for(Sketch.layer_states, **FAST | {"device": "cpu"})
-    graphs = CudaGraphs(forward, Device("cpu"), options)
+    graphs = CudaGraphs(forward, lambda number: 0, Device("cpu"), options)
 
     def replay(count, tokens=1):
         segments = tuple(Segment(20 + row, [50 + row] * tokens, [row, 9, 9, 9]) for row in range(count))
-        return graphs.replay(StepPlan(segments, (SampleRow(count - 1, GREEDY),)))
+        prepared = graphs.prepare(StepPlan(segments, (SampleRow(count - 1, GREEDY),)))
+        return prepared and prepared()
 
     assert replay(4) == [50, 51, 52, 53, 20, 21, 22, 23, 0, 1, 2, 3, 3, 0, 0, 0]
     assert replay(3) == [50, 51, 52, 0, 20, 21, 22, 0, 0, 1, 2, -1, 2, 0, 0, 0]
-    assert seen[0] == seen[1] and seen[0][:2] == (4, 64)
+    assert replay(1, tokens=3) == [50, 50, 50, 0, 20, 21, 22, 0, 0, 0, 0, -1, 0, 0, 0, 0]
+    assert seen[0] == seen[1] == seen[2] and seen[0][:2] == (4, 64)
     assert replay(5) is None
-    assert replay(1, tokens=2) is None
+    assert replay(1, tokens=5) is None
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def assert_agree(expected, found):
+    assert [step.tokens for step in expected] == [step.tokens for step in found]
+    np.testing.assert_allclose(*map(requested_logprobs, (found, expected)), rtol=0, atol=1e-3)
+
+
+def captured(runner):
+    """Each graph's size, whether it is the draft head's, and whether it has adapters."""
+    return set(runner._device_state._launcher._graphs._replays)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *FURTHER_FAMILIES])
 def test_graphs_of_changing_size_agree_with_the_plain_ops(checkpoint_of, family):
-    plans, results = list(steps([(2, 0, 1), (0,)])), []
+    plans, results = list(steps([(2, 0, 1), (0,)]) if family in FAMILIES else steps([(2,)], lengths=(3, 1, 1))), []
     for options in ({}, FAST):
         with open_runner("torch", checkpoint_of(family), **SIZES, **options) as runner:
+            runner.start_counting_experts()
+            results.append((run(runner, *plans), [each.tolist() for each in runner.stop_counting_experts()]))
+    assert_agree(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]  # padding is not counted
+
+
+def test_one_graph_serves_any_adapters(checkpoint_of):
+    adapters = {1: RandomAdapter(1, {"_proj": 20, "lm_head": 3}), 2: RandomAdapter(2, {"v_proj": 70})}
+    plans, results = list(steps([(2, 0, 1), (1, 2, 0)], lengths=(3, 1, 1))), []
+    for index, plan in enumerate(plans):
+        numbers = [(1, 0, 2)[segment.pages[1] // 4] for segment in plan.segments]
+        segments = (replace(each, adapter=number) for each, number in zip(plan.segments, numbers, strict=True))
+        plans[index] = replace(plan, segments=tuple(segments), sample_rows=plan.sample_rows[: 3 - index // 2])
+    for options in ({}, FAST):
+        with open_runner("torch", checkpoint_of("gemma3"), **SIZES, **options) as runner:
+            for number, adapter in adapters.items():
+                runner.add_adapter(number, adapter)
             results.append(run(runner, *plans))
-    assert [step.tokens for step in results[0]] == [step.tokens for step in results[1]]
-    np.testing.assert_allclose(*map(requested_logprobs, results), rtol=0, atol=1e-3)
+            assert captured(runner) == ({(4, False, True)} if options else set())
+    assert_agree(*results)
+
+
+def test_drafts_are_checked_in_a_graph_and_leave_their_states(checkpoint_of):
+    def step(start, tokens, state_pages, **drafts):
+        rows = tuple(SampleRow(row, GREEDY, logprobs=ALL_LOGPROBS) for row in range(len(tokens)))
+        return StepPlan((Segment(start, tokens, [0], state_pages=state_pages, **drafts),), rows)
+
+    plans, results = [step(0, [5, 6, 7], [0], draft_state_pages=[4, 5]), step(2, [9], [4]), step(1, [8], [0])], []
+    for options in ({}, FAST):
+        with open_runner("torch", checkpoint_of("qwen3_next"), **SIZES, **options) as runner:
+            results.append(run(runner, *plans))
+            assert captured(runner) == ({(4, False, False), (1, False, False)} if options else set())
+    assert_agree(*results)
+
+
+def test_a_router_s_logits_are_float32(checkpoint_of, monkeypatch):
+    seen, route = [], TorchOps.route
+    monkeypatch.setattr(TorchOps, "route", lambda ops, x, routing: seen.append(x) or route(ops, x, routing))
+    with open_runner("torch", checkpoint_of("qwen3_next"), **SIZES, dtype="bfloat16") as runner:
+        run(runner, *steps([]))
+    assert seen and all(x.dtype == torch.float32 and (x != x.bfloat16()).any() for x in seen)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_rounded_weights_stay_packed(checkpoint_of, quantization):
+    """The reference's int8 rounds the inputs too, so there the model itself is the reference."""
+    plans, results = list(steps([], lengths=(3, 1, 1))), []
+    for options in (
+        {"quantization": "int4" if quantization == "int4" else None},
+        FAST | {"quantization": quantization},
+    ):
+        with open_runner("torch", checkpoint_of("gemma3"), **SIZES, **options) as runner:
+            results.append(requested_logprobs(run(runner, *plans)))
+            matrices = [each for run_of in runner._device_state._weights._matrices.values() for each in run_of]
+            assert all(hasattr(each, "codes") == ("uses_triton" in options) for each in matrices)
+    assert np.abs(results[0] - results[1]).mean() < (1e-4 if quantization == "int4" else 0.05)
 
 
 class HostReads(TorchFunctionMode):
@@ -141,16 +214,19 @@ def host_reads(checkpoint, monkeypatch, **options):
                 torch.cuda.set_sync_debug_mode("default")
 
     prompts, *decodes = steps([(2, 0, 1)], hungry_sample_row, lengths=(1, 1, 1))
-    with open_runner("torch", checkpoint, **SIZES, **options) as runner:
+    with open_runner("torch", checkpoint, **SIZES | options) as runner:
         run(runner, prompts)
         monkeypatch.setattr(StepLauncher, "launch", watched)
         assert run(runner, *decodes)[0].tokens[1] == 6
     return reads.names
 
 
-@pytest.mark.parametrize(("family", "graph_rows"), [("gemma3", 0), ("deepseek_v3", 4), ("qwen3_next", 4)])
-def test_a_decode_step_reads_no_device_value_on_the_host(checkpoint_of, family, graph_rows, monkeypatch):
-    assert host_reads(checkpoint_of(family), monkeypatch, **FAST | {"graph_rows": graph_rows}) == []
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma3", {"graph_rows": 0}), ("deepseek_v3", {"kv_dtype": "int8", "quantization": "int4"}), ("qwen3_next", {})],
+)
+def test_a_decode_step_reads_no_device_value_on_the_host(checkpoint_of, family, options, monkeypatch):
+    assert host_reads(checkpoint_of(family), monkeypatch, **FAST | options) == []
 
 
 def test_that_check_catches_the_plain_ops(checkpoint_of, monkeypatch):
@@ -161,9 +237,12 @@ def test_that_check_catches_the_plain_ops(checkpoint_of, monkeypatch):
 def test_the_warm_up_steps_run_and_fill_every_row(checkpoint_of, family):
     checkpoint = checkpoint_of(family)
     options = options_for(checkpoint.layer_states, **SIZES, device=DEVICE, context_tokens=20)
+    with_graphs = options_for(checkpoint.layer_states, **SIZES, graph_rows=2)
     with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
-        result, *others = run(runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options))
-    assert [len(each.tokens) for each in others] == [1] * 4
+        result, *others = run(
+            runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options), *graph_steps(with_graphs)
+        )
+    assert [len(each.tokens) for each in others] == [1] * 6
     assert [len(logprobs.top) for logprobs in result.logprobs] == [1] * SIZES["max_rows"]
 
 

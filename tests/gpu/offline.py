@@ -9,7 +9,7 @@ from tokenizers.models import WordLevel
 
 from tests.checkpoints import write_weights
 
-IS_REHEARSAL = os.environ.get("BATON_REHEARSE_GPU") == "1"
+IS_REHEARSAL = bool(os.environ.get("BATON_REHEARSE_GPU"))
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not (IS_REHEARSAL or torch.cuda.is_available()), reason="no GPU")]
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models, split between two workers on a GPU, against float32 transformers. A rehearsal takes one."""
+"""Tiny random models, split between two workers on a GPU, against float32 transformers. A rehearsal takes two."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ DEVICE = "cpu" if IS_REHEARSAL else "cuda"
 PROMPT_LENGTHS, ANSWER_TOKENS = ([70, 17, 2], 4) if IS_REHEARSAL else ([700, 150, 33, 16, 2], 40)
 FLOAT32_LIMIT = 2e-3  # for every log probability
 NARROW_LIMIT = 0.05  # for their median: in 16 bits a token may go to another expert
-MOST_AT_ONCE = 4
+MOST_AT_ONCE = 8
 
 pytestmark = NEEDS_GPU
 
@@ -36,7 +36,6 @@ CASES = [
 ]
 if torch.cuda.device_count() > 1:
     CASES.append(Case("qwen3_moe", flags=("--prefill-tp-size=2", "--decode-pp-size=2")))
-CASES = CASES[:1] if IS_REHEARSAL else CASES
 PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in PROMPT_LENGTHS]
 
 
@@ -55,21 +54,33 @@ def serve_and_ask(case, folder):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """Several at a time, since most of a run is the start of its processes."""
-    families = {case.family for case in CASES}
+def runs(request, tmp_path_factory):
+    """Of the selected cases, several at a time, since most of a run is the start of its processes."""
+    cases = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
+    families = {case.family for case in cases}
     folders = {family: write_offline(family, tmp_path_factory.mktemp(family), VOCAB_SIZE) for family in families}
     with ThreadPoolExecutor(min(max(usable_cores() // 2, 1), MOST_AT_ONCE)) as pool:
-        yield {case: (folders[case.family], pool.submit(serve_and_ask, case, folders[case.family])) for case in CASES}
+        yield {case: (folders[case.family], pool.submit(serve_and_ask, case, folders[case.family])) for case in cases}
         pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join([case.family, case.dtype, *case.flags]))
-def test_split_answers_follow_transformers(runs, case):
+@pytest.mark.parametrize("case", CASES[:1], ids=str)
+def test_the_first_answer(runs, case):
+    check(runs, case)
+
+
+@pytest.mark.parametrize(
+    "case", CASES[1:2] if IS_REHEARSAL else CASES[1:], ids=lambda case: " ".join([*case[:2], *case.flags])
+)
+def test_every_family(runs, case):
+    check(runs, case)
+
+
+def check(runs, case):
     folder, run = runs[case]
     info, greedy, sampled = run.result()
     assert (info["device"], info["dtype"]) == (DEVICE, "bfloat16" if case.dtype == "auto" else case.dtype)
-    assert info["cuda_graph_max_bs"] == (4 if info["pp_size"] == 1 else 0)
+    assert info["cuda_graph_max_bs"] == 4
     assert sum(answer["meta_info"]["transferred_tokens"] for answer in greedy) == sum(PROMPT_LENGTHS)
     assert sampled[0]["meta_info"]["cached_tokens"] > 0
 

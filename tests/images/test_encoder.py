@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from baton.backends.runner import ProfileOptions
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import Segment, StepPlan, Tile
 from baton.errors import SetupError
@@ -73,9 +74,9 @@ def test_matches_transformers_and_takes_other_weights(backend, vision_model, ref
         assert_near(logprobs(runner, checkpoint, tokens, 50), expected[:, SCORED])
         runner.release_weights(), runner.release_pool()
         runner.load_weights(loaded := other.reader()), runner.restore_pool()
-        runner.start_profile()
+        runner.start_profile(ProfileOptions())
         assert_near(logprobs(runner, other, tokens, 50), Reference(tmp_path)(TEXT, IMAGES)[1][:, SCORED])
-        assert runner.stop_profile()
+        assert runner.stop_profile().events
         reader = other.reader()
         for weight in weights_of(other.model):
             reader.read(weight)

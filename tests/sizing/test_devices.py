@@ -96,8 +96,8 @@ def cards(monkeypatch):
         (ONE, {"dtype": "float", "attention_backend": "torch"}, "torch cuda float32 float32 torch"),
         (ONE, {"dtype": "half", "kv_cache_dtype": "bf16"}, "torch cuda float16 bfloat16 triton"),
         (ONE, {"backend": "cpu"}, "cpu cpu float32 float16 None"),
-        (ONE, {"quantization": "int8"}, "cpu cpu float32 float16 None"),
-        (ONE, {"quantization": "int8", "backend": "torch"}, "torch cpu float32 float16 torch"),
+        (ONE, {"quantization": "int4", "kv_cache_dtype": "int8"}, "torch cuda bfloat16 int8 triton"),
+        (NONE, {"quantization": "int8", "backend": "torch"}, "torch cpu float32 float16 torch"),
         (ONE, {"device": "cpu", "attention_backend": "triton"}, "torch cpu float32 float16 triton"),
     ],
 )
@@ -136,8 +136,7 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(lack, remedy, caplog):
         (NONE, {"kv_cache_dtype": "bfloat16"}, "the cpu backend has no"),
         (NONE, {"device": "cpu", "attention_backend": "triton", "dtype": "bfloat16"}, "interpreter"),
         (ONE, {"backend": "cpu", "device": "cuda"}, "is for the torch backend"),
-        (ONE, {"quantization": "int8", "device": "cuda"}, "only for CPUs"),
-        (ONE, {"quantization": "int8", "attention_backend": "triton", "device": "cpu"}, "only for CPUs"),
+        (ONE, {"quantization": "int8", "attention_backend": "torch"}, "needs Triton"),
         (ONE, {"tp_size": 2}, "each rank takes a GPU"),
         (ONE, {"base_gpu_id": 1}, "each rank takes a GPU"),
     ],
@@ -155,7 +154,12 @@ def test_refusals(gpu_support, flags, message):
         (NONE, {}, {"disable_cuda_graph": True}, "only Triton's kernels"),
         (ONE, {"disable_cuda_graph": True}, {"cuda_graph_max_bs": 4}, "turns graphs off"),
         (NONE, {}, {"dtype": "bfloat16"}, "computes in float32"),
-        (replace(ONE, gpus=(CARD,) * 2), {"pp_size": 2}, {"cuda_graph_max_bs": 4}, "use no graphs"),
+        (
+            replace(ONE, gpus=(CARD,) * 2),
+            {"dp_size": 2, "enable_dp_attention": True},
+            {"cuda_graph_max_bs": 4},
+            "use no graphs",
+        ),
     ],
 )
 def test_a_flag_with_no_meaning_on_the_device_gets_one_line(gpu_support, others, flag, reason, caplog):
@@ -163,6 +167,13 @@ def test_a_flag_with_no_meaning_on_the_device_gets_one_line(gpu_support, others,
     assert config == resolve(config, "bfloat16", gpu_support) == resolve(config_of(**others), "bfloat16", gpu_support)
     [line] = caplog.messages
     assert reason in line
+
+
+def test_an_interpreter_that_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setattr("baton.sizing.devices.version", {"triton": "3.6.0", "numpy": "2.5.1"}.get)
+    with pytest.raises(SetupError, match=r"numpy<2\.4"):
+        resolve(config_of(device="cpu", attention_backend="triton"), "bfloat16", NONE)
+    assert resolve(config_of(), "bfloat16", ONE).attention_backend == "triton"
 
 
 def test_the_driver_is_asked_through_its_library(tmp_path, monkeypatch):
@@ -204,7 +215,9 @@ def test_the_pool_takes_what_the_card_has_left(cards, large):
     capped = sizes_on(cards(79), large, mem_fraction_static=0.5, disable_cuda_graph=True)
     assert capped.pool.size_bytes + large.weight_bytes == pytest.approx(40 * GB, rel=1e-3) and capped.graph_rows == 0
     shared = sizes_on(cards(79, 79), large, tp_size=2)
-    assert shared.pool_tokens > 2 * empty.pool_tokens and shared.graph_rows == 0
+    assert shared.pool_tokens > 2 * empty.pool_tokens and shared.graph_rows == 256
+    rounded = sizes_on(cards(79), large, quantization="int8")
+    assert rounded.pool.size_bytes - empty.pool.size_bytes == pytest.approx(large.weight_bytes * 15 / 32, rel=0.01)
     assert sizes_on(cards(25, total_gb=26), large).pool_tokens > 8192
     assert sizes_on(cards(79), large, enable_hierarchical_cache=True).pool.size_bytes < 16 * GB  # the host has 32
 
@@ -267,7 +280,9 @@ def test_ranks_exchange_16_bit_values():
         total = ranks.all_reduce(torch.full((1, 3), 2 if rank else 254, dtype=torch.bfloat16))
         if rank == 0:
             ranks.send(total)
-        return ranks, ranks.receive(1, 3, torch.bfloat16) if rank == 1 else total
+        if rank == 1:
+            ranks.receive(total.zero_())
+        return ranks, total
 
     for ranks, total in together(exchange, range(3)):
         ranks.close()

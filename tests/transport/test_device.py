@@ -232,10 +232,12 @@ def test_moves_that_follow_each_other_at_both_ends_are_joined():
     assert coalesce(moves) == [Move(0, 50, 20), Move(20, 0, 5), Move(30, 5, 5)]
 
 
-def test_mooncake_without_cuda_says_what_to_install(pool, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("cuda", "suffix"), [("12.8", ""), ("13.0", "-cuda13")])
+def test_mooncake_without_cuda_says_what_to_install(pool, monkeypatch, tmp_path, cuda, suffix):
+    monkeypatch.setattr("torch.version.cuda", cuda)
     (tmp_path / "mooncake_transfer_engine_non_cuda-0.3.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     memory = pool().memory
     memory.gpu_index = 0
-    with pytest.raises(SetupError, match=r"pip install mooncake-transfer-engine$"):
+    with pytest.raises(SetupError, match=f"pip install mooncake-transfer-engine{suffix}$"):
         mooncake.Mooncake(memory, "127.0.0.1", None)

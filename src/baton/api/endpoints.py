@@ -147,7 +147,7 @@ ENDPOINTS = (
         "POST", "/destroy_weights_update_group", "Leave a trainer's group", "weights:GroupBody", schemas.SuccessReply
     ),
     _admin("GET POST", "/get_weights_by_name", "A tensor's first rows", "weights:ReadBody", list[Any]),
-    _admin("GET POST", "/release_memory_occupation", "Release memory", "weights:MemoryBody", Any),
+    _admin("GET POST", "/release_memory_occupation", "Release memory", "weights:ReleaseBody", Any),
     _admin("GET POST", "/resume_memory_occupation", "Reallocate released memory", "weights:MemoryBody", Any),
     # Profiling
     _admin("GET POST", "/start_profile", "Start a profile", "profiling:ProfileBody", str),

@@ -45,6 +45,10 @@ class ProcessGroup:
         """Gathers every rank's x into `outputs`. All have one shape."""
         self._backend_for(x).allgather([list(outputs)], [x]).wait()
 
+    def all_reduce(self, x: Tensor) -> None:
+        """Replaces x with the sum of every rank's. All ranks get the same bits."""
+        self._backend_for(x).allreduce([x]).wait()
+
     def start_send(self, x: Tensor) -> distributed.Work:
         """Sends to the next rank. x must not change until `finish` has returned."""
         work: distributed.Work = self._backend_for(x).send([x], self.member + 1, _MESSAGE_TAG)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class TorchOptions:
     device: str = "cpu"  # or such as "cuda:0"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of matrices and activations
     uses_triton: bool = False
-    graph_rows: int = 0  # the largest decode batch that is replayed from a CUDA graph
+    graph_rows: int = 0  # of the largest step that is replayed from a CUDA graph
     context_tokens: int = 2048  # of the longest sequence
     max_sequences: int = 1  # in one step
 
@@ -46,6 +46,25 @@ class RunnerOptions:
     @property
     def pool(self) -> PoolLayout:
         return PoolLayout(self.layout, self.page_count, self.state_count)
+
+
+Activity = Literal["CPU", "GPU", "MEM"]
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    activities: tuple[Activity, ...] = ("CPU", "GPU")  # where there is no GPU, either records the backend's ops
+    with_stack: bool = False
+    record_shapes: bool = False
+
+    @property
+    def has_ops(self) -> bool:
+        return bool({"CPU", "GPU"}.intersection(self.activities))
+
+
+class Profile(NamedTuple):
+    events: list[Event]  # on the clock of `tracing.now_us`
+    memory_snapshot: dict[str, Any] | None = None  # of a GPU's allocator, for MEM
 
 
 class Runner(Protocol):
@@ -97,10 +116,10 @@ class Runner(Protocol):
     def restore_pool(self) -> None:
         """Reallocates the KV pool. On a GPU, this may change `pool` and `pool_descriptor`."""
 
-    def start_profile(self) -> None: ...
+    def start_profile(self, options: ProfileOptions) -> None: ...
 
-    def stop_profile(self) -> list[Event]:
-        """What has run since `start_profile`, on the clock of `tracing.now_us`."""
+    def stop_profile(self) -> Profile:
+        """What has run since `start_profile`."""
 
     def start_counting_experts(self) -> None: ...
 

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from baton.backends.runner import Runner, RunnerOptions
+from baton.backends.runner import Profile, ProfileOptions, Runner, RunnerOptions
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, StepResult, Tile
 from baton.layout import VALUE_BYTES
 from baton.memory.pool_bytes import PoolBytes
@@ -23,7 +23,6 @@ from baton.ops.adapter import AdapterWeights
 from baton.ops.protocol import Model
 from baton.ops.vision import VisionModel, VisionStage
 from baton.ops.weights import WeightReader
-from baton.runtime.tracing import Event
 
 _CACHED_FEATURE_BYTES = 2**28  # cached, so that a tile which chunked prefill splits is encoded once
 _CACHED_TILES = 32
@@ -130,12 +129,13 @@ class VisionRunner:
     def restore_pool(self) -> None:
         self._on_each(lambda runner: runner.restore_pool())
 
-    def start_profile(self) -> None:
-        self._on_each(lambda runner: runner.start_profile())
+    def start_profile(self, options: ProfileOptions) -> None:
+        self._on_each(lambda runner: runner.start_profile(options))
 
-    def stop_profile(self) -> list[Event]:
+    def stop_profile(self) -> Profile:
         self._stop_watching()
-        return [event for runner in self._runners for event in runner.stop_profile()]
+        profiles = [runner.stop_profile() for runner in self._runners]
+        return profiles[0]._replace(events=[event for profile in profiles for event in profile.events])
 
     def start_counting_experts(self) -> None:
         self._stop_watching()

@@ -46,7 +46,9 @@ WORKER = FlagTable(
         "--cuda-graph-max-bs-decode=": "--cuda-graph-max-bs=",
         "--smg-grpc-mode": "--grpc-mode",
         "--attention-backend=torch_native": "--attention-backend=torch",
-        "--disaggregation-transfer-backend=mooncake_tcp": "--disaggregation-transfer-backend=mooncake",
+        "--disaggregation-transfer-backend=mooncake_tcp": (
+            "--disaggregation-transfer-backend=mooncake --disaggregation-ib-device=none"
+        ),
         f"--quantization={_QUANTIZED}": "--stored-quantization=",
         "--hicache-size=0": "",  # SGLang's way to leave it unset
     },

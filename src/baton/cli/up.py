@@ -122,9 +122,6 @@ def run(arguments: argparse.Namespace) -> None:
             )
         roles = ["unified"]
     workers = [(role, msgspec.structs.replace(config, **role_sizes.of(role))) for role in roles]
-    if not all(each.has_exchanges for _, each in workers):  # CUDA graph flags go only to the roles that use graphs
-        no_graphs = partial(msgspec.structs.replace, disable_cuda_graph=False, cuda_graph_max_bs=None)
-        workers = [(role, no_graphs(each) if each.has_exchanges else each) for role, each in workers]
     if cluster.ray_address is None:
         _run_here(workers, checkpoint, common_flags, settings, sock)
     else:

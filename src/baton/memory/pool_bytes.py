@@ -38,6 +38,27 @@ class PeerMemory(Protocol):
     def close(self) -> None: ...
 
 
+class HostPage(NamedTuple):
+    memory: memoryview  # within a `new_record`, which it keeps from reuse
+    pool_offset_bytes: int
+
+
+class LayerLoader(Protocol):
+    """Copies pages from pinned memory into the pool, layer by layer. A step waits for a layer when it gets there."""
+
+    def new_record(self, size_bytes: int) -> memoryview:
+        """Pinned memory, which is reused once nothing refers to it."""
+
+    def start(self, pages: Sequence[HostPage]) -> None:
+        """Returns once the copies are queued."""
+
+    @property
+    def is_loading(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Whatever is not a step must call this before it touches the pool."""
+
+
 class DeviceMemory(Protocol):
     def __len__(self) -> int: ...
 
@@ -52,6 +73,9 @@ class DeviceMemory(Protocol):
     def gpu_index(self) -> int | None:
         """None where the CPU stands in for a device."""
 
+    @property
+    def layer_loader(self) -> LayerLoader | None: ...
+
     def use_on_this_thread(self) -> None:
         """Call this before a library is given `address`."""
 
@@ -62,6 +86,10 @@ class DeviceMemory(Protocol):
 
 
 PoolBytes = memoryview | DeviceMemory
+
+
+def layer_loader_of(memory: PoolBytes) -> LayerLoader | None:
+    return None if isinstance(memory, memoryview) else memory.layer_loader
 
 
 def coalesce(moves: Iterable[Move]) -> list[Move]:

@@ -6,7 +6,7 @@ A weight's code gives its level. The scale, zero and offset are each a product o
 share. K-quants, for example, have a small integer for each 32 weights, times a float16 for each 256.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal, NamedTuple
@@ -55,6 +55,17 @@ class Format:
         return min((16 if self.codes == "uint6" else 32, *(factor.span for factor in self.factors)))
 
     @property
+    def codes_per_byte(self) -> int:
+        """On a GPU."""
+        return 2 if self.codes == "uint4" or 0 < len(self.levels) <= 16 else 1
+
+    @property
+    def device_bytes(self) -> float:
+        """Of one weight on a GPU, where factors of 8-bit floats take 16 bits."""
+        sizes = {"float32": 4, "int8": 1}
+        return 1 / self.codes_per_byte + sum(sizes.get(factor.type, 2) / factor.span for factor in self.factors)
+
+    @property
     def has_kernel(self) -> bool:
         return self.group == 32 or (self.group == 16 and self.codes in ("uint4", "uint6", "table", "small_table"))
 
@@ -66,6 +77,12 @@ class Format:
 
 BFLOAT16, FLOAT16 = Format("bfloat16", "bfloat16"), Format("float16", "float16")
 ROTATED_INT8 = Format("int8", "rotated_int8")  # see csrc/kernels/int8.h
+
+
+def common_format(formats: Iterable[Format | None]) -> Format | None:
+    """The format in which one GPU kernel can multiply by all these matrices, if they have one."""
+    first, *others = set(formats)
+    return None if others or (first and first.is_reordered) else first
 
 
 class QuantizedRows(NamedTuple):

@@ -14,10 +14,10 @@ from baton.core.state_pages import StatePool
 from baton.core.tiers import Tiers
 from baton.core.worker import Core
 from baton.sizing.cost_shape import cost_shape, step_bytes
-from baton.sizing.draft import speculates
+from baton.sizing.draft import DRAFT_TOKENS, speculates
 from baton.sizing.sizes import Sizes
 
-_DRAFT_TOKENS, _DRAFT_STEPS = 16, 8
+_DRAFT_STEPS = 8
 
 
 def steps_in_flight(config: EngineConfig, sizes: Sizes) -> int:
@@ -53,7 +53,7 @@ def _make_speculator(
     limits = SpeculationLimits(
         checkpoint.vocab_size,
         sizes.max_rows,
-        max_drafts=(config.speculative_num_draft_tokens or _DRAFT_TOKENS) - 1,  # SGLang counts the known token too
+        max_drafts=(config.speculative_num_draft_tokens or DRAFT_TOKENS) - 1,  # SGLang counts the known token too
         max_model_drafts=config.speculative_num_steps or _DRAFT_STEPS,
         model_costs=sizes.cost_shape,
         remembers_answers=not config.disable_radix_cache,

@@ -1,6 +1,7 @@
 """Resolves `auto` in the flags to a backend, a device and precisions. Resolving twice changes nothing."""
 
 import logging
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from msgspec.structs import replace
@@ -29,7 +30,7 @@ def gpu_support_for(config: EngineConfig) -> GpuSupport:
 
 
 def may_use_gpus(config: EngineConfig) -> bool:
-    return config.backend != "cpu" and config.device != "cpu" and not config.quantization
+    return config.backend != "cpu" and config.device != "cpu"
 
 
 def needs_gpus(config: EngineConfig) -> bool:
@@ -107,9 +108,6 @@ def _check_conflicts(config: EngineConfig) -> None:
     if config.backend == "cpu" and (config.device == "cuda" or config.attention_backend):
         flag = "--device cuda" if config.device == "cuda" else "--attention-backend"
         raise SetupError(f"{flag} is for the torch backend; leave it out, or pass --backend torch")
-    if config.quantization and (config.device == "cuda" or config.attention_backend == "triton"):
-        flag = f"--quantization {config.quantization}"
-        raise SetupError(f"{flag} has kernels only for CPUs; leave it out, or pass --backend cpu alone")
 
 
 def _without_unused(config: EngineConfig) -> tuple[EngineConfig, list[str]]:
@@ -120,8 +118,8 @@ def _without_unused(config: EngineConfig) -> tuple[EngineConfig, list[str]]:
         reasons |= dict.fromkeys(("mem_fraction_static", "base_gpu_id"), "this worker computes on the CPU")
     if config.attention_backend != "triton":
         reasons |= dict.fromkeys(graph_fields, "only Triton's kernels run in graphs")
-    elif config.has_exchanges:
-        reasons |= dict.fromkeys(graph_fields, "ranks that share a step use no graphs")
+    elif config.enable_dp_attention:
+        reasons |= dict.fromkeys(graph_fields, "replicas that share their experts use no graphs")
     elif config.disable_cuda_graph:
         reasons["cuda_graph_max_bs"] = "--disable-cuda-graph turns graphs off"
     if config.backend == "cpu" and config.compute_dtype != "float32":
@@ -133,15 +131,23 @@ def _without_unused(config: EngineConfig) -> tuple[EngineConfig, list[str]]:
 
 def _check_resolved(config: EngineConfig) -> None:
     """Refuse flags that do not work in a resolved config."""
-    if config.quantization and config.dtype != "float32":
+    for field in ("quantization", "speculative_draft_model_quantization"):
+        if getattr(config, field) in ("int8", "int4") and (config.device, config.attention_backend) == (
+            "cuda",
+            "torch",
+        ):
+            raise SetupError(f"{flag_name(field)} on a GPU needs Triton; leave out --attention-backend torch")
+    if config.quantization and config.dtype != "float32" and config.attention_backend != "triton":
         raise SetupError(f"--quantization {config.quantization} computes in float32; leave out --dtype {config.dtype}")
     if config.backend == "cpu" and config.kv_cache_dtype == "bfloat16":
         raise SetupError("the cpu backend has no --kv-cache-dtype bfloat16; pass float16, which is as small")
-    if config.attention_backend == "triton" and config.kv_cache_dtype == "int8":
-        raise SetupError(
-            "Triton's kernels have no --kv-cache-dtype int8; leave it out, or pass --attention-backend torch"
-        )
     if config.device == "cpu" and config.attention_backend == "triton":
+        if _release_of("triton") < (3, 7) and _release_of("numpy") >= (2, 4):
+            raise SetupError('Triton 3.6\'s interpreter fails under NumPy 2.4 and later; run: pip install "numpy<2.4"')
         for field in ("dtype", "kv_cache_dtype", "mamba_ssm_dtype"):
             if getattr(config, field) == "bfloat16":
                 raise SetupError(f"Triton's interpreter gets {flag_name(field)} bfloat16 wrong; pass float16")
+
+
+def _release_of(package: str) -> tuple[int, ...]:
+    return tuple(map(int, version(package).split(".")[:2]))

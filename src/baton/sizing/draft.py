@@ -12,6 +12,8 @@ from baton.sizing.pool_plan import PoolPlan, page_layout
 
 logger = logging.getLogger(__name__)
 
+DRAFT_TOKENS = 16  # the default of --speculative-num-draft-tokens
+
 
 class DraftPlan:
     """The draft model. Its KV pool holds as many tokens as the served model's."""

@@ -3,19 +3,25 @@
 The estimates err on the high side. The runner checks them at start, by running its largest step.
 """
 
+import math
 from dataclasses import dataclass, replace
 
+from baton.backends.cpu.quantization import quantizing
 from baton.backends.runner import MAX_SLICE_SCORES
-from baton.checkpoint.checkpoint import loaded_bytes
+from baton.checkpoint.checkpoint import Checkpoint
+from baton.config import EngineConfig
 from baton.errors import SetupError
-from baton.layout import VALUE_BYTES, AttentionState, FloatDtype
+from baton.layout import VALUE_BYTES, AttentionState
+from baton.layout.parallel import Shard
 from baton.models.decoder import Decoder
-from baton.ops.trace import calls_of, weights_of
+from baton.ops.formats import Format, common_format
+from baton.ops.trace import calls_of, weights_in, weights_of
 from baton.ops.vision import vision_of
+from baton.ops.weights import Weight
 
 _FLOAT_BYTES = VALUE_BYTES["float32"]
 _LIVE_HIDDEN_STATES, _LIVE_PROJECTIONS = 8, 4  # of a row, at a layer's fullest
-_SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # a sort keeps values and 64-bit indices, twice over
+_SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # copies of the logits, and 64-bit weights and their sums
 _RUNTIME_BYTES = 10**9  # loaded kernels, the libraries' workspaces and the allocator's gaps
 _EXCHANGE_BYTES = 10**9  # NCCL's buffers
 _GRAPH_BYTES = 300 * 10**6  # the graphs themselves, which share their activations
@@ -29,9 +35,9 @@ class MemoryNeeds:
     working_bytes: int
 
 
-def needs_of(part: Decoder, dtype: FloatDtype, max_rows: int, graph_rows: int) -> MemoryNeeds:
+def needs_of(config: EngineConfig, checkpoint: Checkpoint, shard: Shard, max_rows: int, graph_rows: int) -> MemoryNeeds:
     """Assumes that every row of a step needs logits, as when prompt logprobs are requested."""
-    weights, sizes = weights_of(part), part.shard.sizes
+    part, sizes, dtype = checkpoint.model.part(shard), shard.sizes, config.compute_dtype
     tables = {part.embedding.name, part.head.name, part.positions and part.positions.name}
     text_weights = weights_of(replace(part, vision=None))
     widest = max(max(weight.shape) for weight in text_weights if weight.name not in tables)
@@ -44,7 +50,25 @@ def needs_of(part: Decoder, dtype: FloatDtype, max_rows: int, graph_rows: int) -
     working_bytes += min(max_rows, _SAMPLER_ROWS) * logits * _SAMPLER_BYTES_PER_LOGIT
     working_bytes += _GRAPH_BYTES * (graph_rows > 0) + _EXCHANGE_BYTES * (sizes.expert_ranks * sizes.pipeline > 1)
     working_bytes += encoder_working_bytes(part)
-    return MemoryNeeds(loaded_bytes(weights) * VALUE_BYTES[dtype] // 2, working_bytes)
+    return MemoryNeeds(device_weight_bytes(config, checkpoint, part), working_bytes)
+
+
+def device_weight_bytes(config: EngineConfig, checkpoint: Checkpoint, part: Decoder) -> int:
+    """On the torch backend, where Triton's kernels keep a quantized matrix packed."""
+    reader = quantizing(checkpoint.reader(), config.quantization, rounds_inputs=False)
+    text = replace(part, vision=None)
+    formats = {weight: reader.format_of(weight) for weight in weights_of(text) if config.attention_backend == "triton"}
+    for call in calls_of(text):
+        if call.op == "experts":
+            for half in ([each.inputs for each in call.arguments[2]], [each.down for each in call.arguments[2]]):
+                matrices = [weight for weight in weights_in(half) if len(weight.shape) == 2]
+                formats |= dict.fromkeys(matrices, common_format(map(formats.get, matrices)))
+
+    def size_bytes(weight: Weight) -> float:
+        packing: Format | None = formats.get(weight)
+        return math.prod(weight.shape) * (packing.device_bytes if packing else VALUE_BYTES[config.compute_dtype])
+
+    return round(sum(map(size_bytes, weights_of(part))))
 
 
 def encoder_working_bytes(part: Decoder) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from baton.backends.cpu.packing import packed_bytes
 from baton.backends.cpu.quantization import quantizing
-from baton.checkpoint.checkpoint import Checkpoint, loaded_bytes
+from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
 from baton.core.costs import CostShape
 from baton.core.state_pages import StateShape
@@ -18,8 +18,8 @@ from baton.ops.trace import weights_of
 from baton.runtime import machine
 from baton.sizing import gpus
 from baton.sizing.cost_shape import cost_shape
-from baton.sizing.draft import DraftPlan, as_served, plan_draft
-from baton.sizing.gpu_memory import encoder_working_bytes, needs_of, pool_room_bytes
+from baton.sizing.draft import DRAFT_TOKENS, DraftPlan, as_served, plan_draft, speculates
+from baton.sizing.gpu_memory import device_weight_bytes, encoder_working_bytes, needs_of, pool_room_bytes
 from baton.sizing.numa_plan import UNBOUND
 from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
@@ -124,17 +124,18 @@ def compute_sizes(
         context_length=context_length,
         max_running_requests=max_running_requests,
         chunk_tokens=min(chunk_tokens, page_count * page_size),
-        graph_rows=0 if has_whole_prompts else _graph_rows(config, max_running_requests),
+        graph_rows=0 if has_whole_prompts else _graph_rows(config, checkpoint, max_running_requests),
         has_whole_prompts=has_whole_prompts,
         draft=draft,
         cost_shape=cost_shape(config, checkpoint, plan.layout),
     )
 
 
-def _graph_rows(config: EngineConfig, max_running_requests: int) -> int:
-    if config.attention_backend != "triton" or config.disable_cuda_graph or config.has_exchanges:
+def _graph_rows(config: EngineConfig, checkpoint: Checkpoint, max_running_requests: int) -> int:
+    if config.attention_backend != "triton" or config.disable_cuda_graph or config.enable_dp_attention:
         return 0
-    return min(config.cuda_graph_max_bs or _GRAPH_ROWS, max_running_requests)
+    rows_each = (config.speculative_num_draft_tokens or DRAFT_TOKENS) if speculates(config, checkpoint) else 1
+    return min(config.cuda_graph_max_bs or _GRAPH_ROWS, max_running_requests * rows_each)
 
 
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
@@ -142,7 +143,7 @@ def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, sh
     is_whole = shards[0].sizes.rank_count == 1 and config.numa_node in ((), UNBOUND)  # nodes share no copy
     weights, reader = weights_of(checkpoint.model.part(shards[0])), checkpoint.reader()
     if config.backend == "torch":
-        return workers * len(shards) * loaded_bytes(weights) * VALUE_BYTES[config.compute_dtype] // 2
+        return workers * len(shards) * device_weight_bytes(config, checkpoint, checkpoint.model.part(shards[0]))
     rounding = quantizing(reader, config.quantization)
     stages = checkpoint.vision.stages if checkpoint.vision else ()
     encoder = {weight for stage in stages for weight in weights_of(stage)}
@@ -236,8 +237,8 @@ def _gpu_page_count(
         return pool_bytes + (parallelism.data * (draft_bytes + draft.pool_of(pages).size_bytes) if draft else 0)
 
     def room_bytes(stage: Shard) -> int:
-        rows = chunk_tokens + requests, _graph_rows(config, requests)
-        needs = needs_of(checkpoint.model.part(stage), config.compute_dtype, *rows)
+        rows = chunk_tokens + requests, _graph_rows(config, checkpoint, requests)
+        needs = needs_of(config, checkpoint, stage, *rows)
         return pool_room_bytes(needs, free_bytes, total_bytes, config.mem_fraction_static or 1, sharers)
 
     def host_bytes_for(pages: int) -> int:

@@ -2,28 +2,34 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baton.storage.buffers import scatter, size_bytes_of
 from baton.storage.protocol import Buffers, Key
 
 
 class HostStore:
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, allocate: Callable[[int], memoryview] | None = None) -> None:
+        """`allocate` gives the memory for a value, where it must be pinned."""
+        self._allocate = allocate
         self._size_bytes = size_bytes
         self._used_bytes = 0
-        self._values: OrderedDict[Key, bytes] = OrderedDict()
+        self._values: OrderedDict[Key, bytes | memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
     def has(self, keys: Sequence[Key]) -> list[bool]:
         return [key in self._values for key in keys]
+
+    def view(self, key: Key) -> memoryview:
+        """The value itself, which outlives its eviction. Empty if there is none."""
+        return memoryview(self._values.get(key, b""))
 
     def read(self, keys: Sequence[Key], targets: Sequence[Buffers]) -> list[bool]:
         return [_fill(target, self._values.get(key, b"")) for key, target in zip(keys, targets, strict=True)]
 
     def write(self, keys: Sequence[Key], values: Sequence[Buffers]) -> None:
         for key, pieces in zip(keys, values, strict=True):
-            value = b"".join(pieces)
+            value = self._joined(pieces)
             with self._lock:
                 self._used_bytes += len(value) - len(self._values.pop(key, b""))
                 self._values[key] = value
@@ -47,8 +53,16 @@ class HostStore:
     def close(self) -> None:
         self.clear()
 
+    def _joined(self, pieces: Buffers) -> bytes | memoryview:
+        if self._allocate is None:
+            return b"".join(pieces)
+        value, end = self._allocate(size_bytes_of(pieces)), 0
+        for piece in pieces:
+            value[end : (end := end + len(piece))] = piece
+        return value
 
-def _fill(target: Buffers, value: bytes) -> bool:
+
+def _fill(target: Buffers, value: bytes | memoryview) -> bool:
     if fits := len(value) == size_bytes_of(target):
         scatter(memoryview(value), target)
     return fits

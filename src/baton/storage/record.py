@@ -29,10 +29,14 @@ def make_header(key: Key, numerics_id: str, page: memoryview) -> bytes:
 def numerics_of(key: Key, header: bytes, page: memoryview) -> str | None:
     """The numerics id under which the page was computed, or None if the record is damaged or not that of `key`."""
     checked, checksum = header[: _CHECKED.size], header[_CHECKED.size :]
-    *described, numerics_id = _CHECKED.unpack(checked)
+    *described, _ = _CHECKED.unpack(checked)
     if described != [_MAGIC, VERSION, key, len(page)] or checksum != _checksum(checked, page):
         return None
-    return str(numerics_id.rstrip(b"\0").decode(errors="replace"))
+    return stated_numerics(header)
+
+
+def stated_numerics(header: bytes | memoryview) -> str:
+    return str(_CHECKED.unpack_from(header)[-1].rstrip(b"\0").decode(errors="replace"))
 
 
 def _checksum(checked: bytes, page: memoryview) -> bytes:

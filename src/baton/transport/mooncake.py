@@ -28,7 +28,7 @@ class Mooncake:
         if gpu_index_of(memory) is not None and any(distributions(name=_BUILD_WITHOUT_CUDA)):
             raise SetupError(
                 "this build of Mooncake cannot reach a KV pool on a GPU; run: "
-                f"pip uninstall {_BUILD_WITHOUT_CUDA} && pip install mooncake-transfer-engine"
+                f"pip uninstall {_BUILD_WITHOUT_CUDA} && pip install {_build_with_cuda()}"
             )
         use_on_this_thread(memory)
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
@@ -36,8 +36,8 @@ class Mooncake:
         # A write that times out in Mooncake may still land later, so make it wait for a frozen peer.
         for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
             os.environ.setdefault(name, str(_TRANSFER_TIMEOUT_S))
-        if not devices:
-            os.environ.setdefault("MC_FORCE_TCP", "1")
+        if devices == "none":
+            os.environ["MC_FORCE_TCP"], devices = "1", None
         if ":" in host:
             os.environ.setdefault("MC_USE_IPV6", "1")
         try:
@@ -46,9 +46,9 @@ class Mooncake:
             raise SetupError(f"Mooncake does not load ({error}); it needs libibverbs1, libnuma1 and libcurl4") from None
         self._memory = memory  # kept mapped for as long as peers can write to it
         self._engine = TransferEngine()
-        protocol = "rdma" if devices else "tcp"
-        if self._engine.initialize(net.host_and_port(host, 0), "P2PHANDSHAKE", protocol, devices or ""):
-            raise SetupError(f"Mooncake cannot start over {protocol}; check --disaggregation-ib-device")
+        # Mooncake looks for RDMA devices itself, and takes TCP if there are none.
+        if self._engine.initialize(net.host_and_port(host, 0), "P2PHANDSHAKE", "rdma", devices or ""):
+            raise SetupError("Mooncake cannot start; check --disaggregation-ib-device, or give it none for TCP")
         if self._engine.register_memory(address_of(memory), len(memory)):
             raise SetupError("Mooncake cannot register the KV pool; raise `ulimit -l`, or lower --max-total-tokens")
         self.contact = net.host_and_port(host, self._engine.get_rpc_port()).encode()
@@ -84,3 +84,11 @@ class Mooncake:
 
     def close(self) -> None:
         """The engine stays, for the other links."""
+
+
+def _build_with_cuda() -> str:
+    """The package that links the same CUDA as PyTorch."""
+    import torch
+
+    major = int((torch.version.cuda or "12").split(".")[0])
+    return "mooncake-transfer-engine" + f"-cuda{major}" * (major > 12)

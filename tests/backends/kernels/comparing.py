@@ -3,8 +3,9 @@
 from functools import cache
 
 import torch
+from msgspec.structs import replace
 
-from baton.backends.torch.batch import upload
+from baton.backends.torch.batch import DeviceBatch, pack, upload
 from baton.backends.torch.device import Device
 from baton.backends.torch.kernels.ops import TritonOps
 from baton.backends.torch.ops import TorchOps
@@ -15,7 +16,9 @@ from baton.layout import PageLayout, PoolLayout, RecurrentState, reach_tokens, u
 DEVICE = Device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = ["float32", "float16", *["bfloat16"] * DEVICE.is_gpu]  # the interpreter's bfloat16 is wrong
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # 16-bit: four steps of the dtype
-PADDING = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE])
+TOLERANCES[torch.int8] = 4e-3  # a value that lies at a tie may round to the next level
+PADDING, EMPTY = Segment(0, [0], [NO_PAGE], state_pages=[NO_PAGE]), Segment(0, [], [])
+_DRAFT_PAGES = 3
 
 
 def random(*shape, dtype="float32"):
@@ -38,12 +41,14 @@ class RandomWeights:
         self.vector = cache(lambda weight: random(*weight.shape))
         self._values = cache(lambda weight: random(*weight.shape, dtype=dtype) / weight.shape[1] ** 0.5)
 
-    def matrix(self, *parts):
-        return torch.cat([self._values(part) for part in parts])
+    def matrices(self, *parts):
+        return [torch.cat([self._values(part) for part in parts])]
 
     def experts(self, experts):
         halves = [expert.inputs for expert in experts], [[expert.down] for expert in experts]
-        matrices = (torch.stack([self.matrix(*(part.weight for part in parts)) for parts in half]) for half in halves)
+        matrices = (
+            torch.stack([self.matrices(*(part.weight for part in parts))[0] for parts in half]) for half in halves
+        )
         biases = (
             torch.stack([torch.cat([self.vector(part.bias) for part in parts]) for parts in half]).to(self.dtype)
             if experts[0].up.bias
@@ -74,10 +79,11 @@ class Pools:
         self._state, self._page_size, self._weights = state, page_size, RandomWeights(dtype)
         self._state_dtype = getattr(torch, state_dtype)
         sizes = [-(-length // page_size) for length in lengths]
+        self._draft_pages = [sum(sizes) + index for index in range(_DRAFT_PAGES)]
         self._tables = [table.tolist() for table in torch.randperm(sum(sizes)).split(sizes)]
         self._starts = [0] * len(lengths)
         pages = PageLayout((state, state), page_size, state_dtype, state_dtype)
-        self._layout = PoolLayout(pages, sum(sizes), sum(sizes) * uses_state_pages(state))
+        self._layout = PoolLayout(pages, count := sum(sizes) + _DRAFT_PAGES, count * uses_state_pages(state))
         self._plain = torch.full([self._layout.size_bytes], 255, dtype=torch.uint8, device=DEVICE.torch)
         self._kernels = self._plain.clone()
 
@@ -87,12 +93,15 @@ class Pools:
         op(self._ops(TorchOps, self._plain, segments), *inputs(sum(lengths)))
         self._kernels.copy_(self._plain)
 
-    def compare(self, lengths, op, inputs, padding=0, longest_context=None):
-        """Go on with each sequence by both. Only the kernels get the padding rows."""
+    def compare(self, lengths, op, inputs, padding=0, graph_context=None, drafts=0):
+        """Go on with each sequence by both. Only the kernels get the padding rows. The first ends in the drafts."""
         segments, rows = self._advance(lengths), sum(lengths)
+        if drafts:
+            segments[0] = replace(segments[0], draft_state_pages=self._draft_pages[:drafts])
         tensors = inputs(rows + padding)
         expected = op(self._ops(TorchOps, self._plain, segments), *(x[:rows] for x in tensors))
-        actual = op(self._ops(TritonOps, self._kernels, segments + [PADDING] * padding, longest_context), *tensors)
+        segments += [PADDING] * padding + [EMPTY] * bool(graph_context)
+        actual = op(self._ops(TritonOps, self._kernels, segments, graph_context), *tensors)
         assert actual.isfinite().all()
         assert_close(actual[:rows], expected, self._state_dtype)
         self._compare_pools()
@@ -100,6 +109,10 @@ class Pools:
     def _compare_pools(self):
         layout, is_state = self._layout, uses_state_pages(self._state)
         head_bytes, pools = layout.pages.head_bytes(self._state), (self._kernels, self._plain)
+        if self._state_dtype == torch.int8:
+            assert (self._kernels != self._plain).sum() <= 0.002 * (self._plain != 255).sum()
+            self._kernels.copy_(self._plain)
+            return
         assert torch.equal(*(pool.view(torch.int32) == -1 for pool in pools))  # the same bytes are unwritten
         pages = [pool[layout.start_bytes(0, is_state) :].view(layout.page_count, -1) for pool in pools]
         heads = [each[:, : layout.page_bytes(is_state)].unflatten(1, (-1, head_bytes)) for each in pages]
@@ -126,8 +139,9 @@ class Pools:
         unsaved = range(first + 2, len(table) - 1, 3) if is_recurrent else ()
         return [NO_PAGE if entry < first or entry in unsaved else page for entry, page in enumerate(table)]
 
-    def _ops(self, kind, pool, segments, longest_context=None):
-        batch = upload(StepPlan(tuple(segments), ()), DEVICE)
+    def _ops(self, kind, pool, segments, graph_context=None):
+        plan = StepPlan(tuple(segments), ())
+        batch = DeviceBatch(plan, DEVICE.upload(pack(plan)), graph_context)
         if kind is TritonOps:
-            batch.plan, batch.longest_context = None, longest_context or batch.longest_context
+            batch.plan = None
         return kind(batch, self._weights, pool, self._layout, None)

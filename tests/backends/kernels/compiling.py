@@ -7,16 +7,24 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.backends.torch.batch import DeviceBatch, pack
+from baton.backends.torch.device import Device
+from baton.backends.torch.kernels import quantized
+from baton.backends.torch.kernels.copying import copy_pieces
+from baton.backends.torch.kernels.lora import GraphAdapters
 from baton.backends.torch.kernels.ops import TritonOps
+from baton.backends.torch.kernels.selection import RadixSelection
+from baton.backends.torch.packed import PackedMatrix
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout, RecurrentState
 from baton.ops.protocol import ClampedSwiGLU, Expert, Projection, Routing, Weight
+from tests.backends.random_formats import FORMATS
 
 LAYERS = (
     AttentionState(8, 128),
@@ -30,20 +38,24 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def run_step(lengths):
+def ops_for(lengths, kv_dtype="bfloat16", matrices=empty):
     plan = StepPlan(tuple(Segment(4096, [0] * length, [0], state_pages=[0]) for length in lengths), ())
-    layout, rows = PoolLayout(PageLayout(LAYERS, 16, "bfloat16"), 1024, 1024), sum(lengths)
+    layout = PoolLayout(PageLayout(LAYERS, 16, kv_dtype), 1024, 1024)
     weights = SimpleNamespace(
         vector=lambda weight: empty(*weight.shape, dtype=torch.float32),
         experts=lambda each: ExpertStack(
-            empty(256, 2 * 2048, 7168),
-            empty(256, 7168, 2048),
+            matrices(256, 2 * 2048, 7168),
+            matrices(256, 7168, 2048),
             *[each[0].up.bias and empty(256, width) for width in (2 * 2048, 7168)],
         ),
         is_rounded=lambda _: False,
     )
     pool = empty(layout.size_bytes, dtype=torch.uint8)
-    ops = TritonOps(DeviceBatch(plan, torch.from_numpy(pack(plan))), weights, pool, layout, None)
+    return TritonOps(DeviceBatch(plan, torch.from_numpy(pack(plan))), weights, pool, layout, None)
+
+
+def run_step(lengths):
+    ops, rows = ops_for(lengths), sum(lengths)
 
     def x(width):
         return empty(rows, width)
@@ -74,6 +86,29 @@ def run_step(lengths):
         ops.selective_scan(channels, x(32), *[Weight("vector", (32,))] * 3, 3)
 
 
+def packed(name):
+    return lambda *shape: PackedMatrix.empty(FORMATS[name], shape, torch.device("meta"))
+
+
+def run_quantized_step(lengths):
+    ops, rows = ops_for(lengths, "int8", packed("MXFP4")), sum(lengths)
+    ops.attention(empty(rows, 4096), empty(rows, 1024), empty(rows, 1024), 0, 0.1)
+    ops.latent_attention(empty(rows, 128 * 512), empty(rows, 128 * 64), empty(rows, 512), empty(rows, 64), 1, 0.1)
+    experts, routes = [Expert(*[Projection(Weight("expert", (2048, 7168)))] * 3)], empty(rows, 16, dtype=torch.float32)
+    ops.experts(empty(rows, 7168), routes, experts, empty(rows, 7168))
+    for name in ("Q4_K", "int8", "FP8") if rows == 1 else ("Q4_K",):
+        quantized.multiply(empty(rows, 4096), packed(name)(14336, 4096))
+
+
+def run_the_rest():
+    quantized.gather(packed("Q6_K")(128256, 4096), empty(1, dtype=torch.int32), empty(1, 4096))
+    GraphAdapters({(): 0}, empty(2, 4, dtype=torch.int64)).apply(empty(4, 4096), (), empty(4, 6144))
+    logits, setting = empty(4, 128256, dtype=torch.float32), empty(4, 1, dtype=torch.float64)
+    RadixSelection().by_count(logits, setting)
+    RadixSelection().by_weight(logits, setting.float(), setting.float(), setting)
+    copy_pieces(np.zeros((4, 2), np.int64), 65536, Device("cpu"))
+
+
 def compile_launches(capability):
     """Triton's own launcher specializes the arguments and builds the `ASTSource`. It stops short of the card."""
     compiled = []
@@ -88,8 +123,10 @@ def compile_launches(capability):
         return lambda *args, **kwargs: compiled.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
 
     triton.JITFunction.__getitem__ = compile_instead
-    run_step([1])
-    run_step([8191, 1])
+    for lengths in ([1], [8191, 1]):
+        run_step(lengths)
+        run_quantized_step(lengths)
+    run_the_rest()
     return compiled
 
 

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from baton.backends.torch.batch import upload
+from baton.backends.torch.kernels.attention import split_keys
+from baton.core.step import Segment, StepPlan
 from baton.layout import AttentionState, LatentState
 from baton.ops.protocol import Weight
 from tests.backends.kernels.comparing import DEVICE, DTYPES, Pools, assert_close, both_ops, columns, random
@@ -59,7 +62,8 @@ def test_ragged_steps(state, query_heads, angle_count, page_size, dtype):
 def test_decode_splits_keys_on_the_grid_of_a_graph(state, query_heads, dtype):
     pools, case = Pools(state, 256, dtype, dtype, [520, 8]), attention(state, query_heads, 2, dtype)
     pools.fill([512, 4], *case)
-    pools.compare([1, 1], *case, padding=1, longest_context=900)
+    pools.compare([1, 1], *case, padding=1, graph_context=900)
+    pools.compare([3, 1], *case, graph_context=900)  # with drafts
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -103,4 +107,30 @@ def test_sinks_and_shared_kv():
     pools = Pools(AttentionState(1, 8), 256, "float32", "float32", [520, 8])
     pools.fill([512, 0], op, inputs)
     pools.compare([3, 2], op, inputs)
-    pools.compare([1, 1], op, inputs, padding=1, longest_context=900)
+    pools.compare([1, 1], op, inputs, padding=1, graph_context=900)
+
+
+def test_a_long_context_among_many_short_ones_is_shared_out():
+    segments = [Segment(99, [0], [0])] * 100 + [Segment(31_999, [0], [0]), Segment(5000, [0, 0], [0])]
+    splits = split_keys(upload(StepPlan(tuple(segments), ()), DEVICE), 0, 64, 8)
+    *short, long, prompt = splits.starts.diff().tolist()
+    assert (set(short), prompt) == ({1}, 0) and 40 < long <= splits.most_per_row
+    assert splits.starts[-1] <= splits.most
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("state", "page_size"), [(AttentionState(2, 40), 16), (AttentionState(1, 2, 5), 3), (LatentState(72, 6), 5)]
+)
+def test_int8_pages(state, page_size, dtype):
+    pools, (op, inputs) = Pools(state, page_size, dtype, "int8", [40, 8]), attention(state, 2, 0, dtype)
+
+    def with_outliers(rows):
+        tensors = inputs(rows)
+        tensors[2][:, 1] *= 30
+        tensors[1][:] /= 30
+        return tensors
+
+    pools.fill([20, 0], op, with_outliers)
+    pools.compare([9, 1], op, with_outliers)
+    pools.compare([1, 2], op, with_outliers, padding=1, graph_context=64)

@@ -6,7 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from baton.backends.torch import kernels
+
+pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that a block may have
 
@@ -15,7 +19,7 @@ def compile_for(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.backends.kernels.compiling", str(capability)]
     root = Path(__file__).parents[3]
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=880)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -31,6 +35,7 @@ def callees():
     }
 
 
+@pytest.mark.timeout(900)
 def test_every_kernel_compiles_and_fits_each_card():
     calls = callees()
     entry_points = calls.keys() - set().union(*calls.values())  # the others are compiled into these

@@ -23,6 +23,7 @@ def test_short_convolution(taps, page_size, dtype):
     pools.compare([35 if page_size > 2 else 6, 2, 1], op, inputs)
     pools.compare([1, 0, 1], op, inputs, padding=1)
     pools.compare([0, 0, 0], op, inputs)
+    pools.compare([4, 1, 0], op, inputs, padding=1, graph_context=64, drafts=3)
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,4 @@ def test_scan(is_delta, dtype, state_dtype, heads, value_dim):
     pools.compare([6, 1], op, inputs)
     pools.compare([1, 1], op, inputs, padding=1)
     pools.compare([0, 0], op, inputs)
+    pools.compare([3, 1], op, inputs, graph_context=64, drafts=2)

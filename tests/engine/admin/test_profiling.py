@@ -1,5 +1,6 @@
 """Profiles and expert records."""
 
+import gzip
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import baton
 from baton.runtime.tracing import complete_event, to_trace_process
 from tests.servers import Pair, serve, wait_until
 
@@ -42,8 +44,12 @@ def tracks_of(events):
     return tracks
 
 
+def read_json(path):
+    return json.loads(gzip.decompress(Path(path).read_bytes()))
+
+
 def read_trace(path):
-    events = json.loads(Path(path).read_text())["traceEvents"]
+    events = read_json(path)["traceEvents"]
     counters = defaultdict(list)
     for event in events:
         if event["ph"] == "C":
@@ -76,7 +82,7 @@ def test_each_rank_of_each_worker_writes_its_own_trace(pair, folder):
     pair.prefill.wait_until_idle()
     [sender], [leader, follower] = stop(pair.prefill), stop(pair.decode)
     assert {sender, leader, follower} == set(map(str, (folder / "run/1").iterdir()))
-    assert Path(sender).match("both-prefill-*-rank0.trace.json") and Path(follower).match("both-decode-*-rank1.*")
+    assert Path(sender).match("both-prefill-*-rank0.trace.json.gz") and Path(follower).match("both-decode-*-rank1.*")
     tracks, counters = read_trace(sender)
     assert {"scheduling", "ops", "transfers", "tier copies"} <= tracks.keys()
     assert tracks["scheduling"][0]["ts"] < tracks["ops"][0]["ts"] < tracks["transfers"][-1]["ts"]
@@ -99,6 +105,30 @@ def test_a_profile_starts_and_stops_by_itself(pair, folder):
     assert server.call("/stop_profile")[0] == 400
     server.ok("/start_profile", {"start_step": 10})
     assert stop(server) == []
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_profile_has_what_was_asked_for(tiny_model, tmp_path, backend):
+    with baton.Engine(
+        tiny_model, backend=backend, device="cpu", profile_dir=str(tmp_path), max_total_tokens=256
+    ) as engine:
+
+        def profile(**fields):
+            engine.start_profile(**fields)
+            engine.generate(input_ids=PROMPT[:3], sampling_params={"max_new_tokens": 2})
+            trace, *others = engine.stop_profile()
+            return *read_trace(trace), others
+
+        tracks, counters, others = profile(activities=["GPU"], record_shapes=True)
+        assert {name.split()[0] for name in tracks} == {"ops"} and not counters and not others
+        assert any("49152, 64" in str(span["args"].get("shapes")) for span in tracks["ops"])
+        tracks, counters, [snapshot] = profile(activities=["MEM"])
+        assert not tracks and counters["memory"] and snapshot.endswith(".memory.json.gz")
+        assert sum(segment["active_size"] for segment in read_json(snapshot)["segments"]) > 2**24
+        tracks, _, _ = profile(activities=["CPU"], with_stack=backend == "torch")
+        assert tracks["scheduling"] and not any("shapes" in span["args"] for span in tracks["ops"])
+        calls = [span["name"] for name, spans in tracks.items() if name.startswith("Python") for span in spans]
+        assert any("decoder.py" in name for name in calls) == (backend == "torch")
 
 
 def test_no_trace_leaves_the_folder(pair, folder, tmp_path):

@@ -14,7 +14,7 @@ FLAGS = (
     *("--backend=torch", "--attention-backend=triton", f"--device={DEVICE}", "--dtype=float32"),
     *(f"--page-size={PAGE_TOKENS}", "--max-total-tokens=256", "--handoff=always"),
     *("--enable-hierarchical-cache", "--hicache-storage-prefetch-policy=wait_complete"),
-    "--hicache-write-policy=write_through",
+    *("--hicache-write-policy=write_through", "--hicache-size=0.01"),
 )
 
 
@@ -45,6 +45,18 @@ def check_handoff_and_storage_hit(model, tmp_path, expected, backend, transport)
         for worker in (prefill, decode):
             worker.wait_until_idle()
             worker.ok("/flush_cache", b"")
-        server.generate(PROMPT[::-1], **GREEDY)  # or the freed pages would still hold the right bytes
+            worker.ok("/flush_cache?tier=host", b"")
+        reversed_answer = server.generate(PROMPT[::-1], **GREEDY)  # or the freed pages would keep the right bytes
         assert_same(server.generate(PROMPT, **GREEDY), expected)
         assert storage()["hit_pages"] == 2 and not storage()["faults"]
+
+        if transport == "shm":
+            for _ in range(2):
+                status, reply = server.call("/release_memory_occupation", {})
+                assert status == 400 and "CUDA IPC" in reply["error"]["message"]
+            assert not any(worker.ok("/server_info")["released_memory"] for worker in (prefill, decode))
+        else:
+            server.ok("/release_memory_occupation", {})
+            server.ok("/resume_memory_occupation", {})
+            assert_same(server.generate(PROMPT[::-1], **GREEDY), reversed_answer)  # sent on from the host tier
+            assert prefill.ok("/server_info")["tiers"]["host"]["hit_pages"] == 2

@@ -1,6 +1,6 @@
 """Routes for profiling, and for recording the distribution of tokens over MoE experts."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from baton.api.params import Name, RequestBody, Unsupported
 from baton.api.service import Service
+from baton.backends.runner import Activity, ProfileOptions
 from baton.engine.worker import Worker
 from baton.http import web
 
@@ -19,9 +20,9 @@ class ProfileBody(RequestBody, kw_only=True):
     profile_id: Name | None = None
     start_step: Annotated[int, Meta(ge=0, le=_MAX_STEPS)] | None = None
     num_steps: Annotated[int, Meta(ge=1, le=_MAX_STEPS)] | None = None
-    activities: Annotated[list[Literal["CPU", "GPU", "MEM"]], Meta(max_length=3)] | None = None  # a trace has all
-    with_stack: Unsupported = None
-    record_shapes: Unsupported = None
+    activities: Annotated[list[Activity], Meta(max_length=3)] | None = None
+    with_stack: bool | None = None
+    record_shapes: bool | None = None
     profile_by_stage: Unsupported = None
     profile_stages: Unsupported = None
     profile_prefix: Unsupported = None
@@ -30,8 +31,10 @@ class ProfileBody(RequestBody, kw_only=True):
 
 async def start_profile(worker: Worker, body: ProfileBody) -> None:
     name = f"{worker.role}-{worker.instance_id[:8]}"
+    activities = tuple(body.activities or ProfileOptions.activities)
+    options = ProfileOptions(activities, bool(body.with_stack), bool(body.record_shapes))
     await worker.profiler.start_profile(
-        body.output_dir, body.profile_id, body.start_step, body.num_steps, worker_name=name
+        options, body.output_dir, body.profile_id, body.start_step, body.num_steps, worker_name=name
     )
 
 

@@ -88,6 +88,10 @@ class MemoryBody(Struct, kw_only=True):
     tags: Annotated[list[Literal["kv_cache", "weights", "cuda_graph"]], Meta(max_length=16)] | None = None
 
 
+class ReleaseBody(MemoryBody, kw_only=True):
+    check_only: bool = False
+
+
 async def update_from_disk(weights: WeightManager, body: DiskBody) -> Json:
     load_format = "dummy" if body.load_format == "dummy" else "auto"
     waiting, commit = await weights.update_from_disk(body.model_path, load_format, body.revision, body.options)
@@ -124,8 +128,8 @@ async def read(weights: WeightManager, body: ReadBody) -> list[Any]:
     return await weights.read(body.name, body.truncate_size)
 
 
-async def release(weights: WeightManager, body: MemoryBody) -> None:
-    await weights.release(body.tags or (KV_CACHE, WEIGHTS))
+async def release(weights: WeightManager, body: ReleaseBody) -> None:
+    await weights.release(body.tags or (KV_CACHE, WEIGHTS), body.check_only)
 
 
 async def resume(weights: WeightManager, body: MemoryBody) -> None:
@@ -158,7 +162,7 @@ def handlers(service: Service) -> dict[str, Handler]:
         "/update_weights_from_distributed": handler(DistributedBody, update_from_distributed),
         "/destroy_weights_update_group": handler(GroupBody, destroy_group),
         "/get_weights_by_name": handler(ReadBody, read),
-        "/release_memory_occupation": handler(MemoryBody, release),
+        "/release_memory_occupation": handler(ReleaseBody, release),
         "/resume_memory_occupation": handler(MemoryBody, resume),
     }
 

@@ -214,7 +214,7 @@ class Engine:
         return self._on_weights(weights.read, weights.ReadBody, {"name": name, "truncate_size": truncate_size})
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
-        self._on_weights(weights.release, weights.MemoryBody, {"tags": tags})
+        self._on_weights(weights.release, weights.ReleaseBody, {"tags": tags})
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         self._on_weights(weights.resume, weights.MemoryBody, {"tags": tags})

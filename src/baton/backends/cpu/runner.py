@@ -19,13 +19,12 @@ from baton.backends.cpu.program import BEGIN_DRAFT_HEAD, ProgramSpec
 from baton.backends.cpu.quantization import quantizing
 from baton.backends.cpu.recorder import NativeCall, Recorder
 from baton.backends.pool import PoolMemory
-from baton.backends.runner import RunnerOptions
+from baton.backends.runner import Profile, ProfileOptions, RunnerOptions
 from baton.core.step import Logprobs, StepPlan, StepResult
 from baton.errors import SetupError
 from baton.ops.adapter import AdapterWeights
 from baton.ops.protocol import Model, draft_pass_of
 from baton.ops.weights import WeightReader
-from baton.runtime.tracing import Event
 
 
 def choose_instruction_set() -> str:
@@ -146,12 +145,12 @@ class CpuRunner:
     def restore_pool(self) -> None:
         """Does nothing: the OS faults pages back in as steps touch them."""
 
-    def start_profile(self) -> None:
-        self._profile = CpuProfile(self._program_spec.calls)
+    def start_profile(self, options: ProfileOptions) -> None:
+        self._profile = CpuProfile(self._program_spec.calls, options.record_shapes) if options.has_ops else None
 
-    def stop_profile(self) -> list[Event]:
+    def stop_profile(self) -> Profile:
         profile, self._profile = self._profile, None
-        return profile.events() if profile else []
+        return Profile(profile.events() if profile else [])
 
     def start_counting_experts(self) -> None:
         self._expert_counts = np.zeros(sum(self._program_spec.experts_by_route), np.int64)

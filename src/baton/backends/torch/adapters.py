@@ -1,7 +1,7 @@
 """LoRA adapters on the device, and the rows of a step that each applies to."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,16 @@ from baton.ops.adapter import AdapterWeights, LoraFactors
 from baton.ops.protocol import Model, Projection
 from baton.ops.trace import calls_of
 
-_Product = tuple[Projection, ...]  # the projections that one op fuses into a GEMM
+Product = tuple[Projection, ...]  # the projections that one op fuses into a GEMM
+
+MOST_GRAPH_RANK = 1024  # of a product's fused factors; a step with a larger adapter uses no graph
+
+
+class StepAdapters(Protocol):
+    def switch_to_sample_rows(self) -> None: ...
+
+    def apply(self, x: Tensor, product: Product, output: Tensor) -> Tensor:
+        """Adds to `output`, in place."""
 
 
 class _FusedFactors(NamedTuple):
@@ -24,27 +33,39 @@ class _FusedFactors(NamedTuple):
 
 class DeviceLoras:
     def __init__(self, model: Model, device: Device, dtype: torch.dtype) -> None:
-        self._model = model
+        products = dict.fromkeys(call.projections for call in calls_of(model) if call.projections)
+        self.product_indices = {product: index for index, product in enumerate(products)}
         self._device = device
         self._dtype = dtype
-        self._loaded: dict[int, dict[_Product, _FusedFactors]] = {}
+        self._loaded: dict[int, dict[Product, _FusedFactors]] = {}
+        self._directories: dict[int, Tensor] = {}  # [product][the address of down, that of up, the rank]
 
     def add(self, number: int, adapter: AdapterWeights) -> None:
         products = {}
-        for product in (call.projections for call in calls_of(self._model)):
+        for product in self.product_indices:
             factors = [adapter.factors(projection.weight) for projection in product]
             if any(factors):
                 products[product] = self._join(product, factors)
+        if all(len(each.down) <= MOST_GRAPH_RANK for each in products.values()):
+            entries = np.zeros((len(self.product_indices), 3), np.int64)
+            for product, (down, up) in products.items():
+                entries[self.product_indices[product]] = down.data_ptr(), up.data_ptr(), len(down)
+            self._directories[number] = self._device.upload(entries)
         self._loaded[number] = products
 
     def remove(self, number: int) -> None:
         del self._loaded[number]
+        self._directories.pop(number, None)
 
-    def for_step(self, plan: StepPlan) -> "StepAdapters":
+    def directory_address(self, number: int) -> int | None:
+        """Where a graph's kernels find the adapter's factors. 0 for the base model, and None if they cannot use it."""
+        return self._directories[number].data_ptr() if number in self._directories else None if number else 0
+
+    def for_step(self, plan: StepPlan) -> StepAdapters:
         if not any(segment.adapter for segment in plan.segments):
-            return StepAdapters([], [])
+            return RowGroupAdapters([], [])
         numbers = [segment.adapter for segment in plan.segments for _ in segment.tokens]
-        return StepAdapters(
+        return RowGroupAdapters(
             self._group(numbers), self._group([numbers[sample_row.row] for sample_row in plan.sample_rows])
         )
 
@@ -54,14 +75,14 @@ class DeviceLoras:
             rows[number].append(row)
         return [_Group(self._loaded[each], self._device.upload(np.array(rows[each]))) for each in rows if each]
 
-    def _join(self, product: _Product, factors: list[LoraFactors | None]) -> _FusedFactors:
+    def _join(self, product: Product, factors: list[LoraFactors | None]) -> _FusedFactors:
         downs, ups = [], []
         for projection, own in zip(product, factors, strict=True):
             downs += [torch.tensor(own.down.copy())] if own else []
             ups.append(torch.tensor(own.up.copy()) if own else torch.empty(projection.outputs, 0))
         up: Tensor = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
         joined = _FusedFactors(
-            torch.cat(downs).to(self._device.torch, self._dtype), up.to(self._device.torch, self._dtype)
+            *(each.to(self._device.torch, self._dtype).contiguous() for each in (torch.cat(downs), up))
         )
         if not all(factor.isfinite().all() for factor in joined):
             names = " or ".join(each.weight.name for each, own in zip(product, factors, strict=True) if own)
@@ -70,11 +91,13 @@ class DeviceLoras:
 
 
 class _Group(NamedTuple):
-    products: dict[_Product, _FusedFactors]
+    products: dict[Product, _FusedFactors]
     rows: Tensor
 
 
-class StepAdapters:
+class RowGroupAdapters:
+    """Two GEMMs for each adapter in the step."""
+
     def __init__(self, of_tokens: list[_Group], of_sample_rows: list[_Group]) -> None:
         self._groups = of_tokens
         self._of_sample_rows = of_sample_rows
@@ -82,9 +105,9 @@ class StepAdapters:
     def switch_to_sample_rows(self) -> None:
         self._groups = self._of_sample_rows
 
-    def apply(self, x: Tensor, product: _Product, output: Tensor) -> Tensor:
+    def apply(self, x: Tensor, product: Product, output: Tensor) -> Tensor:
         for products, rows in self._groups:
             if joined := products.get(product):
                 narrow = functional.linear(x.index_select(0, rows), joined.down)
-                output.index_add_(0, rows, functional.linear(narrow, joined.up))
+                output.index_add_(0, rows, functional.linear(narrow, joined.up).to(output.dtype))
         return output

@@ -7,22 +7,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.torch.device import Device
-from baton.core.step import ROTARY_AXES, StepPlan
+from baton.core.step import NO_PAGE, ROTARY_AXES, StepPlan
 
 
 class DeviceBatch:
     """Under a CUDA graph the tensors are refilled for each step, while the host integers stay fixed."""
 
-    def __init__(self, plan: StepPlan, buffer: Tensor, longest_context: int | None = None) -> None:
-        """`buffer` starts with `pack(plan)`."""
+    def __init__(self, plan: StepPlan, buffer: Tensor, graph_context_tokens: int | None = None) -> None:
+        """`buffer` starts with `pack(plan)`. A graph's batch must serve any context up to `graph_context_tokens`."""
         segments = plan.segments
         self.plan = plan
         self.rows = rows = sum(len(segment.tokens) for segment in segments)
-        self.has_draft_states = any(segment.draft_state_pages for segment in segments)
+        # A graph's segments change their lengths, so each of its rows attends as a decode row.
+        self.attends_by_row = graph_context_tokens is not None
         self.segment_count = count = len(segments)
         self.longest_segment = max((len(segment.tokens) for segment in segments), default=0)
-        self.longest_context = longest_context or max((each.start + len(each.tokens) for each in segments), default=0)
-        sizes = [rows, rows, rows, count + 1, count, count, len(plan.sample_rows), ROTARY_AXES * rows, rows]
+        self.longest_context = graph_context_tokens or max(
+            (each.start + len(each.tokens) for each in segments), default=0
+        )
+        sizes = [
+            rows,
+            rows,
+            rows,
+            count + 1,
+            count,
+            count,
+            len(plan.sample_rows),
+            ROTARY_AXES * rows,
+            rows,
+            count,
+            rows,
+        ]
         # Parts are 16-byte aligned, because Triton recompiles a kernel for each alignment of its arguments.
         starts = list(accumulate(map(_aligned, sizes), initial=0))
         parts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
@@ -31,6 +46,7 @@ class DeviceBatch:
         self.page_starts, self.state_starts = parts[4:6]  # where each segment's tables begin in `tables`
         self.sampled_rows = parts[6]
         self.rotary_positions, self.token_types = parts[7].view(rows, ROTARY_AXES), parts[8]
+        self.draft_counts, self.draft_pages = parts[9:]  # of each segment, and the state page of each draft's row
         self.tables = buffer[starts[-1] :]
 
 
@@ -48,7 +64,10 @@ def pack(plan: StepPlan) -> NDArray[np.int32]:
     table_starts = np.cumsum([0, *map(len, tables)])[:-1]
     positions = np.arange(row_starts[-1]) + (first_positions - row_starts[:-1])[row_segments]
     rotary_positions, token_types = positions.repeat(ROTARY_AXES), np.zeros_like(positions)
+    draft_pages = np.full_like(positions, NO_PAGE)
     for segment, first in zip(segments, row_starts.tolist(), strict=False):
+        if drafts := len(segment.draft_state_pages):
+            draft_pages[first + len(segment.tokens) - drafts :][:drafts] = segment.draft_state_pages
         if segment.rotary_positions:
             rotary_positions[first * ROTARY_AXES :][: len(segment.rotary_positions)] = segment.rotary_positions
         if segment.token_types:
@@ -63,6 +82,8 @@ def pack(plan: StepPlan) -> NDArray[np.int32]:
         [sample_row.row for sample_row in plan.sample_rows],
         rotary_positions,
         token_types,
+        [len(segment.draft_state_pages) for segment in segments],
+        draft_pages,
     ]
     head, start = np.zeros(sum(_aligned(len(part)) for part in parts), np.int32), 0
     for part in parts:

@@ -1,8 +1,7 @@
-"""Collectives between ranks. A sum is an all-gather and local additions, since NCCL picks its own order to add in."""
+"""Collectives between ranks."""
 
 from collections import deque
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 from torch import Tensor, distributed
@@ -27,7 +26,7 @@ class Collectives:
         self._sends: deque[distributed.Work] = deque()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return reduce(torch.add, self._gather("tensor", x))
+        return self._sum("tensor", x)
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         return torch.cat(self._gather_uneven("tensor", x, widths), dim=1)
@@ -48,11 +47,13 @@ class Collectives:
     def sum_experts(self, shards: ExpertShards, x: Tensor, own: Tensor) -> Tensor:
         """Adds up the ranks' sums over their own experts, for the rows that `own` gave to `gather_rows`."""
         first_row = sum(self._count_rows(own)[: self._groups["data"].member]) if "data" in self._groups else 0
-        parts = self._gather_uneven(self._name_for_experts, x, [len(each.hidden) for each in shards.each])
-        total = torch.zeros(own.shape, dtype=torch.float32, device=x.device)
-        for shard, part in zip(shards.each, parts, strict=True):
-            total[:, shard.hidden.start : shard.hidden.stop] += part[first_row : first_row + len(own)]
-        return total.to(x.dtype)
+        if shards.own.experts == shards.whole.experts:  # each rank has its own columns of the whole sum
+            widths = [len(each.hidden) for each in shards.each]
+            total = torch.cat(self._gather_uneven(self._name_for_experts, x, widths), dim=1)
+        else:
+            columns = shards.own.hidden
+            total = self._sum(self._name_for_experts, functional.pad(x, (columns.start, own.shape[1] - columns.stop)))
+        return total[first_row : first_row + len(own)]
 
     def send(self, x: Tensor) -> None:
         group = self._groups["downstream"]
@@ -60,10 +61,10 @@ class Collectives:
         if len(self._sends) > SEND_AHEAD_STEPS:
             group.finish(self._sends.popleft())
 
-    def receive(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        message = _message(torch.empty(rows, width, dtype=dtype, device=self._device))
+    def receive(self, output: Tensor) -> None:
+        message = _message(output)
         self._groups["upstream"].receive(message)
-        return message[:-1].view(rows, width)
+        output.copy_(message[:-1].view(output.shape))
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -72,6 +73,10 @@ class Collectives:
     def _count_rows(self, x: Tensor) -> list[int]:
         """In host memory, so that nothing waits for a GPU."""
         return [int(count) for count in self._gather("data", torch.tensor([len(x)], device=_CPU))]
+
+    def _sum(self, name: str, x: Tensor) -> Tensor:
+        self._groups[name].all_reduce(message := _message(x))
+        return message[:-1].view(x.shape)
 
     def _gather_uneven(self, name: str, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         parts = self._gather(name, functional.pad(x, (0, max(widths) - x.shape[1])))

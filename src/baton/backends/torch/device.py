@@ -23,6 +23,35 @@ class StreamEvent:
         if self._event is not None:
             self._event.synchronize()
 
+    def hold_stream(self) -> None:
+        """Makes the current stream's later work wait until then, while the host goes on."""
+        if self._event is not None:
+            self._event.wait()
+
+    @property
+    def has_passed(self) -> bool:
+        return self._event is None or bool(self._event.query())  # type: ignore[no-untyped-call]
+
+
+class LateEvent(StreamEvent):
+    """The CPU's stand-in for queued work. It runs only when it is waited for, so that a missing wait shows."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._lock = threading.Lock()
+
+    def wait(self) -> None:
+        with self._lock:
+            if self._work is not None:
+                self._work()
+            self._work = None
+
+    hold_stream = wait
+
+    @property
+    def has_passed(self) -> bool:
+        return self._work is None
+
 
 class Stream:
     """A queue of work on the device. Within `with stream:`, this thread's work joins it."""

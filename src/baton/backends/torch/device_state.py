@@ -8,19 +8,18 @@ import torch
 from numpy.typing import NDArray
 
 from baton.backends.cpu.quantization import quantizing
-from baton.backends.runner import RunnerOptions
+from baton.backends.runner import Profile, ProfileOptions, RunnerOptions
 from baton.backends.torch.adapters import DeviceLoras
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.device import Device
 from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.pool import TorchPool
 from baton.backends.torch.profile import TorchProfile
-from baton.backends.torch.warm_up import peak_memory_step, varied_steps
+from baton.backends.torch.warm_up import graph_steps, peak_memory_step, varied_steps
 from baton.backends.torch.weights import DeviceWeights
 from baton.core.step import StepPlan, StepResult
 from baton.ops.protocol import Model, logit_count
 from baton.ops.weights import WeightReader
-from baton.runtime.tracing import Event
 
 
 class DeviceState:
@@ -37,11 +36,11 @@ class DeviceState:
         self.adapters = DeviceLoras(model, device, self._dtype)
         self.load_weights(reader)
         self.pool = TorchPool(options, device)
-        self.collectives = Collectives(options.groups, device.torch)
+        self._collectives = Collectives(options.groups, device.torch)
         self._has_pool = True
         self._ensure_launcher()
         if device.is_gpu:  # warm up, so that compilation and out-of-memory errors happen at start-up
-            for plan in (peak_memory_step(options, logit_count(model)), *varied_steps(options)):
+            for plan in (peak_memory_step(options, logit_count(model)), *graph_steps(options), *varied_steps(options)):
                 self.launch(plan)
 
     def launch(self, plan: StepPlan, next_masks: Callable[[], Sequence[bytes]] = tuple) -> Callable[[], StepResult]:
@@ -51,13 +50,25 @@ class DeviceState:
         try:
             return self._launcher.launch(plan, next_masks, self._expert_counts)
         except Exception:
-            self.collectives.close()  # this rank can never resynchronize with its groups
+            self.leave_groups()  # this rank can never resynchronize with its groups
             raise
 
+    def leave_groups(self) -> None:
+        """Any thread may call this."""
+        if launcher := self._launcher:
+            launcher.drop_graphs()  # NCCL waits for the graphs that use it
+        self._collectives.close()
+
     def load_weights(self, reader: WeightReader) -> None:
-        is_int8 = self._options.quantization == "int8"
-        weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8)
-        weights.load(quantizing(reader, self._options.quantization))
+        """Only Triton's kernels take packed weights. For the reference ops, they are dequantized."""
+        packs, quantization = self._options.torch.uses_triton, self._options.quantization
+        reader = quantizing(reader, quantization, rounds_inputs=not packs)
+        format_of = reader.format_of if packs else lambda _: None
+        if self._weights and not self._weights.has_formats(format_of):
+            self.release_weights()
+        is_int8 = quantization == "int8" and not packs
+        weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8, format_of)
+        weights.load(reader)
         self._weights = weights
         self._ensure_launcher()
 
@@ -75,13 +86,13 @@ class DeviceState:
         self._has_pool = True
         self._ensure_launcher()
 
-    def start_profile(self) -> None:
+    def start_profile(self, options: ProfileOptions) -> None:
         self.stop_profile()
-        self._profile = TorchProfile(self._device.is_gpu)
+        self._profile = TorchProfile(options, self._device.is_gpu)
 
-    def stop_profile(self) -> list[Event]:
+    def stop_profile(self) -> Profile:
         profile, self._profile = self._profile, None
-        return profile.stop() if profile else []
+        return profile.stop() if profile else Profile([])
 
     def start_counting_experts(self) -> None:
         self._expert_counts = []
@@ -97,7 +108,7 @@ class DeviceState:
 
     def _ensure_launcher(self) -> None:
         if self._weights and self._has_pool and not self._launcher:
-            parts = self._weights, self.pool.tensor, self.adapters, self.collectives
+            parts = self._weights, self.pool, self.adapters, self._collectives
             self._launcher = StepLauncher(self._model, *parts, self._device, self._options)
 
     def _drop_launcher(self) -> None:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.backends.torch import int8
-from baton.backends.torch.adapters import StepAdapters
+from baton.backends.torch.adapters import RowGroupAdapters, StepAdapters
 from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.collectives import Collectives
+from baton.backends.torch.packed import Matrix
 from baton.backends.torch.state import LayerPages
 from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
@@ -36,14 +37,26 @@ def are_rows_finite(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(dim=1), -x.amin(dim=1)) < torch.inf
 
 
+class Choices(NamedTuple):
+    """A `route` op's output."""
+
+    routes: Tensor
+    expert_count: int
+    is_of_sample_rows: bool
+
+
 class TorchOps:
     """Runs one step. Tensors have the weights' dtype. RoPE angles, routes and the work within an op are float32."""
 
     def __init__(
         self, batch: DeviceBatch, weights: DeviceWeights, pool: Tensor, layout: PoolLayout, collectives: Collectives
     ) -> None:
-        self.adapters = StepAdapters([], [])
-        self.choices: list[tuple[Tensor, int]] = []  # each `route` op's output, and its number of experts
+        self.adapters: StepAdapters = RowGroupAdapters([], [])
+        self.await_layer: Callable[[int], None] = lambda _: None  # called before a layer's pages are touched
+        self.choices: list[Choices] = []
+        self.stage_input: Tensor | None = None  # the launcher receives and sends these, outside any graph
+        self.stage_output: Tensor | None = None
+        self._has_sampled_rows = False
         self._batch = batch
         self._weights = weights
         self._pool = pool
@@ -99,14 +112,14 @@ class TorchOps:
 
     def linear(self, x: Tensor, *projections: Projection, add: Tensor | None = None) -> Tensor:
         y = self._project(x, *projections)
-        return y if add is None else y + add
+        return y if add is None else (y + add).to(add.dtype)
 
     def gated_linear(self, x: Tensor, gate: Projection, up: Projection, activation: Activation = "silu") -> Tensor:
         gates, values = self._project(x, gate, up).chunk(2, dim=1)
         return self.gate(values, gates, activation)
 
     def head_linear(self, x: Tensor, weight: Weight, heads: int) -> Tensor:
-        by_head = torch.unflatten(self._weights.matrix(weight), 0, (heads, -1))
+        by_head = torch.unflatten(_dense(*self._weights.matrices(weight)), 0, (heads, -1))
         return torch.einsum("rhi,hoi->rho", torch.unflatten(x, 1, (heads, -1)), by_head).flatten(1)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
@@ -125,7 +138,7 @@ class TorchOps:
         if isinstance(activation, ClampedSwiGLU):
             (alpha, limit), gates = activation, gates.clamp(max=activation.limit)
             return (x.clamp(-limit, limit) + 1) * gates * torch.sigmoid(alpha * gates)
-        return x * self.activate(gates, activation)
+        return (x * self.activate(gates, activation)).to(x.dtype)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
@@ -170,10 +183,11 @@ class TorchOps:
 
     def store_hidden_states(self, x: Tensor, layer: int) -> None:
         rows, pages, slots = self._hidden_states_at(layer, self._batch.positions)
-        # A CUDA graph's padding has no page, and writes what its first row does.
+        # A CUDA graph's padding has no page. It writes what the first row does, or else what is there already.
         source = torch.where(pages < 0, 0, torch.arange(len(x), device=x.device))
         limit = torch.finfo(rows.dtype).max
-        rows[pages[source], slots[source]] = x[source].float().clamp(-limit, limit).to(rows.dtype)
+        places, states = (pages[source], slots[source]), x[source].float().clamp(-limit, limit).to(rows.dtype)
+        rows[places] = torch.where(places[0][:, None] < 0, rows[places], states)
 
     def previous_hidden_states(self, layer: int) -> Tensor:
         positions = self._batch.positions
@@ -184,7 +198,7 @@ class TorchOps:
         routes = self._choose_experts(logits, routing)
         if routing.expert_scales:
             routes[:, routing.top_k :] *= self._weights.vector(routing.expert_scales)[routes[:, : routing.top_k].long()]
-        self.choices.append((routes, logits.shape[1]))
+        self.choices.append(Choices(routes, logits.shape[1], self._has_sampled_rows))
         return routes
 
     def experts(
@@ -216,6 +230,7 @@ class TorchOps:
 
     def sampled_rows(self, x: Tensor, pooling: Pooling = "last") -> Tensor:
         self.adapters.switch_to_sample_rows()
+        self._has_sampled_rows = True
         self.finite_rows &= are_rows_finite(x)
         rows = self._batch.sampled_rows
         if pooling in ("last", "cls") or not len(rows):
@@ -237,13 +252,15 @@ class TorchOps:
         return self._collectives.gather_rows(x)
 
     def send(self, x: Tensor) -> None:
-        self._collectives.send(x)
+        self.stage_output = x.contiguous()
 
     def receive(self, width: int) -> Tensor:
-        return self._collectives.receive(self._batch.rows, width, self._weights.dtype)
+        assert self.stage_input is not None
+        return self.stage_input
 
     def _hidden_states_at(self, layer: int, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The layer as [page][slot][value], and each row's page and slot for its position."""
+        self.await_layer(layer)
         layout, batch = self._layout.pages, self._batch
         state = layout.layers[layer]
         pages = self._pool[: self._layout.start_bytes(0, is_state=True)].view(self._layout.page_count, -1)
@@ -295,9 +312,9 @@ class TorchOps:
         choices = [torch.where(chosen == first + index) for index in range(len(experts))]
         used = [(index, rows, places) for index, (rows, places) in enumerate(choices) if len(rows)]
 
-        def multiply(x: Tensor, like: Projection, matrices: Tensor, biases: Tensor | None, index: int) -> Tensor:
+        def multiply(x: Tensor, like: Projection, matrices: Matrix, biases: Tensor | None, index: int) -> Tensor:
             bias = None if biases is None else biases[index]
-            return functional.linear(self._input_for(like.weight, x), matrices[index], bias)
+            return functional.linear(self._input_for(like.weight, x), _dense(matrices[index]), bias)
 
         inner = x.new_zeros(*chosen.shape, up.outputs)
         for index, rows, places in used:
@@ -314,26 +331,36 @@ class TorchOps:
         return total.to(x.dtype)
 
     def _project(self, x: Tensor, *projections: Projection) -> Tensor:
-        matrix = self._weights.matrix(*(projection.weight for projection in projections))
-        y = functional.linear(self._input_for(projections[0].weight, x), matrix, self._weights.bias(*projections))
+        matrices = self._weights.matrices(*(projection.weight for projection in projections))
+        y = self._multiply(self._input_for(projections[0].weight, x), matrices, self._weights.bias(*projections))
         return self.adapters.apply(x, projections, y)
+
+    def _multiply(self, x: Tensor, matrices: Sequence[Matrix], bias: Tensor | None) -> Tensor:
+        matrix = _dense(*matrices)
+        return functional.linear(x.to(matrix.dtype), matrix, bias)
 
     def _input_for(self, matrix: Weight, x: Tensor) -> Tensor:
         return int8.round_inputs(x) if self._weights.is_rounded(matrix) else x
 
     def _rows_of(self, table: Weight, rows: Tensor) -> Tensor:
-        found = self._weights.matrix(table).index_select(0, rows)
+        found = _dense(*self._weights.matrices(table)).index_select(0, rows)
         return int8.restore(found, table.shape[1]) if self._weights.is_rounded(table) else found
 
     def _by_segment(self, op: Callable[..., Tensor], layer: int, *inputs: Tensor) -> Tensor:
         if not (segments := self._batch.plan.segments):
             return inputs[0]
+        self.await_layer(layer)
         pieces = [torch.split(x.float(), [len(segment.tokens) for segment in segments]) for x in inputs]
         outputs = [
             op(LayerPages(self._pool, self._layout, layer, segment), *rows)
             for segment, *rows in zip(segments, *pieces, strict=True)
         ]
         return torch.cat(outputs).to(inputs[0].dtype)
+
+
+def _dense(matrix: Matrix) -> Tensor:
+    assert isinstance(matrix, Tensor)  # only Triton's kernels are given packed weights
+    return matrix
 
 
 def _best(ranking: Tensor, count: int) -> Tensor:

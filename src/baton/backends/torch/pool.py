@@ -9,9 +9,9 @@ from baton.backends.pool import PoolMemory
 from baton.backends.runner import RunnerOptions
 from baton.backends.torch import ipc
 from baton.backends.torch.device import Device
+from baton.backends.torch.layer_loader import TensorLayerLoader
 from baton.backends.torch.pool_memory import TensorMemory
 from baton.core.step import StepPlan
-from baton.errors import SetupError
 from baton.memory.pool_bytes import PoolBytes
 
 logger = logging.getLogger(__name__)
@@ -34,38 +34,37 @@ class TorchPool:
         else:
             self.tensor = torch.from_numpy(self._host.memory)
             self.descriptor = self._host.descriptor
-        self.memory: PoolBytes = (
-            self._host.memory.data
-            if self._host and not options.torch.uses_triton
-            else TensorMemory(self.tensor, device)
-        )
+        self.layer_loader = TensorLayerLoader(self.tensor, options.pool, device)
+        self._uses_triton = options.torch.uses_triton
+        self.memory: PoolBytes = self._host.memory.data if self._host and not self._uses_triton else self._as_device()
 
     def prepare_for(self, plan: StepPlan) -> None:
         if self._host is not None:
             self._host.prepare_for(plan)
 
     def release(self) -> None:
+        """Not for a pool that is shared over CUDA IPC."""
+        self.layer_loader.wait()
         if self._host is not None:
             self._host.release()
-        elif self.descriptor is not None:
-            raise SetupError(
-                "the KV pool cannot be released, since other workers may have it open over CUDA IPC; "
-                "start the workers with --disaggregation-transfer-backend tcp"
-            )
         else:
             self.tensor.untyped_storage().resize_(0)  # frees the storage even if views of it remain
 
     def restore(self) -> None:
         if self._host is None:
             self.tensor.untyped_storage().resize_(len(self.tensor))
-            self.memory = TensorMemory(self.tensor, self._device)
+            self.memory = self._as_device()
 
     def close(self) -> None:
+        self.layer_loader.close()
         if self._host is not None:
             self._host.close()
         elif self.descriptor is not None:
             os.close(self.descriptor)
         self.tensor, self.memory, self.descriptor = torch.empty(0, dtype=torch.uint8), memoryview(b""), None
+
+    def _as_device(self) -> TensorMemory:
+        return TensorMemory(self.tensor, self._device, self.layer_loader if self._uses_triton else None)
 
 
 def share(tensor: torch.Tensor) -> int | None:

@@ -9,13 +9,14 @@ import torch
 from baton.backends.torch import ipc
 from baton.backends.torch.device import Device, Stream
 from baton.memory.allocation import map_file
-from baton.memory.pool_bytes import Move, PeerMemory, StagingBuffer, coalesce
+from baton.memory.pool_bytes import LayerLoader, Move, PeerMemory, StagingBuffer, coalesce
 
 
 class TensorMemory:
     """A flat tensor of bytes as `DeviceMemory`."""
 
-    def __init__(self, tensor: torch.Tensor, device: Device) -> None:
+    def __init__(self, tensor: torch.Tensor, device: Device, layer_loader: LayerLoader | None = None) -> None:
+        self.layer_loader = layer_loader
         self._tensor = tensor
         self._device = device
         self.kind = tensor.device.type

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.backends.runner import RunnerOptions
+from baton.backends.runner import Profile, ProfileOptions, RunnerOptions
 from baton.backends.torch.device import Device, Stream, StreamEvent
 from baton.backends.torch.device_state import DeviceState
 from baton.core.step import StepPlan, StepResult
@@ -23,7 +23,6 @@ from baton.memory.pool_bytes import PoolBytes
 from baton.ops.adapter import AdapterWeights
 from baton.ops.protocol import Model
 from baton.ops.weights import WeightReader
-from baton.runtime.tracing import Event
 
 Result = TypeVar("Result")
 
@@ -75,7 +74,7 @@ class TorchRunner:
         if not self._is_open:
             return
         self._is_open = False
-        self._device_state.collectives.close()  # the thread may be waiting for a rank that is gone
+        self._device_state.leave_groups()  # the thread may be waiting for a rank that is gone
         self._launcher.shutdown(wait=False, cancel_futures=True)
         self._masks.put(())  # or for masks, and then its step fails
         self._launcher.shutdown()
@@ -106,10 +105,10 @@ class TorchRunner:
     def restore_pool(self) -> None:
         self._call(self._device_state.restore_pool)
 
-    def start_profile(self) -> None:
-        self._call(self._device_state.start_profile)
+    def start_profile(self, options: ProfileOptions) -> None:
+        self._call(lambda: self._device_state.start_profile(options))
 
-    def stop_profile(self) -> list[Event]:
+    def stop_profile(self) -> Profile:
         return self._call(self._device_state.stop_profile)
 
     def start_counting_experts(self) -> None:
@@ -155,5 +154,6 @@ def _outcome(queued: Future[tuple[Result, StreamEvent]]) -> Result:
 
 def _numerics_id(device: Device, options: RunnerOptions) -> str:
     precision = options.quantization or options.torch.dtype.replace("float32", "w32")
+    precision += f"+{options.torch.dtype}" * bool(options.quantization and options.torch.uses_triton)
     kernels = "+triton" * options.torch.uses_triton
     return f"torch{kernels}/{device.kind}/{torch.__version__}/{precision}/kv-{options.layout.dtype}"

@@ -1,12 +1,11 @@
 """The device-side sampler: penalties, logit bias, grammar masks, top-k, top-p, min-p and logprobs.
 
-The host reads nothing until the step has ended. This is the reference for the native sampler, which selects where this
-one sorts.
+The host reads nothing until the step has ended. With `SortingSelection`, this is the reference for the native sampler.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,11 +18,31 @@ _LARGEST = torch.finfo(torch.float32).max
 _SMALLEST = torch.finfo(torch.float32).tiny
 _SLICE_ROWS = 256  # bounds the working memory, which is several copies of the logits
 # Probabilities are summed as integers, since a GPU's float cumsum is neither monotonic nor deterministic.
-_WEIGHT_UNITS = 2.0**40
+WEIGHT_UNITS = 2.0**40
+
+
+class LogitSelection(Protocol):
+    """Finds the least logit that top-k or top-p keeps. Other arguments and the results are [row][1]."""
+
+    def by_count(self, logits: Tensor, top_k: Tensor) -> Tensor: ...
+
+    def by_weight(self, logits: Tensor, peak: Tensor, scale: Tensor, top_p: Tensor) -> Tensor: ...
+
+
+class SortingSelection:
+    def by_count(self, logits: Tensor, top_k: Tensor) -> Tensor:
+        return logits.sort(dim=1, descending=True).values.gather(1, top_k.long() - 1)
+
+    def by_weight(self, logits: Tensor, peak: Tensor, scale: Tensor, top_p: Tensor) -> Tensor:
+        ranked = logits.sort(dim=1, descending=True).values
+        running = _weigh(ranked, peak, scale).cumsum(dim=1)
+        last_kept = torch.searchsorted(running, (top_p * running[:, -1:]).ceil().long())
+        return ranked.gather(1, last_kept.clamp(max=logits.shape[1] - 1))
 
 
 class Sampler:
-    def __init__(self, device: Device, max_sample_rows: int) -> None:
+    def __init__(self, device: Device, max_sample_rows: int, selection: LogitSelection) -> None:
+        self._selection = selection
         self._device = device
         self._sampled_tokens = torch.zeros(max_sample_rows, dtype=torch.int32, device=device.torch)
 
@@ -106,19 +125,12 @@ class Sampler:
         ]
         temperature, top_k, top_p, min_p, draw = self._columns(settings)
         peak, scale = logits.amax(dim=1, keepdim=True), (1 / temperature).clamp(_SMALLEST, _LARGEST).float()
-
-        def weigh(some_logits: Tensor) -> Tensor:
-            return (torch.exp((some_logits - peak) * scale).nan_to_num(0) * _WEIGHT_UNITS).long()
-
-        weights, least_weight = weigh(logits), (min_p * _WEIGHT_UNITS).long()  # the likeliest token weighs 1
-        if any(k < size or p < 1 for _, k, p, _, _ in settings):
-            ranked = logits.sort(dim=1, descending=True).values
-            least_logit = ranked.gather(1, top_k.long() - 1)
-            weights = weights.masked_fill(logits < least_logit, 0)
-            ranked_weights = weigh(ranked).masked_fill(ranked < least_logit, 0)
-            running = ranked_weights.cumsum(dim=1)
-            last_kept = torch.searchsorted(running, (top_p * running[:, -1:]).ceil().long()).clamp(max=size - 1)
-            least_weight = least_weight.maximum(torch.where(top_p < 1, ranked_weights.gather(1, last_kept), 0))
+        if any(k < size for _, k, _, _, _ in settings):
+            logits = logits.masked_fill(logits < self._selection.by_count(logits, top_k), -torch.inf)
+        weights, least_weight = _weigh(logits, peak, scale), (min_p * WEIGHT_UNITS).long()
+        if any(p < 1 for _, _, p, _, _ in settings):
+            least_logit = self._selection.by_weight(logits, peak, scale, top_p)
+            least_weight = least_weight.maximum(torch.where(top_p < 1, _weigh(least_logit, peak, scale), 0))
         running = weights.masked_fill(weights < least_weight, 0).cumsum(dim=1)
         point = (draw * running[:, -1:]).long().minimum(running[:, -1:] - 1)
         drawn = torch.searchsorted(running, point, right=True)
@@ -135,7 +147,7 @@ class Sampler:
             ids[: len(options.token_ids)] = options.token_ids
         columns = [tokens[:, None], self._device.upload(named)]
         if top := max(options.top for options in asked):
-            columns.append(logits.sort(dim=1, descending=True, stable=True).indices[:, :top])
+            columns.append(_likeliest(logits, min(top, logits.shape[1])))
         all_ids = torch.cat(columns, dim=1)
         all_logprobs = _finite(logits.double().log_softmax(dim=1).gather(1, all_ids).float())
         states = hidden_states if any(options.hidden_state for options in asked) else hidden_states[:, :0]
@@ -165,6 +177,20 @@ class Sampler:
     def _places(self, logits: Tensor, counts: Sequence[int]) -> Tensor:
         """Each row's offset in the flattened logits, repeated by its count."""
         return self._upload(np.repeat(np.arange(len(counts)) * logits.shape[1], counts), np.int64)
+
+
+def _weigh(logits: Tensor, peak: Tensor, scale: Tensor) -> Tensor:
+    """The likeliest token weighs `WEIGHT_UNITS`."""
+    return (torch.exp((logits - peak) * scale).nan_to_num(0) * WEIGHT_UNITS).long()
+
+
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """The ids of the largest logits, and among equals the lowest. `topk` alone breaks ties as it likes."""
+    least = logits.topk(count, sorted=False).values.amin(dim=1, keepdim=True)
+    by_id = -torch.arange(logits.shape[1], dtype=torch.float32, device=logits.device)
+    priorities = torch.where(logits == least, by_id, (logits - least) * torch.inf)
+    ids = priorities.topk(count, sorted=False).indices.sort(dim=1).values
+    return ids.gather(1, logits.gather(1, ids).sort(dim=1, descending=True, stable=True).indices)
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from baton.backends.runner import RunnerOptions
+from baton.backends.torch.graphs import bucket_sizes
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
 
 
@@ -10,10 +11,16 @@ def peak_memory_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
     """The step with the highest memory use: a full batch at the longest context, with every sampling option on."""
     longest, rows = _longest_context(options), range(options.max_rows)
     segments = [_segment(options, longest, min(longest, len(rows) - first_row)) for first_row in rows[::longest]]
-    sampling, logprobs = Sampling(top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
+    sampling, logprobs = Sampling(top_k=2, top_p=0.5, repetition_penalty=2), LogprobOptions(top=1, hidden_state=True)
     allowed = b"\xff" * -(-vocab_size // 8)
     sample_rows = [SampleRow(row, sampling, 0, [0], 0, [0], allowed, None, logprobs) for row in rows]
     return StepPlan(tuple(segments), tuple(sample_rows))
+
+
+def graph_steps(options: RunnerOptions) -> Iterator[StepPlan]:
+    """A decode step for each graph. The largest is first, so that the others fit into its memory."""
+    for size in reversed(bucket_sizes(min(options.torch.graph_rows, options.max_rows))):
+        yield StepPlan((_segment(options, 1, 1),) * size, (SampleRow(0, Sampling()),))
 
 
 def varied_steps(options: RunnerOptions) -> Iterator[StepPlan]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypedDict, TypeVar
 
+from baton.backends.runner import ProfileOptions
 from baton.engine.admin.rank_errors import as_request_errors
 from baton.engine.loop import EngineLoop
 from baton.engine.model import LoadedModel
@@ -37,6 +38,7 @@ class ExpertRecord(TypedDict):
 
 @dataclass
 class _ProfileRun:
+    options: ProfileOptions
     folder: str
     name: str
     start_step: int
@@ -70,6 +72,7 @@ class Profiler:
 
     async def start_profile(
         self,
+        options: ProfileOptions,
         output_dir: str | None = None,
         profile_id: str | None = None,
         start_step: int | None = None,
@@ -85,10 +88,10 @@ class Profiler:
             raise RequestError("start_step must be at least 0, and num_steps at least 1")
         profile_id = profile_id or str(time.time_ns() // 10**6)
         name = f"{profile_id}-{worker_name or f'engine-{secrets.token_hex(4)}'}"
-        await self._run(partial(self._accept, _ProfileRun(output_dir or "", name, start_step or 0, num_steps)))
+        await self._run(partial(self._accept, _ProfileRun(options, output_dir or "", name, start_step or 0, num_steps)))
 
     async def stop_profile(self) -> list[str]:
-        """Returns the traces' paths, each on its rank's node."""
+        """Returns the paths of the traces and memory snapshots, each on its rank's node."""
         return await self._run(self._stop_as_asked)
 
     async def start_expert_record(self) -> None:
@@ -121,7 +124,9 @@ class Profiler:
     async def _accept(self, profile: _ProfileRun) -> None:
         if self._profile:
             raise RequestError("a profile is being taken already; stop it first")
-        await all_of(profiler.check_trace(profile.folder, profile.name) for profiler in self._rank_profilers)
+        await all_of(
+            profiler.check_profile(profile.options, profile.folder, profile.name) for profiler in self._rank_profilers
+        )
         self._profile, self._finished_traces = profile, None
         if not profile.start_step:
             await self._start(profile)
@@ -132,7 +137,7 @@ class Profiler:
         profile.phase = "starting"
         async with self._steps_paused():
             try:
-                await all_of(profiler.start_profile() for profiler in self._rank_profilers)
+                await all_of(profiler.start_profile(profile.options) for profiler in self._rank_profilers)
             except RequestError as error:
                 logger.warning("the profile did not start: %s", error)
                 self._profile = None
@@ -159,14 +164,14 @@ class Profiler:
         async with self._steps_paused():
             await all_of(profiler.stop_profile() for profiler in self._rank_profilers)
         try:
-            traces = await all_of(
-                profiler.write_trace(profile.folder, profile.name) for profiler in self._rank_profilers
+            by_rank = await all_of(
+                profiler.write_files(profile.folder, profile.name) for profiler in self._rank_profilers
             )
         except RequestError as error:
             logger.warning("the profile is lost: %s", error)
             self._finished_traces = None
             raise
-        self._finished_traces = traces
+        self._finished_traces = traces = [path for paths in by_rank for path in paths]
         logger.info("wrote the traces %s", traces)
 
     def _trace_page_counts(self, replica: int) -> None:

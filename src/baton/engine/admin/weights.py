@@ -123,8 +123,8 @@ class WeightManager:
 
         return await self._run_to_completion(read)
 
-    async def release(self, tags: Collection[str]) -> None:
-        await self._run_to_completion(lambda: self._release(tags))
+    async def release(self, tags: Collection[str], checks_only: bool) -> None:
+        await self._run_to_completion(lambda: self._release(tags, checks_only))
 
     async def resume(self, tags: Collection[str]) -> None:
         await self._run_to_completion(lambda: self._resume(tags))
@@ -218,12 +218,14 @@ class WeightManager:
         await self._drop_links("the weights have changed")
         await all_of(loop.cache_controller.clear(["host"]) for loop in self._loops if loop.cache_controller)
 
-    async def _release(self, tags: Collection[str]) -> None:
+    async def _release(self, tags: Collection[str], checks_only: bool) -> None:
         async with self._lock:
             if not (pending := {KV_CACHE, WEIGHTS}.intersection(tags) - self._gate.released):
                 return
-            if KV_CACHE in pending and (library := self._executor.handles[0].kv_transfer.pinning_library):
-                raise RequestError(f"tags cannot have kv_cache: {library} has the pool registered; release weights")
+            if KV_CACHE in pending:
+                await all_of(handle.rank.check_pool_release() for handle in self._executor.handles)
+            if checks_only:
+                return
             async with self._gate.drained():
                 self._gate.abort_calls()
                 self._gate.released |= pending

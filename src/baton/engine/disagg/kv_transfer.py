@@ -14,7 +14,7 @@ from baton.engine.disagg.link import Hello, Link, LinkPurpose
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.layout import PageLayout, PoolLayout
 from baton.layout.parallel import Parallelism, Shard, Span, spans
-from baton.memory.pool_bytes import PoolBytes
+from baton.memory.pool_bytes import PoolBytes, layer_loader_of
 from baton.runtime import net
 from baton.runtime.listener import HandshakeListener
 from baton.runtime.tasks import Tasks, all_of
@@ -136,6 +136,7 @@ class KVTransfer:
         for link in links:
             link.transport.open_region(region, extents)
         await all_of(link.barrier() for link in links)
+        await self._until_loaded()  # a load for a request that has gone may still be writing them
 
     async def close_region(self, pairing: str, region: int) -> None:
         """Return once no write can land any more."""
@@ -162,6 +163,7 @@ class KVTransfer:
             await link.barrier()
             return len(pages) * sum(span.size_bytes for span in page_spans)
 
+        await self._until_loaded()
         spans_by_target = {
             target: self._spans(self._shard, target, is_state) for target in peer.shards() if not target.replica
         }
@@ -175,6 +177,10 @@ class KVTransfer:
     async def close(self) -> None:
         await self._tasks.close()
         self._transports.memory = memoryview(b"")
+
+    async def _until_loaded(self) -> None:
+        if (loader := layer_loader_of(self._transports.memory)) and loader.is_loading:
+            await asyncio.to_thread(loader.wait)
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener, HandshakeListener(listener, self._answer, self._tasks):

@@ -104,11 +104,13 @@ class CacheController:
         self._tiers.on_found(lookup.ticket, has_page, has_state)
 
     async def _load(self, load: Load) -> None:
-        batches, good_by_batch = list(self._batches(load)), dict[int, int]()
+        whole = load.keys, load.pages, load.state_pages
+        queued = min(await all_of(rank_cache.start_load(*whole) for rank_cache in self._rank_caches))
+        batches, good_by_batch = list(self._batches(load, queued)), dict[int, int]()
         unread = list(reversed(range(len(batches))))
 
         def good_pages() -> int:
-            total = 0
+            total = queued
             for index, (keys, _, _) in enumerate(batches):
                 total += good_by_batch.get(index, 0)
                 if good_by_batch.get(index) != len(keys):
@@ -157,9 +159,11 @@ class CacheController:
             await asyncio.wait([task], timeout=timeout_s if self._policy == "timeout" else _LONGEST_WAIT_S)
         return task.done()
 
-    def _batches(self, copy: PageCopy) -> Iterator[CopyBatch]:
-        first = size_bytes = 0
-        for end, (page, state_page) in enumerate(zip(copy.pages, copy.state_pages, strict=True), 1):
+    def _batches(self, copy: PageCopy, first: int = 0) -> Iterator[CopyBatch]:
+        size_bytes = 0
+        for end, (page, state_page) in enumerate(
+            zip(copy.pages[first:], copy.state_pages[first:], strict=True), first + 1
+        ):
             size_bytes += (page != NO_PAGE) * self._layout.page_bytes
             size_bytes += (state_page != NO_PAGE) * self._layout.state_bytes
             if size_bytes >= _BATCH_BYTES or end == len(copy.keys):

@@ -19,12 +19,12 @@ from baton.engine.hicache.tier import PageBuffer, Tier
 from baton.errors import RequestError
 from baton.layout import PageLayout, PoolLayout
 from baton.layout.parallel import Shard
-from baton.memory.pool_bytes import PoolBytes
+from baton.memory.pool_bytes import HostPage, PoolBytes, layer_loader_of
 from baton.runtime.tracing import Tracer
 from baton.sizing.tier_settings import GB, host_tier_bytes
 from baton.storage.host import HostStore
 from baton.storage.protocol import Key, StoreError
-from baton.storage.record import record_key
+from baton.storage.record import HEADER_BYTES, record_key, stated_numerics
 from baton.storage.selection import open_store
 
 READERS = 2
@@ -80,7 +80,8 @@ class RankCache:
         self._own_numerics_id = numerics_id
         self.change_model(model_id)
         if size_bytes := host_tier_bytes(config, self._pool.size_bytes, 1 / self._rank_count):
-            self._tiers.append(Tier("host", HostStore(size_bytes)))
+            loader = layer_loader_of(self._memory)
+            self._tiers.append(Tier("host", HostStore(size_bytes, loader.new_record if loader else None)))
         if backend := config.storage_backend:
             cap_bytes = int(config.hicache_storage_size * GB) if config.hicache_storage_size else None
             store = await asyncio.to_thread(open_store, backend, config.hicache_storage_path, cap_bytes, self._host)
@@ -134,6 +135,30 @@ class RankCache:
             return answers
 
         return await asyncio.wrap_future(self._readers.submit(lambda: LookupResult(look_for(False), look_for(True))))
+
+    async def start_load(self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
+        """Queues a GPU's copies of the leading pages that the host tier has, and returns their number.
+
+        They count as loaded at once. These records have never left the process, so they are not verified.
+        """
+        tier, loader = self._tiers[0], layer_loader_of(self._memory)
+        if loader is None or not isinstance(store := tier.store, HostStore):
+            return 0
+
+        def start() -> int:
+            count, found = len(page_keys), []
+            for index, slot in self._slots(page_keys, pages, state_pages):
+                if not ((record := store.view(slot.key)) and self._accepts(stated_numerics(record))):
+                    count = index
+                    break
+                found.append((index, HostPage(record[HEADER_BYTES:], slot.offset_bytes)))
+            loader.start(whole := [page for index, page in found if index < count])
+            tier.stats.hit_pages += len(whole)
+            tier.stats.read_bytes += sum(len(page.memory) for page in whole)
+            return count
+
+        with self._tracer.span("tier copies", "queue pages", pages=len(page_keys)):
+            return await asyncio.wrap_future(self._readers.submit(start))
 
     async def load(self, page_keys: Sequence[bytes], pages: Sequence[int], state_pages: Sequence[int]) -> int:
         """Returns how many pages were loaded before the first miss."""

@@ -48,6 +48,7 @@ class Staged:
     """A record is verified in its staging buffer, so only good ones reach the device."""
 
     def __init__(self, memory: DeviceMemory, thread_count: int, largest_page_bytes: int) -> None:
+        self._layer_loader = memory.layer_loader
         self._stage_bytes = max(min(_STAGE_BYTES, len(memory)), largest_page_bytes)
         self._stages: SimpleQueue[StagingBuffer] = SimpleQueue()
         for _ in range(thread_count):
@@ -72,6 +73,8 @@ class Staged:
 
     @contextmanager
     def _stage(self) -> Iterator[StagingBuffer]:
+        if self._layer_loader:
+            self._layer_loader.wait()
         stage = self._stages.get_nowait()  # there is one for each thread
         try:
             yield stage

@@ -23,7 +23,7 @@ from baton.engine.ranks.broadcast import BroadcastReceiver
 from baton.engine.ranks.loras import RankLoras
 from baton.engine.ranks.profiler import RankProfiler
 from baton.engine.ranks.weights import RankWeights
-from baton.errors import SetupError
+from baton.errors import RequestError, SetupError
 from baton.layout import PoolLayout
 from baton.layout.parallel import Shard
 from baton.ops.weights import WeightReader, largest_weight
@@ -166,6 +166,16 @@ class Rank:
     async def until_idle(self) -> None:
         """Wait for this rank's steps. Only one rank reports a step's end, and the others may lag behind it."""
         await self._steps_ended.wait_until(lambda: not self._steps_in_flight or self._runner is None)
+
+    async def check_pool_release(self) -> None:
+        runner = self._loaded_runner()
+        if library := self.kv_transfer.pinning_library:
+            raise RequestError(f"tags cannot have kv_cache: {library} has the pool registered; release weights")
+        if runner.pool_descriptor is not None and not isinstance(runner.pool, memoryview):
+            raise RequestError(
+                "tags cannot have kv_cache: other workers may have the pool open over CUDA IPC; "
+                "release weights, or start the workers with --disaggregation-transfer-backend tcp"
+            )
 
     async def release_pool(self) -> None:
         if not isinstance(self._loaded_runner().pool, memoryview):  # a GPU's memory stays while anything refers to it

@@ -52,7 +52,7 @@ class UpdateRoutes:
             "/update_weights_from_distributed": self._update_weights,
             "/init_weights_update_group": self._join_group,
             "/destroy_weights_update_group": self._leave_group,
-            "/release_memory_occupation": self._change_memory,
+            "/release_memory_occupation": self._release_memory,
             "/resume_memory_occupation": self._change_memory,
         }
 
@@ -122,6 +122,13 @@ class UpdateRoutes:
             if any(result.is_success for result in results) or self._desired.adapters.get(name):
                 self._desired.set_adapter(name, None)
         return report(results, "any other that has it is out of rotation until it has caught up")
+
+    async def _release_memory(self, call: AdminCall) -> aiohttp_web.Response:
+        """Only some roles may refuse, as prefill does for a pool that it shares. Then no worker releases anything."""
+        checks = await self._coordinator.send_to_all(call.with_fields(check_only=True))
+        if refusals := [result for result in checks if result.is_refusal]:
+            return report(refusals)
+        return report(checks) if _is_set(call, "check_only") else await self._change_memory(call)
 
     async def _change_memory(self, call: AdminCall) -> aiohttp_web.Response:
         async with self._coordinator.requests_drained(call):

@@ -3,25 +3,58 @@
 The query heads that share a KV head form a group. A tile's rows are (token, query head) pairs, so keys are read once
 per group. MLA is one group of all heads.
 
-Prefill segments are cut into tiles of pairs. Decode segments have too few tiles to fill a GPU, so their keys are also
-split among programs (split-KV), and a second kernel combines the partial results.
+Prefill segments are cut into tiles of pairs. Decode rows have too few tiles to fill a GPU, so their keys are also split
+among programs (split-KV), and a second kernel combines the partial results. A step's splits are about equally long, so
+a long context among short ones gets many.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from baton.backends.torch.batch import DeviceBatch
+from baton.backends.torch.kernels.int8_kv import key_values, scaled_values
 from baton.backends.torch.kernels.pages import Pages, segment_span
 from baton.layout import AttentionState, LatentState
 
-_LEAST_SPLIT_KEYS = tl.constexpr(128)
+_LEAST_SPLIT_KEYS = 128
 _MOST_SPLITS = tl.constexpr(64)
 _WANTED_PROGRAMS = 512  # a few for each multiprocessor
 _TILE_BYTES = 32 * 1024  # of a tile's queries, and of a block's keys and values
+
+
+class KeySplits(NamedTuple):
+    """How the keys of a step's decode rows are shared among programs. It is the same for all layers of one shape."""
+
+    rows: Tensor  # those that may be decode rows
+    starts: Tensor  # each one's first split, and then the number of splits
+    blocks_each: Tensor  # a single number
+    most_per_row: int
+    most: int
+
+
+def split_keys(batch: DeviceBatch, window: int, block_keys: int, programs_per_split: int) -> KeySplits:
+    """Computed on the device, since a CUDA graph does not know the lengths."""
+    if batch.attends_by_row:
+        rows = torch.arange(batch.rows, dtype=torch.int32, device=batch.positions.device)
+    else:
+        rows = batch.row_starts[:-1]
+    newest = batch.positions.index_select(0, rows)
+    blocks = newest // block_keys + 1 - ((newest - window + 1).clamp(min=0) // block_keys if window else 0)
+    if not batch.attends_by_row:
+        blocks *= batch.row_starts.diff() == 1
+    longest_keys = min(batch.longest_context, window or batch.longest_context)
+    wanted = min(triton.cdiv(_WANTED_PROGRAMS, programs_per_split), _MOST_SPLITS.value)
+    wanted = 1 if longest_keys <= _LEAST_SPLIT_KEYS else min(wanted, len(rows) * longest_keys // _LEAST_SPLIT_KEYS)
+    blocks_each = ((blocks.sum(dtype=torch.int32) + wanted - 1) // wanted).clamp(min=_LEAST_SPLIT_KEYS // block_keys)
+    starts = functional.pad(((blocks + blocks_each - 1) // blocks_each).cumsum(0, dtype=torch.int32), (1, 0))
+    return KeySplits(rows, starts, blocks_each, wanted, len(rows) + wanted - 1)
 
 
 def attend(
@@ -31,9 +64,10 @@ def attend(
     batch: DeviceBatch,
     state: AttentionState | LatentState,
     scale: float,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None,
+    splits_for: Callable[[int, int, int], KeySplits],
 ) -> Tensor:
-    """The step's own keys and values must already be in the pages."""
+    """The step's own keys and values must already be in the pages. `splits_for` is `split_keys` for this batch."""
     if isinstance(state, LatentState):
         dim, rotary_dim, window = state.rank, state.rotary_dim, 0
     else:
@@ -45,41 +79,38 @@ def attend(
     block_keys = _clamp(_TILE_BYTES // (row_bytes if rotary_dim else 2 * row_bytes), 16, 64)
     output = queries.new_empty(queries.shape)
 
-    def launch(tiles: int, block_pairs: int, is_decode: bool, parts: Tensor | None, log_sums: Tensor | None) -> None:
-        splits = 1 if log_sums is None else log_sums.shape[2]
-        _attend[tiles, state.heads, splits](
-            queries, rotary_queries, sinks, output, parts, log_sums, pages.pool,
-            batch.tables, pages.table_starts, batch.row_starts, batch.positions, batch.segment_count, splits,
+    def launch(
+        tiles: int, block_pairs: int, splits: KeySplits | None, parts: Tensor | None, log_sums: Tensor | None
+    ) -> None:
+        _attend[tiles, state.heads](
+            queries, rotary_queries, sinks, output, parts, log_sums, pages.pool, pages.scales,
+            batch.tables, pages.table_starts, batch.row_starts, batch.row_segments, batch.positions,
+            *(splits[:3] if splits else [None] * 3), len(splits.rows) if splits else batch.segment_count,
             scale * math.log2(math.e), queries.stride(0), pages.page_stride,
             HEADS=state.heads, GROUP=group, DIM=dim, ROTARY_DIM=rotary_dim, WINDOW=window, PAGE_SIZE=pages.page_size,
-            IS_DECODE=is_decode, BLOCK_PAIRS=block_pairs, BLOCK_KEYS=block_keys, BLOCK_DIM=block_dim,
-            BLOCK_ROTARY=_block(rotary_dim), FIRST_KEY=pages.first_key,
+            HEAD_STRIDE=pages.head_stride, HEADER=pages.header_bytes, BLOCK_PAIRS=block_pairs, BLOCK_KEYS=block_keys,
+            BLOCK_DIM=block_dim, BLOCK_ROTARY=_block(rotary_dim), FIRST_KEY=pages.first_key,
             num_warps=8 if block_pairs == 128 or block_dim >= 512 else 4,
             num_stages=3 if row_bytes <= 512 else 2,
         )  # fmt: skip
 
-    if batch.longest_segment > 1:
-        launch(batch.rows * group // most_pairs + batch.segment_count, most_pairs, False, None, None)
+    if batch.longest_segment > 1 and not batch.attends_by_row:
+        launch(batch.rows * group // most_pairs + batch.segment_count, most_pairs, None, None, None)
         if batch.rows == batch.segment_count * batch.longest_segment:  # so none has just one token
             return output
 
     block_pairs = min(_block(group), most_pairs)
-    tiles = batch.segment_count * triton.cdiv(group, block_pairs)
-    splits = min(
-        triton.cdiv(min(batch.longest_context, window or batch.longest_context), _LEAST_SPLIT_KEYS.value),
-        triton.cdiv(_WANTED_PROGRAMS, tiles * state.heads),
-        _MOST_SPLITS.value,
-    )
-    if splits == 1:
-        launch(tiles, block_pairs, True, None, None)
+    tiles_per_split = triton.cdiv(group, block_pairs)
+    splits = splits_for(window, block_keys, tiles_per_split * state.heads)
+    if splits.most_per_row == 1:
+        launch(splits.most * tiles_per_split, block_pairs, splits, None, None)
         return output
-    parts = queries.new_empty((batch.segment_count, query_heads, splits, dim), dtype=torch.float32)
-    log_sums = parts.new_empty(parts.shape[:3])
-    launch(tiles, block_pairs, True, parts, log_sums)
+    parts = queries.new_empty((splits.most, query_heads, dim), dtype=torch.float32)
+    log_sums = parts.new_empty(parts.shape[:2])
+    launch(splits.most * tiles_per_split, block_pairs, splits, parts, log_sums)
     combined_dim = min(block_dim, 128)
-    _combine_splits[batch.segment_count, query_heads, triton.cdiv(dim, combined_dim)](
-        parts, log_sums, output, batch.row_starts, batch.positions, splits,
-        QUERY_HEADS=query_heads, DIM=dim, WINDOW=window, BLOCK_KEYS=block_keys, BLOCK_DIM=combined_dim,
+    _combine_splits[len(splits.rows), query_heads, triton.cdiv(dim, combined_dim)](
+        parts, log_sums, output, splits.rows, splits.starts, QUERY_HEADS=query_heads, DIM=dim, BLOCK_DIM=combined_dim,
     )  # fmt: skip
     return output
 
@@ -118,42 +149,53 @@ def _oldest_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _blocks_per_split(blocks: tl.tensor, splits: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
-    """A CUDA graph's grid fits the longest context. A shorter one uses the first few splits, and the others exit."""
-    return tl.maximum((blocks + splits - 1) // splits, _LEAST_SPLIT_KEYS // BLOCK_KEYS)
+def _find_split(split_starts: tl.tensor, row_count: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Which decode row has the step's split `index`. `row_count` if none has."""
+    low = index * 0
+    high = low + row_count + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_reached = tl.load(split_starts + middle) <= index
+        low = tl.where(is_reached, middle, low)
+        high = tl.where(is_reached, high, middle)
+    return low
 
 
-@triton.jit(do_not_specialize=["segment_count", "splits"])
+@triton.jit(do_not_specialize=["count"])
 def _attend(
     queries: tl.tensor, rotary_queries: tl.tensor, sinks: tl.tensor, output: tl.tensor, parts: tl.tensor,
-    log_sums: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor,
-    positions: tl.tensor,
-    segment_count: tl.tensor, splits: tl.tensor, scale_log2: tl.tensor, query_stride: tl.tensor, page_stride: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, WINDOW: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, IS_DECODE: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_ROTARY: tl.constexpr, FIRST_KEY: tl.constexpr,
+    log_sums: tl.tensor, pool: tl.tensor, scales: tl.tensor, tables: tl.tensor, table_starts: tl.tensor,
+    row_starts: tl.tensor, row_segments: tl.tensor, positions: tl.tensor, decode_rows: tl.tensor,
+    split_starts: tl.tensor, blocks_each: tl.tensor, count: tl.tensor, scale_log2: tl.tensor, query_stride: tl.tensor,
+    page_stride: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HEADER: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, split = tl.program_id(1), tl.program_id(2)
-    if IS_DECODE:
+    """`count` is of the decode rows if they are given, and otherwise of the segments."""
+    head = tl.program_id(1)
+    if decode_rows is not None:
         TILES: tl.constexpr = (GROUP + BLOCK_PAIRS - 1) // BLOCK_PAIRS
-        segment, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+        index, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+        found = _find_split(split_starts, count, index)
+        split = index - tl.load(split_starts + found)
+        first_row = tl.load(decode_rows + tl.minimum(found, count - 1)).to(tl.int64)
+        segment, start, length = tl.load(row_segments + first_row), tl.load(positions + first_row), 1
+        is_idle = found == count
     else:
         # Later tiles see more keys, so they go first.
-        index = tl.num_programs(0) - 1 - tl.program_id(0)
-        segment, tile = _find_tile(row_starts, segment_count, index, GROUP, BLOCK_PAIRS)
-    first_row, start, length = segment_span(row_starts, positions, segment)
-    oldest = _oldest_key(start + tile * BLOCK_PAIRS // GROUP, WINDOW)
-    newest = start + tl.minimum(((tile + 1) * BLOCK_PAIRS - 1) // GROUP, length - 1)
-    first_block, end_block = oldest // BLOCK_KEYS, newest // BLOCK_KEYS + 1
-    if IS_DECODE:
-        share = _blocks_per_split(end_block - first_block, splits, BLOCK_KEYS)
-        first_block += split * share
-        end_block = tl.minimum(end_block, first_block + share)
-        is_idle = (length != 1) | (first_block >= end_block)
-    else:
+        index, split = tl.num_programs(0) - 1 - tl.program_id(0), head * 0
+        segment, tile = _find_tile(row_starts, count, index, GROUP, BLOCK_PAIRS)
+        first_row, start, length = segment_span(row_starts, positions, segment)
         is_idle = (length == 1) | (tile * BLOCK_PAIRS >= length * GROUP)
     if is_idle:
         return
+    oldest = _oldest_key(start + tile * BLOCK_PAIRS // GROUP, WINDOW)
+    newest = start + tl.minimum(((tile + 1) * BLOCK_PAIRS - 1) // GROUP, length - 1)
+    first_block, end_block = oldest // BLOCK_KEYS, newest // BLOCK_KEYS + 1
+    if decode_rows is not None:
+        first_block += split * tl.load(blocks_each)
+        end_block = tl.minimum(end_block, first_block + tl.load(blocks_each))
 
     pairs = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
     tokens, query_heads = pairs // GROUP, head * GROUP + pairs % GROUP
@@ -178,22 +220,26 @@ def _attend(
         keys = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
         entries, slots = keys // PAGE_SIZE, keys % PAGE_SIZE
         pages = tl.load(table + entries, (entries >= oldest // PAGE_SIZE) & (entries <= newest // PAGE_SIZE), -1)
-        page_offsets = pages.to(tl.int64) * page_stride
+        headers = pages.to(tl.int64) * page_stride + head * HEAD_STRIDE
+        heads = headers + HEADER
         # A slot that was never written may hold NaN, which a weight of 0 would not cancel.
-        is_written = ((pages >= 0) & (keys >= oldest) & (keys <= newest))[:, None]
+        is_written = (pages >= 0) & (keys >= oldest) & (keys <= newest)
         if ROTARY_DIM:
-            latents = pool + (page_offsets + slots * (DIM + ROTARY_DIM))[:, None]
-            v = tl.load(latents + dims[None, :], is_written & is_dim[None, :], 0.0).to(q.dtype)
-            rotary_k = tl.load(latents + DIM + rotary_dims, is_written & (rotary_dims < ROTARY_DIM), 0.0).to(q.dtype)
-            scores = tl.dot(q, tl.trans(v), input_precision="ieee")
-            scores = tl.dot(rotary_q, tl.trans(rotary_k), scores, input_precision="ieee")
+            values = pool + (heads + slots * (DIM + ROTARY_DIM))[:, None]
+            k = tl.trans(tl.load(values + DIM + rotary_dims, is_written[:, None] & (rotary_dims < ROTARY_DIM), 0))
         else:
-            head_offsets = page_offsets + head * (2 * DIM * PAGE_SIZE)
+            values = pool + (heads + (PAGE_SIZE + slots) * DIM)[:, None]
             # Keys are masked by whole pages, which keeps their loads wide. A stray one spoils only its own scores.
-            key_offsets = (head_offsets + slots)[None, :] + dims[:, None] * PAGE_SIZE
-            k = tl.load(pool + key_offsets, (pages >= 0)[None, :] & is_dim[:, None], 0.0).to(q.dtype)
-            value_offsets = (head_offsets + (PAGE_SIZE + slots) * DIM)[:, None] + dims[None, :]
-            v = tl.load(pool + value_offsets, is_written & is_dim[None, :], 0.0).to(q.dtype)
+            key_offsets = (heads + slots)[None, :] + dims[:, None] * PAGE_SIZE
+            k = tl.load(pool + key_offsets, (pages >= 0)[None, :] & is_dim[:, None], 0)
+        v = tl.load(values + dims[None, :], is_written[:, None] & is_dim[None, :], 0)
+        if scales is not None:
+            k = key_values(k, pool, scales, headers, slots, is_written, PAGE_SIZE)
+            v = scaled_values(v, scales, headers, slots, is_written, PAGE_SIZE)
+        k, v = k.to(q.dtype), v.to(q.dtype)
+        if ROTARY_DIM:
+            scores = tl.dot(rotary_q, k, tl.dot(q, tl.trans(v), input_precision="ieee"), input_precision="ieee")
+        else:
             scores = tl.dot(q, k, input_precision="ieee")
         ages = tl.minimum(start + tokens, newest)[:, None] - keys[None, :]
         is_seen = (ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0
@@ -210,25 +256,22 @@ def _attend(
     if parts is None:
         tl.store(output + ((rows * (HEADS * GROUP) + query_heads) * DIM)[:, None] + dims[None, :], attended, is_output)
     else:
-        places = (segment.to(tl.int64) * (HEADS * GROUP) + query_heads) * splits + split
+        places = index.to(tl.int64) * (HEADS * GROUP) + query_heads
         tl.store(parts + places[:, None] * DIM + dims[None, :], attended, is_output)
         tl.store(log_sums + places, peak + tl.log2(total), is_pair)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _combine_splits(
-    parts: tl.tensor, log_sums: tl.tensor, output: tl.tensor, row_starts: tl.tensor, positions: tl.tensor,
-    splits: tl.tensor, QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    parts: tl.tensor, log_sums: tl.tensor, output: tl.tensor, decode_rows: tl.tensor, split_starts: tl.tensor,
+    QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head = tl.program_id(0), tl.program_id(1)
-    row, position, length = segment_span(row_starts, positions, segment)
-    if length != 1:
+    index, head = tl.program_id(0), tl.program_id(1)
+    first, end = tl.load(split_starts + index), tl.load(split_starts + index + 1)
+    if first == end:
         return
-    blocks = position // BLOCK_KEYS + 1 - _oldest_key(position, WINDOW) // BLOCK_KEYS
-    numbers = tl.arange(0, _MOST_SPLITS)
-    is_used = numbers * _blocks_per_split(blocks, splits, BLOCK_KEYS) < blocks
-    places = (segment.to(tl.int64) * QUERY_HEADS + head) * splits + numbers
+    row, splits = tl.load(decode_rows + index).to(tl.int64), first + tl.arange(0, _MOST_SPLITS)
+    is_used, places = splits < end, splits.to(tl.int64) * QUERY_HEADS + head
     dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     logs = tl.load(log_sums + places, is_used, -float("inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))

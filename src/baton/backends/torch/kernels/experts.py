@@ -14,6 +14,8 @@ from torch import Tensor
 
 from baton.backends.torch.kernels.activation import activate, gated, gating_constants
 from baton.backends.torch.kernels.pages import only_if
+from baton.backends.torch.kernels.quantized import load_weights, matrix_arguments
+from baton.backends.torch.packed import Matrix, PackedMatrix
 from baton.backends.torch.weights import ExpertStack
 from baton.ops.protocol import Gating
 
@@ -23,9 +25,9 @@ _SUMMED_COLUMNS = tl.constexpr(512)
 
 def apply_experts(
     x: Tensor, routes: Tensor, stack: ExpertStack, inner_width: int, activation: Gating, add: Tensor | None, first: int,
-    prepare: Callable[[Tensor], Tensor], gather: Callable[[Tensor], Tensor],
+    gather: Callable[[Tensor], Tensor],
 ) -> Tensor:  # fmt: skip
-    """`prepare` quantises a GEMM's inputs under int8, and `gather` joins the ranks' columns of each choice."""
+    """`gather` joins the ranks' columns of each choice."""
     count, width, _ = stack.down.shape
     top_k = routes.shape[1] // 2
     choice_count = len(x) * top_k
@@ -38,22 +40,22 @@ def apply_experts(
     block_choices = 16 if is_sparse else 64 if choice_count <= 128 * count else 128
     tiles = min(choice_count, choice_count // block_choices + count)
 
-    def multiply(inputs: Tensor, matrices: Tensor, biases: Tensor | None, outputs: int, is_first: bool) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Matrix, biases: Tensor | None, outputs: int, is_first: bool) -> Tensor:
         is_gated = matrices.shape[1] > outputs
         products = x.new_empty((choice_count, outputs))
         block_outputs = (64 if is_sparse else 128) // (2 if is_gated else 1)
         _multiply[triton.cdiv(outputs, block_outputs), tiles](
-            inputs, matrices, biases, products, order, ends, inputs.stride(0),
+            inputs, biases, products, order, ends, inputs.stride(0), **matrix_arguments(matrices),
             **gating_constants(activation if is_first else "identity"),
             EXPERTS=count, INPUTS=inputs.shape[1], OUTPUTS=outputs, CHOICES_PER_INPUT=top_k if is_first else 1,
             IS_GATED=is_gated, BLOCK_EXPERTS=triton.next_power_of_2(count), BLOCK_CHOICES=block_choices,
             BLOCK_OUTPUTS=block_outputs, BLOCK_INPUTS=(256 if is_sparse else 128) // x.itemsize,
-            num_warps=8 if block_choices == 128 else 4, num_stages=3,
+            num_warps=8 if block_choices == 128 else 4, num_stages=2 if isinstance(matrices, PackedMatrix) else 3,
         )  # fmt: skip
         return products
 
-    inner = multiply(prepare(x), stack.up, stack.up_bias, inner_width, is_first=True)
-    products = multiply(prepare(gather(inner)), stack.down, stack.down_bias, width, is_first=False)
+    inner = multiply(x, stack.up, stack.up_bias, inner_width, is_first=True)
+    products = multiply(gather(inner), stack.down, stack.down_bias, width, is_first=False)
     total = x.new_empty((len(x), width))
     _sum_choices[len(x), triton.cdiv(width, _SUMMED_COLUMNS.value)](
         products, routes, add, total, first, routes.stride(0), 0 if add is None else add.stride(0),
@@ -85,8 +87,9 @@ def _sort_choices(
 
 @triton.jit
 def _multiply(
-    inputs: tl.tensor, matrices: tl.tensor, biases: tl.tensor, products: tl.tensor, order: tl.tensor, ends: tl.tensor,
-    input_stride: tl.tensor, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    inputs: tl.tensor, biases: tl.tensor, products: tl.tensor, order: tl.tensor, ends: tl.tensor,
+    input_stride: tl.tensor, matrix: tl.tuple, CODES: tl.constexpr, SCALE: tl.constexpr, ZERO: tl.constexpr,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     CHOICES_PER_INPUT: tl.constexpr, IS_GATED: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_CHOICES: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -106,19 +109,21 @@ def _multiply(
     choices = tl.load(order + places, is_choice, 0).to(tl.int64)[:, None]
 
     columns = (tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[None, :]
-    matrix = matrices + expert.to(tl.int64) * ((2 if IS_GATED else 1) * OUTPUTS * INPUTS) + columns * INPUTS
+    own = expert.to(tl.int64) * ((2 if IS_GATED else 1) * OUTPUTS) + columns
     rows = inputs + choices // CHOICES_PER_INPUT * input_stride
     product = tl.full([BLOCK_CHOICES, BLOCK_OUTPUTS], 0, tl.float32)
     up = tl.full([BLOCK_CHOICES, BLOCK_OUTPUTS], 0, tl.float32)
     for first_input in range(0, INPUTS, BLOCK_INPUTS):
         depths = first_input + tl.arange(0, BLOCK_INPUTS)
         x = tl.load(rows + depths[None, :], is_choice[:, None] & (depths < INPUTS)[None, :], 0.0)
-        weights, is_weight = matrix + depths[:, None], (depths < INPUTS)[:, None] & (columns < OUTPUTS)
-        product = tl.dot(x, tl.load(weights, is_weight, 0.0), product, input_precision="ieee")
+        is_weight = (depths < INPUTS)[:, None] & (columns < OUTPUTS)
+        weights = load_weights(matrix, own, depths[:, None], is_weight, INPUTS, CODES, SCALE, ZERO)
+        product = tl.dot(x, weights.to(x.dtype), product, input_precision="ieee")
         if IS_GATED:
-            up = tl.dot(x, tl.load(weights + OUTPUTS * INPUTS, is_weight, 0.0), up, input_precision="ieee")
+            weights = load_weights(matrix, own + OUTPUTS, depths[:, None], is_weight, INPUTS, CODES, SCALE, ZERO)
+            up = tl.dot(x, weights.to(x.dtype), up, input_precision="ieee")
     if biases is not None:
-        own_biases = biases + expert * ((2 if IS_GATED else 1) * OUTPUTS) + columns
+        own_biases = biases + own
         product += tl.load(own_biases, columns < OUTPUTS, 0.0).to(tl.float32)
         if IS_GATED:
             up += tl.load(own_biases + OUTPUTS, columns < OUTPUTS, 0.0).to(tl.float32)

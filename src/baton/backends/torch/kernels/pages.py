@@ -19,11 +19,17 @@ class Pages(NamedTuple):
     head_stride: int
     page_size: int
     table_starts: Tensor  # where each segment's table of this kind of page begins in the batch's `tables`
-    first_key: int = 0
+    first_key: int
+    header_bytes: int  # of each head, if the values are int8
 
     @property
     def largest(self) -> float:
-        return torch.finfo(self.pool.dtype).max
+        return torch.finfo(torch.float16 if self.header_bytes else self.pool.dtype).max
+
+    @property
+    def scales(self) -> Tensor | None:
+        """The same bytes as float16, if the values are int8."""
+        return self.pool.view(torch.float16) if self.header_bytes else None
 
 
 def layer_pages(
@@ -41,6 +47,7 @@ def layer_pages(
         pages.page_size,
         batch.state_starts if is_state else batch.page_starts,
         pages.first_key(layer),
+        pages.header_bytes if dtype == "int8" else 0,
     )
 
 

@@ -25,10 +25,10 @@ def convolve(
     state: RecurrentState,
 ) -> Tensor:
     output = x.new_empty(x.shape)
-    block_tokens, block_columns = (1, 256) if batch.longest_segment == 1 else (32, 64)
+    block_tokens, block_columns = (1, 256) if batch.longest_segment == 1 or batch.attends_by_row else (32, 64)
     _convolve[batch.segment_count, triton.cdiv(x.shape[1], block_columns)](
         x, weight, bias, output, pages.pool, batch.tables, pages.table_starts, batch.row_starts, batch.positions,
-        x.stride(0), pages.page_stride, pages.head_stride,
+        batch.draft_counts, batch.draft_pages, x.stride(0), pages.page_stride, pages.head_stride,
         WIDTH=x.shape[1], CHANNELS=state.channels, TAPS=state.taps, PAGE_SIZE=pages.page_size, ACTIVATION=activation,
         BLOCK_TOKENS=block_tokens, BLOCK_COLUMNS=block_columns, BLOCK_KEPT=triton.next_power_of_2(state.taps - 1),
     )  # fmt: skip
@@ -51,7 +51,7 @@ def scan(
     output = x.new_empty((len(x), value_heads * state.value_dim))
     _scan[batch.segment_count, value_heads, triton.cdiv(state.value_dim, block_value)](
         x, write, step, rate, bias, skip, output, pages.pool,
-        batch.tables, pages.table_starts, batch.row_starts, batch.positions,
+        batch.tables, pages.table_starts, batch.row_starts, batch.positions, batch.draft_counts, batch.draft_pages,
         state.key_dim**-0.5, x.stride(0), 0 if write is None else write.stride(0), step.stride(0),
         pages.page_stride, pages.head_stride,
         HEADS=state.heads, VALUES_PER_HEAD=state.values_per_head, KEY_DIM=state.key_dim, VALUE_DIM=state.value_dim,
@@ -82,13 +82,16 @@ def _load_inputs(
 @triton.jit
 def _convolve(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, output: tl.tensor, pool: tl.tensor, tables: tl.tensor,
-    table_starts: tl.tensor,
-    row_starts: tl.tensor, positions: tl.tensor, x_stride: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
+    table_starts: tl.tensor, row_starts: tl.tensor, positions: tl.tensor, draft_counts: tl.tensor,
+    draft_pages: tl.tensor, x_stride: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_KEPT: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     segment = tl.program_id(0)
     first_row, start, length = segment_span(row_starts, positions, segment)
+    if length == 0:
+        return
+    known = length - tl.load(draft_counts + segment)
     columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
     is_column = columns < WIDTH
     table = tables + tl.load(table_starts + segment)
@@ -107,14 +110,19 @@ def _convolve(
             total += tl.load(bias + columns, is_column, 0.0)
         tl.store(output + (first_row + tokens) * WIDTH + columns, activate(total, ACTIVATION), mask)
 
-    # Last page first, since the first may be the one resumed from, which a later page's inputs can reach back to.
     ranks = tl.arange(0, BLOCK_KEPT)[:, None]
     is_kept = (ranks < TAPS - 1) & is_column
-    last_entry = (start + length - 1) // PAGE_SIZE
-    for back in range(last_entry - start // PAGE_SIZE + 1):
+    for draft in range(known, length):
+        inputs = _load_inputs(own, x_stride, kept, resumed >= 0, draft + 2 - TAPS + ranks, is_kept, CHANNELS, TAPS)
+        draft_page = tl.load(draft_pages + first_row + draft).to(tl.int64)
+        tl.store(in_first_page + draft_page * page_stride + ranks * CHANNELS, inputs, is_kept)
+
+    # Last page first, since the first may be the one resumed from, which a later page's inputs can reach back to.
+    last_entry = (start + known - 1) // PAGE_SIZE
+    for back in range(tl.where(known > 0, last_entry - start // PAGE_SIZE + 1, 0)):
         page = tl.load(table + last_entry - back).to(tl.int64)
         if page >= 0:
-            end = tl.minimum((last_entry - back + 1) * PAGE_SIZE - start, length)
+            end = tl.minimum((last_entry - back + 1) * PAGE_SIZE - start, known)
             latest = _load_inputs(own, x_stride, kept, resumed >= 0, end - (TAPS - 1) + ranks, is_kept, CHANNELS, TAPS)
             tl.debug_barrier()  # other threads may still be reading what this one replaces
             tl.store(in_first_page + page * page_stride + ranks * CHANNELS, latest, is_kept)
@@ -124,7 +132,8 @@ def _convolve(
 def _scan(
     x: tl.tensor, write: tl.tensor, step: tl.tensor, rate: tl.tensor, bias: tl.tensor, skip: tl.tensor,
     output: tl.tensor, pool: tl.tensor, tables: tl.tensor, table_starts: tl.tensor, row_starts: tl.tensor,
-    positions: tl.tensor, query_scale: tl.tensor, x_stride: tl.tensor, write_stride: tl.tensor, step_stride: tl.tensor,
+    positions: tl.tensor, draft_counts: tl.tensor, draft_pages: tl.tensor,
+    query_scale: tl.tensor, x_stride: tl.tensor, write_stride: tl.tensor, step_stride: tl.tensor,
     page_stride: tl.tensor, head_stride: tl.tensor, HEADS: tl.constexpr, VALUES_PER_HEAD: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, LARGEST: tl.constexpr,
     BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
@@ -133,6 +142,9 @@ def _scan(
     segment, value_head = tl.program_id(0), tl.program_id(1)
     head, member = value_head // VALUES_PER_HEAD, value_head % VALUES_PER_HEAD
     first_row, start, length = segment_span(row_starts, positions, segment)
+    if length == 0:
+        return
+    known = length - tl.load(draft_counts + segment)
     dims, value_dims = tl.arange(0, BLOCK_KEY), tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     is_dim, is_value = dims < KEY_DIM, value_dims < VALUE_DIM
     is_cell = is_dim[:, None] & is_value[None, :]
@@ -168,6 +180,7 @@ def _scan(
             answer += v * tl.load(skip + value_head)
         tl.store(outputs, answer, is_value)
 
-        if (token == length - 1) | (position % PAGE_SIZE == PAGE_SIZE - 1):
-            page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
+        if (token >= known - 1) | (position % PAGE_SIZE == PAGE_SIZE - 1):
+            own_page = tl.load(table + position // PAGE_SIZE, token < known, -1)
+            page = tl.where(token < known, own_page, tl.load(draft_pages + row)).to(tl.int64)
             tl.store(cells + page * page_stride, kept, only_if(page >= 0, is_cell))
