@@ -1,5 +1,6 @@
 """Replacing and releasing what a runner holds, and watching it work."""
 
+import ctypes
 import gc
 import os
 from contextlib import closing
@@ -49,6 +50,12 @@ def changed_reader(reader, read, digest):
     return SimpleNamespace(read=read, digest=digest, format_of=reader.format_of, note=reader.note)
 
 
+def resident_pages(memory):
+    pages = np.zeros(-(-memory.size // os.sysconf("SC_PAGE_SIZE")), np.uint8)
+    assert ctypes.CDLL(None).mincore(memory.ctypes, ctypes.c_size_t(memory.size), pages.ctypes) == 0
+    return pages & 1
+
+
 def resident_bytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -94,9 +101,9 @@ def test_a_released_pool_takes_no_memory_and_can_be_written_again(shares_pool):
     with closing(PoolMemory(options)) as pool:
         pool.prepare_for(StepPlan((Segment(0, [0], [options.page_count - 1]),), ()))
         pool.memory.fill(1)
-        full_bytes = resident_bytes()
+        assert resident_pages(pool.memory).all()
         pool.release()
-        assert full_bytes - resident_bytes() > 0.9 * pool.memory.size
+        assert not resident_pages(pool.memory).any()
         assert not shares_pool or os.fstat(pool.descriptor).st_blocks == 0
         pool.memory[-1] = 7
         assert pool.memory.sum() == 7
@@ -161,3 +168,11 @@ def test_experts_are_counted_exactly_for_each_route(bench, backend):
     for found, table, top_k in zip(counts, tables, top_ks, strict=True):
         chosen = np.argsort(-sketch.read(table)[segment.tokens], kind="stable")[:, :top_k]
         assert found.tolist() == (2 * np.bincount(chosen.ravel(), minlength=table.shape[1])).tolist()
+
+
+def test_a_shared_pool_needs_none_of_the_names_that_conda_s_python_lacks(monkeypatch):
+    for name in ("os.memfd_create", "os.MFD_CLOEXEC", "os.MFD_ALLOW_SEALING", "fcntl.F_ADD_SEALS"):
+        monkeypatch.delattr(name, raising=False)
+    options = replace(options_for((AttentionState(1, 2),)), shares_pool=True)
+    with closing(PoolMemory(options)) as pool, pytest.raises(PermissionError):
+        os.ftruncate(pool.descriptor, 0)

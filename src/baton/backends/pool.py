@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from baton.backends.runner import RunnerOptions
 from baton.core.step import StepPlan
-from baton.memory.allocation import HUGE_PAGE_BYTES, collapse, discard, map_file, reserve
+from baton.memory.allocation import HUGE_PAGE_BYTES, collapse, discard, map_file, memory_file, reserve
+
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # which conda's builds of Python do not name
 
 
 class PoolMemory:
@@ -56,7 +58,7 @@ class PoolMemory:
 
 def sealed_file(size_bytes: int) -> int:
     """A memfd that is sealed against shrinking, which would crash the processes that map it."""
-    descriptor = os.memfd_create("baton-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memory_file("baton-kv", allows_sealing=True)
     os.ftruncate(descriptor, size_bytes)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
     return descriptor

@@ -18,6 +18,7 @@ Memory = NDArray[np.uint8]
 HUGE_PAGE_BYTES = 2 << 20
 _COLLAPSE_BYTES, _COLLAPSE_THREADS = 32 * HUGE_PAGE_BYTES, 4
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _MADV_COLLAPSE = 25  # Linux 6.1
 # Python names the flag only from 3.13 on.
 _MAP_NORESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -44,6 +45,14 @@ def reserve(size_bytes: int, purpose: str) -> Memory:
     return memory[start : start + size_bytes]
 
 
+def memory_file(name: str, *, allows_sealing: bool = False) -> int:
+    """A new memfd. conda's builds of Python have no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING * allows_sealing)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def map_shared(descriptor: int, size_bytes: int) -> Memory:
     """Map a memory file, in huge pages where the system allows. Making those is slow, so several threads do it."""
     memory = map_file(descriptor, size_bytes)
@@ -56,7 +65,7 @@ def map_shared(descriptor: int, size_bytes: int) -> Memory:
 def can_share_huge_pages() -> bool:
     """Whether shared memory can have huge pages. If not, shared weights would be slower than a private copy."""
     if sys.platform == "linux":
-        with suppress(OSError), os.fdopen(os.memfd_create("baton")) as file:
+        with suppress(OSError), os.fdopen(memory_file("baton")) as file:
             os.ftruncate(file.fileno(), HUGE_PAGE_BYTES)
             return collapse(map_file(file.fileno(), HUGE_PAGE_BYTES))
     return False

@@ -34,7 +34,7 @@ class MooncakeClient:
     def __init__(self, own_host: str) -> None:
         """Raises ImportError if the library does not load."""
         self._link, far_end = Pipe()
-        with far_end, os.fdopen(os.memfd_create("baton-mooncake"), "r+b") as memory:
+        with far_end, os.fdopen(memory_file("baton-mooncake"), "r+b") as memory:
             memory.truncate(STAGING_BYTES)
             self.staging = memoryview(mmap.mmap(memory.fileno(), STAGING_BYTES))
             descriptors = (far_end.fileno(), memory.fileno())

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from baton.memory.allocation import Memory, map_shared, reserve
+from baton.memory.allocation import Memory, map_shared, memory_file, reserve
 from baton.runtime.net import is_same_user
 
 SLOTS = 64
@@ -55,7 +55,7 @@ class HostMemory:
         if len(held) == SLOTS:
             return
         borrowed = next(filter(None, map(self._fetch_descriptor, held)), None)
-        descriptor = borrowed or os.memfd_create("baton")
+        descriptor = borrowed or memory_file("baton")
         slot = min(set(range(SLOTS)) - set(held))
         try:
             if not borrowed:
