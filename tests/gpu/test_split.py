@@ -42,6 +42,7 @@ PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length
 def serve_and_ask(case, folder):
     """The prompts at once and greedily; and then again, from the cache and sampled."""
     flags = [f"--device={DEVICE}", f"--dtype={case.dtype}", "--attention-backend=triton", "--handoff=always"]
+    flags += [f"--kv-cache-dtype={case.dtype}"]  # the GPU's default, but not that of a rehearsal
     flags += ["--max-total-tokens=4096", "--chunked-prefill-size=64", "--max-running-requests=4", "--threads=1"]
     with Server("up", "--model-path", folder, *flags, *case.flags) as server:
 
