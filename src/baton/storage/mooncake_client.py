@@ -15,6 +15,8 @@ from typing import Any
 
 from msgspec import msgpack
 
+from baton.memory.allocation import memory_file
+
 STAGING_BYTES = 1 << 30  # only the part that is used takes memory
 _LOAD_TIMEOUT_S = 20.0
 _EXIT_TIMEOUT_S = 2.0
