@@ -395,7 +395,7 @@ class TransferConfig(Struct, frozen=True, kw_only=True):
         _help("the KV transfer backend; auto is shm on one host, or else tcp"),
     ] = "auto"
     disaggregation_ib_device: Annotated[
-        str | None, _help("the RDMA devices for mooncake or nixl; none keeps mooncake to TCP (default: all)")
+        str | None, _help("the RDMA devices for mooncake or nixl; none turns RDMA off (default: all)")
     ] = None
     heartbeat_timeout: Annotated[
         Annotated[float, Meta(ge=2, le=3600)], _help("seconds of silence after which a peer or a rank counts as lost")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
 from baton.backends import load_runner
@@ -15,13 +16,14 @@ from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import CudaGraphs, bucket_sizes
 from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.ops import TorchOps
-from baton.backends.torch.warm_up import graph_steps, peak_memory_step, varied_steps
+from baton.backends.torch.warm_up import draft_head_step, peak_memory_step, varied_steps
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
-from tests.backends.driving import GREEDY, Sketch, open_runner, options_for, requested_logprobs, run
+from tests.backends.driving import GREEDY, Sketch, open_runner, options_for, read_logprobs, requested_logprobs, run
 from tests.backends.random_adapters import RandomAdapter
 from tests.checkpoints import write_weights
+from tests.draft_heads import PlainHead
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 VOCAB_SIZE = 101
@@ -104,8 +106,8 @@ def assert_agree(expected, found):
 
 
 def captured(runner):
-    """Each graph's size, whether it is the draft head's, and whether it has adapters."""
-    return set(runner._device_state._launcher._graphs._replays)
+    """For each kind of graph, whether it is the draft head's, and whether it has adapters."""
+    return {key[1:] for key in runner._device_state._launcher._graphs._replays}
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *FURTHER_FAMILIES])
@@ -131,7 +133,7 @@ def test_one_graph_serves_any_adapters(checkpoint_of):
             for number, adapter in adapters.items():
                 runner.add_adapter(number, adapter)
             results.append(run(runner, *plans))
-            assert captured(runner) == ({(4, False, True)} if options else set())
+            assert captured(runner) == ({(False, True)} if options else set())
     assert_agree(*results)
 
 
@@ -143,8 +145,23 @@ def test_drafts_are_checked_in_a_graph_and_leave_their_states(checkpoint_of):
     plans, results = [step(0, [5, 6, 7], [0], draft_state_pages=[4, 5]), step(2, [9], [4]), step(1, [8], [0])], []
     for options in ({}, FAST):
         with open_runner("torch", checkpoint_of("qwen3_next"), **SIZES, **options) as runner:
+            results.append(run(runner, plans[0]))
+            assert captured(runner) == ({(False, False)} if options else set())
+            results[-1] += run(runner, *plans[1:])
+    assert_agree(*results)
+
+
+def test_a_draft_head_has_graphs_of_its_own(tmp_path):
+    file = write_weights("deepseek_v3", tmp_path, vocab_size=VOCAB_SIZE) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    save_file(tensors | PlainHead("deepseek_v3").published_tensors(), file, {"format": "pt"})
+    checkpoint, results = open_checkpoint(str(tmp_path)).with_draft_head(), []
+    draft = draft_head_step(options_for(checkpoint.layer_states))
+    plans = StepPlan((Segment(0, [5], [0]),), ()), replace(draft, sample_rows=read_logprobs([0], range(VOCAB_SIZE)))
+    for options in ({}, FAST):
+        with open_runner("torch", checkpoint, **SIZES, **options) as runner:
             results.append(run(runner, *plans))
-            assert captured(runner) == ({(4, False, False), (1, False, False)} if options else set())
+            assert ((True, False) in captured(runner)) == bool(options)
     assert_agree(*results)
 
 
@@ -237,12 +254,9 @@ def test_that_check_catches_the_plain_ops(checkpoint_of, monkeypatch):
 def test_the_warm_up_steps_run_and_fill_every_row(checkpoint_of, family):
     checkpoint = checkpoint_of(family)
     options = options_for(checkpoint.layer_states, **SIZES, device=DEVICE, context_tokens=20)
-    with_graphs = options_for(checkpoint.layer_states, **SIZES, graph_rows=2)
     with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
-        result, *others = run(
-            runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options), *graph_steps(with_graphs)
-        )
-    assert [len(each.tokens) for each in others] == [1] * 6
+        result, *others = run(runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options))
+    assert [len(each.tokens) for each in others] == [1] * 4
     assert [len(logprobs.top) for logprobs in result.logprobs] == [1] * SIZES["max_rows"]
 
 

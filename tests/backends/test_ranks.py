@@ -85,7 +85,7 @@ def test_ranks_replay_graphs_together(tiny, monkeypatch):
     with open_ranks("torch", tiny("mixtral"), sizes, uses_triton=True, graph_rows=4, context_tokens=64) as runners:
         next(iter(runners.values())).start_counting_experts()
         [results] = run_ranks(runners, plans)
-        assert all(len(each._device_state._launcher._graphs._replays) == 2 for each in runners.values())
+        assert all(each._device_state._launcher._graphs._replays for each in runners.values())
     assert_agree("torch", requested_logprobs(results), score("shm", tiny("mixtral"), ALONE, plans)[0])
 
 

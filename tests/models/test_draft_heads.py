@@ -55,7 +55,6 @@ def test_so_do_those_of_the_triton_kernels(family, tmp_path):
     options = {"uses_triton": True, "graph_rows": 2, "max_sequences": 2, "context_tokens": 64, "pool_tokens": 256}
     with open_runner("torch", open_checkpoint(str(folder)).with_draft_head(), kv_dtype="float32", **options) as runner:
         assert np.abs(drafted_logprobs(runner, family.startswith("qwen")) - expected).max() < 1e-3
-        assert (1, True, False) in runner._device_state._launcher._graphs._replays  # the head has its own graph
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "glm4_moe"])

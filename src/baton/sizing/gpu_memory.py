@@ -25,6 +25,7 @@ _SAMPLER_ROWS, _SAMPLER_BYTES_PER_LOGIT = 256, 48  # copies of the logits, and 6
 _RUNTIME_BYTES = 10**9  # loaded kernels, the libraries' workspaces and the allocator's gaps
 _EXCHANGE_BYTES = 10**9  # NCCL's buffers
 _GRAPH_BYTES = 300 * 10**6  # the graphs themselves, which share their activations
+_GRAPH_OUTPUT_COPIES = 7  # each bucket keeps its logits, and adapters or a draft head have buckets of their own
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def needs_of(config: EngineConfig, checkpoint: Checkpoint, shard: Shard, max_row
     working_bytes = _RUNTIME_BYTES + (max_rows + graph_rows) * row_bytes
     working_bytes += min(max_rows, _SAMPLER_ROWS) * logits * _SAMPLER_BYTES_PER_LOGIT
     working_bytes += _GRAPH_BYTES * (graph_rows > 0) + _EXCHANGE_BYTES * (sizes.expert_ranks * sizes.pipeline > 1)
+    working_bytes += _GRAPH_OUTPUT_COPIES * graph_rows * logits * VALUE_BYTES[dtype]
     working_bytes += encoder_working_bytes(part)
     return MemoryNeeds(device_weight_bytes(config, checkpoint, part), working_bytes)
 

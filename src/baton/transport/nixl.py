@@ -18,7 +18,9 @@ class Nixl:
 
     def __init__(self, memory: PoolBytes, host: str, devices: str | None) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-        if devices:  # UCX names a device together with its port
+        if devices == "none":
+            os.environ.setdefault("UCX_TLS", "^ib")
+        if devices and devices != "none":  # UCX names a device together with its port
             os.environ["UCX_NET_DEVICES"] = ",".join(
                 name if ":" in name else f"{name}:1" for name in devices.split(",")
             )

@@ -1,6 +1,7 @@
 """CUDA graphs for decode steps, with or without drafts: one per batch size bucket, to which a step is padded.
 
-A graph is captured when a step first needs it. That depends on the plan alone, so ranks capture and replay together.
+Steps with adapters and those of a draft head have their own graphs. Each kind is captured when a step first needs it.
+That depends on the plan alone, so ranks capture and replay together.
 """
 
 from collections.abc import Callable
@@ -61,9 +62,10 @@ class CudaGraphs(Generic[Output]):
             return None
         key = size, plan.is_for_draft_head, any(segment.adapter for segment in plan.segments)
         if key not in self._replays:
-            self._replays[key] = self._capture(*key)
+            for each in reversed(self._sizes):  # so that the smaller ones fit into the memory of the largest
+                self._replays[each, *key[1:]] = self._capture(each, *key[1:])
         self._fill(self._padded(plan, size), has_adapters=key[2])
-        return self._replays[key]
+        return lambda: self._replays[key]()  # the caller must not keep a graph alive after `clear`
 
     def clear(self) -> None:
         self._replays.clear()

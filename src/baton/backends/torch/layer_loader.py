@@ -16,7 +16,8 @@ from baton.backends.torch.device import Device, LateEvent, StreamEvent
 from baton.layout import PoolLayout, uses_state_pages
 from baton.memory.pool_bytes import HostPage
 
-_RECORDS_PER_SLAB = 16  # at least; PyTorch rounds a pinned allocation up to a power of two
+# PyTorch rounds a pinned allocation up to a power of two, so records share slabs of such a size.
+_RECORDS_PER_SLAB, _MOST_SLAB_BYTES = 16, 2**28
 _ALIGNMENT_BYTES = 64
 
 
@@ -55,7 +56,8 @@ class TensorLayerLoader:
         if not (free := self._free_slots[size_bytes]):
             self._device.make_current()
             stride_bytes = size_bytes + -size_bytes % _ALIGNMENT_BYTES
-            slab = self._device.pinned(1 << (_RECORDS_PER_SLAB * stride_bytes - 1).bit_length(), torch.uint8).numpy()
+            wanted_bytes = max(min(_RECORDS_PER_SLAB * stride_bytes, _MOST_SLAB_BYTES), stride_bytes)
+            slab = self._device.pinned(1 << (wanted_bytes - 1).bit_length(), torch.uint8).numpy()
             free += [slab[start : start + size_bytes] for start in range(0, len(slab) - size_bytes + 1, stride_bytes)]
         slot = free.pop()
         weakref.finalize(record := slot[:], free.append, slot).atexit = False
@@ -73,6 +75,8 @@ class TensorLayerLoader:
         return bool(self.arrivals().loads)
 
     def arrivals(self) -> Arrivals:
+        if self._loads:
+            self._device.make_current()  # or an event would start a context on the first GPU
         with self._lock:
             while self._loads and all(event.has_passed for event in self._loads[0].layers.values()):
                 self._loads.popleft()

@@ -11,7 +11,7 @@ from baton.backends.runner import Profile, ProfileOptions
 from baton.runtime.tracing import MAX_EVENTS, Event, complete_event, now_us
 
 _MOST_STEPS = 256  # the profiler keeps every event in memory, and a step has thousands
-_MOST_ALLOCATIONS = 100_000  # the latest are kept
+_MOST_ALLOCATIONS = 10_000  # the latest are kept; each has a stack, and encoding them holds the GIL
 
 _in_use = threading.Lock()  # a process can run one profiler, but may have a second runner for images
 
@@ -32,6 +32,8 @@ class TorchProfile:
         if options.has_ops:
             kinds = {"CPU": ProfilerActivity.CPU, "GPU": ProfilerActivity.CUDA if is_gpu else ProfilerActivity.CPU}
             activities = {kinds[name] for name in options.activities if name in kinds}
+            if options.with_stack or options.record_shapes:  # which belong to the host's side of an op
+                activities.add(ProfilerActivity.CPU)
             self._profiler = profile(
                 activities=activities, with_stack=options.with_stack, record_shapes=options.record_shapes
             )

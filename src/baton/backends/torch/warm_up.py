@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from baton.backends.runner import RunnerOptions
-from baton.backends.torch.graphs import bucket_sizes
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan
 
 
@@ -17,10 +16,8 @@ def peak_memory_step(options: RunnerOptions, vocab_size: int) -> StepPlan:
     return StepPlan(tuple(segments), tuple(sample_rows))
 
 
-def graph_steps(options: RunnerOptions) -> Iterator[StepPlan]:
-    """A decode step for each graph. The largest is first, so that the others fit into its memory."""
-    for size in reversed(bucket_sizes(min(options.torch.graph_rows, options.max_rows))):
-        yield StepPlan((_segment(options, 1, 1),) * size, (SampleRow(0, Sampling()),))
+def draft_head_step(options: RunnerOptions) -> StepPlan:
+    return StepPlan((_segment(options, 2, 1),), (SampleRow(0, Sampling()),), is_for_draft_head=True)
 
 
 def varied_steps(options: RunnerOptions) -> Iterator[StepPlan]:

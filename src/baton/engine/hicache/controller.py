@@ -104,10 +104,8 @@ class CacheController:
         self._tiers.on_found(lookup.ticket, has_page, has_state)
 
     async def _load(self, load: Load) -> None:
-        whole = load.keys, load.pages, load.state_pages
-        queued = min(await all_of(rank_cache.start_load(*whole) for rank_cache in self._rank_caches))
-        batches, good_by_batch = list(self._batches(load, queued)), dict[int, int]()
-        unread = list(reversed(range(len(batches))))
+        queued = 0  # of the leading pages, which a GPU copies from the host tier while it computes
+        batches, good_by_batch, unread = list[CopyBatch](), dict[int, int](), list[int]()
 
         def good_pages() -> int:
             total = queued
@@ -126,7 +124,15 @@ class CacheController:
                 if good_by_batch[index] < len(batches[index][0]):
                     unread.clear()
 
-        loading = self.tasks.spawn(all_of(read_batches() for _ in range(READERS)))
+        async def read() -> None:
+            nonlocal queued
+            whole = load.keys, load.pages, load.state_pages
+            queued = min(await all_of(rank_cache.start_load(*whole) for rank_cache in self._rank_caches))
+            batches.extend(self._batches(load, queued))
+            unread.extend(reversed(range(len(batches))))
+            await all_of(read_batches() for _ in range(READERS))
+
+        loading = self.tasks.spawn(read())
         if not await self._ends_in_time(loading, len(load.keys) * self._layout.page_size):
             self._tiers.give_up(load.ticket, good_pages())
             self._on_event()
