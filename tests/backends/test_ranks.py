@@ -74,13 +74,13 @@ def test_tensor_parallel_ranks_agree_with_one(tiny, family, sizes):
 
 def test_ranks_replay_graphs_together(tiny, monkeypatch):
     """Three rows are padded to four. Only the first tensor rank counts experts, as in a worker."""
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import InterpretedFunction
 
-    def one_at_a_time(*arguments, interpret=GridExecutor.__call__, lock=threading.Lock(), **options):  # noqa: B008
+    def one_at_a_time(*arguments, interpret=InterpretedFunction.run, lock=threading.Lock(), **options):  # noqa: B008
         with lock:  # the interpreter's state is global
             return interpret(*arguments, **options)
 
-    monkeypatch.setattr(GridExecutor, "__call__", one_at_a_time)
+    monkeypatch.setattr(InterpretedFunction, "run", one_at_a_time)
     plans, sizes = chunked(3, 4), Parallelism(tensor=2, pipeline=2, expert=2)
     with open_ranks("torch", tiny("mixtral"), sizes, uses_triton=True, graph_rows=4, context_tokens=64) as runners:
         next(iter(runners.values())).start_counting_experts()
