@@ -1,6 +1,7 @@
 """The GPU path's steps: graphs, their padding, and no waits for the host. Without a GPU, Triton interprets."""
 
 import random
+import threading
 from contextlib import closing
 from functools import cache
 
@@ -20,8 +21,10 @@ from baton.backends.torch.warm_up import draft_head_step, peak_memory_step, vari
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
+from baton.layout.parallel import Parallelism
 from tests.backends.driving import GREEDY, Sketch, open_runner, options_for, read_logprobs, requested_logprobs, run
 from tests.backends.random_adapters import RandomAdapter
+from tests.backends.ranks import open_ranks, run_ranks
 from tests.checkpoints import write_weights
 from tests.draft_heads import PlainHead
 
@@ -163,6 +166,31 @@ def test_a_draft_head_has_graphs_of_its_own(tmp_path):
             results.append(run(runner, *plans))
             assert ((True, False) in captured(runner)) == bool(options)
     assert_agree(*results)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NCCL needs a GPU for each rank; tests/gpu has such a case")
+def test_ranks_replay_graphs_together(checkpoint_of, monkeypatch):
+    """Three rows are padded to four. Only the first tensor rank counts experts, as in a worker."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    lock, interpret = threading.Lock(), InterpretedFunction.run
+
+    def one_at_a_time(*arguments, **options):
+        with lock:  # the interpreter's state is global
+            return interpret(*arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", one_at_a_time)
+    checkpoint, sizes = checkpoint_of("mixtral"), Parallelism(tensor=2, pipeline=2, expert=2)
+    plans = [
+        StepPlan((Segment(start, tokens, [0]),), read_logprobs(range(len(tokens)), range(VOCAB_SIZE)))
+        for start, tokens in ((0, [5, 60, 7]), (3, [9]))
+    ]
+    with open_ranks("torch", checkpoint, sizes, **SIZES, **FAST) as runners:
+        next(iter(runners.values())).start_counting_experts()
+        [results] = run_ranks(runners, plans)
+        assert all(map(captured, runners.values()))
+    with open_runner("torch", checkpoint, **SIZES) as alone:
+        np.testing.assert_allclose(*map(requested_logprobs, (results, run(alone, *plans))), rtol=0, atol=2e-4)
 
 
 def test_a_router_s_logits_are_float32(checkpoint_of, monkeypatch):

@@ -2,7 +2,6 @@
 
 import random
 import select
-import threading
 import time
 from datetime import timedelta
 from functools import cache
@@ -70,23 +69,6 @@ def test_tensor_parallel_ranks_agree_with_one(tiny, family, sizes):
     for way in WAYS:
         assert_agree(way, score(way, tiny(family), sizes, chunked(30, 31, 40))[0], alone)
     assert np.array_equal(alone, score("shm", tiny(family), sizes, chunked(*range(1, 41)), threads=3)[0])
-
-
-def test_ranks_replay_graphs_together(tiny, monkeypatch):
-    """Three rows are padded to four. Only the first tensor rank counts experts, as in a worker."""
-    from triton.runtime.interpreter import InterpretedFunction
-
-    def one_at_a_time(*arguments, interpret=InterpretedFunction.run, lock=threading.Lock(), **options):  # noqa: B008
-        with lock:  # the interpreter's state is global
-            return interpret(*arguments, **options)
-
-    monkeypatch.setattr(InterpretedFunction, "run", one_at_a_time)
-    plans, sizes = chunked(3, 4), Parallelism(tensor=2, pipeline=2, expert=2)
-    with open_ranks("torch", tiny("mixtral"), sizes, uses_triton=True, graph_rows=4, context_tokens=64) as runners:
-        next(iter(runners.values())).start_counting_experts()
-        [results] = run_ranks(runners, plans)
-        assert all(each._device_state._launcher._graphs._replays for each in runners.values())
-    assert_agree("torch", requested_logprobs(results), score("shm", tiny("mixtral"), ALONE, plans)[0])
 
 
 def test_one_huge_float32_weight_decides_the_format_on_every_rank(tmp_path):
