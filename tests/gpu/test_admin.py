@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import baton
-from baton.backends.torch.layer_loader import Arrivals
+from baton.backends.torch.layer_loader import PendingLoads
 from tests.engine.disagg.staged import DEVICE, assert_same
 from tests.gpu.offline import write_offline
 from tests.servers import wait_until
@@ -78,14 +78,14 @@ def test_drafts_change_no_token(model):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_a_step_starts_before_the_host_tier_s_later_layers_arrive(tmp_path, monkeypatch, family):
-    def noting(arrivals, layer, await_layer=Arrivals.await_layer):
-        await_layer(arrivals, layer)
+    def noting(pending, layer, await_layer=PendingLoads.await_layer):
+        await_layer(pending, layer)
         late_layers.extend(
-            (layer, [n for n, each in load.layers.items() if not each.has_passed]) for load in arrivals.loads
+            (layer, [n for n, each in load.layers.items() if not each.is_complete]) for load in pending.loads
         )
 
     late_layers, tiers = [], {"enable_hierarchical_cache": True, "hicache_write_policy": "write_through"}
-    monkeypatch.setattr(Arrivals, "await_layer", noting)
+    monkeypatch.setattr(PendingLoads, "await_layer", noting)
     tiers |= {"hicache_storage_prefetch_policy": "wait_complete", "cuda_graph_max_bs": 1}
     with baton.Engine(write_offline(family, tmp_path, 101), **SIZES, **ON_DEVICE, **tiers) as engine:
         expected = ask(engine, [*PROMPT, 5], 1)

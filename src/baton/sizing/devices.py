@@ -131,11 +131,9 @@ def _without_unused(config: EngineConfig) -> tuple[EngineConfig, list[str]]:
 
 def _check_resolved(config: EngineConfig) -> None:
     """Refuse flags that do not work in a resolved config."""
+    lacks_kernels = config.device == "cuda" and config.attention_backend == "torch"
     for field in ("quantization", "speculative_draft_model_quantization"):
-        if getattr(config, field) in ("int8", "int4") and (config.device, config.attention_backend) == (
-            "cuda",
-            "torch",
-        ):
+        if lacks_kernels and getattr(config, field) in ("int8", "int4"):
             raise SetupError(f"{flag_name(field)} on a GPU needs Triton; leave out --attention-backend torch")
     if config.quantization and config.dtype != "float32" and config.attention_backend != "triton":
         raise SetupError(f"--quantization {config.quantization} computes in float32; leave out --dtype {config.dtype}")

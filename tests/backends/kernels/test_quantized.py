@@ -25,7 +25,7 @@ REORDERED = replace(FORMATS["AWQ"], is_reordered=True)
 class Checkpoint:
     def __init__(self):
         self._random = np.random.default_rng(0)
-        self._rows, self._orders, self._scales, self._packed = {}, {}, {}, set()
+        self._rows, self._orders, self._scales, self.formats = {}, {}, {}, {}
 
     def add(self, weight_format, outputs, inputs):
         """Without a format, the weights are floats."""
@@ -36,14 +36,11 @@ class Checkpoint:
         if any(factor.role == "offset" for factor in rows.format.factors):
             rows.factors[-2][:] /= 1024
         self._orders[weight] = (self._random.permutation if rows.format.is_reordered else np.arange)(inputs)
-        self._packed |= {weight} if weight_format else set()
+        self.formats[weight] = weight_format and self._rows[weight].format
         return weight
 
     def read(self, weight):
         return self._rows[weight].values()[:, np.argsort(self._orders[weight])]
-
-    def format_of(self, weight):
-        return self._rows[weight].format if weight in self._packed else None
 
     def read_quantized(self, weight):
         rows = self._rows[weight]
@@ -60,8 +57,8 @@ def compare(checkpoint, forward, dtype):
     """Returns the packed weights."""
     torch.manual_seed(0)
     batch, outputs = upload(StepPlan((Segment(0, TOKENS, [0]),), ()), DEVICE), []
-    for kind, formats in ((TorchOps, ()), (TritonOps, (checkpoint.format_of,))):
-        weights = DeviceWeights(Sketch(forward, 1, {}), DEVICE.torch, getattr(torch, dtype), False, *formats)
+    for kind, formats in ((TorchOps, {}), (TritonOps, checkpoint.formats)):
+        weights = DeviceWeights(Sketch(forward, 1, {}), DEVICE.torch, getattr(torch, dtype), False, formats)
         weights.load(checkpoint)
         outputs.append(forward(kind(batch, weights, random(0), None, None)) * 1)
     assert outputs[0].abs().max() > 0.05

@@ -38,7 +38,7 @@ class DeviceLoras:
         self._device = device
         self._dtype = dtype
         self._loaded: dict[int, dict[Product, _FusedFactors]] = {}
-        self._directories: dict[int, Tensor] = {}  # [product][the address of down, that of up, the rank]
+        self._pointer_tables: dict[int, Tensor] = {}  # [product][lora_A's address, lora_B's, the rank]
 
     def add(self, number: int, adapter: AdapterWeights) -> None:
         products = {}
@@ -50,16 +50,16 @@ class DeviceLoras:
             entries = np.zeros((len(self.product_indices), 3), np.int64)
             for product, (down, up) in products.items():
                 entries[self.product_indices[product]] = down.data_ptr(), up.data_ptr(), len(down)
-            self._directories[number] = self._device.upload(entries)
+            self._pointer_tables[number] = self._device.upload(entries)
         self._loaded[number] = products
 
     def remove(self, number: int) -> None:
         del self._loaded[number]
-        self._directories.pop(number, None)
+        self._pointer_tables.pop(number, None)
 
-    def directory_address(self, number: int) -> int | None:
+    def pointer_table_address(self, number: int) -> int | None:
         """Where a graph's kernels find the adapter's factors. 0 for the base model, and None if they cannot use it."""
-        return self._directories[number].data_ptr() if number in self._directories else None if number else 0
+        return self._pointer_tables[number].data_ptr() if number in self._pointer_tables else None if number else 0
 
     def for_step(self, plan: StepPlan) -> StepAdapters:
         if not any(segment.adapter for segment in plan.segments):

@@ -23,17 +23,17 @@ class StreamEvent:
         if self._event is not None:
             self._event.synchronize()
 
-    def hold_stream(self) -> None:
+    def block_stream(self) -> None:
         """Makes the current stream's later work wait until then, while the host goes on."""
         if self._event is not None:
             self._event.wait()
 
     @property
-    def has_passed(self) -> bool:
+    def is_complete(self) -> bool:
         return self._event is None or bool(self._event.query())  # type: ignore[no-untyped-call]
 
 
-class LateEvent(StreamEvent):
+class LazyEvent(StreamEvent):
     """The CPU's stand-in for queued work. It runs only when it is waited for, so that a missing wait shows."""
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -46,10 +46,10 @@ class LateEvent(StreamEvent):
                 self._work()
             self._work = None
 
-    hold_stream = wait
+    block_stream = wait
 
     @property
-    def has_passed(self) -> bool:
+    def is_complete(self) -> bool:
         return self._work is None
 
 

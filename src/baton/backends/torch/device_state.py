@@ -19,6 +19,7 @@ from baton.backends.torch.warm_up import draft_head_step, peak_memory_step, vari
 from baton.backends.torch.weights import DeviceWeights
 from baton.core.step import StepPlan, StepResult
 from baton.ops.protocol import Model, draft_pass_of, logit_count
+from baton.ops.trace import calls_of, weights_in
 from baton.ops.weights import WeightReader
 
 
@@ -65,11 +66,12 @@ class DeviceState:
         """Only Triton's kernels take packed weights. For the reference ops, they are dequantized."""
         packs, quantization = self._options.torch.uses_triton, self._options.quantization
         reader = quantizing(reader, quantization, rounds_inputs=not packs)
-        format_of = reader.format_of if packs else lambda _: None
-        if self._weights and not self._weights.has_formats(format_of):
+        used = weights_in(calls_of(self._model)) if packs else ()
+        formats = {weight: reader.format_of(weight) for weight in used}
+        if self._weights and self._weights.formats != formats:
             self.release_weights()
         is_int8 = quantization == "int8" and not packs
-        weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8, format_of)
+        weights = self._weights or DeviceWeights(self._model, self._device.torch, self._dtype, is_int8, formats)
         weights.load(reader)
         self._weights = weights
         self._ensure_launcher()

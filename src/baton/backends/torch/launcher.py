@@ -52,7 +52,7 @@ class StepLauncher:
         self._ops_type, selection = _kernels(device) if options.torch.uses_triton else (TorchOps, SortingSelection())
         self._ops_arguments = weights, pool.tensor, options.pool, collectives
         self._sampler = Sampler(device, options.max_rows, selection)
-        self._graphs = CudaGraphs(self._forward_in_graph, adapters.directory_address, device, options)
+        self._graphs = CudaGraphs(self._forward_in_graph, adapters.pointer_table_address, device, options)
         self._stage_input: Tensor | None = None  # at a fixed address, for graphs
         for _, [width] in (call for call in calls_of(model) if call.op == "receive"):
             self._stage_input = pool.tensor.new_zeros(options.max_rows, width, dtype=weights.dtype)
@@ -87,12 +87,12 @@ class StepLauncher:
         self._graphs.clear()
 
     def _run(self, plan: StepPlan, replay: Callable[[], _Outputs] | None) -> _Outputs:
-        arrivals = self._pool.layer_loader.arrivals()
+        pending = self._pool.layer_loader.pending()
         if replay is not None:
-            arrivals.await_all()
+            pending.await_all()
             return replay()
         ops = self._ops_for(upload(plan, self._device))
-        ops.adapters, ops.await_layer = self._adapters.for_step(plan), arrivals.await_layer
+        ops.adapters, ops.await_layer = self._adapters.for_step(plan), pending.await_layer
         return self._forward(ops, plan)
 
     def _forward_in_graph(self, batch: DeviceBatch, adapter_addresses: Tensor | None) -> _Outputs:
@@ -125,8 +125,8 @@ def _with_masks(rows: Sequence[SampleRow], next_masks: Callable[[], Sequence[byt
 
 def _count(choices: list[Choices], plan: StepPlan, totals: list[Tensor]) -> None:
     totals += [each.routes.new_zeros(each.expert_count, dtype=torch.int64) for each in choices[len(totals) :]]
-    for counts, (routes, _, is_of_sample_rows) in zip(totals, choices, strict=True):
-        chosen = routes[: len(plan.sample_rows) if is_of_sample_rows else plan.rows, : routes.shape[1] // 2]
+    for counts, (routes, _, is_for_sample_rows) in zip(totals, choices, strict=True):
+        chosen = routes[: len(plan.sample_rows) if is_for_sample_rows else plan.rows, : routes.shape[1] // 2]
         chosen = chosen.flatten().long()
         counts.index_add_(0, chosen, torch.ones_like(chosen))
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.backends.torch.device import Device, LateEvent, StreamEvent
+from baton.backends.torch.device import Device, LazyEvent, StreamEvent
 from baton.layout import PoolLayout, uses_state_pages
 from baton.memory.pool_bytes import HostPage
 
@@ -26,7 +26,7 @@ class _Load(NamedTuple):
     pages: Sequence[HostPage]  # held until the device has read them
 
 
-class Arrivals(NamedTuple):
+class PendingLoads(NamedTuple):
     """The loads that were under way when a step was launched, oldest first."""
 
     loads: list[_Load]
@@ -34,12 +34,12 @@ class Arrivals(NamedTuple):
     def await_layer(self, layer: int) -> None:
         for load in self.loads:
             if layer in load.layers:
-                load.layers[layer].hold_stream()
+                load.layers[layer].block_stream()
 
     def await_all(self) -> None:
         for load in self.loads:
             for event in load.layers.values():
-                event.hold_stream()
+                event.block_stream()
 
 
 class TensorLayerLoader:
@@ -72,18 +72,18 @@ class TensorLayerLoader:
 
     @property
     def is_loading(self) -> bool:
-        return bool(self.arrivals().loads)
+        return bool(self.pending().loads)
 
-    def arrivals(self) -> Arrivals:
+    def pending(self) -> PendingLoads:
         if self._loads:
             self._device.make_current()  # or an event would start a context on the first GPU
         with self._lock:
-            while self._loads and all(event.has_passed for event in self._loads[0].layers.values()):
+            while self._loads and all(event.is_complete for event in self._loads[0].layers.values()):
                 self._loads.popleft()
-            return Arrivals(list(self._loads))
+            return PendingLoads(list(self._loads))
 
     def wait(self) -> None:
-        for load in self.arrivals().loads:
+        for load in self.pending().loads:
             for event in load.layers.values():
                 event.wait()
 
@@ -111,7 +111,7 @@ class TensorLayerLoader:
 
     def _copy(self, addresses: NDArray[np.int64], size_bytes: int) -> StreamEvent:
         if not self._device.is_gpu:  # Triton's interpreter runs on one thread only
-            return LateEvent(partial(_copy_on_host, addresses, size_bytes))
+            return LazyEvent(partial(_copy_on_host, addresses, size_bytes))
         from baton.backends.torch.kernels.copying import copy_pieces
 
         copy_pieces(addresses, size_bytes, self._device)

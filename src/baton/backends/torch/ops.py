@@ -42,7 +42,7 @@ class Choices(NamedTuple):
 
     routes: Tensor
     expert_count: int
-    is_of_sample_rows: bool
+    is_for_sample_rows: bool
 
 
 class TorchOps:

@@ -1,6 +1,6 @@
 """A model's weights on the device, fused as its ops use them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -36,15 +36,14 @@ class DeviceWeights:
         model: Model,
         device: torch.device,
         dtype: torch.dtype,
-        is_int8: bool = False,
-        format_of: Callable[[Weight], Format | None] = lambda _: None,
+        is_int8: bool,
+        formats: Mapping[Weight, Format | None],
     ) -> None:
         """Matrices that have a format stay packed in it. `is_int8` is the reference of the cpu backend's int8."""
         self.dtype = dtype
         self._device = device
         self._is_int8 = is_int8
-        self._format_of: Callable[[Weight], Format | None] = format_of
-        self._formats: dict[Weight, Format | None] = {}
+        self.formats = formats
         self._is_loaded = False
         self._vectors: dict[Weight, Tensor] = {}
         self._matrices: dict[tuple[Weight, ...], list[Matrix]] = {}
@@ -54,10 +53,6 @@ class DeviceWeights:
         self._places: list[tuple[Weight, Matrix]] = []
         for call in calls_of(model):
             self._allocate(call)
-        del self._format_of  # or it would keep a checkpoint's files open
-
-    def has_formats(self, format_of: Callable[[Weight], Format | None]) -> bool:
-        return all(format_of(weight) == own for weight, own in self._formats.items())
 
     def load(self, reader: WeightReader) -> None:
         """Loads in place, since a GPU has no room for two copies. A reload validates every tensor before it writes."""
@@ -119,15 +114,12 @@ class DeviceWeights:
 
     def _add_matrix(self, parts: Sequence[Weight], dtype: torch.dtype) -> None:
         def kind(part: Weight) -> tuple[Format | None, Weight | None]:
-            own = self._note_format(part)
-            return own, part if own and own.is_reordered else None  # which has an order of inputs to itself
+            own = self.formats.get(part)
+            return own, part if own and own.is_reordered else None  # act-order matrices cannot be fused
 
         if tuple(parts) not in self._matrices:  # a tied embedding and head are kept once
             runs = groupby(parts, kind)
             self._matrices[tuple(parts)] = [self._joined([list(run)], dtype, own)[0] for (own, _), run in runs]
-
-    def _note_format(self, weight: Weight) -> Format | None:
-        return self._formats.setdefault(weight, self._format_of(weight))
 
     def _add_stack(self, experts: Sequence[Expert]) -> None:
         halves: list[list[Sequence[Projection]]] = [
@@ -138,7 +130,7 @@ class DeviceWeights:
         self._stacks[experts[0]] = ExpertStack(up, down, *(self._joined_biases(half, self.dtype) for half in halves))
 
     def _stacked(self, matrices: Sequence[Sequence[Weight]]) -> Matrix:
-        packing = common_format(self._note_format(part) for parts in matrices for part in parts)
+        packing = common_format(self.formats.get(part) for parts in matrices for part in parts)
         return self._joined(matrices, self.dtype, packing)
 
     def _joined_biases(self, matrices: Sequence[Sequence[Projection]], dtype: torch.dtype) -> Tensor | None:

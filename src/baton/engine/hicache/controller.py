@@ -167,9 +167,8 @@ class CacheController:
 
     def _batches(self, copy: PageCopy, first: int = 0) -> Iterator[CopyBatch]:
         size_bytes = 0
-        for end, (page, state_page) in enumerate(
-            zip(copy.pages[first:], copy.state_pages[first:], strict=True), first + 1
-        ):
+        pages = zip(copy.pages[first:], copy.state_pages[first:], strict=True)
+        for end, (page, state_page) in enumerate(pages, first + 1):
             size_bytes += (page != NO_PAGE) * self._layout.page_bytes
             size_bytes += (state_page != NO_PAGE) * self._layout.state_bytes
             if size_bytes >= _BATCH_BYTES or end == len(copy.keys):

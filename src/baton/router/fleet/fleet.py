@@ -211,7 +211,7 @@ class Fleet:
 
     @staticmethod
     def _lend_costs(workers: Sequence[WorkerHandle]) -> None:
-        """A worker that has yet to run a step is taken to be like one that has. One of an earlier release is not."""
+        """A worker that has yet to run a step gets the costs of one that has. One that reports no speed gets none."""
         if costs := next((each.workload.speed.costs for each in workers if each.workload.speed.costs), None):
             for workload in (each.workload for each in workers):
                 if workload.speed.costs is None and workload.speed != WorkerSpeed():
