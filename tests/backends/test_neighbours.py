@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -84,12 +85,13 @@ def test_a_worker_uses_a_neighbours_core_only_while_the_neighbour_is_idle(checkp
 
     def threads_that_work():
         def run_times_s():
-            return np.array([thread.user_time for thread in process.threads() if thread.id not in before])
+            """By id, since other threads start and end meanwhile."""
+            return Counter({thread.id: thread.user_time for thread in process.threads() if thread.id not in before})
 
         start = run_times_s()
-        while (spent := run_times_s() - start).sum() < 0.4:
+        while (spent := run_times_s() - start).total() < 0.4:
             run(worker, *[PROMPT] * 10)
-        return np.count_nonzero(spent > 0.02)
+        return sum(each_s > 0.02 for each_s in spent.values())
 
     with open_runner("cpu", checkpoint, threads=2) as worker, closing(CoreShare().shared) as neighbour:
         busy_bits = neighbour.memory.view("u8")
