@@ -22,7 +22,7 @@ from baton.backends.torch.kernels.selection import RadixSelection
 from baton.backends.torch.packed import PackedMatrix
 from baton.backends.torch.weights import ExpertStack
 from baton.core.step import Segment, StepPlan
-from baton.layout import AttentionState, LatentState, PageLayout, PoolLayout, RecurrentState
+from baton.layout import AttentionState, HiddenState, LatentState, PageLayout, PoolLayout, RecurrentState
 from baton.ops.protocol import ClampedSwiGLU, Expert, Projection, Routing, Weight
 from tests.backends.random_formats import FORMATS
 
@@ -31,6 +31,7 @@ LAYERS = (
     LatentState(512, 64),
     AttentionState(4, 256, 1024),
     RecurrentState(16, 2, 128, 128, 4),
+    HiddenState(7168),
 )
 
 
@@ -101,6 +102,7 @@ def run_quantized_step(lengths):
 
 
 def run_the_rest():
+    ops_for([1]).store_hidden_states(empty(1, 7168), 4)
     quantized.gather(packed("Q6_K")(128256, 4096), empty(1, dtype=torch.int32), empty(1, 4096))
     GraphAdapters({(): 0}, empty(2, 4, dtype=torch.int64)).apply(empty(4, 4096), (), empty(4, 6144))
     logits, setting = empty(4, 128256, dtype=torch.float32), empty(4, 1, dtype=torch.float64)

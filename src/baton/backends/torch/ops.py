@@ -13,7 +13,7 @@ from baton.backends.torch.adapters import RowGroupAdapters, StepAdapters
 from baton.backends.torch.batch import DeviceBatch
 from baton.backends.torch.collectives import Collectives
 from baton.backends.torch.packed import Matrix
-from baton.backends.torch.state import LayerPages
+from baton.backends.torch.state import LayerPages, rounded
 from baton.backends.torch.weights import DeviceWeights
 from baton.layout import PoolLayout, RecurrentState
 from baton.layout.parallel import ExpertShards
@@ -183,11 +183,7 @@ class TorchOps:
 
     def store_hidden_states(self, x: Tensor, layer: int) -> None:
         rows, pages, slots = self._hidden_states_at(layer, self._batch.positions)
-        # A CUDA graph's padding has no page. It writes what the first row does, or else what is there already.
-        source = torch.where(pages < 0, 0, torch.arange(len(x), device=x.device))
-        limit = torch.finfo(rows.dtype).max
-        places, states = (pages[source], slots[source]), x[source].float().clamp(-limit, limit).to(rows.dtype)
-        rows[places] = torch.where(places[0][:, None] < 0, rows[places], states)
+        rows[pages, slots] = rounded(x.float(), rows.dtype)
 
     def previous_hidden_states(self, layer: int) -> Tensor:
         positions = self._batch.positions

@@ -47,7 +47,7 @@ class LayerPages:
         return self._rotated(_attend(queries, keys, values, window, scale, sinks, is_causal)).flatten(1)
 
     def store(self, keys: Tensor, values: Tensor) -> Tensor:
-        """Returns the keys as it got them."""
+        """The result is unused. It is there because `TorchOps._by_segment` joins the segments' results."""
         self._extend_both(keys, values, window=1)
         return keys
 
@@ -94,7 +94,7 @@ class LayerPages:
         for row in range(len(x)):
             matrices = matrices * decays[row]
             change = values[row] - keys[row] @ matrices if skip is None else values[row]
-            matrices = _round(matrices + keys[row].mT * (change * strengths[row]), kept.dtype).float()
+            matrices = rounded(matrices + keys[row].mT * (change * strengths[row]), kept.dtype).float()
             outputs.append(queries[row] @ matrices)
             if row in saving_rows:
                 kept[saving_rows[row]] = matrices.to(kept.dtype)
@@ -133,7 +133,7 @@ class LayerPages:
         new = table[self._start - self._end :], slots[self._start - self._end :]
         if pages.dtype != torch.int8:
             if rows is not None:
-                pages[new] = _round(rows, pages.dtype)
+                pages[new] = rounded(rows, pages.dtype)
             return pages[table, slots].float()
         page_size, header = self._layout.page_size, self._heads[:, :, : self._layout.header_bytes]
         # All are [page][slot][head][...].
@@ -162,7 +162,8 @@ class LayerPages:
         } | dict(enumerate(self._draft_pages, end - self._start))
 
 
-def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x clamped to the finite range of `dtype`, and cast to it."""
     limit = torch.finfo(dtype).max
     return x.clamp(-limit, limit).to(dtype)
 

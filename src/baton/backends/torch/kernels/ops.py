@@ -11,6 +11,7 @@ from baton.backends.torch.kernels.activation import gate
 from baton.backends.torch.kernels.attention import KeySplits, attend, split_keys
 from baton.backends.torch.kernels.deferred import Rotated, Sum, plain
 from baton.backends.torch.kernels.experts import apply_experts
+from baton.backends.torch.kernels.hidden_states import store_hidden_states
 from baton.backends.torch.kernels.int8_kv import rotate_heads
 from baton.backends.torch.kernels.norm import add_and_norm
 from baton.backends.torch.kernels.pages import Pages, layer_pages
@@ -64,6 +65,11 @@ class TritonOps(TorchOps):
     def store_kv(self, keys: Tensor, values: Tensor, layer: int) -> None:
         if self._batch.rows:
             self._write_pages(keys := plain(keys), keys, values, None, layer)
+
+    def store_hidden_states(self, x: Tensor, layer: int) -> None:
+        if self._batch.rows:
+            dtype = self._layout.pages.dtype_of(self._layout.pages.layers[layer])
+            store_hidden_states(plain(x), self._pages(layer, dtype), self._batch)
 
     def _multiply(self, x: Tensor, matrices: Sequence[Matrix], bias: Tensor | None) -> Tensor:
         if not any(isinstance(each, PackedMatrix) for each in matrices):
