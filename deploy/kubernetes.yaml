@@ -31,7 +31,7 @@ kind: Deployment
 metadata:
   name: baton-router
 spec:
-  replicas: 1 # sessions live in the router
+  replicas: 1 # sessions and stored responses live in the router
   selector:
     matchLabels: {app: baton, part: router}
   template:
