@@ -19,7 +19,6 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 import baton
 from baton.runtime.tls import load_tls
-from baton.text.template_file import read_template_file
 from tests.servers import BATON, Endpoint, Server, free_port, serve, up, wait_until
 
 pytestmark = pytest.mark.slow
@@ -179,13 +178,6 @@ def test_a_model_with_no_tokenizer_takes_one_and_a_template_from_elsewhere(tiny_
         raw = engine.generate("<user>Hi\n", {"max_new_tokens": 4, "temperature": 0})
     assert chat["usage"]["prompt_tokens"] == raw["meta_info"]["prompt_tokens"]
     assert chat["choices"][0]["message"]["content"].strip() == raw["text"].strip()
-
-
-def test_a_template_is_jinja_or_transformers_json(tmp_path):
-    (path := tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    assert read_template_file(str(path)) == TEMPLATE
-    with pytest.raises(baton.SetupError, match="no templates by name"):
-        read_template_file("chatml")
 
 
 def test_a_plain_checkpoint_is_not_served_as_if_it_were_quantized(tiny_model):

@@ -71,8 +71,8 @@ def write_folder(folder, files):
 class Prompter:
     """What a worker has of a model, as far as a chat's prompt needs it."""
 
-    def __init__(self, folder, **parsers):
-        self.tokenizer = baton_tokenizer.Tokenizer(folder)
+    def __init__(self, folder, given_template=None, **parsers):
+        self.tokenizer = baton_tokenizer.Tokenizer(folder, given_template)
         template = ChatTemplate(self.tokenizer)
         self.chat_format = ChatFormat(template, self.tokenizer, self.tokenizer.eos_token_ids, **parsers)
         self._model = SimpleNamespace(

@@ -62,6 +62,7 @@ class Prompt(Struct, frozen=True):
     namespace: Namespace = Namespace()
     priority: int = 0
     marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
+    stop_strings: tuple[str, ...] = ()  # besides the request's
     stop_token_ids: frozenset[int] = frozenset()  # besides the model's and the request's
     adapter: str | None = None  # its name
     tiles: tuple[Tile, ...] = ()
@@ -310,7 +311,7 @@ class CallContext:
 
     def _text_options(self, prompt: Prompt) -> TextOptions:
         params, tokenizer = prompt.params, self.model.tokenizer
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        stops = [*params.stop_strings, *(() if params.ignore_eos else prompt.stop_strings)]
         skipped = frozenset() if params.skip_special_tokens is False else tokenizer.special_token_ids
         return TextOptions(
             () if prompt.is_json else tuple(filter(None, stops)),

@@ -160,6 +160,10 @@ class GenerationParams(ConstrainedBody, kw_only=True):
         if self.sampling_seed is not None:
             self.seed = self.sampling_seed
 
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
 
 def too_many_token_ids(field: str) -> RequestError:
     return RequestError(f"{field} is over the limit of {limits.MAX_TOKEN_IDS} token ids in all", field=field)

@@ -12,7 +12,7 @@ from baton.errors import SetupError
 from baton.runtime import machine
 from baton.sizing.devices import gpu_support_for, resolve
 from baton.text.template import ChatTemplate
-from baton.text.template_file import read_template_file
+from baton.text.template_file import read_template
 from baton.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def open_served_checkpoint(
 ) -> Checkpoint:
     """`stored_quantization` is a method that the launch line expects the checkpoint to have."""
     if config.chat_template:
-        read_template_file(config.chat_template)
+        read_template(config.chat_template)
     if config.tokenizer_path:
         find_tokenizer(config.tokenizer_path, config.download_dir)
     check = partial(_check_before_download, config, stored_quantization, is_served_here)
@@ -39,9 +39,14 @@ def open_served_checkpoint(
     return checkpoint
 
 
+def generates(config: EngineConfig, checkpoint: Checkpoint) -> bool:
+    """False if the worker only embeds or scores."""
+    return not (config.is_embedding or checkpoint.pooling_model)
+
+
 def load_tokenizer(config: EngineConfig, model_path: Path) -> Tokenizer:
     path = find_tokenizer(config.tokenizer_path, config.download_dir) if config.tokenizer_path else model_path
-    return Tokenizer(path, read_template_file(config.chat_template) if config.chat_template else None)
+    return Tokenizer(path, read_template(config.chat_template) if config.chat_template else None)
 
 
 def _check_quantized(config: EngineConfig, method: str, checkpoint: Checkpoint) -> None:

@@ -15,6 +15,7 @@ from baton.errors import RequestError, SetupError
 from baton.text import sandbox
 from baton.text.control_tokens import HEAD_TAG, TOKEN_TAG, ControlTokens, RenderedPrompt, new_tag
 from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer_files import GivenTemplate
 
 IMAGE_TAG = new_tag()  # stands for an image in a message's content
 _END_TAG = new_tag()  # marks where the last message ends, wherever the template puts it
@@ -29,12 +30,20 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
+        given = tokenizer.files.given_template or GivenTemplate("")
+        # A FastChat template writes no BOS: SGLang leaves that to the tokenizer, and joins text parts with nothing.
+        self.start_tokens = tokenizer.frame(1).pieces[0] if given.is_fastchat else []
+        self.part_separator = "" if given.is_fastchat else "\n"
+        # An answer's text leaves out special tokens, so those must be matched by id.
+        stops = {text: tokenizer.token_id(text) for text in given.stop_strings}
+        self.stop_token_ids = tokenizer.special_token_ids.intersection(stops.values())
+        self.stop_strings = tuple(text for text, token in stops.items() if token not in self.stop_token_ids)
         try:
             sources = tokenizer.files.chat_templates()
             trees = {name: environment.parse(source) for name, source in sources.items()}
             self.source = "".join(sources.values())
             self.has_tool_template = "tool_use" in sources
-            self.digest = xxhash.xxh3_64_hexdigest(json.dumps(sources).encode())
+            self.digest = xxhash.xxh3_64_hexdigest(json.dumps([sources, *stops] if stops else sources).encode())
             self.variables = {node.name for tree in trees.values() for node in tree.find_all(nodes.Name)}
             literals = [literal for tree in trees.values() for literal in _literals(tree)]
             self.control_tokens = ControlTokens(tokenizer, {getattr(*literal) for literal in literals})

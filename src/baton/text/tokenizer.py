@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton.text.byte_level import BYTE_OF_CHARACTER
 from baton.text.tokenizer_classes import build_tokenizer
-from baton.text.tokenizer_files import TokenizerFiles
+from baton.text.tokenizer_files import GivenTemplate, TokenizerFiles
 
 _SLICE_CHARS = 2**16
 _TOKENS_PER_CUT = 256  # an upper bound on the tokens that splitting a text can add
@@ -33,7 +33,7 @@ class SpecialFrame(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, path: Path, chat_template: str | None = None) -> None:
+    def __init__(self, path: Path, chat_template: GivenTemplate | None = None) -> None:
         self.files = TokenizerFiles(path, chat_template)
         self.backend, self.special_tokens, self.digest = build_tokenizer(self.files)
         self._bytes_by_token: dict[int, bytes] = {}

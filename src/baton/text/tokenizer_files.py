@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.errors import SetupError
 from baton.text.gguf_tokenizer import tokenizer_files
@@ -28,8 +28,16 @@ _OTHER_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tekken.json", "tokenizer
 _TRANSFORMERS_MAJOR = 5  # the version whose reading this follows
 
 
+class GivenTemplate(NamedTuple):
+    """The chat template that --chat-template names."""
+
+    source: str  # Jinja
+    stop_strings: tuple[str, ...] = ()  # these end a chat's answer
+    is_fastchat: bool = False  # it was made from role names and separators
+
+
 class TokenizerFiles:
-    def __init__(self, path: Path, chat_template: str | None = None) -> None:
+    def __init__(self, path: Path, chat_template: GivenTemplate | None = None) -> None:
         """`path` is a folder, or a GGUF file that stands for one. `chat_template` replaces its templates."""
         self.path = path
         self.given_template = chat_template
@@ -37,7 +45,7 @@ class TokenizerFiles:
         # Kept, since the folder may move while a worker runs.
         self.contents = {name: self.read(name) for name in _SMALL_FILES if self.has(name)}
         if chat_template:
-            self.contents["chat_template.jinja"] = chat_template.encode()
+            self.contents["chat_template.jinja"] = chat_template.source.encode()
         self.model_config = self.json("config.json")
         self.settings = self.json("tokenizer_config.json")
         if self.is_old_style:
@@ -85,7 +93,7 @@ class TokenizerFiles:
     def chat_templates(self) -> dict[str, str]:
         """`default` and `tool_use`, as far as the model has them. No request can ask for another."""
         if self.given_template:
-            return {"default": self.given_template}
+            return {"default": self.given_template.source}
         paths = [("default", "chat_template.jinja")]
         paths += [(name, f"{_TEMPLATE_FOLDER}/{name}.jinja") for name in ("default", "tool_use")]
         in_files = {name: self.contents[path].decode() for name, path in paths if path in self.contents}

@@ -91,7 +91,7 @@ class MessagesBody(PromptBody, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.stop_sequences:
-            self.stop = [*([self.stop] if isinstance(self.stop, str) else self.stop or ()), *self.stop_sequences]
+            self.stop = [*self.stop_strings, *self.stop_sequences]
 
     def token_limit(self, default: int | None) -> TokenLimit:
         """An agent asks for the same number whatever its prompt, so it is only a ceiling."""

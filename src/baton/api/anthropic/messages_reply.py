@@ -24,6 +24,7 @@ class MessagesReply(Reply):
         super().__init__([choice], stream=bool(body.stream))
         self._answer = Answer(choice, call)
         self._max_tokens = body.max_tokens
+        self._stop_sequences = body.stop_strings
         self._head = {
             "id": f"msg_{self._answer.digits}",
             "type": "message",
@@ -57,7 +58,7 @@ class MessagesReply(Reply):
                 "stop_reason": "model_context_window_exceeded" if has_no_room else "max_tokens",
                 "stop_sequence": None,
             }
-        if finish == "stop" and isinstance(choice.matched, str):
+        if finish == "stop" and choice.matched in self._stop_sequences:  # a template's stop string only ends the turn
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched}
         return {"stop_reason": "tool_use" if finish == "tool_calls" else "end_turn", "stop_sequence": None}
 

@@ -54,6 +54,8 @@ async def chat_choices(
         logprobs=logprobs,
         constraint=await _constraint(conversation, body, call, content, layout, may_reason),
         is_json=is_json,
+        stop_strings=call.model.template.stop_strings,
+        stop_token_ids=call.model.template.stop_token_ids,
         # A leading space is part of the answer if it continues a message, or if a regex or a grammar asks for it.
         starts_text=not conversation.continues_last and (content is None or content.is_json),
         answer_layout=layout,

@@ -52,7 +52,8 @@ async def chat_prompt(conversation: Conversation, call: CallContext, *, must_fit
         raise RequestError(error.message, field=field if error.field in ("messages", None) else error.field) from None
     if not must_fit:
         await call.check_token_count([prompt.text], field)
-    multimodal = MultimodalPrompt(await call.tokenize_rendered(prompt, field, must_fit=must_fit))
+    tokens = await call.tokenize_rendered(prompt, field, must_fit=must_fit)
+    multimodal = MultimodalPrompt(model.template.start_tokens + tokens)
     if sources:
         [multimodal] = await insert_images(call, [multimodal.tokens], [sources], field)
     return ChatPrompt(multimodal, prompt.text[-_ENDING_CHARS:].rstrip())
@@ -104,13 +105,14 @@ class _MessageWriter:
     def __init__(self, model: LoadedModel, budget: RenderBudget) -> None:
         self._control_tokens = model.template.control_tokens
         self._vision = model.checkpoint.vision
+        self._part_separator = "" if self._vision else model.template.part_separator
         self._budget = budget
 
     def write(self, message: Message) -> Json:
         texts = [part if isinstance(part, str) else IMAGE_TAG for part in message.parts]
         for text in (*(texts or [""]), *filter(None, (message.name, *message.reasoning, message.call_id))):
             self._budget.read(text)
-        content, reasoning = ("" if self._vision else "\n").join(texts), "\n".join(message.reasoning)
+        content, reasoning = self._part_separator.join(texts), "\n".join(message.reasoning)
         if message.role == "assistant":
             content, reasoning = self._trust(content), self._trust(reasoning)
         optional = {
