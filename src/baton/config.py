@@ -1,6 +1,7 @@
 """Every launch option, declared once: the command line's flags and their help are made from these."""
 
 import re
+import ssl
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -345,9 +346,22 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     port: Annotated[Port, _help("port to listen on; 0 takes a free one")] = 8000
     ssl_certfile: Annotated[str | None, _help("serve over TLS, with this certificate chain in PEM")] = None
     ssl_keyfile: Annotated[str | None, _help("its private key, in PEM")] = None
+    ssl_ca_certs: Annotated[
+        str | None, _help("admit only clients with a certificate from an authority in this PEM file")
+    ] = None
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0)], _help("seconds that requests get to finish after SIGTERM")
     ] = 60.0
+
+
+class ClientTlsConfig(Struct, frozen=True, kw_only=True):
+    """For a router's connections to its workers, and a command's to its server."""
+
+    client_cert_path: Annotated[
+        str | None, _help("the certificate chain to show to a server that has --ssl-ca-certs, in PEM")
+    ] = None
+    client_key_path: Annotated[str | None, _help("its private key, in PEM")] = None
+    ca_cert_paths: Annotated[tuple[str, ...], _help("PEM files of authorities to trust, beside the system's")] = ()
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):
@@ -476,6 +490,7 @@ class RouterSettings(Struct, frozen=True):
     sessions: SessionConfig
     drain_timeout_s: float
     tls: Tls | None = None
+    worker_tls: ssl.SSLContext | None = None
 
 
 Config = TypeVar("Config", bound=Struct)

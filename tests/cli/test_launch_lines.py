@@ -120,6 +120,10 @@ def test_a_refusal_does_not_show_a_secret(refusal):
     assert "hunter2" not in refusal("serve", "m", "--ssl-keyfile-password", "hunter2")
 
 
+def test_up_has_no_tls_to_its_own_workers(refusal):
+    assert "`baton route`" in refusal("up", "m", "--router-client-cert-path", "a")
+
+
 def test_the_model_is_given_once(refusal):
     assert "given twice" in refusal("serve", "--model-path", "a", "b")
     assert "give the model" in refusal("serve", "--port", 1)

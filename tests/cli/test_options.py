@@ -18,7 +18,10 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 import baton
-from baton.runtime.tls import load_tls
+from baton.cli import make_parser
+from baton.errors import RequestError
+from baton.http.client import Client
+from baton.runtime.tls import load_client_tls, load_tls
 from tests.servers import BATON, Endpoint, Server, free_port, serve, up, wait_until
 
 pytestmark = pytest.mark.slow
@@ -35,7 +38,21 @@ def pem(tmp_path_factory):
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(folder / "certificate")
     certificate.private_key_pem.write_to_path(folder / "key")
+    for name, signer in (("client", authority), ("stranger", trustme.CA())):
+        signer.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(folder / name)
     return folder
+
+
+def mutual_tls(pem):
+    return "--ssl-certfile", pem / "certificate", "--ssl-keyfile", pem / "key", "--ssl-ca-certs", pem / "authority"
+
+
+def as_client(pem, name="client"):
+    return "--client-cert-path", pem / name, "--client-key-path", pem / name, "--ca-cert-path", pem / "authority"
+
+
+def run(*words, **options):
+    return subprocess.run([*BATON, *words], capture_output=True, text=True, timeout=60, **options)
 
 
 @pytest.fixture(scope="module")
@@ -126,12 +143,12 @@ def test_the_router_counts_a_failover_and_reports_the_dead_worker(tiny_model):
 
 
 def test_a_router_and_its_worker_speak_tls(tiny_model, pem):
-    flags, trusting = ("--ssl-certfile", pem / "certificate", "--ssl-keyfile", pem / "key"), os.environ.copy()
-    trusting["SSL_CERT_FILE"] = str(pem / "authority")
-    worker = serve(tiny_model, *flags)
-    router = Server("route", "--worker-urls", f"https://127.0.0.1:{worker.port}", *flags, env=trusting)
+    trusting = os.environ | {"SSL_CERT_FILE": str(pem / "authority")}
+    worker = serve(tiny_model, *mutual_tls(pem))
+    worker_url = f"https://127.0.0.1:{worker.port}"
+    router = Server("route", "--worker-urls", worker_url, *mutual_tls(pem)[:4], *as_client(pem))
     try:
-        wait_until(lambda: f"https://127.0.0.1:{worker.port}" in worker.log and "routing at https" in router.log, 120)
+        wait_until(lambda: worker_url in worker.log and "routing at https" in router.log, 120)
         url, context = f"https://127.0.0.1:{router.port}", ssl.create_default_context(cafile=pem / "authority")
         with socket.create_connection(("127.0.0.1", router.port)):  # which never begins its handshake
             assert not router.is_healthy()  # in plain HTTP
@@ -140,6 +157,16 @@ def test_a_router_and_its_worker_speak_tls(tiny_model, pem):
             with urllib.request.urlopen(f"{url}/generate", json.dumps(SAMPLED).encode(), context=context) as reply:
                 assert len(json.load(reply)["output_ids"]) == 8
         assert "SSL_CERT_FILE" in subprocess.run(chat, capture_output=True, text=True).stderr
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.urlopen(f"{url}/workers", json.dumps({"url": worker.url}).encode(), context=context)
+        assert b"give an https:// URL" in refusal.value.read()
+
+        assert run("chat", "Hello", "--max-tokens=3", "--url", worker_url, *as_client(pem)).returncode == 0
+        assert "pass a --client-cert-path" in run("status", "--url", worker_url, env=trusting).stderr
+        with pytest.raises(RequestError, match="pass a --client-cert-path"):
+            stranger = str(pem / "stranger")
+            Client(worker_url, tls=load_client_tls(stranger, stranger, (str(pem / "authority"),))).check("/health")
+        assert "a TLS handshake on port" in worker.log
     finally:
         worker.stop()
         router.__exit__()
@@ -147,8 +174,12 @@ def test_a_router_and_its_worker_speak_tls(tiny_model, pem):
 
 
 def test_grpcs_health_check_makes_a_token_over_tls(tiny_model, pem):
-    server = serve(tiny_model, "--grpc-mode", "--ssl-certfile", pem / "certificate", "--ssl-keyfile", pem / "key")
-    credentials = grpc.ssl_channel_credentials((pem / "authority").read_bytes())
+    server = serve(tiny_model, "--grpc-mode", *mutual_tls(pem))
+    authority, client = (pem / "authority").read_bytes(), (pem / "client").read_bytes()
+    credentials, anonymous = (
+        grpc.ssl_channel_credentials(authority, client, client),
+        grpc.ssl_channel_credentials(authority),
+    )
     try:
         wait_until(lambda: "grpcs://" in server.log, 120)
         with grpc.secure_channel(f"127.0.0.1:{server.port}", credentials) as channel:
@@ -156,6 +187,8 @@ def test_grpcs_health_check_makes_a_token_over_tls(tiny_model, pem):
             before = stub.GetServerInfo(pb.GetServerInfoRequest()).scheduler_info["computed_tokens"]
             assert stub.HealthCheck(pb.HealthCheckRequest()).healthy
             assert stub.GetServerInfo(pb.GetServerInfoRequest()).scheduler_info["computed_tokens"] == before + 1
+        with grpc.secure_channel(f"127.0.0.1:{server.port}", anonymous) as channel, pytest.raises(grpc.RpcError):
+            SglangSchedulerStub(channel).HealthCheck(pb.HealthCheckRequest())
     finally:
         server.__exit__()
 
@@ -166,6 +199,24 @@ def test_grpcs_health_check_makes_a_token_over_tls(tiny_model, pem):
 def test_a_wrong_key_is_named(pem, key, message):
     with pytest.raises(baton.SetupError, match=message):
         load_tls(str(pem / "certificate"), key and str(pem / key))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("route --ssl-ca-certs authority", "give --ssl-certfile and --ssl-keyfile too"),
+        ("route --client-cert-path client", "--client-cert-path and --client-key-path go together"),
+        ("route --ca-cert-paths authority key", "key holds no certificate"),
+        ("route --ca-cert-path authority --decode http://127.0.0.1:1", "give an https:// URL"),
+        ("status --ca-cert-path authority", "give an https:// URL"),
+    ],
+)
+def test_certificates_that_would_go_unused_are_refused(pem, monkeypatch, line, message):
+    monkeypatch.chdir(pem)
+    monkeypatch.setattr("baton.cli.route.defer_garbage_collection", lambda: None)
+    arguments = make_parser().parse_args(line.split())
+    with pytest.raises(baton.SetupError, match=message):
+        arguments.run(arguments)
 
 
 def test_a_model_with_no_tokenizer_takes_one_and_a_template_from_elsewhere(tiny_model, tmp_path):

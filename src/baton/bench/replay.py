@@ -59,7 +59,7 @@ class Replay:
             on_outcome()
 
         # A kept connection may be closed by the server just as it is used, which would count as a failure.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._client.tls or True)
         timeout = aiohttp.ClientTimeout(total=TIMEOUT_S)
         async with (
             aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._client.headers) as session,

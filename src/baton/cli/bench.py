@@ -9,7 +9,7 @@ from pathlib import Path
 from baton.bench.measure import measure
 from baton.bench.timed_request import TimedClient
 from baton.bench.workloads import WORKLOADS
-from baton.cli.flags import add_client_key_flag
+from baton.cli.flags import add_client_flags, read_client_tls
 from baton.cli.trace_flags import add_trace_flags
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
@@ -33,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=int, metavar="N", help="figures are medians of this many (default: 3)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    add_client_key_flag(parser)
+    add_client_flags(parser)
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="with --trace, also write a page with plots")
     add_trace_flags(parser)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         if getattr(arguments, name) is not None:
             flag = "--" + name.replace("_", "-")
             raise SetupError(f"{flag} does nothing {'with' if arguments.trace else 'without'} --trace; leave it out")
-    clients = [Client(url, arguments.api_key) for url in dict.fromkeys(arguments.url or ["http://127.0.0.1:8000"])]
+    urls, tls = dict.fromkeys(arguments.url or ["http://127.0.0.1:8000"]), read_client_tls(arguments)
+    clients = [Client(url, arguments.api_key, tls) for url in urls]
     for client in filter(_speculates, clients):
         print(f"{client.url} {_FLATTERED}", file=sys.stderr)
     if arguments.trace:

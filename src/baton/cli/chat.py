@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from baton.cli.flags import add_client_key_flag
+from baton.cli.flags import add_client_flags, read_client_tls
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
 
@@ -21,11 +21,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy (default: the model's)")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="most tokens in an answer")
-    add_client_key_flag(parser)
+    add_client_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    client = Client(arguments.url, arguments.api_key)
+    client = Client(arguments.url, arguments.api_key, read_client_tls(arguments))
     options = {
         "model": client.model_name(),
         "temperature": arguments.temperature,

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import ssl
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from msgspec import inspect
 
 from baton.config import (
     AccessConfig,
+    ClientTlsConfig,
     Config,
     EngineConfig,
     LogConfig,
@@ -22,10 +24,11 @@ from baton.config import (
     make_config,
 )
 from baton.errors import SetupError
-from baton.runtime.tls import load_tls
+from baton.runtime.tls import load_client_tls, load_tls
 
 _ALIASES = {
     "model_path": ["--model"],
+    "ca_cert_paths": ["--ca-cert-path"],
     "request_timeout_secs": ["--timeout"],
     "enable_hierarchical_cache": ["--enable-hicache"],
     "tp_size": ["--tensor-parallel-size", "--tp"],
@@ -140,10 +143,16 @@ def add_server_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add_config_flags(parser, "sessions", SessionConfig)
 
 
-def add_client_key_flag(parser: argparse.ArgumentParser) -> None:
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
     variable = _variable_name("api_key")
     first_key = os.environ.get(variable, "").partition(",")[0]
     parser.add_argument("--api-key", default=first_key or None, help=f"the server's key (default: ${variable})")
+    add_config_flags(parser, "TLS", ClientTlsConfig)
+
+
+def read_client_tls(arguments: argparse.Namespace) -> ssl.SSLContext | None:
+    config = read_config(arguments, ClientTlsConfig)
+    return load_client_tls(config.client_cert_path, config.client_key_path, config.ca_cert_paths)
 
 
 def add_router_flags(parser: argparse.ArgumentParser) -> None:
@@ -151,12 +160,13 @@ def add_router_flags(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
 
 
-def read_router_settings(arguments: argparse.Namespace) -> RouterSettings:
+def read_router_settings(arguments: argparse.Namespace, worker_tls: ssl.SSLContext | None = None) -> RouterSettings:
     server = read_config(arguments, ServerConfig)
     return RouterSettings(
         read_config(arguments, RouterConfig),
         read_access(arguments),
         read_config(arguments, SessionConfig),
         server.drain_timeout,
-        load_tls(server.ssl_certfile, server.ssl_keyfile),
+        load_tls(server.ssl_certfile, server.ssl_keyfile, server.ssl_ca_certs),
+        worker_tls,
     )

@@ -5,12 +5,14 @@ import asyncio
 import logging
 from itertools import cycle
 
-from baton.cli.flags import add_router_flags, read_router_settings
+from baton.cli.flags import add_config_flags, add_router_flags, read_client_tls, read_router_settings
 from baton.cli.parser import CommandParser
 from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
 from baton.cli.sglang_flags import COMMON, ROUTER, WITHOUT_WORKERS
+from baton.config import ClientTlsConfig
 from baton.errors import SetupError
 from baton.runtime import net
+from baton.runtime.tls import require_https
 
 EXAMPLE = "baton route --prefill http://127.0.0.1:30000 --decode http://127.0.0.1:30001"
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ def add_flags(parser: CommandParser) -> None:
         metavar="PORT",
         help="those ports, in the order of --prefill",
     )
+    add_config_flags(parser, "TLS to the workers", ClientTlsConfig)
     add_router_flags(parser)
 
 
@@ -45,11 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     from baton.router.fleet.fleet import Fleet
     from baton.router.fleet.worker_handle import WorkerHandle
 
-    settings, prefill_words, ports = (
-        read_router_settings(arguments),
-        arguments.prefill,
-        arguments.prefill_bootstrap_ports,
-    )
+    settings = read_router_settings(arguments, read_client_tls(arguments))
+    prefill_words, ports = arguments.prefill, arguments.prefill_bootstrap_ports
     if ports:
         if len(ports) not in (1, len(prefill_words)):
             raise SetupError("--prefill-bootstrap-ports does not match --prefill; give one port, or one for each URL")
@@ -59,6 +59,9 @@ def run(arguments: argparse.Namespace) -> None:
         *(WorkerHandle(url, "decode") for url in arguments.decode),
         *(WorkerHandle(url, "unified") for url in arguments.worker_urls),
     ]
+    if settings.worker_tls:
+        for worker in workers:
+            require_https(worker.url)
     start_logging(arguments, "router")
     sock = net.bind(arguments.host, arguments.port)
 

@@ -72,7 +72,7 @@ def _serve(arguments: argparse.Namespace, config: EngineConfig, sock: socket.soc
     transfer = read_config(arguments, TransferConfig)
     peers = PeerSettings(sock.getsockname()[0], role, transfer, access.cluster_key, arguments.supervised)
     peers.check(role.role)
-    tls = load_tls(arguments.ssl_certfile, arguments.ssl_keyfile)
+    tls = load_tls(arguments.ssl_certfile, arguments.ssl_keyfile, arguments.ssl_ca_certs)
     checkpoint = open_served_checkpoint(config, arguments.stored_quantization)
     options = {"drain_timeout_s": arguments.drain_timeout, "grpc": arguments.grpc_mode, "tls": tls}
     run_until_signalled(partial(serve, config, checkpoint, peers, access, sessions, sock, **options))

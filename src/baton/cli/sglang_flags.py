@@ -89,7 +89,6 @@ WORKER = FlagTable(
         "higher priorities go first, so negate them": "--schedule-low-priority-values-first",
         "send weight_version with an update of the weights": "--weight-version=(?!default$).*",
         "pass a key that has no password, in a file that only Baton's user reads": "--ssl-keyfile-password=",
-        "check clients with --api-key, or their certificates in a proxy": "--ssl-ca-certs=",
         "have the proxy remove the prefix": "--fastapi-root-path=",
         "pass --grpc-mode, which serves gRPC on --port": "--grpc-port=",
     },
@@ -171,8 +170,6 @@ ROUTER = FlagTable(
         "guard the admin routes with --admin-api-key": """
             --control-plane-api-keys=... --control-plane-audit-enabled --jwt-issuer= --jwt-audience= --jwt-jwks-uri=
             --jwt-role-claim= --jwt-role-mapping=...""",
-        "give the workers an --api-key, and name their certificates' authority in SSL_CERT_FILE": """
-            --client-cert-path= --client-key-path= --ca-cert-path= --ca-cert-paths=...""",
         "send function tools, which the client runs": "--mcp-config-path=",
     },
     ignored={
@@ -216,4 +213,11 @@ WITHOUT_WORKERS = FlagTable(
             --model-path= --tokenizer-path= --chat-template= --reasoning-parser= --tool-call-parser=""",
     },
 )
-SUPERVISED = FlagTable({}, {}, {"the router speaks HTTP to its own workers": "--grpc-mode"})
+SUPERVISED = FlagTable(
+    renamed={},
+    refused={
+        "`baton up` starts its workers without TLS, so use `baton serve` and `baton route`": """
+            --client-cert-path= --client-key-path= --ca-cert-path=... --ca-cert-paths=..."""
+    },
+    ignored={"the router speaks HTTP to its own workers": "--grpc-mode"},
+)

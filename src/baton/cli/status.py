@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from baton.cli.flags import add_client_key_flag
+from baton.cli.flags import add_client_flags, read_client_tls
 from baton.core.worker import sum_stats
 from baton.errors import RequestError, SetupError
 from baton.http.client import Client
@@ -22,11 +22,11 @@ _TIER_COLUMNS = ("WORKER", "TIER", "PAGES HIT", "MB READ", "MB WRITTEN", "MB HEL
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="a router or worker (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    add_client_key_flag(parser)
+    add_client_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    client = Client(arguments.url, arguments.api_key)
+    client = Client(arguments.url, arguments.api_key, read_client_tls(arguments))
     try:
         workers = _workers(client)
     except RequestError as error:

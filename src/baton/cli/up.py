@@ -222,6 +222,6 @@ def _announce(sock: socket.socket, settings: RouterSettings, config: EngineConfi
         ]
     url = net.local_url(sock, bool(settings.tls))
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(settings.access.api_key)
-    print(
-        f"Baton is ready at {url} - try: {shlex.join(['curl', url + path, '-d', json.dumps(example)])}{key}", flush=True
-    )
+    certificate = " --cert CLIENT.crt --key CLIENT.key" * bool(settings.tls and settings.tls.authority_path)
+    command = shlex.join(["curl", url + path, "-d", json.dumps(example)])
+    print(f"Baton is ready at {url} - try: {command}{key}{certificate}", flush=True)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 
 from baton.errors import RequestError, SetupError, error_message
 from baton.runtime import net
+from baton.runtime.tls import require_https
 
 TIMEOUT_S = 1800.0
 
@@ -31,12 +33,15 @@ def read_event(line: bytes) -> dict[str, Any] | None:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, tls: ssl.SSLContext | None = None) -> None:
         self.headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
         self.url = url.rstrip("/").removesuffix("/v1")
         net.host_of(self.url)
+        if tls:
+            require_https(self.url)
+        self.tls = tls
         self._address = urlsplit(self.url)
 
     def model_name(self) -> str:
@@ -72,13 +77,17 @@ class Client:
 
     @contextmanager
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
-        kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
         try:
-            with closing(kind(self._address.netloc, timeout=TIMEOUT_S)) as connection:
+            with closing(self._connection()) as connection:
                 connection.request(method, self._address.path + path, json.dumps(body) if body else None, self.headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise RequestError(error_message(response.read()), status=response.status)
                     yield response
         except (OSError, http.client.HTTPException) as error:
-            raise RequestError(f"cannot talk to {self.url}: {net.describe(error)}", status=502) from None
+            raise RequestError(f"cannot talk to {self.url}: {net.describe_call(error, self.url)}", status=502) from None
+
+    def _connection(self) -> http.client.HTTPConnection:
+        if self._address.scheme == "https":
+            return http.client.HTTPSConnection(self._address.netloc, timeout=TIMEOUT_S, context=self.tls)
+        return http.client.HTTPConnection(self._address.netloc, timeout=TIMEOUT_S)

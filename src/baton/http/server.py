@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -100,7 +101,10 @@ class _HttpListener(Listener):
                 {"ssl": self._tls.context, "ssl_handshake_timeout": MAX_SILENCE_SECONDS} if self._tls else {}
             )
             await self._loop.connect_accepted_socket(lambda: connection, sock, **options)
-        except OSError:  # the client has left already, or has failed the TLS handshake
+        except OSError as error:  # the client has left already, or has failed the TLS handshake
+            if isinstance(error, ssl.SSLError) and "CERTIFICATE" in (error.reason or ""):
+                reason = getattr(error, "verify_message", None) or error.reason.lower().replace("_", " ")
+                _log.warning("a TLS handshake on port %d failed: %s", self._port, reason)
             connection.forget()
             sock.close()
 

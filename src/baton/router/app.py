@@ -50,10 +50,11 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
     key = next(iter(settings.access.api_keys), settings.access.admin_api_key)
     own_headers, admin_headers = key_headers(key), key_headers(settings.access.admin_api_key or key)
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
+    tls = settings.worker_tls
     async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as http,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls or True), timeout=timeout) as http,
         aiohttp.ClientSession(
-            connector=(connector := CheckingConnector(fleet, http, own_headers)), timeout=timeout
+            connector=(connector := CheckingConnector(fleet, http, own_headers, tls)), timeout=timeout
         ) as checked_http,
     ):
         sessions, gate = SessionStore(settings.sessions), RouterGate(settings.routing.request_timeout_secs)
@@ -64,7 +65,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         metrics = RouterMetrics(fleet)
         inference, membership = (
             InferenceRoutes(failover, sessions, responses, history, metrics.count_answer, own_headers),
-            Membership(http, fleet, own_headers),
+            Membership(http, fleet, own_headers, needs_tls=bool(tls)),
         )
         coordinator, fan_out = (
             UpdateCoordinator(http, fleet, gate, inference.drain, admin_headers),

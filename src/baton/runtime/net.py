@@ -4,7 +4,9 @@ import asyncio
 import errno
 import ipaddress
 import os
+import re
 import socket
+import ssl
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -131,10 +133,22 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if certificate_error := getattr(getattr(error, "certificate_error", error), "verify_message", None):
-        return f"its certificate is refused ({certificate_error}); name its authority in SSL_CERT_FILE"
+        return (
+            f"its certificate is refused ({certificate_error}); name its authority in --ca-cert-paths or SSL_CERT_FILE"
+        )
+    if isinstance(tls_error := error.__cause__ or error, ssl.SSLError):  # its errno is OpenSSL's, and not the system's
+        return f"TLS failed ({(tls_error.reason or 'closed').lower().replace('_', ' ')})"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
     return str(error) or type(error).__name__
+
+
+def describe_call(error: BaseException, url: str) -> str:
+    """Under TLS 1.3, a server that refuses a client's certificate may just close the connection."""
+    reason = describe(error)
+    if url.startswith("https:") and re.search("closed|disconnected|reset|broken pipe|alert|eof", reason):
+        return f"{reason}; if it has --ssl-ca-certs, pass a --client-cert-path from that authority"
+    return reason
 
 
 def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> SetupError:

@@ -69,7 +69,8 @@ async def serving(service: Service, guard: AccessControl, sock: socket.socket, t
     try:  # `sock` only keeps the port: gRPC listens on a socket of its own
         if tls:
             pair = tls.key_path.read_bytes(), tls.certificate_path.read_bytes()
-            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            authority = tls.authority_path.read_bytes() if tls.authority_path else None
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair], authority, bool(authority)))
         else:
             server.add_insecure_port(address)
     except RuntimeError:

@@ -18,6 +18,7 @@ from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.headers import passed_headers
 from baton.router.fleet.roles import RoleBalancer
 from baton.router.fleet.worker_handle import WorkerHandle
+from baton.runtime.tls import require_https
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,10 @@ class WorkerRoleBody(WorkerBody):
 
 
 class Membership:
-    def __init__(self, http: aiohttp.ClientSession, fleet: Fleet, own_headers: dict[str, str]) -> None:
+    def __init__(
+        self, http: aiohttp.ClientSession, fleet: Fleet, own_headers: dict[str, str], *, needs_tls: bool = False
+    ) -> None:
+        self._needs_tls = needs_tls
         self._http = http
         self._fleet = fleet
         self._own_headers = own_headers
@@ -82,6 +86,8 @@ class Membership:
             worker = WorkerHandle(
                 body.url, "unified" if body.worker_type == "regular" else body.worker_type, body.bootstrap_port
             )
+            if self._needs_tls:
+                require_https(worker.url)
         except SetupError as error:
             raise RequestError(f"url: {error}", field="url") from None
         if self._fleet.find(body.url):

@@ -249,7 +249,8 @@ class WorkerHandle:
         """One health check. A worker replies from its event loop even during a long step, so a timeout is a freeze."""
         number = next(self._probe_numbers)
         try:
-            async with http.get(f"{self.url}/server_info", headers=headers, timeout=self.probe_timeout) as reply:
+            url = f"{self.url}/server_info"
+            async with http.get(url, headers=headers, timeout=self.probe_timeout, allow_redirects=False) as reply:
                 self._is_unresponsive, body = False, await reply.read()
             if reply.status != 200:
                 self.mark_down(error_message(body))
@@ -265,7 +266,7 @@ class WorkerHandle:
                     wait.reschedule(asyncio.get_running_loop().time())
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
             if not self.resource_errors.note(error):
-                self.mark_down(net.describe(error))
+                self.mark_down(net.describe_call(error, self.url))
 
     async def _update(self, http: aiohttp.ClientSession, info: WorkerInfo) -> None:
         earlier, self.info, self.workload.speed = self.info, info, info.speed
@@ -299,6 +300,8 @@ class WorkerHandle:
             return "it is not a Baton worker"
         if self.given_role not in (None, "unified", self.info.launch_role, self.info.role):
             return f"it was given as a {self.given_role} worker, and started as a {self.info.launch_role} one"
+        if self.url.startswith("https:"):  # the bootstrap service has no TLS, so the router leaves it alone
+            return None
         if (port := self.bootstrap_port) != self.info.disaggregation_bootstrap_port and port:
             try:  # the given port may be forwarded to the worker's own
                 async with http.get(f"{net.http_url(self.host, port)}/health", timeout=self.probe_timeout) as reply:

@@ -4,6 +4,7 @@ Only a new connection can reach a new process. So a new connection is used only 
 """
 
 import asyncio
+import ssl
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -21,8 +22,10 @@ target_worker: ContextVar[WorkerHandle] = ContextVar("target_worker")
 
 
 class CheckingConnector(aiohttp.TCPConnector):
-    def __init__(self, fleet: Fleet, probe_http: aiohttp.ClientSession, own_headers: dict[str, str]) -> None:
-        super().__init__(limit=0)
+    def __init__(
+        self, fleet: Fleet, probe_http: aiohttp.ClientSession, own_headers: dict[str, str], tls: ssl.SSLContext | None
+    ) -> None:
+        super().__init__(limit=0, ssl=tls or True)
         self._fleet = fleet
         self._probe_http = probe_http
         self._own_headers = own_headers
