@@ -11,7 +11,7 @@ from baton.engine.disagg.link import PROTOCOL_VERSION
 from baton.http.fingerprint import Fingerprint
 from baton.images.preprocessor import ImagePreprocessor
 from baton.runtime.notifier import Notifier
-from baton.sizing.model_files import load_tokenizer
+from baton.sizing.model_files import generates, load_tokenizer
 from baton.sizing.sizes import Sizes
 from baton.text.chat.chat_format import ChatFormat
 from baton.text.grammar import GrammarCompiler
@@ -61,7 +61,7 @@ class LoadedModel:
 
     @property
     def generates(self) -> bool:
-        return not (self.config.is_embedding or self.checkpoint.pooling_model)
+        return generates(self.config, self.checkpoint)
 
     def stored_id(self, weights_id: str) -> str:
         """Everything about the model that a stored KV page depends on. It is hashed into the page's key."""

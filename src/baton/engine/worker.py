@@ -42,6 +42,7 @@ from baton.runtime.notifier import Notifier
 from baton.runtime.tasks import TimeSlice, all_of
 from baton.sizing.devices import gpu_support_for, resolve
 from baton.sizing.draft import as_served
+from baton.sizing.model_files import generates
 from baton.sizing.numa_plan import bindings_of, with_numa_nodes
 from baton.sizing.sizes import compute_sizes
 from baton.sizing.tier_settings import write_policy
@@ -54,7 +55,7 @@ async def open_worker(
     config: EngineConfig, checkpoint: Checkpoint, settings: PeerSettings, *, owns_process: bool = True
 ) -> AsyncIterator["Worker"]:
     """A worker within another program binds that program to NUMA nodes only if it is asked to."""
-    if settings.role.role != "unified" and (config.is_embedding or checkpoint.pooling_model):
+    if settings.role.role != "unified" and not generates(config, checkpoint):
         raise SetupError(
             "this model generates no tokens, so it has no phases to split; leave out --disaggregation-mode"
         )

@@ -33,6 +33,10 @@ def may_use_gpus(config: EngineConfig) -> bool:
     return config.backend != "cpu" and config.device != "cpu"
 
 
+def asks_for_torch(config: EngineConfig) -> bool:
+    return config.backend == "torch" or config.attention_backend is not None
+
+
 def needs_gpus(config: EngineConfig) -> bool:
     """Triton needs a GPU unless --device cpu is given, since its interpreter is too slow for a fallback."""
     return config.device == "cuda" or (config.device == "auto" and config.attention_backend == "triton")
@@ -52,7 +56,7 @@ def resolve(
     else:
         if may_use_gpus(config) and obstacle != _NO_GPU and not is_quiet:
             logger.warning("serving on the CPU, because %s", obstacle)
-        is_torch = config.backend == "torch" or config.attention_backend is not None
+        is_torch = asks_for_torch(config)
         attention = config.attention_backend or ("torch" if is_torch else None)
         config = replace(config, backend="torch" if is_torch else "cpu", device="cpu", attention_backend=attention)
     config, notes = _without_unused(config)

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from baton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from baton.config import EngineConfig
 from baton.errors import SetupError
-from baton.layout import PoolLayout, RecurrentState, reach_tokens
+from baton.layout import PoolLayout, RecurrentState, uses_state_pages
+from baton.sizing.model_files import generates
 from baton.sizing.pool_plan import PoolPlan, page_layout
 
 logger = logging.getLogger(__name__)
@@ -78,16 +79,12 @@ def plan_draft(
 
 
 def speculates(config: EngineConfig, checkpoint: Checkpoint) -> bool:
-    """PyTorch's results depend on a step's shape, so there it is on only if it is asked for."""
+    """The torch backend speculates only if it is asked to, since its results depend on a step's shape."""
     is_asked = config.speculative_algorithm != "auto" or bool(config.speculative_draft_model_path)
-    generates = not (config.is_embedding or checkpoint.pooling_model)
     is_wanted = config.speculative_algorithm != "NONE" and (is_asked or config.backend != "torch")
-    return is_wanted and generates and can_rewind(checkpoint)
+    return is_wanted and generates(config, checkpoint) and can_rewind(checkpoint)
 
 
 def can_rewind(checkpoint: Checkpoint) -> bool:
     """A state page is rewound either as a window or as a recurrent state, and so cannot hold both."""
-    return (
-        len({isinstance(each, RecurrentState) for each in checkpoint.layer_states if reach_tokens(each) is not None})
-        < 2
-    )
+    return len({isinstance(each, RecurrentState) for each in checkpoint.layer_states if uses_state_pages(each)}) < 2

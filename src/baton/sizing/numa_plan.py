@@ -9,7 +9,7 @@ from baton.config import EngineConfig
 from baton.errors import SetupError
 from baton.runtime import numa
 from baton.runtime.numa import NumaBinding
-from baton.sizing.devices import gpu_support_for
+from baton.sizing.devices import asks_for_torch, gpu_support_for
 
 UNBOUND = ("none",)
 
@@ -49,5 +49,4 @@ def bindings_of(config: EngineConfig) -> list[NumaBinding]:
 
 
 def _uses_cpu_backend(config: EngineConfig) -> bool:
-    is_torch = config.backend == "torch" or config.attention_backend is not None
-    return not is_torch and not gpu_support_for(config).gpus
+    return not asks_for_torch(config) and not gpu_support_for(config).gpus

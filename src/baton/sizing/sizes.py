@@ -140,10 +140,11 @@ def _graph_rows(config: EngineConfig, checkpoint: Checkpoint, max_running_reques
 
 def _weight_bytes(config: EngineConfig, checkpoint: Checkpoint, workers: int, shards: list[Shard]) -> int:
     """The weight memory for these shards of all workers. The cpu backend shares unsharded weights if it can."""
-    is_whole = shards[0].sizes.rank_count == 1 and config.numa_node in ((), UNBOUND)  # nodes share no copy
-    weights, reader = weights_of(checkpoint.model.part(shards[0])), checkpoint.reader()
+    part = checkpoint.model.part(shards[0])
     if config.backend == "torch":
-        return workers * len(shards) * device_weight_bytes(config, checkpoint, checkpoint.model.part(shards[0]))
+        return workers * len(shards) * device_weight_bytes(config, checkpoint, part)
+    is_whole = shards[0].sizes.rank_count == 1 and config.numa_node in ((), UNBOUND)  # NUMA nodes share no copy
+    weights, reader = weights_of(part), checkpoint.reader()
     rounding = quantizing(reader, config.quantization)
     stages = checkpoint.vision.stages if checkpoint.vision else ()
     encoder = {weight for stage in stages for weight in weights_of(stage)}

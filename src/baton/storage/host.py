@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from baton.storage.buffers import scatter, size_bytes_of
+from baton.storage.buffers import gather, scatter, size_bytes_of
 from baton.storage.protocol import Buffers, Key
 
 
@@ -56,9 +56,7 @@ class HostStore:
     def _joined(self, pieces: Buffers) -> bytes | memoryview:
         if self._allocate is None:
             return b"".join(pieces)
-        value, end = self._allocate(size_bytes_of(pieces)), 0
-        for piece in pieces:
-            value[end : (end := end + len(piece))] = piece
+        gather(pieces, value := self._allocate(size_bytes_of(pieces)))
         return value
 
 

@@ -36,7 +36,7 @@ class _QuantizingReader:
     rounds_inputs: bool
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """For int8 the values are as stored, since each backend rotates and rounds them itself."""
+        """Rotated int8 is read as stored, since each backend rotates and rounds it itself."""
         if self.format_of(weight) in (None, ROTATED_INT8):
             return self.stored.read(weight)
         return np.concatenate([rows.values() for rows in self.read_quantized(weight)])
@@ -51,10 +51,10 @@ class _QuantizingReader:
             return None
         if self.quantization == "int8":
             return ROTATED_INT8 if self.rounds_inputs else _PLAIN_INT8
-        return _INT5 if _SENSITIVE.search(weight.name) else _INT4
+        return _int4_format(weight)
 
     def read_quantized(self, weight: Weight) -> Iterator[QuantizedRows]:
-        weight_format = _INT5 if _SENSITIVE.search(weight.name) else _INT4
+        weight_format = _int4_format(weight)
         values, depth = self.stored.read(weight), weight.shape[1]
         for first in range(0, len(values), step := _VALUES_AT_ONCE // depth + 1):
             rows = np.require(values[first : first + step], np.float32, ["ALIGNED", "C_CONTIGUOUS"])
@@ -75,6 +75,10 @@ class _QuantizingReader:
 
     def digest(self) -> str:
         return self.stored.digest()
+
+
+def _int4_format(weight: Weight) -> Format:
+    return _INT5 if _SENSITIVE.search(weight.name) else _INT4
 
 
 def _round_to_int8(rows: NDArray[np.float32]) -> QuantizedRows:

@@ -16,7 +16,6 @@ _CPU = torch.device("cpu")
 
 class Collectives:
     def __init__(self, groups: Groups, device: torch.device = _CPU) -> None:
-        self._device = device
         self._groups = {
             name: ProcessGroup(group, has_gpus=device.type == "cuda")
             for name, group in groups._asdict().items()

@@ -95,18 +95,7 @@ async def start_executor(
         stack.push_async_callback(own.rank_cache.close)
         stack.push_async_callback(own.broadcast.close)
         stack.callback(leader.fail, "the worker is shutting down")
-        handles = [
-            RankHandle(
-                shards[0],
-                own,
-                own.kv_transfer,
-                own.rank_cache,
-                own.loras,
-                own.profiler,
-                own.rank_weights,
-                own.broadcast,
-            )
-        ]
+        handles = [RankHandle(shards[0], own, *own.parts)]
         connections = []
         for number, channel in sorted(channels.items()):
             assignment = Assignment.of(shards[number], config, sizes)

@@ -78,17 +78,8 @@ async def _follow(spec: FollowerSpec, number: int) -> str:
     connection = RpcConnection(channel)
     checkpoint = as_served(assignment.config, checkpoint)
     rank = Rank(assignment, checkpoint, settings, connection.proxy(Leader), channel.own_ip, _refuse_control_link)
-    for target in (
-        rank,
-        rank.kv_transfer,
-        rank.rank_cache,
-        rank.loras,
-        rank.profiler,
-        rank.rank_weights,
-        rank.broadcast,
-    ):
+    for target in (rank, *rank.parts, Follower(channel, is_remote, settings)):
         connection.offer(target)
-    connection.offer(Follower(channel, is_remote, settings))
     return f"rank {number} has lost node 0: {await connection.run()}"
 
 

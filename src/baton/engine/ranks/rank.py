@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 from baton.backends import Runner, RunnerOptions, load_runner
 from baton.backends.groups import Group, Groups
@@ -14,12 +14,13 @@ from baton.backends.pool import sealed_file
 from baton.backends.runner import TorchOptions
 from baton.checkpoint.checkpoint import Checkpoint
 from baton.config import EngineConfig
-from baton.core.step import StepPlan, StepResult
+from baton.core.step import StepPlan
 from baton.engine.disagg.kv_transfer import KVTransfer
 from baton.engine.disagg.link import Link
 from baton.engine.disagg.peer_settings import PeerSettings
 from baton.engine.hicache.rank_cache import RankCache
 from baton.engine.ranks.broadcast import BroadcastReceiver
+from baton.engine.ranks.leader import Leader
 from baton.engine.ranks.loras import RankLoras
 from baton.engine.ranks.profiler import RankProfiler
 from baton.engine.ranks.weights import RankWeights
@@ -32,18 +33,6 @@ from baton.runtime.tracing import Tracer
 from baton.sizing.pool_plan import page_layout
 from baton.sizing.sizes import Sizes
 from baton.transport.fd_passing import FdReceiver, send_fd
-
-
-class LeaderRpc(Protocol):
-    """The calls that a rank makes on its leader."""
-
-    def finish_steps(self, replica: int, results: list[StepResult]) -> None: ...
-
-    def fail(self, reason: str) -> None: ...
-
-    def put(self, key: str, value: bytes) -> None: ...
-
-    async def wait_for(self, key: str) -> bytes: ...
 
 
 class LoadedShard(NamedTuple):
@@ -112,7 +101,7 @@ class Rank:
         assignment: Assignment,
         checkpoint: Checkpoint,
         settings: PeerSettings,
-        leader: LeaderRpc,
+        leader: Leader,
         ip: str,
         on_control_link: Callable[[Link], None],
     ) -> None:
@@ -140,6 +129,11 @@ class Rank:
             checkpoint, self._run_blocking, assignment.largest_weight, assignment.config.download_dir
         )
         self.broadcast = BroadcastReceiver(assignment.torch_options.device)
+
+    @property
+    def parts(self) -> tuple[KVTransfer, RankCache, RankLoras, RankProfiler, RankWeights, BroadcastReceiver]:
+        """What the leader calls, beside the rank itself."""
+        return self.kv_transfer, self.rank_cache, self.loras, self.profiler, self.rank_weights, self.broadcast
 
     async def load(self) -> LoadedShard:
         with ExitStack() as descriptors:
@@ -264,7 +258,7 @@ class _GroupStore(NamedTuple):
     """A group's key-value store, kept by the leader. PyTorch's TCPStore would accept anyone on every interface."""
 
     group: str
-    leader: LeaderRpc
+    leader: Leader
     loop: asyncio.AbstractEventLoop
 
     def put(self, key: str, value: bytes) -> None:
