@@ -38,7 +38,7 @@ class RunnerOptions:
     max_rows: int  # the most tokens in one step, which also bounds its segments and sample rows
     threads: int
     quantization: Quantization | None = None
-    shares_pool: bool = False  # keep the pool in a memory file, for other workers on this host to read
+    shares_pool: bool = False  # other workers on this host may read the pool, through `pool_descriptor`
     state_count: int = 0
     groups: Groups = Groups()
     torch: TorchOptions = field(default_factory=TorchOptions)
@@ -72,7 +72,7 @@ class Runner(Protocol):
 
     @property
     def numerics_id(self) -> str:
-        """Identifies the kernels and precisions. Runners with equal ids and weights give bit-identical results."""
+        """Identifies the kernels and precisions. On the cpu backend, equal ids and weights give the same bits."""
 
     @property
     def pool(self) -> PoolBytes:
@@ -80,7 +80,7 @@ class Runner(Protocol):
 
     @property
     def pool_descriptor(self) -> int | None:
-        """The memory file that starts with the pool, if it is shared."""
+        """If the pool is shared, a memory file that starts with it, or on a GPU holds its CUDA IPC handle."""
 
     def submit(self, plan: StepPlan) -> None:
         """Queue a step and return at once. The plan may be read later, so its arrays must not change."""
@@ -114,7 +114,7 @@ class Runner(Protocol):
         """Frees the KV pool's memory, and loses its contents. No step may run before `restore_pool`."""
 
     def restore_pool(self) -> None:
-        """Reallocates the KV pool. On a GPU, this may change `pool` and `pool_descriptor`."""
+        """Reallocates the KV pool. On a GPU, this may change `pool`."""
 
     def start_profile(self, options: ProfileOptions) -> None: ...
 

@@ -46,7 +46,7 @@ class _StepTimer:
         self._steps_in_flight += 1
 
     def on_finished(self, step_count: int) -> float | None:
-        """The step's seconds. None if several ended unseen."""
+        """The step's seconds. None if several are reported at once, since their own times are not known."""
         started_s, self._started_s = self._started_s, time.monotonic()
         self._steps_in_flight -= step_count
         return self._started_s - started_s if step_count == 1 else None
@@ -176,7 +176,7 @@ class EngineLoop:
         core.check_leaks()
 
     def _full_s(self) -> float:
-        """For how long in all the core has had requests that it had no room for."""
+        """The total time for which requests have been waiting for room in the core."""
         return self._earlier_full_s + max(time.monotonic() - self._full_since_s, 0)
 
     def _submit_step(self, plan: StepPlan) -> None:

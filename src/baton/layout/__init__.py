@@ -138,7 +138,7 @@ class PageLayout:
 
     @cached_property
     def draft_head_bytes(self) -> int:
-        """The end of each page."""
+        """A draft head's share of a page, which lies at its end."""
         return self._size_bytes(self.layers[self.model_layers :], is_state=False)
 
     @cached_property

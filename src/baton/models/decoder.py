@@ -1,4 +1,4 @@
-"""The decoder-only transformer that every family builds: embedding, layers, final norm and LM head."""
+"""The transformer that every family builds: embedding, layers, final norm and LM head. Encoders subclass it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

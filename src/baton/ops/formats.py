@@ -71,7 +71,7 @@ class Format:
 
     @property
     def is_integer(self) -> bool:
-        """Whether its inputs are rounded to int8 too."""
+        """Whether the cpu backend rounds its inputs to int8 too."""
         return self.codes not in ("bfloat16", "float16", "fp8")
 
 

@@ -16,7 +16,10 @@ class StageInput(NamedTuple):
 
 
 class VisionStage(Model, Protocol):
-    """Processes one tile per step. Its input is a segment's embeddings, and its output each row's hidden state."""
+    """Processes one tile per step. Its input is a segment's embeddings, and its output each row's hidden state.
+
+    A runner takes that output for logits, so `vocab_size` is its width.
+    """
 
     @property
     def max_rows(self) -> int: ...

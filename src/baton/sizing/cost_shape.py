@@ -6,12 +6,12 @@ from baton.core.costs import CostShape
 from baton.layout import PageLayout, uses_state_pages
 
 _FREE_ROWS = {"cpu": 5, "cuda": 64}
-_BYTES_PER_16_BITS = {None: 1, "int8": 1 / 2, "int4": 1 / 3.5}
+_SHARE_OF_16_BIT_SIZE = {None: 1, "int8": 1 / 2, "int4": 1 / 3.5}
 
 
 def step_bytes(config: EngineConfig, checkpoint: Checkpoint) -> float:
     """The weights that a step of one token reads."""
-    return _row_flops(checkpoint) * _BYTES_PER_16_BITS[config.quantization]
+    return _row_flops(checkpoint) * _SHARE_OF_16_BIT_SIZE[config.quantization]
 
 
 def cost_shape(config: EngineConfig, checkpoint: Checkpoint, layout: PageLayout) -> CostShape:
@@ -26,5 +26,8 @@ def cost_shape(config: EngineConfig, checkpoint: Checkpoint, layout: PageLayout)
 
 
 def _row_flops(checkpoint: Checkpoint) -> float:
-    """Two for each weight, which is also their bytes at 16 bits. About half of an MoE row's are in its experts."""
+    """A row takes two FLOPs for each weight that it uses, which equals their bytes at 16 bits.
+
+    About half of an MoE row's FLOPs are in its experts.
+    """
     return checkpoint.weight_bytes / max(checkpoint.model.moe_sparsity / 2, 1)

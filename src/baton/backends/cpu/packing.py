@@ -43,7 +43,7 @@ def native_format(weight_format: Format) -> _native.WeightFormat:
 
 
 def integer_format(reader: WeightReader, weight: Weight) -> Format | None:
-    """The weight's format if that decides the ops around it. All that multiply floats can take each other's place."""
+    """The weight's format, if its inputs must be rounded. Others record the same ops, so an update may swap them."""
     found = reader.format_of(weight)
     return found if found and found.is_integer else None
 

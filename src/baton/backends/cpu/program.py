@@ -31,7 +31,7 @@ class ProgramSpec:
     instruction_set: str
     options: RunnerOptions
     pool: PoolMemory
-    board: HostMemory
+    core_share: HostMemory  # which of this host's workers are busy
     links: Mapping[str, _native.GroupLink]
 
     @property
@@ -87,8 +87,8 @@ class ProgramSpec:
             weights=arena.shared.memory,
             activations=activations.memory,
             pool=self.pool.memory,
-            board=self.board.memory,
-            slot=self.board.slot,
+            board=self.core_share.memory,
+            slot=self.core_share.slot,
             cores=usable_cores(),
         )
         stack.callback(machine.close)

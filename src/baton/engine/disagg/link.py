@@ -70,7 +70,7 @@ class Link:
         self._awaited_replies: deque[asyncio.Future[None]] = deque()
 
     async def barrier(self) -> None:
-        """A barrier: return once the peer has handled all that was sent, so that another link may rely on it."""
+        """Return once the peer has handled all that was sent, so that another link may rely on it."""
         self._awaited_replies.append(reply := asyncio.get_running_loop().create_future())
         self.channel.send(Heartbeat(wants_echo=True))
         await self.channel.wait_for(reply)

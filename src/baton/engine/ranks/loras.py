@@ -50,10 +50,9 @@ class RankLoras:
     def _prepare(self, path: str, commit: str | None) -> LoraAdapter:
         try:
             adapter = read_adapter(path, self._model, self._tensors, commit, self._download_dir)
+            # The first call of `factors` is slow, so it must not happen in `install`, which pauses steps.
             for weight in projection_weights(self._model.part(self._shard)):
-                adapter.factors(
-                    weight
-                )  # the first call is slow, so it must not happen in `install`, which pauses steps
+                adapter.factors(weight)
         except MemoryError:
             raise SetupError(f"There is no memory left to read {path!r}. Unload other adapters.") from None
         return adapter

@@ -41,7 +41,7 @@ class ForwardContext(Generic[Tensor]):
 
     angles: Mapping[Rotary, Tensor]
     layer_inputs: Sequence[Tensor]  # per-layer embeddings, if the model has them
-    last_mixer: Mixer | None  # of the whole model, if this rank has it
+    last_mixer: Mixer | None  # after which only sample rows go on; None if later ops need every row
     state_index: int = -1  # of the latest mixer that has a state, among this rank's
     has_only_sample_rows: bool = False
 

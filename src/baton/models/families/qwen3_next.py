@@ -78,5 +78,5 @@ def qwen_hybrid(
     def make_layer(scope: WeightScope, index: int) -> Layer:
         return layer(scope, mixer(scope, index), feed_forward(scope, index), norm)
 
-    renames = {f"mtp.{own}": f"model.layers.{len(kinds)}.{usual}" for own, usual in _DRAFT_HEAD_NAMES.items()}
+    renames = {f"mtp.{own}": f"model.layers.{len(kinds)}.{name}" for own, name in _DRAFT_HEAD_NAMES.items()}
     return replace(decoder(config, make_layer, norm, has_draft_layer=True), names=TensorNames(renames))

@@ -1,1 +1,1 @@
-"""The vision encoder, and how an image is tiled for it."""
+"""The vision encoders, and how an image is scaled and tiled for them."""
