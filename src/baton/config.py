@@ -3,7 +3,7 @@
 import re
 import ssl
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,6 +13,7 @@ from baton.core.slo import Slo
 from baton.core.tiers import WritePolicy
 from baton.errors import SetupError
 from baton.layout import FloatDtype, KVDtype, RecurrentDtype
+from baton.runtime import net
 from baton.runtime.logs import LogFormat
 from baton.runtime.tls import Tls
 
@@ -396,6 +397,67 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
         return True if cache_salt_from_api_key is None and len(set(self.api_keys)) > 1 else cache_salt_from_api_key
 
 
+class ControlPlaneKey(NamedTuple):
+    id: str
+    name: str
+    role: str
+    secret: str
+
+
+class ControlPlaneConfig(Struct, frozen=True, kw_only=True):
+    """A router's further callers, each with a role. It holds secrets, and never goes to a worker."""
+
+    control_plane_api_keys: Annotated[
+        tuple[str, ...], _help("further keys, each as ID:NAME:ROLE:KEY, where ROLE is admin or user")
+    ] = ()
+    control_plane_audit_enabled: Annotated[bool, _help("log each call of an admin route, and who made it")] = False
+    jwt_issuer: Annotated[Key | None, _help("also admit the JWTs of this OIDC issuer")] = None
+    jwt_audience: Annotated[Key | None, _help("the audience that those tokens must name")] = None
+    jwt_jwks_uri: Annotated[Key | None, _help("the URL of the issuer's keys (default: ask the issuer)")] = None
+    jwt_role_claim: Annotated[Key | None, _help("the claim with a token's roles (default: roles, or else groups)")] = (
+        None
+    )
+    jwt_role_mapping: Annotated[
+        tuple[str, ...],
+        _help("what those roles mean, each as NAME=admin or NAME=user; any other is user (default: admin=admin)"),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        keys = self.keys
+        if not len(keys) == len({key.id for key in keys}) == len({key.secret for key in keys}):
+            raise SetupError("--control-plane-api-keys has an id or a key twice; give each entry its own")
+        if wrong := [each for each in self.jwt_role_mapping if not re.fullmatch(r".+=(?i:admin|user)", each)]:
+            raise SetupError(f"--jwt-role-mapping has {wrong[0]!r}; write NAME=admin or NAME=user")
+        if not any((self.jwt_issuer, self.jwt_audience, self.jwt_jwks_uri, self.jwt_role_claim, self.jwt_role_mapping)):
+            return
+        if not (self.jwt_issuer and self.jwt_audience):
+            raise SetupError("a JWT is checked against both --jwt-issuer and --jwt-audience; give both")
+        if not net.is_protected(url := self.jwt_jwks_uri or self.jwt_issuer):
+            flag = "--jwt-jwks-uri" if self.jwt_jwks_uri else "--jwt-issuer"
+            raise SetupError(f"{flag} is {url!r}, from which keys cannot be fetched safely; give an https:// URL")
+
+    @property
+    def has_principals(self) -> bool:
+        return bool(self.control_plane_api_keys or self.jwt_issuer)
+
+    @property
+    def keys(self) -> list[ControlPlaneKey]:
+        keys = []
+        for number, entry in enumerate(self.control_plane_api_keys, 1):
+            if not (match := re.fullmatch(r"([^:]+):([^:]*):((?i:admin|user)):([!-~]+)", entry)):
+                raise SetupError(  # the entry is not shown, since it holds a secret
+                    f"entry {number} of --control-plane-api-keys is not valid; "
+                    "write ID:NAME:admin:KEY or ID:NAME:user:KEY, with no space in the key"
+                )
+            keys.append(ControlPlaneKey(match[1], match[2], match[3].lower(), match[4]))
+        return keys
+
+    @property
+    def roles_by_claim(self) -> dict[str, str]:
+        pairs = (each.rpartition("=") for each in self.jwt_role_mapping or ["admin=admin"])
+        return {claimed: role.lower() for claimed, _, role in pairs}
+
+
 class SessionConfig(Struct, frozen=True, kw_only=True):
     max_sessions: Annotated[Positive, _help("maximum open sessions of each API key")] = 1024
     session_idle_timeout: Annotated[Seconds, _help("seconds after which an unused session closes")] = 3600.0
@@ -489,6 +551,7 @@ class RouterSettings(Struct, frozen=True):
     access: AccessConfig
     sessions: SessionConfig
     drain_timeout_s: float
+    control_plane: ControlPlaneConfig
     tls: Tls | None = None
     worker_tls: ssl.SSLContext | None = None
 

@@ -1,6 +1,7 @@
 """A router's keys keep its callers apart even if its workers have no keys."""
 
 import json
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from baton.config import AccessConfig
 from baton.http.access import KEY_STATUS_HEADER, AccessControl
 from tests.fleets import SMALL
+from tests.http.issuers import AUDIENCE, LocalIssuer
 from tests.servers import Endpoint, Server, serve, wait_until
 
 PROMPT = {"input_ids": list(range(100, 181)), "sampling_params": {"max_new_tokens": 1}}
@@ -20,9 +22,52 @@ def worker(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def callers(worker):
-    with Server("route", "--worker-urls", worker.url, "--api-key=alice,bob", "--admin-api-key=root") as router:
-        yield [Endpoint(router.url, key) for key in ("alice", "bob", "root")]
+def issuer():
+    with LocalIssuer() as issuer:
+        yield issuer
+
+
+@pytest.fixture(scope="module")
+def router(worker, issuer):
+    flags = ("--api-key=alice,bob", "--admin-api-key=root", "--control-plane-audit-enabled", "--log-level=warning")
+    tokens = ("--jwt-issuer", issuer.url, "--jwt-audience", AUDIENCE, "--jwt-role-mapping", "Ops=admin")
+    keys = {"BATON_CONTROL_PLANE_API_KEYS": "ci:CI Pipeline:admin:ci:secret, mon:Monitoring:user:mon-secret"}
+    with Server("route", "--worker-urls", worker.url, *flags, *tokens, env=os.environ | keys) as router:
+        yield router
+
+
+@pytest.fixture(params=["own keys", "principals"])
+def callers(request, router, issuer):
+    """Two users and an admin."""
+    keys = ("alice", "bob", "root") if request.param == "own keys" else (issuer.token(), "mon-secret", "ci:secret")
+    return [Endpoint(router.url, key) for key in keys]
+
+
+def test_a_renewed_token_keeps_its_sessions(router, issuer):
+    session = Endpoint(router.url, issuer.token()).ok("/open_session", {})
+    body = {"input_ids": [7], "sampling_params": {"max_new_tokens": 1}, "session_params": {"id": session}}
+    assert Endpoint(router.url, issuer.token(sub="ben")).call("/generate", body)[0] in (400, 404)
+    Endpoint(router.url).ok("/generate", body, headers={"x-api-key": issuer.token("rsa")})
+
+
+def test_admin_calls_need_the_role_and_are_audited(router, worker, issuer):
+    calls = [
+        ("ci:secret", 200, "'key:ci' (CI Pipeline, admin)"),
+        (issuer.token(roles=["Ops"]), 200, "'jwt:ann' (admin)"),
+        ("root", 200, "'--admin-api-key' (admin)"),
+        ("mon-secret", 403, "'key:mon' (Monitoring, user)"),
+        (issuer.token(roles=["admin"]), 403, "'jwt:ann' (user)"),
+        (issuer.token(roles=["Ops"], exp=1), 401, "no known key"),
+        (None, 401, "no known key"),
+    ]
+    for number, (key, status, who) in enumerate(calls):
+        headers = {"X-Request-ID": f"call{number}"}
+        assert Endpoint(router.url, key).call("/continue_generation", b"", headers=headers)[0] == status
+        assert (
+            f"audit: request call{number} POST '/continue_generation' from 127.0.0.1 with {who}: {status}" in router.log
+        )
+    shown = router.log + worker.log + json.dumps(Endpoint(router.url, "mon-secret").ok("/server_info"))
+    assert "secret" not in shown and "eyJ" not in shown
 
 
 def test_each_key_has_its_own_cache(callers):

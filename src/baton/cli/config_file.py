@@ -11,7 +11,16 @@ from baton.cli.launch_line import Actions, GivenFlag, nearest_name
 from baton.errors import SetupError
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
-_GUARD_ENDINGS = ("api-key", "cluster-key", "ssl-certfile", "ssl-keyfile", "ssl-ca-certs", "-cert-path", "-key-path")
+_GUARD_ENDINGS = (
+    "-key",
+    "-keys",
+    "jwt-issuer",
+    "ssl-certfile",
+    "ssl-keyfile",
+    "ssl-ca-certs",
+    "-cert-path",
+    "-key-path",
+)
 
 
 def read_config_file(path: str, actions: Actions, is_known: Callable[[str], bool]) -> list[GivenFlag]:

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from baton.config import (
     AccessConfig,
     ClientTlsConfig,
     Config,
+    ControlPlaneConfig,
     EngineConfig,
     LogConfig,
     RouterConfig,
@@ -23,7 +25,7 @@ from baton.config import (
     flag_name,
     make_config,
 )
-from baton.errors import SetupError
+from baton.errors import SetupError, install_hint
 from baton.runtime.tls import load_client_tls, load_tls
 
 _ALIASES = {
@@ -36,7 +38,8 @@ _ALIASES = {
     "dp_size": ["--data-parallel-size", "--dp"],
     "ep_size": ["--expert-parallel-size", "--ep"],
 }
-_SECRETS = ("api_key", "admin_api_key", "cluster_key", "hicache_storage_path")  # a URL may hold a password
+# A storage URL may hold a password.
+_SECRETS = ("api_key", "admin_api_key", "cluster_key", "control_plane_api_keys", "hicache_storage_path")
 _PARSERS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "N"),
     inspect.FloatType: (float, "X"),
@@ -158,6 +161,20 @@ def read_client_tls(arguments: argparse.Namespace) -> ssl.SSLContext | None:
 def add_router_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, "routing", RouterConfig)
     add_server_flags(parser)
+    add_config_flags(parser, "control plane", ControlPlaneConfig)
+
+
+def _read_control_plane(arguments: argparse.Namespace) -> ControlPlaneConfig:
+    """The keys' variable has commas or line ends between its entries."""
+    listed = re.split(r"[,\n]", os.environ.get(_variable_name("control_plane_api_keys"), ""))
+    keys = arguments.control_plane_api_keys or list(filter(None, map(str.strip, listed)))
+    config = read_config(argparse.Namespace(**vars(arguments) | {"control_plane_api_keys": keys}), ControlPlaneConfig)
+    if config.jwt_issuer and not (find_spec("jwt") and find_spec("cryptography")):
+        raise SetupError(f"--jwt-issuer needs the jwt extra; {install_hint('jwt')}")
+    own_keys = {*(arguments.api_key or "").split(","), arguments.admin_api_key}
+    if shared := [key.id for key in config.keys if key.secret in own_keys]:
+        raise SetupError(f"the control-plane key {shared[0]!r} is also --api-key or --admin-api-key; give it its own")
+    return config
 
 
 def read_router_settings(arguments: argparse.Namespace, worker_tls: ssl.SSLContext | None = None) -> RouterSettings:
@@ -167,6 +184,7 @@ def read_router_settings(arguments: argparse.Namespace, worker_tls: ssl.SSLConte
         read_access(arguments),
         read_config(arguments, SessionConfig),
         server.drain_timeout,
+        _read_control_plane(arguments),
         load_tls(server.ssl_certfile, server.ssl_keyfile, server.ssl_ca_certs),
         worker_tls,
     )

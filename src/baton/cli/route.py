@@ -59,6 +59,11 @@ def run(arguments: argparse.Namespace) -> None:
         *(WorkerHandle(url, "decode") for url in arguments.decode),
         *(WorkerHandle(url, "unified") for url in arguments.worker_urls),
     ]
+    if settings.control_plane.has_principals and settings.access.api_key and not settings.access.admin_api_key:
+        raise SetupError(
+            "workers with --api-key accept the router's word on control-plane keys and JWTs only with their admin key; "
+            "give the router and the workers one --admin-api-key"
+        )
     if settings.worker_tls:
         for worker in workers:
             require_https(worker.url)

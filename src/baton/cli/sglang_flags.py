@@ -167,9 +167,6 @@ ROUTER = FlagTable(
         "stored responses live in the router's memory; pass --history-backend memory": """
             --history-backend=(?!memory$).* --redis-url= --redis-pool-max= --redis-retention-days=
             --postgres-db-url= --postgres-pool-max=""",
-        "guard the admin routes with --admin-api-key": """
-            --control-plane-api-keys=... --control-plane-audit-enabled --jwt-issuer= --jwt-audience= --jwt-jwks-uri=
-            --jwt-role-claim= --jwt-role-mapping=...""",
         "send function tools, which the client runs": "--mcp-config-path=",
     },
     ignored={

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import secrets
 import shlex
 import socket
 from contextlib import AsyncExitStack, suppress
@@ -109,6 +110,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise SetupError("--ray-timeout does nothing on one host; pass --ray-address too")
     if cluster.ray_address is not None and find_spec("ray") is None:
         raise SetupError(f"--ray-address needs the ray extra; {install_hint('ray')}")
+    if settings.control_plane.has_principals and not settings.access.admin_api_key:
+        # Otherwise the workers' own admin routes would be open to this host, or closed to the router.
+        access = msgspec.structs.replace(settings.access, admin_api_key=secrets.token_hex())
+        settings = msgspec.structs.replace(settings, access=access)
     start_logging(arguments, "router")
     sock = net.bind(arguments.host, arguments.port)
     common_flags = [*to_flags(read_config(arguments, TransferConfig)), *to_flags(read_config(arguments, LogConfig))]

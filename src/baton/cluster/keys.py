@@ -31,7 +31,7 @@ class KeyedWorkerHandle(WorkerHandle):
         self, http: aiohttp.ClientSession, method: str, path: str, body: Payload, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
         caller = {CALLER_HEADER: key_digest(headers.get("Authorization", "")).hex()}
-        return await super().send(http, method, path, body, headers | caller | self._authorization)
+        return await super().send(http, method, path, body, caller | headers | self._authorization)
 
     async def probe(self, http: aiohttp.ClientSession, headers: dict[str, str]) -> None:
         await super().probe(http, headers | self._authorization)

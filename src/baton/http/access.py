@@ -1,4 +1,4 @@
-"""Authentication and authorization: API keys, admin routes, and the checks against cross-site requests."""
+"""Authentication and authorization: API keys, roles, admin routes, and the checks against cross-site requests."""
 
 import hmac
 import ipaddress
@@ -8,16 +8,18 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from baton.config import AccessConfig
+from baton.config import AccessConfig, ControlPlaneConfig
 from baton.errors import RequestError
+from baton.http.principals import Principal, Principals
 
 # public: anyone, from any web page. open: anyone, but not another site's page. inference: an API key.
 # own: an API key for its own requests, and the admin key for all. admin: the admin key.
+# A principal counts as an API key or as the admin key, by its role.
 Access = Literal["public", "open", "inference", "own", "admin"]
 
-# A router that sends workers its own key identifies the client in this header, by the digest of the client's key.
+# A router that sends workers its own key identifies the client in this header, by a digest of its key or its id.
 CALLER_HEADER = "Baton-Caller"
-# A router that forwards a client's key states that key's rights here, since its workers may have no keys to check.
+# A router states the client's rights here, since its workers may have no keys to check, and know no principals.
 KEY_STATUS_HEADER = "Baton-Key-Status"
 
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
@@ -40,8 +42,16 @@ class Caller(NamedTuple):
 class AccessControl:
     """Checks each request against a route's access level."""
 
-    def __init__(self, config: AccessConfig, host: str, cache_salt_from_api_key: bool | None = None) -> None:
+    def __init__(
+        self,
+        config: AccessConfig,
+        host: str,
+        cache_salt_from_api_key: bool | None = None,
+        control_plane: ControlPlaneConfig | None = None,
+    ) -> None:
         self._config = config
+        self._principals = Principals(control_plane) if control_plane and control_plane.has_principals else None
+        self.is_audited = bool(control_plane and control_plane.control_plane_audit_enabled)
         self._is_loopback = ipaddress.ip_address(host).is_loopback
         self._salts_cache = config.salts_cache(cache_salt_from_api_key)
         self._admin_keys = [config.admin_api_key] if config.admin_api_key else []
@@ -59,22 +69,53 @@ class AccessControl:
         is_known = _matches(bearer, self._config.api_keys + self._admin_keys)
         return f"Bearer {api_key}" if api_key and not (bearer and (is_known or not self._has_keys)) else bearer
 
+    async def find_principal(self, access: Access, headers: Mapping[str, str]) -> Principal | None:
+        """Who sent a control-plane key or a JWT, in either header. Raises for a bad JWT, unless the route is open."""
+        if not self._principals or _matches(self.authorization(headers), self._config.api_keys + self._admin_keys):
+            return None
+        try:
+            for authorization in (headers.get("Authorization", ""), f"Bearer {headers.get('x-api-key', '')}"):
+                if principal := await self._principals.find(_bearer_token(authorization)):
+                    return principal
+        except RequestError:
+            if access not in ("public", "open"):
+                raise
+        return None
+
+    def check_role(self, access: Access, principal: Principal) -> Caller:
+        if access == "admin" and not principal.is_admin:
+            raise RequestError("this is an admin route, and the key or token has the role user", status=403)
+        return Caller(principal.owner, bytes.fromhex(principal.owner), principal.is_admin)
+
+    def worker_headers(self, principal: Principal) -> dict[str, str]:
+        """Workers cannot check a principal's secret, so the router names the principal under its own key."""
+        key = self._config.admin_api_key
+        return {CALLER_HEADER: principal.owner} | ({"Authorization": f"Bearer {key}"} if key else {})
+
+    def key_holder(self, authorization: str) -> Principal | None:
+        """The holder of one of the server's own keys, as the audit log names it."""
+        if _matches(authorization, self._admin_keys):
+            return Principal("--admin-api-key", is_admin=True)
+        return Principal("--api-key", is_admin=False) if _matches(authorization, self._user_keys) else None
+
     def check_key(self, access: Access, authorization: str, on_behalf_of: str = "", key_status: str = "") -> Caller:
         caller = self._identify(authorization, on_behalf_of)
-        if key_status and not self._config.api_keys:
-            caller = self._apply_key_status(caller, authorization, key_status.split())
+        if key_status and (on_behalf_of or not self._config.api_keys):
+            caller = self._apply_key_status(caller, authorization, on_behalf_of, key_status.split())
         if access == "admin" or (access == "own" and not self._config.api_keys):
             self._require_admin(authorization)
         elif access in ("inference", "own") and self._config.api_keys:
             _require(authorization, self._config.api_keys + self._admin_keys, "--api-key")
         return caller
 
-    def check_site(self, access: Access, headers: Mapping[str, str], *, is_unsafe_get: bool) -> None:
+    def check_site(
+        self, access: Access, headers: Mapping[str, str], *, is_unsafe_get: bool, has_key: bool = False
+    ) -> None:
         """Refuse cross-site requests from browsers (CSRF and DNS rebinding)."""
         if access == "public":
             return
         host, origin, site = headers.get("Host", "").lower(), headers.get("Origin"), headers.get("Sec-Fetch-Site")
-        has_key = _matches(self.authorization(headers), self._config.api_keys + self._admin_keys)
+        has_key |= _matches(self.authorization(headers), self._config.api_keys + self._admin_keys)
         # Under DNS rebinding the page and this server have one origin, and only the name gives it away.
         if self._is_loopback and not self._config.api_keys and not has_key and not self._is_own_host(host):
             message = f"the Host {host[:200]!r} is not a name of this machine; to admit it, pass it in --allowed-hosts"
@@ -91,7 +132,7 @@ class AccessControl:
             raise RequestError(f"the request is from {page}; to admit it, pass it in --allowed-origins", status=403)
 
     def _identify(self, authorization: str, on_behalf_of: str) -> Caller:
-        is_admin = _matches(authorization, self._admin_keys) or (self._is_loopback and not self._has_keys)
+        is_admin = self._is_admin(authorization)
         owner = key_digest(authorization).hex() if self._user_keys else ""
         if on_behalf_of and is_admin and self._user_keys:
             owner, is_admin = on_behalf_of, on_behalf_of == self._admin_owner
@@ -99,19 +140,24 @@ class AccessControl:
         is_salted = self._salts_cache or (self._salts_cache is None and owner == self._admin_owner)
         return Caller(owner, key_digest(authorization, on_behalf_of) if is_salted else b"", is_admin)
 
-    def _apply_key_status(self, caller: Caller, authorization: str, key_status: list[str]) -> Caller:
+    def _apply_key_status(self, caller: Caller, authorization: str, on_behalf_of: str, key_status: list[str]) -> Caller:
         """The header needs no signature: it only removes rights, or selects what belongs to the key sent with it."""
-        digest = key_digest(authorization)
-        if caller.is_admin:  # others have no right to abort here, or to open sessions under arbitrary owners
-            caller = caller._replace(owner=digest.hex(), is_admin="admin" in key_status)
+        digest = key_digest(authorization, on_behalf_of)
+        if self._is_admin(authorization):  # others may not abort here, or open sessions under arbitrary owners
+            caller = caller._replace(owner=on_behalf_of or digest.hex(), is_admin="admin" in key_status)
         return caller._replace(tenant=digest) if self._salts_cache is None and "salted" in key_status else caller
+
+    def _is_admin(self, authorization: str) -> bool:
+        return _matches(authorization, self._admin_keys) or (self._is_loopback and not self._has_keys)
 
     @property
     def _has_keys(self) -> bool:
-        return bool(self._config.api_keys or self._admin_keys)
+        return bool(self._config.api_keys or self._admin_keys or self._principals)
 
     def _require_admin(self, authorization: str) -> None:
-        if self._admin_keys:
+        if self._principals:
+            _require(authorization, self._admin_keys, "admin key, or a key or token with the role admin,")
+        elif self._admin_keys:
             _require(authorization, self._admin_keys, "--admin-api-key")
         elif self._has_keys or not self._is_loopback:
             where = "on a server with --api-key" if self._has_keys else "off loopback"

@@ -1,5 +1,6 @@
 """A table of routes, from which a server's app, access rules and OpenAPI document are built."""
 
+import asyncio
 import re
 import uuid
 from collections.abc import Sequence
@@ -10,13 +11,17 @@ from aiohttp import web as aiohttp_web
 from aiohttp.typedefs import Handler
 
 from baton import limits
-from baton.http import cors, web
+from baton.core.request import ABORTED
+from baton.errors import RequestError
+from baton.http import audit, cors, web
 from baton.http.access import CALLER_HEADER, KEY_STATUS_HEADER, Access, AccessControl, Caller
 from baton.http.access_log import Observer, access_log
+from baton.http.principals import Principal
 
 ID_HEADER = "X-Request-ID"
 _ID = aiohttp_web.RequestKey("id", str)
-_AUTHORIZATION = aiohttp_web.RequestKey("authorization", str)
+_CREDENTIALS = aiohttp_web.RequestKey[dict[str, str]]("credentials")
+_PRINCIPAL = aiohttp_web.RequestKey("principal", Principal)
 
 
 @dataclass(frozen=True)
@@ -72,25 +77,45 @@ def caller_of(request: aiohttp_web.Request) -> Caller:
     return request[web.CALLER]
 
 
-def authorization_of(request: aiohttp_web.Request) -> str:
-    return request[_AUTHORIZATION]
+def credentials_of(request: aiohttp_web.Request) -> dict[str, str]:
+    """The headers that identify the request's caller to a worker."""
+    return request[_CREDENTIALS]
 
 
 def _guarded(route: Route, guard: AccessControl) -> Handler:
     async def handle(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
         headers = request.headers
+        if principal := await guard.find_principal(route.access, headers):
+            request[_PRINCIPAL] = principal
         # A route that takes POST as well as GET does more than read.
-        guard.check_site(route.access, headers, is_unsafe_get=request.method == "GET" and "POST" in route.methods)
-        request[_AUTHORIZATION] = guard.authorization(headers)
-        request[web.CALLER] = guard.check_key(
-            route.access,
-            request[_AUTHORIZATION],
-            headers.get(CALLER_HEADER, ""),
-            headers.get(KEY_STATUS_HEADER, ""),
-        )
+        is_unsafe_get = request.method == "GET" and "POST" in route.methods
+        guard.check_site(route.access, headers, is_unsafe_get=is_unsafe_get, has_key=bool(principal))
+        if principal:
+            request[web.CALLER] = guard.check_role(route.access, principal)
+            request[_CREDENTIALS] = guard.worker_headers(principal)
+        else:
+            given = guard.authorization(headers)
+            on_behalf_of, key_status = headers.get(CALLER_HEADER, ""), headers.get(KEY_STATUS_HEADER, "")
+            request[web.CALLER] = guard.check_key(route.access, given, on_behalf_of, key_status)
+            request[_CREDENTIALS] = {"Authorization": given} if given and given.isascii() else {}
         return await route.handler(request)
 
-    return handle
+    async def handle_and_audit(request: aiohttp_web.Request) -> aiohttp_web.StreamResponse:
+        status = 500
+        try:
+            status = (response := await handle(request)).status
+            return response
+        except (RequestError, aiohttp_web.HTTPException) as error:
+            status = error.status
+            raise
+        except asyncio.CancelledError:
+            status = ABORTED
+            raise
+        finally:
+            principal = request.get(_PRINCIPAL) or guard.key_holder(guard.authorization(request.headers))
+            audit.log_admin_call(request, request_id(request), principal, status)
+
+    return handle_and_audit if guard.is_audited and route.access == "admin" else handle
 
 
 async def _add_request_id(request: aiohttp_web.Request, response: aiohttp_web.StreamResponse) -> None:

@@ -1,6 +1,7 @@
 """Assembles the router: its handlers for the shared endpoints, and the routes that only a router has."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -39,6 +40,8 @@ from baton.router.proxy.history import History
 from baton.router.proxy.inference import InferenceRoutes
 from baton.runtime import net
 from baton.runtime.tasks import Tasks
+
+logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 5.0
 _METRICS_PORT = 29000
@@ -80,7 +83,10 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             tasks.spawn(membership.log_loads(interval_s))
         if balancer := RoleBalancer.of(settings.routing):
             tasks.spawn(membership.balance_roles(balancer, admin_headers))
-        app = make_app(routes, AccessControl(settings.access, sock.getsockname()[0]), metrics.count_response)
+        guard = AccessControl(settings.access, sock.getsockname()[0], control_plane=settings.control_plane)
+        if settings.control_plane.has_principals and not settings.access.api_key:
+            logger.warning("control-plane keys and JWTs guard only the admin routes; pass --api-key to guard the rest")
+        app = make_app(routes, guard, metrics.count_response)
         try:
             async with _metrics_port(fan_out.metrics, settings, sock), server.serving(app, sock, settings.tls):
                 try:

@@ -122,6 +122,14 @@ def host_of(url: str) -> str:
     raise SetupError(f"{url!r} is not a server's URL; write it like http://127.0.0.1:30000")
 
 
+def is_protected(url: str) -> bool:
+    """Whether the URL has TLS or stays on this machine, so that nobody on the network can change its reply."""
+    with suppress(SetupError, ValueError):
+        host = host_of(url)
+        return urlsplit(url).scheme == "https" or host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
 def local_url(sock: socket.socket, has_tls: bool = False) -> str:
     """The URL at which this machine reaches a listener."""
     host, port = sock.getsockname()[:2]

@@ -3,7 +3,7 @@
 from aiohttp import web as aiohttp_web
 
 from baton.http.access import KEY_STATUS_HEADER
-from baton.http.routes import ID_HEADER, authorization_of, caller_of, request_id
+from baton.http.routes import ID_HEADER, caller_of, credentials_of, request_id
 
 
 def key_headers(key: str | None) -> dict[str, str]:
@@ -11,10 +11,10 @@ def key_headers(key: str | None) -> dict[str, str]:
 
 
 def passed_headers(request: aiohttp_web.Request) -> dict[str, str]:
-    """The client's headers that are forwarded with its request."""
-    authorization, key_status = authorization_of(request), caller_of(request).key_status
+    """The headers that go with a client's request."""
+    key_status = caller_of(request).key_status
     return {
         ID_HEADER: request_id(request),
-        **({"Authorization": authorization} if authorization.isascii() and authorization else {}),
+        **credentials_of(request),
         **({KEY_STATUS_HEADER: key_status} if key_status else {}),
     }
