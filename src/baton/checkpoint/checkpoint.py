@@ -16,7 +16,7 @@ from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name, find
 from baton.checkpoint.quantized.module import Method, StoredModule
 from baton.checkpoint.reader import TensorReader
 from baton.checkpoint.safetensors_files import stored_tensors
-from baton.checkpoint.sentence_transformers import as_published
+from baton.checkpoint.sentence_transformers import with_pooler
 from baton.checkpoint.stored import StoredTensor
 from baton.checkpoint.tensors import Tensor
 from baton.errors import SetupError
@@ -50,7 +50,7 @@ class Checkpoint:
     model_type: str
     vocab_size: int
     context_length: int
-    served_context_tokens: int | None  # as it was opened
+    served_context_tokens: int | None  # the `context_tokens` that it was opened with
     layer_states: tuple[LayerState, ...] = field(repr=False)
     weight_bytes: int  # once loaded, at 16 bits
     shape: dict[str, ConfigValue]  # every config value that affects the arithmetic
@@ -58,11 +58,11 @@ class Checkpoint:
     generation_defaults: dict[str, float | int]
     model: Decoder = field(repr=False)
     tensors: dict[str, Tensor] = field(repr=False)
-    method: Method | None  # by which a safetensors checkpoint is quantized
+    method: Method | None  # the quantization method of a safetensors checkpoint
     stored_dtype: FloatDtype  # the 16-bit dtype that matches the stored weights
     is_dummy: bool  # --load-format dummy: no tensors are read, and the weights are random
-    find_tensors: FindTensors = field(repr=False, compare=False)  # of further weights
-    draft_tensor_names: frozenset[str] = frozenset()  # no answer depends on these, so they are in no identity
+    find_tensors: FindTensors = field(repr=False, compare=False)  # looks up more weights: a draft head's
+    draft_tensor_names: frozenset[str] = frozenset()  # left out of the weights' id: no answer depends on them
 
     @property
     def hidden_size(self) -> int:
@@ -82,7 +82,7 @@ class Checkpoint:
 
     @property
     def stores_draft_head(self) -> bool:
-        """Whether its files have one, whole or not. A config may name a head that was never saved."""
+        """Whether the files hold at least part of a draft head. A config may name one that was never saved."""
         if self.model.make_draft_head is None or self.pooling_model or self.is_dummy:
             return False
         try:
@@ -209,7 +209,7 @@ def _open_folder(folder: Path, is_dummy: bool, context_tokens: int | None) -> _S
     architecture = find_architecture(config)
 
     def build(config: HFConfig) -> Decoder:
-        return as_published(architecture.build(config), config)
+        return with_pooler(architecture.build(config), config)
 
     model, method = build(config), read_method(config)
     weights, tensors = weights_of(model), {}

@@ -28,7 +28,11 @@ logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-TOKENIZER_FILES = (
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_TAGGED = re.compile(r"(.+):([\w./-]+)")
+_REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
+_SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -36,13 +40,6 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-)
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_TAGGED = re.compile(r"(.+):([\w./-]+)")
-_REVISION = re.compile(r"(?=.{1,255}\Z)\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
-_SMALL_FILES = (
-    *TOKENIZER_FILES,
     "tokenizer.*.json",
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
@@ -56,7 +53,7 @@ _SIZE_QUERIES = 8
 
 # Given a snapshot folder and its commit's file list, returns the files to fetch next. Empty once complete.
 _Missing = Callable[[Path, Collection[str] | None], list[str]]
-# Given a snapshot folder, the weight files that it lacks and their size in bytes, raises if fetching is in vain.
+# Given a snapshot folder, the weight files that it lacks and their size in bytes, raises if the model cannot be served.
 BeforeWeights = Callable[[Path, list[str], int], None]
 
 
@@ -204,7 +201,7 @@ def _find_on_hub(
 
 
 def _files_in(folder: Path) -> list[str]:
-    """As deep as repositories keep their GGUF files."""
+    """The files at the top, and the GGUF files one folder down, where some repositories keep them."""
     return [str(path.relative_to(folder)) for pattern in ("*.*", "*/*.gguf") for path in folder.glob(pattern)]
 
 

@@ -3,11 +3,10 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from baton.checkpoint.checkpoint import Checkpoint
-from baton.checkpoint.dummy import DummyReader
 from baton.checkpoint.names import OLD_BUFFER, normalize_names
 from baton.checkpoint.quantized.fp8 import SCALES_SUFFIX, Fp8Method, fp8_tensor
 from baton.checkpoint.quantized.methods import LEAVES, canonical_part_name
@@ -118,10 +117,10 @@ class Overlay:
                 tensors[name] = fp8_tensor(stored, self.pushed[name + SCALES_SUFFIX], method.block)
             elif not name.endswith(SCALES_SUFFIX):
                 tensors[name] = DenseTensor(stored)
-        for name, tensor in list(tensors.items()):  # which can be read back by name, as any other
+        for name, tensor in list(tensors.items()):  # so that FP8 scales can be read back by name too
             if SCALES_SUFFIX in tensor.parts:
                 tensors[name + SCALES_SUFFIX] = DenseTensor(tensor.parts[SCALES_SUFFIX])
         return tensors
 
     def reader(self, limit: float) -> TensorReader:
-        return (DummyReader if self.checkpoint.is_dummy else TensorReader)(self.tensors, limit)
+        return replace(self.checkpoint, tensors=self.tensors).reader(limit)

@@ -12,13 +12,8 @@ from baton.models.decoder import Decoder
 from baton.models.pooling import Classifier, PoolingModel
 from baton.ops.protocol import Pooling, Projection
 
-FILES = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "*_Pooling/config.json",
-    "*_LogitScore/config.json",
-)
+_SETTINGS_FILE, _PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+FILES = ("modules.json", _SETTINGS_FILE, _PROMPTS_FILE, "*_Pooling/config.json", "*_LogitScore/config.json")
 
 _POOLINGS: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
@@ -29,14 +24,14 @@ class _ListedModule(msgspec.Struct):
     path: str = ""
 
 
-def as_published(model: Decoder, config: HFConfig) -> Decoder:
+def with_pooler(model: Decoder, config: HFConfig) -> Decoder:
     """The model with the pooler that its folder asks for, if any."""
     folder, modules = config.source.parent, _read_modules(config.source.with_name("modules.json"))
     if "LogitScore" in modules or (_is_named_qwen_reranker(config) and not isinstance(model, PoolingModel)):
         return _reranker(model, config, modules.get("LogitScore"))
     if "Pooling" not in modules:
         return model
-    settings, prompts = (_optional(folder / name) for name in FILES[1:3])
+    settings, prompts = _optional(folder / _SETTINGS_FILE), _optional(folder / _PROMPTS_FILE)
     pooler = HFConfig.read(modules["Pooling"])
     if prefix := prompts.section("prompts").text(prompts.text("default_prompt_name", ""), ""):
         pooler.choice("include_prompt", True)
@@ -101,7 +96,7 @@ def _is_named_qwen_reranker(config: HFConfig) -> bool:
 
 def _reranker(model: Decoder, config: HFConfig, settings_path: Path | None) -> PoolingModel:
     """Its score is the chance that it answers "yes" and not "no"."""
-    config.unrecorded.choice("model_type", "qwen3")  # whose prompt is the one that Baton knows
+    config.unrecorded.choice("model_type", "qwen3")  # Baton knows only Qwen3-Reranker's prompt
     if settings_path:
         settings = HFConfig.read(settings_path)
     else:

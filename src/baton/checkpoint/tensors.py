@@ -25,7 +25,7 @@ class Selection(NamedTuple):
 
 
 class Tensor(ABC):
-    parts: Mapping[str, StoredTensor]  # all that it is made from, by what follows the tensor's name in its digest
+    parts: Mapping[str, StoredTensor]  # what is stored for it, keyed by a suffix for its name in the digest
 
     @abstractmethod
     def values(self) -> NDArray[Any]:

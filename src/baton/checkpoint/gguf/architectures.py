@@ -20,7 +20,8 @@ def _rope(file: ModelKeys, head_dim: int) -> Values:
     kind = file.choice("rope.scaling.type", "linear", "none", "yarn")
     factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear")
     rope: Values = {"rope_theta": file.get("rope.freq_base"), "rope_type": "default"}
-    rope["partial_rotary_factor"] = file.size("rope.dimension_count", head_dim, most=head_dim) / head_dim
+    rotary_dim = file.size("rope.dimension_count", head_dim, most=head_dim)
+    rope["partial_rotary_factor"] = rotary_dim / head_dim
     if kind != "none" and factor:
         rope |= {"rope_type": kind, "factor": factor}
     if kind == "yarn":  # llama.cpp does not use yarn_attn_factor, which the converter fills from two unlike settings
@@ -28,7 +29,7 @@ def _rope(file: ModelKeys, head_dim: int) -> Values:
             "original_max_position_embeddings": file.get("rope.scaling.original_context_length"),
             **{name: file.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow", "truncate")},
         }
-    pairs = file.size("rope.dimension_count", head_dim, most=head_dim) // 2
+    pairs = rotary_dim // 2
     if LONGROPE_DIVISORS["long_factor"] in file.tensors:
         rope |= {name: file.rope_divisors(tensor, pairs) for name, tensor in LONGROPE_DIVISORS.items()}
         rope |= {"rope_type": "longrope", "attention_factor": file.positive("rope.scaling.attn_factor", 1)}

@@ -18,7 +18,7 @@ class ModelKeys:
         return self.keys.values.get(self._prefix + key)
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, most: int | None = None) -> int:
-        """No size exceeds every tensor's, and a model's description takes time and memory in proportion to some."""
+        """At most the longest axis of any tensor, by default, since a huge size would make the model slow to build."""
         most = self._longest_axis if most is None else most
         if (size := self.keys.count(self._prefix + key, default, least=least)) > most:
             raise self.keys.invalid(self._prefix + key, f"at most {most}, to fit the file's tensors")

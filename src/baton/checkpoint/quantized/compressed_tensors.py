@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from baton.checkpoint.quantized.fp4 import fp4_tensor
 from baton.checkpoint.quantized.fp8 import fp8_tensor, read_block
 from baton.checkpoint.quantized.module import (
+    WHOLE_AXIS,
     GroupedTensor,
     ScaleGroup,
     StoredModule,
@@ -29,7 +30,6 @@ _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
 )
-_WHOLE = 2**31  # a group's size along an axis that it covers
 
 
 class _Scheme(NamedTuple):
@@ -103,9 +103,9 @@ def _read_scheme(weights: HFConfig) -> _Scheme:
     is_symmetric = weights.choice("symmetric", True) if is_float else weights.flag("symmetric", True)
     match weights.choice("strategy", "tensor", "channel", "group", "tensor_group", "block"):
         case "tensor":
-            group = ScaleGroup(_WHOLE, _WHOLE)
+            group = ScaleGroup(WHOLE_AXIS, WHOLE_AXIS)
         case "channel":
-            group = ScaleGroup(1, _WHOLE)
+            group = ScaleGroup(1, WHOLE_AXIS)
         case "block":
             group = read_block(weights, "block_structure")
         case _:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.checkpoint.quantized.module import GroupedTensor, ScaleGroup, StoredModule
+from baton.checkpoint.quantized.module import WHOLE_AXIS, GroupedTensor, ScaleGroup, StoredModule
 from baton.checkpoint.stored import FP8_DTYPE, PLAIN_DTYPES, StoredTensor
 from baton.checkpoint.tensors import Arrays, Rows, Tensor
 from baton.models.config import HFConfig
 from baton.ops.formats import Format
 
 SCALES_SUFFIX = "_scale_inv"  # despite its name, dequantizing multiplies by it
-_WHOLE = ScaleGroup(2**31, 2**31)
+_WHOLE = ScaleGroup(WHOLE_AXIS, WHOLE_AXIS)
 
 
 @dataclass(frozen=True)

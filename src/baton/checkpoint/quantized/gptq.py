@@ -28,7 +28,7 @@ class PackedMethod:
     bits: int
     group_size: int  # or -1 for a whole row
     is_reordered: bool = False
-    are_zeros_less_one: bool = False
+    are_zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus 1
 
     @classmethod
     def read_gptq(cls, settings: HFConfig) -> "PackedMethod":

@@ -17,6 +17,8 @@ from baton.models.config import RESTORE
 from baton.ops.formats import BLOCK_DEPTH, FACTOR_DTYPES, Codes, Factor, FactorType, Format, QuantizedRows
 from baton.ops.weights import Shape, Weight
 
+WHOLE_AXIS = 2**31  # a scale group's size along an axis that it covers
+
 _SCALE_TYPES: dict[str, FactorType] = {"F16": "float16", "BF16": "bfloat16", FP8_DTYPE: "e4m3", "U8": "e8m0"}
 
 
