@@ -190,11 +190,11 @@ def test_two_images_are_decoded_at_once_and_none_after_its_request():
 
     async def main():
         with closing(ImagePreprocessor()) as preprocessor:
-            await preprocessor.cut(lambda: asyncio.sleep(0, saved(GREY)), TILING, "image")
+            await preprocessor.preprocess(lambda: asyncio.sleep(0, saved(GREY)), TILING, "image")
             async with asyncio.timeout(30):
                 while decoders():
                     await asyncio.sleep(0.01)
-                requests = [asyncio.create_task(preprocessor.cut(read, TILING, "image")) for _ in range(6)]
+                requests = [asyncio.create_task(preprocessor.preprocess(read, TILING, "image")) for _ in range(6)]
                 while len(decoders()) < 2:
                     await asyncio.sleep(0.01)
                 assert len(decoders()) == 2

@@ -2,10 +2,14 @@
 
 import json
 from datetime import datetime
+from functools import partial
 
 import pytest
 
 import baton
+from baton.api.anthropic import messages
+from baton.api.anthropic.messages_body import MessagesBody
+from baton.api.python.arguments import read_body
 from baton.errors import RequestError, SetupError
 from baton.text.sandbox import RenderBudget
 from baton.text.template import IMAGE_TAG, ChatTemplate
@@ -152,6 +156,9 @@ def test_stop_str_ends_a_chat_and_nothing_else(tiny_model, saved):
             assert choice["finish_reason"] == "stop" and not choice["message"]["content"]
             assert engine.chat([user("A")], max_tokens=4, ignore_eos=True, **options)["usage"]["completion_tokens"] == 4
             assert engine.generate("A", {"max_new_tokens": 4, **options})["meta_info"]["completion_tokens"] == 4
+            body = read_body({"messages": [user("A")], "max_tokens": 4, **options}, MessagesBody)
+            reply = engine._thread.wait(engine._whole(partial(messages.prepare, body), False))
+            assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)
 
 
 @pytest.mark.parametrize(

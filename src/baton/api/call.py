@@ -44,7 +44,7 @@ class TokenLimit(NamedTuple):
     field: str  # its name in this API, for errors
     asked: int | None
     default: int | None = None  # None is as many as fit
-    least_field: str = ""
+    least_field: str = ""  # these two are the API's `min_tokens`
     least: int = 0
 
 
@@ -57,7 +57,7 @@ class Prompt(Struct, frozen=True):
     logprobs: LogprobOptions | None = None
     score_from: int | None = None
     constraint: Matcher | None = None
-    is_json: bool = False  # the constraint makes JSON, so stop strings and stop tokens are ignored
+    is_json: bool = False  # the constraint makes JSON, so stop strings and the request's stop tokens are ignored
     embeddings: bytes = b""
     namespace: Namespace = Namespace()
     priority: int = 0
@@ -270,11 +270,8 @@ class CallContext:
         self.check_vocabulary(prompt.logprobs.token_ids if prompt.logprobs else (), "token_ids_logprob")
 
     def _max_new_tokens(self, prompt: Prompt) -> int:
-        sizes, length, (limit_field, asked, default, least_field, least) = (
-            self.model.sizes,
-            len(prompt.tokens),
-            prompt.limit,
-        )
+        sizes, length = self.model.sizes, len(prompt.tokens)
+        limit_field, asked, default, least_field, least = prompt.limit
         if not length:
             raise RequestError(f"{prompt.field} is empty", field=prompt.field)
         context = f"the context length of {sizes.context_length} tokens"

@@ -166,13 +166,12 @@ class _OpenAIReply(PooledReply):
             }
             for index, vector in sorted(self.vectors.items())
         )
-        metadata = {"weight_version": self.choices[0].weight_version}
         return {
             "object": "list",
             "data": data,
             "model": self._model_name,
             "usage": usage(self.choices),
-            "metadata": metadata,
+            "metadata": self._metadata(),
         }
 
 

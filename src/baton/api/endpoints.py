@@ -18,7 +18,7 @@ from baton.http.sessions import CloseSession, Name, OpenSession
 
 MAX_FLUSH_WAIT_S = 3600
 PROMPT_ONLY_PATHS = ("/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank", "/v1/score", "/v1/classify")
-# The least that every model which generates nothing can compute.
+# The health check's request for a model that does not generate. Embedders, rerankers and classifiers all take it.
 SCORE_PROBE = {"query": "a", "items": ["a"], "truncate_prompt_tokens": -1}
 
 

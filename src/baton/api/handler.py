@@ -129,7 +129,7 @@ async def _send_all_but_last(stream: ClientStream, pieces: Iterable[bytes], is_f
 
 
 def _report(choices: Sequence[Choice], arrived_s: float) -> frames.WorkerReport | None:
-    """A prompt's later samples wait for its first one's pages, which is part of its prefill and no queue."""
+    """The request's timings for the router. A later sample's wait for the first one's pages counts as prefill."""
     if not (timings := [timing for choice in choices if (timing := choice.timings.timing(arrived_s))]):
         return None
     firsts = [choice for choice in choices if choice.request.choice == 0]

@@ -14,7 +14,7 @@ from baton.http import web
 from baton.runtime.tasks import ignore_failure
 
 _TIMEOUT_S = 20
-_PATIENCE_S = 2  # after which other requests' tokens will do, since a busy worker is healthy
+_POLL_S = 2  # after this long, other requests' tokens count too, since a busy worker is healthy
 
 
 async def check_generation(service: Service) -> None:
@@ -28,12 +28,12 @@ async def check_generation(service: Service) -> None:
         return sum(stats.computed_tokens for stats in worker.stats())
 
     computed_before = computed_tokens()
-    is_full = worker.request_count > worker.model.config.max_queued_requests  # and might refuse the probe
+    is_full = worker.request_count > worker.model.config.max_queued_requests  # so the probe might be refused
     probe = asyncio.create_task(asyncio.Event().wait() if is_full else _make_one_token(service))
     ignore_failure(probe)
     try:
-        for _ in range(_TIMEOUT_S // _PATIENCE_S):
-            await asyncio.wait([probe], timeout=_PATIENCE_S)
+        for _ in range(_TIMEOUT_S // _POLL_S):
+            await asyncio.wait([probe], timeout=_POLL_S)
             if probe.done():
                 probe.result()
                 return

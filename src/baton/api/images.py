@@ -88,7 +88,7 @@ class _ImageLoader:
         call, vision, field = self._call, self._vision, self._field
         hosts = call.model.config.allowed_media_domains
         read = partial(read_source, source, field, hosts, allows_paths=not call.enforces_limits)
-        image = await call.model.pictures.cut(read, vision.tiling, field)
+        image = await call.model.pictures.preprocess(read, vision.tiling, field)
         if call.enforces_limits:
             call.resources.enter_context(call.model.pictures.holding(image))
         text = vision.spell(image.rows, image.columns)

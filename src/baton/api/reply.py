@@ -44,11 +44,15 @@ class Reply(ABC):
         """The body of an answer that is not streamed, for `lazy_json` to encode. Call it once."""
 
     def events(self, choice: Choice, text: str) -> list[Json]:
+        """A copy with ordinary lists, which later outputs do not change."""
         events: list[Json] = lazy_json.to_builtins(self.lazy_events(choice, text))
         return events
 
     def whole(self) -> Any:
         return lazy_json.to_builtins(self.lazy_whole())
+
+    def _metadata(self) -> Json:
+        return {"weight_version": self.choices[0].weight_version}
 
     def _for_each_choice(self, describe: Callable[[Choice], Any]) -> lazy_json.LazyList:
         """Scores are freed choice by choice, since freeing millions at once would stall the event loop."""

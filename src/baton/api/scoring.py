@@ -66,8 +66,7 @@ class _ScoredReply(Reply):
         self._describe = describe
 
     def lazy_whole(self) -> Json:
-        metadata = {"weight_version": self.choices[0].weight_version}
-        return self._head | self._describe() | {"usage": usage(self.choices), "metadata": metadata}
+        return self._head | self._describe() | {"usage": usage(self.choices), "metadata": self._metadata()}
 
 
 async def prepare_rerank(body: RerankBody, call: CallContext) -> Reply:

@@ -39,7 +39,7 @@ class ImagePreprocessor:
         self._tile_bytes = 0
         self._most_tile_bytes = max(machine.available_memory_bytes() // 8, 2**29)
 
-    async def cut(
+    async def preprocess(
         self, read: Callable[[], Awaitable[bytes]], tiling: Tiling | DynamicResolution, field: str
     ) -> TiledImage:
         async with self._files:

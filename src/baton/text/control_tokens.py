@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer_classes import TOKEN_FLAGS
 
 
 def new_tag() -> str:
@@ -147,10 +148,9 @@ class ControlTokens:
                 setattr(tagged_tokenizer, step, getattr(backend, step))
         tagged_tokenizer.encode_special_tokens = backend.encode_special_tokens
         contents = {token: added.content + TOKEN_TAG * (token in self._tokens) for token, added in self._added.items()}
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         tagged_tokenizer.add_tokens(
             [
-                tokenizers.AddedToken(contents[token], **{flag: getattr(added, flag) for flag in flags})
+                tokenizers.AddedToken(contents[token], **{flag: getattr(added, flag) for flag in TOKEN_FLAGS})
                 for token, added in self._added.items()
             ]
         )

@@ -257,10 +257,8 @@ class GrammarCompiler:
     async def compile(self, expression: Callable[[Lark], str], field: str) -> Matcher:
         if (vocabulary := await self.vocabulary_info()).error:
             raise RequestError(f"this model's tokenizer does not work with grammars: {vocabulary.error}")
-        lark, mask_queues = (
-            Lark(self._tokenizer, vocabulary.special_token_ids, self._stop_token_ids),
-            self._mask_queues[:],
-        )
+        lark = Lark(self._tokenizer, vocabulary.special_token_ids, self._stop_token_ids)
+        mask_queues = self._mask_queues[:]  # a copy, since a matcher removes those that its grammar is too slow for
         try:
             source = lark.source(await asyncio.to_thread(expression, lark))  # a large schema takes a while to rewrite
         except Unenforceable as reason:

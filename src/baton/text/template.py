@@ -1,4 +1,4 @@
-"""A model's own chat template, run in a sandbox with the helpers that transformers gives it."""
+"""The model's chat template, or that of --chat-template, run in a sandbox with transformers' helpers."""
 
 import json
 from collections.abc import Iterator

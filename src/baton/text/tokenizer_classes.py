@@ -21,8 +21,9 @@ from baton.text.tokenizer_files import TokenizerFiles, extra_special_tokens
 
 Settings = dict[str, Any]
 
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _UNREAD_FILE = "tiktoken.model"
 _PLAIN_BPE = {
     **dict.fromkeys(["dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"]),
@@ -229,11 +230,11 @@ def _configure(
 def _token(saved: str | Settings) -> AddedToken:
     if isinstance(saved, str):
         return AddedToken(saved, special=True)
-    return AddedToken(saved["content"], **{flag: saved[flag] for flag in _TOKEN_FLAGS if flag in saved})
+    return AddedToken(saved["content"], **{flag: saved[flag] for flag in TOKEN_FLAGS if flag in saved})
 
 
 def _state(token: AddedToken) -> tuple[Any, ...]:
-    return (token.content, *(getattr(token, flag) for flag in _TOKEN_FLAGS))
+    return (token.content, *(getattr(token, flag) for flag in TOKEN_FLAGS))
 
 
 def _named_tokens(settings: Settings) -> dict[str, AddedToken]:

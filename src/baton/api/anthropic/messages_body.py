@@ -57,9 +57,8 @@ class MessagesToolChoice(Struct):
 
 
 class Thinking(Struct):
-    type: Literal[
-        "enabled", "disabled", "adaptive", "between_tools"
-    ]  # `budget_tokens` is only a target, and is not read
+    # `budget_tokens` is only a target, and is not read.
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
 
 
 class OutputFormat(Struct):

@@ -39,7 +39,7 @@ class BatchRunner:
         precisions = config.quantization, config.kv_cache_dtype
         self._model_id = repr((service.worker.launch_weights, precisions, texts, adapters, config.random_seed))
         self._max_held_rows = _HELD_ROWS_PER_RUNNING * model.sizes.max_running_requests
-        self._started = asyncio.Semaphore(2 * model.sizes.max_running_requests)
+        self._running_slots = asyncio.Semaphore(2 * model.sizes.max_running_requests)
         self._held_bytes = 0
         # A file that was written for a hosted model names that one. With adapters, a wrong name may be a typo.
         name = _model_of(source.first_request)
@@ -78,7 +78,7 @@ class BatchRunner:
         own_id, request = result_id(row, self._model_id), None
         try:
             request = row.request()
-            async with self._started:
+            async with self._running_slots:
                 status, body, error = 200, await self._answer(request, row.number, own_id), None
         except RequestError as refusal:
             status, body = refusal.status, dialect_of(request.url if request else "").error_body(refusal)
@@ -105,11 +105,11 @@ class BatchRunner:
                         pass
                     return reply.whole()
             except RequestError as error:
-                if worker.stopped.done():  # which is not the row's fault, so it gets no result
+                if worker.stopped.done():  # the row is not at fault, so it gets no result
                     raise SetupError(f"{worker.stopped.result()}; run the same command to go on") from None
                 if error.status not in _BUSY_STATUSES or not self._service.drain.active:
                     raise
-            except Exception:  # or this row would stop every later run too
+            except Exception:  # the row gets an error, or every later run would stop at it too
                 logger.exception("a row failed")
                 raise RequestError("an internal error; the log has the details", status=500) from None
             await asyncio.sleep(_BUSY_WAIT_S)

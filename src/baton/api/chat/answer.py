@@ -38,6 +38,7 @@ class Answer:
     """One choice's answer. Its ids are the same on every worker that a router gives the request to."""
 
     def __init__(self, choice: Choice, call: CallContext) -> None:
+        # The hex digits from which the ids of the reply, its items and its calls are made.
         self.digits = blake2b(f"{call.id} {call.default_seed} {choice.index}".encode(), digest_size=16).hexdigest()
         self.choice = choice
         self.blocks: list[Block] = []

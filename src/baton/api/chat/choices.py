@@ -88,7 +88,7 @@ async def _constraint(
     is_required, strict = choice.mode == "required", {tool.name: True for tool in tools if tool.is_strict}
     demands_calls = bool(tools) and (is_required or bool(content) or not choice.allows_parallel)
     is_demanded = bool(content or strict or demands_calls)
-    # A grammar decides where an answer ends, so nobody gets one unasked who sets the end in another way.
+    # A grammar decides where an answer ends, so an optional one is left out with `min_tokens` or `ignore_eos`.
     if not is_demanded and (
         not tools or body.min_tokens or body.ignore_eos or (await compiler.vocabulary_info()).error
     ):

@@ -74,7 +74,7 @@ ChatToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
 class ChatFields(Struct, kw_only=True):
-    """The fields of `ChatBody` that make its prompt."""
+    """The fields that make a chat's prompt, for `/tokenize`. `ChatBody` repeats them, since a struct has one base."""
 
     messages: Messages | None = None
     tools: Tools | None = None

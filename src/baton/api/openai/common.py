@@ -51,9 +51,6 @@ class OpenAIReply(Reply):
     def _whole(self, choices: list[Json]) -> Json:
         return {**self._head, "choices": choices, "usage": self._usage(), "metadata": self._metadata()}
 
-    def _metadata(self) -> Json:
-        return {"weight_version": self.choices[0].weight_version}
-
     def _usage(self) -> Json:
         first_samples = [choice for choice in self.choices if choice.request.choice == 0]
         prompt_tokens = sum(len(choice.request.prompt) for choice in first_samples)

@@ -35,6 +35,7 @@ from baton.api.python.arguments import (
 from baton.api.python.thread import SHUT_DOWN, LoopThread, Result
 from baton.api.reply import Json
 from baton.api.routing_fields import RoutingFields
+from baton.api.schemas import AdapterResult
 from baton.api.service import Prepare, Service
 from baton.checkpoint.pushed import write_tensors
 from baton.config import EngineConfig, LogConfig, SessionConfig, make_config
@@ -290,7 +291,7 @@ class Engine:
         async with self._service.run_call("Engine", uuid.uuid4().hex, RoutingFields(), prepare) as (reply, tokens):
             async for choice, text in tokens:
                 for event in reply.events(choice, text):
-                    yield msgspec.to_builtins(event)  # a copy, since the reply goes on adding to its lists
+                    yield event
             for event in reply.closing_events():
                 yield event
 
@@ -305,7 +306,7 @@ class Engine:
 
     def _adapter_result(self) -> Json:
         paths = self._thread.call(lambda: self._service.worker.adapters.paths)
-        return {"success": True, "error_message": "", "loaded_adapters": paths}
+        return {**AdapterResult(success=True, error_message="", loaded_adapters=paths)}
 
     def _on_weights(
         self, act: Callable[[WeightManager, Body], Coroutine[Any, Any, Result]], kind: type[Body], fields: Json
