@@ -87,7 +87,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str | None, _help("a folder, GGUF file or hub name with the tokenizer (default: the model's)", _MODEL)
     ] = None
     chat_template: Annotated[
-        str | None, _help("a Jinja file to use as the chat template (default: the model's)", _MODEL)
+        str | None,
+        _help("a Jinja or JSON file, or one of SGLang's names, such as chatml (default: the model's)", _MODEL),
     ] = None
     random_seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
@@ -537,6 +538,9 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         Seconds, _help("seconds in which a worker must answer a health check to stay in rotation")
     ] = 3.0
     log_interval: Annotated[Seconds | None, _help("seconds between log lines of the workers' loads")] = None
+    mcp_config_path: Annotated[
+        str | None, _help("a YAML file of MCP servers, whose tools the router runs for /v1/responses")
+    ] = None
     prometheus_port: Annotated[
         Port | None, _help("a second port that serves only /metrics (default: 29000 if its host is given)")
     ] = None

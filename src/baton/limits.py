@@ -37,6 +37,9 @@ MAX_POOLED_VALUES = 2**26  # positions times the hidden size, in each prompt of 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 4096  # over a chat's messages
+MAX_MCP_CALLS = 16  # that a router makes for one response
+MAX_MCP_CALL_SECONDS = 120
+MAX_MCP_OUTPUT_CHARS = 2**20
 MAX_CHAT_VALUES = 2**17
 MAX_RENDER_SECONDS = 5  # of processor time
 

@@ -179,6 +179,8 @@ def _read_control_plane(arguments: argparse.Namespace) -> ControlPlaneConfig:
 
 def read_router_settings(arguments: argparse.Namespace, worker_tls: ssl.SSLContext | None = None) -> RouterSettings:
     server = read_config(arguments, ServerConfig)
+    if arguments.mcp_config_path is not None and not find_spec("mcp"):
+        raise SetupError(f"--mcp-config-path needs the mcp extra; {install_hint('mcp')}")
     return RouterSettings(
         read_config(arguments, RouterConfig),
         read_access(arguments),

@@ -167,7 +167,6 @@ ROUTER = FlagTable(
         "stored responses live in the router's memory; pass --history-backend memory": """
             --history-backend=(?!memory$).* --redis-url= --redis-pool-max= --redis-retention-days=
             --postgres-db-url= --postgres-pool-max=""",
-        "send function tools, which the client runs": "--mcp-config-path=",
     },
     ignored={
         "the router splits requests whenever it has workers of both roles": "--pd-disaggregation --mini-lb",

@@ -27,7 +27,16 @@ from baton.cli.flags import (
 from baton.cli.parser import CommandParser
 from baton.cli.service import defer_garbage_collection, run_until_signalled, start_logging
 from baton.cli.sglang_flags import COMMON, ROUTER, SUPERVISED, WORKER
-from baton.config import EngineConfig, LogConfig, Role, RouterSettings, Seconds, Size, TransferConfig
+from baton.config import (
+    ControlPlaneConfig,
+    EngineConfig,
+    LogConfig,
+    Role,
+    RouterSettings,
+    Seconds,
+    Size,
+    TransferConfig,
+)
 from baton.errors import SetupError, install_hint
 from baton.runtime import net
 
@@ -140,7 +149,10 @@ def _run_here(
     from baton.cluster.sharing import share_host
     from baton.cluster.supervisor import run_deployment
 
-    processes = [WorkerProcess(role, to_environment(settings.access, config)) for role, config in workers]
+    # The empty config keeps the workers from inheriting the router's control-plane keys.
+    processes = [
+        WorkerProcess(role, to_environment(settings.access, config, ControlPlaneConfig())) for role, config in workers
+    ]
     launches = _launches(share_host([config for _, config in workers], checkpoint), common_flags)
     announce = partial(_announce, sock, settings, workers[0][1], checkpoint)
     run_until_signalled(partial(run_deployment, processes, launches, settings, sock, announce))

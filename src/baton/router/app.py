@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -37,7 +38,7 @@ from baton.router.proxy.attempt import Attempts
 from baton.router.proxy.connector import CheckingConnector
 from baton.router.proxy.failover import Failover
 from baton.router.proxy.history import History
-from baton.router.proxy.inference import InferenceRoutes
+from baton.router.proxy.inference import InferenceRoutes, ToolRunner
 from baton.runtime import net
 from baton.runtime.tasks import Tasks
 
@@ -55,6 +56,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=settings.routing.request_timeout_secs)
     tls = settings.worker_tls
     async with (
+        _mcp_tools(settings.routing.mcp_config_path) as run_tools,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls or True), timeout=timeout) as http,
         aiohttp.ClientSession(
             connector=(connector := CheckingConnector(fleet, http, own_headers, tls)), timeout=timeout
@@ -67,7 +69,7 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
         history, responses = History(fleet.slo), ResponseStore(settings.sessions)
         metrics = RouterMetrics(fleet)
         inference, membership = (
-            InferenceRoutes(failover, sessions, responses, history, metrics.count_answer, own_headers),
+            InferenceRoutes(failover, sessions, responses, history, metrics.count_answer, own_headers, run_tools),
             Membership(http, fleet, own_headers, needs_tls=bool(tls)),
         )
         coordinator, fan_out = (
@@ -98,6 +100,18 @@ async def routing(fleet: Fleet, settings: RouterSettings, sock: socket.socket) -
             tasks.cancel()
             await pause.close()
             await coordinator.close()
+
+
+@asynccontextmanager
+async def _mcp_tools(path: str | None) -> AsyncIterator[ToolRunner | None]:
+    if path is None:
+        yield None
+        return
+    from baton.router.mcp.connection import connected
+    from baton.router.mcp.tool_loop import answer
+
+    async with connected(path) as connections:
+        yield partial(answer, connections)
 
 
 def _metrics_port(handler: Handler, settings: RouterSettings, main: socket.socket) -> AbstractAsyncContextManager[None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from baton import limits
 from baton.api.call import CallContext
 from baton.api.chat.choices import chat_choices
@@ -33,7 +35,8 @@ async def prepare(body: ResponsesBody, call: CallContext) -> ResponsesReply:
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
     items = [("previous_response_id", item) for item in body.relay_history or ()]
     items += [(f"input[{index}]", item) for index, item in enumerate(given)]
-    offered = list(_offered_tools(body.tools or (), "tools"))
+    items += [("output", item) for item in body.relay_output or ()]
+    offered = [*_offered_tools(body.tools or (), "tools"), *_mcp_tools(body)]
     known = {each.name for each in offered}
     for place, item in items:
         if item.type == "additional_tools":
@@ -45,7 +48,8 @@ async def prepare(body: ResponsesBody, call: CallContext) -> ResponsesReply:
     effort = body.reasoning.effort if body.reasoning else None
     conversation = Conversation(
         "input",
-        ([Message("system", [body.instructions])] if body.instructions else []) + _messages(items),
+        ([Message("system", [body.instructions])] if body.instructions else [])
+        + _messages(items, body.relay_output is not None),
         list(map(_tool, offered)),
         _tool_choice(body, offered),
         reasoning_effort=effort,
@@ -56,8 +60,8 @@ async def prepare(body: ResponsesBody, call: CallContext) -> ResponsesReply:
     return ResponsesReply(body, call, choice, {each.name: each for each in offered})
 
 
-def _messages(items: Sequence[tuple[str, Item]]) -> list[Message]:
-    """An answer's reasoning, text and calls become one message. Hosted tools' items are passed over."""
+def _messages(items: Sequence[tuple[str, Item]], reads_mcp: bool) -> list[Message]:
+    """An answer's reasoning, text and calls become one message. Items of tools that Baton lacks are passed over."""
     messages: list[Message] = []
 
     def answer() -> Message:
@@ -86,6 +90,11 @@ def _messages(items: Sequence[tuple[str, Item]]) -> list[Message]:
             case "function_call_output" | "custom_tool_call_output":
                 output = web.convert_field(item.output, str | list[ItemPart], f"{place}.output")
                 messages.append(Message("tool", _parts(output, f"{place}.output"), call_id=item.call_id))
+            case "mcp_call" if reads_mcp:
+                if (result := _mcp_result(item, place)) is not None:
+                    call_id = f"call_{len(messages):05}"  # the item has none, and this is the same in every round
+                    answer().calls.append(_call(replace(item, call_id=call_id, namespace=item.server_label), place))
+                    messages.append(Message("tool", [result], call_id=call_id))
             case "compaction":
                 raise RequestError(
                     f"{place} was compacted by another server, and cannot be read", field=f"{place}.type"
@@ -103,6 +112,14 @@ def _call(item: Item, place: str) -> ToolCall:
     if not isinstance(item.arguments, str | dict | None):
         raise RequestError(f"{place}.arguments must be a string", field=f"{place}.arguments")
     return ToolCall(item.call_id, _flat_name(item.namespace, item.name), item.arguments or {})
+
+
+def _mcp_result(item: Item, place: str) -> str | None:
+    """None for a call that was cut off, and so never ran."""
+    if error := item.error:
+        return f"Error: {error.get('message') or error.get('content') if isinstance(error, dict) else error}"
+    output: str | None = web.convert_field(item.output, str | None, f"{place}.output")
+    return output
 
 
 def _parts(content: str | list[ItemPart] | None, field: str) -> list[Part]:
@@ -134,6 +151,16 @@ def _offered_tools(tools: Sequence[ResponsesTool], field: str, namespace: str | 
             yield from _offered_tools(tool.tools or (), f"{field}[{index}].tools", tool.name)
 
 
+def _mcp_tools(body: ResponsesBody) -> Iterator[OfferedTool]:
+    """An MCP server is a namespace to the model."""
+    for item in body.relay_output or ():
+        if item.type == "mcp_list_tools" and body.relay_offers_mcp:
+            for listed in item.tools or ():
+                fields = listed | {"type": "mcp", "parameters": listed.get("input_schema")}
+                tool = web.convert_field(fields, ResponsesTool, "mcp_list_tools")
+                yield OfferedTool(_flat_name(item.server_label, tool.name or ""), tool, item.server_label)
+
+
 def _flat_name(namespace: str | None, name: str) -> str:
     """Templates know no namespaces."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
@@ -142,7 +169,7 @@ def _flat_name(namespace: str | None, name: str) -> str:
 def _tool(offered: OfferedTool) -> Tool:
     """A custom tool takes raw text, so the model sees a function with one string argument."""
     tool = offered.tool
-    if tool.type == "function":
+    if tool.type != "custom":
         return Tool(offered.name, tool.description, tool.parameters, bool(tool.strict))
     description, parameters = tool.description or "", _CUSTOM_PARAMETERS
     if tool.format and (definition := tool.format.definition):
@@ -154,10 +181,15 @@ def _tool(offered: OfferedTool) -> Tool:
 
 def _tool_choice(body: ResponsesBody, offered: Sequence[OfferedTool]) -> ToolChoice:
     choice, allows_parallel = body.tool_choice or "auto", body.parallel_tool_calls is not False
+    if any(item.type == "mcp_call" for item in body.relay_output or ()):  # any required call has been made
+        choice = replace(choice, mode="auto") if isinstance(choice, ToolReference) and choice.tools else "auto"
     if isinstance(choice, str):
         return ToolChoice(choice, None, allows_parallel)
 
     def names(reference: ToolReference) -> list[str]:
+        if reference.type == "mcp":
+            listed = (each for each in offered if each.tool.type == "mcp" and each.namespace == reference.server_label)
+            return [each.name for each in listed if reference.name in (None, each.tool.name)]
         if reference.type == "namespace":
             return [each.name for each in offered if each.namespace == reference.name]
         return [_flat_name(reference.namespace, reference.name or "")] if reference.type in _OWN_TOOL_TYPES else []
@@ -165,7 +197,7 @@ def _tool_choice(body: ResponsesBody, offered: Sequence[OfferedTool]) -> ToolCho
     if choice.type == "allowed_tools":
         listed = [name for each in choice.tools or () for name in names(each)]
         return ToolChoice(choice.mode or "auto", listed, allows_parallel)
-    if choice.type not in _OWN_TOOL_TYPES:
+    if choice.type not in _OWN_TOOL_TYPES and not (choice.type == "mcp" and body.relay_output):
         raise RequestError(
             f"tool_choice requires {choice.type}, a hosted tool that Baton cannot run", field="tool_choice"
         )

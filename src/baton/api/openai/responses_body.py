@@ -49,12 +49,15 @@ class Item(Struct):
     input: str | None = None
     output: str | list[dict[str, Any]] | dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+    server_label: Name | None = None
+    error: Any = None
 
 
 class ToolReference(Struct, omit_defaults=True):
     type: Name
     name: Name | None = None
     namespace: Name | None = None
+    server_label: Name | None = None
     mode: Literal["auto", "required"] | None = None  # these two are for `allowed_tools`
     tools: "Annotated[list[ToolReference], Meta(max_length=limits.MAX_TOOLS)] | None" = None
 
@@ -84,6 +87,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
     instructions: str | None = None
     previous_response_id: Name | None = None
     relay_history: Items | None = None  # of that response and those before it, from the server that stores them
+    relay_output: Items | None = None  # this response's items so far; None unless the router runs MCP tools
+    relay_offers_mcp: bool = False  # the model may still call the tools that those items list
     store: bool | None = None
     max_output_tokens: TokenCount | None = None
     tools: Annotated[list[ResponsesTool], Meta(max_length=limits.MAX_TOOLS)] | None = None

@@ -38,6 +38,8 @@ _MESSAGE = _ItemKind("message", "msg", "output_text", "text", "output_text")
 _REASONING = _ItemKind("reasoning", "rs", "reasoning_text", "text", "reasoning_text")
 _FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
 _CUSTOM_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
+_MCP_CALL = _ItemKind("mcp_call", "mcp", "mcp_call_arguments", "arguments")
+_CALLS_BY_TOOL_TYPE = {"function": _FUNCTION_CALL, "custom": _CUSTOM_CALL, "mcp": _MCP_CALL}
 
 
 class _CustomInput:
@@ -63,6 +65,7 @@ class ResponsesReply(Reply):
         super().__init__([choice], stream=bool(body.stream))
         self._answer = Answer(choice, call)
         self._tools = tools
+        self._first_index = len(body.relay_output or ())
         self._sequence_numbers = count()
         self._custom_input = _CustomInput()
         self._is_stored = body.store is not False
@@ -125,13 +128,13 @@ class ResponsesReply(Reply):
         return {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields}
 
     def _events(self, change: BlockChange) -> Iterator[tuple[str, Json]]:
-        block, kind = change.block, self._kind(change.block)
-        place = {"item_id": self._item_id(block), "output_index": block.index}
+        block, kind, index = change.block, self._kind(change.block), self._first_index + change.block.index
+        place = {"item_id": self._item_id(block), "output_index": index}
         place |= {"content_index": 0} if kind.part_type else {}
         logprobs: Json = {"logprobs": []} if kind is _MESSAGE else {}
         if change.kind == "start":
             self._custom_input = _CustomInput()
-            yield "output_item.added", {"output_index": block.index, "item": self._item(block, None)}
+            yield "output_item.added", {"output_index": index, "item": self._item(block, None)}
             if kind.part_type:
                 yield "content_part.added", place | {"part": _part(kind, "")}
         elif change.kind == "delta":
@@ -142,11 +145,11 @@ class ResponsesReply(Reply):
             yield f"{kind.event}.done", place | logprobs | {kind.key: text}
             if kind.part_type:
                 yield "content_part.done", place | {"part": _part(kind, text)}
-            yield "output_item.done", {"output_index": block.index, "item": self._item(block, text)}
+            yield "output_item.done", {"output_index": index, "item": self._item(block, text)}
 
     def _kind(self, block: Block) -> _ItemKind:
         if block.kind == "call":
-            return _CUSTOM_CALL if self._tools[block.name].tool.type == "custom" else _FUNCTION_CALL
+            return _CALLS_BY_TOOL_TYPE[self._tools[block.name].tool.type]
         return _MESSAGE if block.kind == "text" else _REASONING
 
     def _text(self, block: Block) -> str:
@@ -154,7 +157,7 @@ class ResponsesReply(Reply):
 
     def _item_id(self, block: Block) -> str:
         """The store finds an item by this form of id."""
-        return f"{self._kind(block).id_prefix}_{self._answer.digits}_{block.index}"
+        return f"{self._kind(block).id_prefix}_{self._answer.digits}_{self._first_index + block.index}"
 
     def _item(self, block: Block, text: str | None) -> Json:
         """`text` is None for an item that has only just begun."""
@@ -165,6 +168,9 @@ class ResponsesReply(Reply):
             own: Json = {"role": "assistant"} if kind is _MESSAGE else {"summary": []}
             return item | own | {"content": [] if text is None else [_part(kind, text)]}
         offered = self._tools[block.name]
+        if kind is _MCP_CALL:  # the router has yet to run it
+            item |= {"status": "calling" if status == "completed" else status, "output": None, "error": None}
+            return item | {"server_label": offered.namespace, "name": offered.tool.name, kind.key: text or ""}
         item |= {"namespace": offered.namespace} if offered.namespace else {}
         return item | {"call_id": f"call_{block.call_id}", "name": offered.tool.name, kind.key: text or ""}
 

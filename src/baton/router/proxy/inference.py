@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -28,7 +29,7 @@ from baton.http.sessions import SessionParams, SessionStore
 from baton.http.stored_responses import ResponseStore
 from baton.router.fleet.gate import GateTicket
 from baton.router.fleet.headers import passed_headers
-from baton.router.proxy.attempt import ForwardedRequest, error_frame
+from baton.router.proxy.attempt import ForwardedRequest, Frames, error_frame
 from baton.router.proxy.failover import Failover
 from baton.router.proxy.history import History, RequestRecord
 
@@ -36,6 +37,9 @@ from baton.router.proxy.history import History, RequestRecord
 _INTERNAL_FIELDS = ("bootstrap_", "session_history", "relay_")
 _HEALTH_TIMEOUT_S = 20.0
 _MAX_COLONS = 4
+
+# Answers a request for `/v1/responses` in rounds, each of which it asks of the workers.
+ToolRunner = Callable[[Callable[[ForwardedRequest], Frames], ForwardedRequest, GateTicket], Frames]
 
 
 class _RoutedFields(Struct):
@@ -76,6 +80,7 @@ class InferenceRoutes:
         history: History,
         on_end: Callable[[RequestRecord], None],
         own_headers: dict[str, str],
+        run_tools: ToolRunner | None = None,
     ) -> None:
         self.drain = Drain("router")
         self._failover = failover
@@ -84,6 +89,7 @@ class InferenceRoutes:
         self._history = history
         self._on_end = on_end
         self._own_headers = own_headers
+        self._run_tools = run_tools
         self._request_numbers = count()
         self._active: set[_ActiveRequest] = set()
 
@@ -166,7 +172,11 @@ class InferenceRoutes:
         self, active: _ActiveRequest, forwarded: ForwardedRequest, stream: EventStream | None
     ) -> frames.End:
         needs_decode = forwarded.path not in PROMPT_ONLY_PATHS
-        answer = self._failover.answer(forwarded, active.ticket, needs_decode=needs_decode)
+        ask = partial(self._failover.answer, ticket=active.ticket, needs_decode=needs_decode)
+        if self._run_tools and forwarded.path == RESPONSES_PATH:
+            answer = self._run_tools(ask, forwarded, active.ticket)
+        else:
+            answer = ask(forwarded)
         self._active.add(active)
         try:
             async with active.shutdown, aclosing(answer) as received:
