@@ -1,8 +1,10 @@
 """Starts SGLang's documented lines with local files and this machine's sizes. Run by test_launch_lines.py."""
 
+import json
 import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
 from functools import cache
 
@@ -10,6 +12,7 @@ import pytest
 import trustme
 
 from tests.adapters import write_adapter
+from tests.api import mcp_server
 from tests.checkpoints import write_tiny_llama
 from tests.cli.launch_lines import IDS, LINES
 from tests.draft_heads import write_with_head
@@ -20,6 +23,13 @@ from tests.system.loopback import require_loopback_only
 SIZES = ("--tp", "--tp-size", "--dp", "--dp-size", "--pp-size", "--nnodes")
 # Off loopback a split worker needs a key, and SGLang too takes Mooncake's address from the environment.
 ENVIRONMENT = {"BATON_CLUSTER_KEY": "key", "SSL_CERT_FILE": ""}
+TEMPLATE = {
+    "name": "my_model",
+    **{role: f"<|im_start|>{role}" for role in ("system", "user", "assistant")},
+    "sep_style": "CHATML",
+    "sep": "<|im_end|>",
+    "stop_str": ["<|im_end|>", "<|im_start|>"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +40,11 @@ def folder(tmp_path_factory):
     write_packed(plain, folder / "quantized", "gptq")
     (folder / "config.yaml").write_text(f"model-path: {plain}\nenable-metrics: true\nlog-requests: true\n")
     (folder / "template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
-    (folder / "my_model_template.json").write_text('{"name": "mine", "sep_style": "CHATML"}')
-    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    (folder / "my_model_template.json").write_text(json.dumps(TEMPLATE))
+    tools = {"name": "tools", "protocol": "stdio", "command": sys.executable, "args": ["-P", mcp_server.__file__]}
+    (folder / "mcp.yaml").write_text(json.dumps({"servers": [tools | {"required": True}]}))
+    (authority := trustme.CA()).cert_pem.write_to_path(folder / "authority.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
     return folder
 
 
@@ -46,7 +59,9 @@ def localized(line, folder, with_head):
         model = with_head("qwen3_next" if "Qwen3-Next" in line.command else "deepseek_v3")
     given = {
         **dict.fromkeys(["--model", "--model-path"], model),
-        **dict.fromkeys(["--tls-cert-path", "--tls-key-path"], "server.pem"),
+        **dict.fromkeys(["--tls-cert-path", "--tls-key-path", "--client-cert-path", "--client-key-path"], "server.pem"),
+        "--ca-cert-path": "authority.pem",
+        "--mcp-config-path": "mcp.yaml",
         "--dist-init-addr": f"127.0.0.1:{free_port()}",
         "--router-prometheus-port": free_port(),
     }
