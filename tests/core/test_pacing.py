@@ -96,6 +96,15 @@ def test_prompts_that_can_meet_the_slo_go_before_one_that_would_make_them_miss(c
     assert max(plan.core_weight for plan in worker.plans) > USUAL_CORE_WEIGHT
 
 
+@pytest.mark.parametrize(("ttft_s", "steps_in_flight"), [(3, 1), (9, 2)])
+def test_no_step_is_planned_behind_one_that_is_long_for_the_first_token(cluster, add_worker, ttft_s, steps_in_flight):
+    """A step of this prompt takes 0.21 s."""
+    worker, planned = add_worker(), []
+    cluster.clock.after(0.1, lambda: planned.append(len(worker.plans)))
+    replay(cluster, worker, (0, request("long", prompt(1000, 50), 1, slo=Slo(ttft_s))))
+    assert planned == [steps_in_flight]
+
+
 def test_a_late_prompt_does_not_starve(cluster, add_worker):
     """Prompts that are on time keep the worker busy for twelve seconds."""
     slo = Slo(ttft_s=0.8)

@@ -21,6 +21,7 @@ _GAP_MARGIN = 0.92  # for what lies between the end of a step and the client
 _LEAST_SPARE_SHARE = 0.02
 _LATE_ROOM = 0.7  # a late prompt waits while the streams take more of their gap than this
 _STEPS_IN_FIRST_TOKEN = 10
+_OVERLAPPED_STEPS_IN_FIRST_TOKEN = 20
 _LONE_STEP = StepWork.decoding(1, 1)
 _MOST_HOPEFUL = 128  # each costs time in every step, and those further back are not yet needed
 _LONGEST_DEADLINE_S = 60.0
@@ -41,7 +42,7 @@ def step_limit_s(costs: CostModel, overrun: float, gap_s: float) -> float | None
 
 
 def responsive_step_s(costs: CostModel, slo: Slo, decode_s: float = 0) -> float:
-    """The longest step for late prompts, or beside a handoff. A first token may have to wait for two of them."""
+    """The longest step for late prompts, or beside a handoff. A first token may have to wait for it."""
     return max(slo.first_token_s / _STEPS_IN_FIRST_TOKEN, PAUSE_STEPS * costs.seconds(_LONE_STEP), 2 * decode_s)
 
 
@@ -128,6 +129,11 @@ class Pacer:
                 tokens = min(tokens, max(short, on_time, 1))
         limit_s = limit_s or math.inf
         return StepBudget(self._in_time(tokens, work, prompts, now_s), limit_s, self._weight(decode_s / limit_s))
+
+    def is_too_long_to_overlap(self, work: StepWork, running: list[Sequence]) -> bool:
+        """Planning behind a long step saves little time, and makes a prompt that arrives meanwhile wait for both."""
+        limit_s = min((each.request.slo.first_token_s for each in running if each.request.slo), default=math.inf)
+        return self._costs.is_measured and self._costs.seconds(work) > limit_s / _OVERLAPPED_STEPS_IN_FIRST_TOKEN
 
     def _in_time(self, tokens: int, work: StepWork, prompts: list[Sequence], now_s: float) -> int:
         """As many of these tokens as do not make a prompt miss its deadline, by following its end in the same step."""

@@ -66,6 +66,7 @@ class _Step:
     samples: dict[Sequence, int] = field(default_factory=dict)  # the index of each one's first row for a new token
     pending_masks: list[_ScheduledSequence] = field(default_factory=list)  # until the runner has been sent them
     has_drafts: bool = False
+    is_too_long_to_overlap: bool = False
     rows: int = 0
     work: StepWork | None = None  # None if its time says nothing of other steps'
     first_outputs: list[tuple[Sequence, Output]] = field(default_factory=list)  # to give out when it ends
@@ -73,7 +74,7 @@ class _Step:
     @property
     def blocks_planning(self) -> bool:
         """After drafts the next position is unknown, and a sequence whose mask comes too late does not go on."""
-        return self.has_drafts or bool(self.pending_masks)
+        return self.has_drafts or self.is_too_long_to_overlap or bool(self.pending_masks)
 
     def accepted_drafts(self, part: _ScheduledSequence, result: StepResult) -> int:
         """Those that equal what the model drew, up to the first that does not or that ends the sequence."""
@@ -193,6 +194,8 @@ class Scheduler:
         self._steps.append(step)
         plan = StepPlan(tuple(segments), tuple(sample_rows), core_weight=budget.core_weight)
         step.work = None if any(segment.tiles for segment in segments) else StepWork.of(plan)
+        if self._has_had_slo and step.work:
+            step.is_too_long_to_overlap = self._pacer.is_too_long_to_overlap(step.work, self.running)
         return plan
 
     def _choose_work(self, budget_tokens: int) -> list[_Work]:
