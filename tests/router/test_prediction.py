@@ -98,14 +98,22 @@ def test_a_prompt_s_tokens_are_estimated_from_its_json():
     assert estimate_tokens({"messages": [{"source": {"data": "A" * 10**5}}]}) < 10
 
 
-def test_a_worker_too_loaded_to_keep_the_slo_is_not_taken_to_have_room():
-    def worker(port, unit_s, streams):
-        handle = WorkerHandle(f"http://127.0.0.1:{port}", "decode")
-        handle.workload.speed = WorkerSpeed(costs=CostReport(CostShape(), [1], [unit_s], 1.0), chunk_tokens=192)
-        handle.workload.requests = handle.workload.streaming = streams
-        return handle
+def decode_worker(port, unit_s, streams):
+    handle = WorkerHandle(f"http://127.0.0.1:{port}", "decode")
+    handle.workload.speed = WorkerSpeed(costs=CostReport(CostShape(), [1], [unit_s], 1.0), chunk_tokens=192)
+    handle.workload.requests = handle.workload.streaming = handle.in_flight = streams
+    return handle
 
-    overloaded, busy = worker(1, 0.05, 100), worker(2, 0.02, 5)
+
+@pytest.mark.parametrize(("unit_s", "is_chosen"), [(0.008, False), (0.005, True)])
+def test_a_fuller_worker_gets_a_stream_only_if_it_is_faster_by_more_than_the_estimates_error(unit_s, is_chosen):
+    workers = fuller, _ = decode_worker(1, unit_s, 45), decode_worker(2, 0.01, 40)
+    best = Predictor([], 1, Slo.parse("itl=80ms"), 0).best({each: [] for each in workers}, workers)
+    assert (best.generator is fuller) == is_chosen
+
+
+def test_a_worker_too_loaded_to_keep_the_slo_is_not_taken_to_have_room():
+    overloaded, busy = decode_worker(1, 0.05, 100), decode_worker(2, 0.02, 5)
     best = Predictor([], 1, Slo.parse("itl=40ms"), 0).best({overloaded: [], busy: []}, [overloaded, busy])
     assert best.generator is busy
 

@@ -14,6 +14,7 @@ _HANDOFF_S, _LINK_BYTES_PER_S = 0.01, 25e9 / 8
 _LONG_PROMPT_CHUNKS = 3
 _TRUSTED_SHARE = 0.8  # of a first token's limit, within which a prediction counts as meeting it
 _ROOMY_PRESSURE = 0.6  # of a step's limit; a worker whose streams take more is kept for streams
+_COST_ERROR = 1.25  # by this factor, the estimates of two equal workers can differ
 
 
 class Prediction(NamedTuple):
@@ -41,8 +42,8 @@ class Predictor:
         if prefill:
             size_bytes = (self._tokens - self._cached_on(generator)) * workload.speed.kv_bytes_per_token
             ready_s = max(ready_s, size_bytes / _LINK_BYTES_PER_S) + _HANDOFF_S
-        if self._slo and generator.workload.requests:  # for the steps in flight there
-            ready_s += 2 * generator.workload.decode_s()
+        if self._slo and generator.workload.requests:  # for the step in flight there
+            ready_s += generator.workload.decode_s()
         return Prediction(generator, prefill, prompt_s, ready_s)
 
     def split_or_not(self, generator: WorkerHandle, prefill: WorkerHandle) -> Prediction:
@@ -62,13 +63,21 @@ class Predictor:
         """
         assert self._slo is not None
         pressures = {each: self._gap_pressure(each) for each in {*partners, *alone}}
-        has_room = min(pressures[each] for each in partners) <= _ROOMY_PRESSURE
+        least_pressure = min(pressures[each] for each in partners)
+        has_room = least_pressure <= _ROOMY_PRESSURE
+
+        def crowding(worker: WorkerHandle) -> tuple[float, float]:
+            """Close pressures go by load, or the worker with the most hopeful estimate would get every stream."""
+            if has_room:
+                return max(pressures[worker], _ROOMY_PRESSURE), 0
+            return max(pressures[worker], _COST_ERROR * least_pressure), worker.load
+
         spare = [each for each in alone if not (has_room or any(shares_cores(each, other) for other in partners))]
         pairs: list[tuple[WorkerHandle, WorkerHandle | None]] = [
             (each, None) for each in alone if each in partners or each in spare
         ]
         if paired := [each for each in partners if partners[each]]:
-            generator = min(paired, key=lambda each: (pressures[each], each.load))
+            generator = min(paired, key=lambda each: (crowding(each), pressures[each], each.load))
             # A worker holds back a prompt of its own while it has no room, and cannot hold back a handoff.
             pairs += [
                 (generator, each)
@@ -79,9 +88,8 @@ class Predictor:
 
         def rank(each: Prediction) -> tuple[float, ...]:
             """Its work counts twice, since it also delays those that follow. That favours a cache hit."""
-            pressure = pressures[each.generator]
-            misses = (pressure > 1) + (each.first_token_s > _TRUSTED_SHARE * limit_s)
-            return misses, max(pressure, _ROOMY_PRESSURE), each.first_token_s + each.prompt_s, each.generator.load
+            misses = (pressures[each.generator] > 1) + (each.first_token_s > _TRUSTED_SHARE * limit_s)
+            return misses, *crowding(each.generator), each.first_token_s + each.prompt_s, each.generator.load
 
         predictions = [self.predict(*pair) for pair in pairs]
         if all(each.first_token_s > limit_s for each in predictions):  # it is late anyway, and so queues with the late
