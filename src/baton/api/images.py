@@ -88,9 +88,9 @@ class _ImageLoader:
         call, vision, field = self._call, self._vision, self._field
         hosts = call.model.config.allowed_media_domains
         read = partial(read_source, source, field, hosts, allows_paths=not call.enforces_limits)
-        image = await call.model.pictures.preprocess(read, vision.tiling, field)
+        image = await call.model.image_preprocessor.preprocess(read, vision.tiling, field)
         if call.enforces_limits:
-            call.resources.enter_context(call.model.pictures.holding(image))
+            call.resources.enter_context(call.model.image_preprocessor.holding(image))
         text = vision.spell(image.rows, image.columns)
         [image_tokens] = await asyncio.to_thread(call.model.tokenizer.encode, [text], add_special_tokens=False)
         return image, image_tokens

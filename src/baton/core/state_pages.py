@@ -212,7 +212,7 @@ class StatePool:
         """
         window_pages = len(self._needed_at(prompt_pages))
         is_near_an_end = index < window_pages or index >= prompt_pages - 2 * window_pages
-        return index < prompt_pages and (is_near_an_end or self.shape.is_recurrent)  # which has few, a step apart
+        return index < prompt_pages and (is_near_an_end or self.shape.is_recurrent)
 
     def _needed_at(self, resume_point: int) -> range:
         return range(self.shape.first_needed(resume_point * self.shape.page_size), resume_point)

@@ -54,7 +54,7 @@ class LoadedModel:
     weight_version: str = "default"
     weights_path: str | None = field(init=False)  # of a checkpoint with exactly the served weights, if any
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)  # those that a new request may name
-    pictures: ImagePreprocessor = field(default_factory=ImagePreprocessor)
+    image_preprocessor: ImagePreprocessor = field(default_factory=ImagePreprocessor)
 
     def __post_init__(self) -> None:
         self.weights_path = None if self.checkpoint.is_dummy else self.config.model_path

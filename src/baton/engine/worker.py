@@ -185,7 +185,7 @@ class Worker:
             for loop in self.loops:
                 loop.stop(reason, status)
             self.model.grammars.close()
-            self.model.pictures.close()
+            self.model.image_preprocessor.close()
 
     async def close(self) -> None:
         self.stop("the worker is shutting down")
