@@ -70,6 +70,12 @@ def test_admin_calls_need_the_role_and_are_audited(router, worker, issuer):
     assert "secret" not in shown and "eyJ" not in shown
 
 
+@pytest.mark.parametrize("path", ["../../flush_cache", "%2e%2e/%2e%2e/flush_cache", "..%2F..%2Fflush_cache"])
+def test_a_models_name_does_not_lead_to_an_admin_route(callers, path):
+    status, body = callers[1].call(f"/v1/models/{path}")
+    assert status == 404 and "../../flush_cache" in body["error"]["message"]
+
+
 def test_each_key_has_its_own_cache(callers):
     assert [each.ok("/generate", PROMPT)["meta_info"]["cached_tokens"] for each in callers * 2] == [0] * 3 + [80] * 3
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -82,7 +83,7 @@ class FanOutRoutes:
 
     async def _forward(self, request: aiohttp_web.Request, worker: WorkerHandle) -> _Reply:
         body = await web.read_body(request)
-        return await worker.fetch(self._http, request.method, request.raw_path, body, passed_headers(request))
+        return await worker.fetch(self._http, request.method, _worker_path(request), body, passed_headers(request))
 
     async def _ask_first(self, request: aiohttp_web.Request) -> _Reply:
         """The reply of the first worker that can be reached."""
@@ -118,6 +119,14 @@ class FanOutRoutes:
 
     async def _json_of_all(self, request: aiohttp_web.Request) -> list[tuple[WorkerHandle, Any]]:
         return [(worker, msgspec.json.decode(body)) for worker, body, _ in await self._ask_all(request)]
+
+
+def _worker_path(request: aiohttp_web.Request) -> str:
+    """Built from the route that was checked. The client's own path could lead through `..` to an admin route."""
+    resource, query = request.match_info.route.resource, request.rel_url.raw_query_string
+    assert resource is not None
+    path = resource.canonical.format(**{name: quote(value, safe="") for name, value in request.match_info.items()})
+    return f"{path}?{query}" if query else path
 
 
 def _merge_metrics(texts_by_url: dict[str, bytes]) -> str:
