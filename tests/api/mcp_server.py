@@ -1,7 +1,9 @@
 """An MCP server. It speaks over stdio, or with a port as its argument both kinds of HTTP, behind a token."""
 
+import asyncio
 import os
 import sys
+from pathlib import Path
 from typing import Literal
 
 import uvicorn
@@ -21,6 +23,16 @@ def forecast(city: Literal["Oslo"]) -> str:
 @server.tool()
 def fail() -> str:
     raise ToolError("no such city")
+
+
+@server.tool()
+async def hang() -> str:
+    """The file exists for as long as the call runs."""
+    (mark := Path(os.environ["MARK"])).touch()
+    try:
+        return await asyncio.Future()
+    finally:
+        mark.unlink()
 
 
 @server.tool()

@@ -14,7 +14,7 @@ from baton import limits
 from baton.errors import SetupError
 from baton.router.mcp.config_file import read_servers
 from tests.api.agents import OSLO, RESPONSES, only, openai_client
-from tests.servers import Server
+from tests.servers import Server, wait_until
 
 STDIO = {"protocol": "stdio", "command": sys.executable, "args": ["-P", str(Path(__file__).with_name("mcp_server.py"))]}
 ABSENT = {"name": "absent", "protocol": "stdio", "command": "/absent/server"}
@@ -25,10 +25,15 @@ OPTIONS = {"model": "tiny", "temperature": 0, "input": "Rain?", "tools": [TOOL]}
 
 
 @pytest.fixture(scope="module")
-def router(agent_router, tmp_path_factory):
-    path = tmp_path_factory.mktemp("mcp") / "servers.yaml"
-    servers = [STDIO | {"name": "sky", "envs": {"SKY": "Wet"}, "required": True}, ABSENT]
-    path.write_text(json.dumps({"servers": servers, "pool": {"max_connections": 100}}))
+def mark(tmp_path_factory):
+    return tmp_path_factory.mktemp("mcp") / "mark"
+
+
+@pytest.fixture(scope="module")
+def router(agent_router, mark):
+    path = mark.with_name("servers.yaml")
+    servers = [STDIO | {"name": "sky", "envs": {"SKY": "Wet", "MARK": str(mark)}, "required": True}, ABSENT]
+    path.write_text(json.dumps({"servers": servers, "pool": {"max_connections": 100}}), "utf-8-sig")
     workers = ("--prefill", agent_router.worker("prefill").url, "--decode", agent_router.worker("decode").url)
     with Server("route", *workers, "--mcp-config-path", path, env=os.environ | {"BATON_CLUSTER_KEY": "k"}) as router:
         yield router
@@ -116,6 +121,16 @@ def test_a_failure_goes_to_the_model_and_a_lost_server_is_started_again(client):
     assert again[1].output == "Wet in Oslo"
 
 
+@pytest.mark.parametrize("is_aborted", [True, False])
+def test_a_call_is_cancelled_by_an_abort_or_a_client_that_leaves(router, mark, is_aborted):
+    with router.send_only(RESPONSES, calling("hang") | {"rid": "hanging"}) as connection:
+        wait_until(mark.exists)
+        if is_aborted:
+            router.ok("/abort_request", {"rid": "hanging"})
+            assert connection.getresponse().status == 499
+    wait_until(lambda: not mark.exists())
+
+
 @pytest.mark.parametrize(
     ("tool", "status", "message"),
     [
@@ -148,7 +163,7 @@ def test_a_url_that_is_not_listed_is_not_dialled(router):
         ("servers: []\nwarmup: []", "unknown field `warmup`"),
         ("servers: []\nproxy: {http: a}", "proxy is not supported"),
         ("servers: [{name: a, protocol: sse, url: 'http://a', tokn: hunter2}]", "unknown field `tokn`"),
-        ("servers: [{name: a, protocol: sse, url: a}]", "is not a server's URL"),
+        ("servers: [{name: a, protocol: sse, url: a/hunter2}]", "the url of 'a' is not valid"),
         ("servers: [{name: a, command: b}]", "missing required field `protocol`"),
         (json.dumps({"servers": [ABSENT, ABSENT]}), "two servers named"),
         ("servers:\n\t- token: hunter2", "line 2, is not YAML"),

@@ -4,11 +4,13 @@ The gate tracks each admitted request by a ticket, so a change can wait for thos
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from baton.core.request import ABORTED
+from baton.errors import RequestError
 from baton.runtime.gate import Gate
 from baton.runtime.notifier import Notifier
 
@@ -36,6 +38,18 @@ class GateTicket:
         """Stop retries, and any wait for the client to read. The workers must be told separately."""
         self.stop_retries()
         self.on_abort()
+
+    async def unless_aborted(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """For work that no worker has, and so none can abort. It is cancelled if the ticket is aborted."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self.interrupted.notify())
+        try:
+            await self.interrupted.wait_until(lambda: self.is_aborted or task.done())
+        finally:
+            task.cancel()
+        if not task.done():
+            raise RequestError("the request was aborted", status=ABORTED)
+        return task.result()
 
     async def unless_recalled(self, work: Awaitable[Value]) -> Value | None:
         """Await `work`, or cancel it and return None if the ticket is recalled."""

@@ -61,7 +61,10 @@ def read_servers(path: str) -> list[StdioServer | StreamableServer]:
         if sum(each.name == server.name for each in listed.servers) > 1:
             raise SetupError(f"{path} has two servers named {server.name!r}; give each its own name")
         if isinstance(server, StreamableServer):
-            net.host_of(server.url)
+            try:
+                net.host_of(server.url)
+            except SetupError:
+                raise SetupError(f"{path}: the url of {server.name!r} is not valid; give an http(s):// URL") from None
     if listed.pool or listed.inventory:
         logger.info("%s: pool and inventory have no effect: each server has one session, and no tools are cached", path)
     return listed.servers

@@ -1,6 +1,7 @@
 """Answers a request that has `mcp` tools in rounds, and joins the rounds into one response.
 
-Each round sends a worker the request and the response's items so far. The router runs the calls that come back.
+Each round sends a worker the request and the response's items so far. The router runs the calls that come back,
+which a worker marks with the status `calling`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton import limits
-from baton.core.request import ABORTED
 from baton.errors import RequestError
 from baton.http import frames, web
 from baton.http.dialects import RESPONSES_PATH, Json, dialect_of
@@ -49,11 +49,13 @@ async def answer(
 ) -> Frames:
     """Yields the parts of the answer and then exactly one end, as `ask` does for each round."""
     try:
-        received = ask(replace(request, fields=request.fields | {"relay_output": []}))
+        # Searching spares other requests a parse of their tools. After a false match, the loop has one round.
         if b'"mcp"' in (tools := msgspec.json.encode(request.fields.get("tools"))):
             if len(tools) > limits.MAX_ROUTED_FIELD_BYTES:
                 raise RequestError(f"tools is over the limit of {limits.MAX_ROUTED_FIELD_BYTES} bytes", field="tools")
             received = _ToolLoop(connections, request).run(ask, ticket)
+        else:  # the field makes the worker read the `mcp_call` items of earlier responses
+            received = ask(replace(request, fields=request.fields | {"relay_output": []}))
         async with aclosing(received):
             async for frame in received:
                 yield frame
@@ -80,7 +82,8 @@ class _ToolLoop:
     async def run(self, ask: Ask, ticket: GateTicket) -> Frames:
         for label, (tool, connection) in self._servers.items():
             names = tool.allowed_tools.tool_names if isinstance(tool.allowed_tools, _ToolFilter) else tool.allowed_tools
-            tools = [each for each in await connection.list_tools() if names is None or each["name"] in names]
+            listed = await ticket.unless_aborted(connection.list_tools())
+            tools = [each for each in listed if names is None or each["name"] in names]
             self._output.append({"type": "mcp_list_tools", "server_label": label, "tools": tools})
         usage: Json = {}
         tokens_left, goes_on, is_cut = self._given.max_output_tokens, True, False
@@ -115,12 +118,11 @@ class _ToolLoop:
         yield frames.End(200, body, stored=encoded if whole["store"] else None)
 
     async def _call(self, item: Json, ticket: GateTicket) -> Json:
-        if ticket.is_aborted:
-            raise RequestError("the request was aborted", status=ABORTED)
         if not self._calls_left:
             return call_error("the response has made as many tool calls as it may")
         self._calls_left -= 1
-        return await self._servers[item["server_label"]][1].call(item["name"], item["arguments"])
+        _, connection = self._servers[item["server_label"]]
+        return await ticket.unless_aborted(connection.call(item["name"], item["arguments"]))
 
     def _relayed(self, events: bytes) -> Iterator[bytes]:
         """A worker's events, but for those that begin or end its round, or end a call that has not run."""
