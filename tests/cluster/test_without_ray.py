@@ -4,14 +4,16 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from baton.cli import make_parser
+from baton.cli.up import _with_absolute_paths
 from baton.cluster.keys import keys_across_hosts
 from baton.cluster.ray.resources import cpus_per_rank, leading_bundles
-from baton.config import AccessConfig
+from baton.config import AccessConfig, EngineConfig
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +46,14 @@ def test_workers_have_every_key_and_clients_need_no_new_one(given):
     assert workers.api_key and workers.admin_api_key and workers.cluster_key == router.cluster_key is not None
     assert all(getattr(workers, name) == key for name, key in given.items())
     assert workers.admin_api_key != router.api_key
+
+
+def test_nodes_get_a_templates_file_by_its_whole_path_and_a_name_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mistral").mkdir()
+    for given, expected in (("mistral", "mistral"), ("own.jinja", str(tmp_path / "own.jinja"))):
+        config = EngineConfig(model_path="a/b", chat_template=given)
+        assert _with_absolute_paths(config, SimpleNamespace(commit="c")).chat_template == expected
 
 
 def test_a_missing_ray_is_one_line():

@@ -127,9 +127,11 @@ def run(arguments: argparse.Namespace) -> None:
     sock = net.bind(arguments.host, arguments.port)
     common_flags = [*to_flags(read_config(arguments, TransferConfig)), *to_flags(read_config(arguments, LogConfig))]
     common_flags.append(f"--drain-timeout={settings.drain_timeout_s}")
+    from baton.sizing.model_files import generates  # only now, so that a wrong flag is refused at once
+
     # The parent opens the checkpoint, so that it is downloaded once and memory is divided once.
     config, checkpoint = _pin_commits(config, arguments.stored_quantization, is_served_here=cluster.ray_address is None)
-    if "decode" in roles and (config.is_embedding or checkpoint.pooling_model):
+    if "decode" in roles and not generates(config, checkpoint):
         if (counts, role_sizes) != (WorkerCounts(), RoleSizes()) or settings.routing.handoff == "always":
             raise SetupError(
                 "this model generates no tokens, so it has no phases to split; give only --unified workers"
@@ -176,14 +178,8 @@ def _run_on_ray(
     from baton.sizing.parallelism import resolve_parallelism
 
     def order(role: Role, config: EngineConfig) -> WorkerSpec:
-        if checkpoint.commit is None:  # a node has another working directory, and maybe home
-            path = str(checkpoint.path.absolute())
-            config = msgspec.structs.replace(config, model_path=path, served_model_name=config.model_name)
-        for name in ("tokenizer_path", "chat_template"):
-            if (given := getattr(config, name)) and Path(given).exists():
-                config = msgspec.structs.replace(config, **{name: str(Path(given).absolute())})
-        rank_count = resolve_parallelism(config, checkpoint).rank_count
-        return WorkerSpec(role, config, rank_count)
+        config = _with_absolute_paths(config, checkpoint)
+        return WorkerSpec(role, config, resolve_parallelism(config, checkpoint).rank_count)
 
     orders = [order(*worker) for worker in workers]
     launches = _launches([each.config for each in orders], common_flags)
@@ -201,6 +197,20 @@ def _run_on_ray(
             await run_deployment(placed, launches, settings, sock, announce, terminated, worker_access.admin_api_key)
 
     run_until_signalled(serve)
+
+
+def _with_absolute_paths(config: EngineConfig, checkpoint: "Checkpoint") -> EngineConfig:
+    """A Ray node has another working directory, and maybe another home."""
+    from baton.text import fastchat
+
+    if checkpoint.commit is None:
+        path = str(checkpoint.path.absolute())
+        config = msgspec.structs.replace(config, model_path=path, served_model_name=config.model_name)
+    if config.tokenizer_path and (tokenizer := Path(config.tokenizer_path)).exists():
+        config = msgspec.structs.replace(config, tokenizer_path=str(tokenizer.absolute()))
+    if config.chat_template and config.chat_template not in fastchat.BUILT_IN:
+        config = msgspec.structs.replace(config, chat_template=str(Path(config.chat_template).expanduser().absolute()))
+    return config
 
 
 def _pin_commits(
@@ -231,8 +241,11 @@ def _launches(configs: list[EngineConfig], common_flags: list[str]) -> list["Lau
 
 
 def _announce(sock: socket.socket, settings: RouterSettings, config: EngineConfig, checkpoint: "Checkpoint") -> None:
+    from baton.sizing.model_files import generates
+
     path, example = _EXAMPLES["generate"]
-    if (model := checkpoint.pooling_model) or config.is_embedding:
+    if not generates(config, checkpoint):
+        model = checkpoint.pooling_model
         labels = model.classifier.labels if model and model.classifier else ()
         path, example = _EXAMPLES[
             "embed" if not labels else "rerank" if len(labels) == 1 or labels == ("no", "yes") else "classify"

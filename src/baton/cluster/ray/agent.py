@@ -35,7 +35,11 @@ class Agent:
         """The KV pool size if this many processes share the node. This downloads the model if necessary."""
         try:
             checkpoint = await asyncio.to_thread(
-                open_checkpoint, config.model_path, config.load_format, config.revision
+                open_checkpoint,
+                config.model_path,
+                config.load_format,
+                config.revision,
+                download_dir=config.download_dir,
             )
         except SetupError as error:
             raise SetupError(f"{error} Every node must be able to open --model-path.") from None
