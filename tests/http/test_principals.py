@@ -121,6 +121,8 @@ def test_without_an_api_key_only_the_admin_routes_are_guarded():
     ("flags", "message"),
     [
         ("--control-plane-api-keys a:A:user:k b:B:root:hunter2", "entry 2 of"),
+        ("--control-plane-api-keys a:A:user:k,b:B:root:hunter2", "entry 2 of"),
+        ("--mcp-config-path /absent.yaml", "cannot read '/absent.yaml'"),
         ("--control-plane-api-keys a:A:admin:", "entry 1 of"),
         ("--control-plane-api-keys a:A:user:hunter2 b:B:admin:hunter2", "twice"),
         ("--control-plane-api-keys a:A:admin:hunter2 --api-key hunter2", "is also --api-key"),

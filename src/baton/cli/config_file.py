@@ -11,6 +11,7 @@ from baton.cli.launch_line import Actions, GivenFlag, nearest_name
 from baton.errors import SetupError
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+# The endings of the flags that keep callers out.
 _GUARD_ENDINGS = (
     "-key",
     "-keys",

@@ -165,9 +165,10 @@ def add_router_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_control_plane(arguments: argparse.Namespace) -> ControlPlaneConfig:
-    """The keys' variable has commas or line ends between its entries."""
-    listed = re.split(r"[,\n]", os.environ.get(_variable_name("control_plane_api_keys"), ""))
-    keys = arguments.control_plane_api_keys or list(filter(None, map(str.strip, listed)))
+    """Commas separate the keys' entries, as in --api-key. In the variable, line ends do too."""
+    in_flag = [entry.strip() for given in arguments.control_plane_api_keys for entry in given.split(",")]
+    in_variable = re.split(r"[,\n]", os.environ.get(_variable_name("control_plane_api_keys"), ""))
+    keys = in_flag or list(filter(None, map(str.strip, in_variable)))
     config = read_config(argparse.Namespace(**vars(arguments) | {"control_plane_api_keys": keys}), ControlPlaneConfig)
     if config.jwt_issuer and not (find_spec("jwt") and find_spec("cryptography")):
         raise SetupError(f"--jwt-issuer needs the jwt extra; {install_hint('jwt')}")
@@ -177,10 +178,19 @@ def _read_control_plane(arguments: argparse.Namespace) -> ControlPlaneConfig:
     return config
 
 
+def _check_mcp_file(path: str) -> None:
+    """The router reads it again, but under `up` only after the model has been downloaded."""
+    from baton.router.mcp.config_file import read_servers
+
+    if not find_spec("mcp"):
+        raise SetupError(f"--mcp-config-path needs the mcp extra; {install_hint('mcp')}")
+    read_servers(path)
+
+
 def read_router_settings(arguments: argparse.Namespace, worker_tls: ssl.SSLContext | None = None) -> RouterSettings:
     server = read_config(arguments, ServerConfig)
-    if arguments.mcp_config_path is not None and not find_spec("mcp"):
-        raise SetupError(f"--mcp-config-path needs the mcp extra; {install_hint('mcp')}")
+    if arguments.mcp_config_path is not None:
+        _check_mcp_file(arguments.mcp_config_path)
     return RouterSettings(
         read_config(arguments, RouterConfig),
         read_access(arguments),

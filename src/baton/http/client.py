@@ -63,6 +63,8 @@ class Client:
 
     def explain(self, error: RequestError) -> SetupError:
         """Turn a failed first call into an error with a remedy."""
+        if error.status == 502 and "; " in error.message:  # a failure of TLS names its own
+            return SetupError(error.message)
         remedy = "pass it as --api-key" if error.status == 401 else "start one with `baton up`, or pass its --url"
         return SetupError(f"{error.message}; {remedy}")
 

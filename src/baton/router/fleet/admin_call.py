@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 from urllib.parse import urlencode
 
 import aiohttp
@@ -14,13 +14,12 @@ from aiohttp import web as aiohttp_web
 from baton.config import Role
 from baton.errors import RequestError, error_message
 from baton.http import web
+from baton.http.dialects import Json
 from baton.router.fleet.headers import passed_headers
 from baton.router.fleet.spool import Spool
 from baton.router.fleet.worker_handle import Payload, WorkerHandle
 
 _PARTLY_DONE = 502
-
-Json = dict[str, Any]
 
 
 class WorkerResult(TypedDict):

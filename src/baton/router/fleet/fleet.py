@@ -24,7 +24,7 @@ from baton.runtime.notifier import Notifier
 logger = logging.getLogger(__name__)
 
 _PAIR_COOLDOWN_S = 10.0  # how long two workers are not paired after a KV handoff between them fails
-_SHORT_PROMPT_TOKENS = 32  # no split pays for so few, and none longer is kept from one until costs are known
+_SHORT_PROMPT_TOKENS = 32  # a split never pays for so few uncached tokens
 
 
 class Placement(NamedTuple):
