@@ -82,7 +82,7 @@ WORKER = FlagTable(
         "shorten the prompt, or send truncate_prompt_tokens for embeddings": "--allow-auto-truncate",
         "describe the spacing with a regex or a grammar in the request": """
             --constrained-json-whitespace-pattern= --constrained-json-disable-any-whitespace""",
-        "send function tools, and run them in the client": "--tool-server=",
+        "Baton has no backend for web search or Python, so give the router an --mcp-config-path": "--tool-server=",
         "send stream_options.include_usage with each request": "--stream-response-default-include-usage",
         "each event of /generate has the answer so far; /v1/completions sends only what is new": """
             --incremental-streaming-output --stream-output""",
