@@ -31,6 +31,7 @@ def test_real_requests_and_replies_fit_the_document(server):
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
     options = f"--seed 0 --max-examples 25 --phases examples,fuzzing --checks {checks} --suppress-health-check all"
+    options += " --generation-database none"  # ranking examples to keep would take a third of the time
     # A made-up bootstrap_host must not be dialled either, so the worker that is asked directly is a unified one.
     with launch(tiny_model, "--context-length", 64, "--log-level", "warning") as server:
         command = [

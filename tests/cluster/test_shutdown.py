@@ -1,6 +1,7 @@
 """However a server is told to stop, a stream finishes or hears why not, and the log blames nobody."""
 
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -29,7 +30,8 @@ def test_sigterm_to_every_process_is_a_quiet_drain(tiny_model):
 @pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGTERM])
 @pytest.mark.parametrize("launch", [serve, up])
 def test_a_stream_that_must_end_gets_an_error_event(tiny_model, launch, ending):
-    with launch(tiny_model, *SMALL, "--drain-timeout", 0.2) as server:
+    hear_hang_ups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    with launch(tiny_model, *SMALL, "--drain-timeout", 0.2, preexec_fn=hear_hang_ups) as server:
         events = server.events("/generate", LONG)
         next(events)
         server.ok("/pause_generation", {"mode": "in_place"})

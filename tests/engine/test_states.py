@@ -50,27 +50,31 @@ def test_split_and_retracted(model, reference, expected):
         assert bits(ask_all(server)) == bits(ask_all(server)) == expected
 
 
-def test_failover(model, reference):
+@pytest.fixture(scope="module")
+def int8(model):
+    """A plain worker and a split."""
+    flag = "--quantization=int8"
+    with serve(model, flag, *PLAIN_FLAGS) as plain, up(model, flag, "--chunked-prefill-size=50") as split:
+        yield plain, split
+
+
+def test_int8(int8):
+    plain, split = int8
+    answers = ask_all(split)
+    assert bits(answers) == bits(ask(plain, case) for case in CASES)
+    assert total(answers, "transferred_tokens") > 150
+
+
+def test_failover(int8):
+    plain, split = int8
     params = {"max_new_tokens": 1000, "ignore_eos": True, "sampling_seed": 1}
     body = {"input_ids": CASES[3][0], "sampling_params": params, "return_logprob": True}
-    with up(model) as server:
-        decode, events = server.workers("decode")[0]["pid"], server.events("/generate", body)
-        for _ in range(50):
-            next(events)
-        os.kill(decode, signal.SIGKILL)
-        last = deque(events, maxlen=1)
-        assert "is to be resumed" in server.log
-    assert bits(last) == bits([reference.ok("/generate", body)])
-
-
-def test_int8(model):
-    with (
-        serve(model, "--quantization=int8", *PLAIN_FLAGS) as plain,
-        up(model, "--quantization=int8", "--chunked-prefill-size=50") as split,
-    ):
-        answers = ask_all(split)
-        assert bits(answers) == bits(ask(plain, case) for case in CASES)
-        assert total(answers, "transferred_tokens") > 150
+    decode, events = split.workers("decode")[0]["pid"], split.events("/generate", body)
+    for _ in range(50):
+        next(events)
+    os.kill(decode, signal.SIGKILL)
+    assert bits(deque(events, maxlen=1)) == bits([plain.ok("/generate", body)])
+    assert "is to be resumed" in split.log
 
 
 def test_the_torch_backend_hands_over_to_the_cpu_backend(model, reference):

@@ -63,8 +63,12 @@ def test_every_kind_of_state_split_batched_chunked_cached_and_retracted(family, 
         )[:-1]
         assert total(crowded, "num_retractions") > 0 and total(crowded, "transferred_tokens") == 32
         answers = together(lambda case: ask(server, case), long_cases)
-        assert total(answers, "cached_tokens") > 0 and total(answers, "transferred_tokens") > 150
-        assert_follows(reference, short_cases + long_cases, crowded + answers)
+        assert total(answers, "transferred_tokens") > 150
+        # Those evict each other's prefixes in some orders of arrival, so only a repeated prompt is sure to hit.
+        repeated_cases = [long_cases[3]] * 2
+        repeated = [ask(server, case) for case in repeated_cases]
+        assert total(repeated[1:], "cached_tokens") > 0
+        assert_follows(reference, short_cases + long_cases + repeated_cases, crowded + answers + repeated)
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from baton.text.chat.parser import AnswerParser
 from baton.text.stream import StopStrings
 
 SOURCE = str(Path(stream.__file__).parents[1])
+TEXT_TYPES = str, re.Match
 # The start, the part that is repeated, and the end. "@" stands for the marker that begins a call, "#" for a whole
 # call, "S" and "s" for a call before and after the middle of a string, and "L" and "l" likewise for a list.
 SHAPES = {
@@ -38,10 +39,11 @@ def count_work(run):
         nonlocal work
         if not frame.f_code.co_filename.startswith(SOURCE):
             return None
-        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        variables = frame.f_locals  # each access copies them
+        attributes = getattr(variables.get("self"), "__dict__", {})
         work += 1
-        for value in (*frame.f_locals.values(), *attributes.values()):
-            if isinstance(value, str | re.Match) and id(value) not in seen:
+        for value in (*variables.values(), *attributes.values()):
+            if isinstance(value, TEXT_TYPES) and id(value) not in seen:
                 seen[id(value)] = value
                 work += len(value if isinstance(value, str) else value[0])
         return trace
