@@ -32,6 +32,7 @@ def wide_server(tmp_path_factory):
         yield server
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_largest_request_fits_the_memory_cap(request, name):
     shape = SHAPES[name]

@@ -27,6 +27,7 @@ def test_real_requests_and_replies_fit_the_document(server):
         check(server.ok(path, body), operation["responses"]["200"])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("launch", [serve, up])
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, launch):
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"

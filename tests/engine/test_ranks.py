@@ -41,6 +41,7 @@ def is_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -11,7 +11,7 @@ from tests.engine.answers import CASES, SAMPLINGS, ask, release_when_loaded, tot
 from tests.features import FEATURES, comparable, from_stream
 from tests.servers import PLAIN_FLAGS, REAL_MODEL, serve, together, up
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.system, pytest.mark.slow]
 
 TOLERANCE = 1e-3  # of a log probability
 TIE = 1e-5

@@ -7,7 +7,7 @@ from tests.simulator.scenario import run_scenario
 pytestmark = pytest.mark.fast
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (300, 600))])
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in (300, 600))])
 def test_no_wrong_token_leak_or_hang(first_seed):
     retractions = loaded_pages = drafted = accepted = 0
     for seed in range(first_seed, first_seed + 300):
