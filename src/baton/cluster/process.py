@@ -10,11 +10,11 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from baton.config import LAST_SAVES_S, Role, flag_name
 from baton.errors import SetupError
 from baton.runtime import net
+from baton.runtime.subprocesses import send_signal
 
 _STOP_TIMEOUT_S = 5.0
 
@@ -63,11 +63,10 @@ class WorkerProcess:
     async def stop(self) -> None:
         """Stop the worker without draining it, since the router has already waited for its requests."""
         if self._process is not None and self._process.returncode is None:
-            with suppress(ProcessLookupError):  # it may be ending by itself
-                self._process.send_signal(signal.SIGINT)
+            send_signal(self._process, signal.SIGINT)
             flush_s = LAST_SAVES_S if flag_name("enable_hierarchical_cache") in self._flags else 0
             try:
                 await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + flush_s)
             except TimeoutError:
-                self._process.kill()
+                send_signal(self._process, signal.SIGKILL)
                 await self._process.wait()

@@ -5,6 +5,7 @@ process that is sent more than it expects, and the cpu backend should not have t
 """
 
 import asyncio
+import signal
 import socket
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -16,6 +17,7 @@ import msgspec
 
 from baton.checkpoint.pushed import TensorSpec
 from baton.errors import RequestError, install_hint
+from baton.runtime.subprocesses import send_signal
 
 _START_S = 60.0  # added to PyTorch's own timeout, to allow for its import
 _EXIT_S = 10.0
@@ -99,8 +101,7 @@ class BroadcastReceiver:
     async def leave(self, name: str) -> None:
         if group := self._groups.pop(name, None):
             group.descriptors.close()
-            with suppress(ProcessLookupError):
-                group.process.kill()
+            send_signal(group.process, signal.SIGKILL)
             with suppress(TimeoutError):
                 await asyncio.wait_for(group.process.communicate(), _EXIT_S)
 

@@ -10,7 +10,7 @@ import signal
 import sys
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -23,6 +23,7 @@ from baton.layout.parallel import Parallelism
 from baton.runtime import net
 from baton.runtime.logs import current_log_format
 from baton.runtime.numa import NumaBinding
+from baton.runtime.subprocesses import send_signal
 
 RENDEZVOUS_TIMEOUT_S = 600.0  # for all nodes to be started
 _MISSED_BEATS_WHILE_STARTING = 120  # importing a large library stalls a process
@@ -88,8 +89,7 @@ async def followers(spec: FollowerSpec, ranks: Iterable[int]) -> AsyncIterator[d
         yield dict(zip(endings, processes, strict=True))
     finally:
         for process in processes:
-            with suppress(ProcessLookupError):
-                process.kill()
+            send_signal(process, signal.SIGKILL)
         if endings:
             await asyncio.wait(endings, timeout=_EXIT_TIMEOUT_S)
 
@@ -100,8 +100,7 @@ async def run_node(spec: FollowerSpec, ranks: Iterable[int], drain_timeout_s: fl
     async def wait_out_drain(processes: Iterable[Process]) -> str:
         await terminated.wait()
         for process in processes:
-            with suppress(ProcessLookupError):
-                process.terminate()
+            send_signal(process, signal.SIGTERM)
         return await asyncio.sleep(drain_timeout_s, "")
 
     async with followers(spec, ranks) as endings:
