@@ -29,6 +29,7 @@ def test_the_ownership_check_catches_a_hold_that_is_not_counted(monkeypatch):
         run_scenario(0)
 
 
+@pytest.mark.system
 def test_answers_show_a_page_freed_while_a_peer_may_still_write_it(monkeypatch):
     forget, close = HandoffReceiver._forget, HandoffReceiver.region_closed
 

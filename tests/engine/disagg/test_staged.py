@@ -4,6 +4,8 @@ import pytest
 
 from tests.engine.disagg.staged import TRANSPORTS, check_handoff_and_storage_hit, cpu_answer
 
+pytestmark = [pytest.mark.system, pytest.mark.slow]
+
 
 @pytest.fixture(scope="module")
 def expected(tiny_model):
