@@ -19,10 +19,13 @@ CHUNK = 200
 def add_worker(cluster):
     cluster.row_s, cluster.delay, cluster.step_delay = 0.001, lambda: 0.0, cluster.seconds_for
 
-    def add(is_chunk_given=False, chunk_tokens=CHUNK, pages=4000):
-        worker = cluster.add_worker(pages, PAGE, SchedulerLimits(64, chunk_tokens, 2, is_chunk_given=is_chunk_given))
+    def add(is_chunk_given=False, chunk_tokens=CHUNK, pages=4000, batch=64, has_whole_prompts=False):
+        limits = SchedulerLimits(
+            batch, chunk_tokens, 2, is_chunk_given=is_chunk_given, has_whole_prompts=has_whole_prompts
+        )
+        worker = cluster.add_worker(pages, PAGE, limits, not has_whole_prompts)
         for length in (1, 16, 32, 64, 100, 200):  # so that it knows its costs
-            serve(cluster, worker, request(f"warm{length}", prompt(length, length + 1), 4))
+            serve(cluster, worker, request(f"warm{length}", prompt(length, length + 1), 1 if has_whole_prompts else 4))
         worker.plans.clear()
         return worker
 
@@ -41,7 +44,7 @@ def replay(cluster, worker, *timed_requests, prefill=None):
         cluster.clients[each.id] = lambda by, _, each=each: (
             by is worker and times_s[each.id].append(cluster.clock.now_s - each.arrival_s)
         )
-        if prefill and each.id == "split":
+        if prefill and each.id.startswith("split"):
             cluster.clock.after(delay_s, lambda each=each: cluster.submit_split(each, prefill, worker))
         else:
             cluster.clock.after(delay_s, lambda each=each: cluster.submit(each, worker))
@@ -132,3 +135,33 @@ def test_a_prompt_goes_on_when_the_stream_that_it_yields_to_needs_its_pages(clus
     long = request("long", prompt(54 * PAGE, 50), 1, slo=slo)
     times_s = replay(cluster, add_worker(pages=64), (0, stream), (0.05, long))
     assert len(times_s["stream"]) == 10 * PAGE + 1 and len(times_s["long"]) == 1
+
+
+def test_an_encoder_s_late_prompts_run_though_they_exceed_a_step_s_budget(cluster, add_worker):
+    passages = [(0, request(f"r{number}", prompt(150, number), 1, slo=Slo(0.3))) for number in range(8)]
+    assert all(replay(cluster, add_worker(has_whole_prompts=True), *passages).values())
+
+
+def test_a_stream_does_not_make_up_for_a_long_pause_at_the_cost_of_new_prompts(cluster, add_worker):
+    worker, slo = add_worker(), Slo(1, tpot_s=0.02)
+    cluster.clock.after(0.2, lambda: worker.handle(worker.core.set_pause, "in_place"))
+    cluster.clock.after(5, lambda: worker.handle(worker.core.set_pause, None))
+    stream, short = request("stream", [1], 900, slo=slo), request("short", prompt(50, 50), 1, slo=slo)
+    assert replay(cluster, worker, (0, stream), (5.1, short))["short"][0] < 1
+
+
+def test_a_full_decode_worker_first_admits_the_handoff_that_is_on_time(cluster, add_worker):
+    decode, prefill, slo = add_worker(batch=1), add_worker(), Slo(0.5)
+    late = [(0.01, request(f"split{number}", prompt(9, number), 50, slo=slo)) for number in range(3)]
+    fresh = 1, request("split-fresh", prompt(9, 9), 2, slo=slo)
+    times_s = replay(cluster, decode, (0, request("stream", [1], 100, slo=slo)), *late, fresh, prefill=prefill)
+    assert times_s["split-fresh"][0] < 0.5 and all(times_s.values())
+
+
+@pytest.mark.parametrize(("itl_s", "is_full"), [(0.014, True), (0.05, False)])
+def test_a_worker_is_full_while_prompts_wait_for_its_streams(cluster, add_worker, itl_s, is_full):
+    worker, slo, seen = add_worker(), Slo(itl_s=itl_s), []
+    cluster.clock.after(0.5, lambda: seen.append(worker.core.stats()))
+    queue = [(0.1, request(f"r{number}", prompt(400, number), 1, slo=slo)) for number in range(4)]
+    replay(cluster, worker, (0, request("stream", [1], 100, slo=slo)), *queue)
+    assert seen[0].waiting_requests and seen[0].is_full == is_full

@@ -25,6 +25,7 @@ _OVERLAPPED_STEPS_IN_FIRST_TOKEN = 20
 _LONE_STEP = StepWork.decoding(1, 1)
 _MOST_HOPEFUL = 128  # each costs time in every step, and those further back are not yet needed
 _LONGEST_DEADLINE_S = 60.0
+_MOST_OWED_GAPS = 10  # catching up on more would shut out prompts for long, to save one stream
 # After this many arrivals or seconds, the oldest late prompt goes first, and gets this share of a step at least.
 _PROMOTION_ARRIVALS, _PROMOTION_S, _PROMOTED_STEP = 16, 10.0, 1.25
 
@@ -33,6 +34,7 @@ class StepBudget(NamedTuple):
     prompt_tokens: int
     limit_s: float = math.inf  # by an SLO
     core_weight: int = USUAL_CORE_WEIGHT
+    is_full: bool = False  # the streams take most of the limit
 
 
 def step_limit_s(costs: CostModel, overrun: float, gap_s: float) -> float | None:
@@ -74,10 +76,13 @@ class Pacer:
         Here and in `budget`, `now_s` is when the next step will start.
         """
         prompts = [each for each in (*running, *waiting) if each.request.slo and each.awaits_prefill]
+        handoffs = [each for each in waiting if each.request.slo and each.awaits_peer]
         self._prompt_pressure = 0.0
-        if not (prompts and self._costs.is_measured):
+        if not ((prompts or handoffs) and self._costs.is_measured):
             return
-        self._promote(prompts, now_s)
+        self._promote(prompts + handoffs, now_s)
+        for each in handoffs:  # their time on the prefill worker is not known here
+            each.is_late = _deadline_s(each) <= now_s and not self._is_urgent(each)
         streams = [each for each in running if each.is_streaming]
         limit_s = self._slo_limit_s(streams, now_s)
         share = spare_share(self._costs.seconds(self._decode_work(streams)), limit_s) if streams and limit_s else 1
@@ -128,7 +133,8 @@ class Pacer:
                 short = self._tokens_within(work, prompts, responsive_step_s(self._costs, slo, decode_s))
                 tokens = min(tokens, max(short, on_time, 1))
         limit_s = limit_s or math.inf
-        return StepBudget(self._in_time(tokens, work, prompts, now_s), limit_s, self._weight(decode_s / limit_s))
+        tokens, gap_pressure = self._in_time(tokens, work, prompts, now_s), decode_s / limit_s
+        return StepBudget(tokens, limit_s, self._weight(gap_pressure), gap_pressure > _LATE_ROOM)
 
     def is_too_long_to_overlap(self, work: StepWork, running: list[Sequence]) -> bool:
         """Planning behind a long step saves little time, and makes a prompt that arrives meanwhile wait for both."""
@@ -215,6 +221,8 @@ def _allowed_gap_s(stream: Sequence, now_s: float, lone_step_s: float, least_by_
         stream.streaming_since = now_s, len(stream.tokens)
     since_s, known_tokens = stream.streaming_since
     by_mean_s = slo.tpot_s * (len(stream.tokens) - known_tokens + 1) - (now_s - since_s)
+    if by_mean_s < -_MOST_OWED_GAPS * slo.tpot_s:  # as after a pause or a retraction
+        stream.streaming_since, by_mean_s = (now_s, len(stream.tokens)), slo.tpot_s
     by_total_s = (stream.request.arrival_s + slo.e2e_s - now_s) / max(stream.final_length - len(stream.tokens), 1)
     # A total that leaves no room may only mean that the token limit is loose.
     # Half of the slack is kept for later steps.

@@ -64,8 +64,9 @@ class WaitingQueue:
 
 
 def on_time_first(sequences: list[Sequence]) -> list[Sequence]:
-    has_late = any(each.is_late for each in sequences)
-    return sorted(sequences, key=lambda each: each.is_late and each.awaits_prefill) if has_late else sequences
+    if not any(each.is_late for each in sequences):
+        return sequences
+    return sorted(sequences, key=lambda each: each.is_late and (each.awaits_prefill or each.awaits_peer))
 
 
 def _best_first(sequences: Iterable[Sequence], score: Callable[[Sequence], int]) -> list[Sequence]:

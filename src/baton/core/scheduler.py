@@ -35,7 +35,7 @@ class SchedulerLimits:
     # that divide the decoding sequences among them.
     is_pipelined: bool = False
     max_adapters: int = 8  # distinct LoRA adapters among the running requests
-    # No chunked prefill, as for an encoder. A step's first prompt may then exceed `chunk_tokens`.
+    # No chunked prefill, as for an encoder. A step's first prompt may then exceed its budget.
     has_whole_prompts: bool = False
     is_chunk_given: bool = True  # or else steps are sized by time even with no SLO
 
@@ -114,6 +114,7 @@ class Scheduler:
         self._costs = costs
         self._pacer = Pacer(costs, limits.chunk_tokens, limits.is_chunk_given, stages, self.cached_tokens)
         self._has_had_slo = False
+        self._is_step_full = False
         self.is_paused = False
         self.computed_tokens = 0
         self.retractions = 0
@@ -133,8 +134,8 @@ class Scheduler:
 
     @property
     def is_full(self) -> bool:
-        """Whether requests wait for pages or for a place in the batch."""
-        return bool(self.waiting) and self._admission.is_full
+        """Whether requests wait for pages, for a place in the batch, or for time that the streams leave in a step."""
+        return bool(self.waiting) and (self._admission.is_full or self._is_step_full)
 
     def add(self, sequence: Sequence) -> None:
         self._has_had_slo |= sequence.request.slo is not None
@@ -183,6 +184,7 @@ class Scheduler:
         budget = self._pacer.budget(
             self.running, self._joining, self._next_start_s(now_s) if self._has_had_slo else now_s
         )
+        self._is_step_full = budget.is_full
         work = self._choose_work(budget.prompt_tokens)
         if not (work or budget.prompt_tokens or self._steps):
             work = self._choose_work(1)  # the streams cannot advance, and may be waiting for a prompt's pages
@@ -200,7 +202,7 @@ class Scheduler:
 
     def _choose_work(self, budget_tokens: int) -> list[_Work]:
         """A token of each decoding sequence and a chunk of prompt tokens, as far as the pool has pages for them."""
-        work, decode_rows = [], len(self.running)
+        work, decode_rows, has_prompt = [], len(self.running), False
         if self._limits.is_pipelined:
             decode_rows = -(-sum(not each.awaits_peer for each in self.running) // self._limits.steps_in_flight)
         for sequence in on_time_first(self.running):
@@ -209,7 +211,7 @@ class Scheduler:
             if not sequence.awaits_peer and sequence.awaits_grammar():
                 continue
             pending = self._pending_token(sequence)
-            tokens = array("i", (pending,)) if pending is not None else self._chunk(sequence, budget_tokens)
+            tokens = array("i", (pending,)) if pending is not None else self._chunk(sequence, budget_tokens, has_prompt)
             end = start + len(tokens)
             is_prompt = len(sequence.tokens) - start > 1
             if not tokens or not (is_prompt or decode_rows) or not self._pool.prepare(lease, start, end):
@@ -219,6 +221,7 @@ class Scheduler:
                 # A tile is encoded whole, however few of its tokens the step has.
                 tile_tokens = sum(tile.token_count for tile in sequence.tiles(start, end))
                 budget_tokens -= min(max(len(tokens), tile_tokens), budget_tokens)
+                has_prompt = True
             else:
                 decode_rows -= 1
         return work
@@ -415,7 +418,7 @@ class Scheduler:
     @property
     def _joining(self) -> int:
         """The waiting sequences that will soon be streams."""
-        if not self.waiting or self.is_full:
+        if not self.waiting or self._admission.is_full:
             return 0
         return sum(
             each.will_grow for each in islice(self.waiting, self._limits.max_running_requests - len(self.running))
@@ -457,13 +460,13 @@ class Scheduler:
             return None if index is None else pending_token(index)
         return None
 
-    def _chunk(self, sequence: Sequence, budget_tokens: int) -> "array[int]":
+    def _chunk(self, sequence: Sequence, budget_tokens: int, follows_prompt: bool) -> "array[int]":
         """The known tokens to compute next. A lone token, as in decoding, needs no budget."""
         if sequence.awaits_peer:
             return array("i")
         start = sequence.planned
         if self._limits.has_whole_prompts:
-            fits = len(sequence.tokens) <= budget_tokens or budget_tokens == self._limits.chunk_tokens
+            fits = len(sequence.tokens) <= budget_tokens or not follows_prompt
             return sequence.tokens[start:] if fits else array("i")
         count = 1 if len(sequence.tokens) - start == 1 else budget_tokens
         return sequence.tokens[start : start + count]

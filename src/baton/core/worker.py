@@ -41,7 +41,7 @@ class CoreStats:
     waiting_tokens: int
     retracted_requests: int
     is_paused: bool
-    is_full: bool  # requests wait for pages, or for a place in the batch
+    is_full: bool  # requests wait for pages, for a place in the batch, or for time in a step
     sending_handoffs: int
     reserved_sends: int  # sending handoffs for which the decode worker has allocated pages
     receiving_handoffs: int
