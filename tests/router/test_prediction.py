@@ -126,3 +126,15 @@ def test_the_last_prefill_worker_stays_while_decode_has_run_no_step_or_is_down(h
     workers[0].workload.speed = WorkerSpeed(costs=CostReport(CostShape(), [1], [0.01], 1.0))
     balancer = RoleBalancer.of(RouterConfig(slo=SLO, handoff=handoff))
     assert not any(balancer.review(workers, now_s) for now_s in range(10))
+
+
+def test_the_last_prefill_worker_is_replaced_if_every_request_must_be_split():
+    workers = [decode_worker(port, 0.01, 0) for port in (1, 2, 3)]
+    balancer = RoleBalancer.of(RouterConfig(slo=SLO, handoff="always"))
+    assert [[role for _, role in balancer.review(workers, now_s)] for now_s in range(4)] == [[], [], [], ["prefill"]]
+
+
+def test_a_pair_of_workers_changes_roles_both_ways(replay):
+    arrivals = traffic(5, 20, 1.2, 16, 600) + traffic(35, 45, 1.2, 1000, 4)
+    cluster, _ = replay(2, arrivals, slo="ttft=3s,itl=15ms")
+    assert [role for _, _, role in cluster.role_changes] == ["decode", "prefill"]

@@ -14,6 +14,7 @@ from baton.router.fleet.prediction import shares_cores
 from baton.router.fleet.worker_handle import WorkerHandle
 
 _DECODE_USE, _PREFILL_USE = 0.6, 0.8  # of a worker, so that a burst finds room
+_LIGHT_DEMAND = 0.25  # of one decode worker, which then has room enough by itself
 _DEMAND_MEMORY_S = 5.0
 _LASTING_S = 3.0  # that a shortage must have, before any worker moves
 _SETTLING_S = 30.0  # between two changes of one worker
@@ -42,9 +43,12 @@ class RoleBalancer:
         self._changed_s = {each: at_s for each, at_s in self._changed_s.items() if now_s - at_s < _SETTLING_S}
         decode_count = sum(each.role == "decode" for each in workers)
         most = len(workers) - self._least_prefill_workers
-        needed = min(max(math.ceil(sum(map(self._decode_demand, workers)) / _DECODE_USE), 1), most)
+        demand = sum(map(self._decode_demand, workers)) / _DECODE_USE
+        needed = min(max(math.ceil(demand), 1), most)
         # The room beyond what is needed keeps a worker from being moved back.
-        allowed = max(needed + math.ceil(needed / 4), len(workers) - math.floor(self._prefill_demand / _PREFILL_USE))
+        room = math.ceil(needed / 4) if demand > _LIGHT_DEMAND else 0
+        allowed = max(needed + room, len(workers) - math.floor(self._prefill_demand / _PREFILL_USE))
+        allowed = min(allowed, max(most, 1))  # which replaces the last prefill worker, if one must be kept
         role: Role = "decode" if decode_count < needed else "prefill"
         count = max(needed - decode_count, decode_count - allowed, 0)
         if not count or not self._shortage or self._shortage[0] != role:
