@@ -104,6 +104,23 @@ def test_the_bottleneck_is_the_stage_that_requests_wait_for(prefill_share, decod
     assert bottleneck.stage == stage and words in bottleneck.sentence
 
 
+@pytest.mark.parametrize(("prefill_urls", "stage"), [(("", ""), None), (("p", "q"), None), (("p", "p"), "prefill")])
+def test_long_prompts_are_a_queue_only_on_one_worker(prefill_urls, stage):
+    records = [RequestRecord(generator_url=url, prefill_url=each) for url, each in zip("ab", prefill_urls, strict=True)]
+    assert find_bottleneck(records, {}, 5).stage == stage
+
+
+@pytest.mark.parametrize(
+    ("has_token", "end_s", "status", "verdict"),
+    [(False, 0.5, 200, True), (False, 1.5, 200, False), (True, 0.55, 499, None), (True, 0.9, 499, False)],
+)
+def test_an_embedding_and_a_client_that_leaves_in_a_stall_are_judged(has_token, end_s, status, verdict):
+    history, record = History(Slo(ttft_s=1, itl_s=0.1)), RequestRecord(status=status)
+    history.note_part(record, frames.Part(0, 5 if has_token else None, b"", 0, 0), 0.5)
+    history.note_end(record, end_s)
+    assert record.meets_slo is verdict
+
+
 def test_percentiles_are_within_a_twentieth():
     durations = Durations()
     assert durations.percentile(0.5) is None

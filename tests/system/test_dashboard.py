@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -170,5 +171,28 @@ def test_the_top_sentence_states_each_outage_and_chat_works_once_it_is_over(tiny
         headline_has(f"the unified worker at {worker.url} is out")
         assert browser.texts("#connection.bad") and browser.texts(".worker .status") == ["Out of rotation"]
     headline_has("The router is not answering")
+    browser.command("/url", {"url": "about:blank"})
+    browser.take_requested_urls(), browser.take_console()
+
+
+def test_waiting_for_kv_is_not_running_and_a_draining_router_says_so(tiny_model, browser):
+    role = ("--disaggregation-bootstrap-port", free_port(), "--disaggregation-mode")
+    with (
+        serve(tiny_model, *role, "prefill") as prefill,
+        serve(tiny_model, *role, "decode") as decode,
+        Server("route", "--prefill", prefill.url, "--decode", decode.url, "--handoff=always") as router,
+        ThreadPoolExecutor() as threads,
+    ):
+        router.generate([5], max_new_tokens=1)
+        browser.command("/url", {"url": router.url})
+        prefill.ok("/pause_generation", {"mode": "in_place"})
+        try:
+            answer = threads.submit(router.generate, [6, 7, 8], max_new_tokens=2, ignore_eos=True)
+            wait_until(lambda: browser.texts(".decode dl div")[:2] == ["Running0", "Awaiting KV1"], 30)
+            router.process.terminate()
+            wait_until(lambda: "The router is draining" in "".join(browser.texts("#bottleneck.outage")), 30)
+        finally:
+            prefill.ok("/continue_generation", b"")
+        assert answer.result()["meta_info"]["completion_tokens"] == 2
     browser.command("/url", {"url": "about:blank"})
     browser.take_requested_urls(), browser.take_console()

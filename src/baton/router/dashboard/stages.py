@@ -75,7 +75,7 @@ def _unanswered_waits_s(
 ) -> defaultdict[Role, float]:
     """Of requests that have no first token yet, or whose clients left before it came. No worker reports those.
 
-    A prompt that waits alone is being computed, so only the time that prompts wait beside others counts as a queue.
+    A prompt that waits alone is being computed, so only its time beside others on its worker counts as a queue.
     """
     waits_s, spans_s = defaultdict[Role, float](float), []
     for record in records:
@@ -85,10 +85,10 @@ def _unanswered_waits_s(
             if role := full_roles.get(record.generator_url):
                 waits_s[role] += end_s - record.started_s
             elif record.generator_url:
-                spans_s.append((record.started_s, end_s))
-    reached_s = 0.0
-    for start_s, end_s in sorted(spans_s):
-        if start_s < reached_s:
-            waits_s["prefill"] += min(end_s, reached_s) - start_s
-        reached_s = max(reached_s, end_s)
+                spans_s.append((record.started_s, end_s, record.prefill_url or record.generator_url))
+    reached_s = defaultdict[str, float](float)
+    for start_s, end_s, url in sorted(spans_s):
+        if start_s < reached_s[url]:
+            waits_s["prefill"] += min(end_s, reached_s[url]) - start_s
+        reached_s[url] = max(reached_s[url], end_s)
     return waits_s

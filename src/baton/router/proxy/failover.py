@@ -96,6 +96,7 @@ class Failover:
                     placed.start(now_s := time.monotonic())
                     whole_attempt.callback(_end, placed)
                     forwarded.record.generator_url = placement.generator.url
+                    forwarded.record.prefill_url = placement.prefill.url if placement.prefill else ""
                     waited_s = {"relay_waited_s": now_s - (forwarded.record.started_s or now_s)}
                     resumed = replace(forwarded, fields=forwarded.fields | own_fields | waited_s)
                     parts_before, identity = progress.parts, placement.generator.identity(progress.adapters)

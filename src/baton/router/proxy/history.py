@@ -36,10 +36,11 @@ class RequestRecord:
     latest_token_s: dict[int, float] = field(default_factory=dict)  # by choice
     gaps: int = 0
     long_gaps: int = 0  # over the SLO's itl
-    meets_slo: bool | None = None  # None without an SLO, or if the request was at fault or only needed a prompt
+    meets_slo: bool | None = None  # None without an SLO, or if the request was at fault or was left in time
     retries: int = 0
     failovers: int = 0  # the retries that followed a lost worker
     generator_url: str = ""  # of its latest attempt
+    prefill_url: str = ""  # the same, if that was given a prefill worker
     # The workers of the attempt that succeeded. The prefill worker's report may arrive after the request has ended.
     decode_share: WorkerShare | None = None  # the decode worker, or the only one
     prefill_share: WorkerShare | None = None  # the prefill worker of a split request
@@ -111,8 +112,10 @@ def _meets(record: RequestRecord, slo: Slo) -> bool | None:
     """As `baton bench` judges it. A client that leaves counts only if a limit was broken by then."""
     total_s = record.ended_s - record.started_s
     first_token_s = total_s if record.first_token_s is None else record.first_token_s
-    has_long_p99 = record.long_gaps > record.gaps // 100
+    latest_s = max(record.latest_token_s.values(), default=math.inf)
+    left_in_stall = record.status == ABORTED and record.ended_s - latest_s > slo.itl_s
+    has_long_p99 = record.long_gaps + left_in_stall > record.gaps // 100
     mean_gap_s = (total_s - first_token_s) / record.gaps if record.gaps else 0
     if record.status >= 500 or slo.miss(first_token_s, math.inf if has_long_p99 else 0, mean_gap_s, total_s):
         return False
-    return True if record.status == 200 and record.output_tokens else None
+    return True if record.status == 200 else None
