@@ -222,6 +222,15 @@ def test_the_pool_takes_what_the_card_has_left(cards, large):
     assert sizes_on(cards(79), large, enable_hierarchical_cache=True).pool.size_bytes < 16 * GB  # the host has 32
 
 
+def test_a_draft_model_has_working_memory_of_its_own(cards, large):
+    alone, drafting = (
+        sizes_on(cards(79), large, load_format="dummy", speculative_draft_model_path=path)
+        for path in (None, str(large.path))
+    )
+    weights_and_pools = alone.pool.size_bytes - large.weight_bytes
+    assert 2 * drafting.pool.size_bytes < weights_and_pools - 5 * GB
+
+
 @pytest.mark.parametrize(
     ("free_gb", "flags", "message"),
     [

@@ -53,6 +53,13 @@ def test_each_node_of_a_prefill_worker_sends_its_own_part(tiny_family, size):
             assert node.wait(10) == 0
 
 
+def test_a_draft_model_runs_on_the_first_node(tiny_model):
+    with two_hosts() as (first, second), first.entered():
+        flags = flags_of(tiny_model, first, *KEY, "--tp-size=2", "--speculative-draft-model-path", tiny_model)
+        with second_node(second, *flags), launch(first, *flags) as worker, serve(tiny_model, *PLAIN_FLAGS) as plain:
+            assert bits(ask_all(worker)) == bits(ask_all(plain))
+
+
 def test_a_cut_between_the_nodes_ends_both(tiny_model):
     with two_hosts() as (first, second), first.entered():
         flags = flags_of(tiny_model, first, *KEY, "--tp-size=2")

@@ -30,6 +30,7 @@ class DraftPlan:
         quantization = config.speculative_draft_model_quantization or config.quantization
         self.config = replace(
             config,
+            nnodes=1,  # it runs whole, beside the scheduler
             quantization=None if quantization == "unquant" else quantization,
             **dict.fromkeys(("mamba_ssm_dtype", "max_mamba_cache_size", "swa_full_tokens_ratio")),
         )

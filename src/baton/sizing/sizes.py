@@ -19,7 +19,7 @@ from baton.runtime import machine
 from baton.sizing import gpus
 from baton.sizing.cost_shape import cost_shape
 from baton.sizing.draft import DRAFT_TOKENS, DraftPlan, as_served, plan_draft, speculates
-from baton.sizing.gpu_memory import device_weight_bytes, encoder_working_bytes, needs_of, pool_room_bytes
+from baton.sizing.gpu_memory import MemoryNeeds, device_weight_bytes, encoder_working_bytes, needs_of, pool_room_bytes
 from baton.sizing.numa_plan import UNBOUND
 from baton.sizing.parallelism import resolve_parallelism
 from baton.sizing.pool_plan import PoolPlan, page_layout
@@ -231,15 +231,17 @@ def _gpu_page_count(
     free_bytes, total_bytes = map(min, zip(*memory, strict=True))
     stages = [Shard(parallelism, stage=stage) for stage in range(parallelism.pipeline)]
 
-    draft_bytes = _weight_bytes(draft.config, draft.checkpoint, 1, Parallelism().shards()) if draft else 0
+    rows = chunk_tokens + requests, _graph_rows(config, checkpoint, requests)
+    draft_needs = needs_of(draft.config, draft.checkpoint, Shard(), *rows) if draft else MemoryNeeds(0, 0)
 
     def bytes_for(pages: int) -> int:
         pool_bytes = max(replace(plan.pool_of(pages), pages=stage.layout(plan.layout)).size_bytes for stage in stages)
-        return pool_bytes + (parallelism.data * (draft_bytes + draft.pool_of(pages).size_bytes) if draft else 0)
+        draft_bytes = draft_needs.weight_bytes + draft.pool_of(pages).size_bytes if draft else 0
+        return pool_bytes + parallelism.data * draft_bytes
 
     def room_bytes(stage: Shard) -> int:
-        rows = chunk_tokens + requests, _graph_rows(config, checkpoint, requests)
         needs = needs_of(config, checkpoint, stage, *rows)
+        needs = replace(needs, working_bytes=needs.working_bytes + parallelism.data * draft_needs.working_bytes)
         return pool_room_bytes(needs, free_bytes, total_bytes, config.mem_fraction_static or 1, sharers)
 
     def host_bytes_for(pages: int) -> int:
