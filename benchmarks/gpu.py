@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu [--rehearse]
 
-The model has Llama-3.1-8B's shape and random weights, so it needs no download, and a card of 24 GB or more.
+The model has Llama-3.1-8B's shape and random weights, so it needs no download, and a card of 32 GB or more.
 """
 
 import argparse

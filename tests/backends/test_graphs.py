@@ -17,7 +17,7 @@ from baton.backends.torch.device import Device
 from baton.backends.torch.graphs import CudaGraphs, bucket_sizes
 from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.ops import TorchOps
-from baton.backends.torch.warm_up import draft_head_step, peak_memory_step, varied_steps
+from baton.backends.torch.warm_up import draft_head_step, warm_up_steps
 from baton.checkpoint.checkpoint import open_checkpoint
 from baton.core.step import LogprobOptions, SampleRow, Sampling, Segment, StepPlan, pending_token
 from baton.errors import SetupError
@@ -27,6 +27,7 @@ from tests.backends.random_adapters import RandomAdapter
 from tests.backends.ranks import open_ranks, run_ranks
 from tests.checkpoints import write_weights
 from tests.draft_heads import PlainHead
+from tests.pooling_models import write_pooling_model
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 VOCAB_SIZE = 101
@@ -136,7 +137,7 @@ def test_one_graph_serves_any_adapters(checkpoint_of):
             for number, adapter in adapters.items():
                 runner.add_adapter(number, adapter)
             results.append(run(runner, *plans))
-            assert captured(runner) == ({(False, True)} if options else set())
+            assert ((False, True) in captured(runner)) == bool(options)
     assert_agree(*results)
 
 
@@ -283,9 +284,21 @@ def test_the_warm_up_steps_run_and_fill_every_row(checkpoint_of, family):
     checkpoint = checkpoint_of(family)
     options = options_for(checkpoint.layer_states, **SIZES, device=DEVICE, context_tokens=20)
     with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
-        result, *others = run(runner, peak_memory_step(options, VOCAB_SIZE), *varied_steps(options))
+        *others, result = run(runner, *warm_up_steps(checkpoint.model, options))
     assert [len(each.tokens) for each in others] == [1] * 4
     assert [len(logprobs.top) for logprobs in result.logprobs] == [1] * SIZES["max_rows"]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="its tokenizer is a download, and a GPU's host may be offline")
+@pytest.mark.parametrize(("model_type", "pooling"), [("bert", "cls"), ("xlm-roberta", "mean"), ("modernbert", "cls")])
+def test_an_encoder_warms_up_on_whole_prompts(tmp_path, model_type, pooling):
+    write_pooling_model(model_type, tmp_path, pooling=pooling)
+    checkpoint = open_checkpoint(str(tmp_path))
+    longest = checkpoint.context_length
+    options = options_for(checkpoint.layer_states, max_rows=longest + 8, context_tokens=longest)
+    with closing(load_runner("torch", checkpoint.model, checkpoint.reader(), options)) as runner:
+        *others, result = run(runner, *warm_up_steps(checkpoint.model, options))
+    assert others and len(result.tokens) == options.max_rows
 
 
 @pytest.mark.gpu

@@ -12,7 +12,8 @@ from baton.backends.torch import kernels
 
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that a block may have
+# The most that a block may have. Of the sm_8x cards, sm_86 and sm_89 allow the least.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
 def compile_for(capability):

@@ -84,6 +84,7 @@ class Device:
         self.torch = torch.device(name)
         self.is_gpu = self.torch.type == "cuda"
         self._graph_memory: Any = None
+        self._capture_stream: torch.cuda.Stream | None = None
 
     @property
     def kind(self) -> str:
@@ -122,8 +123,14 @@ class Device:
         """
         if not self.is_gpu:
             return work
-        work()  # kernels cannot be compiled while a graph is captured
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # Freeing a pinned buffer records an event on the stream that used it. Another thread may do so at any time,
+        # so the capture has a stream that copies nothing.
+        stream = self._capture_stream = self._capture_stream or torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # kernels cannot be compiled while a graph is captured
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
         self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
         with torch.cuda.graph(graph, self._graph_memory, stream, capture_error_mode="thread_local"):
             result = work()

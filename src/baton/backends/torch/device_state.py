@@ -15,10 +15,10 @@ from baton.backends.torch.device import Device
 from baton.backends.torch.launcher import StepLauncher
 from baton.backends.torch.pool import TorchPool
 from baton.backends.torch.profile import TorchProfile
-from baton.backends.torch.warm_up import draft_head_step, peak_memory_step, varied_steps
+from baton.backends.torch.warm_up import warm_up_steps
 from baton.backends.torch.weights import DeviceWeights
 from baton.core.step import StepPlan, StepResult
-from baton.ops.protocol import Model, draft_pass_of, logit_count
+from baton.ops.protocol import Model
 from baton.ops.trace import calls_of, weights_in
 from baton.ops.weights import WeightReader
 
@@ -40,11 +40,13 @@ class DeviceState:
         self._collectives = Collectives(options.groups, device.torch)
         self._has_pool = True
         self._ensure_launcher()
-        if device.is_gpu:  # warm up, so that compilation and out-of-memory errors happen at start-up
-            for plan in (peak_memory_step(options, logit_count(model)), *varied_steps(options)):
-                self.launch(plan)
-            if draft_pass_of(model):
-                self.launch(draft_head_step(options))
+        if device.is_gpu:
+            self.warm_up()
+
+    def warm_up(self) -> None:
+        """So that compilation and out-of-memory errors happen at start-up."""
+        for plan in warm_up_steps(self._model, self._options):
+            self.launch(plan)
 
     def launch(self, plan: StepPlan, next_masks: Callable[[], Sequence[bytes]] = tuple) -> Callable[[], StepResult]:
         assert self._launcher is not None

@@ -21,7 +21,7 @@ class TorchProfile:
 
     def __init__(self, options: ProfileOptions, is_gpu: bool) -> None:
         self._steps = 0
-        self._profile = Profile([])
+        self._events: list[Event] = []
         self._profiler: profile | None = None
         self._records_shapes, self._records_memory = options.record_shapes, is_gpu and "MEM" in options.activities
         self._is_running = _in_use.acquire(blocking=False)
@@ -42,16 +42,16 @@ class TorchProfile:
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            self.stop()
+            self._events += self._stop_profiler()
 
     def stop(self) -> Profile:
-        if self._is_running:
-            self._is_running = False
-            try:
-                self._profile = Profile(self._stop_profiler(), self._stop_recording_memory())
-            finally:
-                _in_use.release()
-        return self._profile
+        if not self._is_running:
+            return Profile([])
+        self._is_running = False
+        try:
+            return Profile(self._events + self._stop_profiler(), self._stop_recording_memory())
+        finally:
+            _in_use.release()
 
     def _stop_profiler(self) -> list[Event]:
         profiler, self._profiler = self._profiler, None
