@@ -118,6 +118,13 @@ def test_a_worker_too_loaded_to_keep_the_slo_is_not_taken_to_have_room():
     assert best.generator is busy
 
 
+def test_late_prompts_do_not_pile_up_on_a_worker_too_loaded_to_keep_the_slo():
+    """The streams fill both workers' steps, but only the first worker's lone step is over the limit."""
+    overloaded, busy = decode_worker(1, 0.04, 250), decode_worker(2, 0.02, 200)
+    best = Predictor([], 100, Slo.parse("ttft=1ms,itl=40ms"), 0).best({overloaded: [], busy: []}, [overloaded, busy])
+    assert best.generator is busy
+
+
 @pytest.mark.parametrize(
     ("handoff", "roles"), [("auto", "prefill decode"), ("always", "prefill decode"), ("always", "prefill")]
 )

@@ -47,19 +47,16 @@ class Workload:
         """What its streams may take of a step. None without an SLO."""
         if not (slo and (costs := self.speed.costs)):
             return None
-        # A worker that cannot keep the SLO may only be overloaded. With no limit, it would seem to have endless room.
-        least_s = _LONE_STEPS_IN_LIMIT * costs.seconds(StepWork.decoding(1, 1))
-        return min(step_limit_s(costs, costs.overrun, slo.gap_s) or least_s, responsive_step_s(costs, slo))
+        return min(_gap_limit_s(costs, slo), responsive_step_s(costs, slo))
 
     def prompt_share(self, slo: Slo | None) -> float:
         """Of its time."""
         if not self.requests:
             return 1
-        costs = self.speed.costs
-        if not (costs and slo and (limit_s := step_limit_s(costs, costs.overrun, slo.gap_s))):
+        if not (slo and (costs := self.speed.costs)):
             return 1 - 1 / PAUSE_STEPS
         decode_s, chunk_s = self.decode_s(), self.prefill_s(0, self.speed.chunk_tokens)
-        return spare_share(decode_s, min(limit_s, decode_s + chunk_s))
+        return spare_share(decode_s, min(_gap_limit_s(costs, slo), decode_s + chunk_s))
 
     def backlog_s(self, now_s: float, share: float, with_late: bool = False) -> float:
         """Until the prompts that it has are computed. Late ones give way to those that are not."""
@@ -83,6 +80,12 @@ class Workload:
         else:
             self._late_s = max(self._late_s - placed.prompt_s, 0)
         self._worked_since_s = now_s
+
+
+def _gap_limit_s(costs: CostReport, slo: Slo) -> float:
+    """A worker that cannot keep the SLO may only be overloaded. With no limit, it would seem to have endless room."""
+    least_s = _LONE_STEPS_IN_LIMIT * costs.seconds(StepWork.decoding(1, 1))
+    return step_limit_s(costs, costs.overrun, slo.gap_s) or least_s
 
 
 @dataclass(eq=False)
