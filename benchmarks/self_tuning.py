@@ -1,10 +1,10 @@
 """Simulated goodput of `--slo` against the best fixed layout and chunk size that `baton plan` would find.
 
-Usage: python -m benchmarks.self_tuning --costs FILE --azure TRACE --mooncake TRACE [--workers 2 8 64]
+Usage: python -m benchmarks.self_tuning --azure TRACE --mooncake TRACE [--workers 2 8 64] [--costs FILE]
 
-Step costs are measured on this host and saved in FILE, unless that exists. The rest is seeded. Two workers share the
-host, and more have a host each. As in `baton plan`, the search for 64 workers runs on 16, but its winner and `--slo`
-are then simulated on all 64.
+Step costs are those of two Zen 5 cores. If FILE does not exist, this host's are measured and saved there; then scale
+--load to its speed. The rest is seeded. Two workers share the host, and more have a host each. As in `baton plan`, the
+search for 64 workers runs on 16, but its winner and `--slo` are then simulated on all 64.
 """
 
 import argparse
@@ -34,10 +34,10 @@ from benchmarks.layouts import SLOS
 from tests.servers import REAL_MODEL
 
 CONFIG = EngineConfig(model_path=REAL_MODEL, backend="cpu", device="cpu", max_total_tokens=65536)
-CHUNK_SIZES = (8, 32, 192)
+CHUNK_SIZES = (8, 24, 48, 96, 192, 384)  # those of `baton plan`, and two for tight gaps
 # Each traffic's scale of lengths, its requests a second for each host, and how many seconds of it are replayed.
 # The rates give two cores about four fifths of the work that they can do.
-TRAFFIC = {"azure": (0.25, 2.0, 45), "mooncake": (0.05, 0.7, 90), "swinging": (None, 1.2, 120)}
+TRAFFIC = {"azure": (0.25, 4.0, 45), "mooncake": (0.05, 1.4, 90), "swinging": (None, 2.4, 120)}
 SWING_S = 30
 LONG_PROMPT, LONG_ANSWER = (450, 16), (48, 300)
 
@@ -105,7 +105,8 @@ def compare(arguments, traffic, workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("costs", "azure", "mooncake"):
+    parser.add_argument("--costs", type=Path, default=Path(__file__).with_name("step_costs.json"))
+    for name in ("azure", "mooncake"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8, 64])
     parser.add_argument("--traffic", nargs="+", choices=TRAFFIC, default=list(TRAFFIC))
