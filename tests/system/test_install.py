@@ -11,20 +11,22 @@ from pathlib import Path
 import grpc
 import pytest
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from baton.api.python.arguments import as_data_url
 from tests.checkpoints import write_tiny_llama
 from tests.gguf_files import write_gguf
+from tests.http.issuers import AUDIENCE, LocalIssuer
 from tests.images.reference import draw, write_idefics3
-from tests.servers import REAL_MODEL, serve, up, wait_until
+from tests.servers import REAL_MODEL, Endpoint, Server, serve, up, wait_until
 from tests.stores import redis_server
 from tests.system.building import IN_SPARE_TIME, ROOT, copy_checkout, with_ccache
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
-LIGHT_EXTRAS = ("grpc", "images", "redis", "sentencepiece")
+LIGHT_EXTRAS = ("grpc", "images", "jwt", "redis", "sentencepiece")
 
 pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(2400)]
 
@@ -45,7 +47,8 @@ def lowest(line):
     """The pin of the lowest version that a requirement allows."""
     requirement = Requirement(line)
     [version] = [bound.version for bound in requirement.specifier if bound.operator in (">=", "==")]
-    return f"{requirement.name}=={version}"
+    requirement.specifier = SpecifierSet(f"=={version}")
+    return str(requirement)
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +142,14 @@ def test_the_oldest_dependencies_serve_a_model_from_the_hub_over_grpc(oldest, tm
         assert len(reply.complete.output_ids) == 1
     finally:
         server.__exit__()
+
+
+def test_the_oldest_dependencies_verify_a_jwt(oldest, tiny_model, tmp_path):
+    with LocalIssuer() as issuer, serve(tiny_model) as worker:
+        flags = ("--worker-urls", worker.url, "--jwt-issuer", issuer.url, "--jwt-audience", AUDIENCE)
+        with Server("route", *flags, command=[oldest / "baton"], cwd=tmp_path) as router:
+            tokens = [issuer.token("rsa"), issuer.token("ec"), issuer.token(exp=1), issuer.token("ec", kid="rsa")]
+            assert [Endpoint(router.url, token).call("/v1/models")[0] for token in tokens] == [200, 200, 401, 401]
 
 
 @pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {*LIGHT_EXTRAS, "test", "torch"}))
