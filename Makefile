@@ -141,13 +141,15 @@ $(BIN)/pip:
 	@touch $@
 
 # $(PYTHON) may itself be a virtual environment, whose packages --system-site-packages would not reach.
+# CMake looks for nanobind only in .venv-gpu, and pip puts none there if $(PYTHON) has one.
 .venv-gpu/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 	@test -d $(WHEELS) || { echo "there is no $(WHEELS); run make gpu-wheels where there is a network, and copy it here"; exit 1; }
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
 	  > "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
 	$(GPU_INSTALL) "scikit-build-core>=0.11" "nanobind>=3.1" "transformers>=5" $(GPU_TOOLS)
-	$(GPU_INSTALL) --no-build-isolation --editable .
+	$(GPU_INSTALL) --no-build-isolation --editable . \
+	  --config-settings cmake.define.nanobind_DIR="$$($(GPU_BIN)/python -m nanobind --cmake_dir)"
 	@touch $@
 
 .venv/base: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
